@@ -1,0 +1,64 @@
+"""Errors, sorted by what should happen next."""
+
+import importlib
+from types import ModuleType
+
+from pentagym.core.status import Status
+
+
+class PentagymError(Exception):
+    """Stops a command. The message is one line that names the cause."""
+
+
+class InputError(PentagymError):
+    """The user's files, flags or code are wrong. Exit status 2."""
+
+
+class RunError(PentagymError):
+    """The run cannot go on, as with a dead endpoint or a full disk. Exit status 1."""
+
+
+class Failure(Exception):
+    """Something other than the policy broke, so this one rollout gets no reward.
+
+    Raise it from a tool to report an outage: any other exception is shown to the model.
+    """
+
+    status = Status.HARNESS_FAILED
+
+
+class ModelFailure(Failure):
+    status = Status.MODEL_FAILED
+
+
+class SandboxFailure(Failure):
+    status = Status.SANDBOX_FAILED
+
+
+class RewardFailure(Failure):
+    status = Status.REWARD_FAILED
+
+
+class LimitReached(Exception):
+    """The policy used up its turns or its context. The rollout ends and is scored."""
+
+    def __init__(self, status: Status) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+def describe(error: BaseException) -> str:
+    """The error as one piece of text, with its type where the message alone would not do."""
+    if isinstance(error, Failure | PentagymError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which command installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {error.name}, which is not installed. Run: pip install 'pentagym[{extra}]'"
+        ) from None

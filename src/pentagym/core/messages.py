@@ -1,0 +1,30 @@
+"""Messages and tools, free of any API's dialect."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text exactly as the model wrote it, so it may be broken."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    """One of system, user, assistant and tool."""
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    reasoning: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON schema for the arguments object."""

@@ -1,0 +1,38 @@
+"""One problem for the policy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Number
+from typing import Any
+
+from pentagym.core.chat_completions import read_message
+from pentagym.core.messages import Message
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    prompt: str | Sequence[Message | Mapping[str, Any]]
+    """Text for one user message, or a conversation to continue."""
+    answer: Any = None
+    """What the reward may compare with. A number becomes text, as replies are text."""
+    id: str = ""
+    """Unique among its tasks. Left empty, it becomes the task's position."""
+    data: Mapping[str, Any] = field(default_factory=dict)
+    """The row's other fields."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prompt, str):
+            object.__setattr__(self, "prompt", tuple(map(read_message, self.prompt)))
+        if isinstance(self.answer, bool):
+            object.__setattr__(self, "answer", str(self.answer).lower())
+        elif isinstance(self.answer, Number):
+            object.__setattr__(self, "answer", str(self.answer))
+        if not isinstance(self.id, str):
+            object.__setattr__(self, "id", str(self.id))
+
+    @property
+    def messages(self) -> list[Message]:
+        """The prompt as a new list of messages."""
+        if isinstance(self.prompt, str):
+            return [Message("user", self.prompt)]
+        return [read_message(message) for message in self.prompt]

@@ -1,0 +1,1 @@
+"""Chat models, token-level samplers, chat rendering and the token tree."""

@@ -1,0 +1,72 @@
+"""The two seams: a chat model works in messages, a sampler in token ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.rollout import Stop, Tokens, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    max_tokens: int | None = None
+    """For one turn. None leaves it to the endpoint, or to the local default."""
+    temperature: float | None = None
+    """0 is greedy. None leaves it to the endpoint, and is 1 locally."""
+    seed: int = 0
+    """Fixes a local sampler's draws, whatever else shares the batch."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    messages: Sequence[Message]
+    """The whole conversation."""
+    tools: Sequence[ToolSpec] = ()
+    sampling: Sampling = Sampling()
+    known_ids: Sequence[int] = ()
+    """Prompt and sampled ids of the earlier turn that this call continues, if it has any."""
+    known_messages: int = 0
+    """How many of `messages` those ids stand for. The last of them is that turn's reply."""
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    reply: Message
+    stop: Stop = "end"
+    usage: Usage | None = None
+    tokens: Tokens | None = None
+
+
+@runtime_checkable
+class ChatModel(Protocol):
+    def describe(self) -> dict[str, str]:
+        """What identifies this model in `run.json`: `model`, and `base_url` if any. No secrets."""
+
+    async def complete(self, request: Request) -> Completion:
+        """One assistant turn.
+
+        Raises LimitReached(OUT_OF_CONTEXT) if the prompt does not fit, ModelFailure if this call
+        failed, and RunError if every later call would fail too.
+        """
+
+    async def close(self) -> None:
+        """Release what belongs to the running event loop. The model can be used again later."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    ids: list[int]
+    """Includes the stop id, if one was drawn."""
+    logprobs: list[float]
+    stop: Stop
+    policy_version: int = 0
+
+
+class Sampler(Protocol):
+    async def sample(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Sample:
+        """Continue the prompt. Raises as `ChatModel.complete` does."""
+
+    async def close(self) -> None: ...
