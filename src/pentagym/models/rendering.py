@@ -1,0 +1,150 @@
+"""Messages to prompt ids, and sampled ids to a reply, for any chat template."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from pentagym.core.errors import Failure
+from pentagym.core.messages import Message, ToolSpec
+from pentagym.models.chat_template import MARK, ChatTemplate, label
+from pentagym.models.conversation import add_instructions, fit, quote_message, quote_tool
+from pentagym.models.replies import give_ids, split_reasoning
+from pentagym.models.template_traits import find_first, find_traits
+from pentagym.models.token_text import TokenText
+from pentagym.models.tool_formats import READERS, read_tagged_json
+
+logger = logging.getLogger(__name__)
+
+
+class Renderer:
+    """Raises InputError if the tokenizer's chat template can never be used."""
+
+    def __init__(self, tokenizer: Any, extra_stop_ids: Iterable[int] = ()) -> None:
+        self._template = ChatTemplate(tokenizer)
+        self._text = TokenText(tokenizer, self._template.source)
+        eos_ids = {id_ for id_ in (tokenizer.eos_token_id, *extra_stop_ids) if id_ is not None}
+        self._traits = find_traits(self._template, self._text, eos_ids, READERS)
+        self.stop_ids: frozenset[int] = self._traits.stop_ids
+        self.tool_format: str = self._traits.tool_format or "plain"
+        self._read_calls = READERS.get(self.tool_format, read_tagged_json)
+        self._warn_of_plain = self._traits.shows_tools and self._traits.tool_format is None
+        # The samples of one task arrive close together, so a small cache is enough.
+        self._cached_prompt = lru_cache(maxsize=64)(self._prompt)
+
+    def prompt_ids(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> list[int]:
+        """A whole conversation and the generation prompt. Raises Failure rather than omit any."""
+        specs = json.dumps([(t.name, t.description, t.parameters) for t in tools], default=str)
+        return list(self._cached_prompt(tuple(messages), specs))
+
+    def continuation_ids(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], known: int, last_id: int
+    ) -> list[int]:
+        """What follows the ids of the first `known` messages: a reply that ended on `last_id`.
+
+        The template renders the new messages after a stand-in for that reply, and what comes up to
+        the stand-in is thrown away. So it does not matter how the template rewrites the past.
+        """
+        reply = self._stand_in(messages[known - 1])
+        past, tools = self._prepare([_elide(m) for m in messages[: known - 1]], tools)
+        new = fit([quote_message(m, self._text) for m in messages[known:]], self._traits)
+        labelled, labels = label(new)
+        self._check(self._after(past, reply, labelled, tools), labels)
+        return self._close_turn(self._after(past, reply, new, tools), last_id)
+
+    def parse(
+        self,
+        ids: Sequence[int],
+        prompt_ids: Sequence[int],
+        messages: Sequence[Message] = (),
+        tools: Sequence[ToolSpec] = (),
+        *,
+        cut: bool = False,
+    ) -> Message:
+        """The reply to `messages` that sampled ids spell. `cut` says that a limit ended it."""
+        if ids and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        prompt_end = self._text.decode(prompt_ids[-8:])
+        reasoning, content = split_reasoning(self._text.decode(ids), prompt_end)
+        if cut or not tools:
+            return Message("assistant", content, reasoning=reasoning)
+        content, calls = self._read_calls(content, tools)
+        return Message("assistant", content, give_ids(calls, messages), reasoning=reasoning)
+
+    def _prompt(self, messages: tuple[Message, ...], specs: str) -> list[int]:
+        fitted, tools = self._prepare(messages, [ToolSpec(*spec) for spec in json.loads(specs)])
+        labelled, labels = label(fitted)
+        labels |= {tool.name: f"the tool {tool.name}" for tool in tools if tool.name.isidentifier()}
+        self._check(self._template.render(labelled, tools), labels)
+        return self._text.encode(self._template.render(fitted, tools))
+
+    def _prepare(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec]
+    ) -> tuple[list[Message], list[ToolSpec]]:
+        quoted = [quote_message(message, self._text) for message in messages]
+        specs = [quote_tool(tool, self._text) for tool in tools]
+        if not specs or self._traits.tool_format:
+            return fit(quoted, self._traits), specs
+        if self._warn_of_plain:
+            self._warn_of_plain = False
+            logger.warning(
+                "%s has a tool format that Pentagym cannot read, so it is asked to use plain "
+                "<tool_call> tags.",
+                self._template.model,
+            )
+        return fit(add_instructions(quoted, specs), self._traits), []
+
+    def _check(self, text: str, labels: dict[str, str]) -> None:
+        for key, what in labels.items():
+            if key not in text:
+                raise Failure(
+                    f"The chat template of {self._template.model} would leave {what} out of this "
+                    "conversation's prompt."
+                )
+
+    def _stand_in(self, reply: Message) -> Message:
+        if not reply.tool_calls or self._traits.tool_format is None:
+            return Message("assistant", MARK)
+        # Results are rendered with the names and ids of their calls, so those have to be real.
+        *others, last = quote_message(_elide(reply), self._text).tool_calls
+        marked = replace(last, arguments=json.dumps({"x": MARK}))
+        return Message("assistant", tool_calls=(*others, marked))
+
+    def _after(
+        self, past: list[Message], reply: Message, new: list[Message], tools: Sequence[ToolSpec]
+    ) -> str:
+        """The template's text from the end of the reply's own words."""
+        whole = self._template.render([*past, *fit([reply], self._traits), *new], tools)
+        _, found, after = whole.partition(MARK)
+        stops = [self._text.controls[i] for i in self.stop_ids if i in self._text.controls]
+        start = find_first(after, stops) if reply.tool_calls else 0
+        if not found or start is None:
+            raise Failure(
+                f"The chat template of {self._template.model} does not show where the last reply "
+                "ends, so this conversation cannot be continued."
+            )
+        return after[start:]
+
+    def _close_turn(self, after: str, last_id: int) -> list[int]:
+        """Encode `after`, less the end of turn if the model has written that itself."""
+        controls, closing = self._text.controls, self._traits.closing
+        if last_id not in self.stop_ids or last_id not in controls:
+            anchor = min(self.stop_ids & controls.keys(), default=None)
+            if anchor is None:
+                return self._text.encode(after)
+            return self._text.encode_after(anchor, after)
+        stop = controls[last_id]
+        # Llama's <|eom_id|> ends a turn as well as <|eot_id|> does. A bare end of text does not.
+        ends_turn = stop in closing or stop in self._template.source
+        written = closing if ends_turn and closing and after.startswith(closing) else stop
+        return self._text.encode_after(last_id, after.removeprefix(written))
+
+
+def _elide(message: Message) -> Message:
+    """Keep only the shape of the past, so that nothing a model wrote can upset the template."""
+    if message.role == "system":  # Some templates repeat it beside the latest question.
+        return message
+    calls = tuple(replace(call, arguments="{}") for call in message.tool_calls)
+    return Message(message.role, "" if calls else "...", calls, message.tool_call_id)
