@@ -1,0 +1,92 @@
+"""Excel workbooks."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any, BinaryIO
+
+from pentagym.core.errors import InputError, describe, require
+from pentagym.tasks.columns import Columns
+from pentagym.tasks.formats import table
+from pentagym.tasks.formats.table import Record
+from pentagym.tasks.formats.xlsx_cells import cell_text
+from pentagym.tasks.limits import MAX_WORKBOOK_BYTES
+from pentagym.tasks.rows import Row
+
+
+def read(stream: BinaryIO, name: str, columns: Columns, sheet: str | None) -> Iterator[Row]:
+    try:
+        _check_size(stream, name)
+        # openpyxl shows either a formula or its stored value. Only both reveal a missing value.
+        with closing(_load(stream, True)) as values, closing(_load(stream, False)) as formulas:
+            sheets = {s.title: _Sheet(name, s, formulas[s.title]) for s in values.worksheets}
+            yield from table.read(_choose(sheets, name, columns, sheet).records(), columns)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
+        raise InputError(
+            f"{name}: not an xlsx workbook, or a damaged one ({describe(error)})"
+        ) from None
+
+
+class _Sheet:
+    def __init__(self, name: str, values: Any, formulas: Any) -> None:
+        self._place = f"{name}, sheet {values.title!r}"
+        self._values = values
+        self._formulas = formulas
+        self.visible = values.sheet_state == "visible"
+        # Some programs store a wrong size, which would silently cut rows off.
+        values.reset_dimensions()
+        formulas.reset_dimensions()
+
+    def records(self) -> Iterator[Record]:
+        width = 0
+        rows = zip(self._values.iter_rows(), self._formulas.iter_rows(), strict=True)
+        for number, (values, formulas) in enumerate(rows, 1):
+            where = f"{self._place}, row {number}"
+            try:
+                cells = list(map(cell_text, values, formulas))
+            except ValueError as error:
+                raise InputError(f"{where}: {error}") from None
+            # Empty cells at the end of a row are not stored.
+            width = max(width, len(cells))
+            yield Record(where, cells + [""] * (width - len(cells)))
+
+    def head(self) -> list[Record]:
+        """The first rows, unchecked: a broken formula matters only on the sheet that is used."""
+        rows = self._values.iter_rows(values_only=True)
+        records = (Record("", ["" if v is None else str(v) for v in row]) for row in rows)
+        return list(islice(table.without_blanks(records), table.HEADER_SEARCH_ROWS))
+
+
+def _choose(sheets: dict[str, _Sheet], name: str, columns: Columns, title: str | None) -> _Sheet:
+    if title is not None:
+        if title not in sheets:
+            raise InputError(f"{name}: no sheet {title!r}; found {', '.join(map(repr, sheets))}")
+        return sheets[title]
+    heads = {title: sheet.head() for title, sheet in sheets.items() if sheet.visible}
+    found = [title for title, head in heads.items() if table.find_header(head, columns) is not None]
+    if len(found) > 1:
+        raise InputError(
+            f"{name}: more than one sheet holds tasks: {', '.join(map(repr, found))}. "
+            "Choose with from_file(..., sheet='NAME'), or save that sheet on its own."
+        )
+    return sheets[(found or [title for title, head in heads.items() if head] or list(sheets))[0]]
+
+
+def _check_size(stream: BinaryIO, name: str) -> None:
+    import zipfile  # slow to import, and needed for this format alone
+
+    with zipfile.ZipFile(stream) as archive:
+        if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_BYTES:
+            raise InputError(
+                f"{name}: the workbook unpacks to more than the limit of {MAX_WORKBOOK_BYTES:,} "
+                "bytes. Save it as CSV."
+            )
+
+
+def _load(stream: BinaryIO, values: bool) -> Any:
+    openpyxl = require("openpyxl", "data")
+    with warnings.catch_warnings(action="ignore"):  # about styles that it would lose on saving
+        return openpyxl.load_workbook(stream, read_only=True, data_only=values, keep_links=False)
