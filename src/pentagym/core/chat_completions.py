@@ -1,12 +1,22 @@
 """The OpenAI Chat Completions dialect. Readers raise ValueError naming what is wrong."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+
+# Finish reasons with which a server admits that it gave up part of the way through.
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+
+
+class Response(NamedTuple):
+    reply: Message
+    finish_reason: str | None
+    usage: tuple[int, int] | None
+    """Prompt and completion tokens, if the server counted both."""
 
 
 def read_message(raw: Message | Mapping[str, Any]) -> Message:
@@ -54,6 +64,64 @@ def read_tool(raw: ToolSpec | Mapping[str, Any]) -> ToolSpec:
 def write_tool(tool: ToolSpec) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
+
+
+def write_request(
+    model: str,
+    messages: Sequence[Message],
+    tools: Sequence[ToolSpec] = (),
+    *,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+) -> dict[str, Any]:
+    """What is unset is left out, as servers refuse nulls and empty tool lists."""
+    raw: dict[str, Any] = {"model": model, "messages": [write_message(m) for m in messages]}
+    if tools:
+        raw["tools"] = [write_tool(tool) for tool in tools]
+    if max_tokens is not None:
+        raw["max_tokens"] = max_tokens
+    if temperature is not None:
+        raw["temperature"] = temperature
+    return raw
+
+
+def read_response(raw: Any) -> Response:
+    """The first choice of a response that is not streamed."""
+    if not isinstance(raw, dict):
+        raise ValueError("the response is not a JSON object")
+    choices = raw.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices else {}
+    if not isinstance(choice, dict):
+        raise ValueError("the response's choice is not an object")
+    if raw.get("error") or choice.get("error"):
+        raise ValueError("the response holds an error")
+    if not choice:
+        raise ValueError("the response has no choices")
+    finish = choice.get("finish_reason")
+    if finish in _BROKEN_OFF:
+        raise ValueError(f"the response's finish_reason is {finish!r}")
+    reply = _read_reply(choice.get("message"), finish)
+    return Response(reply, finish if isinstance(finish, str) else None, _read_usage(raw))
+
+
+def _read_reply(message: Any, finish: Any) -> Message:
+    if not message and finish == "content_filter":
+        return Message("assistant")
+    if not message or not isinstance(message, dict):
+        raise ValueError("the response's choice has no message")
+    if message.get("role") != "assistant" or "tool_call_id" in message:
+        message = message | {"role": "assistant", "tool_call_id": None}
+    return read_message(message)
+
+
+def _read_usage(raw: dict[str, Any]) -> tuple[int, int] | None:
+    usage = raw.get("usage")
+    if not isinstance(usage, dict):
+        return None
+    prompt, completion = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    if type(prompt) is int and type(completion) is int and prompt >= 0 and completion >= 0:
+        return prompt, completion
+    return None
 
 
 def _read_text(content: Any) -> str:
