@@ -8,10 +8,11 @@ from typing import Any
 from pentagym.core.chat_completions import write_tool
 from pentagym.core.errors import Failure, InputError, describe
 from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.models.token_text import GUARD
 from pentagym.models.tool_formats import load_object
 
-MARK = "Qx4mark8e"
-"""Stands in for a reply, to find where the template puts it."""
+MARK = f"mark{GUARD}"
+"""Stands in for a reply, to find where the template puts it. Quoted text cannot contain it."""
 
 
 class ChatTemplate:
@@ -25,6 +26,7 @@ class ChatTemplate:
                 "chat_template.jinja in the model's folder."
             )
         self.source: str = source if isinstance(source, str) else "".join(source.values())
+        # Mistral refuses other ids. Where ids are not shown, changing them does no harm.
         self._nine_character_ids = False
         exchange = [Message("user", "?"), *call_and_result(ToolCall("c", "f", "{}"))]
         self._nine_character_ids = not self.attempt(exchange)
@@ -56,8 +58,8 @@ class ChatTemplate:
             return ""
 
     def shows(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> bool:
-        labelled, labels = label(messages)
-        text = self.attempt(labelled, tools)
+        labelled, specs, labels = label(messages, tools)
+        text = self.attempt(labelled, specs)
         return all(key in text for key in labels)
 
     def _write(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -94,7 +96,9 @@ def call_and_result(*calls: ToolCall, content: str = "") -> list[Message]:
     return [Message("assistant", content, calls), *results]
 
 
-def label(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
+def label(
+    messages: Sequence[Message], tools: Sequence[ToolSpec] = ()
+) -> tuple[list[Message], list[ToolSpec], dict[str, str]]:
     """The conversation with a label in place of each text, and what each label stands for.
 
     Templates trim and escape text, so looking for the text itself would not show what is missing.
@@ -116,7 +120,8 @@ def label(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
         )
         for message in messages
     ]
-    return labelled, labels
+    specs = [replace(tool, description=new(f"the tool {tool.name}")) for tool in tools]
+    return labelled, specs, labels
 
 
 def _take_call(unanswered: list[ToolCall], id_: str | None) -> ToolCall:

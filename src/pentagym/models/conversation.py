@@ -59,6 +59,8 @@ def _fit_message(message: Message, traits: Traits) -> Iterator[Message]:
         yield Message("user", message.content)
     elif message.role == "tool" and traits.tool_format is None:
         yield Message("user", plain_result(message.content))
+    elif message.role == "assistant" and not (message.content or calls or traits.empty_replies):
+        yield replace(message, content=" ")
     elif not calls:
         yield message
     elif traits.tool_format is None:

@@ -11,12 +11,14 @@ from pentagym.core.errors import Failure
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.models.chat_template import MARK, ChatTemplate, label
 from pentagym.models.conversation import add_instructions, fit, quote_message, quote_tool
-from pentagym.models.replies import give_ids, split_reasoning
+from pentagym.models.replies import give_ids, reply_readers
 from pentagym.models.template_traits import find_first, find_traits
 from pentagym.models.token_text import TokenText
-from pentagym.models.tool_formats import READERS, read_tagged_json
 
 logger = logging.getLogger(__name__)
+
+_GENERATION_PROMPT_IDS = 64
+"""More than any generation prompt takes. It may open the reply, as with <think>."""
 
 
 class Renderer:
@@ -26,10 +28,11 @@ class Renderer:
         self._template = ChatTemplate(tokenizer)
         self._text = TokenText(tokenizer, self._template.source)
         eos_ids = {id_ for id_ in (tokenizer.eos_token_id, *extra_stop_ids) if id_ is not None}
-        self._traits = find_traits(self._template, self._text, eos_ids, READERS)
+        readers = reply_readers(tokenizer)
+        self._traits = find_traits(self._template, self._text, eos_ids, readers)
         self.stop_ids: frozenset[int] = self._traits.stop_ids
         self.tool_format: str = self._traits.tool_format or "plain"
-        self._read_calls = READERS.get(self.tool_format, read_tagged_json)
+        self._read = readers[self._traits.tool_format or "hermes"]
         self._warn_of_plain = self._traits.shows_tools and self._traits.tool_format is None
         # The samples of one task arrive close together, so a small cache is enough.
         self._cached_prompt = lru_cache(maxsize=64)(self._prompt)
@@ -50,7 +53,7 @@ class Renderer:
         reply = self._stand_in(messages[known - 1])
         past, tools = self._prepare([_elide(m) for m in messages[: known - 1]], tools)
         new = fit([quote_message(m, self._text) for m in messages[known:]], self._traits)
-        labelled, labels = label(new)
+        labelled, _, labels = label(new)
         self._check(self._after(past, reply, labelled, tools), labels)
         return self._close_turn(self._after(past, reply, new, tools), last_id)
 
@@ -66,18 +69,16 @@ class Renderer:
         """The reply to `messages` that sampled ids spell. `cut` says that a limit ended it."""
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        prompt_end = self._text.decode(prompt_ids[-8:])
-        reasoning, content = split_reasoning(self._text.decode(ids), prompt_end)
-        if cut or not tools:
-            return Message("assistant", content, reasoning=reasoning)
-        content, calls = self._read_calls(content, tools)
-        return Message("assistant", content, give_ids(calls, messages), reasoning=reasoning)
+        prompt_end = self._text.decode(prompt_ids[-_GENERATION_PROMPT_IDS:])
+        reply = self._read(self._text.decode(ids), prompt_end, () if cut else tools)
+        if not reply.tool_calls:
+            return reply
+        return replace(reply, tool_calls=give_ids(reply.tool_calls, messages))
 
     def _prompt(self, messages: tuple[Message, ...], specs: str) -> list[int]:
         fitted, tools = self._prepare(messages, [ToolSpec(*spec) for spec in json.loads(specs)])
-        labelled, labels = label(fitted)
-        labels |= {tool.name: f"the tool {tool.name}" for tool in tools if tool.name.isidentifier()}
-        self._check(self._template.render(labelled, tools), labels)
+        labelled, labelled_tools, labels = label(fitted, tools)
+        self._check(self._template.render(labelled, labelled_tools), labels)
         return self._text.encode(self._template.render(fitted, tools))
 
     def _prepare(

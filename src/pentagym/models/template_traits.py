@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pentagym.core.errors import Failure, InputError
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.models.chat_template import MARK, ChatTemplate, call_and_result
+from pentagym.models.replies import ReplyReader
 from pentagym.models.token_text import TokenText
-from pentagym.models.tool_formats import Reader, load_object
+from pentagym.models.tool_formats import load_object
 
 _USER = Message("user", "Qx4question")
 _SYSTEM = Message("system", "Be brief.")
 _ARGUMENT = {"type": "string", "description": "Any text."}
 _SCHEMA = {"type": "object", "properties": {"x": _ARGUMENT}, "required": ["x"]}
-_TOOLS = (ToolSpec("probe", "Qx4description", _SCHEMA),)
+_TOOLS = (ToolSpec("probe", "A tool.", _SCHEMA),)
 _CALL = ToolCall("call00000", "probe", json.dumps({"x": MARK}))
 _SECOND_CALL = ToolCall("call00001", "probe", "{}")
 
@@ -30,16 +31,20 @@ class Traits:
     system_role: bool
     parallel_calls: bool
     text_beside_calls: bool
+    empty_replies: bool
 
 
 def find_traits(
-    template: ChatTemplate, text: TokenText, eos_ids: Collection[int], readers: Mapping[str, Reader]
+    template: ChatTemplate,
+    text: TokenText,
+    eos_ids: Collection[int],
+    readers: Mapping[str, ReplyReader],
 ) -> Traits:
     end_ids, closing = _find_turn_end(template, text, eos_ids)
     stop_ids = frozenset([*eos_ids, *end_ids])
     if not stop_ids:
         raise InputError(f"{template.model} has no token that ends a turn.")
-    shows_tools = _TOOLS[0].description in template.attempt([_USER], _TOOLS)
+    shows_tools = template.shows([_USER], _TOOLS)
     stops = [text.controls[id_] for id_ in stop_ids if id_ in text.controls]
     tool_format = _find_tool_format(template, stops, readers) if shows_tools else None
     # Mistral's template shows the system message only while a user message is last.
@@ -54,6 +59,7 @@ def find_traits(
         system_role,
         parallel_calls=template.shows([_USER, *call_and_result(_CALL, _SECOND_CALL)], _TOOLS),
         text_beside_calls=template.shows([_USER, *call_and_result(_CALL, content="Hm.")], _TOOLS),
+        empty_replies=template.shows([_USER, Message("assistant"), _USER]),
     )
 
 
@@ -86,7 +92,7 @@ def _find_turn_end(
 
 
 def _find_tool_format(
-    template: ChatTemplate, stops: Collection[str], readers: Mapping[str, Reader]
+    template: ChatTemplate, stops: Collection[str], readers: Mapping[str, ReplyReader]
 ) -> str | None:
     """The reader that gets back a call that the template wrote."""
     exchange = [_USER, *call_and_result(_CALL)]
@@ -99,7 +105,9 @@ def _find_tool_format(
     prompt = template.render([_USER], _TOOLS)
     reply = _drop_shared_start(whole[:end], prompt)
     for name, read in readers.items():
-        calls = [(call.name, load_object(call.arguments)) for call in read(reply, _TOOLS)[1]]
+        calls = [
+            (call.name, load_object(call.arguments)) for call in read(reply, "", _TOOLS).tool_calls
+        ]
         if calls == [(_CALL.name, {"x": MARK})]:
             return name
     return None

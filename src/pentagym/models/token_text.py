@@ -10,7 +10,7 @@ from pentagym.core.errors import Failure
 
 # Put inside a control token's spelling, this stops the tokenizer from matching it. Letters and
 # digits pass unchanged through whatever a template does to text, such as `tojson`.
-_GUARD = "Zq7vk3xw9j"
+GUARD = "Zq7vk3xw9j"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -33,11 +33,11 @@ class TokenText:
         With `keep_tags`, those that are not special, such as <think>, still become their token.
         """
         starts = self._any_special if keep_tags else self._any_control
-        return starts.sub(rf"\g<0>{_GUARD}", text)
+        return starts.sub(rf"\g<0>{GUARD}", text)
 
     def encode(self, text: str) -> list[int]:
         text = _SURROGATE.sub("\ufffd", text)
-        if _GUARD in text:
+        if GUARD in text:
             return list(self._unquoting.encode(text, add_special_tokens=False).ids)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
@@ -58,7 +58,7 @@ class TokenText:
                 "with a tokenizer.json."
             )
         spec = json.loads(backend.to_str())
-        steps = [{"type": "Replace", "pattern": {"String": _GUARD}, "content": ""}]
+        steps = [{"type": "Replace", "pattern": {"String": GUARD}, "content": ""}]
         steps += filter(None, [spec["normalizer"]])
         spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
         spec["truncation"] = spec["padding"] = None
@@ -70,6 +70,6 @@ class TokenText:
 
 def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Matches the first character of each token, and of the guard, so that it survives as well."""
-    spellings = [_GUARD, *(token for token in tokens if len(token) > 1)]
+    spellings = [GUARD, *(token for token in tokens if len(token) > 1)]
     firsts = "".join(sorted({re.escape(spelling[0]) for spelling in spellings}))
     return re.compile(f"(?=[{firsts}])(?={'|'.join(map(re.escape, spellings))}).", re.DOTALL)

@@ -19,8 +19,11 @@ _PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL
 )
 _XML_END = re.compile(r"\s*</function>\s*")
+_MISTRAL = "[TOOL_CALLS]"
+_MISTRAL_HEAD = re.compile(r"([^\[{]*)(?:\[CALL_ID\]([^\[]*))?\[ARGS\]")
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _DECODER = json.JSONDecoder()
+_MAX_DEPTH = 100
 
 
 def read_tagged_json(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
@@ -41,7 +44,7 @@ def read_llama(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall
         if not _looks_like_call(text, tools):
             return text, []
     calls, end = _json_calls(body, 0)
-    rest = body[end:].strip()
+    rest = body[end:].lstrip(";, \n").strip()
     if not calls or rest.startswith("{"):
         return content.strip(), [*calls, _broken(rest)]
     return (content + body[end:]).strip(), calls
@@ -49,17 +52,20 @@ def read_llama(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall
 
 def read_mistral(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
     """`[TOOL_CALLS][{"name": ...}, ...]`, or for each call `[TOOL_CALLS]name[ARGS]{...}`."""
-    content, *bodies = text.split("[TOOL_CALLS]")
-    calls = []
-    for body in bodies:
-        head, separator, arguments = body.partition("[ARGS]")
-        if separator and not head.lstrip().startswith(("[", "{")):
-            name, _, id_ = head.partition("[CALL_ID]")
-            calls.append(ToolCall(id_.strip(), name.strip(), arguments.strip()))
+    content, tag, rest = text.partition(_MISTRAL)
+    calls: list[ToolCall] = []
+    while tag:
+        head = _MISTRAL_HEAD.match(rest)
+        # JSON is read before the next tag is looked for, as an argument may hold one.
+        listed, end = _json_calls(rest, head.end() if head else 0)
+        tail, tag, following = rest[end:].partition(_MISTRAL)
+        if head:
+            arguments = rest[head.end() : end] + tail
+            calls.append(ToolCall((head[2] or "").strip(), head[1].strip(), arguments.strip()))
         else:
-            listed, end = _json_calls(body, 0)
-            calls += listed or [_broken(body)]
-            content += body[end:] if listed else ""
+            calls += listed or [_broken(rest[:end] + tail)]
+            content += tail if listed else ""
+        rest = following
     return content.strip() if calls else content, calls
 
 
@@ -93,10 +99,26 @@ def plain_result(content: str) -> str:
 
 def load_object(text: str) -> dict[str, Any] | None:
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
+        value = _load(text)
+    except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+def _load(text: str) -> Any:
+    """Refuses nesting that would exhaust the stack later, when a template writes it out."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        nested = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        if not (level := [item for items in nested for item in items]):
+            return value
+    raise ValueError("nested too deeply")
 
 
 def _read_tagged(
@@ -121,13 +143,13 @@ def _read_tagged(
 def _json_calls(text: str, start: int) -> tuple[list[ToolCall], int]:
     """The calls in a run of JSON objects, or of lists of them, and where the run ends."""
     calls = []
-    end = start
-    for value, raw, end in _json_values(text, start, openers=("{", "[")):  # noqa: B007
+    values = list(_json_values(text, start, openers=("{", "[")))
+    for value, raw, _ in values:
         if isinstance(value, dict):
             calls.append(_json_call(raw))
         else:
             calls += [_json_call(item) for _, item, _ in _json_values(raw, 1)]
-    return calls, end
+    return calls, values[-1][2] if values else start
 
 
 def _json_call(raw: str) -> ToolCall:
@@ -171,8 +193,8 @@ def _xml_calls(text: str, start: int, tools: Sequence[ToolSpec]) -> tuple[list[T
         name, position, arguments = function[1].strip(), function.end(), {}
         schemas = next((t.parameters.get("properties") for t in tools if t.name == name), None)
         while parameter := _PARAMETER.match(text, position):
-            if f"{_OPEN}\n<function=" in parameter[2]:
-                break  # This parameter was never closed, and the match ran into the next call.
+            if "\n<parameter=" in parameter[2]:
+                break  # This parameter was never closed, and the match ran into the next one.
             key, position = parameter[1].strip(), parameter.end()
             arguments[key] = _typed(parameter[2], (schemas or {}).get(key))
         if not (end := _XML_END.match(text, position)):
@@ -188,8 +210,8 @@ def _typed(text: str, schema: Any) -> Any:
     if "string" in types and not ("null" in types and text in ("null", "None")):
         return text
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return _load(text)
+    except ValueError:
         return _PYTHON_CONSTANTS.get(text.strip(), text)
 
 
