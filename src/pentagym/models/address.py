@@ -46,7 +46,7 @@ class Address:
         return f"{self.base_url}{path}?{self._query}".removesuffix("?")
 
     def proxy(self) -> str | None:
-        """HTTPS_PROXY, if it applies. A proxy for plain HTTP could read the key, so none is used."""
+        """HTTPS_PROXY, if it applies. Plain HTTP goes direct: a proxy could read the key."""
         from urllib.request import getproxies_environment, proxy_bypass
 
         parts = urlsplit(self.base_url)

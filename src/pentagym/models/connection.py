@@ -113,6 +113,6 @@ def _explain_connect(error: aiohttp.ClientConnectorError) -> str:
     cause = error.os_error
     if isinstance(cause, ssl.SSLError):
         return f"TLS: {cause}"
-    if cause.errno in errno.errorcode:
+    if cause.errno and cause.errno in errno.errorcode:
         return os.strerror(cause.errno)  # asyncio's own wording is only "Connect call failed".
     return cause.strerror or describe(cause)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+from functools import partial
 from typing import Any
 
 from pentagym.core import jsonio
@@ -15,8 +16,10 @@ from pentagym.models.address import Address
 from pentagym.models.protocols import Completion, Request
 from pentagym.models.transport import Refusal, Transport
 
-_CANARY = [Message("user", "Reply with OK.")]
-_UNSUPPORTED = re.compile(r"unsupported|not (supported|permitted|allowed)", re.IGNORECASE)
+_CANARY = Request([Message("user", "Reply with OK.")])
+_UNSUPPORTED = re.compile(r"unsupported|not (supported|permitted|allowed)|instead", re.IGNORECASE)
+# `max_tokens` is given up only for a server that names its successor, or it would go unenforced.
+_OPTIONAL_FIELDS = {"max_tokens": "max_completion_tokens", "reasoning_content": "reasoning_content"}
 _CONTEXT_SIZE = re.compile(r"maximum context length (?:is|of) (\d+)")
 _PROMPT_SIZE = re.compile(r"(?<!least )\b(\d+) (?:in the messages|input tokens|tokens from the in)")
 
@@ -39,7 +42,7 @@ class Endpoint:
         self._address = Address(base_url, api_key)
         self._timeout = timeout
         self._transports: dict[asyncio.AbstractEventLoop, Transport[Response]] = {}
-        self._unsupported: set[str] = set()
+        self._unsupported: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
         return f"Endpoint({self._model!r}, {self._address.base_url!r})"
@@ -55,9 +58,9 @@ class Endpoint:
         max_tokens = request.sampling.max_tokens
         cut_off: Stop = "token_limit"
         while True:
-            body, optional = self._write(request, max_tokens)
+            left_out = self._unsupported
             try:
-                return _completion(await transport.post(body), cut_off)
+                return _completion(await transport.post(self._write(request, max_tokens)), cut_off)
             except Refusal as refusal:
                 if refusal.overflow:
                     room = _room_left(str(refusal))
@@ -65,7 +68,7 @@ class Endpoint:
                         raise LimitReached(Status.OUT_OF_CONTEXT) from refusal
                     # The prompt fits and only the allowance does not, so the policy may yet answer.
                     max_tokens, cut_off = room, "context_limit"
-                elif fields := _unsupported_fields(str(refusal)) & optional:
+                elif fields := _unsupported_fields(str(refusal)) - left_out:
                     self._unsupported |= fields
                 else:
                     raise
@@ -78,16 +81,14 @@ class Endpoint:
         for loop in list(self._transports):
             if loop.is_closed():
                 self._transports.pop(loop, None)
-        # A server that refuses `max_tokens` shows by refusing it that it works.
-        canary = jsonio.dumps(write_request(self._model, _CANARY, max_tokens=16))
+        canary = partial(self._write, _CANARY, 16)
         transport = Transport(
             self._address, "/chat/completions", read_response, canary, self._timeout
         )
         self._transports[asyncio.get_running_loop()] = transport
         return transport
 
-    def _write(self, request: Request, max_tokens: int | None) -> tuple[bytes, set[str]]:
-        """The request's body, and the fields in it that we could do without."""
+    def _write(self, request: Request, max_tokens: int | None) -> bytes:
         raw = write_request(
             self._model,
             request.messages,
@@ -101,7 +102,7 @@ class Endpoint:
         if "reasoning_content" in self._unsupported:
             for message in raw["messages"]:
                 message.pop("reasoning_content", None)
-        return jsonio.dumps(raw), {"max_tokens", "reasoning_content"} - self._unsupported
+        return jsonio.dumps(raw)
 
 
 def _completion(response: Response, cut_off: Stop) -> Completion:
@@ -117,7 +118,10 @@ def _completion(response: Response, cut_off: Stop) -> Completion:
 
 
 def _unsupported_fields(refusal: str) -> set[str]:
-    return set(re.findall(r"\w+", refusal)) if _UNSUPPORTED.search(refusal) else set()
+    """Those that the server refuses and that we can do without."""
+    if not _UNSUPPORTED.search(refusal):
+        return set()
+    return {field for field, sign in _OPTIONAL_FIELDS.items() if sign in refusal}
 
 
 def _room_left(refusal: str) -> int:

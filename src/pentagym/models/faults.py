@@ -13,7 +13,8 @@ from pentagym.models.address import Address
 MAX_RETRY_AFTER = 60.0
 
 _OVERFLOW = re.compile(
-    r"context[_ ]length[_ ]exceeded|exceeds the context window|exceed the configured limit"  # OpenAI
+    r"context[_ ]length[_ ]exceeded|exceeds the context window"  # OpenAI
+    r"|input tokens exceed the configured limit"  # OpenAI
     r"|maximum context length"  # OpenAI, vLLM, SGLang, OpenRouter
     r"|longer than the maximum model length|context length is only"  # vLLM
     r"|longer than the model's context length|tokens\) exceeds the maximum allowed length"  # SGLang

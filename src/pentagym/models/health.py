@@ -19,12 +19,15 @@ PING_EVERY = 4.0
 CANARY_EVERY = 1.5
 CANARIES = 5
 """This many must fail in a row, and this many may be in flight."""
-DEAD_AFTER = 22.0
+DEAD_AFTER = 20.0
 DEAD_AFTER_IF_NEVER_WORKED = 10.0
 DEAD_AFTER_IF_BUSY = 120.0
 """Long enough for a limit that is counted by the minute to lift."""
 VERDICT_LASTS = 30.0
 """After this, calls are tried again, so that a long-lived process outlives an outage."""
+
+# Moderation answers 403, and a 400 or 422 may quote a prompt that reads like an error.
+_PERHAPS_THE_PROMPT = (400, 403, 422)
 
 
 @dataclass(slots=True)
@@ -32,6 +35,7 @@ class _Trouble:
     fault: Fault
     since: float
     ticket: int
+    failures: int = 1
     failed_canaries: int = 0
 
 
@@ -56,8 +60,14 @@ class Health:
         self._now = self._heard = self._pinged = self._canary_due = 0.0
 
     @property
-    def has_worked(self) -> bool:
+    def _has_worked(self) -> bool:
         return self._newest_success > 0
+
+    @property
+    def is_down(self) -> bool:
+        """So much has failed since the last success that retries would only add load."""
+        trouble = self._trouble
+        return trouble is not None and (trouble.failed_canaries >= 2 or trouble.failures >= 100)
 
     def verdict(self) -> str | None:
         """Why the endpoint is held to be dead, if it is."""
@@ -84,15 +94,20 @@ class Health:
             self._news = None
 
     def failed(self, ticket: int, fault: Fault) -> None:
+        fresh = not self._has_worked
         if fault.kind in (Kind.REFUSED, Kind.OVERFLOW):
             self.worked(ticket)
         elif fault.kind is Kind.BUSY:
             self._turned_away(fault)
-        elif fault.kind is Kind.BARRED and fault.status != 403 and not self.has_worked:
-            self._declare_dead(f"refuses calls: {fault}")  # A 403 may be one prompt's moderation.
-        elif self._trouble is None:
+        elif fault.kind is Kind.BARRED and fault.status not in _PERHAPS_THE_PROMPT and fresh:
+            self._declare_dead(f"refuses calls: {fault}")
+        elif self._trouble:
+            self._trouble.failures += 1
+        else:
             self._trouble = _Trouble(fault, self._now, self._tickets)
-            self._canary_due = max(self._canary_due, self._now + CANARY_EVERY)
+            # Canaries heed Retry-After too, as far as leaves time for a verdict.
+            delay = max(CANARY_EVERY, min(fault.retry_after, DEAD_AFTER / 2))
+            self._canary_due = self._now + delay
 
     async def confirm(self) -> None:
         """Wait until a call that is sent from now on works, or be interrupted with a verdict."""
@@ -144,10 +159,12 @@ class Health:
         trouble.fault = fault
         trouble.failed_canaries += 1
         seconds = self._now - trouble.since
-        patience = DEAD_AFTER if self.has_worked else DEAD_AFTER_IF_NEVER_WORKED
+        patience = (
+            DEAD_AFTER if self._has_worked or fault.retry_after else DEAD_AFTER_IF_NEVER_WORKED
+        )
         if fault.status == 503 and self._is_working_on_a_call():
             trouble.since = self._now  # Its queue is full.
-        elif fault.kind is Kind.BARRED and not self.has_worked:
+        elif fault.kind is Kind.BARRED and not self._has_worked:
             self._declare_dead(f"refuses calls: {fault}")
         elif trouble.failed_canaries >= CANARIES and seconds >= patience:
             self._declare_dead(f"has failed every call for {seconds:.0f} s: {fault}")

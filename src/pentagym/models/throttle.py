@@ -47,7 +47,7 @@ class Throttle:
             self._set_limit(min(self._ceiling, self.limit + max(1, self.limit // 4)))
 
     def rejected(self, cuts: int, streak: int) -> None:
-        """Note a call's `streak`th 429, for an attempt that was sent when `self.cuts` was `cuts`."""
+        """Note a call's `streak`th 429, for an attempt sent when `self.cuts` was `cuts`."""
         if cuts != self.cuts:
             return  # It says nothing about the present limit.
         self._recent.append(True)

@@ -36,18 +36,23 @@ class Transport(Generic[T]):
     """Calls to one route, from the event loop in which it was made.
 
     `read` turns a reply's JSON into a result, or raises ValueError to have the call tried again.
-    `canary` is a cheap request that a working server answers.
+    `canary` writes a cheap request that a working server answers.
     """
 
     def __init__(
-        self, address: Address, path: str, read: Callable[[Any], T], canary: bytes, timeout: float
+        self,
+        address: Address,
+        path: str,
+        read: Callable[[Any], T],
+        canary: Callable[[], bytes],
+        timeout: float,
     ) -> None:
         from pentagym.models.connection import Connection
 
         self._name = f"The endpoint {address.base_url}"
         self._read = read
         self._connection = connection = Connection(address, path, timeout)
-        self._health = Health(connection.ping, lambda: connection.post(canary, read))
+        self._health = Health(connection.ping, lambda: connection.post(canary(), read))
         self._throttle = Throttle(socket_allowance())
 
     async def post(self, body: bytes) -> T:
@@ -104,8 +109,9 @@ class Transport(Generic[T]):
         # The call keeps its place while it sleeps, so that a lower limit also means a lower rate.
         with queued():
             await asyncio.sleep(_backoff(fault, failures[fault.kind]))
-        if left <= 2 and fault.kind is not Kind.BUSY:
-            await self._health.confirm()  # The last attempts are not to be spent on an outage.
+        # The last attempts are not to be spent on an outage, even one that is not yet known.
+        if self._health.is_down or (left <= 2 and fault.kind is not Kind.BUSY):
+            await self._health.confirm()
         await self._throttle.requeue()
 
     def _check_alive(self) -> None:
