@@ -41,7 +41,8 @@ def from_file(
     columns = Columns(prompt, answer, id)
 
     def read(base: Path | None) -> Iterator[Located]:
-        located = (base or Path()) / Path(path).expanduser()
+        # Path.expanduser raises on a name such as ~$tasks.xlsx.
+        located = (base or Path()) / os.path.expanduser(path)  # noqa: PTH111
         return read_rows(_file_rows(located, columns, sheet, encoding), columns)
 
     return TaskSource(os.fspath(path), read)

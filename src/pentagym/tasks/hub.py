@@ -37,7 +37,7 @@ def from_hub(
 
 def _load(name: str, config: str | None, split: str, base: Path | None) -> Any:
     datasets = require("datasets", "data")
-    folder = (base or Path()) / Path(name).expanduser()
+    folder = (base or Path()) / name
     try:
         return datasets.load_dataset(str(folder) if folder.is_dir() else name, config, split=split)
     except Exception as error:  # datasets raises a dozen unrelated types

@@ -1,7 +1,7 @@
 """From a row of any format to a Task."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -57,10 +57,7 @@ def _from_row(row: Row, columns: Columns) -> Task:
             f"the prompt ({layout.prompt!r}) must be text or a list of messages, "
             f"not {type(prompt).__name__}"
         )
-    own_id = _cell(row, layout.id)
-    if not isinstance(own_id, str | None):
-        raise ValueError(f"the id must be text or a number, not {type(own_id).__name__}")
-    task = _with_prompt(Task(prompt or "", _cell(row, layout.answer), (own_id or "").strip(), data))
+    task = _with_prompt(Task(prompt or "", _cell(row, layout.answer), _id(row, layout.id), data))
     if not isinstance(task.prompt, str) and task.messages[-1].role == "assistant":
         raise ValueError(
             "the prompt ends with an assistant message, which leaves the model nothing to reply "
@@ -79,15 +76,22 @@ def _with_prompt(task: Task) -> Task:
     return task
 
 
+def _id(row: Row, key: str | None) -> str:
+    value = _cell(row, key)
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, Collection):
+        raise ValueError(f"the id must be text or a number, not {type(value).__name__}")
+    return "" if value is None else str(value)
+
+
 def _cell(row: Row, key: str | None) -> Any:
     """A field's value, with scalars as text."""
     if key is None:
         return None
     value = row.fields[key]
-    if isinstance(value, str | list | tuple | Mapping | None):
+    if isinstance(value, str) or value is None:
         return value
-    if isinstance(value, bool):
-        return str(value).lower()
     if row.spellings and isinstance(row.spellings[key], str):
         return row.spellings[key]
     if isinstance(value, float) and math.isnan(value):
@@ -96,6 +100,7 @@ def _cell(row: Row, key: str | None) -> Any:
 
 
 def _scalar_text(value: Any) -> Any:
+    """Anything that is not a scalar is left as it is."""
     if isinstance(value, Decimal):
         return format(value, "f")
     if isinstance(value, bytes):

@@ -33,13 +33,15 @@ def read(text: TextIO, name: str, columns: Columns, usual_separator: str) -> Ite
 
 
 def _header(records: Iterator[Record], columns: Columns) -> tuple[bool, list[str]]:
-    """Whether this reading finds a header, and its cells or else those of the first row."""
+    """Whether this reading finds a header, and its cells or else those of the likeliest row."""
     head: list[Record] = []
     # A wrong separator breaks the quoting. If the right one does too, the real pass reports it.
     with suppress(InputError):
         head.extend(islice(table.without_blanks(records), table.HEADER_SEARCH_ROWS))
     index = table.find_header(head, columns)
-    return index is not None, head[index or 0].cells if head else []
+    if index is not None:
+        return True, head[index].cells
+    return False, head[table.likeliest_header(head)].cells if head else []
 
 
 def _records(text: TextIO, name: str, separator: str, spaced: bool) -> Iterator[Record]:

@@ -42,14 +42,19 @@ def find_header(head: Sequence[Record], columns: Columns) -> int | None:
     return lone
 
 
+def likeliest_header(head: Sequence[Record]) -> int:
+    """Where no row names a prompt column: the one whose names the error should list."""
+    return next((index for index, record in enumerate(head[:4]) if len(record.filled) > 1), 0)
+
+
 def read(records: Iterable[Record], columns: Columns) -> Iterator[Row]:
     records = without_blanks(records)
     head = list(islice(records, HEADER_SEARCH_ROWS))
     if not head:
         return
     index = find_header(head, columns)
-    if index is None:  # then the error should list the names in the likeliest row
-        index = max(range(len(head)), key=lambda row: min(len(head[row].filled), 2))
+    if index is None:
+        index = likeliest_header(head)
     names, layout = _read_header(head[index], columns)
     for record in chain(head[index + 1 :], records):
         try:

@@ -2,12 +2,14 @@
 
 import codecs
 import io
+import logging
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import BinaryIO, TextIO
 
 from pentagym.core.errors import InputError
-from pentagym.tasks.formats.code_pages import is_western
+from pentagym.tasks.formats import code_pages
 from pentagym.tasks.limits import MAX_CHARACTERS, TOO_LONG
 
 _CHUNK = 1 << 16
@@ -27,10 +29,11 @@ def open_text(stream: BinaryIO, name: str, encoding: str | None) -> io.TextIOWra
     encoding = declared or "utf-8"
     line = _first_bad_line(stream, name, encoding)
     if line is not None:
-        if declared or _first_bad_line(stream, name, "cp1252") or not is_western(_chunks(stream)):
+        page = None if declared else _code_page(stream, name)
+        if page is None:
             shown = encoding.removesuffix("-sig").upper()
             raise InputError(f"{name}, line {line}: the text is not valid {shown}. {_FIX}")
-        encoding = "cp1252"
+        encoding = page
     stream.seek(0)
     return io.TextIOWrapper(stream, encoding)
 
@@ -58,6 +61,22 @@ def _declared_encoding(start: bytes, name: str, chosen: str | None) -> str | Non
     if re.search(rb"(?:[\t-~]\0){4}", start):
         return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
     return None
+
+
+def _code_page(stream: BinaryIO, name: str) -> str | None:
+    stream.seek(0)
+    page = code_pages.detect(iter(lambda: stream.readline(MAX_CHARACTERS), b""))
+    if page is None or _first_bad_line(stream, name, page) is not None:
+        return None
+    _announce(name, page)
+    return page
+
+
+@cache  # a file is read on every pass, and once is enough to say this
+def _announce(name: str, page: str) -> None:
+    logging.getLogger("pentagym.tasks").warning(
+        "%s is not UTF-8, so it is read as %s. If that is wrong, save it as UTF-8.", name, page
+    )
 
 
 def _first_bad_line(stream: BinaryIO, name: str, encoding: str) -> int | None:

@@ -1,5 +1,6 @@
 """Excel workbooks."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,6 +14,8 @@ from pentagym.tasks.formats.table import Record
 from pentagym.tasks.formats.xlsx_cells import cell_text
 from pentagym.tasks.limits import MAX_WORKBOOK_BYTES
 from pentagym.tasks.rows import Row
+
+_MERGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+(\d+):[A-Z]+(\d+))"')
 
 
 def read(stream: BinaryIO, name: str, columns: Columns, sheet: str | None) -> Iterator[Row]:
@@ -41,7 +44,7 @@ class _Sheet:
         formulas.reset_dimensions()
 
     def records(self) -> Iterator[Record]:
-        width = 0
+        width, merged = 0, self._merged_rows()
         rows = zip(self._values.iter_rows(), self._formulas.iter_rows(), strict=True)
         for number, (values, formulas) in enumerate(rows, 1):
             where = f"{self._place}, row {number}"
@@ -49,6 +52,11 @@ class _Sheet:
                 cells = list(map(cell_text, values, formulas))
             except ValueError as error:
                 raise InputError(f"{where}: {error}") from None
+            if number in merged and any(cells):
+                raise InputError(
+                    f"{where}: cells {merged[number]} are merged across rows, so only the first "
+                    "holds the value. Unmerge them and fill in each row."
+                )
             # Empty cells at the end of a row are not stored.
             width = max(width, len(cells))
             yield Record(where, cells + [""] * (width - len(cells)))
@@ -58,6 +66,17 @@ class _Sheet:
         rows = self._values.iter_rows(values_only=True)
         records = (Record("", ["" if v is None else str(v) for v in row]) for row in rows)
         return list(islice(table.without_blanks(records), table.HEADER_SEARCH_ROWS))
+
+    def _merged_rows(self) -> dict[int, str]:
+        """The second row of each merged range. openpyxl leaves these out when it streams."""
+        merged, tail = {}, b""
+        with self._values._get_source() as source:
+            while chunk := source.read(1 << 16):
+                for ref, first, last in _MERGE.findall(tail + chunk):
+                    if first != last:
+                        merged[int(first) + 1] = ref.decode()
+                tail = chunk[-100:]
+        return merged
 
 
 def _choose(sheets: dict[str, _Sheet], name: str, columns: Columns, title: str | None) -> _Sheet:

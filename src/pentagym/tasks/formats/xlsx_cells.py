@@ -38,9 +38,8 @@ def _number_text(value: float, number_format: str) -> str:
     number = Decimal(value if isinstance(value, int) else f"{value:.{_EXCEL_DIGITS}g}")
     zeros = _ZEROS_FORMAT.fullmatch(number_format.partition(";")[0])
     width, places, percent = zeros.groups("") if zeros else ("", "", "")
-    whole, _, fraction = format(
-        number.copy_abs().scaleb(2) if percent else number.copy_abs(), "f"
-    ).partition(".")
+    shown = number.scaleb(2) if percent else number
+    whole, _, fraction = format(shown, "f").removeprefix("-").partition(".")
     fraction = fraction.ljust(len(places), "0")
     sign = "-" if number < 0 else ""
     return sign + whole.zfill(len(width)) + (f".{fraction}" if fraction else "") + percent

@@ -1,0 +1,89 @@
+import gzip
+
+import pytest
+
+from pentagym.core.errors import InputError
+from pentagym.tasks import from_file
+from pentagym.tasks.limits import MAX_CHARACTERS
+
+
+def table(prompt):
+    return f"prompt;answer\nplain;1\n{prompt};2\n"
+
+
+@pytest.mark.parametrize(
+    ("page", "prompt"),
+    [
+        ("cp1252", "A naïve “quote” – it’s 5 €, ½ of £10 at 20°…"),
+        ("cp1252", "Qual è la città più grande?"),
+        ("cp1252", "¿Cuál es el año?"),
+        ("cp1252", "Größe der Straße"),
+        ("cp1252", "A ação é «já» em São João"),
+        ("cp1252", "Hvað heitir þú þá?"),
+        ("cp1252", "3 × 4 ÷ 2, in m² or cm³"),
+        ("cp1250", "Jaká je řeka v Brně? Děkuji"),
+        ("cp1250", "Jaka jest stolica? Łódź, proszę"),
+        ("cp1251", "Какая столица России?"),
+        ("cp1253", "Ποια είναι η πρωτεύουσα"),
+        ("cp1254", "Türkiye'nin başkenti neresi? Teşekkürler, sağ olasın"),
+        ("cp932", "日本の首都はどこですか"),
+        ("cp936", "中国的首都是哪里"),
+        ("cp949", "한국의 수도는 어디입니까"),
+        ("cp950", "台灣的首都是哪裡"),
+    ],
+)
+def test_a_code_page_is_read_and_announced_once(save, caplog, page, prompt):
+    tasks = from_file(save("t.csv", table(prompt).encode(page)))
+    tasks.scan()
+    assert [task.prompt for task in tasks] == ["plain", prompt]
+    assert caplog.text.count("t.csv is not UTF-8, so it is read as") == 1
+
+
+@pytest.mark.parametrize(
+    ("page", "prompt"),
+    [("cp1251", "Да"), ("cp936", "饵比笺惨"), ("mac_roman", "Un café"), ("cp850", "Un café")],
+)
+def test_an_unclear_code_page_must_be_named(save, refusal, page, prompt):
+    path = save("t.csv", table(prompt).encode(page))
+    assert refusal(path).startswith("t.csv, line 3: the text is not valid UTF-8. Save the file as")
+    assert list(from_file(path, encoding=page))[1].prompt == prompt
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prompt\ncafé\n".encode() + b"caf\xe9\n", ", line 3: the text is not valid UTF-8"),
+        (b"prompt\n" + b"caf\xe9\n" * 50 + "é".encode(), ", line 2: the text is not valid UTF-8"),
+        ("prompt\nabc".encode("utf-16")[:-1], ", line 2: the text is not valid UTF-16"),
+        (b"prompt\n" + b"a\n" * 40_000 + b"\0\0", ", line 40002: found a zero byte"),
+        (gzip.compress(b"prompt\n" + b"a\n" * 99)[:-6], ": the gzip data is cut off"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1", " is an old .xls workbook"),
+        (b"version https://git-lfs.github.com/spec/v1\n", " is a Git LFS pointer"),
+    ],
+    ids=["mixed", "mostly not UTF-8", "cut UTF-16", "zeros", "cut gzip", "xls", "LFS"],
+)
+def test_damaged_bytes(save, refusal, content, message):
+    assert refusal(save("t.csv", content)).startswith(f"t.csv{message}")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("t.jsonl", '\n{"prompt": "'), ("t.json", '[\n{"prompt": "'), ("t.csv", "sep=,\n")],
+)
+def test_an_endless_line(save, refusal, name, start):
+    message = refusal(save(name, start + "x" * (MAX_CHARACTERS + 1)))
+    assert "line 2" in message
+    assert "longer than the limit of 16,000,000 characters" in message
+
+
+def test_what_is_not_a_file(tmp_path, refusal):
+    assert "No such file" in refusal(tmp_path / "missing.csv")
+    assert "is a folder" in refusal(tmp_path)
+    with pytest.raises(InputError, match="No such file"):
+        from_file("~$missing.xlsx").scan()
+
+
+def test_options_that_do_not_fit(save, refusal):
+    path = save("t.csv", "prompt\na\n")
+    assert "no text encoding called 'ansii'" in refusal(path, encoding="ansii")
+    assert "not an xlsx workbook" in refusal(path, sheet="Tasks")
