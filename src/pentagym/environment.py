@@ -1,0 +1,58 @@
+"""Tasks, a harness and a reward: all that is needed to evaluate or train a model."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from pentagym.core.errors import InputError
+from pentagym.core.limits import check_positive
+from pentagym.harness.episode import Harness
+from pentagym.harness.tool_loop import ToolLoop
+from pentagym.reward.scoring import Reward
+from pentagym.tasks.source import as_source
+
+
+class Environment:
+    """
+    Args:
+        tasks: A file path, relative to the file that makes this environment; a list of dicts or
+            of `Task`; or a source from `pentagym.tasks`.
+        reward: A function of the rollout, sync or async, or a `Rubric`.
+        harness: A `ToolLoop`, or any async function of an `Episode`. By default, a single reply.
+        eval_tasks: Held-out tasks, in any of the same forms. They are never trained on.
+        max_tokens: The token limit for one turn, where the run does not set another.
+    """
+
+    def __init__(
+        self,
+        tasks: Any,
+        *,
+        reward: Reward,
+        harness: Harness | None = None,
+        eval_tasks: Any = None,
+        max_tokens: int | None = None,
+    ) -> None:
+        check_positive(max_tokens=max_tokens)
+        file = sys._getframe(1).f_globals.get("__file__")
+        base = Path(file).resolve().parent if file else None
+        self.tasks = as_source(tasks, base)
+        self.eval_tasks = None if eval_tasks is None else as_source(eval_tasks, base)
+        self.harness = ToolLoop() if harness is None else harness
+        self.reward = reward
+        self.max_tokens = max_tokens
+        _check_one_argument(self.harness, "harness", "async def harness(episode)")
+        _check_one_argument(reward, "reward", "def reward(rollout)")
+
+
+def _check_one_argument(function: Any, role: str, example: str) -> None:
+    try:
+        if not isinstance(function, type):
+            inspect.signature(function).bind(None)
+            return
+    except ValueError:  # a built-in, with no signature to check
+        return
+    except TypeError:
+        pass
+    name = getattr(function, "__name__", repr(function))
+    raise InputError(f"The {role} must be a function of one argument, `{example}`; {name} is not.")

@@ -1,0 +1,1 @@
+"""Bundled environments. Each module has an `env`, and uses only the public API."""

@@ -1,0 +1,3 @@
+from pentagym.cli import main
+
+main()

@@ -1,0 +1,93 @@
+"""`pentagym eval`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+import pentagym as pg
+from pentagym.cli import options
+from pentagym.cli.console import show, working
+from pentagym.cli.summary_text import summary_text
+from pentagym.core import defaults
+
+
+def eval_command(
+    env: options.Env,
+    model: options.Model,
+    base_url: options.BaseUrl = None,
+    api_key_env: options.ApiKeyEnv = None,
+    out: options.Out = None,
+    arg: options.EnvArguments = None,
+    tasks: Annotated[
+        Path | None, Option(metavar="FILE", help="Use these tasks, not the environment's.")
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="FIELD=NAME", help="Which column of --tasks is the prompt, answer or id."),
+    ] = None,
+    split: Annotated[
+        Literal["train", "eval"] | None,
+        Option(help="Which of the environment's tasks. [default: eval, if it has them]"),
+    ] = None,
+    samples: options.Samples = 1,
+    limit: Annotated[int | None, Option(metavar="N", help="Only the first N tasks.")] = None,
+    concurrency: options.Concurrency = defaults.EVAL_CONCURRENCY,
+    max_tokens: options.MaxTokens = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="0 is greedy. [default: the endpoint's, or 1]")
+    ] = None,
+    seed: options.Seed = 0,
+    price_in: Annotated[
+        float | None, Option(metavar="PRICE", help="Of a million prompt tokens.")
+    ] = None,
+    price_out: Annotated[
+        float | None, Option(metavar="PRICE", help="Of a million completion tokens.")
+    ] = None,
+    call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
+    tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
+    reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
+    rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
+    max_failures: options.MaxFailures = defaults.MAX_FAILURES,
+    as_json: options.Json = False,
+) -> None:
+    """Collect and score rollouts.
+
+    \b
+    Example:
+      pentagym eval env.py --model HuggingFaceTB/SmolLM2-135M-Instruct --samples 4
+    """
+    with working(as_json):
+        summary = pg.evaluate(
+            pg.load_environment(env, **options.pairs(arg, "--arg")),
+            model,
+            base_url=base_url,
+            api_key=options.api_key(api_key_env),
+            out=out,
+            tasks=_task_file(tasks, options.pairs(column, "--column")),
+            split=split,
+            samples=samples,
+            limit=limit,
+            concurrency=concurrency,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            price_in=price_in,
+            price_out=price_out,
+            limits=pg.Limits(
+                call_timeout=call_timeout,
+                tool_timeout=tool_timeout,
+                reward_timeout=reward_timeout,
+                rollout_timeout=rollout_timeout,
+                max_failures=max_failures,
+            ),
+        )
+    show(summary, summary_text(summary), as_json)
+
+
+def _task_file(path: Path | None, columns: dict[str, Any]) -> Any:
+    if unknown := columns.keys() - {"prompt", "answer", "id"}:
+        raise pg.InputError(f"--column sets prompt, answer or id, not {min(unknown)}.")
+    if columns and path is None:
+        raise pg.InputError("--column goes with --tasks FILE.")
+    return path and pg.tasks.from_file(path, **columns)

@@ -1,0 +1,56 @@
+"""A summary, for people to read."""
+
+import textwrap
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pentagym.rollout.summary import Summary
+
+_SHOWN_CAUSES = 3
+
+
+def summary_text(summary: "Summary") -> str:
+    several = len(summary.pass_at_k) > 1
+    rows = {
+        "Reward": _reward(summary),
+        "pass@k": several and _listed(summary.pass_at_k, "k={}: {:.3f}"),
+        "pass^k": several and _listed(summary.pass_hat_k, "k={}: {:.3f}"),
+        "Parts": _listed(summary.parts, "{} {:.3f}"),
+        "Endings": _listed(summary.statuses, "{} {:,}"),
+        "Failures": _failures(summary),
+        "Tokens": _tokens(summary),
+        "Cost": summary.cost is not None and f"{summary.cost:,.4f}",
+        "Time": f"{summary.seconds:.1f} s",
+        "Saved in": summary.out,
+    }
+    return table({label: text for label, text in rows.items() if text})
+
+
+def table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows)) + 2
+    indented = {label: textwrap.indent(text, " " * width) for label, text in rows.items()}
+    return "\n".join(f"{label:{width}}{text[width:]}" for label, text in indented.items())
+
+
+def _reward(summary: "Summary") -> str:
+    counts = f"{summary.rollouts:,} scored on {summary.tasks:,} tasks, {summary.failed:,} failed"
+    if summary.mean_reward is None:
+        return f"none: {counts}"
+    interval = " (95%: {:.3f} to {:.3f})".format(*summary.interval) if summary.interval else ""
+    return f"{summary.mean_reward:.3f}{interval}; {counts}"
+
+
+def _failures(summary: "Summary") -> str:
+    causes = [f"{count:,} x {cause}" for cause, count in summary.failures.items()]
+    more = ["and more, in rollouts.jsonl"] if len(causes) > _SHOWN_CAUSES else []
+    return "\n".join(causes[:_SHOWN_CAUSES] + more)
+
+
+def _tokens(summary: "Summary") -> str:
+    text = f"{summary.prompt_tokens:,} in, {summary.completion_tokens:,} out"
+    unknown = summary.turns_without_usage
+    return f"{text}; not reported for {unknown:,} turns" if unknown else text
+
+
+def _listed(values: dict[int, float] | dict[str, float] | dict[str, int], style: str) -> str:
+    return ", ".join(style.format(*item) for item in values.items())

@@ -1,0 +1,17 @@
+"""Defaults that the library and the command line share. It is quick to import, for `--help`."""
+
+STEPS = 60
+TASKS_PER_STEP = 24
+SAMPLES = 8
+LORA_RANK = 16
+LORA_LR = 1e-4
+FULL_LR = 5e-6
+TRAIN_CONCURRENCY = 256
+EVAL_CONCURRENCY = 64
+LOCAL_MAX_TOKENS = 512
+
+CALL_TIMEOUT = 600.0
+TOOL_TIMEOUT = 300.0
+REWARD_TIMEOUT = 600.0
+ROLLOUT_TIMEOUT = 3600.0
+MAX_FAILURES = 0.5

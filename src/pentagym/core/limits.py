@@ -1,0 +1,36 @@
+"""How long things may take, and how much may fail."""
+
+from dataclasses import dataclass
+
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """Times are in seconds, and leave out waiting in a queue."""
+
+    call_timeout: float = defaults.CALL_TIMEOUT
+    tool_timeout: float = defaults.TOOL_TIMEOUT
+    reward_timeout: float = defaults.REWARD_TIMEOUT
+    rollout_timeout: float = defaults.ROLLOUT_TIMEOUT
+    max_failures: float = defaults.MAX_FAILURES
+    """The run stops when more than this share of its rollouts fail."""
+
+    def __post_init__(self) -> None:
+        for name in ("call_timeout", "tool_timeout", "reward_timeout", "rollout_timeout"):
+            check_positive(**{name: getattr(self, name)})
+        if not 0 <= self.max_failures <= 1:
+            raise InputError(f"max_failures is a share from 0 to 1, not {self.max_failures}.")
+
+
+def check_positive(**settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise InputError(f"{name} must be more than 0, not {value}.")
+
+
+def check_not_negative(**settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and not 0 <= value < float("inf"):
+            raise InputError(f"{name} must be 0 or more, not {value}.")

@@ -1,0 +1,88 @@
+"""Call users' code, sync or async, without letting it block other rollouts.
+
+The standard executor does not fit: its size is fixed, so calls would queue behind blocked ones,
+and a call that never returns would keep the process from exiting.
+"""
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from queue import SimpleQueue
+from typing import Any
+
+_Outcome = tuple[Any, BaseException | None]
+_Call = tuple[Callable[[], Any], asyncio.Future[_Outcome], bool]
+
+_idle: list["_Worker"] = []
+_pinned: ContextVar["_Worker | None"] = ContextVar("pinned", default=None)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Await an async function, or run a sync one in a thread."""
+    try:
+        if inspect.iscoroutinefunction(function):
+            return await function(*args, **kwargs)
+        done: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
+        pinned = _pinned.get()
+        (pinned or _free_worker()).calls.put((lambda: function(*args, **kwargs), done, not pinned))
+        result, error = await done
+        if error is not None:
+            raise error
+        return await result if inspect.isawaitable(result) else result
+    except SystemExit as error:
+        raise RuntimeError(f"it called exit({error.code!r})") from error
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep the calls made inside on one thread, as state such as a SQLite connection demands."""
+    worker = _free_worker()
+    reset = _pinned.set(worker)
+    try:
+        yield
+    finally:
+        _pinned.reset(reset)
+        worker.calls.put(None)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.calls: SimpleQueue[_Call | None] = SimpleQueue()  # None: become idle
+        threading.Thread(target=self._serve, name="pentagym-worker", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self._run(self.calls.get())
+
+    def _run(self, item: _Call | None) -> None:
+        if item is None:
+            _idle.append(self)
+            return
+        function, done, then_idle = item
+        try:
+            outcome: _Outcome = function(), None
+        except BaseException as error:
+            outcome = None, error
+        if then_idle:
+            _idle.append(self)
+        with suppress(RuntimeError):  # the run has ended, and its loop is closed
+            done.get_loop().call_soon_threadsafe(_deliver, done, outcome)
+
+
+def _free_worker() -> _Worker:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return _Worker()
+
+
+def _deliver(done: asyncio.Future[_Outcome], outcome: _Outcome) -> None:
+    if not done.done():
+        done.set_result(outcome)

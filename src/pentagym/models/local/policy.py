@@ -1,0 +1,109 @@
+"""Load and save the weights that are sampled from and trained."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import peft
+import torch
+import transformers
+
+from pentagym.core.errors import InputError
+from pentagym.models.local.support import enable_tree
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+log = logging.getLogger("pentagym")
+
+TORCH_THREAD = ThreadPoolExecutor(1, "pentagym-torch")
+"""All tensor work runs here: the event loop stays free, and there is one team of CPU threads."""
+
+_DEFAULT_CONTEXT = 32_768  # for models, such as recurrent ones, that state no limit
+
+
+async def on_torch_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    return await asyncio.wrap_future(TORCH_THREAD.submit(function, *args, **kwargs))
+
+
+@dataclass
+class Policy:
+    model: Any
+    """A peft model where there is an adapter, else the same as `network`."""
+    network: Any
+    """The transformers model, with any adapter layers in it."""
+    tokenizer: Any
+    on_tree: bool
+    version: int = 0
+    """Raised with every change of the weights, which is how samplers learn of it."""
+
+    @property
+    def context(self) -> int:
+        config = self.network.config.get_text_config()
+        return getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+def load_policy(
+    name: str, *, lora_rank: int | None = None, full: bool = False, seed: int = 0
+) -> Policy:
+    """Load a model or an adapter, to sample from, or to train with LoRA or in full.
+
+    Training an adapter with LoRA continues that adapter, whatever its rank.
+    """
+    device = _pick_device()
+    # Small updates vanish in bf16 weights, and most CPUs are several times slower in it.
+    half = device == "cuda" and torch.cuda.is_bf16_supported() and not full
+    model, tokenizer = _read(name, torch.bfloat16 if half else torch.float32, bool(lora_rank))
+    adapted = isinstance(model, peft.PeftModel)
+    if lora_rank and not adapted:
+        config = peft.LoraConfig(
+            r=lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = peft.get_peft_model(model, config)
+    elif not lora_rank:
+        model = (model.merge_and_unload() if adapted and not half else model).requires_grad_(full)
+    # Dropout stays off in training too, or the trainer would not score the policy that sampled.
+    model.to(device).eval()
+    network = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    if reason := enable_tree(network):
+        log.warning("%s takes the plain path, without prefix sharing: %s.", name, reason)
+    return Policy(model, network, tokenizer, on_tree=reason is None)
+
+
+def _pick_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def _read(name: str, dtype: torch.dtype, trainable: bool) -> tuple[Any, Any]:
+    transformers.utils.logging.disable_progress_bar()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    try:
+        if transformers.utils.find_adapter_config_file(name) is None:
+            return load(name, dtype=dtype), transformers.AutoTokenizer.from_pretrained(name)
+        base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+        model = peft.PeftModel.from_pretrained(
+            load(base, dtype=dtype), name, is_trainable=trainable
+        )
+        own = transformers.utils.has_file(name, "tokenizer_config.json")
+        return model, transformers.AutoTokenizer.from_pretrained(name if own else base)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the model {name!r}. Give a Hugging Face id or a folder, or add "
+            f"--base-url for a model at an endpoint. ({cause})"
+        ) from None

@@ -1,0 +1,47 @@
+"""From what a user passes as `model` to a chat model."""
+
+import hashlib
+from pathlib import Path
+
+from pentagym.core.errors import InputError
+from pentagym.models.endpoint import Endpoint
+from pentagym.models.protocols import ChatModel
+
+_SAMPLED_BYTES = 1 << 20
+
+
+def open_model(
+    model: str | Path | ChatModel, base_url: str | None, api_key: str | None, timeout: float
+) -> ChatModel:
+    if not isinstance(model, str | Path):
+        if not isinstance(model, ChatModel):
+            raise InputError(f"The model must be a name, a folder or a chat model, not {model!r}.")
+        if base_url is not None:
+            raise InputError("base_url goes with a model's name, not with a model object.")
+        return model
+    if base_url is not None:
+        return Endpoint(str(model), base_url, api_key=api_key, timeout=timeout)
+    if api_key is not None:
+        raise InputError("An API key needs --base-url, to say which endpoint it is for.")
+    from pentagym.models.local.chat import LocalModel
+
+    return LocalModel(model)
+
+
+def local_name(model: str | Path) -> str:
+    """A folder's absolute path, so that what refers to it works from anywhere; or a hub id."""
+    path = Path(model).expanduser()
+    if (path / "run.json").is_file() and (path / "model").is_dir():
+        path /= "model"
+    return str(path.resolve()) if path.is_dir() else str(model)
+
+
+def describe_local(name: str) -> dict[str, str]:
+    """A folder's weights can change under one name, so they are sampled for a digest."""
+    files = sorted(Path(name).glob("*.safetensors")) if Path(name).is_absolute() else []
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            stream.seek(max(0, file.stat().st_size - _SAMPLED_BYTES))
+            digest.update(stream.read())
+    return {"model": name} | ({"model_weights": digest.hexdigest()[:16]} if files else {})

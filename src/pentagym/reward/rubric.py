@@ -1,0 +1,58 @@
+"""Several rewards as one."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from pentagym.core.errors import InputError
+from pentagym.core.rollout import Rollout, Score
+from pentagym.reward.group import needs_group
+from pentagym.reward.scoring import Reward, name_of, score
+
+
+class Rubric:
+    """The weighted sum of its parts, or 0 if any gate scores 0 or less.
+
+    `parts` maps reward functions to weights; a plain list weighs each 1. Every part and gate is
+    recorded under its function's name. If one of them fails, so does the whole reward.
+    """
+
+    def __init__(
+        self, parts: Mapping[Reward, float] | Iterable[Reward], *, gates: Iterable[Reward] = ()
+    ) -> None:
+        weighted = list(parts.items()) if isinstance(parts, Mapping) else [(p, 1.0) for p in parts]
+        if not weighted:
+            raise InputError("A Rubric needs at least one part.")
+        self._parts: dict[str, Reward] = {}
+        self._weights = {self._add(part): _weight(part, weight) for part, weight in weighted}
+        self._gates = [self._add(gate) for gate in gates]
+        self.needs_group = any(map(needs_group, self._parts.values()))
+
+    async def __call__(self, rollout: Rollout) -> Score:
+        parts: dict[str, float] = {}
+        reasons: dict[str, str] = {}
+        for name, part in self._parts.items():
+            result = await score(part, rollout)
+            parts[name] = result.value
+            parts |= {f"{name}.{inner}": value for inner, value in result.parts.items()}
+            reasons |= {f"{name}.{inner}": text for inner, text in result.reasons.items()}
+        if any(parts[gate] <= 0 for gate in self._gates):
+            return Score(0.0, parts, reasons)
+        return Score(
+            math.fsum(w * parts[name] for name, w in self._weights.items()), parts, reasons
+        )
+
+    def _add(self, part: Reward) -> str:
+        if not callable(part):
+            raise InputError(f"A Rubric maps reward functions to weights; {part!r} is not one.")
+        name, copies = name_of(part), 1
+        while name in self._parts:
+            copies += 1
+            name = f"{name_of(part)}_{copies}"
+        self._parts[name] = part
+        return name
+
+
+def _weight(part: Reward, weight: float) -> float:
+    if not isinstance(weight, int | float) or not math.isfinite(weight):
+        raise InputError(f"The weight of {name_of(part)} is {weight!r}, not a finite number.")
+    return weight

@@ -1,0 +1,81 @@
+"""Run many attempts at once, save each, and stop if too many fail."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from pentagym.core.errors import RunError
+from pentagym.core.rollout import Rollout
+from pentagym.rollout.event_loop import run_workers
+from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.runner import Executor
+
+# Fewer failures than this say too little about the share to stop a run early.
+_ENOUGH_FAILURES = 10
+_MAX_CAUSES = 100
+
+
+class FailureWatch:
+    def __init__(self, limit: float) -> None:
+        self.started = 0
+        self._limit = limit
+        self._failed = 0
+        self._causes: Counter[str] = Counter()
+
+    def note(self, rollout: Rollout) -> None:
+        if not rollout.status.failed:
+            return
+        self._failed += 1
+        cause = f"{rollout.status}: {rollout.error}"
+        if cause in self._causes or len(self._causes) < _MAX_CAUSES:
+            self._causes[cause] += 1
+        if self._failed >= _ENOUGH_FAILURES:
+            self.check()
+
+    def check(self) -> None:
+        # The share is of those started, not of those ended: failures tend to end first.
+        if self._failed > self._limit * self.started:
+            raise RunError(
+                f"{self._failed} of {self.started} rollouts failed, over the limit of "
+                f"{self._limit:.0%} (--max-failures). Most often: {self._causes.most_common(1)[0][0]}"
+            )
+
+
+async def collect(
+    groups: Iterable[list[Rollout]],
+    executor: Executor,
+    folder: RunFolder,
+    workers: int,
+    watch: FailureWatch,
+    on_result: Callable[[Rollout], None] = lambda _: None,
+) -> None:
+    """Run each task's group of attempts, which so far have only their task, sample and step.
+
+    An evaluation attempt that the folder holds a score for is not run again. A training attempt
+    always is, since it must come from the weights as they are now.
+    """
+
+    def recall(attempt: Rollout) -> Rollout:
+        watch.started += 1
+        if attempt.phase == "eval" and (stored := folder.index.scored(attempt)):
+            on_result(stored)
+            return stored
+        return attempt
+
+    async def work(queue: Iterator[list[Rollout]]) -> None:
+        for attempts in queue:
+            unit = [recall(attempt) for attempt in attempts]
+            fresh = [at for at, rollout in enumerate(unit) if rollout.score is None]
+            unit = await executor.run(unit) if fresh else unit
+            for at in fresh:
+                folder.append(unit[at])
+                on_result(unit[at])
+                watch.note(unit[at])
+
+    units = iter(groups) if executor.grouped else ([a] for group in groups for a in group)
+    await run_workers(work, units, workers)
+
+
+def workers_for(executor: Executor, concurrency: int, tasks: int, samples: int) -> int:
+    """How many units keep about `concurrency` rollouts in flight."""
+    rollouts = min(concurrency, tasks * samples)
+    return max(1, rollouts // samples) if executor.grouped else rollouts

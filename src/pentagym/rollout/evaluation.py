@@ -1,0 +1,123 @@
+"""Collect and score rollouts: `pentagym eval`."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+from pentagym.core.limits import Limits, check_not_negative, check_positive
+from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.loading import load_environment
+from pentagym.models.named import open_model
+from pentagym.models.protocols import ChatModel, Sampling
+from pentagym.rollout.collect import FailureWatch, collect, workers_for
+from pentagym.rollout.event_loop import run_sync
+from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.progress import Progress
+from pentagym.rollout.runner import Executor, Runner
+from pentagym.rollout.summary import Prices, Summary, Tally
+from pentagym.tasks.source import TaskSource, as_source
+
+
+def evaluate(
+    env: Environment | str | Path,
+    model: str | Path | ChatModel,
+    *,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    out: str | Path | None = None,
+    tasks: Any = None,
+    split: Literal["train", "eval"] | None = None,
+    samples: int = 1,
+    limit: int | None = None,
+    concurrency: int = defaults.EVAL_CONCURRENCY,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int = 0,
+    price_in: float | None = None,
+    price_out: float | None = None,
+    limits: Limits | None = None,
+    ray: bool | str = False,
+) -> Summary:
+    """Run a model on an environment's held-out tasks, or on its only tasks, and score it.
+
+    The arguments are those of `pentagym eval`. The same call on the same `out` resumes it.
+    Raises InputError for bad input, and RunError if the run cannot go on.
+    """
+    check_positive(samples=samples, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
+    check_not_negative(temperature=temperature)
+    limits, prices = limits or Limits(), Prices(price_in, price_out)
+    env = env if isinstance(env, Environment) else load_environment(env)
+    source = _choose_tasks(env, tasks, split)
+    scan = source.scan(limit)
+    chat = open_model(model, base_url, api_key, limits.call_timeout)
+    sampling = Sampling(max_tokens or env.max_tokens, temperature, seed)
+
+    identity = chat.describe() | asdict(sampling) | describe_environment(env)
+    identity["tasks_digest"] = scan.digest
+    settings = {"samples": samples, "limit": limit, "concurrency": concurrency}
+    # A server may come back at another address and still be the same model.
+    settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
+    with RunFolder(out, "eval", identity, settings) as folder:
+        executor = _spread(Runner(env.harness, env.reward, chat, sampling, limits), ray)
+        job = Evaluation(islice(source, limit), scan.count, samples, concurrency, prices)
+        summary = run_sync(job.run(executor, folder, limits))
+        folder.save(**asdict(summary))
+    return summary
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    tasks: Iterable[Task]
+    count: int
+    samples: int
+    concurrency: int
+    prices: Prices | None = None
+    step: int | None = None
+
+    async def run(self, executor: Executor, folder: RunFolder, limits: Limits) -> Summary:
+        total = self.count * self.samples
+        groups = ([Rollout(t, i, step=self.step) for i in range(self.samples)] for t in self.tasks)
+        workers = workers_for(executor, self.concurrency, self.count, self.samples)
+        tally, watch = Tally(self.samples), FailureWatch(limits.max_failures)
+
+        def on_result(rollout: Rollout) -> None:
+            tally.add(rollout)
+            progress.advance()
+
+        try:
+            with Progress("Evaluating", total, tally.so_far) as progress:
+                started = time.perf_counter()
+                await collect(groups, executor, folder, workers, watch, on_result)
+                seconds = time.perf_counter() - started
+        finally:
+            await executor.close()
+        watch.check()
+        return tally.summary(seconds, str(folder.path), self.prices)
+
+
+def _spread(runner: Runner, ray: bool | str) -> Executor:
+    if not ray:
+        return runner
+    from pentagym.rollout.ray_executor import RayExecutor
+
+    return RayExecutor(runner, None if ray is True else ray)
+
+
+def _choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:
+    if split not in (None, "train", "eval"):
+        raise InputError(f"split must be train or eval, not {split!r}.")
+    if tasks is not None:
+        if split is not None:
+            raise InputError("Give --tasks or --split, not both.")
+        return as_source(tasks, None)
+    if split == "eval" and env.eval_tasks is None:
+        raise InputError("This environment has no eval_tasks.")
+    return env.tasks if split == "train" or env.eval_tasks is None else env.eval_tasks

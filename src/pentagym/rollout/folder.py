@@ -1,0 +1,155 @@
+"""A run folder, open for writing by one process."""
+
+import json
+import logging
+import platform
+import sys
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from pentagym import __version__
+from pentagym.core import secrets
+from pentagym.core.errors import InputError
+from pentagym.core.rollout import Rollout
+from pentagym.rollout.files import LineLog, atomic, writing
+from pentagym.rollout.records import write_rollout
+from pentagym.rollout.stored import (
+    FORMAT_VERSION,
+    ROLLOUTS_FILE,
+    RUN_FILE,
+    RolloutIndex,
+    read_run,
+)
+
+log = logging.getLogger("pentagym")
+
+_OUR_FILES = (ROLLOUTS_FILE, "metrics.jsonl", "checkpoints", "model")
+
+
+class RunFolder:
+    """Creates the folder, or resumes it if it holds the same run.
+
+    `identity` is what must not change between sittings; `settings` is what may.
+    """
+
+    def __init__(
+        self, out: str | Path | None, kind: str, identity: dict[str, Any], settings: dict[str, Any]
+    ) -> None:
+        self.path = _make_folder(out, kind)
+        with ExitStack() as stack:
+            stack.callback(self._lock().release)
+            earlier = self._earlier_run()
+            self.index = stack.enter_context(closing(RolloutIndex(self.path)))
+            self.run = _new_run(kind, identity, settings)
+            if earlier is not None:
+                self._resume(earlier)
+            self.save()
+            self._rollouts = stack.enter_context(closing(LineLog(self.path / ROLLOUTS_FILE)))
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def append(self, rollout: Rollout) -> None:
+        self._rollouts.append(write_rollout(rollout))
+
+    def save(self, **results: Any) -> None:
+        """Write `run.json`, with these results added."""
+        self.run["results"] |= results
+        with atomic(self.path / RUN_FILE) as draft:
+            draft.write_bytes(_encode(self.run))
+
+    def _lock(self) -> filelock.BaseFileLock:
+        """The system drops this lock when its process dies, so a kill leaves none behind."""
+        lock = filelock.FileLock(self.path / ".lock", thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is writing to {self.path}. Use another --out."
+            ) from None
+        except OSError:
+            with writing(self.path):
+                raise
+        return lock
+
+    def _earlier_run(self) -> dict[str, Any] | None:
+        if (self.path / RUN_FILE).exists():
+            return read_run(self.path)
+        if taken := [name for name in _OUR_FILES if (self.path / name).exists()]:
+            raise InputError(f"{self.path} holds {taken[0]} but no {RUN_FILE}. Use another --out.")
+        return None
+
+    def _resume(self, earlier: dict[str, Any]) -> None:
+        run = json.loads(_encode(self.run))  # as it would be read back
+        if changes := _changes(earlier, run):
+            # A run that failed outright, as with a mistyped model, may be put right in place.
+            if self.index.any_scored or not _same_attempts(earlier, run, len(self.index)):
+                raise InputError(
+                    f"{self.path} holds a different run: {'; '.join(changes)}. "
+                    "Use another --out, or the earlier settings."
+                )
+            return
+        before, now = (r["settings"].get("base_url") for r in (earlier, run))
+        if before != now:
+            log.warning("Resuming at %s a run that was begun at %s.", now or "this machine", before)
+        self.run |= {"created": earlier["created"], "results": earlier["results"]}
+
+
+def _make_folder(out: str | Path | None, kind: str) -> Path:
+    stem = f"runs/{kind}-{datetime.now():%Y%m%d-%H%M%S}"
+    for copy in count(1):
+        path = Path(out).expanduser() if out else Path(stem if copy == 1 else f"{stem}-{copy}")
+        try:
+            path.mkdir(parents=True, exist_ok=bool(out))
+            break
+        except OSError as error:
+            if out or not path.is_dir():
+                raise InputError(f"Cannot make the folder {path}: {error.strerror}.") from None
+    return path
+
+
+def _new_run(kind: str, identity: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    loaded = [name for name in ("torch", "transformers", "peft") if name in sys.modules]
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "settings": identity | settings,
+        "fixed": list(identity),
+        "versions": {"pentagym": __version__, "python": platform.python_version()}
+        | {name: str(sys.modules[name].__version__) for name in loaded},
+        "results": {},
+    }
+
+
+def _encode(run: dict[str, Any]) -> bytes:
+    return secrets.redact(json.dumps(run, indent=2, default=str).encode()) + b"\n"
+
+
+def _changes(earlier: dict[str, Any], run: dict[str, Any]) -> list[str]:
+    if earlier["kind"] != run["kind"]:
+        return [f"it was made by {earlier['kind']}, not {run['kind']}"]
+    changes = []
+    for key in dict.fromkeys([*earlier["fixed"], *run["fixed"]]):
+        before, now = earlier["settings"].get(key), run["settings"].get(key)
+        if before != now and key.endswith("_digest"):
+            changes.append(f"the environment's {key.removesuffix('_digest')} changed")
+        elif before != now:
+            changes.append(f"{key} was {before!r} and is now {now!r}")
+    return changes
+
+
+def _same_attempts(earlier: dict[str, Any], run: dict[str, Any], stored: int) -> bool:
+    """Whether new lines will replace the stored ones, and so leave nothing of the earlier run."""
+    keys = ("tasks_digest", "eval_tasks_digest", "samples", "limit")
+    same = all(earlier["settings"].get(key) == run["settings"].get(key) for key in keys)
+    return not stored or (same and earlier["kind"] == run["kind"])

@@ -1,0 +1,100 @@
+"""A rollout as a line of `rollouts.jsonl`, and back. docs/run-folder.md describes the fields."""
+
+from typing import Any
+
+from pentagym.core.chat_completions import read_message, read_tool, write_message, write_tool
+from pentagym.core.messages import ToolSpec
+from pentagym.core.rollout import NOT_STORED, Rollout, Score, Tokens, Turn, Usage
+from pentagym.core.status import Status
+from pentagym.core.task import Task
+
+Record = dict[str, Any]
+
+
+def write_rollout(rollout: Rollout) -> Record:
+    score = rollout.score
+    record = {
+        "task_id": rollout.task.id,
+        "sample": rollout.sample,
+        "status": rollout.status.value,
+        "reward": rollout.reward,
+    }
+    rest = {
+        "error": rollout.error,
+        "phase": None if rollout.step is None else rollout.phase,
+        "step": rollout.step,
+        "parts": score and (score.parts or None),
+        "reasons": score and (score.reasons or None),
+        "seconds": round(rollout.seconds, 4),
+        "task": _write_task(rollout.task),
+        "turns": [_write_turn(turn, rollout.turns) for turn in rollout.turns],
+        "tail": [write_message(message) for message in rollout.tail] or None,
+    }
+    return record | _present(rest)
+
+
+def read_rollout(record: Record) -> Rollout:
+    task, reward = record["task"], record["reward"]
+    score = Score(reward, record.get("parts", {}), record.get("reasons", {}))
+    turns: list[Turn] = []
+    for turn in record["turns"]:
+        turns.append(_read_turn(turn, turns))
+    return Rollout(
+        task=Task(task["prompt"], task.get("answer"), record["task_id"], task.get("data", {})),
+        sample=record["sample"],
+        turns=turns,
+        tail=tuple(map(read_message, record.get("tail", ()))),
+        status=Status(record["status"]),
+        score=None if reward is None else score,
+        error=record.get("error"),
+        seconds=record["seconds"],
+        phase=record.get("phase", "eval"),
+        step=record.get("step"),
+        _state=NOT_STORED,
+    )
+
+
+def _write_task(task: Task) -> Record:
+    prompt = (
+        task.prompt if isinstance(task.prompt, str) else list(map(write_message, task.messages))
+    )
+    return _present({"prompt": prompt, "answer": task.answer, "data": dict(task.data) or None})
+
+
+def _write_turn(turn: Turn, turns: list[Turn]) -> Record:
+    same_tools = turn.tools == _inherited_tools(turn.parent, turns)
+    record = {
+        "parent": turn.parent,
+        "inputs": [write_message(message) for message in turn.inputs],
+        "reply": write_message(turn.reply),
+        "stop": turn.stop,
+        "tools": None if same_tools else [write_tool(tool) for tool in turn.tools],
+        "usage": turn.usage and _fields(turn.usage),
+        "tokens": turn.tokens and _fields(turn.tokens),
+    }
+    return _present(record)
+
+
+def _read_turn(record: Record, turns: list[Turn]) -> Turn:
+    parent, tools = record.get("parent"), record.get("tools")
+    return Turn(
+        parent=parent,
+        inputs=tuple(map(read_message, record["inputs"])),
+        reply=read_message(record["reply"]),
+        tools=_inherited_tools(parent, turns) if tools is None else tuple(map(read_tool, tools)),
+        stop=record["stop"],
+        usage=Usage(**record["usage"]) if "usage" in record else None,
+        tokens=Tokens(**record["tokens"]) if "tokens" in record else None,
+    )
+
+
+def _inherited_tools(parent: int | None, turns: list[Turn]) -> tuple[ToolSpec, ...]:
+    return () if parent is None else turns[parent].tools
+
+
+def _fields(value: Usage | Tokens) -> Record:
+    return {name: getattr(value, name) for name in value.__slots__}
+
+
+def _present(record: Record) -> Record:
+    return {key: value for key, value in record.items() if value is not None}

@@ -1,0 +1,125 @@
+"""Run one attempt at a task: play it, score it, and name how it ended."""
+
+import asyncio
+import time
+import zlib
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Protocol
+
+from pentagym.core.clock import TimeLimit
+from pentagym.core.errors import Failure, PentagymError, RewardFailure
+from pentagym.core.limits import Limits
+from pentagym.core.rollout import Rollout
+from pentagym.core.status import Status
+from pentagym.core.tracebacks import with_own_frames
+from pentagym.harness.episode import Episode, Harness, play
+from pentagym.models.protocols import ChatModel, Sampling
+from pentagym.reward.group import needs_group, run_group
+from pentagym.reward.scoring import Reward, score
+
+_CLEAN_UP_SECONDS = 30.0
+
+
+class Executor(Protocol):
+    @property
+    def grouped(self) -> bool:
+        """Whether a task's samples must be run together, as one unit."""
+
+    async def run(self, unit: list[Rollout]) -> list[Rollout]:
+        """The unit, with each attempt that had no score played and scored."""
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The executor for this process. Only a PentagymError gets out of it: that stops the run."""
+
+    harness: Harness
+    reward: Reward
+    model: ChatModel
+    sampling: Sampling
+    limits: Limits
+
+    @property
+    def grouped(self) -> bool:
+        return needs_group(self.reward)
+
+    async def run(self, unit: list[Rollout]) -> list[Rollout]:
+        await (self._attempt(unit[0]) if len(unit) == 1 else run_group(unit, self._attempt))
+        return unit
+
+    async def close(self) -> None:
+        await self.model.close()
+
+    async def _attempt(self, rollout: Rollout) -> None:
+        started, resources = time.perf_counter(), AsyncExitStack()
+        try:
+            await self._play(rollout, resources)
+            if not rollout.status.failed:
+                await apply_reward(self.reward, rollout, self.limits)
+        finally:
+            await self._release(rollout, resources)
+        rollout.seconds = time.perf_counter() - started
+
+    async def _play(self, rollout: Rollout, resources: AsyncExitStack) -> None:
+        episode = Episode(rollout, self.model, self._sampling_for(rollout), self.limits, resources)
+        limit = TimeLimit(self.limits.rollout_timeout)
+        try:
+            async with limit:
+                await play(self.harness, episode)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            record_failure(rollout, error, Status.HARNESS_FAILED)
+        if limit.expired():
+            seconds = self.limits.rollout_timeout
+            rollout.status = Status.TIMED_OUT
+            rollout.error = f"The rollout took over {seconds:g} s (--rollout-timeout)."
+
+    async def _release(self, rollout: Rollout, resources: AsyncExitStack) -> None:
+        try:
+            async with asyncio.timeout(min(_CLEAN_UP_SECONDS, self.limits.tool_timeout)):
+                await resources.aclose()
+        except Exception as error:
+            if not rollout.status.failed:
+                record_failure(rollout, error, Status.HARNESS_FAILED)
+                rollout.error = f"While cleaning up: {rollout.error}"
+
+    def _sampling_for(self, rollout: Rollout) -> Sampling:
+        """Each attempt has a seed of its own, so a resumed run draws what an unbroken one would."""
+        base = self.sampling
+        task = zlib.crc32(rollout.task.id.encode(errors="surrogatepass"))
+        seed = hash((base.seed, rollout.step or 0, task, rollout.sample))
+        return Sampling(base.max_tokens, base.temperature, abs(seed))
+
+
+async def apply_reward(reward: Reward, rollout: Rollout, limits: Limits) -> None:
+    limit = TimeLimit(limits.reward_timeout)
+    try:
+        async with limit:
+            rollout.score = await score(reward, rollout)
+    except (Exception, asyncio.CancelledError) as error:
+        late = RewardFailure(
+            f"The reward took over {limits.reward_timeout:g} s (--reward-timeout)."
+        )
+        record_failure(rollout, late if limit.expired() else error, Status.REWARD_FAILED)
+
+
+def record_failure(rollout: Rollout, error: BaseException, status: Status) -> None:
+    """Note the error on the rollout, or raise it if it is one that ends the whole run."""
+    while isinstance(error, ExceptionGroup):
+        error = (error.subgroup(PentagymError) or error).exceptions[0]
+    if isinstance(error, PentagymError) or _interrupted(error):
+        raise error
+    # A judge's model that fails is a failure of the reward, but a sandbox is always itself.
+    if isinstance(error, Failure) and (
+        status is Status.HARNESS_FAILED or error.status is Status.SANDBOX_FAILED
+    ):
+        status = error.status
+    rollout.status, rollout.score, rollout.error = status, None, with_own_frames(error)
+
+
+def _interrupted(error: BaseException) -> bool:
+    """Whether we are being cancelled, as opposed to users' code leaking a cancellation of its own."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0

@@ -1,0 +1,124 @@
+"""Read a run folder, which may still be being written."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from pentagym.core import jsonio
+from pentagym.core.errors import InputError, describe
+from pentagym.core.rollout import Rollout
+from pentagym.rollout.records import Record, read_rollout
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+ROLLOUTS_FILE = "rollouts.jsonl"
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    path = folder / RUN_FILE
+    try:
+        run: dict[str, Any] = jsonio.loads(path.read_bytes())
+        newer = run["format_version"] > FORMAT_VERSION
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{folder} is not a run folder: it has no {RUN_FILE}.") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} cannot be read ({describe(error)}).") from None
+    if newer:
+        raise InputError(f"{folder} was written by a newer Pentagym. Upgrade to open it.")
+    return run
+
+
+def read_rollouts(folder: str | Path) -> Iterator[Rollout]:
+    """Stream a run's rollouts, a task's samples together. A retried one appears once, as retried."""
+    read_run(Path(folder))
+    with closing(RolloutIndex(Path(folder))) as index:
+        yield from index
+
+
+class RolloutIndex:
+    """Where each attempt's latest line is. It is kept on disk, so memory stays flat."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / ROLLOUTS_FILE
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.execute(
+            "CREATE TABLE lines (step, phase, task, sample, scored, start, number,"
+            " PRIMARY KEY (step, phase, task, sample)) WITHOUT ROWID"
+        )
+        self._file = self._path.open("rb") if self._path.exists() else None
+        try:
+            self._db.executemany("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", self._scan())
+        except BaseException:
+            self.close()
+            raise
+        self._any_scored = bool(self._db.execute("SELECT 1 FROM lines WHERE scored").fetchone())
+
+    def __iter__(self) -> Iterator[Rollout]:
+        places = self._db.execute(
+            "SELECT start, number FROM lines ORDER BY step, phase DESC,"
+            " MIN(number) OVER (PARTITION BY step, phase, task), sample"
+        )
+        return (self._read(start, number) for start, number in places)
+
+    def __len__(self) -> int:
+        return int(self._db.execute("SELECT COUNT(*) FROM lines").fetchone()[0])
+
+    @property
+    def any_scored(self) -> bool:
+        return self._any_scored
+
+    def scored(self, attempt: Rollout) -> Rollout | None:
+        """The stored rollout for the same attempt, unless it is missing or failed."""
+        if not self._any_scored:
+            return None
+        place = self._db.execute(
+            "SELECT start, number FROM lines WHERE (step, phase, task, sample) = (?, ?, ?, ?) AND scored",
+            _key(attempt.step, attempt.phase, attempt.task.id, attempt.sample),
+        ).fetchone()
+        return self._read(*place) if place else None
+
+    def close(self) -> None:
+        self._db.close()
+        if self._file is not None:
+            self._file.close()
+
+    def _scan(self) -> Iterator[tuple[Any, ...]]:
+        if self._file is None:
+            return
+        start = 0
+        for number, line in enumerate(self._file, 1):
+            try:
+                if line.strip():
+                    yield *_row(jsonio.loads(line)), start, number
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                # A last line that is torn was never finished, or is being written right now.
+                if line.endswith(b"\n") and self._file.read(1):
+                    raise self._damaged(number, error) from None
+                return
+            start += len(line)
+
+    def _read(self, start: int, number: int) -> Rollout:
+        assert self._file is not None
+        self._file.seek(start)
+        try:
+            return read_rollout(jsonio.loads(self._file.readline()))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._damaged(number, error) from None
+
+    def _damaged(self, number: int, error: Exception) -> InputError:
+        return InputError(
+            f"{self._path}, line {number}, is damaged ({describe(error)}). Delete that line; "
+            "resuming an evaluation then collects its rollout again."
+        )
+
+
+def _row(record: Record) -> tuple[Any, ...]:
+    key = _key(record.get("step"), record.get("phase", "eval"), record["task_id"], record["sample"])
+    return *key, record["reward"] is not None
+
+
+def _key(step: int | None, phase: str, task_id: str, sample: int) -> tuple[Any, ...]:
+    # The id goes in as bytes because SQLite refuses text with a lone surrogate.
+    return -1 if step is None else step, phase, task_id.encode(errors="surrogatepass"), int(sample)

@@ -1,0 +1,133 @@
+"""What a set of rollouts comes to, worked out as they stream past."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from pentagym.core.errors import InputError
+from pentagym.core.limits import check_not_negative
+from pentagym.core.rollout import Rollout
+from pentagym.rollout.estimates import TaskStatistics
+
+_MAX_CAUSES = 20
+
+
+@dataclass(frozen=True)
+class Summary:
+    rollouts: int
+    """How many were scored."""
+    failed: int
+    """How many have no reward. They are in no mean."""
+    mean_reward: float | None
+    interval: tuple[float, float] | None
+    """95%, by task. None with fewer than two tasks."""
+    tasks: int
+    pass_at_k: dict[int, float]
+    """A rollout passes with a reward of 1 or more."""
+    pass_hat_k: dict[int, float]
+    parts: dict[str, float]
+    statuses: dict[str, int]
+    failures: dict[str, int]
+    """Counts by cause."""
+    prompt_tokens: int
+    completion_tokens: int
+    turns_without_usage: int
+    cost: float | None
+    """None without prices, or where the endpoint did not report every turn's tokens."""
+    seconds: float
+    """Collection only."""
+    out: str
+
+
+@dataclass(frozen=True)
+class Prices:
+    """For a million tokens."""
+
+    price_in: float | None = None
+    price_out: float | None = None
+
+    def __post_init__(self) -> None:
+        check_not_negative(price_in=self.price_in, price_out=self.price_out)
+        if (self.price_in is None) != (self.price_out is None):
+            raise InputError("Give both --price-in and --price-out, or neither.")
+
+    def cost(self, prompt_tokens: int, completion_tokens: int) -> float | None:
+        if self.price_in is None or self.price_out is None:
+            return None
+        return (prompt_tokens * self.price_in + completion_tokens * self.price_out) / 1e6
+
+
+class Tally:
+    """Holds a task only until its `samples` rollouts are in, so memory stays flat."""
+
+    def __init__(self, samples: int) -> None:
+        self.scored = self.failed = 0
+        self._samples = samples
+        self._reward_total = 0.0
+        self._open: dict[str, list[float | None]] = defaultdict(list)
+        self._statistics = TaskStatistics()
+        self._part_totals: dict[str, float] = defaultdict(float)
+        self._part_counts: Counter[str] = Counter()
+        self._statuses: Counter[str] = Counter()
+        self._causes: Counter[str] = Counter()
+        self._prompt_tokens = self._completion_tokens = self._no_usage = 0
+
+    def add(self, rollout: Rollout) -> None:
+        self._statuses[rollout.status.value] += 1
+        self._count_tokens(rollout)
+        if rollout.score is None:
+            self._count_failure(rollout)
+        else:
+            self.scored += 1
+            self._reward_total += rollout.score.value
+            for name, value in rollout.score.parts.items():
+                self._part_totals[name] += value
+                self._part_counts[name] += 1
+        rewards = self._open[rollout.task.id]
+        rewards.append(rollout.reward)
+        if len(rewards) == self._samples:
+            self._close(rollout.task.id)
+
+    def so_far(self) -> str:
+        mean = f"{self._reward_total / self.scored:.3f}" if self.scored else "-"
+        return f"reward {mean}, {self.failed} failed"
+
+    def summary(self, seconds: float, out: str, prices: Prices | None = None) -> Summary:
+        for task_id in list(self._open):
+            self._close(task_id)
+        statistics = self._statistics
+        cost = prices and prices.cost(self._prompt_tokens, self._completion_tokens)
+        return Summary(
+            rollouts=self.scored,
+            failed=self.failed,
+            mean_reward=statistics.mean(),
+            interval=statistics.interval(),
+            tasks=statistics.tasks,
+            pass_at_k=statistics.pass_at_k(),
+            pass_hat_k=statistics.pass_hat_k(),
+            parts={name: self._part_totals[name] / n for name, n in self._part_counts.items()},
+            statuses=dict(self._statuses.most_common()),
+            failures=dict(self._causes.most_common()),
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._completion_tokens,
+            turns_without_usage=self._no_usage,
+            cost=None if self._no_usage else cost,
+            seconds=seconds,
+            out=out,
+        )
+
+    def _close(self, task_id: str) -> None:
+        self._statistics.add([reward for reward in self._open.pop(task_id) if reward is not None])
+
+    def _count_tokens(self, rollout: Rollout) -> None:
+        for turn in rollout.turns:
+            if turn.usage is None:
+                self._no_usage += 1
+            else:
+                self._prompt_tokens += turn.usage.prompt_tokens
+                self._completion_tokens += turn.usage.completion_tokens
+
+    def _count_failure(self, rollout: Rollout) -> None:
+        self.failed += 1
+        cause = f"{rollout.status}: {rollout.error}"
+        known = cause in self._causes or len(self._causes) < _MAX_CAUSES
+        self._causes[cause if known else "other causes"] += 1

@@ -1,0 +1,94 @@
+"""Save and restore the learner, and write the finished model. Nothing is pickled."""
+
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from pentagym.core.errors import InputError, describe
+from pentagym.models.local.policy import Policy
+from pentagym.rollout.files import atomic, writing
+from pentagym.trainer.learner import Learner
+
+_SAVING_SHARE = 0.03
+
+
+class Checkpoints:
+    """Keeps the latest one. It saves after any step unless that would take 3% of the run's time."""
+
+    def __init__(self, folder: Path, learner: Learner) -> None:
+        self._folder = folder / "checkpoints"
+        self._learner = learner
+        self._next_due = 0.0
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._next_due
+
+    def save(self, step: int) -> None:
+        started, learner = time.monotonic(), self._learner
+        tensors = {"version": torch.tensor(learner.policy.version)}
+        for name, weight in learner.weights.items():
+            tensors[f"weight/{name}"] = weight.detach().contiguous()
+            state = learner.optimizer.state.get(weight, {})
+            tensors |= {f"{key}/{name}": value.contiguous() for key, value in state.items()}
+        path = self._folder / f"step-{step:06}.safetensors"
+        with atomic(path) as draft, _as_os_error():
+            self._folder.mkdir(exist_ok=True)
+            save_file(tensors, draft)
+        # This also clears away drafts that a kill left behind.
+        for other in [*self._folder.glob("step-*"), *self._folder.glob(".*")]:
+            if other != path:
+                other.unlink()
+        self._next_due = started + (time.monotonic() - started) / _SAVING_SHARE
+
+    def restore(self) -> int:
+        """Load the latest checkpoint, and return its step; 0 if there is none."""
+        steps = {int(path.stem[5:]): path for path in self._folder.glob("step-*.safetensors")}
+        if not steps:
+            return 0
+        try:
+            self._load(load_file(steps[max(steps)]))
+        except (SafetensorError, KeyError, RuntimeError) as error:
+            raise InputError(f"{steps[max(steps)]} is damaged ({describe(error)}).") from None
+        return max(steps)
+
+    @torch.no_grad()
+    def _load(self, tensors: dict[str, torch.Tensor]) -> None:
+        learner = self._learner
+        learner.policy.version = int(tensors.pop("version"))
+        by_weight: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, value in tensors.items():
+            kind, _, name = key.partition("/")
+            by_weight[name][kind] = value
+        for name, weight in learner.weights.items():
+            weight.copy_(by_weight[name].pop("weight"))
+        state = {i: by_weight[name] for i, name in enumerate(learner.weights) if by_weight[name]}
+        learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
+
+
+def save_model(policy: Policy, folder: Path) -> None:
+    """Write `model/`. It is whole or absent, and the checkpoint can always make it again."""
+    final, draft, old = folder / "model", folder / ".model.tmp", folder / ".model.old"
+    with writing(final), _as_os_error():
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        policy.save(draft)
+        if final.exists():
+            final.rename(old)
+        draft.rename(final)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """safetensors reports a full disk with an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from None

@@ -1,0 +1,113 @@
+"""The training loop: sample groups, update the weights, record, and repeat."""
+
+import time
+from contextlib import closing
+from dataclasses import asdict
+
+from pentagym.core.errors import InputError
+from pentagym.core.limits import Limits
+from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.models.local.chat import LocalModel
+from pentagym.models.local.policy import on_torch_thread
+from pentagym.models.protocols import Sampling
+from pentagym.rollout.collect import FailureWatch, collect, workers_for
+from pentagym.rollout.evaluation import Evaluation
+from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.progress import Progress, say
+from pentagym.rollout.runner import Runner
+from pentagym.trainer.checkpoints import Checkpoints, save_model
+from pentagym.trainer.learner import Learner
+from pentagym.trainer.metrics import MetricsLog, Row, format_row, measure
+from pentagym.trainer.schedule import Schedule
+from pentagym.trainer.settings import Settings
+
+# The failure share starts afresh after this many rollouts, so a long healthy past hides no outage.
+_WATCHED_ROLLOUTS = 200
+
+
+class Loop:
+    def __init__(
+        self,
+        env: Environment,
+        model: LocalModel,
+        folder: RunFolder,
+        settings: Settings,
+        limits: Limits,
+        concurrency: int,
+    ) -> None:
+        self._env, self._model, self._folder = env, model, folder
+        self._settings, self._limits, self._concurrency = settings, limits, concurrency
+        self._learner = Learner(model.policy, settings.lr, settings.temperature)
+        self._checkpoints = Checkpoints(folder.path, self._learner)
+        self._schedule = Schedule(env.tasks, settings.tasks_per_step, settings.seed)
+        self._watch = FailureWatch(limits.max_failures)
+
+    async def run(self, steps: int, held_out: list[Task]) -> None:
+        done = await on_torch_thread(self._checkpoints.restore)
+        if done > steps:
+            raise InputError(f"{self._folder.path} is at step {done}, past --steps {steps}.")
+        if done:
+            say(f"Resuming after step {done}.")
+        else:
+            await self._evaluate("before", held_out, 0)
+        await self._train(done, steps)
+        await on_torch_thread(save_model, self._model.policy, self._folder.path)
+        await self._evaluate("after", held_out, steps)
+
+    async def step(self, step: int) -> Row:
+        started, engine = time.perf_counter(), self._model.sampler.engine
+        computed = engine.computed
+        groups = await self._sample(step)
+        sampled = time.perf_counter()
+        update = await on_torch_thread(self._learner.update, groups)
+        row = measure(step, groups, update, engine.computed - computed)
+        return row | {
+            "seconds": time.perf_counter() - started,
+            "sampling_seconds": sampled - started,
+        }
+
+    async def _train(self, done: int, steps: int) -> None:
+        metrics = MetricsLog(self._folder.path, done)
+        with closing(metrics), Progress("Training", steps, done=done) as progress:
+            for step in range(done + 1, steps + 1):
+                row = await self.step(step)
+                # The line goes first: a spare line is dropped on resuming, a missing one is lost.
+                metrics.append(row)
+                if step == steps:
+                    self._watch.check()
+                if step == steps or self._checkpoints.due():
+                    await on_torch_thread(self._checkpoints.save, step)
+                progress.advance(format_row(row, steps))
+                if "warning" in row:
+                    say(row["warning"])
+
+    async def _sample(self, step: int) -> list[list[Rollout]]:
+        groups = [
+            [Rollout(task, i, phase="train", step=step) for i in range(self._settings.samples)]
+            for task in self._schedule.tasks_for(step)
+        ]
+        if self._watch.started >= _WATCHED_ROLLOUTS:
+            self._watch = FailureWatch(self._limits.max_failures)
+        runner = self._runner(self._settings.temperature)
+        workers = workers_for(runner, self._concurrency, len(groups), self._settings.samples)
+        try:
+            await collect(groups, runner, self._folder, workers, self._watch)
+        finally:
+            await runner.close()  # which frees the cache for the training pass
+        return groups
+
+    async def _evaluate(self, name: str, tasks: list[Task], step: int) -> None:
+        if not tasks:
+            return
+        job = Evaluation(tasks, len(tasks), 1, self._concurrency, step=step)
+        summary = await job.run(self._runner(0.0), self._folder, self._limits)
+        self._folder.save(**{name: asdict(summary)})
+        if name == "before" and summary.mean_reward is not None:
+            counts = f"{summary.rollouts} scored, {summary.failed} failed"
+            say(f"Held-out reward before training: {summary.mean_reward:.3f} ({counts})")
+
+    def _runner(self, temperature: float) -> Runner:
+        sampling = Sampling(self._settings.max_tokens, temperature, self._settings.seed)
+        return Runner(self._env.harness, self._env.reward, self._model, sampling, self._limits)

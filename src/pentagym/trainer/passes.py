@@ -1,0 +1,129 @@
+"""The training pass: logprobs of the trained tokens, a loss on them, and its gradient."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pentagym.models.local.attention import head_logits, tree_forward
+from pentagym.models.local.memory import pass_capacity
+from pentagym.models.local.policy import Policy
+from pentagym.models.tree import TokenTree
+from pentagym.trainer.sequences import Batch, Sequence, Trunk, plan_batches
+
+Loss = Callable[[list[Sequence], Tensor], Tensor]
+"""Takes a micro-batch and its trained tokens' logprobs, end to end; returns its share of the loss."""
+
+_LOGIT_ROWS = 128
+
+
+def accumulate_gradients(
+    policy: Policy,
+    sequences: list[Sequence],
+    loss: Loss,
+    temperature: float,
+    capacity: int | None = None,
+) -> int:
+    """Add the loss's gradient to the weights' `.grad`. Returns how many tokens were computed."""
+    capacity = capacity or pass_capacity(policy.network)
+    if policy.on_tree:
+        walk = _TreePass(policy.network, loss, temperature)
+        return sum(walk.run(batch, _Prefix()) for batch in plan_batches(sequences, capacity))
+    for batch in _padded_batches(sequences, capacity):
+        loss(batch, _plain_logprobs(policy.network, batch, temperature)).backward()
+    return sum(len(sequence.ids) - 1 for sequence in sequences)
+
+
+@dataclass
+class _Prefix:
+    """What the network computed for the first `size` nodes of a tree."""
+
+    size: int = 0
+    states: dict[tuple[str, int], Tensor] = field(default_factory=dict)  # [heads, size, dim]
+
+    def grown(self, network: Any, tree: TokenTree) -> "_Prefix":
+        """This prefix and the rest of the tree."""
+        if len(tree) == self.size:
+            return self
+        grown = _Prefix(len(tree))
+
+        def join(name: tuple[str, int], new: Tensor) -> Tensor:
+            grown.states[name] = torch.cat([self.states[name], new], 1) if self.size else new
+            return grown.states[name]
+
+        def remember(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            return join(("key", layer), key), join(("value", layer), value)
+
+        join(("hidden", 0), tree_forward(network, tree, self.size, len(tree), remember)[None])
+        return grown
+
+
+@dataclass
+class _TreePass:
+    network: Any
+    loss: Loss
+    temperature: float
+
+    def run(self, batch: Batch, prefix: _Prefix) -> int:
+        if isinstance(batch, Trunk):
+            return self._run_trunk(batch, prefix)
+        tree = TokenTree()
+        paths = [tree.add(sequence.inputs) for sequence in batch]
+        hidden = prefix.grown(self.network, tree).states["hidden", 0][0]
+        nodes = [path[at - 1] for s, path in zip(batch, paths, strict=True) for at in s.trained]
+        self.loss(batch, self._logprobs(hidden, nodes, _targets(batch))).backward()
+        return len(tree) - prefix.size
+
+    def _run_trunk(self, trunk: Trunk, prefix: _Prefix) -> int:
+        """Gradients gather on a detached copy of the trunk, then go through it once."""
+        tree = TokenTree()
+        tree.add(trunk.ids)
+        states = prefix.grown(self.network, tree).states
+        held = {name: s.detach().requires_grad_(s.requires_grad) for name, s in states.items()}
+        computed = sum(self.run(batch, _Prefix(len(tree), held)) for batch in trunk.batches)
+        gradients = {name: s.grad for name, s in held.items() if s.grad is not None}
+        torch.autograd.backward([states[name] for name in gradients], list(gradients.values()))
+        return computed + len(tree) - prefix.size
+
+    def _logprobs(self, hidden: Tensor, nodes: list[int], targets: list[int]) -> Tensor:
+        """Logits are computed once for each distinct node, a chunk of nodes at a time."""
+        device = hidden.device
+        distinct, rows = torch.tensor(nodes, device=device).unique(return_inverse=True)
+        wanted = torch.tensor(targets, device=device)
+        result = torch.zeros(len(nodes), device=device)
+        for index, chunk in enumerate(hidden[distinct].split(_LOGIT_ROWS)):
+            (here,) = torch.where(rows // _LOGIT_ROWS == index)
+            logprobs = _log_softmax(head_logits(self.network, chunk), self.temperature)
+            result = result.index_put((here,), logprobs[rows[here] % _LOGIT_ROWS, wanted[here]])
+        return result
+
+
+def _padded_batches(sequences: list[Sequence], capacity: int) -> Iterator[list[Sequence]]:
+    rest = sorted(sequences, key=lambda sequence: -len(sequence.ids))
+    while rest:
+        count = max(1, capacity // len(rest[0].ids))
+        yield rest[:count]
+        rest = rest[count:]
+
+
+def _plain_logprobs(network: Any, batch: list[Sequence], temperature: float) -> Tensor:
+    # Padding goes on the right, where no real token can see it, so it needs no mask.
+    width = len(batch[0].ids)
+    ids = [sequence.inputs + [0] * (width - len(sequence.ids)) for sequence in batch]
+    rows = [row for row, sequence in enumerate(batch) for _ in sequence.trained]
+    columns = [at - 1 for sequence in batch for at in sequence.trained]
+    # Picking rows on their way into the head keeps whatever the model does to its logits.
+    head = network.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, inputs: inputs[0][rows, columns][None]):
+        output = network(input_ids=torch.tensor(ids, device=network.device), use_cache=False)
+    return _log_softmax(output.logits[0].float(), temperature)[range(len(rows)), _targets(batch)]
+
+
+def _targets(batch: list[Sequence]) -> list[int]:
+    return [sequence.ids[at] for sequence in batch for at in sequence.trained]
+
+
+def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    return torch.log_softmax(logits if temperature == 1 else logits / temperature, -1)

@@ -1,0 +1,26 @@
+"""What decides the course of a training run. A resumed run must agree on all of it."""
+
+from dataclasses import dataclass
+
+from pentagym.core.errors import InputError
+from pentagym.core.limits import check_positive
+
+
+@dataclass(frozen=True)
+class Settings:
+    tasks_per_step: int
+    samples: int
+    max_tokens: int | None
+    temperature: float
+    lr: float
+    lora_rank: int | None
+    """None trains all the weights."""
+    seed: int
+    eval_limit: int | None
+
+    def __post_init__(self) -> None:
+        check_positive(**{name: value for name, value in vars(self).items() if name != "seed"})
+        if self.samples < 2:
+            raise InputError(
+                "samples must be 2 or more: GRPO learns by comparing a task's samples."
+            )

@@ -1,0 +1,100 @@
+"""Train a model on an environment: `pentagym train`."""
+
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+from pentagym.core.limits import Limits, check_positive
+from pentagym.environment import Environment
+from pentagym.loading import load_environment
+from pentagym.rollout.event_loop import run_sync
+from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.identity import describe_environment
+from pentagym.trainer.settings import Settings
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    reward_before: float | None
+    """Greedy, on `eval_tasks`. None without them."""
+    reward_after: float | None
+    failed_before: int
+    """Held-out rollouts that failed, and so are not in the reward."""
+    failed_after: int
+    model: str
+    """The folder with the trained model."""
+    steps: int
+    out: str
+
+
+def train(
+    env: Environment | str | Path,
+    model: str | Path,
+    *,
+    out: str | Path | None = None,
+    steps: int = defaults.STEPS,
+    tasks_per_step: int = defaults.TASKS_PER_STEP,
+    samples: int = defaults.SAMPLES,
+    max_tokens: int | None = None,
+    temperature: float = 1.0,
+    lr: float | None = None,
+    lora_rank: int = defaults.LORA_RANK,
+    full: bool = False,
+    seed: int = 0,
+    eval_limit: int | None = None,
+    concurrency: int = defaults.TRAIN_CONCURRENCY,
+    limits: Limits | None = None,
+) -> TrainResult:
+    """Train a local model with GRPO, and measure it on the held-out tasks before and after.
+
+    The arguments are those of `pentagym train`. The same call on the same `out` resumes it, and
+    a larger `steps` extends it. Raises InputError for bad input, and RunError if it cannot go on.
+    """
+    check_positive(steps=steps, concurrency=concurrency)
+    if not isinstance(model, str | Path):
+        raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
+    env = env if isinstance(env, Environment) else load_environment(env)
+    limits = limits or Limits()
+    settings = Settings(
+        tasks_per_step=tasks_per_step,
+        samples=samples,
+        max_tokens=env.max_tokens if max_tokens is None else max_tokens,
+        temperature=temperature,
+        lr=lr if lr is not None else defaults.FULL_LR if full else defaults.LORA_LR,
+        lora_rank=None if full else lora_rank,
+        seed=seed,
+        eval_limit=eval_limit,
+    )
+    identity = _describe_tasks(env) | describe_environment(env) | asdict(settings)
+    held_out = list(islice(env.eval_tasks or (), eval_limit))
+
+    # Only now, with the input checked, is it worth waiting for torch.
+    from pentagym.models.local.chat import LocalModel
+    from pentagym.trainer.loop import Loop
+
+    local = LocalModel(model, lora_rank=settings.lora_rank, full=full, seed=seed)
+    free = {"steps": steps, "concurrency": concurrency} | asdict(limits)
+    with RunFolder(out, "train", local.describe() | identity, free) as folder:
+        run_sync(Loop(env, local, folder, settings, limits, concurrency).run(steps, held_out))
+        return _result(folder, steps)
+
+
+def _describe_tasks(env: Environment) -> dict[str, Any]:
+    held_out = None if env.eval_tasks is None else env.eval_tasks.scan().digest
+    return {"tasks_digest": env.tasks.scan().digest, "eval_tasks_digest": held_out}
+
+
+def _result(folder: RunFolder, steps: int) -> TrainResult:
+    before, after = (folder.run["results"].get(name, {}) for name in ("before", "after"))
+    return TrainResult(
+        reward_before=before.get("mean_reward"),
+        reward_after=after.get("mean_reward"),
+        failed_before=before.get("failed", 0),
+        failed_after=after.get("failed", 0),
+        model=str(folder.path / "model"),
+        steps=steps,
+        out=str(folder.path),
+    )
