@@ -1,0 +1,1 @@
+"""How fast rollouts are collected, and in how much memory: `python -m bench.rollouts`."""
