@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import AsyncExitStack
 
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward.group import needs_group
-from pentagym.reward.scoring import Reward, name_of, score
+from pentagym.reward.scoring import Reward, close_reward, name_of, score, uses_model
 
 
 class Rubric:
@@ -26,6 +27,7 @@ class Rubric:
         self._weights = {self._add(part): _weight(part, weight) for part, weight in weighted}
         self._gates = [self._add(gate) for gate in gates]
         self.needs_group = any(map(needs_group, self._parts.values()))
+        self.uses_model = any(map(uses_model, self._parts.values()))
 
     async def __call__(self, rollout: Rollout) -> Score:
         parts: dict[str, float] = {}
@@ -40,6 +42,11 @@ class Rubric:
         return Score(
             math.fsum(w * parts[name] for name, w in self._weights.items()), parts, reasons
         )
+
+    async def close(self) -> None:
+        async with AsyncExitStack() as closing:  # all of them, even if one raises
+            for part in self._parts.values():
+                closing.push_async_callback(close_reward, part)
 
     def _add(self, part: Reward) -> str:
         if not callable(part):

@@ -8,22 +8,42 @@ from typing import Any
 from pentagym.core import threads
 from pentagym.core.errors import RewardFailure
 from pentagym.core.rollout import Rollout, Score
+from pentagym.reward import waiting
 
 Reward = Callable[[Rollout], Any]
 """Returns a number or a Score, directly or as an awaitable."""
 
 
 async def score(reward: Reward, rollout: Rollout) -> Score:
-    result = await threads.call(reward, rollout)
+    result = await waiting.call(reward, rollout)
     if not isinstance(result, Score):
         return Score(_number(result, reward))
     parts = {str(name): _number(value, reward) for name, value in result.parts.items()}
-    return Score(_number(result.value, reward), parts, result.reasons)
+    reasons = {str(name): str(text) for name, text in result.reasons.items()}
+    return Score(_number(result.value, reward), parts, reasons)
+
+
+async def close_reward(reward: Reward) -> None:
+    """Call its `close`, if it has one, when a run ends. It can be used again later."""
+    if callable(close := getattr(reward, "close", None)):
+        await threads.call(close)
+
+
+def uses_model(reward: object) -> bool:
+    return bool(getattr(reward, "uses_model", False))
+
+
+def named(name: str, function: Callable[..., Any], **settings: Any) -> Reward:
+    """`function` with its settings filled in. Unlike a closure, it can be pickled."""
+    reward = partial(function, **settings)
+    vars(reward)["__name__"] = name
+    return reward
 
 
 def name_of(reward: Reward) -> str:
-    named = reward.func if isinstance(reward, partial) else reward
-    return getattr(named, "__name__", type(named).__name__).strip("<>")
+    if isinstance(reward, partial) and not hasattr(reward, "__name__"):
+        return name_of(reward.func)
+    return getattr(reward, "__name__", type(reward).__name__).strip("<>")
 
 
 def _number(value: Any, reward: Reward) -> float:

@@ -1,0 +1,56 @@
+"""Which option a reply picks."""
+
+import re
+
+from pentagym.core.rollout import Rollout
+from pentagym.reward.claims import HEDGE, Claim, find_claims, own_words
+from pentagym.reward.expected import expected_text, unusable
+
+_WANTED = "one letter, such as B"
+_DECORATION = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|[*_`${}]")
+_ALONE = re.compile(r"[(\[]?([A-Za-z])[)\]]?[.:]?")
+# "A" and "I" are words too, where the sentence runs on from them.
+_LETTER = r"(?<![\w'’.])(?![AI] (?!(?:or|and|is|because|since)\b)[a-z])([A-Z])(?![\w'’]|\.\w)"
+_ANY = re.compile(_LETTER)
+_OPENING = re.compile(r"\(?([A-Z])(?:[).:](?=\s+\w\w)|(?=,? (?:because|since)\b)|[).]?\n)")
+_LABEL = re.compile(r"(?<!\w)([A-Z])(?:\)|[.:] +\w)|^\W{0,4}([A-Z])\W{0,4}$", re.MULTILINE)
+_RULED_OUT = re.compile(r"\bnot \(?[A-Z]\b\)?")
+_HEDGED = re.compile(rf"{HEDGE}[^\n.]{{0,20}}?{_LETTER}")
+_LISTED_BEFORE = re.compile(rf"{_LETTER}\W{{0,4}}(?:or|and|,)\W{{0,4}}$")
+_LISTED_AFTER = re.compile(rf"\W{{0,6}}(?:and \W?)?{_LETTER}\W{{0,2}}(?:$|[\n,])")
+
+
+def multiple_choice(rollout: Rollout) -> float:
+    """1 if the reply picks the letter in `task.answer`, and no other."""
+    expected = _ALONE.fullmatch(expected_text(rollout.task, _WANTED))
+    if not expected:
+        raise unusable(rollout.task, _WANTED)
+    return float(_picked(own_words(rollout)) == {expected[1].upper()})
+
+
+def _picked(reply: str) -> set[str]:
+    # Here "A:" opens an option, not an answer.
+    claims = [claim for claim in find_claims(reply) if claim.kind != "label"]
+    picked = {letter for claim in claims for letter in _letters(claim.text)}
+    return picked | _beside(claims, reply) if picked else _letters(reply)
+
+
+def _letters(text: str) -> set[str]:
+    text = _RULED_OUT.sub("", _DECORATION.sub("", text)).strip()
+    if alone := _ALONE.fullmatch(text):
+        return {alone[1].upper()}
+    opening = _OPENING.match(text)
+    if not opening:
+        return set(_ANY.findall(text))
+    # An option's own words follow, and "B. Vitamin C" picks only B.
+    rest = text[opening.end() :]
+    labels = {first or second for first, second in _LABEL.findall(rest)}
+    return {opening[1], *labels, *_HEDGED.findall(rest)}
+
+
+def _beside(claims: list[Claim], reply: str) -> set[str]:
+    """Letters offered next to the marked ones, as in "A or \\boxed{B}"."""
+    before = _DECORATION.sub("", reply[: claims[0].start][-20:])
+    after = _DECORATION.sub("", reply[claims[-1].end :])
+    listed = [_LISTED_BEFORE.search(before), _LISTED_AFTER.match(after)]
+    return {match[1] for match in listed if match} | set(_HEDGED.findall(after))

@@ -1,0 +1,121 @@
+"""What a worked solution offers as its final answer.
+
+math-verify's own search takes the last number that it can find, which pays for a list of guesses.
+This one returns everything that is on offer, so that a reward can demand that all of it is right.
+"""
+
+import re
+
+from pentagym.core.rollout import Rollout
+from pentagym.reward.claims import HEDGE, Claim, find_claims, own_words
+from pentagym.reward.quantities import NUMBER, plain_number, quantities, result_of
+
+_MAX_LENGTH = 2000
+_MAX_OFFERS = 20
+_MAX_SENTENCES_BACK = 20
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
+_EXPLANATION = re.compile(r"\b(?:because|since)\b")
+_HEDGE = re.compile(HEDGE)
+_JOINED = re.compile(rf"{HEDGE}|\d\W{{0,3}} and \W{{0,3}}\d|;")
+_BULLET = re.compile(r"^(?:[-*•]|\d{1,3}\)) +")
+_LISTED_BEFORE = re.compile(rf"({NUMBER.pattern})[ $]*(?:,? or|,)[ $]*$")
+_LISTED_AFTER = re.compile(rf"[\s$,]*(?:and )?(-?(?:{NUMBER.pattern}))[$.]*(?:$|[\n,])")
+
+
+def offered_by(rollout: Rollout) -> list[str]:
+    prompt = " ".join(message.content for message in rollout.task.messages)
+    return final_answers(own_words(rollout), frozenset(NUMBER.findall(prompt)))
+
+
+def final_answers(text: str, given: frozenset[str] = frozenset()) -> list[str]:
+    """Empty if there is none, or too much to be one. `given` are the numbers in the question."""
+    claims = [claim for claim in find_claims(text) if _counts(claim, text)]
+    offers = _marked(claims, text, given) if claims else _unmarked(text, given)
+    offers = list(dict.fromkeys(offers))
+    usable = len(offers) <= _MAX_OFFERS and all(0 < len(o) <= _MAX_LENGTH for o in offers)
+    return offers if usable else []
+
+
+def _counts(claim: Claim, text: str) -> bool:
+    """Headings and prose look like claims too: "#### Step 1", "Answer: let us add 2 and 3"."""
+    if claim.kind == "box":
+        return True
+    found = quantities(_first_sentence(claim.text))
+    if claim.end == len(text) or claim.kind in ("final", "passing"):
+        return bool(found)
+    opens_with_it = not re.match(r"\W*[A-Za-z]{2}", claim.text)
+    return len(found) == 1 and opens_with_it and "=" not in found[0]
+
+
+def _marked(claims: list[Claim], text: str, given: frozenset[str]) -> list[str]:
+    offers = []
+    for claim in claims:
+        if claim.kind == "box":
+            offers += quantities(claim.text) or [claim.text]
+        else:
+            sentence = _first_sentence(claim.text)
+            offers += _in_sentence(sentence, given) + _hedges(claim.text[len(sentence) :])
+    before, after = text[: claims[0].start][-40:], text[claims[-1].end :]
+    listed = [_LISTED_BEFORE.search(before), _LISTED_AFTER.match(after)]
+    if claims[0].kind != "box":  # "With x = 3, the answer is 6"
+        listed[0] = None
+    return offers + [match[1] for match in listed if match] + _hedges(after)
+
+
+def _unmarked(text: str, given: frozenset[str]) -> list[str]:
+    """The last sentence with a quantity in it, and the one before if the two make a list."""
+    sentences = [_BULLET.sub("", s.strip()) for s in _SENTENCE_END.split(text) if s.strip()]
+    recent = sentences[-_MAX_SENTENCES_BACK:]
+    stated = [s for s in recent if _has_quantity(s, alone=len(sentences) == 1)]
+    if not stated or stated[-1].endswith("?"):
+        return []
+    *earlier, last = stated
+    rivals = [s for s in earlier[-2:] if "=" not in s and _shape(s) == _shape(last)]
+    if _HEDGE.search(last) or _is_bare(last):
+        rivals += [s for s in earlier[-1:] if _HEDGE.search(last) or _is_bare(s)]
+    return [offer for s in (*rivals, last) for offer in _in_sentence(s, given)]
+
+
+def _in_sentence(sentence: str, given: frozenset[str]) -> list[str]:
+    """In "He pays $64 for 16 glasses", the 16 of the question is no second answer."""
+    found = quantities(sentence)
+    if _JOINED.search(sentence):
+        return found
+    found = quantities(_EXPLANATION.split(sentence)[0]) or found
+    worked = [index for index, quantity in enumerate(found) if "=" in quantity]
+    if worked and " and " not in sentence:
+        found = found[worked[-1] :]
+    if re.search(r"[A-Za-z]{2}", sentence):
+        return [quantity for quantity in found if quantity not in given] or found
+    return found
+
+
+def _hedges(text: str) -> list[str]:
+    """What follows "or" and its like, in the text after an answer."""
+    rests = [_HEDGE.split(s, maxsplit=1)[1:] for s in _SENTENCE_END.split(text)]
+    return [q for rest in rests if rest for q in quantities(rest[0]) if not q.isalpha()]
+
+
+def _has_quantity(sentence: str, alone: bool) -> bool:
+    return any(alone or not quantity.isalpha() for quantity in quantities(sentence))
+
+
+def _is_bare(sentence: str) -> bool:
+    found = quantities(sentence)
+    wordless = not re.search(r"(?<![\\A-Za-z])[A-Za-z]{2}|=", sentence)
+    return wordless and len(found) == 1 and not _is_working(found[0])
+
+
+def _is_working(quantity: str) -> bool:
+    return plain_number(result_of(quantity)) is None and bool(
+        re.search(r"\d ?[-+*×] ?\d", quantity)
+    )
+
+
+def _first_sentence(text: str) -> str:
+    return _SENTENCE_END.split(text, maxsplit=1)[0]
+
+
+def _shape(sentence: str) -> str:
+    return re.sub(r"[\W\d]+", " ", sentence).strip().casefold() or sentence

@@ -1,0 +1,86 @@
+"""Whether a reply's final answer is mathematically the task's."""
+
+import re
+from functools import cache, lru_cache
+from importlib.util import find_spec
+
+from pentagym.core.errors import require
+from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
+from pentagym.reward import workers
+from pentagym.reward.expected import expected_text, unusable
+from pentagym.reward.final_answer import final_answers, offered_by
+from pentagym.reward.quantities import plain_number, result_of
+
+_WANTED = "a number or a formula"
+_CHECKS = "pentagym.reward.symbolic"
+_OPERATOR = r"[-+*×·÷x]|\\(?:times|cdot|div)"
+_ARITHMETIC = re.compile(rf"(?:[\d.,/() ]|{_OPERATOR})+")
+_OPERATION = re.compile(rf"[\d)] ?(?:{_OPERATOR}) ?[-\d(]")
+
+
+def math_equal(rollout: Rollout) -> float:
+    """1 if the reply's final answer equals `task.answer`, which may be a whole worked solution.
+
+    It blocks while a worker process compares formulas, and can be called from any thread.
+    """
+    _check_installed()
+    expected = _expected(rollout.task)
+    offers = offered_by(rollout)
+    number = plain_number(expected)
+    if number is not None:
+        offers = [result_of(offer) for offer in offers]
+        if any(_is_unworked(offer, rollout.task) for offer in offers):
+            return 0.0
+        # Compared exactly: math-verify rounds to six places, so 0.5000001 would pass for 0.5.
+        if any(plain_number(offer) not in (None, number) for offer in offers):
+            return 0.0
+        if offers and all(plain_number(offer) == number for offer in offers):
+            return 1.0
+    return float(bool(offers) and _equal(expected, offers))
+
+
+@cache
+def _check_installed() -> None:
+    """Only the workers import it, as that takes a second."""
+    if find_spec("math_verify") is None:
+        require("math_verify", "math")
+
+
+def _expected(task: Task) -> str:
+    text = expected_text(task, _WANTED)
+    worded = re.fullmatch(r"\\text\{[^{}]+\}", text)
+    expected = text if worded else ", ".join(final_answers(text))
+    if plain_number(expected) is None and not (expected and _is_comparable(expected)):
+        raise unusable(task, _WANTED)
+    return expected
+
+
+@lru_cache(maxsize=4096)
+def _is_comparable(expected: str) -> bool:
+    """Asked apart from any reply, so that an answer that cannot be computed is not blamed on it."""
+    try:
+        return bool(workers.call(_CHECKS, "is_comparable", expected))
+    except workers.TooCostly:
+        return False
+
+
+def _equal(expected: str, offers: list[str]) -> bool:
+    try:
+        return bool(workers.call(_CHECKS, "equal", _spell(expected), list(map(_spell, offers))))
+    except workers.TooCostly:
+        return False
+
+
+def _spell(quantity: str) -> str:
+    number = plain_number(quantity)
+    return quantity if number is None else f"{number:f}"
+
+
+def _is_unworked(offer: str, task: Task) -> bool:
+    """Asked for 17 * 23, a reply of "23 * 17" is equal to the answer but has not found it."""
+    if plain_number(offer) is not None or re.fullmatch(r"[\d.]+\\?%", offer):
+        return False
+    if _ARITHMETIC.fullmatch(offer) and _OPERATION.search(offer):
+        return True
+    return any("".join(offer.split()) in "".join(m.content.split()) for m in task.messages)
