@@ -1,0 +1,180 @@
+"""Score saved rollouts with a new reward: `pentagym rescore`."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from pentagym.analysis.rescoring_source import Source
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+from pentagym.core.limits import Limits, check_positive
+from pentagym.core.rollout import Rollout
+from pentagym.core.status import Status
+from pentagym.environment import Environment
+from pentagym.loading import load_environment
+from pentagym.reward.group import needs_group, run_group
+from pentagym.reward.scoring import Reward
+from pentagym.rollout.collect import FailureWatch
+from pentagym.rollout.event_loop import run_sync, run_workers
+from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.identity import digest
+from pentagym.rollout.progress import Progress
+from pentagym.rollout.runner import apply_reward
+from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE
+from pentagym.rollout.summary import Summary, Tally
+
+
+@dataclass(frozen=True)
+class RescoreSummary(Summary):
+    old_mean_reward: float | None
+    old_rollouts: int
+    old_failed: int
+    changed: int
+    """How many rollouts have another reward than before, counting one gained or lost."""
+
+
+def rescore(
+    run: str | Path,
+    reward: Reward | Environment | str | Path,
+    *,
+    out: str | Path | None = None,
+    concurrency: int = defaults.EVAL_CONCURRENCY,
+    limits: Limits | None = None,
+) -> RescoreSummary:
+    """Score a run's rollouts with a reward, or an environment's, into a new run folder.
+
+    The policy is not called, and `run` is only read. The same call on the same `out` resumes it.
+    Raises InputError for bad input, such as a reward that reads `rollout.state`.
+    """
+    check_positive(concurrency=concurrency)
+    reward, limits, path = _reward_of(reward), limits or Limits(), Path(run).expanduser()
+    target = Path(out).expanduser() if out else None
+    if target and target.resolve().is_relative_to(path.resolve()):
+        raise InputError(f"Rescoring leaves {path} as it is. Give an --out that is outside it.")
+    had_folder, had_run = (bool(target and (target / name).exists()) for name in ("", RUN_FILE))
+    with closing(Source(path)) as source:
+        identity = source.identity | {"reward_digest": digest(reward)}
+        settings = source.settings | {"concurrency": concurrency}
+        settings |= {"reward_timeout": limits.reward_timeout, "max_failures": limits.max_failures}
+        folder = RunFolder(out, "rescore", identity, settings)
+        try:
+            with folder:
+                summary = run_sync(_Rescoring(source, reward, folder, limits).run(concurrency))
+                folder.save(**asdict(summary))
+        except InputError:
+            if not had_run:
+                _discard(folder.path, keep_folder=had_folder)
+            raise
+    return summary
+
+
+class _Rescoring:
+    def __init__(self, source: Source, reward: Reward, folder: RunFolder, limits: Limits) -> None:
+        self._source, self._reward, self._folder, self._limits = source, reward, folder, limits
+        # In training a task comes back at later steps, so none is complete before the end.
+        self._tally = Tally(0 if source.has_steps else source.largest_group)
+        self._watch = FailureWatch(limits.max_failures)
+        self._progress = Progress("Rescoring", source.scored + source.failed, self._tally.so_far)
+        self._saved_failures = {_key(r) for r in folder.index if r.status.failed}
+        self._changed = 0
+
+    async def run(self, concurrency: int) -> RescoreSummary:
+        source = self._source
+        units = source.groups()
+        if needs_group(self._reward):
+            concurrency = max(1, concurrency // source.largest_group)
+        else:
+            units = ([rollout] for group in units for rollout in group)
+        started = time.perf_counter()
+        with self._progress:
+            await run_workers(self._work, units, concurrency)
+        self._watch.check()
+        summary = self._tally.summary(time.perf_counter() - started, str(self._folder.path))
+        return RescoreSummary(
+            **vars(summary),
+            old_mean_reward=source.mean_reward,
+            old_rollouts=source.scored,
+            old_failed=source.failed,
+            changed=self._changed,
+        )
+
+    async def _work(self, units: Iterator[list[Rollout]]) -> None:
+        for unit in units:
+            await self._rescore([old for old in unit if _played_out(old)])
+            self._carry_over(old for old in unit if not _played_out(old))
+
+    async def _rescore(self, olds: list[Rollout]) -> None:
+        news = [self._folder.index.scored(old) or self._unscored(old) for old in olds]
+        fresh = [new for new in news if new.score is None]
+        self._watch.started += len(news)
+        await run_group(news, self._score)
+        for new in fresh:
+            self._folder.append(new)
+        for old, new in zip(olds, news, strict=True):
+            self._changed += new.reward != old.reward
+            self._count(new)
+            self._watch.note(new)
+
+    def _carry_over(self, failures: Iterable[Rollout]) -> None:
+        for failure in failures:
+            if _key(failure) not in self._saved_failures:
+                self._folder.append(failure)
+            self._count(failure)
+
+    def _unscored(self, old: Rollout) -> Rollout:
+        kept = {field.name: getattr(old, field.name) for field in fields(old)}
+        return _Watched(**kept | {"status": self._source.ending(old), "score": None, "error": None})
+
+    async def _score(self, rollout: Rollout) -> None:
+        await apply_reward(self._reward, rollout, self._limits)
+        if isinstance(rollout, _Watched) and rollout.refusal:
+            raise rollout.refusal
+
+    def _count(self, rollout: Rollout) -> None:
+        # Training tasks and held-out tasks may have the same ids.
+        task = replace(rollout.task, id=f"{rollout.phase} {rollout.task.id}")
+        self._tally.add(replace(rollout, task=task))
+        self._progress.advance()
+
+
+class _Watched(Rollout):
+    """Remembers a read of `state`, which a reward with `except Exception: return 0` would hide."""
+
+    refusal: InputError | None = None
+
+    @property
+    def state(self) -> Any:
+        try:
+            return super().state
+        except InputError as error:
+            self.refusal = error
+            raise
+
+
+def _reward_of(given: Reward | Environment | str | Path) -> Reward:
+    found = load_environment(given) if isinstance(given, str | Path) else given
+    if isinstance(found, Environment):
+        return found.reward
+    if not callable(found):
+        raise InputError(f"Give a reward function or an environment, not {given!r}.")
+    return found
+
+
+def _played_out(rollout: Rollout) -> bool:
+    return not rollout.status.failed or rollout.status is Status.REWARD_FAILED
+
+
+def _key(rollout: Rollout) -> tuple[object, ...]:
+    return rollout.step, rollout.phase, rollout.task.id, rollout.sample
+
+
+def _discard(folder: Path, *, keep_folder: bool) -> None:
+    """Remove what a refused reward began, which would pass for a run with fewer rollouts."""
+    with suppress(OSError):
+        for name in (ROLLOUTS_FILE, RUN_FILE, ".lock"):
+            (folder / name).unlink(missing_ok=True)
+        if not keep_folder:
+            folder.rmdir()
