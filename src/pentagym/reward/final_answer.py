@@ -14,10 +14,11 @@ _MAX_LENGTH = 2000
 _MAX_OFFERS = 20
 _MAX_SENTENCES_BACK = 20
 
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
-_EXPLANATION = re.compile(r"\b(?:because|since)\b")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s++(?!and\b)|\n")
+_EXPLANATION = re.compile(r"(?<!and )\b(?:because|since)\b(?!.{0,300}\bso\b)")
 _HEDGE = re.compile(HEDGE)
-_JOINED = re.compile(rf"{HEDGE}|\d\W{{0,3}} and \W{{0,3}}\d|;")
+_LIST = re.compile(r";|\d\W{0,6} and \D{0,12}\d|\d (\w+),? (?:and )?[\d.,]+ \1\b")
+_ASSIGNMENT = re.compile(r"[A-Za-z] ?= ?-?[\d.]+")
 _BULLET = re.compile(r"^(?:[-*•]|\d{1,3}\)) +")
 _LISTED_BEFORE = re.compile(rf"({NUMBER.pattern})[ $]*(?:,? or|,)[ $]*$")
 _LISTED_AFTER = re.compile(rf"[\s$,]*(?:and )?(-?(?:{NUMBER.pattern}))[$.]*(?:$|[\n,])")
@@ -71,24 +72,25 @@ def _unmarked(text: str, given: frozenset[str]) -> list[str]:
     if not stated or stated[-1].endswith("?"):
         return []
     *earlier, last = stated
-    rivals = [s for s in earlier[-2:] if "=" not in s and _shape(s) == _shape(last)]
+    rivals = [s for s in earlier[-2:] if _shape(s) == _shape(last) and _is_unworked(s)]
     if _HEDGE.search(last) or _is_bare(last):
         rivals += [s for s in earlier[-1:] if _HEDGE.search(last) or _is_bare(s)]
     return [offer for s in (*rivals, last) for offer in _in_sentence(s, given)]
 
 
 def _in_sentence(sentence: str, given: frozenset[str]) -> list[str]:
-    """In "He pays $64 for 16 glasses", the 16 of the question is no second answer."""
     found = quantities(sentence)
-    if _JOINED.search(sentence):
+    if _HEDGE.search(sentence):
         return found
-    found = quantities(_EXPLANATION.split(sentence)[0]) or found
-    worked = [index for index, quantity in enumerate(found) if "=" in quantity]
-    if worked and " and " not in sentence:
-        found = found[worked[-1] :]
-    if re.search(r"[A-Za-z]{2}", sentence):
-        return [quantity for quantity in found if quantity not in given] or found
-    return found
+    conclusion = [q for q in quantities(_EXPLANATION.split(sentence)[0]) if not q.isalpha()]
+    found = conclusion or found
+    equations = [index for index, quantity in enumerate(found) if "=" in quantity]
+    if equations and not _ASSIGNMENT.fullmatch(found[equations[-1]]):
+        found = found[equations[-1] :]  # what comes before a calculation leads up to it
+    elif _LIST.search(sentence) or not re.search(r"[A-Za-z]{2}", sentence):
+        return found
+    # In "He pays $64 for 16 glasses", the 16 of the question is no second answer.
+    return [quantity for quantity in found if quantity not in given] or found
 
 
 def _hedges(text: str) -> list[str]:
@@ -99,6 +101,10 @@ def _hedges(text: str) -> list[str]:
 
 def _has_quantity(sentence: str, alone: bool) -> bool:
     return any(alone or not quantity.isalpha() for quantity in quantities(sentence))
+
+
+def _is_unworked(sentence: str) -> bool:
+    return "=" not in sentence or bool(_ASSIGNMENT.fullmatch(sentence))
 
 
 def _is_bare(sentence: str) -> bool:

@@ -30,13 +30,16 @@ def math_equal(rollout: Rollout) -> float:
     number = plain_number(expected)
     if number is not None:
         offers = [result_of(offer) for offer in offers]
-        if any(_is_unworked(offer, rollout.task) for offer in offers):
+        # Asked for 17 * 23, a reply of "23 * 17" equals the answer but has not found it.
+        if any(_ARITHMETIC.fullmatch(offer) and _OPERATION.search(offer) for offer in offers):
             return 0.0
         # Compared exactly: math-verify rounds to six places, so 0.5000001 would pass for 0.5.
         if any(plain_number(offer) not in (None, number) for offer in offers):
             return 0.0
         if offers and all(plain_number(offer) == number for offer in offers):
             return 1.0
+    if any(_restates(offer, expected, rollout.task) for offer in offers):
+        return 0.0
     return float(bool(offers) and _equal(expected, offers))
 
 
@@ -49,6 +52,8 @@ def _check_installed() -> None:
 
 def _expected(task: Task) -> str:
     text = expected_text(task, _WANTED)
+    if text.casefold() in ("nan", "na", "n/a"):  # an empty cell, not a product of variables
+        raise unusable(task, _WANTED)
     worded = re.fullmatch(r"\\text\{[^{}]+\}", text)
     expected = text if worded else ", ".join(final_answers(text))
     if plain_number(expected) is None and not (expected and _is_comparable(expected)):
@@ -77,10 +82,16 @@ def _spell(quantity: str) -> str:
     return quantity if number is None else f"{number:f}"
 
 
-def _is_unworked(offer: str, task: Task) -> bool:
-    """Asked for 17 * 23, a reply of "23 * 17" is equal to the answer but has not found it."""
-    if plain_number(offer) is not None or re.fullmatch(r"[\d.]+\\?%", offer):
+def _restates(offer: str, expected: str, task: Task) -> bool:
+    """Whether it is a formula copied from the question, where the answer has another form."""
+    copied = "".join(offer.split())
+    if not re.search(r"[\w)}][-+*/^!({]|\\[a-z]+[{_]", copied) or _symbols(offer) == _symbols(
+        expected
+    ):
         return False
-    if _ARITHMETIC.fullmatch(offer) and _OPERATION.search(offer):
-        return True
-    return any("".join(offer.split()) in "".join(m.content.split()) for m in task.messages)
+    return any(copied in "".join(message.content.split()) for message in task.messages)
+
+
+def _symbols(formula: str) -> list[str]:
+    """What is left when order and LaTeX's ways of writing one thing are set aside."""
+    return sorted(re.sub(r"\\(?:[dt]?frac|left|right)|[\s{}/\\]", "", formula))

@@ -10,8 +10,8 @@ NUMBER = re.compile(_DIGITS)
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _PLAIN = re.compile(rf"([-+]?(?:{_DIGITS})(?:[eE][-+]?\d{{1,4}})?)(?: ({'|'.join(_SCALES)}))?")
 _MATHS_WORDS = {"sin", "cos", "tan", "log", "ln", "exp", "sqrt", "pi", *_SCALES}
-_WORD = re.compile(r"[(\"'“]*[^\W\d_]{2,}(?:[-'’/][^\W\d_]+)*(?:\^\{?[23]\}?)?[)\"'”.,:;!?]*")
-_SHORT_WORD = re.compile(r"(?<!\S)(?:a|I|I['’][a-z]+|Q:|A:)(?= [A-Za-z]{2})")
+_WORD = re.compile(r"[(\"'“]*[^\W\d_]{2,}(?:[-'’/&][^\W\d_]+)*(?:\^\{?[23]\}?)?[)\"'”.,:;!?]*")
+_SHORT_WORD = re.compile(r"(?<!\S)(?:a|I|I['’][a-z]+|Q:|A:)(?= [A-Za-z]{2}| \d)")
 _UNIT = re.compile(
     r"(?<=[\d}]) ?\\(?:text|mathrm|mbox)\{(?:(?!\bor\b|illion)[^{}\d]){2,}\}(?:\^\{?[23]\}?)?"
 )
@@ -20,14 +20,17 @@ _NOISE = re.compile(r"\\?[$€£¥₹]|(?<!\\)\\[()\[\]!]|`|(?<![\w)])\*\*|\*\*(
 _SPACING = re.compile(r"(?<!\\)\\[,;: ]|\\q?quad\b|~")
 _GROUPING = re.compile(r"(?<=\d)(?:\{,\}|\\,)(?=\d{3}(?!\d))")
 # Left together, "1 8" would be read as one number. "1 1/2" is one.
-_GAP = re.compile(r"(?<=\d) (?=[-.]?\d)(?!\d+/\d)")
+_GAP = re.compile(r"(?<=\d) (?=[-.]?\d)(?!\d+/\d)|\n")
+_NEXT_EQUATION = re.compile(r"(= ?-?[\d.]+)[ /|]+(?=[a-z] ?=)")
+_RATE = re.compile(r"(?<=\d)/(?=[a-z]{3,}\b)(?!sqrt|sin|cos|tan|log|exp)")
 _MATHS = re.compile(r"[\d\\^+=<>π∞]|\w ?[-*/] ?\w")
 
 
 def quantities(sentence: str) -> list[str]:
     """What is left between the words: "So 9 * 2 = $18 a day, not 17" gives "9 * 2 = 18"."""
     text = _NOISE.sub("", _SPACING.sub(" ", _GROUPING.sub(",", sentence))).replace("−", "-")
-    tokens = _SHORT_WORD.sub("word", _TEXT.sub(r" \1 ", _UNIT.sub(" ", text))).split()
+    text = _RATE.sub(" per ", _TEXT.sub(r" \1 ", _UNIT.sub(" ", text)))
+    tokens = _SHORT_WORD.sub("word", text).split()
     if len(tokens) == 1 and re.fullmatch(r"[A-Za-z]{1,3}\.?", tokens[0]):
         return [tokens[0].rstrip(".")]
     found = []
@@ -36,7 +39,7 @@ def quantities(sentence: str) -> list[str]:
         piece = _trim(" ".join(tokens[index] for index in indices))
         denied = indices[0] > 0 and tokens[indices[0] - 1].strip("(") in ("not", "isn't")
         if not is_word and not denied and _MATHS.search(piece):
-            found += _GAP.split(piece)
+            found += _GAP.split(_NEXT_EQUATION.sub(r"\1\n", piece))
     return found
 
 

@@ -16,7 +16,7 @@ _LONG_EXPONENT = re.compile(r"\^(-?\d+)(?![\d.])")
 def is_comparable(expected: str) -> bool:
     parsed = _parse(expected)
     _verify(parsed, _parse("1"))
-    return bool(parsed)
+    return any(not isinstance(form, str) for form in parsed)
 
 
 def equal(expected: str, offers: list[str]) -> bool:
@@ -47,4 +47,5 @@ def _verify(gold: list[Any], offer: list[Any]) -> bool:
 def _as_latex(text: str) -> str:
     text = text.replace("**", "^").replace("π", r"\pi ").replace("×", r"\times ")
     text = re.sub(r"(?:(?<!\\)sqrt|√)(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}", text)
+    text = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", text)  # a mixed number
     return _LONG_EXPONENT.sub(r"^{\1}", _NAMES.sub(r"\\\1 ", text))

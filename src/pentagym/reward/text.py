@@ -10,7 +10,7 @@ from pentagym.reward.expected import expected_text, unusable
 _THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?![\d,])")
 # Punctuation that changes a value: -5, .5, 3.14, 1/2, 10:30 and C#.
 _MEANINGFUL = re.compile(r"((?<!\w)[-.](?=\.?\d)|(?<=\d)[.,/:](?=\d)|(?<=\w)#)")
-_ARTICLE = re.compile(r"^(?:an?|the) +(?=\w\w)")
+_ARTICLE = re.compile(r"^(?:an?|the) +(?=\w[\w.]*\w)")
 _ENDS_IN_HEDGE = re.compile(rf"{HEDGE}\W*$")
 
 
@@ -31,7 +31,7 @@ def normalized_match(rollout: Rollout) -> float:
     if _normalize(reply) == expected:
         return 1.0
     claims = find_claims(reply)
-    if not claims or _normalize(reply[claims[-1].end :]):
+    if not claims or re.search(r"[^\W_]", reply[claims[-1].end :]):
         return 0.0
     if _ENDS_IN_HEDGE.search(reply[: claims[0].start][-40:]):
         return 0.0
