@@ -240,3 +240,24 @@ def test_ray_uses_only_loopback_and_its_processes_have_the_scratch_home(cluster)
             continue
         hosts |= {end.ip for socket in sockets for end in (socket.laddr, socket.raddr) if end}
     assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_a_group_runs_on_one_worker_and_resumes_with_its_scored_samples(cluster, tmp_path):
+    env = load(
+        tmp_path,
+        """
+        from pentagym.reward.group import score_together
+
+        async def size(rollouts):
+            return [pg.Score(len(rollouts))] * len(rollouts)
+
+        async def reward(rollout):
+            return await score_together(size, rollout)
+
+        reward.needs_group = True
+        env = pg.Environment([{"prompt": "Go."}], reward=reward)
+        """,
+    )
+    pg.evaluate(env, pg.ScriptedModel("ok"), samples=2, out=tmp_path / "r")
+    pg.evaluate(env, pg.ScriptedModel("ok"), samples=4, out=tmp_path / "r", ray=True)
+    assert [record["reward"] for record in lines(tmp_path / "r")] == [2, 2, 4, 4]

@@ -114,7 +114,7 @@ def _pair(chosen: Rollout, rejected: Rollout) -> Line:
 
 def _for_templates(message: Message) -> Line:
     """Hugging Face chat templates want content to be text, and arguments to be an object."""
-    raw = write_message(message) | {"content": message.content}
+    raw: Line = write_message(message) | {"content": message.content}
     for call in raw.get("tool_calls", ()):
         with suppress(ValueError):
             if isinstance(arguments := jsonio.loads(call["function"]["arguments"] or "{}"), dict):

@@ -125,8 +125,9 @@ class _Rescoring:
             self._count(failure)
 
     def _unscored(self, old: Rollout) -> Rollout:
-        kept = {field.name: getattr(old, field.name) for field in fields(old)}
-        return _Watched(**kept | {"status": self._source.ending(old), "score": None, "error": None})
+        new = _Watched(**{field.name: getattr(old, field.name) for field in fields(old)})
+        new.status, new.score, new.error = self._source.ending(old), None, None
+        return new
 
     async def _score(self, rollout: Rollout) -> None:
         await apply_reward(self._reward, rollout, self._limits)

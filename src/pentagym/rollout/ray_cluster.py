@@ -117,8 +117,10 @@ def _furnish(home: Path) -> None:
     # Without this file Ray asks cloud metadata addresses, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     # Ray would make one itself, and announce it on standard output.
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    token = home / ".ray" / "auth_token"
+    token.parent.mkdir(0o700)
+    token.touch(0o600)
+    token.write_text(secrets.token_hex(32))
 
 
 def _forget_token(ray: Any) -> None:
