@@ -7,7 +7,6 @@ https://github.com/PolyAI-LDN/task-specific-datasets.
         --model HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
-import re
 from pathlib import Path
 
 import pentagym as pg
@@ -20,23 +19,21 @@ TEAMS = (
     "lost_or_stolen_card",
     "terminate_account",
 )
-SYSTEM = (
-    f"Route the customer's message to one team: {', '.join(TEAMS)}. Reply with the team's name."
-)
+PROMPT = f"""Classify the message into one of these labels: {", ".join(TEAMS)}.
+Answer with the label only.
+
+Message: {{}}
+Label:"""
 
 
 def read_tasks(path: Path) -> list[pg.Task]:
     rows = pg.tasks.from_file(path.resolve(), prompt="text", answer="category")
-    return [
-        pg.Task(f"Message: {row.prompt}\nWhich team?", row.answer, row.id)
-        for row in rows
-        if row.answer in TEAMS
-    ]
+    return [pg.Task(PROMPT.format(r.prompt), r.answer, r.id) for r in rows if r.answer in TEAMS]
 
 
 def right_team(rollout: pg.Rollout) -> float:
     """The reply names the right team, and no other."""
-    reply = re.sub(r"[\s-]+", "_", rollout.reply.lower())
+    reply = "_".join(rollout.reply.lower().split())
     return float([team for team in TEAMS if team in reply] == [rollout.task.answer])
 
 
@@ -44,7 +41,4 @@ def env(train: Path, test: Path | None = None) -> pg.Environment:
     """Without `test`, a fifth of `train` is held out: use that for trying out settings."""
     tasks = read_tasks(train)
     tasks, held_out = (tasks, read_tasks(test)) if test else pg.tasks.split(tasks, held_out=0.2)
-    harness = pg.ToolLoop(system=SYSTEM)
-    return pg.Environment(
-        tasks, eval_tasks=held_out, harness=harness, reward=right_team, max_tokens=16
-    )
+    return pg.Environment(tasks, eval_tasks=held_out, reward=right_team, max_tokens=12)

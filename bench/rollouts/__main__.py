@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from bench.common import BenchError
 from bench.rollouts.sections import ROLLOUTS, SECTIONS, not_run
-from bench.rollouts.table import HEADER, Row
 from bench.rollouts.trial import CONCURRENCY
+from bench.table import HEADER, Row
 
 
 def parse_arguments() -> argparse.Namespace:

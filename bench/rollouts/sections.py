@@ -11,8 +11,8 @@ from bench.common import BenchError, run
 from bench.rollouts import verifiers
 from bench.rollouts.local import PENTAGYM, bare_loop, pentagym
 from bench.rollouts.nemo_gym import nemo_gym
-from bench.rollouts.table import Row
 from bench.rollouts.trial import Contestant, Trial, attempt, clean_env
+from bench.table import Row
 
 ROLLOUTS = 2000
 REPEATS = 5

@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from pentagym.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from pentagym import reward, tasks
+    from pentagym.analysis import export, rescore
     from pentagym.core.errors import Failure, InputError, RunError
     from pentagym.core.limits import Limits
     from pentagym.core.messages import Message, ToolCall
@@ -14,11 +15,14 @@ if TYPE_CHECKING:
     from pentagym.core.task import Task
     from pentagym.environment import Environment
     from pentagym.harness import Episode, ToolLoop, tool
+    from pentagym.harness.workspace import Workspace
     from pentagym.loading import load_environment
+    from pentagym.mixture import mix
     from pentagym.models.endpoint import Endpoint
     from pentagym.models.scripted import ScriptedModel
     from pentagym.reward import Rubric
     from pentagym.rollout import evaluate, read_rollouts
+    from pentagym.sandbox import Sandbox
     from pentagym.trainer import train
 
 __all__ = [
@@ -32,14 +36,19 @@ __all__ = [
     "Rollout",
     "Rubric",
     "RunError",
+    "Sandbox",
     "Score",
     "ScriptedModel",
     "Task",
     "ToolCall",
     "ToolLoop",
+    "Workspace",
     "evaluate",
+    "export",
     "load_environment",
+    "mix",
     "read_rollouts",
+    "rescore",
     "reward",
     "tasks",
     "tool",
@@ -48,6 +57,7 @@ __all__ = [
 
 # Names load on first use, so that `pentagym --help` imports next to nothing.
 _HOMES = {
+    "analysis": ("export", "rescore"),
     "core.errors": ("Failure", "InputError", "RunError"),
     "core.limits": ("Limits",),
     "core.messages": ("Message", "ToolCall"),
@@ -55,11 +65,14 @@ _HOMES = {
     "core.task": ("Task",),
     "environment": ("Environment",),
     "harness": ("Episode", "ToolLoop", "tool"),
+    "harness.workspace": ("Workspace",),
+    "mixture": ("mix",),
     "loading": ("load_environment",),
     "models.endpoint": ("Endpoint",),
     "models.scripted": ("ScriptedModel",),
     "reward": ("Rubric",),
     "rollout": ("evaluate", "read_rollouts"),
+    "sandbox": ("Sandbox",),
     "trainer": ("train",),
 }
 

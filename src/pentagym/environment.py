@@ -2,11 +2,14 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_positive
+from pentagym.core.messages import Message
+from pentagym.core.task import Task
 from pentagym.harness.episode import Harness
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.reward.scoring import Reward
@@ -22,6 +25,8 @@ class Environment:
         harness: A `ToolLoop`, or any async function of an `Episode`. By default, a single reply.
         eval_tasks: Held-out tasks, in any of the same forms. They are never trained on.
         max_tokens: The token limit for one turn, where the run does not set another.
+        reference: A policy that solves the tasks, for `pentagym check`. Given the task and the
+            messages so far, it returns the next reply, as a `ScriptedModel`'s script does.
     """
 
     def __init__(
@@ -32,6 +37,7 @@ class Environment:
         harness: Harness | None = None,
         eval_tasks: Any = None,
         max_tokens: int | None = None,
+        reference: Callable[[Task, list[Message]], Any] | None = None,
     ) -> None:
         check_positive(max_tokens=max_tokens)
         file = sys._getframe(1).f_globals.get("__file__")
@@ -41,6 +47,9 @@ class Environment:
         self.harness = ToolLoop() if harness is None else harness
         self.reward = reward
         self.max_tokens = max_tokens
+        self.reference = reference
+        self.parts: dict[str, Environment] = {}
+        """For a mixture, the environments in it."""
         _check_one_argument(self.harness, "harness", "async def harness(episode)")
         _check_one_argument(reward, "reward", "def reward(rollout)")
 

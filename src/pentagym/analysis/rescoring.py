@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.analysis.rescoring_source import Source
-from pentagym.core import defaults
+from pentagym.core import defaults, threads
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_positive
 from pentagym.core.rollout import Rollout
@@ -89,8 +89,11 @@ class _Rescoring:
         else:
             units = ([rollout] for group in units for rollout in group)
         started = time.perf_counter()
-        with self._progress:
-            await run_workers(self._work, units, concurrency)
+        try:
+            with self._progress:
+                await run_workers(self._work, units, concurrency)
+        finally:
+            await threads.close(self._reward)
         self._watch.check()
         summary = self._tally.summary(time.perf_counter() - started, str(self._folder.path))
         return RescoreSummary(
@@ -126,7 +129,8 @@ class _Rescoring:
 
     def _unscored(self, old: Rollout) -> Rollout:
         new = _Watched(**{field.name: getattr(old, field.name) for field in fields(old)})
-        new.status, new.score, new.error = self._source.ending(old), None, None
+        new.status = old.ending or old.status
+        new.ending = new.score = new.error = None
         return new
 
     async def _score(self, rollout: Rollout) -> None:

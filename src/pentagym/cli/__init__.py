@@ -1,12 +1,18 @@
 """The command line: parse, call the library, show. Commands import the library only when run."""
 
+import re
+import sys
 from typing import Annotated
 
 import typer
 
-from pentagym import __version__
 from pentagym.cli.evaluate import eval_command
+from pentagym.cli.export import export_command
+from pentagym.cli.rescore import rescore_command
 from pentagym.cli.train import train_command
+from pentagym.core.version import __version__
+
+_ADDRESS = re.compile(r"auto|local|ray://\S+|[^\s/-][^\s/]*:\d+")
 
 # Rich help takes longer to import than `--help` may take in all.
 app = typer.Typer(
@@ -18,6 +24,8 @@ app = typer.Typer(
 )
 app.command("eval")(eval_command)
 app.command("train")(train_command)
+app.command("rescore")(rescore_command)
+app.command("export")(export_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -35,5 +43,15 @@ def _root(
     """Reinforcement learning for LLM agents: tasks, harness, rollout, reward, trainer."""
 
 
+def _with_ray_address(words: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, so a bare --ray is given one here."""
+    result = []
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        result.append(
+            "--ray=local" if word == "--ray" and not _ADDRESS.fullmatch(following) else word
+        )
+    return result
+
+
 def main() -> None:
-    app(prog_name="pentagym")
+    app(_with_ray_address(sys.argv[1:]), prog_name="pentagym")

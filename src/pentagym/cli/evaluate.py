@@ -44,11 +44,16 @@ def eval_command(
     price_out: Annotated[
         float | None, Option(metavar="PRICE", help="Of a million completion tokens.")
     ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="[ADDRESS]", help="Run on a Ray cluster (HOST:PORT), or start a local one."),
+    ] = None,
     call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
     tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
     rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
     max_failures: options.MaxFailures = defaults.MAX_FAILURES,
+    unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
 ) -> None:
     """Collect and score rollouts.
@@ -74,6 +79,7 @@ def eval_command(
             seed=seed,
             price_in=price_in,
             price_out=price_out,
+            ray=ray == "local" or ray or False,
             limits=pg.Limits(
                 call_timeout=call_timeout,
                 tool_timeout=tool_timeout,

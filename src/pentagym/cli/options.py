@@ -41,6 +41,18 @@ RolloutTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for
 MaxFailures = Annotated[
     float, Option(metavar="SHARE", help="Stop when more than this share of rollouts fail.")
 ]
+
+
+def _allow_host(allowed: bool) -> bool:
+    if allowed:
+        os.environ["PENTAGYM_UNSAFE_HOST"] = "1"
+    return allowed
+
+
+UnsafeHost = Annotated[
+    bool,
+    Option("--unsafe-host", callback=_allow_host, help="Let model-written code run unsandboxed."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 

@@ -4,7 +4,7 @@ import textwrap
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pentagym.rollout.summary import Summary
+    from pentagym.rollout.summary import Part, Summary
 
 _SHOWN_CAUSES = 3
 
@@ -12,7 +12,8 @@ _SHOWN_CAUSES = 3
 def summary_text(summary: "Summary") -> str:
     several = len(summary.pass_at_k) > 1
     rows = {
-        "Reward": _reward(summary),
+        "Reward": _reward(summary, f" on {summary.tasks:,} tasks"),
+        "Mixture": bool(summary.environments) and _environments(summary),
         "pass@k": several and _listed(summary.pass_at_k, "k={}: {:.3f}"),
         "pass^k": several and _listed(summary.pass_hat_k, "k={}: {:.3f}"),
         "Parts": _listed(summary.parts, "{} {:.3f}"),
@@ -32,12 +33,17 @@ def table(rows: dict[str, str]) -> str:
     return "\n".join(f"{label:{width}}{text[width:]}" for label, text in indented.items())
 
 
-def _reward(summary: "Summary") -> str:
-    counts = f"{summary.rollouts:,} scored on {summary.tasks:,} tasks, {summary.failed:,} failed"
-    if summary.mean_reward is None:
+def _reward(result: "Summary | Part", tasks: str = "") -> str:
+    counts = f"{result.rollouts:,} scored{tasks}, {result.failed:,} failed"
+    if result.mean_reward is None:
         return f"none: {counts}"
-    interval = " (95%: {:.3f} to {:.3f})".format(*summary.interval) if summary.interval else ""
-    return f"{summary.mean_reward:.3f}{interval}; {counts}"
+    interval = " (95%: {:.3f} to {:.3f})".format(*result.interval) if result.interval else ""
+    return f"{result.mean_reward:.3f}{interval}; {counts}"
+
+
+def _environments(summary: "Summary") -> str:
+    parts = summary.environments.items()
+    return table({f"{name} x{part.weight:g}": _reward(part) for name, part in parts})
 
 
 def _failures(summary: "Summary") -> str:

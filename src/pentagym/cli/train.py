@@ -45,6 +45,7 @@ def train_command(
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
     rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
     max_failures: options.MaxFailures = defaults.MAX_FAILURES,
+    unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
 ) -> None:
     """Train a model with GRPO.
@@ -84,6 +85,11 @@ def _text(result: "TrainResult", env: list[str]) -> str:
     rows = {
         "Held-out reward before": _reward(result.reward_before, result.failed_before),
         "Held-out reward after": _reward(result.reward_after, result.failed_after),
+        **{
+            f"  {name}": f"{_reward(part['reward_before'], part['failed_before'])} to "
+            + _reward(part["reward_after"], part["failed_after"])
+            for name, part in result.environments.items()
+        },
         "Model": result.model,
         "Next": shlex.join(["pentagym", "eval", *env, "--model", result.model]),
     }

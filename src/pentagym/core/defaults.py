@@ -1,8 +1,8 @@
 """Defaults that the library and the command line share. It is quick to import, for `--help`."""
 
-STEPS = 60
-TASKS_PER_STEP = 24
-SAMPLES = 8
+STEPS = 80
+TASKS_PER_STEP = 16
+SAMPLES = 16
 LORA_RANK = 16
 LORA_LR = 1e-4
 FULL_LR = 5e-6

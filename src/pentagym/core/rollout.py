@@ -63,6 +63,8 @@ class Rollout:
     tail: tuple[Message, ...] = ()
     """Messages after the last turn that the model never answered, such as final tool results."""
     status: Status = Status.FINISHED
+    ending: Status | None = None
+    """Where it was the reward that failed: how the policy had ended."""
     score: Score | None = None
     error: str | None = None
     seconds: float = 0.0

@@ -9,7 +9,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
@@ -38,6 +38,14 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return await result if inspect.isawaitable(result) else result
     except SystemExit as error:
         raise RuntimeError(f"it called exit({error.code!r})") from error
+
+
+async def close(*owners: object) -> None:
+    """Call `close` on each of these that has one, even if one raises."""
+    async with AsyncExitStack() as closing:
+        for owner in owners:
+            if callable(method := getattr(owner, "close", None)):
+                closing.push_async_callback(call, method)
 
 
 @contextmanager

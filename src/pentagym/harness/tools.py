@@ -122,7 +122,7 @@ def _schema(arguments: type[pydantic.BaseModel], doc: docstring_parser.Docstring
             schema["properties"][described.arg_name].setdefault(
                 "description", described.description
             )
-    rest = {key: schema[key] for key in ("required", "$defs") if key in schema}
+    rest: dict[str, Any] = {key: schema[key] for key in ("required", "$defs") if key in schema}
     return {"type": "object", "properties": schema["properties"], **rest}
 
 

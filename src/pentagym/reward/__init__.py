@@ -10,6 +10,7 @@ from pentagym.reward.penalties import length_penalty, turn_penalty
 from pentagym.reward.rubric import Rubric
 from pentagym.reward.schemas import json_schema
 from pentagym.reward.text import exact_match, normalized_match
+from pentagym.reward.unit_tests import unit_tests
 
 __all__ = [
     "Rubric",
@@ -27,4 +28,5 @@ __all__ = [
     "number_close",
     "tool_calls_match",
     "turn_penalty",
+    "unit_tests",
 ]

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import AsyncExitStack
 
+from pentagym.core import threads
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward.group import needs_group
-from pentagym.reward.scoring import Reward, close_reward, name_of, score, uses_model
+from pentagym.reward.scoring import Reward, name_of, score, uses_model
 
 
 class Rubric:
@@ -44,9 +44,7 @@ class Rubric:
         )
 
     async def close(self) -> None:
-        async with AsyncExitStack() as closing:  # all of them, even if one raises
-            for part in self._parts.values():
-                closing.push_async_callback(close_reward, part)
+        await threads.close(*self._parts.values())
 
     def _add(self, part: Reward) -> str:
         if not callable(part):

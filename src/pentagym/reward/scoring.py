@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pentagym.core import threads
 from pentagym.core.errors import RewardFailure
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward import waiting
@@ -21,12 +20,6 @@ async def score(reward: Reward, rollout: Rollout) -> Score:
     parts = {str(name): _number(value, reward) for name, value in result.parts.items()}
     reasons = {str(name): str(text) for name, text in result.reasons.items()}
     return Score(_number(result.value, reward), parts, reasons)
-
-
-async def close_reward(reward: Reward) -> None:
-    """Call its `close`, if it has one, when a run ends. It can be used again later."""
-    if callable(close := getattr(reward, "close", None)):
-        await threads.call(close)
 
 
 def uses_model(reward: object) -> bool:

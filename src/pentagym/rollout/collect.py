@@ -34,9 +34,10 @@ class FailureWatch:
     def check(self) -> None:
         # The share is of those started, not of those ended: failures tend to end first.
         if self._failed > self._limit * self.started:
+            ((cause, _),) = self._causes.most_common(1)
             raise RunError(
                 f"{self._failed} of {self.started} rollouts failed, over the limit of "
-                f"{self._limit:.0%} (--max-failures). Most often: {self._causes.most_common(1)[0][0]}"
+                f"{self._limit:.0%} (--max-failures). Most often: {cause}"
             )
 
 

@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from statistics import NormalDist
 
+Estimate = tuple[float | None, tuple[float, float] | None]
+
 _Z = NormalDist().inv_cdf(0.975)
-_T_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
+_T_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447}
 
 
 class TaskStatistics:
@@ -82,6 +84,20 @@ class TaskStatistics:
             if scored >= k
         ]
         return sum(chance * tasks for chance, tasks in chances) / sum(t for _, t in chances)
+
+
+def weighted_mean(parts: list[tuple[float, TaskStatistics]]) -> Estimate:
+    """The mean of independent means, with their intervals' arms added in quadrature."""
+    known = [(w, mean, s.interval()) for w, s in parts if (mean := s.mean()) is not None]
+    if len(known) < 2:
+        return known[0][1:] if known else (None, None)
+    total = sum(weight for weight, _, _ in known)
+    mean = sum(weight * value for weight, value, _ in known) / total
+    arms = [(w * (value - ends[0]), w * (ends[1] - value)) for w, value, ends in known if ends]
+    if len(arms) < len(known):
+        return mean, None
+    below, above = (math.hypot(*side) / total for side in zip(*arms, strict=True))
+    return mean, (mean - below, mean + above)
 
 
 def _t_quantile(freedom: int) -> float:

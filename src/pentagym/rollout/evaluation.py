@@ -1,7 +1,7 @@
 """Collect and score rollouts: `pentagym eval`."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -57,18 +57,23 @@ def evaluate(
     env = env if isinstance(env, Environment) else load_environment(env)
     source = _choose_tasks(env, tasks, split)
     scan = source.scan(limit)
+    if ray and base_url is None and isinstance(model, str | Path):
+        raise InputError(
+            "A local model cannot be sent to Ray workers. Serve it, and use --base-url."
+        )
     chat = open_model(model, base_url, api_key, limits.call_timeout)
     sampling = Sampling(max_tokens or env.max_tokens, temperature, seed)
 
     identity = chat.describe() | asdict(sampling) | describe_environment(env)
     identity["tasks_digest"] = scan.digest
-    settings = {"samples": samples, "limit": limit, "concurrency": concurrency}
+    settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
     # A server may come back at another address and still be the same model.
     settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
     with RunFolder(out, "eval", identity, settings) as folder:
-        executor = _spread(Runner(env.harness, env.reward, chat, sampling, limits), ray)
+        runner = Runner(env.harness, env.reward, chat, sampling, limits)
+        executor = _spread(runner, ray, min(concurrency, scan.count * samples))
         job = Evaluation(islice(source, limit), scan.count, samples, concurrency, prices)
-        summary = run_sync(job.run(executor, folder, limits))
+        summary = run_sync(_then_close(job.run(executor, folder, limits), executor))
         folder.save(**asdict(summary))
     return summary
 
@@ -92,23 +97,27 @@ class Evaluation:
             tally.add(rollout)
             progress.advance()
 
-        try:
-            with Progress("Evaluating", total, tally.so_far) as progress:
-                started = time.perf_counter()
-                await collect(groups, executor, folder, workers, watch, on_result)
-                seconds = time.perf_counter() - started
-        finally:
-            await executor.close()
+        with Progress("Evaluating", total, tally.so_far) as progress:
+            started = time.perf_counter()
+            await collect(groups, executor, folder, workers, watch, on_result)
+            seconds = time.perf_counter() - started
         watch.check()
         return tally.summary(seconds, str(folder.path), self.prices)
 
 
-def _spread(runner: Runner, ray: bool | str) -> Executor:
+async def _then_close(work: Awaitable[Summary], executor: Executor) -> Summary:
+    try:
+        return await work
+    finally:
+        await executor.close()
+
+
+def _spread(runner: Runner, ray: bool | str, most_workers: int) -> Executor:
     if not ray:
         return runner
     from pentagym.rollout.ray_executor import RayExecutor
 
-    return RayExecutor(runner, None if ray is True else ray)
+    return RayExecutor(runner, None if ray is True else ray, most_workers=most_workers)
 
 
 def _choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:

@@ -12,10 +12,10 @@ from typing import Any, Self
 
 import filelock
 
-from pentagym import __version__
 from pentagym.core import secrets
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
+from pentagym.core.version import __version__
 from pentagym.rollout.files import LineLog, atomic, writing
 from pentagym.rollout.records import write_rollout
 from pentagym.rollout.stored import (

@@ -21,6 +21,7 @@ def write_rollout(rollout: Rollout) -> Record:
     }
     rest = {
         "error": rollout.error,
+        "ending": rollout.ending and rollout.ending.value,
         "phase": None if rollout.step is None else rollout.phase,
         "step": rollout.step,
         "parts": score and (score.parts or None),
@@ -45,6 +46,7 @@ def read_rollout(record: Record) -> Rollout:
         turns=turns,
         tail=tuple(map(read_message, record.get("tail", ()))),
         status=Status(record["status"]),
+        ending=Status(record["ending"]) if "ending" in record else None,
         score=None if reward is None else score,
         error=record.get("error"),
         seconds=record["seconds"],

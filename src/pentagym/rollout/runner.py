@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
+from pentagym.core import threads
 from pentagym.core.clock import TimeLimit
 from pentagym.core.errors import Failure, PentagymError, RewardFailure
 from pentagym.core.limits import Limits
@@ -51,7 +52,7 @@ class Runner:
         return unit
 
     async def close(self) -> None:
-        await self.model.close()
+        await threads.close(self.model, self.harness, self.reward)
 
     async def _attempt(self, rollout: Rollout) -> None:
         started, resources = time.perf_counter(), AsyncExitStack()
@@ -102,6 +103,7 @@ async def apply_reward(reward: Reward, rollout: Rollout, limits: Limits) -> None
         late = RewardFailure(
             f"The reward took over {limits.reward_timeout:g} s (--reward-timeout)."
         )
+        rollout.ending = rollout.status
         record_failure(rollout, late if limit.expired() else error, Status.REWARD_FAILED)
 
 
@@ -120,6 +122,6 @@ def record_failure(rollout: Rollout, error: BaseException, status: Status) -> No
 
 
 def _interrupted(error: BaseException) -> bool:
-    """Whether we are being cancelled, as opposed to users' code leaking a cancellation of its own."""
+    """Whether we are being cancelled, as opposed to users' code leaking a cancellation."""
     task = asyncio.current_task()
     return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0

@@ -31,7 +31,7 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def read_rollouts(folder: str | Path) -> Iterator[Rollout]:
-    """Stream a run's rollouts, a task's samples together. A retried one appears once, as retried."""
+    """Stream a run's rollouts, a task's samples together. A retry replaces what it retried."""
     read_run(Path(folder))
     with closing(RolloutIndex(Path(folder))) as index:
         yield from index
@@ -74,7 +74,8 @@ class RolloutIndex:
         if not self._any_scored:
             return None
         place = self._db.execute(
-            "SELECT start, number FROM lines WHERE (step, phase, task, sample) = (?, ?, ?, ?) AND scored",
+            "SELECT start, number FROM lines"
+            " WHERE (step, phase, task, sample) = (?, ?, ?, ?) AND scored",
             _key(attempt.step, attempt.phase, attempt.task.id, attempt.sample),
         ).fetchone()
         return self._read(*place) if place else None

@@ -6,9 +6,21 @@ from dataclasses import dataclass
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_not_negative
 from pentagym.core.rollout import Rollout
-from pentagym.rollout.estimates import TaskStatistics
+from pentagym.core.shares import WHOLE, Share, share_of
+from pentagym.rollout.estimates import TaskStatistics, weighted_mean
 
 _MAX_CAUSES = 20
+
+
+@dataclass(frozen=True)
+class Part:
+    """One environment of a mixture."""
+
+    weight: float
+    rollouts: int
+    failed: int
+    mean_reward: float | None
+    interval: tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,7 @@ class Summary:
     failed: int
     """How many have no reward. They are in no mean."""
     mean_reward: float | None
+    """For a mixture, the weighted mean of its environments' means."""
     interval: tuple[float, float] | None
     """95%, by task. None with fewer than two tasks."""
     tasks: int
@@ -25,6 +38,8 @@ class Summary:
     """A rollout passes with a reward of 1 or more."""
     pass_hat_k: dict[int, float]
     parts: dict[str, float]
+    environments: dict[str, Part]
+    """Empty but for a mixture."""
     statuses: dict[str, int]
     failures: dict[str, int]
     """Counts by cause."""
@@ -63,8 +78,10 @@ class Tally:
         self.scored = self.failed = 0
         self._samples = samples
         self._reward_total = 0.0
-        self._open: dict[str, list[float | None]] = defaultdict(list)
+        self._open: dict[tuple[Share, str], list[float | None]] = defaultdict(list)
         self._statistics = TaskStatistics()
+        self._by_share: dict[Share, TaskStatistics] = defaultdict(TaskStatistics)
+        self._failed_by_share: Counter[Share] = Counter()
         self._part_totals: dict[str, float] = defaultdict(float)
         self._part_counts: Counter[str] = Counter()
         self._statuses: Counter[str] = Counter()
@@ -82,29 +99,32 @@ class Tally:
             for name, value in rollout.score.parts.items():
                 self._part_totals[name] += value
                 self._part_counts[name] += 1
-        rewards = self._open[rollout.task.id]
-        rewards.append(rollout.reward)
-        if len(rewards) == self._samples:
-            self._close(rollout.task.id)
+        task = share_of(rollout.task), rollout.task.id
+        self._open[task].append(rollout.reward)
+        if len(self._open[task]) == self._samples:
+            self._close(task)
 
     def so_far(self) -> str:
         mean = f"{self._reward_total / self.scored:.3f}" if self.scored else "-"
         return f"reward {mean}, {self.failed} failed"
 
     def summary(self, seconds: float, out: str, prices: Prices | None = None) -> Summary:
-        for task_id in list(self._open):
-            self._close(task_id)
-        statistics = self._statistics
-        cost = prices and prices.cost(self._prompt_tokens, self._completion_tokens)
+        for task in list(self._open):
+            self._close(task)
+        statistics, shares = self._statistics, self._by_share
+        parts = [(share.weight, part) for share, part in shares.items()]
+        mean, interval = weighted_mean(parts or [(1, statistics)])
+        cost = (prices or Prices()).cost(self._prompt_tokens, self._completion_tokens)
         return Summary(
             rollouts=self.scored,
             failed=self.failed,
-            mean_reward=statistics.mean(),
-            interval=statistics.interval(),
+            mean_reward=mean,
+            interval=interval,
             tasks=statistics.tasks,
             pass_at_k=statistics.pass_at_k(),
             pass_hat_k=statistics.pass_hat_k(),
             parts={name: self._part_totals[name] / n for name, n in self._part_counts.items()},
+            environments={share.name: self._part(share) for share in sorted(shares)},
             statuses=dict(self._statuses.most_common()),
             failures=dict(self._causes.most_common()),
             prompt_tokens=self._prompt_tokens,
@@ -115,8 +135,17 @@ class Tally:
             out=out,
         )
 
-    def _close(self, task_id: str) -> None:
-        self._statistics.add([reward for reward in self._open.pop(task_id) if reward is not None])
+    def _close(self, task: tuple[Share, str]) -> None:
+        share, outcomes = task[0], self._open.pop(task)
+        rewards = [reward for reward in outcomes if reward is not None]
+        self._statistics.add(rewards)
+        if share is not WHOLE:
+            self._by_share[share].add(rewards)
+            self._failed_by_share[share] += len(outcomes) - len(rewards)
+
+    def _part(self, share: Share) -> Part:
+        own, failed = self._by_share[share], self._failed_by_share[share]
+        return Part(share.weight, own.rollouts, failed, own.mean(), own.interval())
 
     def _count_tokens(self, rollout: Rollout) -> None:
         for turn in rollout.turns:

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import asdict
+from itertools import islice
 
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits
@@ -20,7 +21,7 @@ from pentagym.rollout.runner import Runner
 from pentagym.trainer.checkpoints import Checkpoints, save_model
 from pentagym.trainer.learner import Learner
 from pentagym.trainer.metrics import MetricsLog, Row, format_row, measure
-from pentagym.trainer.schedule import Schedule
+from pentagym.trainer.schedule import schedule
 from pentagym.trainer.settings import Settings
 
 # The failure share starts afresh after this many rollouts, so a long healthy past hides no outage.
@@ -41,25 +42,27 @@ class Loop:
         self._settings, self._limits, self._concurrency = settings, limits, concurrency
         self._learner = Learner(model.policy, settings.lr, settings.temperature)
         self._checkpoints = Checkpoints(folder.path, self._learner)
-        self._schedule = Schedule(env.tasks, settings.tasks_per_step, settings.seed)
         self._watch = FailureWatch(limits.max_failures)
 
     async def run(self, steps: int, held_out: list[Task]) -> None:
         done = await on_torch_thread(self._checkpoints.restore)
         if done > steps:
             raise InputError(f"{self._folder.path} is at step {done}, past --steps {steps}.")
-        if done:
-            say(f"Resuming after step {done}.")
-        else:
-            await self._evaluate("before", held_out, 0)
-        await self._train(done, steps)
-        await on_torch_thread(save_model, self._model.policy, self._folder.path)
-        await self._evaluate("after", held_out, steps)
+        try:
+            if done:
+                say(f"Resuming after step {done}.")
+            else:
+                await self._evaluate("before", held_out, 0)
+            await self._train(done, steps)
+            await on_torch_thread(save_model, self._model.policy, self._folder.path)
+            await self._evaluate("after", held_out, steps)
+        finally:
+            await self._runner(0.0).close()
 
-    async def step(self, step: int) -> Row:
-        started, engine = time.perf_counter(), self._model.sampler.engine
+    async def _step(self, step: int, tasks: list[Task]) -> Row:
+        started, engine = time.perf_counter(), self._model.engine
         computed = engine.computed
-        groups = await self._sample(step)
+        groups = await self._sample(step, tasks)
         sampled = time.perf_counter()
         update = await on_torch_thread(self._learner.update, groups)
         row = measure(step, groups, update, engine.computed - computed)
@@ -69,10 +72,11 @@ class Loop:
         }
 
     async def _train(self, done: int, steps: int) -> None:
+        plan = schedule(self._env.tasks, self._settings.tasks_per_step, self._settings.seed)
         metrics = MetricsLog(self._folder.path, done)
         with closing(metrics), Progress("Training", steps, done=done) as progress:
-            for step in range(done + 1, steps + 1):
-                row = await self.step(step)
+            for step, tasks in islice(enumerate(plan, 1), done, steps):
+                row = await self._step(step, tasks)
                 # The line goes first: a spare line is dropped on resuming, a missing one is lost.
                 metrics.append(row)
                 if step == steps:
@@ -83,19 +87,17 @@ class Loop:
                 if "warning" in row:
                     say(row["warning"])
 
-    async def _sample(self, step: int) -> list[list[Rollout]]:
+    async def _sample(self, step: int, tasks: list[Task]) -> list[list[Rollout]]:
         groups = [
             [Rollout(task, i, phase="train", step=step) for i in range(self._settings.samples)]
-            for task in self._schedule.tasks_for(step)
+            for task in tasks
         ]
         if self._watch.started >= _WATCHED_ROLLOUTS:
             self._watch = FailureWatch(self._limits.max_failures)
         runner = self._runner(self._settings.temperature)
         workers = workers_for(runner, self._concurrency, len(groups), self._settings.samples)
-        try:
-            await collect(groups, runner, self._folder, workers, self._watch)
-        finally:
-            await runner.close()  # which frees the cache for the training pass
+        await collect(groups, runner, self._folder, workers, self._watch)
+        await self._model.close()  # which frees the cache for the training pass
         return groups
 
     async def _evaluate(self, name: str, tasks: list[Task], step: int) -> None:

@@ -1,5 +1,6 @@
 """`metrics.jsonl`: a line for each step, and the warnings that follow from them."""
 
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -39,6 +40,7 @@ def measure(step: int, groups: list[list[Rollout]], update: Update, sampler_comp
         "tokens_computed": sampler_computed + update.computed,
         "tokens_saved": max(0, unshared - sampler_computed - update.computed),
         "parts": summary.parts,
+        "environments": {name: asdict(part) for name, part in summary.environments.items()},
         "statuses": summary.statuses,
     }
 
@@ -86,10 +88,11 @@ def _useless_streak(rows: list[Row]) -> int:
 
 
 def _collapse(steps: int, reward: float | None) -> str:
-    said = f"Nothing was learned in the last {steps} steps: each task's samples all got the same reward."
+    said = f"Nothing was learned in the last {steps} steps: no task's samples differed in reward."
     if reward is not None and reward >= 1:
         return f"{said} The tasks look solved: stop here, or add harder ones."
     return (
         f"{said} If the model never succeeds, use easier tasks, partial credit or more --samples. "
-        "If it has collapsed onto one answer, start again with a lower --lr or more --tasks-per-step."
+        "If it has collapsed onto one answer, start again with a lower --lr or more "
+        "--tasks-per-step."
     )

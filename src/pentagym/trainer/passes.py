@@ -14,7 +14,7 @@ from pentagym.models.tree import TokenTree
 from pentagym.trainer.sequences import Batch, Sequence, Trunk, plan_batches
 
 Loss = Callable[[list[Sequence], Tensor], Tensor]
-"""Takes a micro-batch and its trained tokens' logprobs, end to end; returns its share of the loss."""
+"""From a micro-batch and its trained tokens' logprobs, end to end, to its part of the loss."""
 
 _LOGIT_ROWS = 128
 

@@ -1,25 +1,28 @@
-"""Which tasks a step trains on. It follows from the step's number, so resuming needs no state."""
+"""Which tasks each step trains on. It follows from the seed, so resuming needs no state."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import count
 from random import Random
 
+from pentagym.core.shares import Share, interleave, share_of
 from pentagym.core.task import Task
 
 
-class Schedule:
-    """Epochs in a seeded order. Tasks too few to fill an epoch's last step wait for the next."""
+def schedule(tasks: Iterable[Task], per_step: int, seed: int) -> Iterator[list[Task]]:
+    """Steps without end, from shuffled epochs. No step holds a task twice."""
+    pools: dict[Share, list[Task]] = defaultdict(list)
+    for task in tasks:
+        pools[share_of(task)].append(task)
+    size = min(per_step, sum(map(len, pools.values())))
+    step: dict[str, Task] = {}
+    for task in interleave({share: _epochs(pool, seed) for share, pool in pools.items()}):
+        step[task.id] = task
+        if len(step) == size:
+            yield list(step.values())
+            step = {}
 
-    def __init__(self, tasks: Iterable[Task], per_step: int, seed: int) -> None:
-        self._tasks = list(tasks)
-        self._per_step = min(per_step, len(self._tasks))
-        self._seed = seed
-        self._epoch = -1
-        self._order: list[Task] = []
 
-    def tasks_for(self, step: int) -> list[Task]:
-        """Steps count from 1."""
-        epoch, place = divmod(step - 1, len(self._tasks) // self._per_step)
-        if epoch != self._epoch:
-            self._order = Random(f"{self._seed}/{epoch}").sample(self._tasks, len(self._tasks))
-            self._epoch = epoch
-        return self._order[place * self._per_step : (place + 1) * self._per_step]
+def _epochs(tasks: list[Task], seed: int) -> Iterator[Task]:
+    for epoch in count():
+        yield from Random(f"{seed}/{epoch}").sample(tasks, len(tasks))

@@ -24,6 +24,8 @@ class TrainResult:
     failed_before: int
     """Held-out rollouts that failed, and so are not in the reward."""
     failed_after: int
+    environments: dict[str, dict[str, Any]]
+    """For a mixture: the same four figures for each environment."""
     model: str
     """The folder with the trained model."""
     steps: int
@@ -87,13 +89,23 @@ def _describe_tasks(env: Environment) -> dict[str, Any]:
     return {"tasks_digest": env.tasks.scan().digest, "eval_tasks_digest": held_out}
 
 
+def _figures(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "reward_before": before.get("mean_reward"),
+        "reward_after": after.get("mean_reward"),
+        "failed_before": before.get("failed", 0),
+        "failed_after": after.get("failed", 0),
+    }
+
+
 def _result(folder: RunFolder, steps: int) -> TrainResult:
     before, after = (folder.run["results"].get(name, {}) for name in ("before", "after"))
     return TrainResult(
-        reward_before=before.get("mean_reward"),
-        reward_after=after.get("mean_reward"),
-        failed_before=before.get("failed", 0),
-        failed_after=after.get("failed", 0),
+        **_figures(before, after),
+        environments={
+            name: _figures(before["environments"].get(name, {}), part)
+            for name, part in after.get("environments", {}).items()
+        },
         model=str(folder.path / "model"),
         steps=steps,
         out=str(folder.path),

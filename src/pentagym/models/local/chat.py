@@ -17,10 +17,11 @@ class LocalModel(TokenModel):
         self._description = describe_local(name)
         loading = TORCH_THREAD.submit(load_policy, name, lora_rank=lora_rank, full=full, seed=seed)
         self.policy = loading.result()
-        self.sampler = LocalSampler(self.policy)
+        sampler = LocalSampler(self.policy)
+        self.engine = sampler.engine
         ends = self.policy.network.generation_config.eos_token_id
         stop_ids = [ends] if isinstance(ends, int) else ends or []
-        super().__init__(name, Renderer(self.policy.tokenizer, stop_ids), self.sampler)
+        super().__init__(name, Renderer(self.policy.tokenizer, stop_ids), sampler)
 
     def describe(self) -> dict[str, str]:
         return self._description

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 
@@ -15,20 +16,24 @@ class MergedLinear(nn.Module):
     def __init__(self, source: Any) -> None:
         super().__init__()
         self._source = source
-        self._adapted = isinstance(source, lora.Linear)
-        self._weight = torch.empty_like(source.weight) if self._adapted else source.weight.detach()
+        self.bias = source.bias
+        self._weight: Tensor | None = None
 
-    def refresh(self) -> None:
-        if self._adapted:
-            layer, (name,) = self._source, self._source.active_adapters
-            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-            torch.addmm(layer.weight, up, down, alpha=layer.scaling[name], out=self._weight)
+    @property
+    def weight(self) -> Tensor:
+        """Some architectures read their layers' weights, if only for the dtype."""
+        if self._weight is None:
+            self._weight = _merged_weight(self._source)
+        return self._weight
+
+    def forget(self) -> None:
+        self._weight = None
 
     def forward(self, inputs: Tensor) -> Tensor:
         # With few rows, BLAS is much faster when the weight is the left operand.
-        outputs = torch.mm(self._weight, inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous()
-        if self._source.bias is not None:
-            outputs += self._source.bias
+        outputs = torch.mm(self.weight, inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous()
+        if self.bias is not None:
+            outputs += self.bias
         return outputs.view(*inputs.shape[:-1], -1)
 
 
@@ -41,15 +46,26 @@ def decoding_twin(network: Any) -> Any:
     if network.device.type != "cpu":
         return network
     replaced: dict[int, Any] = {id(t): t for t in chain(network.parameters(), network.buffers())}
+    # An adapter that cannot be merged is shared as it is, along with the layers inside it.
+    replaced |= {id(m): m for m in network.modules() if isinstance(m, BaseTunerLayer)}
     replaced |= {id(m): MergedLinear(m) for m in network.modules() if _mergeable(m)}
     return copy.deepcopy(network, replaced)
 
 
-def refresh(twin: Any) -> None:
-    """Bring the twin up to date with the network's weights."""
+def forget(twin: Any) -> None:
+    """Free the merged weights. They are made again, from the newest, when next used."""
     for module in twin.modules():
         if isinstance(module, MergedLinear):
-            module.refresh()
+            module.forget()
+
+
+def _merged_weight(layer: Any) -> Tensor:
+    weight: Tensor = layer.weight
+    if not isinstance(layer, lora.Linear):
+        return weight.detach()
+    (name,) = layer.active_adapters
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    return torch.addmm(weight, up, down, alpha=layer.scaling[name])
 
 
 def _mergeable(module: Any) -> bool:

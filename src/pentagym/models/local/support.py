@@ -32,7 +32,7 @@ def _ruled_out(network: Any) -> str | None:
     kinds = set(getattr(config, "layer_types", None) or ())
     if "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None)):
         return "it has sliding-window attention"
-    if getattr(network, "_is_stateful", False):
+    if getattr(network, "_is_stateful", False) or "linear_attention" in kinds:
         return "it has recurrent layers"
     if others := kinds - {"full_attention"}:
         return f"it has {' and '.join(sorted(others))} layers"

@@ -31,6 +31,7 @@ class TreeEngine:
         self.release()
 
     def release(self) -> None:
+        merged.forget(self._network)
         self._tree = TokenTree()
         self._cache = NodeCache()
         self._running: dict[Job, Path] = {}
@@ -41,7 +42,6 @@ class TreeEngine:
     def step(self, jobs: list[Job]) -> None:
         if self._version != self._policy.version:
             self.release()
-            merged.refresh(self._network)
             self._version = self._policy.version
         self._recent.extend(path for job, path in self._running.items() if job.done)
         self._running = {job: self._running[job] for job in jobs if job in self._running}

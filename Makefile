@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+EXTRAS := train,data,math,ray,dev
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: install demo test bench compat constraints
+
+install: $(INSTALLED)
+
+# Torch goes first and alone, so that no other package chooses its version or build.
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(EXTRAS)]'
+	touch $@
+
+demo: install
+	$(BIN)/pentagym train order-number --model $(DEMO_MODEL) --steps 15 --tasks-per-step 12
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q
+
+# Every part runs even if an earlier one misses its target. `make bench PARTS=training` runs one.
+PARTS ?= training rollouts ray_scaling sandbox_start
+bench: install
+	@status=0; for part in $(PARTS); do $(BIN)/python -m bench.$$part || status=1; done; exit $$status
+
+compat: install
+	$(BIN)/pytest -q compat
+
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9]*$$//' > constraints.txt

@@ -1,0 +1,1 @@
+"""Whole GRPO steps, timed beside TRL's GRPOTrainer: `python -m bench.training`."""

@@ -1,0 +1,37 @@
+"""Pentagym's side: `python -m bench.training.with_pentagym SHAPE STEPS`."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from random import Random
+
+import pentagym as pg
+from bench.training import workload
+from pentagym.models.local.sampler import LocalSampler
+
+
+def main(shape: workload.Shape, steps: int) -> None:
+    # Both trainers must write every token, so no id ends a reply.
+    sample = LocalSampler.sample
+    LocalSampler.sample = lambda self, ids, sampling, _: sample(self, ids, sampling, frozenset())
+    random = Random(0)
+    tasks = [pg.Task(prompt) for prompt in workload.prompts(shape, steps)]
+    with tempfile.TemporaryDirectory() as out:
+        pg.train(
+            pg.Environment(tasks, reward=lambda rollout: random.random()),
+            workload.MODEL,
+            out=out,
+            steps=steps,
+            tasks_per_step=workload.TASKS,
+            samples=workload.SAMPLES,
+            max_tokens=shape.new_tokens,
+            lr=workload.LR,
+            lora_rank=workload.LORA_RANK,
+        )
+        rows = list(map(json.loads, (Path(out) / "metrics.jsonl").read_text().splitlines()))
+    workload.report([row["seconds"] for row in rows], sum(row["tokens_sampled"] for row in rows))
+
+
+if __name__ == "__main__":
+    main(workload.SHAPES[sys.argv[1]], int(sys.argv[2]))

@@ -1,0 +1,75 @@
+"""TRL's side: `python -m bench.training.with_trl SHAPE STEPS MICRO_BATCH`."""
+
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from random import Random
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from bench.training import workload
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    on_step_end = on_train_begin
+
+
+def config(shape: workload.Shape, steps: int, micro_batch: int, out: str) -> GRPOConfig:
+    """Off: checkpointing of activations, bf16, the reference model, saving and reporting."""
+    return GRPOConfig(
+        output_dir=out,
+        max_steps=steps,
+        num_generations=workload.SAMPLES,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.TASKS * workload.SAMPLES // micro_batch,
+        max_completion_length=shape.new_tokens,
+        generation_kwargs={"min_new_tokens": shape.new_tokens},
+        learning_rate=workload.LR,
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        beta=0.0,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
+def main(shape: workload.Shape, steps: int, micro_batch: int) -> None:
+    random, stopwatch, lengths = Random(0), Stopwatch(), []
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        lengths.extend(map(len, completion_ids))
+        return [random.random() for _ in completion_ids]
+
+    with tempfile.TemporaryDirectory() as out:
+        GRPOTrainer(
+            workload.MODEL,
+            reward,
+            config(shape, steps, micro_batch, out),
+            Dataset.from_dict({"prompt": workload.prompts(shape, steps)}),
+            callbacks=[stopwatch],
+            peft_config=LoraConfig(
+                r=workload.LORA_RANK,
+                lora_alpha=workload.LORA_ALPHA,
+                target_modules="all-linear",
+                task_type="CAUSAL_LM",
+            ),
+        ).train()
+    workload.report([end - start for start, end in pairwise(stopwatch.times)], sum(lengths))
+
+
+if __name__ == "__main__":
+    main(workload.SHAPES[sys.argv[1]], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,107 @@
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import ON_TREE, PLAIN, plain_logprobs, trainable_policy
+
+from pentagym.models.tree import TokenTree
+from pentagym.trainer.passes import accumulate_gradients
+from pentagym.trainer.sequences import Sequence, Trunk, plan_batches
+
+
+def random_tree(seed, count=12):
+    """Each sequence forks from an earlier one anywhere, so some are prefixes or copies."""
+    random = Random(seed)
+    all_ids = [random.choices(range(200), k=110)]
+    while len(all_ids) < count:
+        stem = random.choice(all_ids)
+        fork = random.choice(
+            [0, random.randint(50, len(stem)), len(stem)] + [min(60, len(stem))] * 2
+        )
+        all_ids.append(
+            stem[:fork] + random.choices(range(200), k=random.choice([0, 5, 55]) + 50 * (not fork))
+        )
+    trained = [sorted(random.sample(range(1, len(ids)), 20)) for ids in all_ids]
+    return [Sequence(i, t, [], random.gauss()) for i, t in zip(all_ids, trained, strict=True)]
+
+
+def weighted(sequence, logprobs):
+    return (sequence.advantage * logprobs.exp().sqrt()).sum()
+
+
+def take_gradients(policy):
+    gradients = {name: weight.grad for name, weight in policy.trainable().items()}
+    policy.model.zero_grad()
+    return {name: gradient for name, gradient in gradients.items() if gradient is not None}
+
+
+def check_against_plain(policy, sequences, capacity, temperature=0.7):
+    found = {}
+
+    def loss(batch, logprobs):
+        parts = logprobs.split([len(sequence.trained) for sequence in batch])
+        found.update(zip(batch, parts, strict=True))
+        return sum(map(weighted, batch, parts))
+
+    computed = accumulate_gradients(policy, sequences, loss, temperature, capacity)
+    actual = take_gradients(policy)
+    for sequence in sequences:
+        expected = plain_logprobs(policy, sequence.ids, temperature)[
+            [t - 1 for t in sequence.trained]
+        ]
+        torch.testing.assert_close(found[sequence], expected, atol=2e-4, rtol=0)
+        weighted(sequence, expected).backward()
+    expected = take_gradients(policy)
+    assert max(gradient.abs().max() for gradient in expected.values()) > 0.1
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=2e-3)
+    return computed
+
+
+@pytest.mark.parametrize("family", [*ON_TREE, *PLAIN])
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+def test_logprobs_and_gradients_equal_the_plain_ones(family, full):
+    policy = trainable_policy(family, full=full or family == "mamba")
+    for seed, capacity in enumerate([10_000, 100]):
+        check_against_plain(policy, random_tree(seed, 4 if family == "mamba" else 12), capacity)
+
+
+@pytest.mark.parametrize("seed", range(2, 10))
+def test_any_split_into_micro_batches_gives_the_same_gradient(seed):
+    check_against_plain(
+        trainable_policy("llama"), random_tree(seed, 16), Random(seed).randint(1, 200)
+    )
+
+
+def test_a_long_shared_prefix_is_computed_once_even_across_micro_batches():
+    system, tasks = list(range(100)), [[101] * 60, [102] * 60]
+    sequences = [
+        Sequence(system + task + [sample] * 11, list(range(160, 171)), [], sample - 1.0)
+        for task in tasks
+        for sample in range(4)
+    ]
+    (trunk,) = plan_batches(sequences, 25)
+    assert [type(batch) for batch in trunk.batches] == [Trunk, Trunk]
+    assert check_against_plain(trainable_policy("llama"), sequences, 25) == 100 + 2 * 60 + 8 * 10
+
+
+@given(st.integers(0, 10**6), st.integers(1, 400))
+def test_a_plan_holds_each_sequence_once_and_keeps_to_the_capacity(seed, capacity):
+    sequences, planned = random_tree(seed), []
+
+    def visit(batches, held):
+        for batch in batches:
+            if isinstance(batch, Trunk):
+                assert batch.ids[: len(held)] == held
+                visit(batch.batches, batch.ids)
+                continue
+            tree = TokenTree()
+            for sequence in batch:
+                assert sequence.inputs[: len(held)] == held
+                tree.add(sequence.inputs)
+            assert len(batch) == 1 or len(tree) - len(held) <= capacity
+            planned.extend(batch)
+
+    visit(plan_batches(sequences, capacity), [])
+    assert sorted(map(id, planned)) == sorted(map(id, sequences))
