@@ -1,0 +1,94 @@
+"""The bubblewrap back end: Linux namespaces around a read-only view of the host's /usr."""
+
+import os
+import platform
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from pentagym.sandbox import seccomp
+from pentagym.sandbox.launch import ENVIRONMENT, MB, WRITABLE, Launch, Settings, complaint
+
+_PATH = "/usr/local/bin:/usr/bin:/bin"
+_NOBODY = 65534
+_ISOLATION = (
+    "--unshare-all --unshare-user --disable-userns --cap-drop ALL --new-session --die-with-parent "
+    "--as-pid-1 --uid 1000 --gid 1000 --hostname sandbox --clearenv --proc /proc --dev /dev"
+)
+_BASE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+# Our own package holds environments' answers, and images often keep the project in /usr/src.
+_PRIVATE = (Path(__file__).resolve().parents[1], Path("/usr/src"))
+_ETC = {
+    "/etc/passwd": b"user:x:1000:1000::/tmp:/bin/sh\n",
+    "/etc/group": b"user:x:1000:\n",
+    "/etc/hosts": b"127.0.0.1 localhost sandbox\n",
+}
+
+
+@dataclass(frozen=True)
+class Bubblewrap:
+    kind = "bubblewrap"
+
+    def problem(self) -> str | None:
+        if not shutil.which("bwrap"):
+            return "not installed (on Debian or Ubuntu: apt-get install bubblewrap)"
+        if not shutil.which("python3", path=_PATH):
+            return "it needs a python3 under /usr (apt-get install python3)"
+        if platform.machine() not in seccomp.MACHINES:
+            return f"it needs one of {', '.join(seccomp.MACHINES)}"
+        # Before that, all of a user's sandboxes would share one limit on processes.
+        if [int(part) for part in re.findall(r"\d+", platform.release())[:2]] < [5, 14]:
+            return "it needs Linux 5.14 or later"
+        trial = self.launch(Settings(memory_mb=64, processes=1, disk_mb=1, output_bytes=1))
+        try:
+            said = complaint([*trial.command, "-V"], trial.descriptors)
+        finally:
+            for fd in trial.descriptors:
+                os.close(fd)
+        return said and f"{said} (it needs version 0.8, and user namespaces for ordinary users)"
+
+    def launch(self, settings: Settings) -> Launch:
+        descriptors = [_holding(seccomp.compile_filter(platform.machine()))]
+        flags = [*_ISOLATION.split(), "--seccomp", str(descriptors[0]), *_base()]
+        for path, content in _ETC.items():
+            descriptors.append(_holding(content))
+            flags += ["--file", str(descriptors[-1]), path]
+        for folder in WRITABLE:
+            flags += ["--size", str(settings.disk_mb * MB), "--tmpfs", folder]
+        for name, value in {**ENVIRONMENT, "PATH": _PATH}.items():
+            flags += ["--setenv", name, value]
+        # Both are memory with no size limit until now.
+        flags += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/work"]
+        return Launch([*_unprivileged(), _find("bwrap"), *flags, "python3"], {}, descriptors)
+
+
+def _unprivileged() -> list[str]:
+    """Root is exempt from the limit on processes, and even in a namespace owns the host's files."""
+    if os.geteuid() != 0:
+        return []
+    return [_find("setpriv"), f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups"]
+
+
+def _base() -> list[str]:
+    flags = []
+    for path in map(Path, _BASE):
+        if path.is_symlink() and path.parent == Path("/"):
+            flags += ["--symlink", str(path.readlink()), str(path)]
+        else:
+            flags += ["--ro-bind-try", str(path), str(path)]
+    for private in _PRIVATE:
+        if private.is_relative_to("/usr") and private.is_dir():
+            flags += ["--tmpfs", str(private), "--remount-ro", str(private)]
+    return flags
+
+
+def _find(name: str) -> str:
+    return shutil.which(name) or name
+
+
+def _holding(content: bytes) -> int:
+    read, write = os.pipe()
+    os.write(write, content)
+    os.close(write)
+    return read

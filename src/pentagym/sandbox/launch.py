@@ -1,0 +1,68 @@
+"""What every back end is given, and what it gives back."""
+
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+MB = 2**20
+WRITABLE = ("/work", "/tmp", "/dev/shm")
+ENVIRONMENT = {
+    "HOME": "/tmp",
+    "LANG": "C.UTF-8",
+    # Cached bytecode misses an edit made within a second of the last run.
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+_PROBE_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    memory_mb: int
+    processes: int
+    disk_mb: int
+    output_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """How to start a Python interpreter in a new sandbox."""
+
+    command: list[str]
+    environment: Mapping[str, str] | None = None
+    """Of the command. None is our own, which a container engine needs and does not pass on."""
+    descriptors: list[int] = field(default_factory=list)
+    """For the command to inherit. Whoever starts it closes them."""
+    remove: list[str] | None = None
+    """Clears up, where killing the command would not."""
+
+
+class Backend(Protocol):
+    @property
+    def kind(self) -> str:
+        """Tells the supervisor how its limits are enforced."""
+
+    def problem(self) -> str | None:
+        """Why it cannot be used on this machine, and what to do about that. May block."""
+
+    def launch(self, settings: Settings) -> Launch: ...
+
+
+def complaint(command: list[str], descriptors: list[int]) -> str | None:
+    """The last line of the command's errors, or None if it succeeds."""
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            pass_fds=descriptors,
+            cwd="/",
+            timeout=_PROBE_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return getattr(error, "strerror", None) or f"no answer in {_PROBE_SECONDS} s"
+    return (last_line(done.stderr) or f"status {done.returncode}") if done.returncode else None
+
+
+def last_line(text: bytes) -> str:
+    return text.decode(errors="replace").strip().rpartition("\n")[2]
