@@ -1,22 +1,41 @@
 """The OpenAI Chat Completions dialect. Readers raise ValueError naming what is wrong."""
 
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-from pentagym.core import jsonio
+from pentagym.core import dialect, jsonio
+from pentagym.core.dialect import NO_CONTROLS, Answer, Ask, Controls, Event, Json, Problem
+from pentagym.core.dialect import Response as Response
 from pentagym.core.messages import Message, ToolCall, ToolSpec
+
+PATH = "/chat/completions"
+KEEP_ALIVE = b": keep-alive\n\n"
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 # Finish reasons with which a server admits that it gave up part of the way through.
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 
-
-class Response(NamedTuple):
-    reply: Message
-    finish_reason: str | None
-    usage: tuple[int, int] | None
-    """Prompt and completion tokens, if the server counted both."""
+_HINTS = (
+    *("seed", "frequency_penalty", "presence_penalty", "reasoning_effort", "verbosity"),
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("top_k", "min_p", "repetition_penalty"),
+)
+_FIELDS = {
+    *("model", "messages", "tools", "tool_choice", "parallel_tool_calls", "response_format"),
+    *("max_tokens", "max_completion_tokens", "temperature", "top_p", "stop"),
+    *("stream", "stream_options", *_HINTS),
+}
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+}
 
 
 def read_message(raw: Message | Mapping[str, Any]) -> Message:
@@ -73,6 +92,7 @@ def write_request(
     *,
     max_tokens: int | None = None,
     temperature: float | None = None,
+    controls: Controls = NO_CONTROLS,
 ) -> dict[str, Any]:
     """What is unset is left out, as servers refuse nulls and empty tool lists."""
     raw: dict[str, Any] = {"model": model, "messages": [write_message(m) for m in messages]}
@@ -82,7 +102,114 @@ def write_request(
         raw["max_tokens"] = max_tokens
     if temperature is not None:
         raw["temperature"] = temperature
+    if controls is not NO_CONTROLS:
+        _write_controls(raw, controls)
     return raw
+
+
+def read_request(body: Any) -> Ask:
+    raw = dialect.check_fields(body, _FIELDS, _ONLY)
+    tools = dialect.objects(raw, "tools")
+    specs = tuple(map(read_function_tool, tools))
+    strict = (tool.get("function", tool).get("strict") for tool in tools)
+    controls = Controls(
+        stop=dialect.stop_sequences(raw, "stop"),
+        parallel_calls=dialect.optional(raw, "parallel_tool_calls", bool) is not False,
+        strict_tools=frozenset(spec.name for spec, on in zip(specs, strict, strict=True) if on),
+        json_format=read_format(dialect.optional(raw, "response_format", dict)),
+        top_p=dialect.number(raw, "top_p"),
+        hints=dialect.hints("chat", raw, _HINTS),
+    )
+    limit = "max_tokens" if raw.get("max_completion_tokens") is None else "max_completion_tokens"
+    return Ask(
+        dialect.optional(raw, "model", str) or "",
+        tuple(map(_read_sent_message, dialect.objects(raw, "messages"))),
+        specs,
+        dialect.optional(raw, limit, int),
+        dialect.number(raw, "temperature"),
+        with_tool_choice(controls, raw.get("tool_choice")),
+        bool(dialect.optional(raw, "stream", bool)),
+        bool((dialect.optional(raw, "stream_options", dict) or {}).get("include_usage")),
+    )
+
+
+def read_function_tool(raw: Json) -> ToolSpec:
+    """A tool in an agent's request, in either of OpenAI's dialects."""
+    if (kind := raw.get("type", "function")) != "function":
+        raise ValueError(f"tools of type {kind!r} are not supported, only functions")
+    tool = read_tool(raw)
+    if not isinstance(tool.description, str) or not isinstance(tool.parameters, dict):
+        raise ValueError(f"the tool {tool.name!r} needs a text description and a JSON schema")
+    return tool
+
+
+def with_tool_choice(controls: Controls, raw: Any) -> Controls:
+    """`raw` is in either of OpenAI's dialects."""
+    if raw is None or raw == "auto":
+        return controls
+    if raw in ("none", "required"):
+        return replace(controls, tool_choice=raw)
+    kind = raw.get("type") if isinstance(raw, dict) else raw
+    if not isinstance(raw, dict) or kind != "function":
+        raise ValueError(f"a tool_choice of {kind!r} is not supported")
+    name = dialect.required(dialect.optional(raw, "function", dict) or raw, "name", str)
+    return replace(controls, tool_choice="required", tool_name=name)
+
+
+def read_format(raw: Json | None) -> Json | None:
+    """A response format in either of OpenAI's dialects."""
+    if not raw or (kind := raw.get("type")) == "text":
+        return None
+    if kind == "json_object":
+        return {}
+    if kind != "json_schema":
+        raise ValueError(f"a response format of type {kind!r} is not supported")
+    spec = dialect.optional(raw, "json_schema", dict) or raw
+    labels = dialect.present({name: spec.get(name) for name in ("name", "description", "strict")})
+    return labels | {"schema": dialect.required(spec, "schema", dict)}
+
+
+def write_response(ask: Ask, answer: Answer) -> Json:
+    message = write_message(answer.reply) | {"refusal": None}
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish(answer)}
+    return _head(ask, "chat.completion") | {"choices": [choice], "usage": _write_usage(answer)}
+
+
+def write_events(ask: Ask, answer: Answer) -> list[Event]:
+    reply, head = answer.reply, _head(ask, "chat.completion.chunk")
+    only_calls = reply.tool_calls and not reply.content
+    deltas: list[Json] = [{"role": "assistant", "content": None if only_calls else ""}]
+    if reply.reasoning:
+        deltas.append({"reasoning_content": reply.reasoning})
+    if reply.content:
+        deltas.append({"content": reply.content})
+    for index, call in enumerate(reply.tool_calls):
+        deltas.append({"tool_calls": [{"index": index} | _write_call(call)]})
+    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices.append({"index": 0, "delta": {}, "finish_reason": _finish(answer)})
+    events: list[Event] = [(None, head | {"choices": [choice]}) for choice in choices]
+    if ask.stream_usage:
+        events.append((None, head | {"choices": [], "usage": _write_usage(answer)}))
+    return [*events, (None, "[DONE]")]
+
+
+def write_error(problem: Problem) -> Json:
+    kind = "server_error" if problem.status >= 500 else "invalid_request_error"
+    return {
+        "error": {"message": problem.message, "type": kind, "param": None, "code": problem.code}
+    }
+
+
+def write_error_event(problem: Problem) -> Event:
+    return None, write_error(problem)
+
+
+def write_model(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "pentagym"}
+
+
+def write_models(name: str) -> Json:
+    return {"object": "list", "data": [write_model(name)]}
 
 
 def read_response(raw: Any) -> Response:
@@ -101,7 +228,63 @@ def read_response(raw: Any) -> Response:
     if finish in _BROKEN_OFF:
         raise ValueError(f"the response's finish_reason is {finish!r}")
     reply = _read_reply(choice.get("message"), finish)
-    return Response(reply, finish if isinstance(finish, str) else None, _read_usage(raw))
+    usage = dialect.token_counts(raw.get("usage"), "prompt_tokens", "completion_tokens")
+    return Response(reply, finish if isinstance(finish, str) else None, usage)
+
+
+def _write_controls(raw: Json, controls: Controls) -> None:
+    raw |= controls.hints.get("chat", {})
+    raw |= dialect.present({"stop": list(controls.stop) or None, "top_p": controls.top_p})
+    if (form := controls.json_format) is not None:
+        schema = {"type": "json_schema", "json_schema": {"name": "response"} | form}
+        raw["response_format"] = schema if form else {"type": "json_object"}
+    if "tools" not in raw:
+        return
+    for tool in raw["tools"]:
+        if tool["function"]["name"] in controls.strict_tools:
+            tool["function"]["strict"] = True
+    if controls.tool_name is not None:
+        raw["tool_choice"] = {"type": "function", "function": {"name": controls.tool_name}}
+    elif controls.tool_choice != "auto":
+        raw["tool_choice"] = controls.tool_choice
+    if not controls.parallel_calls:
+        raw["parallel_tool_calls"] = False
+
+
+def _read_sent_message(raw: Json) -> Message:
+    for name in ("audio", "function_call"):
+        if raw.get(name):
+            raise ValueError(f"a message's {name} is not supported")
+    for call in dialect.objects(raw, "tool_calls"):
+        if (kind := call.get("type") or "function") != "function":
+            raise ValueError(f"tool calls of type {kind!r} are not supported, only functions")
+    message = read_message(raw)
+    if message.tool_calls and message.role != "assistant":
+        raise ValueError("only an assistant's message may hold tool_calls")
+    if message.role == "tool":
+        dialect.required(raw, "tool_call_id", str)
+    elif message.tool_call_id is not None:
+        raise ValueError("only a tool's message may hold a tool_call_id")
+    return message
+
+
+def _head(ask: Ask, kind: str) -> Json:
+    id_ = dialect.new_id("chatcmpl-")
+    return {"id": id_, "object": kind, "created": int(time.time()), "model": ask.model}
+
+
+def _finish(answer: Answer) -> str:
+    if answer.stop != "end":
+        return "length"
+    return "tool_calls" if answer.reply.tool_calls else "stop"
+
+
+def _write_usage(answer: Answer) -> Json:
+    return {
+        "prompt_tokens": answer.prompt_tokens,
+        "completion_tokens": answer.completion_tokens,
+        "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+    }
 
 
 def _read_reply(message: Any, finish: Any) -> Message:
@@ -112,16 +295,6 @@ def _read_reply(message: Any, finish: Any) -> Message:
     if message.get("role") != "assistant" or "tool_call_id" in message:
         message = message | {"role": "assistant", "tool_call_id": None}
     return read_message(message)
-
-
-def _read_usage(raw: dict[str, Any]) -> tuple[int, int] | None:
-    usage = raw.get("usage")
-    if not isinstance(usage, dict):
-        return None
-    prompt, completion = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    if type(prompt) is int and type(completion) is int and prompt >= 0 and completion >= 0:
-        return prompt, completion
-    return None
 
 
 def _read_text(content: Any) -> str:
