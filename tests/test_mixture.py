@@ -69,8 +69,8 @@ def test_an_address_names_a_mixture():
         (lambda: pg.mix(parts(), {"right": 0}), "weight of right must be more than 0"),
         (lambda: pg.mix(list(parts().values())), "names"),
         (lambda: pg.mix({"inner": pg.mix(parts())}), "another mixture"),
-        (lambda: mixture.load("order-number=lots"), "not a number"),
-        (lambda: mixture.load("order-number,order-number"), "twice"),
+        (lambda: mixture.find("order-number=lots"), "not a number"),
+        (lambda: mixture.find("order-number,order-number"), "twice"),
     ],
 )
 def test_a_mixture_that_makes_no_sense_is_refused(make, said):

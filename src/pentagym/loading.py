@@ -6,10 +6,13 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 
@@ -17,14 +20,40 @@ from pentagym.core.errors import InputError, PentagymError
 from pentagym.core.tracebacks import with_own_frames
 from pentagym.environment import Environment
 
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
+
+ENTRY_POINTS = "pentagym.envs"
 _BUNDLED = "pentagym.envs"
+
+# Each bridge has `find(address)`, which returns what an environment file's `env` may hold.
+_SCHEMES = {
+    "mix": "pentagym.mixture",
+    "reasoning-gym": "pentagym.bridges.reasoning_gym",
+}
+
+
+@dataclass(frozen=True)
+class Named:
+    """A bundled or installed environment, none of whose code has been imported."""
+
+    name: str
+    package: str
+    module: str
+    attribute: str = "env"
+    distribution: "Distribution | None" = None
+    """None for a bundled one."""
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.package}/{self.name}"
 
 
 def load_environment(address: str | Path, /, **arguments: Any) -> Environment:
-    """Load a bundled environment by name, or `file.py[:name]`.
+    """Load a bundled or installed environment by name, `file.py[:name]`, or `SCHEME:ADDRESS`.
 
-    The name defaults to `env`. It holds an Environment, or a function that makes one from
-    `arguments`, which are converted to the types that it declares.
+    In a file, the name defaults to `env`. It holds an Environment, or a function that makes one
+    from `arguments`, which are converted to the types that it declares.
     """
     address = str(address)
     try:
@@ -40,20 +69,56 @@ def bundled_names() -> list[str]:
     return [module.name.replace("_", "-") for module in modules if not module.name.startswith("_")]
 
 
+def named_environments() -> list[Named]:
+    from importlib.metadata import entry_points  # slow, and files have no need of it
+
+    bundled = [Named(n, "pentagym", f"{_BUNDLED}.{n.replace('-', '_')}") for n in bundled_names()]
+    installed = []
+    for point in entry_points(group=ENTRY_POINTS):
+        assert point.dist is not None
+        # Not point.module: it raises for a malformed entry, which would break every other name.
+        module, _, attribute = (part.strip() for part in point.value.split("[")[0].partition(":"))
+        installed.append(Named(point.name, point.dist.name, module, attribute or "env", point.dist))
+    return bundled + sorted(installed, key=lambda named: (named.name, named.package))
+
+
 def _find(address: str) -> Any:
+    scheme, colon, rest = address.partition(":")
+    if colon and scheme in _SCHEMES:
+        return importlib.import_module(_SCHEMES[scheme]).find(rest)
     file, _, name = address.rpartition(":")
     if address.endswith(".py"):
         return _pick(_import_file(Path(address)), address, None)
     if file.endswith(".py"):
         return _pick(_import_file(Path(file)), file, name)
-    names = bundled_names()
-    if address in names:
-        return importlib.import_module(f"{_BUNDLED}.{address.replace('-', '_')}").env
-    close = difflib.get_close_matches(address, names, 1)
-    hint = (
-        f"Did you mean {close[0]}?" if close else f"Give a .py file, or one of: {', '.join(names)}."
+    if colon:
+        hint = _near_miss(scheme, _SCHEMES) or f"The schemes are: {', '.join(_SCHEMES)}."
+        raise InputError(f"There is no scheme {scheme!r}. {hint}")
+    named = _by_name(address)
+    return attrgetter(named.attribute)(importlib.import_module(named.module))
+
+
+def _by_name(address: str) -> Named:
+    known = named_environments()
+    found = [named for named in known if address in (named.name, named.full_name)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        # Letting one win would let an install or an upgrade change what a command measures.
+        choices = " or ".join(named.full_name for named in found)
+        raise InputError(f"{len(found)} environments are named {address!r}. Use {choices}.")
+    hint = _near_miss(
+        address, [named.full_name if "/" in address else named.name for named in known]
     )
+    if not hint and address and Path(address).is_dir():
+        hint = "That is a folder: give a .py file in it, or install it with `pentagym add`."
+    hint = hint or "Give a .py file, or a name from `pentagym list`."
     raise InputError(f"There is no environment named {address!r}. {hint}")
+
+
+def _near_miss(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), 1)
+    return f"Did you mean {close[0]}?" if close else ""
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -119,6 +184,8 @@ def _convert(address: str, parameter: inspect.Parameter | None, value: Any) -> A
     try:
         return adapter.validate_python(value)
     except pydantic.ValidationError as error:
+        with suppress(pydantic.ValidationError):  # lists, and null
+            return adapter.validate_json(value)
         raise InputError(
             f"{address}: {parameter.name}={value}: {error.errors()[0]['msg']}."
         ) from None

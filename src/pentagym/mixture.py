@@ -53,10 +53,8 @@ def mix(
     return mixed
 
 
-def load(address: str, /, **arguments: str) -> Environment:
+def find(address: str) -> Environment:
     """The address `mix:ENV[=WEIGHT],...`."""
-    if arguments:
-        raise InputError("A mix: address takes no --arg. Call pg.mix in a file to pass arguments.")
     weights: dict[str, float] = {}
     for item in address.split(","):
         name, equals, weight = item.strip().partition("=")
@@ -114,6 +112,7 @@ def _own_task(rollout: Rollout) -> Iterator[None]:
 class _Harness:
     def __init__(self, parts: dict[str, Environment]) -> None:
         self._parts = parts
+        self.uses_model = any(uses_model(part.harness) for part in parts.values())
 
     async def __call__(self, episode: Episode) -> None:
         part = _part(self._parts, episode.task)

@@ -1,0 +1,183 @@
+"""`reasoning-gym:NAME`: a generator of the reasoning-gym package, with its own scorer."""
+
+import ast
+import dataclasses
+import difflib
+import importlib.metadata
+import inspect
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from pentagym.bridges import reasoning_gym_answers as answers
+from pentagym.bridges import reasoning_gym_process as process
+from pentagym.core.errors import InputError, RewardFailure, describe
+from pentagym.core.messages import Message
+from pentagym.core.rollout import Rollout, Score
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.harness.tool_loop import ToolLoop
+from pentagym.reward import workers
+from pentagym.reward.scoring import named
+from pentagym.tasks.rows import Located
+from pentagym.tasks.splits import split
+from pentagym.tasks.stream import TaskSource
+
+# The release whose scorers were searched for eval. Another could have it anywhere.
+VERSION = "0.1.25"
+
+_INSTALL = f"pip install reasoning-gym=={VERSION}"
+_UNSAFE = "pass --unsafe-host or set PENTAGYM_UNSAFE_HOST=1"
+_FLAWS = {
+    "game_of_life_halting": "gives full marks to any answer",
+    "puzzle24": "gives full marks for making 24 from any four numbers, not only those given",
+}
+_EXAMPLES = ("example_answer", "example_correct_answer", "possible_answer")
+
+
+def find(address: str) -> Callable[..., Environment]:
+    """A function that takes the arguments of `_environment`, and the generator's own."""
+    _check_version()
+    from reasoning_gym.factory import DATASETS
+
+    name = address.replace("-", "_")
+    _check_name(name, sorted(DATASETS))
+    make = partial(_environment, name)
+    ours = [p for p in inspect.signature(make).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    theirs = [
+        inspect.Parameter(field.name, ours[0].kind, default=None, annotation=field.type)
+        for field in dataclasses.fields(DATASETS[name][1])
+        if field.name != "seed"
+    ]
+    vars(make)["__signature__"] = inspect.Signature([*ours, *theirs])
+    return make
+
+
+def _environment(
+    name: str,
+    *,
+    seed: int = 0,
+    held_out: float = 0.2,
+    partial_credit: bool = True,
+    system: str = "default",
+    **config: Any,
+) -> Environment:
+    from reasoning_gym.utils import SYSTEM_PROMPTS
+
+    if system not in SYSTEM_PROMPTS:
+        raise InputError(f"system must be one of: {', '.join(SYSTEM_PROMPTS)}.")
+    settings = to_json(dict(sorted(config.items())) | {"seed": seed}).decode()
+    try:
+        process.dataset(name, settings)
+    except (AssertionError, ValueError) as error:
+        raise InputError(f"reasoning-gym:{name}: {str(error) or describe(error)}") from None
+    if name in _FLAWS:
+        logging.getLogger("pentagym").warning("The scorer of %s %s.", name, _FLAWS[name])
+    # By question: task i of seed s is task 0 of seed s + i, so two seeds would share tasks.
+    tasks, eval_tasks = split(
+        TaskSource(f"reasoning-gym:{name}", partial(_read, name, settings)), held_out
+    )
+    return Environment(
+        tasks,
+        eval_tasks=eval_tasks,
+        harness=ToolLoop(system=SYSTEM_PROMPTS[system]),
+        reward=named(
+            name, _reward, generator=name, settings=settings, partial_credit=partial_credit
+        ),
+        reference=None if name in ("boxnet", "rush_hour") else _reference,  # they give no solution
+    )
+
+
+def _unsafe() -> bool:
+    return os.environ.get("PENTAGYM_UNSAFE_HOST") == "1"
+
+
+def _check_version() -> None:
+    try:
+        version = importlib.metadata.version("reasoning-gym")
+    except importlib.metadata.PackageNotFoundError:
+        raise InputError(
+            f"This needs reasoning-gym, which is not installed. Run: {_INSTALL}"
+        ) from None
+    if version != VERSION and not _unsafe():
+        raise InputError(
+            f"Some of reasoning-gym's scorers run the model's answer as Python, and Pentagym knows "
+            f"which only for {VERSION}, not {version}. Run `{_INSTALL}`, or {_UNSAFE}."
+        )
+
+
+def _check_name(name: str, names: list[str]) -> None:
+    if name == "composite":
+        raise InputError("reasoning-gym:composite is not a generator. Use a mixture of them.")
+    if name not in names:
+        close = difflib.get_close_matches(name, names, 3)
+        hint = f"Did you mean {' or '.join(close)}?" if close else f"It has: {', '.join(names)}."
+        raise InputError(f"reasoning-gym has no generator {name!r}. {hint}")
+    if name == "codeio" and not _unsafe():
+        raise InputError(
+            f"codeio makes its tasks by running programs that a model wrote. To allow that, {_UNSAFE}."
+        )
+
+
+def _read(name: str, settings: str, base: Path | None) -> Iterator[Located]:
+    return ((f"reasoning-gym:{name}, task {task.id}", task) for task in _generate(name, settings))
+
+
+@cache  # tasks are read several times in a run, and some take half a second each to make
+def _generate(name: str, settings: str) -> list[Task]:
+    # Some generators walk over sets. Without a fixed hash seed, no run could be resumed.
+    env = {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, "-P", "-m", process.__name__, name, settings]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, check=False)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise InputError(f"reasoning-gym:{name} could not make its tasks: {reason}")
+    tasks: dict[str, Task] = {}
+    for index, line in enumerate(done.stdout.splitlines()):
+        question, answer, metadata = json.loads(line)
+        tasks.setdefault(question, Task(question, answer, str(index), {"metadata": metadata}))
+    return list(tasks.values())
+
+
+def _reward(rollout: Rollout, *, generator: str, settings: str, partial_credit: bool) -> Score:
+    task, answer = rollout.task, _final_answer(rollout.reply)
+    if "metadata" not in task.data:
+        raise RewardFailure(f"The task has no metadata, so it is not one of {generator}'s.")
+    reason = None
+    if answer is None:
+        reason = "The reply has no <answer></answer>."
+    elif answer != task.answer and answers.would_run(generator, answer) and not _unsafe():
+        answer, reason = answers.UNREADABLE, "The answer is code, so it was scored as unreadable."
+    entry = [task.messages[-1].content, task.answer, task.data["metadata"]]
+    try:
+        value = workers.call(process.__name__, "score", generator, settings, answer, *entry)
+    except workers.TooCostly:
+        value, reason = 0.0, "The answer took too much time or memory to check."
+    if value < 1 and not partial_credit:
+        value = 0.0
+    return Score(value, reasons={generator: reason} if reason else {})
+
+
+def _final_answer(reply: str) -> str | None:
+    from reasoning_gym.utils import extract_answer
+
+    # Its pattern takes quadratic time over tags that are never closed.
+    head, closing, _ = reply.rpartition("</answer>")
+    answer: str | None = extract_answer(head + closing)
+    return answer
+
+
+def _reference(task: Task, messages: list[Message]) -> str:
+    answer = task.answer
+    if answer is None:
+        metadata = ast.literal_eval(task.data["metadata"])
+        answer = next(metadata[key] for key in _EXAMPLES if key in metadata)
+    return f"<answer>{answer if isinstance(answer, str) else json.dumps(answer)}</answer>"

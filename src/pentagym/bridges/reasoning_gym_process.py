@@ -1,0 +1,65 @@
+"""The calls to reasoning-gym that run in other processes: making tasks, and scoring answers."""
+
+import ast
+import dataclasses
+import json
+import math
+import random
+import sys
+from functools import cache
+from typing import Any
+
+import pydantic
+
+from pentagym.core.errors import describe
+
+
+@cache
+def dataset(name: str, settings: str) -> Any:
+    """`settings` is a JSON object of the generator's config."""
+    from reasoning_gym.factory import DATASETS, create_dataset
+
+    kinds = {field.name: field.type for field in dataclasses.fields(DATASETS[name][1])}
+    config = {
+        key: pydantic.TypeAdapter(kinds[key]).validate_python(value)
+        for key, value in json.loads(settings).items()
+    }
+    if config.get("size", 1) < 1:
+        raise ValueError("size must be 1 or more")
+    return create_dataset(name, **config)
+
+
+def score(
+    name: str, settings: str, answer: str | None, question: str, oracle: Any, metadata: str
+) -> float:
+    entry = {"question": question, "answer": oracle, "metadata": ast.literal_eval(metadata)}
+    return float(dataset(name, settings).score_answer(answer, entry))
+
+
+def _plain(value: Any) -> Any:
+    """Fit to be written as a Python literal. JSON would lose the tuples that scorers compare."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind(map(_plain, value))
+    if hasattr(value, "tolist"):  # NumPy's scalars and arrays
+        return _plain(value.tolist())
+    finite = type(value) is float and math.isfinite(value)
+    return value if finite or value is None or type(value) in (str, int, bool) else str(value)
+
+
+def _print_tasks(name: str, settings: str) -> None:
+    out, sys.stdout = sys.stdout, sys.stderr  # what a generator prints must not pass for a task
+    made = dataset(name, settings)
+    for index in range(len(made)):
+        random.seed(made.seed + index)  # some use the shared generator, and never seed it
+        entry = _plain(made[index])
+        print(json.dumps([entry["question"], entry["answer"], repr(entry["metadata"])]), file=out)
+
+
+if __name__ == "__main__":
+    try:
+        _print_tasks(*sys.argv[1:])
+    except Exception as error:
+        sys.exit(" ".join(describe(error).split()))
