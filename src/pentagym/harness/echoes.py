@@ -1,0 +1,99 @@
+"""Find the recorded turns in a history that an agent has sent back, changed on the way.
+
+Agents write arguments out again, rename calls that they could not run, trim text and drop
+reasoning. None of that makes it another conversation.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pentagym.core import jsonio
+from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.rollout import Turn
+
+# How alike an echo and a reply are. It settles which of two samples of one prompt is meant.
+_OTHER, _SAME_IDS, _SAME_MEANING, _SAME = range(4)
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    parent: int | None
+    """The recorded turn that the conversation continues."""
+    known: tuple[Message, ...]
+    """The conversation up to that turn's reply, as recorded."""
+    inputs: tuple[Message, ...]
+    """The rest. Its tool results cite the recorded calls' ids."""
+
+
+def match_history(
+    turns: Sequence[Turn], messages: Sequence[Message], tools: Sequence[ToolSpec] = ()
+) -> Match:
+    """The turn that covers most of `messages`. Changed tools or inputs end the match there."""
+    specs = tuple(tools)
+    covered: dict[int | None, tuple[int, int]] = {None: (0, 0)}  # messages, and total likeness
+    best = None
+    for index, turn in enumerate(turns):
+        if turn.parent not in covered:
+            continue
+        start, likeness = covered[turn.parent]
+        at = start + len(turn.inputs)
+        if at >= len(messages) or not (alike := _likeness(messages[at], turn.reply)):
+            continue
+        if turn.tools == specs and all(map(_same_input, messages[start:at], turn.inputs)):
+            covered[index] = (at + 1, likeness + alike)
+            best = index if covered[index] >= covered[best] else best
+    known = _conversation(turns, best)
+    return Match(best, known, _with_recorded_ids(messages, known))
+
+
+def _conversation(turns: Sequence[Turn], index: int | None) -> tuple[Message, ...]:
+    branch = []
+    while index is not None:
+        branch.append(turns[index])
+        index = turns[index].parent
+    return tuple(message for turn in reversed(branch) for message in (*turn.inputs, turn.reply))
+
+
+def _same_input(sent: Message, recorded: Message) -> bool:
+    if recorded.role == "assistant":
+        return _likeness(sent, recorded) >= _SAME_MEANING
+    return sent.role == recorded.role and sent.content == recorded.content
+
+
+def _likeness(echo: Message, reply: Message) -> int:
+    # A call that the agent left out gets no result, so the reply cannot be put back.
+    if echo.role != "assistant" or len(echo.tool_calls) != len(reply.tool_calls):
+        return _OTHER
+    if echo == reply:
+        return _SAME
+    same_calls = list(map(_meaning, echo.tool_calls)) == list(map(_meaning, reply.tool_calls))
+    if same_calls and echo.content.split() == reply.content.split():
+        return _SAME_MEANING
+    return _SAME_IDS if reply.tool_calls and _ids(echo) == _ids(reply) else _OTHER
+
+
+def _meaning(call: ToolCall) -> tuple[str, Any]:
+    try:
+        return call.name.casefold(), jsonio.loads(call.arguments.strip() or "{}")
+    except ValueError:
+        return call.name.casefold(), call.arguments
+
+
+def _ids(message: Message) -> set[str]:
+    return {call.id for call in message.tool_calls}
+
+
+def _with_recorded_ids(
+    messages: Sequence[Message], known: tuple[Message, ...]
+) -> tuple[Message, ...]:
+    inputs = list(messages[len(known) :])
+    if known and _ids(echo := messages[len(known) - 1]) != _ids(known[-1]):
+        pairs = zip(echo.tool_calls, known[-1].tool_calls, strict=True)
+        recorded: dict[str | None, str] = {theirs.id: ours.id for theirs, ours in pairs}
+        for at, message in enumerate(inputs):
+            if message.role == "assistant":
+                break
+            if message.tool_call_id in recorded:
+                inputs[at] = replace(message, tool_call_id=recorded[message.tool_call_id])
+    return tuple(inputs)
