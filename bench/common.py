@@ -1,4 +1,4 @@
-"""What the benchmarks share: environments for the peers, and measured commands."""
+"""What the benchmarks and compat/ share: environments for the peers, and measured commands."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,14 +72,23 @@ def run(
     return Finished(stdout, stderr, status, started, seconds, peak_mb)
 
 
-def peer_venv(name: str, requirements: Sequence[str], python: str | Path | None = None) -> Path:
+def peer_venv(
+    name: str,
+    requirements: Sequence[str],
+    python: str | Path | None = None,
+    *,
+    with_pentagym: bool = False,
+) -> Path:
     """The folder of a virtual environment with these requirements, built on first use.
 
     They are installed one after another, so an early one can settle what a later one would
-    otherwise choose, such as which build of torch.
+    otherwise choose, such as which build of torch. `with_pentagym` adds this checkout, editable.
     """
-    folder = PEERS / name
-    stamp, wanted = folder / "installed.txt", "\n".join(requirements)
+    folder, needs = PEERS / name, []
+    if with_pentagym:
+        requirements = [*requirements, f"--editable={ROOT}"]
+        needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    stamp, wanted = folder / "installed.txt", "\n".join([*requirements, *needs])
     if (folder / "bin" / "python").exists() and stamp.exists() and stamp.read_text() == wanted:
         return folder
     print(f"Installing {', '.join(requirements)} (first run only)", file=sys.stderr, flush=True)

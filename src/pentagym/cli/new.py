@@ -1,0 +1,39 @@
+"""`pentagym new`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pentagym.cli import options
+from pentagym.cli.console import show, working
+
+
+def new_command(
+    name: Annotated[str, Argument(metavar="NAME", help="Such as stock-count.")],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="A new or empty folder. [default: ./NAME]")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a new environment, with a test, ready to install.
+
+    \b
+    Example:
+      pentagym new stock-count
+    """
+    with working(as_json):
+        from pentagym.hub.scaffold import scaffold
+
+        made = scaffold(name, out)
+    folder, module = shlex.quote(made.folder), shlex.quote(made.module)
+    lines = [
+        f"Wrote {made.folder}: {', '.join(made.files)}",
+        "",
+        "Next:",
+        f"  pytest {folder}",
+        f"  pentagym eval {module} --model MODEL",
+        f"  pentagym add {folder}",
+    ]
+    show(made, "\n".join(lines), as_json)

@@ -1,0 +1,1 @@
+"""Write, find and install environments: `pentagym new`, `list` and `add`."""

@@ -1,0 +1,139 @@
+"""What the text given to `pentagym add` names. It is data: never an option or a command."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qs, urlsplit, urlunsplit
+
+from pentagym.core.errors import InputError
+
+_GIT_SCHEMES = ("https", "http", "ssh", "git", "file")
+_SCP = re.compile(r"\w[\w.-]*@\w[\w.-]*:(?!-)[^:]+")
+_HUB = re.compile(r"hf:(?://)?(?P<rest>(?:(?:datasets|spaces)/)?\w[\w.-]*/\w[\w.-]*(?:[@#].+)?)")
+_VERSION = r" *(?:[=!~]=|[<>]=?) *\d[\w.*+!]*"
+_PACKAGE = re.compile(
+    rf"(?P<name>[a-z0-9](?:[\w.-]*[a-z0-9])?)(?P<extras>\[[\w,.-]+\])?(?:{_VERSION}(?:,{_VERSION})*)?",
+    re.ASCII | re.IGNORECASE,
+)
+# Installers take a name that ends like this for a local file, and would build it unasked.
+_FILE = re.compile(r".*\.(py|whl|zip|tar|gz|tgz|bz2|tbz|xz|txz|tlz|lz|lzma|zst)", re.IGNORECASE)
+_FORMS = "Give a git URL, a folder, a package name or hf:OWNER/NAME."
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @property
+    def shown(self) -> str:
+        return f"the folder {self.path}"
+
+
+@dataclass(frozen=True)
+class Repository:
+    url: str = field(repr=False)
+    """With any credentials, so for git alone."""
+    revision: str = ""
+    subdirectory: str = ""
+
+    @property
+    def public_url(self) -> str:
+        return without_credentials(self.url)
+
+    @property
+    def shown(self) -> str:
+        inside = f", folder {self.subdirectory}" if self.subdirectory else ""
+        return f"the git repository {self.public_url}{inside}"
+
+
+@dataclass(frozen=True)
+class Package:
+    requirement: str
+    name: str
+    extras: str
+
+    @property
+    def shown(self) -> str:
+        return f"{self.requirement} on the package index"
+
+
+Source = Folder | Repository | Package
+
+
+def parse(text: str) -> Source:
+    if not text or text.startswith("-") or not text.isprintable():
+        raise InputError(f"That is not a source. {_FORMS}")
+    if text.startswith("hf:"):
+        return _hub_repository(text)
+    if "://" in text or _SCP.fullmatch(text):
+        return _repository(text.removeprefix("git+"))
+    if os.path.isdir(path := os.path.expanduser(text)):  # noqa: PTH111, PTH112 (these never raise)
+        return Folder(Path(path).resolve())
+    found = _PACKAGE.fullmatch(text)
+    if found and not _FILE.fullmatch(found["name"]) and not _FILE.fullmatch(text):
+        refuse_pentagym(found["name"])
+        return Package(text, found["name"], found["extras"] or "")
+    # A mistyped URL may still hold a password.
+    what = "That" if re.search("[@?]", text) else repr(text)
+    raise InputError(f"{what} is not a folder or a package name. {_FORMS}")
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def refuse_pentagym(name: str) -> None:
+    if canonical(name) == "pentagym":
+        raise InputError("A package named pentagym would replace Pentagym, so it is not installed.")
+
+
+def without_credentials(url: str) -> str:
+    if "://" not in url:
+        return url
+    parts = urlsplit(url)
+    user, _, host = parts.netloc.rpartition("@")
+    if parts.scheme == "ssh" and user:  # there the name is an account, such as git, not a token
+        host = f"{user.partition(':')[0]}@{host}"
+    return urlunsplit((parts.scheme, host, parts.path, "", ""))
+
+
+def _hub_repository(text: str) -> Repository:
+    """Every Hugging Face repository is a git repository."""
+    found = _HUB.fullmatch(text)
+    if not found:
+        raise InputError("Give hf:OWNER/NAME, hf:datasets/OWNER/NAME or hf:spaces/OWNER/NAME.")
+    endpoint = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    return _repository(f"{endpoint.rstrip('/')}/{found['rest']}")
+
+
+def _repository(text: str) -> Repository:
+    """URL[@REVISION][#subdirectory=PATH], as pip writes it."""
+    text, _, fragment = text.partition("#")
+    url, revision = _split_url(text) if "://" in text else _split_scp(text)
+    if revision and not re.fullmatch(r"\w[\w./+-]*", revision):
+        raise InputError("What follows @ must be a branch, a tag or a commit.")
+    inside = parse_qs(fragment).get("subdirectory", [""])[0]
+    if inside.startswith("/") or ".." in PurePosixPath(inside).parts:
+        raise InputError("#subdirectory= must be a folder inside the repository.")
+    return Repository(url, revision, inside)
+
+
+def _split_url(text: str) -> tuple[str, str]:
+    try:
+        parts = urlsplit(text)
+        host, _ = parts.hostname or "", parts.port  # a bad port shows only when it is read
+    except ValueError:
+        raise InputError("That URL cannot be read. Percent-encode any password in it.") from None
+    if parts.scheme not in _GIT_SCHEMES or host.startswith("-"):
+        raise InputError(
+            f"A git URL is SCHEME://HOST/PATH, with one of: {', '.join(_GIT_SCHEMES)}."
+        )
+    path, _, revision = parts.path.partition("@")
+    return urlunsplit(parts._replace(path=path)), revision
+
+
+def _split_scp(text: str) -> tuple[str, str]:
+    host, _, rest = text.partition(":")
+    path, _, revision = rest.partition("@")
+    return f"{host}:{path}", revision
