@@ -51,11 +51,25 @@ def read_message(raw: Message | Mapping[str, Any]) -> Message:
         raise ValueError("tool_calls must be a list")
     return Message(
         _ROLES[role],
-        _read_text(raw.get("content") or raw.get("refusal") or raw.get("content")),
+        read_text(raw.get("content") or raw.get("refusal") or raw.get("content")),
         tuple(_read_call(call, index) for index, call in enumerate(calls)),
         raw.get("tool_call_id"),
-        _read_text(raw.get("reasoning_content") or raw.get("reasoning")),
+        read_text(raw.get("reasoning_content") or raw.get("reasoning")),
     )
+
+
+def read_text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if content is None:
+        return ""
+    if not isinstance(content, list):
+        raise ValueError(f"a message's content must be text, not {type(content).__name__}")
+    for part in content:
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            raise ValueError(f"content of type {kind!r} is not supported, only text")
+    return "".join(part["text"] for part in content)
 
 
 def write_message(message: Message) -> dict[str, Any]:
@@ -111,11 +125,10 @@ def read_request(body: Any) -> Ask:
     raw = dialect.check_fields(body, _FIELDS, _ONLY)
     tools = dialect.objects(raw, "tools")
     specs = tuple(map(read_function_tool, tools))
-    strict = (tool.get("function", tool).get("strict") for tool in tools)
     controls = Controls(
         stop=dialect.stop_sequences(raw, "stop"),
         parallel_calls=dialect.optional(raw, "parallel_tool_calls", bool) is not False,
-        strict_tools=frozenset(spec.name for spec, on in zip(specs, strict, strict=True) if on),
+        strict_tools=dialect.strict_names(specs, [tool.get("function", tool) for tool in tools]),
         json_format=read_format(dialect.optional(raw, "response_format", dict)),
         top_p=dialect.number(raw, "top_p"),
         hints=dialect.hints("chat", raw, _HINTS),
@@ -295,20 +308,6 @@ def _read_reply(message: Any, finish: Any) -> Message:
     if message.get("role") != "assistant" or "tool_call_id" in message:
         message = message | {"role": "assistant", "tool_call_id": None}
     return read_message(message)
-
-
-def _read_text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if content is None:
-        return ""
-    if not isinstance(content, list):
-        raise ValueError(f"a message's content must be text, not {type(content).__name__}")
-    for part in content:
-        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            raise ValueError(f"content of type {kind!r} is not supported, only text")
-    return "".join(part["text"] for part in content)
 
 
 def _read_call(raw: Any, index: int) -> ToolCall:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -15,6 +16,7 @@ Json = dict[str, Any]
 Event = tuple[str | None, Json | str]
 """A server-sent event: its name, if the dialect names them, and its data."""
 
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]+")
 _KINDS: dict[type, str] = {
     str: "text",
     bool: "true or false",
@@ -186,6 +188,10 @@ def hints(dialect: str, raw: Mapping[str, Any], names: Collection[str]) -> dict[
     return {dialect: found} if found else {}
 
 
+def strict_names(specs: Sequence[ToolSpec], tools: Sequence[Json]) -> frozenset[str]:
+    return frozenset(spec.name for spec, raw in zip(specs, tools, strict=True) if raw.get("strict"))
+
+
 def present(raw: Json) -> Json:
     """Without what is unset, as servers refuse nulls."""
     return {name: value for name, value in raw.items() if value is not None}
@@ -204,7 +210,7 @@ def new_id(prefix: str) -> str:
 
 
 def short_id(id_: str, limit: int) -> str:
-    """A call and its result get the same stand-in, so they still belong together."""
-    if len(id_) <= limit:
+    """An id that strict providers take. A call and its result get the same stand-in."""
+    if len(id_) <= limit and _PLAIN_ID.fullmatch(id_):
         return id_
     return "call_" + hashlib.sha256(id_.encode(errors="surrogatepass")).hexdigest()[:24]

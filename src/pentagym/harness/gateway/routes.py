@@ -8,17 +8,23 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from pentagym.core import chat_completions, jsonio, secrets
+from pentagym.core import anthropic_messages, chat_completions, jsonio, responses, secrets
 from pentagym.core.dialect import Answer, Ask, Dialect, Event, Json, Problem
 from pentagym.harness.gateway import answers
 from pentagym.harness.gateway.accounts import Account, Accounts
 
 T = TypeVar("T")
 
+_COUNTS: dict[str, Dialect] = {
+    responses.COUNT_PATH: responses,
+    anthropic_messages.COUNT_PATH: anthropic_messages,
+}
 _POSTS: dict[str, Dialect] = {
     chat_completions.PATH: chat_completions,
+    responses.PATH: responses,
+    anthropic_messages.PATH: anthropic_messages,
+    **_COUNTS,
 }
-_COUNTS: tuple[str, ...] = ()
 
 _NO_KEY = Problem(401, "invalid_api_key", "The API key is missing, wrong or no longer valid.")
 _CLOSING = Problem(503, "shutting_down", "The gateway is shutting down.")
@@ -84,7 +90,8 @@ class Routes:
         await asyncio.wait([call])
         if isinstance(result := self._outcome(call), Problem):
             return _error(dialect, result)
-        return _json({"input_tokens": result})
+        label = {"object": "response.input_tokens"} if dialect is responses else {}
+        return _json(label | {"input_tokens": result})
 
     async def _slow_stream(
         self, request: web.Request, dialect: Dialect, ask: Ask, call: asyncio.Task[Answer | Problem]
@@ -124,7 +131,8 @@ async def _read(request: web.Request, dialect: Dialect) -> Ask | Problem:
 
 
 def _likely_dialect(request: web.Request, path: str) -> Dialect:
-    return chat_completions
+    anthropic = "anthropic-version" in request.headers or path.startswith(anthropic_messages.PATH)
+    return anthropic_messages if anthropic else chat_completions
 
 
 def _name(account: Account) -> str:

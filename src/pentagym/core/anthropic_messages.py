@@ -1,0 +1,238 @@
+"""The Anthropic Messages dialect. Readers raise ValueError naming what is wrong."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from pentagym.core import chat_completions, dialect, jsonio
+from pentagym.core.anthropic_blocks import read_blocks as read_blocks
+from pentagym.core.anthropic_blocks import read_messages as read_messages
+from pentagym.core.anthropic_blocks import read_reply as read_reply
+from pentagym.core.anthropic_blocks import read_text as read_text
+from pentagym.core.anthropic_blocks import write_messages, write_reply
+from pentagym.core.dialect import NO_CONTROLS, Answer, Ask, Controls, Event, Json, Problem, Response
+from pentagym.core.messages import Message, ToolSpec
+
+PATH = "/messages"
+COUNT_PATH = "/messages/count_tokens"
+KEEP_ALIVE = b'event: ping\ndata: {"type":"ping"}\n\n'
+VERSION = "2023-06-01"
+DEFAULT_MAX_TOKENS = 8192
+"""This API demands a limit."""
+
+_HINTS = ("thinking", "top_k", "metadata", "service_tier", "inference_geo", "cache_control")
+_FIELDS = {
+    *("model", "messages", "system", "tools", "tool_choice", "output_config", "output_format"),
+    *("max_tokens", "temperature", "top_p", "stop_sequences", "stream", "context_management"),
+    *_HINTS,
+}
+_FINISH = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "refusal": "content_filter",
+}
+_ERRORS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+def read_tool(raw: Json) -> ToolSpec:
+    if (kind := raw.get("type") or "custom") != "custom":
+        raise ValueError(f"tools of type {kind!r} are not supported, only functions")
+    function = {name: raw.get(name) for name in ("name", "description")}
+    return chat_completions.read_function_tool(function | {"parameters": raw.get("input_schema")})
+
+
+def write_tool(tool: ToolSpec, strict: bool = False) -> Json:
+    raw = {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+    return raw | {"strict": True} if strict else raw
+
+
+def write_request(
+    model: str,
+    messages: Sequence[Message],
+    tools: Sequence[ToolSpec] = (),
+    *,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    controls: Controls = NO_CONTROLS,
+) -> Json:
+    """Raises ValueError for JSON mode without a schema, which this API lacks."""
+    system = [message.content for message in takewhile(lambda m: m.role == "system", messages)]
+    raw: Json = {
+        "model": model,
+        "max_tokens": max_tokens or DEFAULT_MAX_TOKENS,
+        "system": "\n\n".join(system) or None,
+        "messages": write_messages(messages[len(system) :]),
+        "temperature": temperature,
+        "top_p": controls.top_p,
+        "stop_sequences": list(controls.stop) or None,
+        **controls.hints.get("anthropic", {}),
+    }
+    if controls.json_format == {}:
+        raise ValueError("this model's API has no JSON mode: give the response format a schema")
+    if controls.json_format:
+        form = {"type": "json_schema", "schema": controls.json_format["schema"]}
+        raw["output_config"] = raw.get("output_config", {}) | {"format": form}
+    if tools:
+        raw["tools"] = [write_tool(tool, tool.name in controls.strict_tools) for tool in tools]
+        raw["tool_choice"] = _write_tool_choice(controls)
+    return dialect.present(raw)
+
+
+def read_request(body: Any) -> Ask:
+    raw = dialect.check_fields(body, _FIELDS, {"speed": ("standard",), "mcp_servers": ([],)})
+    for edit in dialect.objects(dialect.optional(raw, "context_management", dict) or {}, "edits"):
+        if not str(kind := edit.get("type")).startswith("clear_thinking"):
+            raise ValueError(f"context_management of type {kind!r} is not supported")
+    messages, tools = read_conversation(raw), dialect.objects(raw, "tools")
+    specs = tuple(map(read_tool, tools))
+    output = dialect.optional(raw, "output_config", dict) or {}
+    form = dialect.optional(output, "format", dict) or dialect.optional(raw, "output_format", dict)
+    controls = Controls(
+        stop=dialect.stop_sequences(raw, "stop_sequences"),
+        strict_tools=dialect.strict_names(specs, tools),
+        json_format=chat_completions.read_format(form),
+        top_p=dialect.number(raw, "top_p"),
+        hints=_read_hints(raw, output),
+    )
+    return Ask(
+        dialect.optional(raw, "model", str) or "",
+        tuple(messages),
+        specs,
+        dialect.optional(raw, "max_tokens", int),
+        dialect.number(raw, "temperature"),
+        _with_tool_choice(controls, dialect.optional(raw, "tool_choice", dict) or {}),
+        bool(dialect.optional(raw, "stream", bool)),
+    )
+
+
+def read_conversation(request: Json) -> list[Message]:
+    """A request's `system` and `messages`, whatever else it holds."""
+    system = read_text(request.get("system"))
+    messages = read_messages(dialect.required(request, "messages", list))
+    return [Message("system", system), *messages] if system else messages
+
+
+def write_response(ask: Ask, answer: Answer) -> Json:
+    return {
+        "id": dialect.new_id("msg_"),
+        "type": "message",
+        "role": "assistant",
+        "model": ask.model,
+        "content": write_reply(answer.reply),
+        "stop_reason": _stop_reason(answer),
+        "stop_sequence": answer.stop_sequence,
+        "usage": {"input_tokens": answer.prompt_tokens, "output_tokens": answer.completion_tokens},
+    }
+
+
+def write_events(ask: Ask, answer: Answer) -> list[Event]:
+    message = write_response(ask, answer)
+    ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
+    empty = {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    events = [{"type": "message_start", "message": message | dict.fromkeys(ending) | empty}]
+    for index, block in enumerate(message["content"]):
+        events += [event | {"index": index} for event in _block_events(block)]
+    events.append({"type": "message_delta", "delta": ending, "usage": message["usage"]})
+    events.append({"type": "message_stop"})
+    return [(event["type"], event) for event in events]
+
+
+def write_error(problem: Problem) -> Json:
+    other = "api_error" if problem.status >= 500 else "invalid_request_error"
+    error = {"type": _ERRORS.get(problem.status, other), "message": problem.message}
+    return {"type": "error", "error": error}
+
+
+def write_error_event(problem: Problem) -> Event:
+    return "error", write_error(problem)
+
+
+def write_model(name: str) -> Json:
+    facts = {"created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    return {"type": "model", "id": name, "display_name": name} | facts
+
+
+def write_models(name: str) -> Json:
+    return {"data": [write_model(name)], "has_more": False, "first_id": name, "last_id": name}
+
+
+def read_response(raw: Any) -> Response:
+    """A response that is not streamed."""
+    if not isinstance(raw, dict):
+        raise ValueError("the response is not a JSON object")
+    if raw.get("error"):
+        raise ValueError("the response holds an error")
+    if raw.get("content") is None:
+        raise ValueError("the response has no content")
+    reason = dialect.optional(raw, "stop_reason", str)
+    finish = _FINISH.get(reason or "", reason)
+    return Response(read_reply(raw["content"]), finish, read_usage(raw.get("usage")))
+
+
+def read_usage(usage: Any) -> tuple[int, int] | None:
+    """The prompt's count includes cached tokens, which `input_tokens` leaves out."""
+    if (counts := dialect.token_counts(usage, "input_tokens", "output_tokens")) is None:
+        return None
+    cached = [usage.get(f"cache_{kind}_input_tokens") for kind in ("read", "creation")]
+    return counts[0] + sum(n for n in cached if type(n) is int and n > 0), counts[1]
+
+
+def _read_hints(raw: Json, output: Json) -> dict[str, Json]:
+    effort = dialect.present({"effort": output.get("effort")})
+    # Messages keep no cache marks. Without one for the whole prompt, the bill would multiply.
+    contents = [raw.get("system"), raw.get("tools"), *(m.get("content") for m in raw["messages"])]
+    blocks = (block for content in contents if isinstance(content, list) for block in content)
+    mark = next(filter(None, (part.get("cache_control") for part in (raw, *blocks))), None)
+    found = raw | {"output_config": effort or None, "cache_control": mark}
+    return dialect.hints("anthropic", found, (*_HINTS, "output_config"))
+
+
+def _with_tool_choice(controls: Controls, raw: Json) -> Controls:
+    if dialect.optional(raw, "disable_parallel_tool_use", bool):
+        controls = replace(controls, parallel_calls=False)
+    kind = raw.get("type", "auto")
+    if kind == "tool":
+        name = dialect.required(raw, "name", str)
+        return replace(controls, tool_choice="required", tool_name=name)
+    if kind not in ("auto", "any", "none"):
+        raise ValueError(f"a tool_choice of {kind!r} is not supported")
+    return chat_completions.with_tool_choice(controls, "required" if kind == "any" else kind)
+
+
+def _write_tool_choice(controls: Controls) -> Json:
+    choice: Json = {"type": "any" if controls.tool_choice == "required" else controls.tool_choice}
+    if controls.tool_name is not None:
+        choice = {"type": "tool", "name": controls.tool_name}
+    if not controls.parallel_calls and controls.tool_choice != "none":
+        choice["disable_parallel_tool_use"] = True
+    return choice
+
+
+def _stop_reason(answer: Answer) -> str:
+    if answer.stop != "end":
+        return "max_tokens" if answer.stop == "token_limit" else "model_context_window_exceeded"
+    if answer.stop_sequence is not None:
+        return "stop_sequence"
+    return "tool_use" if answer.reply.tool_calls else "end_turn"
+
+
+def _block_events(block: Json) -> Iterator[Json]:
+    empty: Json
+    if block["type"] == "tool_use":
+        text = jsonio.dumps(block["input"]).decode()
+        empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": text}]
+    else:
+        empty = {name: "" for name in block if name != "type"}
+        deltas = [{"type": f"{name}_delta", name: block[name]} for name in empty]
+    yield {"type": "content_block_start", "content_block": block | empty}
+    for delta in deltas:
+        yield {"type": "content_block_delta", "delta": delta}
+    yield {"type": "content_block_stop"}
