@@ -1,7 +1,9 @@
 """Stage 2: the code that calls the model."""
 
 from pentagym.harness.episode import Episode
+from pentagym.harness.simulated_user import SimulatedUser
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.harness.tools import tool
+from pentagym.harness.workspace import Workspace
 
-__all__ = ["Episode", "ToolLoop", "tool"]
+__all__ = ["Episode", "SimulatedUser", "ToolLoop", "Workspace", "tool"]

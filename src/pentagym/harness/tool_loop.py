@@ -13,6 +13,7 @@ from pentagym.core.limits import check_positive
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.status import Status
 from pentagym.harness.episode import Episode
+from pentagym.harness.simulated_user import SimulatedUser
 from pentagym.harness.tools import Tool, tools_of
 
 
@@ -22,6 +23,9 @@ class ToolLoop:
     `tools` are functions, sync or async, and at most one class with methods marked `@pg.tool`.
     The class is made anew for each rollout, with the task if its constructor takes an argument.
     The reward finds it in `rollout.state`, and its `close` method, if any, is called after that.
+
+    With a `user`, a reply that has no tool calls is answered by it, until it ends the conversation.
+    `max_turns` counts only the policy's turns.
     """
 
     def __init__(
@@ -30,8 +34,11 @@ class ToolLoop:
         *,
         system: str | None = None,
         max_turns: int = 10,
+        user: SimulatedUser | None = None,
     ) -> None:
         check_positive(max_turns=max_turns)
+        if not isinstance(user, SimulatedUser | None):
+            raise InputError(f"user must be a pg.SimulatedUser(model), not {user!r}.")
         given = [tools] if callable(tools) else list(tools)
         classes = [item for item in given if isinstance(item, type)]
         if len(classes) > 1:
@@ -41,12 +48,24 @@ class ToolLoop:
             raise InputError(f"Two tools are named {twice[0]}.")
         self._system = system
         self._max_turns = max_turns
+        self._user = user
         self._tools = {item.spec.name: item for item in made}
         self._specs = tuple(item.spec for item in made)
         self._state_class = classes[0] if classes else None
         self._takes_task = bool(classes) and _takes_task(classes[0])
 
+    @property
+    def uses_model(self) -> bool:
+        """Whether it calls a model other than the policy."""
+        return self._user is not None and self._user.uses_model
+
+    async def close(self) -> None:
+        if self._user is not None:
+            await self._user.close()
+
     async def __call__(self, episode: Episode) -> None:
+        if self._user is not None:
+            self._user.scenario(episode.task)  # a task without one fails before any model call
         if self._state_class is not None:
             await self._make_state(episode, self._state_class)
         messages = self._opening(episode)
@@ -54,12 +73,23 @@ class ToolLoop:
         for _ in range(self._max_turns):
             reply = await episode.chat(messages, self._specs)
             # A reply that was cut off may hold half a call.
-            if not (reply.tool_calls and self._tools) or episode._rollout.turns[-1].stop != "end":
+            if episode._rollout.turns[-1].stop != "end":
                 return
-            results = await self._run_all(episode, reply.tool_calls)
-            messages += [reply, *results]
+            messages.append(reply)
+            if not (results := await self._respond(episode, messages)):
+                return
+            messages += results
         episode._rollout.tail = tuple(results)
         raise LimitReached(Status.OUT_OF_TURNS)
+
+    async def _respond(self, episode: Episode, messages: list[Message]) -> list[Message]:
+        """Tool results, the user's next message, or nothing if the conversation is over."""
+        if messages[-1].tool_calls and self._tools:
+            return await self._run_all(episode, messages[-1].tool_calls)
+        if self._user is None:
+            return []
+        said = await self._user.respond(episode.task, messages, episode._sampling.seed)
+        return [] if said is None else [said]
 
     def _opening(self, episode: Episode) -> list[Message]:
         messages = episode.task.messages
