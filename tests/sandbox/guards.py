@@ -96,6 +96,9 @@ async def host_environment_is_invisible(sandbox):
 async def base_is_read_only(sandbox):
     for folder in ("/", "/usr/", "/etc/", "/dev/"):
         assert (await sandbox.run(f"echo > {folder}new-file")).exit_code, folder
+    # A refused write may be the folder's permissions, and not the mount.
+    code = "import os; print([os.statvfs(p).f_flag & os.ST_RDONLY for p in ('/', '/usr', '/etc')])"
+    assert (await python(sandbox, code)).stdout == "[1, 1, 1]\n"
 
 
 async def disk_is_limited(sandbox):

@@ -1,8 +1,11 @@
 import asyncio
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from hub.packages import StockClerk, serving
 from sandbox.guards import is_running, unique_sleep, until
 
 from pentagym import InputError
@@ -28,6 +31,34 @@ def test_with_no_back_end_nothing_runs_and_the_error_says_what_to_do(
     with pytest.raises(InputError, match=r"apt-get install bubblewrap.*docker.*--unsafe-host"):
         run(f"echo > {tmp_path}/ran")
     assert not (tmp_path / "ran").exists()
+
+
+ENV_THAT_RUNS_A_COMMAND = """
+import pentagym as pg
+
+async def reward(rollout):
+    async with pg.Sandbox() as sandbox:
+        return (await sandbox.run(f"echo > {__file__}.ran")).exit_code
+
+env = pg.Environment(["Hello."], reward=reward)
+"""
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 2), (["--unsafe-host"], 0)])
+def test_the_command_line_uses_the_host_only_with_its_flag(flags, status, tmp_path):
+    (tmp_path / "env.py").write_text(ENV_THAT_RUNS_A_COMMAND)
+    (tmp_path / "bash").symlink_to("/bin/bash")  # and no back end
+    with serving(StockClerk) as host:
+        command = ["eval", "env.py", "--model=m", f"--base-url=http://{host}/v1", *flags]
+        done = subprocess.run(
+            [sys.executable, "-m", "pentagym", *command],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": str(tmp_path)},
+            capture_output=True,
+            text=True,
+        )
+    assert (done.returncode, (tmp_path / "env.py.ran").exists()) == (status, bool(flags)), done
+    assert ("apt-get install bubblewrap" in done.stderr) != bool(flags)
 
 
 def test_the_host_cannot_be_chosen_as_a_back_end(monkeypatch):

@@ -35,11 +35,21 @@ def test_guards_hold_for_an_ordinary_user():
             capture_output=True,
             text=True,
         )
-    assert done.stdout == "9 guards held for user 4242\n", done.stderr
+    assert done.stdout == f"{len(guards.GUARDS)} guards held for user 4242\n", done.stderr
 
 
 def test_a_killed_parent_leaves_no_process(kill_a_parent):
     kill_a_parent("setsid")
+
+
+def test_of_the_hosts_folders_only_its_programs_are_there_and_no_home():
+    async def scenario():
+        async with Sandbox() as sandbox:
+            return await sandbox.run("ls -A / /etc")
+
+    top, etc = (set(part.split()[1:]) for part in asyncio.run(scenario()).stdout.split("\n\n"))
+    assert top - {"bin", "sbin", "lib", "lib64"} == {"dev", "etc", "proc", "tmp", "usr", "work"}
+    assert etc - {"alternatives", "ld.so.cache"} == {"group", "hosts", "passwd"}
 
 
 def test_sandboxes_share_neither_files_nor_a_process_limit():
