@@ -32,6 +32,7 @@ class RescoreSummary(Summary):
     old_mean_reward: float | None
     old_rollouts: int
     old_failed: int
+    old_unscored: int
     changed: int
     """How many rollouts have another reward than before, counting one gained or lost."""
 
@@ -77,7 +78,8 @@ class _Rescoring:
         # In training a task comes back at later steps, so none is complete before the end.
         self._tally = Tally(0 if source.has_steps else source.largest_group)
         self._watch = FailureWatch(limits.max_failures)
-        self._progress = Progress("Rescoring", source.scored + source.failed, self._tally.so_far)
+        total = source.scored + source.failed + source.unscored
+        self._progress = Progress("Rescoring", total, self._tally.so_far)
         self._saved_failures = {_key(r) for r in folder.index if r.status.failed}
         self._changed = 0
 
@@ -101,6 +103,7 @@ class _Rescoring:
             old_mean_reward=source.mean_reward,
             old_rollouts=source.scored,
             old_failed=source.failed,
+            old_unscored=source.unscored,
             changed=self._changed,
         )
 

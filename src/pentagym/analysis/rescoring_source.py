@@ -13,7 +13,7 @@ from pentagym.rollout.stored import ROLLOUTS_FILE, RolloutIndex, read_run
 class Source:
     def __init__(self, path: Path) -> None:
         run = read_run(path)
-        self.scored = self.failed = self.largest_group = 0
+        self.scored = self.failed = self.unscored = self.largest_group = 0
         self.has_steps = False
         self._reward_total = 0.0
         self._index = RolloutIndex(path)
@@ -44,7 +44,9 @@ class Source:
         for group in self.groups():
             rewards = [rollout.reward for rollout in group if rollout.reward is not None]
             self.scored += len(rewards)
-            self.failed += len(group) - len(rewards)
+            failed = sum(rollout.status.failed for rollout in group)
+            self.failed += failed
+            self.unscored += len(group) - len(rewards) - failed
             self._reward_total += sum(rewards)
             self.has_steps |= group[0].step is not None
             self.largest_group = max(self.largest_group, len(group))

@@ -49,4 +49,5 @@ def rescore_command(
 def _before(summary: "RescoreSummary") -> str:
     mean = "none" if summary.old_mean_reward is None else f"{summary.old_mean_reward:.3f}"
     counts = f"{summary.old_rollouts:,} scored, {summary.old_failed:,} failed"
+    counts += f", {summary.old_unscored:,} unscored" if summary.old_unscored else ""
     return table({"Previous": f"{mean}; {counts}", "Changed": f"{summary.changed:,} rewards"})

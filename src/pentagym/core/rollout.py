@@ -44,6 +44,10 @@ class Turn:
     stop: Stop = "end"
     usage: Usage | None = None
     tokens: Tokens | None = None
+    model: str | None = None
+    """In logs: the model that replied."""
+    from_history: bool = False
+    """In logs: the call itself is missing, and the reply is known from a later request."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,11 +75,17 @@ class Rollout:
     phase: Literal["eval", "train"] = "eval"
     step: int | None = None
     """In a training run: the step that learned from it, or after which it was evaluated."""
+    cost: float | None = None
+    """In logs: what the model calls cost, as logged."""
+    inferred_tools: tuple[str, ...] = ()
+    """In logs: the tools whose schemas were worked out from their calls."""
+    source: str | None = None
+    """In logs: the file and line where the conversation begins."""
     _state: Any = field(default=None, repr=False, compare=False)
 
     @property
     def reward(self) -> float | None:
-        """None where the attempt failed."""
+        """None where the attempt failed, or was logged without a score."""
         return None if self.score is None else self.score.value
 
     @property

@@ -16,6 +16,7 @@ from pentagym.core import secrets
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.core.version import __version__
+from pentagym.rollout import logged
 from pentagym.rollout.files import LineLog, atomic, writing
 from pentagym.rollout.records import write_rollout
 from pentagym.rollout.stored import (
@@ -150,6 +151,8 @@ def _changes(earlier: dict[str, Any], run: dict[str, Any]) -> list[str]:
 
 def _same_attempts(earlier: dict[str, Any], run: dict[str, Any], stored: int) -> bool:
     """Whether new lines will replace the stored ones, and so leave nothing of the earlier run."""
+    if earlier["kind"] == logged.KIND:  # these have no reward, yet did not fail
+        return not stored
     keys = ("tasks_digest", "eval_tasks_digest", "samples", "limit")
     same = all(earlier["settings"].get(key) == run["settings"].get(key) for key in keys)
     return not stored or (same and earlier["kind"] == run["kind"])

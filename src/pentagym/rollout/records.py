@@ -27,6 +27,9 @@ def write_rollout(rollout: Rollout) -> Record:
         "parts": score and (score.parts or None),
         "reasons": score and (score.reasons or None),
         "seconds": round(rollout.seconds, 4),
+        "cost": rollout.cost,
+        "inferred_tools": rollout.inferred_tools or None,
+        "source": rollout.source,
         "task": _write_task(rollout.task),
         "turns": [_write_turn(turn, rollout.turns) for turn in rollout.turns],
         "tail": [write_message(message) for message in rollout.tail] or None,
@@ -52,6 +55,9 @@ def read_rollout(record: Record) -> Rollout:
         seconds=record["seconds"],
         phase=record.get("phase", "eval"),
         step=record.get("step"),
+        cost=record.get("cost"),
+        inferred_tools=tuple(record.get("inferred_tools", ())),
+        source=record.get("source"),
         _state=NOT_STORED,
     )
 
@@ -73,6 +79,8 @@ def _write_turn(turn: Turn, turns: list[Turn]) -> Record:
         "tools": None if same_tools else [write_tool(tool) for tool in turn.tools],
         "usage": turn.usage and _fields(turn.usage),
         "tokens": turn.tokens and _fields(turn.tokens),
+        "model": turn.model,
+        "from_history": turn.from_history or None,
     }
     return _present(record)
 
@@ -87,6 +95,8 @@ def _read_turn(record: Record, turns: list[Turn]) -> Turn:
         stop=record["stop"],
         usage=Usage(**record["usage"]) if "usage" in record else None,
         tokens=Tokens(**record["tokens"]) if "tokens" in record else None,
+        model=record.get("model"),
+        from_history=record.get("from_history", False),
     )
 
 

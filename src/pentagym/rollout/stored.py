@@ -70,7 +70,7 @@ class RolloutIndex:
         return self._any_scored
 
     def scored(self, attempt: Rollout) -> Rollout | None:
-        """The stored rollout for the same attempt, unless it is missing or failed."""
+        """The stored rollout for the same attempt, if there is one with a reward."""
         if not self._any_scored:
             return None
         place = self._db.execute(

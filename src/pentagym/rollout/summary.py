@@ -28,7 +28,9 @@ class Summary:
     rollouts: int
     """How many were scored."""
     failed: int
-    """How many have no reward. They are in no mean."""
+    """How many have no reward because something broke. They are in no mean."""
+    unscored: int
+    """How many were logged without a score. They are in no mean."""
     mean_reward: float | None
     """For a mixture, the weighted mean of its environments' means."""
     interval: tuple[float, float] | None
@@ -75,7 +77,7 @@ class Tally:
     """Holds a task only until its `samples` rollouts are in, so memory stays flat."""
 
     def __init__(self, samples: int) -> None:
-        self.scored = self.failed = 0
+        self.scored = self.failed = self.unscored = 0
         self._samples = samples
         self._reward_total = 0.0
         self._open: dict[tuple[Share, str], list[float | None]] = defaultdict(list)
@@ -91,8 +93,10 @@ class Tally:
     def add(self, rollout: Rollout) -> None:
         self._statuses[rollout.status.value] += 1
         self._count_tokens(rollout)
-        if rollout.score is None:
+        if rollout.score is None and rollout.status.failed:
             self._count_failure(rollout)
+        elif rollout.score is None:
+            self.unscored += 1
         else:
             self.scored += 1
             self._reward_total += rollout.score.value
@@ -118,6 +122,7 @@ class Tally:
         return Summary(
             rollouts=self.scored,
             failed=self.failed,
+            unscored=self.unscored,
             mean_reward=mean,
             interval=interval,
             tasks=statistics.tasks,

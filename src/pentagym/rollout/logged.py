@@ -1,0 +1,39 @@
+"""Conversations that were logged, not played: they come with no task, so one is made for each."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pentagym.core import jsonio
+from pentagym.core.messages import Message
+from pentagym.core.task import Task
+
+KIND = "logs"
+"""Of a run folder that holds them."""
+
+# Agents tell the model the time, which would make every repeat of a task a new one.
+_CLOCK = re.compile(r"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?")
+
+
+def logged_task(
+    messages: Sequence[Message],
+    id: str | None = None,
+    answer: Any = None,
+    data: Mapping[str, Any] | None = None,
+) -> Task:
+    """The task that a conversation opens with. Without an `id`, equal openings get equal ones."""
+    opening = _opening(messages)
+    return Task(opening, answer, id or _opening_id(opening), data or {})
+
+
+def _opening(messages: Sequence[Message]) -> Sequence[Message]:
+    """Up to the first answer to a user: a greeting before that says nothing of the task."""
+    asked = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
+    answers = (at for at in range(asked, len(messages)) if messages[at].role == "assistant")
+    return messages[: next(answers, len(messages))]
+
+
+def _opening_id(opening: Sequence[Message]) -> str:
+    texts = [_CLOCK.sub("", m.content) if m.role == "system" else m.content for m in opening]
+    return hashlib.sha256(jsonio.dumps([text.strip() for text in texts])).hexdigest()[:16]
