@@ -1,6 +1,7 @@
-"""Working with the results in a run folder."""
+"""Checking an environment, and working with the results in a run folder."""
 
+from pentagym.analysis.checking import check
 from pentagym.analysis.exporting import export
 from pentagym.analysis.rescoring import rescore
 
-__all__ = ["export", "rescore"]
+__all__ = ["check", "export", "rescore"]

@@ -43,4 +43,5 @@ env = pg.Environment(
     harness=pg.ToolLoop(system="Reply with the order number and nothing else."),
     reward=correct,
     max_tokens=16,
+    reference=lambda task, messages: task.answer,
 )

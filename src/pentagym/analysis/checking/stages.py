@@ -1,0 +1,82 @@
+"""The two stages of a check: scripted probes, and then a real model if one is given."""
+
+from itertools import islice
+from pathlib import Path
+
+from pentagym.analysis.checking.pass_rates import read_rates
+from pentagym.analysis.checking.probing import Probing
+from pentagym.analysis.checking.report import LEVELS, Finding, Report
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+from pentagym.core.limits import Limits, check_positive
+from pentagym.environment import Environment
+from pentagym.loading import load_environment
+from pentagym.models.protocols import ChatModel
+from pentagym.rollout.evaluation import evaluate
+
+_NOT_RUN = Finding(
+    "unchecked", "signal", "The model was not run.", "Fix what is serious first, then check again."
+)
+
+
+def check(
+    env: Environment | str | Path,
+    model: str | Path | ChatModel | None = None,
+    *,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    out: str | Path | None = None,
+    probes: int = 20,
+    call_models: bool = False,
+    samples: int = defaults.SAMPLES,
+    limit: int | None = None,
+    concurrency: int = defaults.EVAL_CONCURRENCY,
+    max_tokens: int | None = None,
+    seed: int = 0,
+    limits: Limits | None = None,
+) -> Report:
+    """Probe an environment with scripted policies, which call its real tools.
+
+    The arguments are those of `pentagym check`. A fault in the environment is a finding in the
+    report. Raises InputError for bad input, such as tasks that do not load.
+    """
+    check_positive(probes=probes, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
+    if samples < 2:
+        raise InputError(f"A learning signal needs 2 or more samples of a task, not {samples}.")
+    given = {"--base-url": base_url, "--api-key-env": api_key, "--out": out, "--limit": limit}
+    if model is None and (flags := [flag for flag in given if given[flag] is not None]):
+        raise InputError(f"{flags[0]} goes with --model.")
+    env = env if isinstance(env, Environment) else load_environment(env)
+    probed = Probing(probes, seed, call_models, limits or Limits()).run(env)
+    findings, rates = probed.findings, None
+    passed = all(finding.level != "serious" for finding in findings)
+    if model is not None and passed:
+        summary = evaluate(
+            env,
+            model,
+            base_url=base_url,
+            api_key=api_key,
+            out=out,
+            split="train",
+            samples=samples,
+            limit=limit,
+            concurrency=concurrency,
+            max_tokens=max_tokens,
+            seed=seed,
+            limits=limits,
+        )
+        tasks = islice(env.tasks, limit)
+        rates, found = read_rates(Path(summary.out), tasks, samples, probed.pass_marks)
+        findings += found
+    elif model is not None:
+        findings.append(_NOT_RUN)
+    findings.sort(key=lambda finding: LEVELS.index(finding.level))
+    return Report(
+        passed,
+        probed.tasks,
+        probed.eval_tasks or None,
+        probed.probed,
+        probed.scores,
+        findings,
+        rates,
+    )
