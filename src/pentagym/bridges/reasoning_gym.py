@@ -123,7 +123,7 @@ def _check_name(name: str, names: list[str]) -> None:
         raise InputError(f"reasoning-gym has no generator {name!r}. {hint}")
     if name == "codeio" and not _unsafe():
         raise InputError(
-            f"codeio makes its tasks by running programs that a model wrote. To allow that, {_UNSAFE}."
+            f"codeio makes its tasks by running model-written programs. To allow that, {_UNSAFE}."
         )
 
 
@@ -133,6 +133,14 @@ def _read(name: str, settings: str, base: Path | None) -> Iterator[Located]:
 
 @cache  # tasks are read several times in a run, and some take half a second each to make
 def _generate(name: str, settings: str) -> list[Task]:
+    tasks: dict[str, Task] = {}
+    for index, line in enumerate(_task_lines(name, settings)):
+        question, answer, metadata = json.loads(line)
+        tasks.setdefault(question, Task(question, answer, str(index), {"metadata": metadata}))
+    return list(tasks.values())
+
+
+def _task_lines(name: str, settings: str) -> list[str]:
     # Some generators walk over sets. Without a fixed hash seed, no run could be resumed.
     env = {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", "-m", process.__name__, name, settings]
@@ -140,11 +148,7 @@ def _generate(name: str, settings: str) -> list[Task]:
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise InputError(f"reasoning-gym:{name} could not make its tasks: {reason}")
-    tasks: dict[str, Task] = {}
-    for index, line in enumerate(done.stdout.splitlines()):
-        question, answer, metadata = json.loads(line)
-        tasks.setdefault(question, Task(question, answer, str(index), {"metadata": metadata}))
-    return list(tasks.values())
+    return done.stdout.decode().splitlines()
 
 
 def _reward(rollout: Rollout, *, generator: str, settings: str, partial_credit: bool) -> Score:
@@ -158,7 +162,8 @@ def _reward(rollout: Rollout, *, generator: str, settings: str, partial_credit: 
         answer, reason = answers.UNREADABLE, "The answer is code, so it was scored as unreadable."
     entry = [task.messages[-1].content, task.answer, task.data["metadata"]]
     try:
-        value = workers.call(process.__name__, "score", generator, settings, answer, *entry)
+        value, unread = workers.call(process.__name__, "score", generator, settings, answer, *entry)
+        reason = reason or unread
     except workers.TooCostly:
         value, reason = 0.0, "The answer took too much time or memory to check."
     if value < 1 and not partial_credit:

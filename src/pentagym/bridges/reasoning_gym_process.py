@@ -6,6 +6,7 @@ import json
 import math
 import random
 import sys
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -31,9 +32,17 @@ def dataset(name: str, settings: str) -> Any:
 
 def score(
     name: str, settings: str, answer: str | None, question: str, oracle: Any, metadata: str
-) -> float:
+) -> tuple[float, str | None]:
+    """The score, and why the scorer could not read the answer, if it could not."""
     entry = {"question": question, "answer": oracle, "metadata": ast.literal_eval(metadata)}
-    return float(dataset(name, settings).score_answer(answer, entry))
+    scorer = dataset(name, settings).score_answer
+    try:
+        return float(scorer(answer, entry)), None
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
+        # As a failure, a malformed answer would escape the penalty that a wrong one gets. If the
+        # task is at fault instead, this raises too. A task with no answer gets an empty plan.
+        scorer(oracle if isinstance(oracle, str) else "[]", entry)
+        return 0.0, f"The scorer could not read the answer: {describe(error)}"
 
 
 def _plain(value: Any) -> Any:
@@ -49,17 +58,17 @@ def _plain(value: Any) -> Any:
     return value if finite or value is None or type(value) in (str, int, bool) else str(value)
 
 
-def _print_tasks(name: str, settings: str) -> None:
-    out, sys.stdout = sys.stdout, sys.stderr  # what a generator prints must not pass for a task
+def task_lines(name: str, settings: str) -> Iterator[str]:
     made = dataset(name, settings)
     for index in range(len(made)):
         random.seed(made.seed + index)  # some use the shared generator, and never seed it
         entry = _plain(made[index])
-        print(json.dumps([entry["question"], entry["answer"], repr(entry["metadata"])]), file=out)
+        yield json.dumps([entry["question"], entry["answer"], repr(entry["metadata"])])
 
 
 if __name__ == "__main__":
+    out, sys.stdout = sys.stdout, sys.stderr  # what a generator prints must not pass for a task
     try:
-        _print_tasks(*sys.argv[1:])
+        out.writelines(f"{line}\n" for line in task_lines(*sys.argv[1:]))
     except Exception as error:
         sys.exit(" ".join(describe(error).split()))
