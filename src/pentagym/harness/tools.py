@@ -48,6 +48,10 @@ class Tool:
             raise InputError(f"Cannot make a schema for the tool {name}: {cause}") from None
         self.spec = ToolSpec(name, (doc.description or "").strip(), schema)
 
+    @property
+    def origin(self) -> str:
+        return "a method" if self.is_method else "a function"
+
     async def run(self, arguments: str, state: Any) -> str:
         """The text to show the model, which is how it learns of its own mistakes too."""
         try:
