@@ -1,4 +1,4 @@
-"""What the probes' rollouts show apart from scores: failures, and the tools as a model sees them."""
+"""What the probes show apart from scores: failures, and the tools as a model sees them."""
 
 import re
 from collections.abc import Iterator, Mapping

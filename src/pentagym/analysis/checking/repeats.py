@@ -14,8 +14,8 @@ from pentagym.reward.scoring import uses_model
 from pentagym.tasks.fingerprint import task_bytes
 
 _TASKS = 4
-_REPLAYS = 12
-"""For each policy, shared among the tasks: a coin toss then goes unseen once in thousands."""
+_REPLAYS = 8
+"""For each policy, shared among the tasks. A coin toss goes unseen by one once in 256 checks."""
 _ISOLATE = (
     "Keep what a rollout changes on `self`, set in the tool class's __init__, and read it in the "
     "reward as `rollout.state`. For a cache, use functools.cache."

@@ -31,11 +31,12 @@ def snapshot(root: object) -> dict[str, int]:
         if id(value) in seen or isinstance(value, (*_SCALARS, ChatModel)):
             continue
         seen[id(value)] = value
-        pending += [(part, package) for part in _wrapped(value)]
         if _is_authors(value, package):
+            package = _package(value)
             for name, item in _variables(value):
                 digests[name] = _digest(item)
-                pending.append((item, _package(value)))
+                pending.append((item, package))
+        pending += [(part, package) for part in _wrapped(value)]
     return digests
 
 
@@ -53,7 +54,7 @@ def _wrapped(value: Any) -> list[Any]:
         items = value.values() if isinstance(value, dict) else value
         return [item for item in list(items)[:200] if callable(item) or _is_ours(item)]
     if isinstance(value, type):
-        return list(value.__bases__)
+        return [] if _is_ours(value) else list(value.__bases__)
     if isinstance(value, FunctionType):
         return [value.__dict__.get("__wrapped__")]
     return list(getattr(value, "__dict__", {}).values()) if _is_ours(value) else [type(value)]
