@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from pentagym.core.defaults import SFT_STEPS
 from pentagym.core.errors import InputError
 
 Env = Annotated[str, Argument(metavar="ENV", help="A bundled environment, or file.py[:name].")]
@@ -34,6 +35,23 @@ MaxTokens = Annotated[
     Option(metavar="N", help="Token limit for one turn. [default: the environment's or model's]"),
 ]
 Seed = Annotated[int, Option(metavar="N", help="Fixes a local model's random choices.")]
+LoraRank = Annotated[int, Option(metavar="N", help="Rank of a new adapter.")]
+Full = Annotated[bool, Option("--full", help="Train all weights, not an adapter.")]
+EvalLimit = Annotated[int | None, Option(metavar="N", help="Only N of the held-out tasks.")]
+SftSteps = Annotated[
+    int | None,
+    Option(metavar="N", help=f"Supervised updates. [default: one pass, or {SFT_STEPS} if more]"),
+]
+BatchSize = Annotated[int, Option(metavar="N", help="Conversations behind a supervised update.")]
+MinReward = Annotated[
+    float | None, Option(metavar="R", help="Only conversations with at least this reward.")
+]
+MaxTurns = Annotated[
+    int | None, Option(metavar="N", help="Only conversations of at most N assistant turns.")
+]
+DropErrors = Annotated[
+    bool, Option("--drop-errors", help="Leave out conversations with a failed or broken call.")
+]
 CallTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a model call.")]
 ToolTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a tool call.")]
 RewardTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a reward.")]

@@ -30,16 +30,12 @@ def train_command(
     ] = defaults.TASKS_PER_STEP,
     samples: options.Samples = defaults.SAMPLES,
     max_tokens: options.MaxTokens = None,
-    temperature: Annotated[float, Option(metavar="T", help="For sampling in training.")] = 1.0,
+    temperature: Annotated[float, Option(metavar="T", help="For sampling.")] = 1.0,
     lr: Annotated[float | None, Option(metavar="RATE", help=_LR_HELP)] = None,
-    lora_rank: Annotated[
-        int, Option(metavar="N", help="Rank of a new adapter.")
-    ] = defaults.LORA_RANK,
-    full: Annotated[bool, Option("--full", help="Train all weights, not an adapter.")] = False,
+    lora_rank: options.LoraRank = defaults.LORA_RANK,
+    full: options.Full = False,
     seed: options.Seed = 0,
-    eval_limit: Annotated[
-        int | None, Option(metavar="N", help="Only the first N held-out tasks.")
-    ] = None,
+    eval_limit: options.EvalLimit = None,
     concurrency: options.Concurrency = defaults.TRAIN_CONCURRENCY,
     tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,

@@ -1,11 +1,15 @@
 """Defaults that the library and the command line share. It is quick to import, for `--help`."""
 
-STEPS = 80
+STEPS = 50
 TASKS_PER_STEP = 16
 SAMPLES = 16
 LORA_RANK = 16
 LORA_LR = 1e-4
 FULL_LR = 5e-6
+SFT_STEPS = 20
+SFT_BATCH_SIZE = 8
+SFT_LORA_LR = 5e-4
+SFT_FULL_LR = 2e-5
 TRAIN_CONCURRENCY = 256
 EVAL_CONCURRENCY = 64
 LOCAL_MAX_TOKENS = 512

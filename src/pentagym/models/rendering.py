@@ -11,8 +11,8 @@ from pentagym.core.errors import Failure
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.models.chat_template import MARK, ChatTemplate, label
 from pentagym.models.conversation import add_instructions, fit, quote_message, quote_tool
-from pentagym.models.replies import give_ids, reply_readers
-from pentagym.models.template_traits import find_first, find_traits
+from pentagym.models.replies import give_ids, reply_readers, rest_of_reasoning
+from pentagym.models.template_traits import drop_shared_start, find_first, find_traits
 from pentagym.models.token_text import TokenText
 
 logger = logging.getLogger(__name__)
@@ -56,6 +56,20 @@ class Renderer:
         labelled, _, labels = label(new)
         self._check(self._after(past, reply, labelled, tools), labels)
         return self._close_turn(self._after(past, reply, new, tools), last_id)
+
+    def reply_ids(self, reply: Message, tools: Sequence[ToolSpec] = ()) -> list[int]:
+        """What the model would have to sample to give this reply, its stop id included."""
+        question, tools = self._prepare([Message("user", "?")], tools)
+        question[-1] = replace(question[-1], content=MARK)
+        said = fit([quote_message(reply, self._text)], self._traits)
+        text, opened = drop_shared_start(
+            self._template.render([*question, *said], tools, prompt=False),
+            self._template.render(question, tools),
+            MARK,
+        )
+        ids = self._encode_midway(rest_of_reasoning(said[0].reasoning, opened) + text)
+        ids.append(self._traits.end_id)  # for templates that leave the last reply open
+        return ids[: next(at for at, id_ in enumerate(ids, 1) if id_ in self.stop_ids)]
 
     def parse(
         self,
@@ -128,14 +142,15 @@ class Renderer:
             )
         return after[start:]
 
+    def _encode_midway(self, text: str) -> list[int]:
+        anchor = min(self.stop_ids & self._text.controls.keys(), default=None)
+        return self._text.encode(text) if anchor is None else self._text.encode_after(anchor, text)
+
     def _close_turn(self, after: str, last_id: int) -> list[int]:
         """Encode `after`, less the end of turn if the model has written that itself."""
         controls, closing = self._text.controls, self._traits.closing
         if last_id not in self.stop_ids or last_id not in controls:
-            anchor = min(self.stop_ids & controls.keys(), default=None)
-            if anchor is None:
-                return self._text.encode(after)
-            return self._text.encode_after(anchor, after)
+            return self._encode_midway(after)
         stop = controls[last_id]
         # Llama's <|eom_id|> ends a turn as well as <|eot_id|> does. A bare end of text does not.
         ends_turn = stop in closing or stop in self._template.source

@@ -42,6 +42,12 @@ def give_ids(calls: Sequence[ToolCall], earlier: Sequence[Message]) -> tuple[Too
     return tuple(named)
 
 
+def rest_of_reasoning(reasoning: str, prompt_end: str) -> str:
+    """What a reply has to begin with, if its prompt ends on a tag that opens reasoning."""
+    closings = (end for start, end in _REASONING_TAGS if prompt_end.rstrip().endswith(start))
+    return next((f"{reasoning}\n{closing}\n\n" for closing in closings), "")
+
+
 def _read_reply(text: str, prompt_end: str, tools: Sequence[ToolSpec], read: Reader) -> Message:
     """With no tools on offer, nothing is a call."""
     reasoning, content = _split_reasoning(text, prompt_end)

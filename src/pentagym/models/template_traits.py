@@ -23,6 +23,8 @@ _SECOND_CALL = ToolCall("call00001", "probe", "{}")
 @dataclass(frozen=True, slots=True)
 class Traits:
     stop_ids: frozenset[int]
+    end_id: int
+    """The one that ends an ordinary reply."""
     closing: str
     """What follows a reply's text, up to and including the end-of-turn token if there is one."""
     tool_format: str | None
@@ -53,6 +55,7 @@ def find_traits(
     )
     return Traits(
         stop_ids,
+        end_ids[0] if end_ids else min(stop_ids),
         closing,
         tool_format,
         shows_tools,
@@ -103,7 +106,7 @@ def _find_tool_format(
     if end is None or exchange[-1].content not in whole[end:]:
         return None
     prompt = template.render([_USER], _TOOLS)
-    reply = _drop_shared_start(whole[:end], prompt)
+    reply, _ = drop_shared_start(whole[:end], prompt)
     for name, read in readers.items():
         calls = [
             (call.name, load_object(call.arguments)) for call in read(reply, "", _TOOLS).tool_calls
@@ -113,9 +116,10 @@ def _find_tool_format(
     return None
 
 
-def _drop_shared_start(text: str, prompt: str) -> str:
-    """What `text` has after the question and as much of the generation prompt as it repeats."""
-    text, prompt = (part.rpartition(_USER.content)[2] for part in (text, prompt))
-    while not text.startswith(prompt):
-        prompt = prompt[: max(prompt.rfind("<"), 0)]  # Whole tags: <think> is not <tool_call>.
-    return text[len(prompt) :]
+def drop_shared_start(text: str, prompt: str, question: str = _USER.content) -> tuple[str, str]:
+    """What each has left after the question and as much of the generation prompt as they share."""
+    text, prompt = (part.rpartition(question)[2] for part in (text, prompt))
+    shared = prompt
+    while not text.startswith(shared):
+        shared = shared[: max(shared.rfind("<"), 0)]  # Whole tags: <think> is not <tool_call>.
+    return text[len(shared) :], prompt[len(shared) :]

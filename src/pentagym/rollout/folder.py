@@ -89,11 +89,16 @@ class RunFolder:
             raise InputError(f"{self.path} holds {taken[0]} but no {RUN_FILE}. Use another --out.")
         return None
 
+    def _has_results(self) -> bool:
+        """Fine-tuning stores no rollouts, and distilling keeps each stage in its own folder."""
+        trained = [*self.path.glob("checkpoints"), *self.path.glob("sft/checkpoints")]
+        return self.index.any_scored or bool(trained)
+
     def _resume(self, earlier: dict[str, Any]) -> None:
         run = json.loads(_encode(self.run))  # as it would be read back
         if changes := _changes(earlier, run):
             # A run that failed outright, as with a mistyped model, may be put right in place.
-            if self.index.any_scored or not _same_attempts(earlier, run, len(self.index)):
+            if self._has_results() or not _same_attempts(earlier, run, len(self.index)):
                 raise InputError(
                     f"{self.path} holds a different run: {'; '.join(changes)}. "
                     "Use another --out, or the earlier settings."

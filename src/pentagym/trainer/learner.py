@@ -1,4 +1,4 @@
-"""One GRPO update from one batch of scored rollouts."""
+"""One update of the weights: GRPO from scored rollouts, or supervised from demonstrations."""
 
 from dataclasses import dataclass
 
@@ -28,15 +28,15 @@ class Update:
 
 
 class Learner:
-    def __init__(self, policy: Policy, lr: float, temperature: float) -> None:
+    def __init__(self, policy: Policy, lr: float) -> None:
         self.policy = policy
         self.weights = policy.trainable()
         self.optimizer = torch.optim.AdamW(
             self.weights.values(), lr=lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True
         )
-        self._temperature = temperature
 
-    def update(self, groups: list[list[Rollout]]) -> Update:
+    def update(self, groups: list[list[Rollout]], temperature: float) -> Update:
+        """`temperature` is the one that the groups were sampled at."""
         advantages = [group_advantages([rollout.reward for rollout in group]) for group in groups]
         useful = sum(map(any, advantages)) / len(groups)
         sequences = [
@@ -48,11 +48,30 @@ class Learner:
         ]
         if not sequences:
             return Update(useful)
-        computed, gap = self._backward(sequences)
+        computed, gap = self._backward(sequences, temperature)
         tokens = sum(len(sequence.ids) - 1 for sequence in sequences)
         return Update(useful, tokens, computed, gap, self._step())
 
-    def _backward(self, sequences: list[Sequence]) -> tuple[int, float]:
+    def imitate(self, sequences: list[Sequence]) -> dict[str, float]:
+        """One supervised update. Returns what `metrics.jsonl` records of it."""
+        total = sum(len(sequence.trained) for sequence in sequences)
+        losses: list[float] = []
+
+        def loss(_: list[Sequence], logprobs: Tensor) -> Tensor:
+            part = -logprobs.sum() / total
+            losses.append(part.item())
+            return part
+
+        computed = accumulate_gradients(self.policy, sequences, loss, 1.0)
+        return {
+            "loss": sum(losses),
+            "gradient_norm": self._step(),
+            "tokens_trained": total,
+            "tokens_computed": computed,
+            "tokens_saved": sum(len(sequence.ids) - 1 for sequence in sequences) - computed,
+        }
+
+    def _backward(self, sequences: list[Sequence], temperature: float) -> tuple[int, float]:
         total = sum(len(sequence.trained) for sequence in sequences)
         gaps: list[float] = []
 
@@ -62,7 +81,7 @@ class Learner:
             gaps.append((logprobs.detach() - sampled).abs().sum().item())
             return grpo_loss(logprobs, sampled, advantages).sum() / total
 
-        computed = accumulate_gradients(self.policy, sequences, loss, self._temperature)
+        computed = accumulate_gradients(self.policy, sequences, loss, temperature)
         return computed, sum(gaps) / total
 
     def _step(self) -> float:

@@ -20,7 +20,7 @@ from pentagym.rollout.progress import Progress, say
 from pentagym.rollout.runner import Runner
 from pentagym.trainer.checkpoints import Checkpoints, save_model
 from pentagym.trainer.learner import Learner
-from pentagym.trainer.metrics import MetricsLog, Row, format_row, measure
+from pentagym.trainer.metrics import MetricsLog, Row, format_row, measure, warning
 from pentagym.trainer.schedule import schedule
 from pentagym.trainer.settings import Settings
 
@@ -40,7 +40,7 @@ class Loop:
     ) -> None:
         self._env, self._model, self._folder = env, model, folder
         self._settings, self._limits, self._concurrency = settings, limits, concurrency
-        self._learner = Learner(model.policy, settings.lr, settings.temperature)
+        self._learner = Learner(model.policy, settings.lr)
         self._checkpoints = Checkpoints(folder.path, self._learner)
         self._watch = FailureWatch(limits.max_failures)
 
@@ -64,7 +64,7 @@ class Loop:
         computed = engine.computed
         groups = await self._sample(step, tasks)
         sampled = time.perf_counter()
-        update = await on_torch_thread(self._learner.update, groups)
+        update = await on_torch_thread(self._learner.update, groups, self._settings.temperature)
         row = measure(step, groups, update, engine.computed - computed)
         return row | {
             "seconds": time.perf_counter() - started,
@@ -77,6 +77,7 @@ class Loop:
         with closing(metrics), Progress("Training", steps, done=done) as progress:
             for step, tasks in islice(enumerate(plan, 1), done, steps):
                 row = await self._step(step, tasks)
+                row |= warning([*metrics.rows, row])
                 # The line goes first: a spare line is dropped on resuming, a missing one is lost.
                 metrics.append(row)
                 if step == steps:

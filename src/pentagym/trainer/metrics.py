@@ -65,22 +65,26 @@ class MetricsLog:
         lines = path.read_bytes().splitlines(keepends=True)[:steps_done] if path.exists() else []
         lines = [line for line in lines if line.endswith(b"\n")]
         try:
-            self._useless = _useless_streak([jsonio.loads(line) for line in lines])
-        except (ValueError, KeyError, TypeError):
+            self.rows: list[Row] = [jsonio.loads(line) for line in lines]
+        except ValueError:
             raise InputError(f"{path} is damaged. Delete it to resume without it.") from None
         with atomic(path) as draft:
             draft.write_bytes(b"".join(lines))
         self._log = LineLog(path)
 
     def append(self, row: Row) -> None:
-        """Adds a `warning` to the row where one is due."""
-        self._useless = 0 if row["useful_groups"] else self._useless + 1
-        if self._useless == _COLLAPSE_STEPS or (self._useless and self._useless % 20 == 0):
-            row["warning"] = _collapse(self._useless, row["reward"])
+        self.rows.append(row)
         self._log.append(row)
 
     def close(self) -> None:
         self._log.close()
+
+
+def warning(rows: list[Row]) -> Row:
+    """What to add to the last of these rows, if anything."""
+    useless = _useless_streak(rows)
+    due = useless == _COLLAPSE_STEPS or (useless and useless % 20 == 0)
+    return {"warning": _collapse(useless, rows[-1]["reward"])} if due else {}
 
 
 def _useless_streak(rows: list[Row]) -> int:

@@ -11,6 +11,7 @@ from pentagym.models.local.attention import head_logits, tree_forward
 from pentagym.models.local.memory import pass_capacity
 from pentagym.models.local.policy import Policy
 from pentagym.models.tree import TokenTree
+from pentagym.trainer.logprobs import pick_logprobs
 from pentagym.trainer.sequences import Batch, Sequence, Trunk, plan_batches
 
 Loss = Callable[[list[Sequence], Tensor], Tensor]
@@ -32,8 +33,26 @@ def accumulate_gradients(
         walk = _TreePass(policy.network, loss, temperature)
         return sum(walk.run(batch, _Prefix()) for batch in plan_batches(sequences, capacity))
     for batch in _padded_batches(sequences, capacity):
-        loss(batch, _plain_logprobs(policy.network, batch, temperature)).backward()
+        _backward(loss(batch, _plain_logprobs(policy.network, batch, temperature)))
     return sum(len(sequence.ids) - 1 for sequence in sequences)
+
+
+@torch.no_grad()
+def mean_surprise(policy: Policy, sequences: list[Sequence]) -> float:
+    """The supervised loss, in nats for each trained token, with no gradient."""
+    sums: list[Tensor] = []
+
+    def add_up(_: list[Sequence], logprobs: Tensor) -> Tensor:
+        sums.append(-logprobs.sum())
+        return sums[-1]
+
+    accumulate_gradients(policy, sequences, add_up, 1.0)
+    return float(sum(sums)) / sum(len(sequence.trained) for sequence in sequences)
+
+
+def _backward(loss: Tensor) -> None:
+    if torch.is_grad_enabled():
+        loss.backward()
 
 
 @dataclass
@@ -73,7 +92,7 @@ class _TreePass:
         paths = [tree.add(sequence.inputs) for sequence in batch]
         hidden = prefix.grown(self.network, tree).states["hidden", 0][0]
         nodes = [path[at - 1] for s, path in zip(batch, paths, strict=True) for at in s.trained]
-        self.loss(batch, self._logprobs(hidden, nodes, _targets(batch))).backward()
+        _backward(self.loss(batch, self._logprobs(hidden, nodes, _targets(batch))))
         return len(tree) - prefix.size
 
     def _run_trunk(self, trunk: Trunk, prefix: _Prefix) -> int:
@@ -95,8 +114,9 @@ class _TreePass:
         result = torch.zeros(len(nodes), device=device)
         for index, chunk in enumerate(hidden[distinct].split(_LOGIT_ROWS)):
             (here,) = torch.where(rows // _LOGIT_ROWS == index)
-            logprobs = _log_softmax(head_logits(self.network, chunk), self.temperature)
-            result = result.index_put((here,), logprobs[rows[here] % _LOGIT_ROWS, wanted[here]])
+            logits, places = head_logits(self.network, chunk), rows[here] % _LOGIT_ROWS
+            picked = pick_logprobs(logits, places, wanted[here], self.temperature)
+            result = result.index_put((here,), picked)
         return result
 
 
@@ -118,12 +138,10 @@ def _plain_logprobs(network: Any, batch: list[Sequence], temperature: float) -> 
     head = network.get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, inputs: inputs[0][rows, columns][None]):
         output = network(input_ids=torch.tensor(ids, device=network.device), use_cache=False)
-    return _log_softmax(output.logits[0].float(), temperature)[range(len(rows)), _targets(batch)]
+    # Not pick_logprobs: what a model does to its logits may need them again for the gradient.
+    logprobs = torch.log_softmax(output.logits[0].float() / temperature, -1)
+    return logprobs[range(len(rows)), _targets(batch)]
 
 
 def _targets(batch: list[Sequence]) -> list[int]:
     return [sequence.ids[at] for sequence in batch for at in sequence.trained]
-
-
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return torch.log_softmax(logits if temperature == 1 else logits / temperature, -1)

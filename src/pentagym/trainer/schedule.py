@@ -1,12 +1,15 @@
 """Which tasks each step trains on. It follows from the seed, so resuming needs no state."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, islice
 from random import Random
+from typing import TypeVar
 
 from pentagym.core.shares import Share, interleave, share_of
 from pentagym.core.task import Task
+
+T = TypeVar("T")
 
 
 def schedule(tasks: Iterable[Task], per_step: int, seed: int) -> Iterator[list[Task]]:
@@ -23,6 +26,13 @@ def schedule(tasks: Iterable[Task], per_step: int, seed: int) -> Iterator[list[T
             step = {}
 
 
-def _epochs(tasks: list[Task], seed: int) -> Iterator[Task]:
+def index_batches(total: int, size: int, seed: int) -> Iterator[list[int]]:
+    """Batches of positions below `total`, without end, from shuffled epochs."""
+    positions = _epochs(range(total), seed)
+    while True:
+        yield list(islice(positions, min(size, total)))
+
+
+def _epochs(items: Sequence[T], seed: int) -> Iterator[T]:
     for epoch in count():
-        yield from Random(f"{seed}/{epoch}").sample(tasks, len(tasks))
+        yield from Random(f"{seed}/{epoch}").sample(items, len(items))

@@ -1,0 +1,74 @@
+"""`pentagym sft`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import pentagym as pg
+from pentagym.cli import options
+from pentagym.cli.console import show, working
+from pentagym.cli.summary_text import table
+from pentagym.core import defaults
+
+if TYPE_CHECKING:
+    from pentagym.trainer import SftResult
+
+_LR_HELP = (
+    f"Learning rate. [default: {defaults.SFT_LORA_LR:g}, or {defaults.SFT_FULL_LR:g} with --full]"
+)
+
+
+def sft_command(
+    run: Annotated[Path, Argument(metavar="RUN", help="Imported logs, or a teacher's eval run.")],
+    model: options.Model,
+    out: options.Out = None,
+    steps: options.SftSteps = None,
+    batch_size: options.BatchSize = defaults.SFT_BATCH_SIZE,
+    lr: Annotated[float | None, Option(metavar="RATE", help=_LR_HELP)] = None,
+    lora_rank: options.LoraRank = defaults.LORA_RANK,
+    full: options.Full = False,
+    seed: options.Seed = 0,
+    eval_limit: options.EvalLimit = None,
+    min_reward: options.MinReward = None,
+    max_turns: options.MaxTurns = None,
+    drop_errors: options.DropErrors = False,
+    as_json: options.Json = False,
+) -> None:
+    """Fine-tune a model on a run's conversations.
+
+    \b
+    Example:
+      pentagym sft runs/logs --model HuggingFaceTB/SmolLM2-135M-Instruct --min-reward 1
+    """
+    with working(as_json):
+        result = pg.sft(
+            run,
+            model,
+            out=out,
+            steps=steps,
+            batch_size=batch_size,
+            lr=lr,
+            lora_rank=lora_rank,
+            full=full,
+            seed=seed,
+            eval_limit=eval_limit,
+            min_reward=min_reward,
+            max_turns=max_turns,
+            drop_errors=drop_errors,
+        )
+    show(result, _text(result, run), as_json)
+
+
+def _text(result: "SftResult", run: Path) -> str:
+    loss = "not measured: there are too few tasks to hold any out"
+    if result.loss_before is not None:
+        loss = f"{result.loss_before:.3f} before, {result.loss_after:.3f} after"
+    return table(
+        {
+            "Held-out loss": loss,
+            "Model": result.model,
+            "Next": shlex.join(["pentagym", "train", f"traces:{run}", "--model", result.model]),
+        }
+    )
