@@ -11,24 +11,24 @@ from pathlib import Path
 
 import pentagym as pg
 
-TEAMS = (
-    "card_arrival",
-    "exchange_rate",
-    "change_pin",
-    "request_refund",
-    "lost_or_stolen_card",
-    "terminate_account",
-)
-PROMPT = f"""Classify the message into one of these labels: {", ".join(TEAMS)}.
-Answer with the label only.
-
-Message: {{}}
-Label:"""
+# RL cannot learn an answer that the model never tries, so the prompt shows each team once. These
+# messages are made up, not taken from the data.
+TEAMS = {
+    "card_arrival": "The card I ordered has not come yet.",
+    "exchange_rate": "How many euros do I get for a pound?",
+    "change_pin": "I would like a new PIN.",
+    "request_refund": "I want my money back for this purchase.",
+    "lost_or_stolen_card": "Somebody took my wallet.",
+    "terminate_account": "Please close my account.",
+}
+SHOWN = [pg.Message("system", f"Route each message to one team: {', '.join(TEAMS)}.")]
+for team, example in TEAMS.items():
+    SHOWN += [pg.Message("user", example), pg.Message("assistant", team)]
 
 
 def read_tasks(path: Path) -> list[pg.Task]:
     rows = pg.tasks.from_file(path.resolve(), prompt="text", answer="category")
-    return [pg.Task(PROMPT.format(r.prompt), r.answer, r.id) for r in rows if r.answer in TEAMS]
+    return [pg.Task([*SHOWN, *r.messages], r.answer, r.id) for r in rows if r.answer in TEAMS]
 
 
 def right_team(rollout: pg.Rollout) -> float:
