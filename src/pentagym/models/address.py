@@ -7,30 +7,39 @@ import re
 from contextlib import suppress
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-from pentagym.core import secrets
+from pentagym.core import anthropic_messages, chat_completions, secrets
 from pentagym.core.errors import InputError
 
-_OPENAI = "https://api.openai.com/v1"
+_HOMES = {"OPENAI": "https://api.openai.com", "ANTHROPIC": "https://api.anthropic.com"}
 _PORTS = {"http": 80, "https": 443}
 _SECRET_PARAMETER = re.compile(r"key|token|secret|password|sig|code|auth", re.IGNORECASE)
 
 
 class Address:
-    def __init__(self, base_url: str, api_key: str | None) -> None:
-        parts = _parse(base_url)
+    def __init__(
+        self, base_url: str, api_key: str | None, route: str = chat_completions.PATH
+    ) -> None:
+        parts, anthropic = _parse(base_url), route == anthropic_messages.PATH
         host = parts.netloc.rpartition("@")[2]
-        path = parts.path.rstrip("/").removesuffix("/chat/completions")
+        path = parts.path.rstrip("/")
+        # Anthropic's clients add /v1 themselves, so its base URLs are passed around without.
+        if anthropic and not path.endswith(("/v1", route)):
+            path += "/v1"
+        path = path.removesuffix(route)
         self.base_url = f"{parts.scheme}://{host}{path}"
         """Safe to show: it has no user name, password or query."""
         self._query = parts.query
         self._secrets = [v for k, v in parse_qsl(parts.query) if _SECRET_PARAMETER.search(k)]
         self.headers = {"Content-Type": "application/json", "User-Agent": "pentagym"}
+        if anthropic:
+            self.headers["anthropic-version"] = anthropic_messages.VERSION
+        vendor = "ANTHROPIC" if anthropic else "OPENAI"
         if parts.username or parts.password:
             if api_key:
                 raise InputError("Give either an API key or a password in the base URL, not both.")
             self._log_in(unquote(parts.username or ""), unquote(parts.password or ""))
-        elif key := _check_key(_ambient_key(parts) if api_key is None else api_key):
-            self.headers["Authorization"] = f"Bearer {key}"
+        elif key := _check_key(_ambient_key(parts, vendor) if api_key is None else api_key):
+            self.headers |= {"x-api-key": key} if anthropic else {"Authorization": f"Bearer {key}"}
             self._secrets.append(key)
         self._remember()
 
@@ -99,11 +108,12 @@ def _origin(parts: SplitResult) -> tuple[str, str, int | None]:
     return parts.scheme, parts.hostname or "", port
 
 
-def _ambient_key(parts: SplitResult) -> str:
-    """OPENAI_API_KEY, if this is the server that it was set for."""
+def _ambient_key(parts: SplitResult, vendor: str) -> str:
+    """The key in the vendor's usual variable, if this is the server that it was set for."""
+    home = os.getenv(f"{vendor}_BASE_URL", "").strip() or _HOMES[vendor]
     with suppress(ValueError):
-        if _origin(parts) == _origin(urlsplit(os.getenv("OPENAI_BASE_URL", "").strip() or _OPENAI)):
-            return os.getenv("OPENAI_API_KEY", "")
+        if _origin(parts) == _origin(urlsplit(home)):
+            return os.getenv(f"{vendor}_API_KEY", "")
     return ""
 
 

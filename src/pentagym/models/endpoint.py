@@ -1,21 +1,31 @@
-"""A chat model behind any OpenAI-compatible Chat Completions endpoint."""
+"""A chat model behind an endpoint that speaks one of the OpenAI and Anthropic APIs."""
 
 import asyncio
 import math
 import re
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from pentagym.core import jsonio
-from pentagym.core.chat_completions import Response, read_response, write_request
+from pentagym.core import anthropic_messages, chat_completions, jsonio, responses
+from pentagym.core.dialect import NO_CONTROLS, Controls, Dialect, Response
 from pentagym.core.errors import InputError, LimitReached, ModelFailure
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Stop, Usage
 from pentagym.core.status import Status
 from pentagym.models.address import Address
 from pentagym.models.protocols import Completion, Request
+from pentagym.models.steering import Stopped, Unsupported, cut_at_stop
 from pentagym.models.transport import Refusal, Transport
 
+Api = Literal["chat", "responses", "anthropic"]
+Reply = tuple[Response, str | None]
+"""With the stop sequence that ended it, where the server names one."""
+
+_DIALECTS: dict[str, Dialect] = {
+    "chat": chat_completions,
+    "responses": responses,
+    "anthropic": anthropic_messages,
+}
 _CANARY = Request([Message("user", "Reply with OK.")])
 _UNSUPPORTED = re.compile(r"unsupported|not (supported|permitted|allowed)|instead", re.IGNORECASE)
 # `max_tokens` is given up only for a server that names its successor, or it would go unenforced.
@@ -23,25 +33,37 @@ _OPTIONAL_FIELDS = {"max_tokens": "max_completion_tokens", "reasoning_content": 
 _CONTEXT_SIZE = re.compile(r"maximum context length (?:is|of) (\d+)")
 _PROMPT_SIZE = re.compile(r"(?<!least )\b(\d+) (?:in the messages|input tokens|tokens from the in)")
 
+_BOTH_SIZES = re.compile(r"exceed context limit: (\d+) \+ \d+ > (\d+)")  # Anthropic
+
 
 class Endpoint:
     """`model` at `base_url`. `timeout` is the seconds that one attempt at one call may take.
 
     Without `api_key`, OPENAI_API_KEY is sent only to the server that OPENAI_BASE_URL names, or to
-    OpenAI if that is unset. A pickled Endpoint holds its key.
+    OpenAI if that is unset. For `api="anthropic"` the same goes for ANTHROPIC_API_KEY and
+    ANTHROPIC_BASE_URL. A pickled Endpoint holds its key.
     """
 
     def __init__(
-        self, model: str, base_url: str, *, api_key: str | None = None, timeout: float = 600.0
+        self,
+        model: str,
+        base_url: str,
+        *,
+        api: Api = "chat",
+        api_key: str | None = None,
+        timeout: float = 600.0,
     ) -> None:
         if not model.strip():
             raise InputError("The model name is empty.")
         if not 0 < timeout < math.inf:
             raise InputError(f"The timeout must be a positive number of seconds, not {timeout}.")
+        if api not in _DIALECTS:
+            raise InputError(f"The api must be one of {', '.join(_DIALECTS)}, not {api!r}.")
         self._model = model
-        self._address = Address(base_url, api_key)
+        self._api = api
+        self._address = Address(base_url, api_key, _DIALECTS[api].PATH)
         self._timeout = timeout
-        self._transports: dict[asyncio.AbstractEventLoop, Transport[Response]] = {}
+        self._transports: dict[asyncio.AbstractEventLoop, Transport[Reply]] = {}
         self._unsupported: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
@@ -54,13 +76,27 @@ class Endpoint:
         return {"model": self._model, "base_url": self._address.base_url}
 
     async def complete(self, request: Request) -> Completion:
+        return await self.complete_with(request, NO_CONTROLS)
+
+    async def complete_with(self, request: Request, controls: Controls) -> Completion:
+        completion = await self._call(request, controls)
+        # The Responses API has no stop sequences.
+        return cut_at_stop(completion, controls.stop) if self._api == "responses" else completion
+
+    async def close(self) -> None:
+        if transport := self._transports.pop(asyncio.get_running_loop(), None):
+            await transport.close()
+
+    async def _call(self, request: Request, controls: Controls) -> Completion:
         transport = self._transports.get(asyncio.get_running_loop()) or self._open()
         max_tokens = request.sampling.max_tokens
+        if max_tokens is None and self._api == "anthropic":
+            max_tokens = anthropic_messages.DEFAULT_MAX_TOKENS
         cut_off: Stop = "token_limit"
         while True:
-            left_out = self._unsupported
+            left_out, body = self._unsupported, self._write(request, max_tokens, controls)
             try:
-                return _completion(await transport.post(self._write(request, max_tokens)), cut_off)
+                return _completion(await transport.post(body), cut_off)
             except Refusal as refusal:
                 if refusal.overflow:
                     room = _room_left(str(refusal))
@@ -68,34 +104,37 @@ class Endpoint:
                         raise LimitReached(Status.OUT_OF_CONTEXT) from refusal
                     # The prompt fits and only the allowance does not, so the policy may yet answer.
                     max_tokens, cut_off = room, "context_limit"
-                elif fields := _unsupported_fields(str(refusal)) - left_out:
+                elif self._api == "chat" and (fields := _unsupported_fields(refusal) - left_out):
                     self._unsupported |= fields
                 else:
                     raise
 
-    async def close(self) -> None:
-        if transport := self._transports.pop(asyncio.get_running_loop(), None):
-            await transport.close()
-
-    def _open(self) -> Transport[Response]:
+    def _open(self) -> Transport[Reply]:
         for loop in list(self._transports):
             if loop.is_closed():
                 self._transports.pop(loop, None)
-        canary = partial(self._write, _CANARY, 16)
-        transport = Transport(
-            self._address, "/chat/completions", read_response, canary, self._timeout
-        )
+        canary = partial(self._write, _CANARY, 16, NO_CONTROLS)
+        path = _DIALECTS[self._api].PATH
+        transport = Transport(self._address, path, self._read, canary, self._timeout)
         self._transports[asyncio.get_running_loop()] = transport
         return transport
 
-    def _write(self, request: Request, max_tokens: int | None) -> bytes:
-        raw = write_request(
-            self._model,
-            request.messages,
-            request.tools,
-            max_tokens=max_tokens,
-            temperature=request.sampling.temperature,
-        )
+    def _read(self, raw: Any) -> Reply:
+        response, sequence = _DIALECTS[self._api].read_response(raw), raw.get("stop_sequence")
+        return response, sequence if isinstance(sequence, str) else None
+
+    def _write(self, request: Request, max_tokens: int | None, controls: Controls) -> bytes:
+        try:
+            raw = _DIALECTS[self._api].write_request(
+                self._model,
+                request.messages,
+                request.tools,
+                max_tokens=max_tokens,
+                temperature=request.sampling.temperature,
+                controls=controls,
+            )
+        except ValueError as error:
+            raise Unsupported(str(error)) from None
         # The old name goes first: a server without it says so, one without the new name is silent.
         if max_tokens is not None and "max_tokens" in self._unsupported:
             raw["max_completion_tokens"] = raw.pop("max_tokens")
@@ -105,26 +144,33 @@ class Endpoint:
         return jsonio.dumps(raw)
 
 
-def _completion(response: Response, cut_off: Stop) -> Completion:
-    reply, finish, usage = response
+def _completion(said: Reply, cut_off: Stop) -> Completion:
+    (reply, finish, counts), sequence = said
+    usage = Usage(*counts) if counts else None
     if finish == "content_filter":
         raise ModelFailure("The provider's content filter withheld the reply.")
+    if finish == "pause_turn":
+        raise ModelFailure("The provider paused the turn, so the reply is unfinished.")
+    if sequence is not None:
+        return Stopped(reply, "end", usage, sequence=sequence)
     stop: Stop = "end"
     if finish in ("length", "max_tokens"):
         stop = cut_off
     elif finish in ("model_length", "model_context_window_exceeded"):
         stop = "context_limit"
-    return Completion(reply, stop, Usage(*usage) if usage else None)
+    return Completion(reply, stop, usage)
 
 
-def _unsupported_fields(refusal: str) -> set[str]:
+def _unsupported_fields(refusal: Refusal) -> set[str]:
     """Those that the server refuses and that we can do without."""
-    if not _UNSUPPORTED.search(refusal):
+    if not _UNSUPPORTED.search(str(refusal)):
         return set()
-    return {field for field, sign in _OPTIONAL_FIELDS.items() if sign in refusal}
+    return {field for field, sign in _OPTIONAL_FIELDS.items() if sign in str(refusal)}
 
 
 def _room_left(refusal: str) -> int:
     """How many tokens would still fit after the prompt, where the server gave exact counts."""
+    if both := _BOTH_SIZES.search(refusal):
+        return int(both[2]) - int(both[1])
     context, prompt = _CONTEXT_SIZE.search(refusal), _PROMPT_SIZE.search(refusal)
     return int(context[1]) - int(prompt[1]) if context and prompt else 0

@@ -4,15 +4,21 @@ import hashlib
 from pathlib import Path
 
 from pentagym.core.errors import InputError
-from pentagym.models.endpoint import Endpoint
+from pentagym.models.endpoint import Api, Endpoint
 from pentagym.models.protocols import ChatModel
 
 _SAMPLED_BYTES = 1 << 20
 
 
 def open_model(
-    model: str | Path | ChatModel, base_url: str | None, api_key: str | None, timeout: float
+    model: str | Path | ChatModel,
+    base_url: str | None,
+    api_key: str | None,
+    timeout: float,
+    api: Api = "chat",
 ) -> ChatModel:
+    if api != "chat" and base_url is None:
+        raise InputError("--api needs --base-url, to say which endpoint speaks it.")
     if not isinstance(model, str | Path):
         if not isinstance(model, ChatModel):
             raise InputError(f"The model must be a name, a folder or a chat model, not {model!r}.")
@@ -20,7 +26,7 @@ def open_model(
             raise InputError("base_url goes with a model's name, not with a model object.")
         return model
     if base_url is not None:
-        return Endpoint(str(model), base_url, api_key=api_key, timeout=timeout)
+        return Endpoint(str(model), base_url, api=api, api_key=api_key, timeout=timeout)
     if api_key is not None:
         raise InputError("An API key needs --base-url, to say which endpoint it is for.")
     from pentagym.models.local.chat import LocalModel

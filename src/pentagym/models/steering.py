@@ -53,9 +53,12 @@ def cut_at_stop(completion: Completion, stops: tuple[str, ...]) -> Completion:
 
 
 async def count_tokens(model: ChatModel, request: Request) -> int:
-    """The prompt's length by the model's own `count_tokens`, or else an estimate."""
-    own = getattr(model, "count_tokens", None)
-    return int(await own(request)) if own else estimate_prompt(request)
+    """The prompt's length by the model's own `count_tokens` or renderer, or else an estimate."""
+    if own := getattr(model, "count_tokens", None):
+        return int(await own(request))
+    if renderer := getattr(model, "renderer", None):
+        return len(renderer.prompt_ids(request.messages, request.tools))
+    return estimate_prompt(request)
 
 
 def estimate_prompt(request: Request) -> int:

@@ -14,6 +14,7 @@ from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
+from pentagym.models.endpoint import Api
 from pentagym.models.named import open_model
 from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.rollout.collect import FailureWatch, collect, workers_for
@@ -31,6 +32,7 @@ def evaluate(
     model: str | Path | ChatModel,
     *,
     base_url: str | None = None,
+    api: Api = "chat",
     api_key: str | None = None,
     out: str | Path | None = None,
     tasks: Any = None,
@@ -61,7 +63,7 @@ def evaluate(
         raise InputError(
             "A local model cannot be sent to Ray workers. Serve it, and use --base-url."
         )
-    chat = open_model(model, base_url, api_key, limits.call_timeout)
+    chat = open_model(model, base_url, api_key, limits.call_timeout, api)
     sampling = Sampling(max_tokens or env.max_tokens, temperature, seed)
 
     identity = chat.describe() | asdict(sampling) | describe_environment(env)

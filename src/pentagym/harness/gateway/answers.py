@@ -51,8 +51,9 @@ def _problem(error: Exception) -> Problem:
     if isinstance(error, steering.Unsupported):
         return refused(error)
     if not isinstance(error, LimitReached):
-        code = "model_refused" if isinstance(error, Refusal) else "model_failed"
-        return Problem(502, code, secrets.redact_text(describe(error)))
+        # Agents retry a 5xx for minutes, and a request that was refused would be refused again.
+        kind = (400, "model_refused") if isinstance(error, Refusal) else (502, "model_failed")
+        return Problem(*kind, secrets.redact_text(describe(error)))
     if error.status is Status.OUT_OF_CONTEXT:
         return _OVERFLOW
     status = error.status.value

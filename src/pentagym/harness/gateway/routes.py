@@ -146,7 +146,7 @@ def _json(value: Json, status: int = 200) -> web.Response:
 
 def _error(dialect: Dialect, problem: Problem) -> web.Response:
     response = _json(dialect.write_error(problem), problem.status)
-    if problem.status < 500 or problem.code == "model_refused":
+    if problem.status < 500:
         response.headers["x-should-retry"] = "false"
     return response
 
