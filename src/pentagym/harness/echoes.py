@@ -56,6 +56,8 @@ def _conversation(turns: Sequence[Turn], index: int | None) -> tuple[Message, ..
 
 
 def _same_input(sent: Message, recorded: Message) -> bool:
+    if sent is recorded:
+        return True
     if recorded.role == "assistant":
         return _likeness(sent, recorded) >= _SAME_MEANING
     return sent.role == recorded.role and sent.content == recorded.content
@@ -63,20 +65,30 @@ def _same_input(sent: Message, recorded: Message) -> bool:
 
 def _likeness(echo: Message, reply: Message) -> int:
     # A call that the agent left out gets no result, so the reply cannot be put back.
-    if echo.role != "assistant" or len(echo.tool_calls) != len(reply.tool_calls):
+    if echo.role != reply.role or len(echo.tool_calls) != len(reply.tool_calls):
         return _OTHER
-    if echo == reply:
+    if echo is reply or echo == reply:
         return _SAME
     same_calls = list(map(_meaning, echo.tool_calls)) == list(map(_meaning, reply.tool_calls))
-    if same_calls and echo.content.split() == reply.content.split():
+    same_text = echo.content.split() == reply.content.split()
+    if same_calls and same_text:
         return _SAME_MEANING
-    return _SAME_IDS if reply.tool_calls and _ids(echo) == _ids(reply) else _OTHER
+    made = {call.id: call for call in reply.tool_calls}
+    if made and _ids(echo) == made.keys() and (same_text or not echo.content):
+        return _SAME_IDS if all(_stands_for(c, made[c.id]) for c in echo.tool_calls) else _OTHER
+    return _OTHER
+
+
+def _stands_for(echo: ToolCall, call: ToolCall) -> bool:
+    """A good call with other arguments was edited on purpose, and the model should see that."""
+    (name, arguments), (their_name, theirs) = _meaning(call), _meaning(echo)
+    return name != their_name or not isinstance(arguments, dict) or arguments == theirs
 
 
 def _meaning(call: ToolCall) -> tuple[str, Any]:
     try:
         return call.name.casefold(), jsonio.loads(call.arguments.strip() or "{}")
-    except ValueError:
+    except (ValueError, RecursionError):
         return call.name.casefold(), call.arguments
 
 

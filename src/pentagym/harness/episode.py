@@ -1,10 +1,12 @@
 """The handle through which a harness calls the model, and which records each call."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 from pentagym.core.chat_completions import read_message, read_tool
+from pentagym.core.dialect import NO_CONTROLS, Controls
 from pentagym.core.errors import (
     Failure,
     LimitReached,
@@ -14,9 +16,13 @@ from pentagym.core.errors import (
 )
 from pentagym.core.limits import Limits
 from pentagym.core.messages import Message, ToolSpec
-from pentagym.core.rollout import Rollout, Stop, Turn
+from pentagym.core.rollout import Rollout, Stop, Tokens, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import Task
+from pentagym.harness.agent_calls import MAX_TURNS, Budget
+from pentagym.harness.agent_link import Link, connect
+from pentagym.harness.echoes import match_history
+from pentagym.models import steering
 from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
 
 Harness = Callable[["Episode"], Awaitable[object]]
@@ -26,6 +32,7 @@ _STATUS: dict[Stop, Status] = {
     "token_limit": Status.OUT_OF_TOKENS,
     "context_limit": Status.OUT_OF_CONTEXT,
 }
+_NO_REPLY = Message("none")
 
 
 class Episode:
@@ -46,6 +53,7 @@ class Episode:
         self._sampling = sampling
         self._limits = limits
         self._calls = 0
+        self._overrun: list[Tokens] = []
         self._failure: Exception | None = None
 
     @property
@@ -75,28 +83,69 @@ class Episode:
         conversation, specs = tuple(map(read_message, given)), tuple(map(read_tool, tools))
         if not conversation:
             raise ValueError("chat() needs at least one message")
-        rollout = self._rollout
-        parent, known = _continued_turn(rollout.turns, conversation, specs)
+        return (await self._call(conversation, specs, self._next_sampling(), NO_CONTROLS)).reply
+
+    def connect(
+        self,
+        *,
+        max_turns: int = MAX_TURNS,
+        max_sampled_tokens: int | None = None,
+        max_seconds: float | None = None,
+    ) -> AbstractAsyncContextManager[Link]:
+        """A `base_url` and an `api_key` for an agent that has its own OpenAI or Anthropic client.
+
+        They work until the `async with` block ends. When a budget runs out, the block is
+        cancelled, and the rollout ends and is scored.
+        """
+        return connect(self, Budget(max_turns, max_sampled_tokens, max_seconds))
+
+    async def _call(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSpec],
+        sampling: Sampling,
+        controls: Controls,
+    ) -> Completion:
+        rollout, specs = self._rollout, tuple(tools)
+        match = match_history(self._continuable(), messages, specs)
         # Should the call not succeed, this keeps what it was sent.
-        rollout.tail = inputs = conversation[known:]
-        result = await self._complete(
-            Request(conversation, specs, self._next_sampling(), _ids(rollout, parent), known)
-        )
-        rollout.tail, rollout.status = (), _STATUS[result.stop]
+        rollout.tail = inputs = match.inputs
+        known_ids = _ids(rollout, match.parent)
+        request = Request(match.known + inputs, specs, sampling, known_ids, len(match.known))
+        result = await self._complete(request, controls)
+        if isinstance(result, steering.Stopped) and result.tokens is not None:
+            self._overrun.append(result.tokens)
         rollout.turns.append(
-            Turn(parent, inputs, result.reply, specs, result.stop, result.usage, result.tokens)
+            Turn(
+                match.parent, inputs, result.reply, specs, result.stop, result.usage, result.tokens
+            )
         )
-        return result.reply
+        self._follow_last_turn()
+        return result
+
+    def _continuable(self) -> list[Turn]:
+        """Ids that run on past a stop sequence hold text that the agent never saw."""
+        turns = self._rollout.turns
+        if not self._overrun:
+            return turns
+        return [replace(t, reply=_NO_REPLY) if t.tokens in self._overrun else t for t in turns]
+
+    def _follow_last_turn(self) -> None:
+        self._rollout.tail, self._rollout.status = (), _STATUS[self._rollout.turns[-1].stop]
 
     def _next_sampling(self) -> Sampling:
         self._calls += 1
         base = self._sampling
         return Sampling(base.max_tokens, base.temperature, base.seed + self._calls)
 
-    async def _complete(self, request: Request) -> Completion:
+    async def _complete(self, request: Request, controls: Controls) -> Completion:
         """Outcomes are noted here, since a harness may catch the exception and carry on."""
         try:
-            return await self._model.complete(request)
+            if controls is NO_CONTROLS:
+                return await self._model.complete(request)
+            return await steering.complete_with(self._model, request, controls)
+        except steering.Unsupported:
+            raise  # the agent is told, and may ask in another way
         except LimitReached as limit:
             self._rollout.status = limit.status
             raise
@@ -123,22 +172,6 @@ async def play(harness: Harness, episode: Episode) -> None:
         raise episode._failure
     if not episode._calls:
         raise Failure("The harness ended without calling the model.")
-
-
-def _continued_turn(
-    turns: list[Turn], conversation: tuple[Message, ...], tools: tuple[ToolSpec, ...]
-) -> tuple[int | None, int]:
-    """The turn that covers most of the conversation, and how many messages it covers."""
-    covered: dict[int | None, int] = {None: 0}
-    best = None
-    for index, turn in enumerate(turns):
-        if (start := covered.get(turn.parent)) is None or turn.tools != tools:
-            continue
-        end = start + len(turn.inputs) + 1
-        if conversation[start:end] == (*turn.inputs, turn.reply):
-            covered[index] = end
-            best = index if end >= covered[best] else best
-    return best, covered[best]
 
 
 def _ids(rollout: Rollout, turn: int | None) -> list[int]:

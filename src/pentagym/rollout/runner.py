@@ -14,6 +14,7 @@ from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
 from pentagym.core.tracebacks import with_own_frames
+from pentagym.harness import shared_gateway
 from pentagym.harness.episode import Episode, Harness, play
 from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.reward.group import needs_group, run_group
@@ -52,7 +53,10 @@ class Runner:
         return unit
 
     async def close(self) -> None:
-        await threads.close(self.model, self.harness, self.reward)
+        try:
+            await threads.close(self.model, self.harness, self.reward)
+        finally:
+            await shared_gateway.close_if_idle()
 
     async def _attempt(self, rollout: Rollout) -> None:
         started, resources = time.perf_counter(), AsyncExitStack()

@@ -10,7 +10,9 @@ from pentagym.core.errors import InputError, SandboxFailure
 from pentagym.core.limits import check_positive
 from pentagym.sandbox.backends import choose
 from pentagym.sandbox.connection import Connection
-from pentagym.sandbox.launch import MB, Settings
+from pentagym.sandbox.launch import MB, Backend, Settings
+
+_NO_TIME_LIMIT = 10**7
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +114,20 @@ class Sandbox:
         check_positive(timeout=timeout)
         seconds = timeout or self._timeout
         fields = [verb, _without_null(command), data, b"%f" % seconds]
-        took, code, *streams, limit, answer = await self._request(fields, seconds)
-        stdout, stderr = (stream.decode(errors="replace") for stream in streams)
-        return Result(int(code or 0), stdout, stderr, limit.decode() or None, float(took)), answer
+        return _outcome(await self._request(fields, seconds))
+
+    async def _run_agent(self, command: str, stdin: str, variables: Mapping[str, str]) -> Result:
+        """With no time limit. Cancelling it kills every process, but keeps the files."""
+        # Variables hold keys, and any user of the host can read a command line.
+        for name, value in variables.items():
+            await self._request([b"env", _without_null(name), _without_null(value), b""])
+        fields = [b"run", _without_null(command), _bytes(stdin), b"%f" % _NO_TIME_LIMIT]
+        async with self._turn:
+            connection = await self._connect()
+            return _outcome(await connection.request_stoppable(fields, _NO_TIME_LIMIT))[0]
+
+    async def _backend(self) -> Backend:
+        return await choose(self._image)
 
     async def _request(self, fields: list[bytes], seconds: float = 0) -> list[bytes]:
         async with self._turn:
@@ -122,7 +135,7 @@ class Sandbox:
 
     async def _connect(self) -> Connection:
         if self._connection is None and not self._closed:
-            self._connection = await Connection.open(await choose(self._image), self._settings)
+            self._connection = await Connection.open(await self._backend(), self._settings)
             await self._put_starting_files(self._connection)
         if self._closed or self._connection is None:
             await self.close()  # it may have been closed while it started
@@ -154,7 +167,13 @@ def _checked_settings(**limits: int) -> Settings:
     for name, value in limits.items():
         if not isinstance(value, int) or value < 1:
             raise InputError(f"{name} must be a whole number of 1 or more, not {value!r}.")
-    return Settings(**limits)
+    return Settings(**limits, mounts=())
+
+
+def _outcome(reply: list[bytes]) -> tuple[Result, bytes]:
+    took, code, *streams, limit, answer = reply
+    stdout, stderr = (stream.decode(errors="replace") for stream in streams)
+    return Result(int(code or 0), stdout, stderr, limit.decode() or None, float(took)), answer
 
 
 def _file_reply(reply: list[bytes], path: str) -> list[bytes]:

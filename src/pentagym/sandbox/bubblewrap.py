@@ -10,7 +10,7 @@ from pathlib import Path
 from pentagym.sandbox import seccomp
 from pentagym.sandbox.launch import ENVIRONMENT, MB, WRITABLE, Launch, Settings, complaint
 
-_PATH = "/usr/local/bin:/usr/bin:/bin"
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NOBODY = 65534
 _ISOLATION = (
     "--unshare-all --unshare-user --disable-userns --cap-drop ALL --new-session --die-with-parent "
@@ -33,7 +33,7 @@ class Bubblewrap:
     def problem(self) -> str | None:
         if not shutil.which("bwrap"):
             return "not installed (on Debian or Ubuntu: apt-get install bubblewrap)"
-        if not shutil.which("python3", path=_PATH):
+        if not shutil.which("python3", path=SYSTEM_PATH):
             return "it needs a python3 under /usr (apt-get install python3)"
         if platform.machine() not in seccomp.MACHINES:
             return f"it needs one of {', '.join(seccomp.MACHINES)}"
@@ -56,7 +56,9 @@ class Bubblewrap:
             flags += ["--file", str(descriptors[-1]), path]
         for folder in WRITABLE:
             flags += ["--size", str(settings.disk_mb * MB), "--tmpfs", folder]
-        for name, value in {**ENVIRONMENT, "PATH": _PATH}.items():
+        for source, target in settings.mounts:
+            flags += ["--ro-bind", source, target]
+        for name, value in {**ENVIRONMENT, "PATH": SYSTEM_PATH}.items():
             flags += ["--setenv", name, value]
         # Both are memory with no size limit until now.
         flags += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/work"]

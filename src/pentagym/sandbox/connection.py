@@ -64,14 +64,35 @@ class Connection:
             raise SandboxFailure("The sandbox has stopped.")
         return await self._exchange(pack(fields), seconds, "died")
 
+    async def request_stoppable(self, fields: list[bytes], seconds: float) -> list[bytes]:
+        """Cancelling this kills every process, but leaves the sandbox open, with its files."""
+        if self._ending:
+            raise SandboxFailure("The sandbox has stopped.")
+        await self._exchange(pack(fields), 0, "died", replies=False)
+        reply = asyncio.create_task(self._exchange(b"", seconds, "died"))
+        try:
+            return await asyncio.shield(reply)
+        except asyncio.CancelledError:
+            # If this fails, the sandbox has closed, which its next user is told.
+            with suppress(SandboxFailure, TimeoutError):
+                try:
+                    await self._exchange(pack([b"stop"]), 0, "died", replies=False)
+                finally:
+                    await asyncio.wait_for(reply, _EXIT_SECONDS)
+            raise
+
     async def close(self) -> str:
         """Returns once all of it is gone, with its last words."""
         return await asyncio.shield(self._hang_up())
 
-    async def _exchange(self, data: bytes, seconds: float, mishap: str) -> list[bytes]:
+    async def _exchange(
+        self, data: bytes, seconds: float, mishap: str, *, replies: bool = True
+    ) -> list[bytes]:
         try:
             async with asyncio.timeout(seconds + _GRACE_SECONDS):
                 await asyncio.get_running_loop().sock_sendall(self._socket, data)
+                if not replies:
+                    return []
                 return unpack(await self._receive(size_of(await self._receive(HEADER))))
         except TimeoutError:
             await self.close()

@@ -47,6 +47,7 @@ class Container:
             f"--memory-swap={memory}m",
             f"--pids-limit={settings.processes + 1}",
             *(f"--tmpfs={folder}:{disk}" for folder in WRITABLE),
+            *(f"--volume={source}:{target}:ro" for source, target in settings.mounts),
             *(f"--env={key}={value}" for key, value in ENVIRONMENT.items()),
         ]
         return Launch(

@@ -22,6 +22,8 @@ class Settings:
     processes: int
     disk_mb: int
     output_bytes: int
+    mounts: tuple[tuple[str, str], ...] = ()
+    """Paths on the host, each with the path at which it is shown read-only."""
 
 
 @dataclass(frozen=True, slots=True)

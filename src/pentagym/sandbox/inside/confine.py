@@ -4,8 +4,10 @@
 import ctypes
 import os
 import resource
+import sys
 
 _PR_SET_DUMPABLE = 4
+_PR_SET_CHILD_SUBREAPER = 36
 _INODE_BYTES = 1024  # what the kernel holds for even an empty file
 
 
@@ -49,6 +51,23 @@ class Confinement:
         return sum(_share(pid, size) for pid, size in used.items()) > room
 
 
+def adopt_orphans() -> None:
+    """With no namespace, this keeps a process that detaches itself within reach, on Linux."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def adopted() -> list[int]:
+    """Our children, where /proc lists them."""
+    try:
+        os.waitpid(-1, os.WNOHANG)  # raises if there are none, which saves the search
+        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    except OSError:
+        return []
+    us = [str(os.getpid())]
+    return [pid for pid in pids if _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1:2] == us]
+
+
 def _lower(kind: int, value: int) -> None:
     hard = resource.getrlimit(kind)[1]
     value = value if hard == resource.RLIM_INFINITY else min(value, hard)
@@ -85,6 +104,6 @@ def _share(pid: str, otherwise: int) -> int:
 def _read(path: str) -> str:
     try:
         with open(path, "rb") as file:
-            return file.read().decode().strip()
+            return file.read().decode(errors="replace").strip()
     except OSError:
         return ""

@@ -14,7 +14,7 @@ import sys
 import time
 
 from pentagym.sandbox.inside.child import Child
-from pentagym.sandbox.inside.confine import Confinement
+from pentagym.sandbox.inside.confine import Confinement, adopt_orphans, adopted
 from pentagym.sandbox.inside.files import get, put
 from pentagym.sandbox.inside.frames import HEADER, pack, size_of, unpack
 
@@ -49,7 +49,12 @@ class Supervisor:
         while True:
             busy = self._confinement and len(self._confinement.others()) > len(self._kept)
             if self._wait(_WATCH_SECONDS if busy else _IDLE_SECONDS):
-                _send(self._handle(*unpack(_receive(size_of(_receive(HEADER))))))
+                request = _request()
+                # A stop may cross with the reply to its command, and gets no reply of its own.
+                if request == [b"stop"]:
+                    self.kill_all()
+                else:
+                    _send(self._handle(*request))
 
     def kill_all(self) -> None:
         if self._confinement:
@@ -63,12 +68,18 @@ class Supervisor:
             while self._children:
                 self._reap()
                 time.sleep(0.001)
+            while orphans := [pid for pid in adopted() if _kill(pid)]:
+                for pid in orphans:
+                    os.waitpid(pid, 0)
 
     def _handle(self, verb: bytes, subject: bytes, data: bytes, number: bytes) -> list[bytes]:
         if verb in (b"run", b"ask"):
             started = time.monotonic()
             outcome = self._execute(subject, data, float(number), keep=verb == b"ask")
             return [b"%f" % (time.monotonic() - started), *outcome]
+        if verb == b"env":
+            os.environb[subject] = data
+            return [b"ok"]
         try:
             if verb == b"get":
                 return [b"ok", get(subject, int(number), self._folders)]
@@ -112,7 +123,8 @@ class Supervisor:
                 self._limit = b"time"
                 self.kill_all()
             elif self._wait(_WATCH_SECONDS, child.stdin if data else None):
-                raise EOFError  # the host sends nothing during a command, so it has hung up
+                _request()  # during a command, the host can only stop it or hang up
+                self.kill_all()
 
     def _wait(self, seconds: float, writable: int | None = None) -> bool:
         """Collect output and exits, and watch memory. True if the host wants attention."""
@@ -165,6 +177,10 @@ def _kill(target: int, number: int = signal.SIGKILL) -> bool:
     return True
 
 
+def _request() -> list[bytes]:
+    return unpack(_receive(size_of(_receive(HEADER))))
+
+
 def _receive(size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
@@ -189,6 +205,10 @@ def _serve(supervisor: Supervisor) -> None:
 
 
 def main(kind: str, memory: int, processes: int, output: int) -> None:
+    if kind == "own":  # the user's own program, which is to be ended with us but not confined
+        adopt_orphans()
+        _serve(Supervisor(output, None))
+        return
     # A container engine may add the host's proxy settings, which can hold a password.
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]

@@ -1,0 +1,146 @@
+"""The model that an outside agent reaches through the gateway: an episode, under a budget."""
+
+import asyncio
+import contextvars
+import hashlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from pentagym.core.dialect import NO_CONTROLS, Controls
+from pentagym.core.errors import InputError, LimitReached
+from pentagym.core.limits import check_positive
+from pentagym.core.status import Status
+from pentagym.models import steering
+from pentagym.models.protocols import Completion, Request, Sampling
+
+if TYPE_CHECKING:
+    from pentagym.harness.episode import Episode
+
+MAX_TURNS = 50
+
+# An agent that asks more often than any client retries is waiting for a different reply.
+_MAX_REPLAYS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """For a whole rollout, over all its branches."""
+
+    max_turns: int = MAX_TURNS
+    max_sampled_tokens: int | None = None
+    max_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_turns", "max_sampled_tokens"):
+            if not isinstance(value := getattr(self, name), int | None):
+                raise InputError(f"{name} must be a whole number, not {value!r}.")
+        check_positive(
+            max_turns=self.max_turns or 0,
+            max_sampled_tokens=self.max_sampled_tokens,
+            max_seconds=self.max_seconds,
+        )
+
+
+@dataclass(slots=True)
+class _Call:
+    task: asyncio.Task[Completion]
+    replays: int = 0
+
+    def serves_again(self) -> bool:
+        if not self.task.done():
+            return True
+        self.replays += 1
+        return self.replays <= _MAX_REPLAYS and not self.task.exception()
+
+
+class AgentCalls:
+    """Calls `stop` once the agent should be ended: its budget is spent, or the model failed."""
+
+    def __init__(self, episode: "Episode", budget: Budget, stop: Callable[[], None]) -> None:
+        self.spent: Status | None = None
+        """Which budget a request was refused for."""
+        self.unanswered: Request | None = None
+        """The latest request, if it was over a budget or the model's context."""
+        self._episode, self._stop = episode, stop
+        self._turns_left, self._tokens_left = budget.max_turns, budget.max_sampled_tokens
+        # Calls made side by side would each be allowed all the tokens that are left.
+        self._one_at_a_time = nullcontext() if self._tokens_left is None else asyncio.Lock()
+        # With the rollout's time limits in it, which must stand still while a call is queued.
+        self._context = contextvars.copy_context()
+        self._calls: dict[bytes, _Call] = {}
+
+    @property
+    def was_called(self) -> bool:
+        return bool(self._calls)
+
+    def describe(self) -> dict[str, str]:
+        return self._episode._model.describe()
+
+    async def count_tokens(self, request: Request) -> int:
+        return await steering.count_tokens(self._episode._model, request)
+
+    async def complete(self, request: Request) -> Completion:
+        return await self.complete_with(request, NO_CONTROLS)
+
+    async def complete_with(self, request: Request, controls: Controls) -> Completion:
+        """The same request again is taken for a retry, and gets the first one's reply."""
+        digest = hashlib.sha256(repr((request, controls)).encode()).digest()
+        if (call := self._calls.get(digest)) is None or not call.serves_again():
+            work = self._answer(request, controls)
+            call = _Call(asyncio.create_task(work, context=self._context.copy()))
+            self._calls[digest] = call
+        return await asyncio.shield(call.task)
+
+    async def close(self) -> None:
+        """After this, no call can add a turn."""
+        tasks = [call.task for call in self._calls.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _answer(self, request: Request, controls: Controls) -> Completion:
+        if self._episode._sampling.temperature is not None and controls.top_p is not None:
+            controls = replace(controls, top_p=None)
+        async with self._one_at_a_time:
+            self._take_turn(request)
+            try:
+                result = await self._episode._call(
+                    request.messages, request.tools, self._sampling(request.sampling), controls
+                )
+            except LimitReached:
+                # The agent may yet shorten its history, but not try for ever: this was a turn.
+                self.unanswered = request
+                raise
+            except Exception:
+                if self._episode._failure is not None:
+                    self._stop()
+                self._turns_left += 1
+                raise
+            self.unanswered = self.unanswered if self.spent else None
+            if self._tokens_left is not None:
+                self._tokens_left -= _sampled(result)
+            return result
+
+    def _take_turn(self, request: Request) -> None:
+        no_tokens = self._tokens_left is not None and self._tokens_left < 1
+        if self.spent is None and (no_tokens or self._turns_left < 1):
+            self.spent = Status.OUT_OF_TOKENS if no_tokens else Status.OUT_OF_TURNS
+            self.unanswered = request
+            self._stop()
+        if self.spent is not None:
+            raise LimitReached(self.spent)
+        self._turns_left -= 1
+
+    def _sampling(self, asked: Sampling) -> Sampling:
+        """The run's settings come first. The agent may lower the limit, and fill in the rest."""
+        run = self._episode._next_sampling()
+        limits = [limit for limit in (run.max_tokens, asked.max_tokens, self._tokens_left) if limit]
+        temperature = asked.temperature if run.temperature is None else run.temperature
+        return Sampling(min(limits, default=None), temperature, run.seed)
+
+
+def _sampled(result: Completion) -> int:
+    usage = result.usage
+    return usage.completion_tokens if usage else steering.estimate_message(result.reply)

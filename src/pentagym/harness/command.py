@@ -1,0 +1,187 @@
+"""Any program as the harness. It reaches the model through the gateway."""
+
+import hashlib
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pentagym.core import threads
+from pentagym.core.errors import Failure, InputError
+from pentagym.core.task import Task
+from pentagym.harness import agent_variables, shared_gateway
+from pentagym.harness.agent_calls import MAX_TURNS, Budget
+from pentagym.harness.agent_link import connect
+from pentagym.harness.episode import Episode
+from pentagym.harness.presets import Preset, find_preset
+from pentagym.harness.workspace import Workspace
+from pentagym.sandbox import Result, Sandbox, hosting
+
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
+_SHOWN_CHARACTERS = 1000
+_NOT_RUNNABLE = (126, 127)  # a shell's exit statuses
+
+SandboxChoice = bool | Callable[[Task], Sandbox | Workspace]
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The rollout's state, where no tool class or Workspace is."""
+
+    sandbox: Sandbox | None = None
+    stdout: str = ""
+
+
+class Command:
+    """Runs a program for each rollout, with the prompt on its standard input.
+
+    OPENAI_BASE_URL, OPENAI_API_KEY, ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY lead it to the model.
+
+    Args:
+        command: The program and its arguments. No shell reads them.
+        sandbox: True for one that starts with the task's `files`, a `Workspace` subclass, or a
+            function from the task to a new `Sandbox`. Without it, the program runs as you, in the
+            folder of the file that makes this `Command`.
+        system: Text to put before the prompt.
+        env: Further environment variables.
+        max_turns: Model calls, over the whole rollout.
+        max_sampled_tokens: Tokens that the model may write, over the whole rollout.
+        max_seconds: The program's time, less its waits for a local model or in a queue.
+    """
+
+    # A run's identity covers __dict__, and a project that has moved is still the same one.
+    __slots__ = ("__dict__", "_folder")
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        *,
+        sandbox: SandboxChoice = False,
+        system: str | None = None,
+        env: Mapping[str, str] | None = None,
+        max_turns: int = MAX_TURNS,
+        max_sampled_tokens: int | None = None,
+        max_seconds: float | None = None,
+    ) -> None:
+        file = sys._getframe(1).f_globals.get("__file__")
+        self._folder = Path(file).resolve().parent if file else Path.cwd()
+        if not (isinstance(sandbox, bool) or callable(sandbox)):
+            raise InputError(
+                "sandbox must be True, a pg.Workspace class, or make a new Sandbox for each "
+                "rollout, as `lambda task: pg.Sandbox(...)` does."
+            )
+        self._command = _checked_command(command)
+        self._scripts = () if sandbox else _digests(self._command, self._folder)
+        self._sandbox = sandbox
+        self._system = system
+        self._env = agent_variables.checked(env or {})
+        self._budget = Budget(max_turns, max_sampled_tokens, max_seconds)
+        self._preset: Preset | None = None
+
+    @classmethod
+    def preset(cls, name: str, *, sandbox: SandboxChoice = True, **options: Any) -> Self:
+        """`opencode` or `mini-swe-agent`, installed on first use. The options are as above."""
+        preset = find_preset(name)
+        if not sandbox:
+            raise InputError(f"{name} runs whatever the model writes, so it needs a sandbox.")
+        command = cls([name], sandbox=sandbox, **options)
+        command._preset = preset
+        return command
+
+    async def __call__(self, episode: Episode) -> None:
+        prompt = _prompt(episode.task, self._system)
+        async with AsyncExitStack() as held:
+            if self._preset is not None:
+                await held.enter_async_context(self._preset.place())
+            shared = await held.enter_async_context(shared_gateway.use())
+            if self._sandbox:
+                place = await self._open_sandbox(episode)
+                folder = await self._furnish(place)
+                (url,) = await hosting.relay(place, [await shared.socket()])
+            else:
+                place = await held.enter_async_context(hosting.OwnMachine(agent_variables.HIDDEN))
+                folder, url, episode.state = None, shared.gateway.url, Outcome()
+            async with connect(episode, self._budget) as link:
+                given = agent_variables.for_model(url, link.api_key, on_host=not self._sandbox)
+                line, more = await self._launch(place, folder, given)
+                result = await place._run_agent(line, prompt, {**given, **more, **self._env})
+                link.output = result.stdout
+                if isinstance(episode.state, Outcome):
+                    episode.state.stdout = result.stdout
+                self._check(result, episode, link.api_key)
+
+    async def _open_sandbox(self, episode: Episode) -> Sandbox:
+        make = self._sandbox if callable(self._sandbox) else _with_task_files
+        made = await threads.call(make, episode.task)
+        if not isinstance(made, Sandbox | Workspace):
+            raise InputError(f"The sandbox function must return a pg.Sandbox, not {made!r:.60}.")
+        episode.resources.push_async_callback(threads.close, made)
+        episode.state = made if isinstance(made, Workspace) else Outcome(made)
+        return made.sandbox if isinstance(made, Workspace) else made
+
+    async def _furnish(self, sandbox: Sandbox) -> str | None:
+        """Where a preset's files are in the sandbox."""
+        if self._preset is None:
+            hosting.make_room(sandbox, memory_mb=0, processes=0)
+            return None
+        return await self._preset.furnish(sandbox)
+
+    async def _launch(
+        self, place: Sandbox, folder: str | None, given: Mapping[str, str]
+    ) -> tuple[str, Mapping[str, str]]:
+        if self._preset is not None:
+            command, variables = await self._preset.launch(place, folder, given)
+            return f"exec {shlex.join(command)}", variables
+        enter = "" if self._sandbox else f"cd {shlex.quote(str(self._folder))} && "
+        return f"{enter}exec {shlex.join(self._command)}", {}
+
+    def _check(self, result: Result, episode: Episode, key: str) -> None:
+        name = Path(self._command[0]).name
+        said = (result.stderr.strip() or result.stdout.strip()).replace(key, "[key]")
+        said = f": {said[-_SHOWN_CHARACTERS:]}" if said else "."
+        if result.limit:
+            raise Failure(f"{name} was killed at the sandbox's limit on {result.limit}.")
+        if result.exit_code in _NOT_RUNNABLE and not episode._calls:
+            raise InputError(f"Cannot run {name}{' in the sandbox' if self._sandbox else ''}{said}")
+        if result.exit_code:
+            raise Failure(f"{name} ended with status {result.exit_code}{said}")
+        if not episode._calls:
+            raise Failure(
+                f"{name} ended without calling the model at OPENAI_BASE_URL or "
+                f"ANTHROPIC_BASE_URL{said}"
+            )
+
+
+def _with_task_files(task: Task) -> Sandbox:
+    return Workspace(task).sandbox
+
+
+def _prompt(task: Task, system: str | None) -> str:
+    messages = task.messages
+    if any(message.role not in ("system", "user") for message in messages):
+        raise InputError(
+            f"The prompt of task {task.id} has earlier replies in it, but a program takes one "
+            "text on its standard input."
+        )
+    return "\n\n".join([*([system] if system else []), *(m.content for m in messages)])
+
+
+def _checked_command(command: Sequence[str | Path]) -> tuple[str, ...]:
+    listed = isinstance(command, Iterable) and not isinstance(command, str | bytes)
+    parts = list(command) if listed else []
+    if not parts or not all(isinstance(p, str | Path) and "\0" not in str(p) for p in parts):
+        raise InputError(
+            f'A Command takes a list of words, as in ["python", "agent.py"], not {command!r:.80}.'
+        )
+    return tuple(map(str, parts))
+
+
+def _digests(command: Sequence[str], folder: Path) -> tuple[str, ...]:
+    """Of the scripts that it names, so that a resumed run notices an edited agent."""
+    files = [folder / part for part in command if part.endswith(_SCRIPTS)]
+    readable = [file for file in files if os.access(file, os.R_OK) and file.is_file()]
+    return tuple(hashlib.sha256(file.read_bytes()).hexdigest() for file in readable)

@@ -1,0 +1,16 @@
+"""Other projects' agents, ready to run in a sandbox."""
+
+from pentagym.core.errors import InputError
+from pentagym.harness.presets.mini_swe_agent import MiniSweAgent
+from pentagym.harness.presets.opencode import OpenCode
+from pentagym.harness.presets.preset import Preset
+
+__all__ = ["PRESETS", "Preset", "find_preset"]
+
+PRESETS: dict[str, Preset] = {preset.name: preset for preset in (OpenCode(), MiniSweAgent())}
+
+
+def find_preset(name: str) -> Preset:
+    if name not in PRESETS:
+        raise InputError(f"There is no harness named {name!r}, only {' and '.join(PRESETS)}.")
+    return PRESETS[name]

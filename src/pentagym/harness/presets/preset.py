@@ -1,0 +1,62 @@
+"""What a ready-made agent has to say about itself."""
+
+import asyncio
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from pentagym.core import threads
+from pentagym.core.clock import queued
+from pentagym.sandbox import Sandbox, hosting
+from pentagym.sandbox.launch import MB
+
+Variables = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Preset(ABC):
+    name: str
+    version: str
+    memory_mb: int
+    """What it takes for itself, at the most."""
+    processes: int
+    takes_tools: bool
+    """Whether it can use an MCP server."""
+
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[None]:
+        """Wait for room on this machine: a run's usual concurrency would fill its memory."""
+        places = _places(asyncio.get_running_loop(), self.memory_mb)
+        with queued():
+            await places.acquire()
+        try:
+            yield
+        finally:
+            places.release()
+
+    async def furnish(self, sandbox: Sandbox) -> str | None:
+        """Put it in a sandbox that has yet to start. Returns its folder in there."""
+        hosting.make_room(sandbox, self.memory_mb, self.processes)
+        with queued():
+            folder = await threads.call(self.install, (await sandbox._backend()).kind)
+        return None if folder is None else await hosting.share(sandbox, folder)
+
+    @abstractmethod
+    def install(self, backend: str) -> Path | None:
+        """Its folder on the host, or None if this kind of sandbox must bring its own. Blocks."""
+
+    @abstractmethod
+    async def launch(
+        self, sandbox: Sandbox, folder: str | None, given: Variables
+    ) -> tuple[list[str], Variables]:
+        """Its command and further variables, from those that any `Command` is given."""
+
+
+@lru_cache(maxsize=8)
+def _places(loop: asyncio.AbstractEventLoop, memory_mb: int) -> asyncio.Semaphore:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return asyncio.Semaphore(max(1, memory // 2 // (memory_mb * MB)))

@@ -1,0 +1,86 @@
+"""What running a whole agent needs: its files and sockets in a sandbox, or no sandbox at all."""
+
+import os
+import shlex
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pentagym.core.errors import InputError, SandboxFailure
+from pentagym.sandbox.box import Sandbox
+from pentagym.sandbox.launch import MB, Backend, Launch, Settings
+from pentagym.sandbox.program import program
+
+_SHARED = "/opt/pentagym"
+_RELAY_MB = 32
+_RELAY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class _Unconfined:
+    without: Collection[str]
+    kind = "own"
+
+    def problem(self) -> str | None:
+        return None
+
+    def launch(self, settings: Settings) -> Launch:
+        kept = {name: value for name, value in os.environ.items() if name not in self.without}
+        return Launch([sys.executable], kept)
+
+
+class OwnMachine(Sandbox):
+    """Runs the user's own program as the user, less some variables.
+
+    It is no sandbox. It borrows the supervisor, which ends every process even if we are killed.
+    """
+
+    def __init__(self, without: Collection[str]) -> None:
+        if os.name != "posix":
+            raise InputError("pg.Command needs Linux or macOS.")
+        super().__init__(output_bytes=MB)
+        self._unconfined = _Unconfined(without)
+
+    async def _backend(self) -> Backend:
+        return self._unconfined
+
+
+def make_room(sandbox: Sandbox, memory_mb: int, processes: int) -> None:
+    """The sandbox's own limits are for the policy's commands, so an agent's needs come on top."""
+    if sandbox._connection is not None:
+        raise InputError("An agent needs a new sandbox for each rollout, and this one is in use.")
+    old = sandbox._settings
+    sandbox._settings = replace(
+        old,
+        memory_mb=old.memory_mb + memory_mb + _RELAY_MB,
+        processes=old.processes + processes + 1,
+        output_bytes=max(old.output_bytes, MB),
+    )
+
+
+async def share(sandbox: Sandbox, path: Path) -> str:
+    """Show this read-only in a sandbox that has yet to start. Returns its path in there."""
+    if (await sandbox._backend()).kind == "host":
+        return str(path)
+    if os.geteuid() == 0 and (closed := [p for p in path.parents if not p.stat().st_mode & 1]):
+        raise InputError(
+            f"Root's sandboxes run as another user, who cannot enter {closed[-1]} to reach "
+            f"{path.name}. Set PENTAGYM_CACHE to a folder outside it."
+        )
+    inside, old = f"{_SHARED}/{path.name}", sandbox._settings
+    sandbox._settings = replace(old, mounts=(*old.mounts, (str(path), inside)))
+    return inside
+
+
+async def relay(sandbox: Sandbox, sockets: Sequence[Path]) -> list[str]:
+    """Start the sandbox, with an HTTP address in it for each of these Unix sockets."""
+    for path in sockets:
+        path.chmod(0o666)
+    script = program(["relay"], *[await share(sandbox, path) for path in sockets])
+    command = shlex.join(["exec", "python3", "-S", *script.flags])
+    result, answer = await sandbox._ask(command, script.source, _RELAY_SECONDS)
+    if len(ports := answer.split()) != len(sockets):
+        cause = result.stderr.strip().rpartition("\n")[2] or f"over its limit on {result.limit}"
+        raise SandboxFailure(f"The sandbox could not be connected to the gateway: {cause}")
+    return [f"http://127.0.0.1:{int(port)}" for port in ports]
