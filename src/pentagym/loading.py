@@ -30,6 +30,7 @@ _BUNDLED = "pentagym.envs"
 _SCHEMES = {
     "mix": "pentagym.mixture",
     "reasoning-gym": "pentagym.bridges.reasoning_gym",
+    "traces": "pentagym.traces.environment",
 }
 
 

@@ -1,0 +1,126 @@
+"""One side of a comparison, and the little that is kept of each of its tasks."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Generic, NamedTuple, TypeVar
+
+from pentagym.analysis.comparing.logged_turns import logged_reply, logged_turn
+from pentagym.core.rollout import Rollout, Score, Turn
+from pentagym.core.status import Status
+from pentagym.core.task import Task
+from pentagym.rollout.summary import Prices
+from pentagym.tasks.fingerprint import task_bytes
+
+LOGGED_AGENT = "logged agent"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Arm:
+    rollouts: Iterable[Rollout]
+    """Read more than once, so not an iterator."""
+    prices: Prices | None = None
+    logged: bool = False
+    """They come from logs, so they may cover only some tasks, and know just how each opened."""
+
+
+@dataclass(frozen=True)
+class Reread(Generic[T]):
+    """Items that stay on disk, and are read afresh by each iteration."""
+
+    read: Callable[[], Iterator[T]]
+
+    def __iter__(self) -> Iterator[T]:
+        return self.read()
+
+
+def logged_agent(tasks: Iterable[Task], prices: Prices | None = None) -> Arm:
+    """The logged agent on its own turns: it agrees with them all, and has their tokens and cost."""
+
+    def read() -> Iterator[Rollout]:
+        seen = set()
+        for task in tasks:
+            if task.id not in seen and (logged := logged_turn(task)):
+                seen.add(task.id)
+                turn = Turn(None, tuple(task.messages), logged_reply(task), usage=logged.usage)
+                parts = dict.fromkeys(["tool_name", "arguments"] if logged.tools else ["text"], 1.0)
+                yield Rollout(task, turns=[turn], score=Score(1.0, parts), cost=logged.cost)
+
+    return Arm(Reread(read), prices, logged=True)
+
+
+class Scored(NamedTuple):
+    reward: float
+    parts: dict[str, float]
+    cost: float | None
+    in_context: bool
+    tools: frozenset[str]
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How one arm did on one task."""
+
+    group: str
+    logged_tools: list[str] | None
+    """None unless the task is a logged turn."""
+    content: bytes
+    openings: set[bytes] = field(default_factory=set)
+    scored: list[Scored] = field(default_factory=list)
+    failed: int = 0
+    unscored: int = 0
+
+    @property
+    def mean(self) -> float:
+        return fmean(each.reward for each in self.scored)
+
+
+Outcomes = dict[str, Outcome]
+"""By task id."""
+
+
+def read_outcomes(arm: Arm) -> Outcomes:
+    if isinstance(arm.rollouts, Iterator):
+        raise TypeError("An arm's rollouts are read more than once, so cannot be an iterator.")
+    outcomes: Outcomes = {}
+    for rollout in arm.rollouts:
+        task = rollout.task
+        if task.id not in outcomes:
+            turn, content = logged_turn(task), _digest(task_bytes(task))
+            outcomes[task.id] = Outcome(
+                turn.group if turn else task.id, turn and turn.tools, content
+            )
+        outcome = outcomes[task.id]
+        outcome.openings.add(_opening(task))
+        if rollout.score is not None:
+            outcome.scored.append(_scored(rollout, rollout.score, arm.prices))
+        elif rollout.status.failed:
+            outcome.failed += 1
+        else:
+            outcome.unscored += 1
+    return outcomes
+
+
+def _scored(rollout: Rollout, score: Score, prices: Prices | None) -> Scored:
+    tools = frozenset(call.name for call in rollout.tool_calls)
+    fits = rollout.status is not Status.OUT_OF_CONTEXT
+    return Scored(score.value, score.parts, _cost(rollout, prices or Prices()), fits, tools)
+
+
+def _cost(rollout: Rollout, prices: Prices) -> float | None:
+    used = [turn.usage for turn in rollout.turns if turn.usage]
+    cost = prices.cost(sum(u.prompt_tokens for u in used), sum(u.completion_tokens for u in used))
+    return rollout.cost if cost is None or len(used) < len(rollout.turns) else cost
+
+
+def _opening(task: Task) -> bytes:
+    """Logs hold the system prompt as part of the task, where a live run's harness adds it."""
+    words = (word for m in task.messages if m.role == "user" for word in m.content.split())
+    return _digest(" ".join(words).encode(errors="surrogatepass"))
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=12).digest()

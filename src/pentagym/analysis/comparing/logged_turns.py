@@ -1,0 +1,45 @@
+"""What a task that was cut from a logged conversation says about the logged turn.
+
+It is kept in the task's data, so that a stored run can be compared without the logs.
+"""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from pentagym.core import jsonio
+from pentagym.core.messages import Message, ToolCall
+from pentagym.core.rollout import Usage
+from pentagym.core.task import Task
+
+
+class LoggedTurn(NamedTuple):
+    group: str
+    """The id of its conversation's task. Turns that share one are not independent."""
+    tools: list[str]
+    """The names of those that it called. Empty for a reply in words."""
+    usage: Usage | None
+    cost: float | None
+
+    def as_data(self) -> dict[str, Any]:
+        known = {"logged_usage": self.usage and asdict(self.usage), "logged_cost": self.cost}
+        data = {"group": self.group, "logged_tools": self.tools}
+        return data | {key: value for key, value in known.items() if value is not None}
+
+
+def logged_turn(task: Task) -> LoggedTurn | None:
+    data = task.data
+    if "logged_tools" not in data or "group" not in data:
+        return None
+    usage = Usage(**data["logged_usage"]) if "logged_usage" in data else None
+    return LoggedTurn(str(data["group"]), data["logged_tools"], usage, data.get("logged_cost"))
+
+
+def logged_reply(task: Task) -> Message:
+    """The answer is the logged text, or the logged calls."""
+    if isinstance(task.answer, str):
+        return Message("assistant", task.answer)
+    calls = (
+        ToolCall(f"call_{index}", call["name"], jsonio.dumps(call["arguments"]).decode())
+        for index, call in enumerate(task.answer)
+    )
+    return Message("assistant", tool_calls=tuple(calls))

@@ -1,0 +1,48 @@
+"""What a reader must know before believing the figures."""
+
+from collections.abc import Collection, Iterator
+
+from pentagym.analysis.comparing.figures import Figures, counted
+from pentagym.analysis.comparing.pairing import Paired
+from pentagym.analysis.comparing.results import AGREEMENT, Measure, Result
+
+
+def caveats(
+    measure: Measure, paired: Paired, results: list[Result], priced: Collection[str]
+) -> Iterator[str]:
+    show, tasks = Figures(measure), paired.tasks.values()
+    if measure == AGREEMENT and all(task.logged_tools for task in tasks):
+        yield (
+            "Only turns with a tool call were scored. Nothing here shows whether a model replies "
+            "in words when it should, or what it says."
+        )
+    if measure != AGREEMENT and any(task.logged_tools is not None for task in tasks):
+        yield "The tasks include single logged turns, whose reward is not task success."
+    if paired.changed:
+        yield (
+            f"Not paired: {counted(paired.changed, show.unit)} with the same id in each run, but "
+            "another prompt, answer or data."
+        )
+    for result in results:
+        yield from _about(result, show, len(tasks))
+        if result.name in priced and result.scored and result.cost is None:
+            yield f"{result.name} has no cost: not every model call has a token count."
+
+
+def _about(result: Result, show: Figures, total: int) -> Iterator[str]:
+    name = result.name
+    if result.tasks_left_out and not result.by_definition:
+        left = counted(result.tasks_left_out, show.unit)
+        yield f"Left out of {name}: {left} that another run lacks."
+    if result.tasks < total:
+        yield (
+            f"{name} has a score on {result.tasks:,} of the {total:,} {show.unit}s, so its mean is "
+            f"over other {show.unit}s than the rest. Its paired difference is the fair figure."
+        )
+    if result.out_of_context:
+        rest = result.mean_in_context
+        yield (
+            f"{name} ran out of context on {result.out_of_context:,} of {result.scored:,} scored "
+            "rollouts, which stay in its mean."
+            + ("" if rest is None else f" Without them it has {show.value(rest)}.")
+        )

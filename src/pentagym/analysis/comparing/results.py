@@ -1,0 +1,104 @@
+"""What a comparison found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Interval = tuple[float, float]
+Measure = Literal["task success", "mean reward", "agreement with logged turns"]
+Decision = Literal["switch", "do not switch", "not enough data"]
+
+AGREEMENT: Measure = "agreement with logged turns"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One run, on the compared tasks."""
+
+    name: str
+    mean: float | None
+    """Of its tasks' mean rewards."""
+    interval: Interval | None
+    """95%. None with fewer than two independent tasks."""
+    tasks: int
+    """Those with a scored rollout."""
+    scored: int
+    failed: int
+    unscored: int
+    out_of_context: int
+    """Scored rollouts that did not fit the model's context. They are in `mean`."""
+    mean_in_context: float | None
+    """Without those."""
+    tasks_left_out: int
+    """Its tasks that are not among the compared ones."""
+    parts: dict[str, float]
+    cost: float | None
+    """Of the scored rollouts. None unless every one's is known."""
+    cost_per_success: float | None
+    """A success is a reward of 1 or more."""
+    by_definition: bool
+    """It is the logged agent, which cannot but agree with its own turns."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A run less the baseline, on the tasks that both have a score for."""
+
+    name: str
+    mean: float | None
+    interval: Interval | None
+    tasks: int
+    groups: int
+    """How many of those are independent: a logged task's turns count as one."""
+    better: int
+    worse: int
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    tool: str
+    tasks: int
+    means: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    reward: float
+    """The run's mean on the task."""
+    status: str
+    steps: list[tuple[str, str]]
+    """Who spoke, and what. Long ones are shortened, and say so."""
+
+
+@dataclass(frozen=True)
+class Regression:
+    task_id: str
+    prompt: tuple[str, str]
+    """Its last message."""
+    logged: list[tuple[str, str]]
+    """For a logged turn, what the logged agent did, unless that is one of the two attempts."""
+    baseline: Attempt
+    candidate: Attempt
+
+
+@dataclass(frozen=True)
+class Verdict:
+    decision: Decision
+    text: str
+    more_tasks: int | None = None
+    """With too little data: about how many more independent tasks would settle it."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    measure: Measure
+    baseline: str
+    candidate: str
+    margin: float
+    verdict: Verdict
+    tasks: int
+    groups: int
+    results: list[Result]
+    differences: list[Difference]
+    by_tool: list[ToolResult]
+    regressions: list[Regression]
+    notes: list[str]

@@ -1,0 +1,66 @@
+"""`pentagym compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from pentagym.cli import options
+from pentagym.cli.console import show, working
+from pentagym.core.errors import InputError
+
+
+def compare_command(
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN...", help="Evaluations, training runs or scored logs.")
+    ],
+    name: Annotated[
+        list[str] | None,
+        Option("--name", metavar="NAME", help="One for each run, in order. [default: its folder]"),
+    ] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="NAME", help="The run to switch from. [default: the first]")
+    ] = None,
+    candidate: Annotated[
+        str | None, Option(metavar="NAME", help="The run to switch to. [default: the last]")
+    ] = None,
+    margin: Annotated[
+        float, Option(metavar="REWARD", help="The loss that you accept: 0.05 is 5 points.")
+    ] = 0.05,
+    price: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=IN,OUT", help="A run's prices for a million tokens. Repeatable."),
+    ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write the report as one HTML file.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare runs on the tasks that they share, and say whether you can switch.
+
+    \b
+    Example:
+      pentagym compare runs/large runs/small --price large=2.5,10 --html report.html
+    """
+    with working(as_json):
+        from pentagym.analysis.comparing import as_text, compare
+
+        comparison = compare(
+            runs,
+            names=name,
+            baseline=baseline,
+            candidate=candidate,
+            prices={run: _prices(text) for run, text in options.pairs(price, "--price").items()},
+            margin=margin,
+            html=html,
+        )
+    saved = f"\n\nThe report is in {html}." if html else ""
+    show(comparison, as_text(comparison) + saved, as_json)
+
+
+def _prices(text: str) -> tuple[float, float]:
+    try:
+        price_in, price_out = map(float, text.split(","))
+    except ValueError:
+        raise InputError(f"--price takes two numbers, as in large=2.5,10, not {text!r}.") from None
+    return price_in, price_out

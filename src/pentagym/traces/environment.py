@@ -1,0 +1,125 @@
+"""`traces:RUN`: each logged assistant turn is a task, and no tool is ever run."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from pentagym.analysis.comparing.logged_turns import logged_reply
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+from pentagym.core.messages import Message
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.harness.episode import Episode
+from pentagym.models.named import open_model
+from pentagym.models.protocols import ChatModel
+from pentagym.models.scripted import ScriptedModel
+from pentagym.reward.judge_model import JudgeModel
+from pentagym.rollout.curation import Curated, Curation, Side
+from pentagym.rollout.progress import say
+from pentagym.tasks.files import from_file
+from pentagym.tasks.stream import TaskSource
+from pentagym.traces.agreement import Agreement
+from pentagym.traces.pivots import pivots, sample_tasks, with_ids
+from pentagym.traces.turn_tasks import count_turns, turn_tasks
+
+__all__ = [
+    "count_turns",
+    "find",
+    "most_common_tool",
+    "pivots",
+    "sample_tasks",
+    "turn_environment",
+    "turn_tasks",
+]
+
+_JUDGE_MAX_TOKENS = 1024
+
+
+def find(address: str) -> Callable[..., Environment]:
+    if not address:
+        raise InputError("Name a run folder, as in traces:runs/logs. `pentagym import` makes one.")
+
+    def make(
+        min_reward: float | None = None,
+        max_turns: int | None = None,
+        drop_errors: bool = False,
+        held_out: Literal["test", "validation"] = "test",
+        train_on: Path | None = None,
+        judge: str | None = None,
+        judge_base_url: str | None = None,
+        judge_api_key_env: str | None = None,
+    ) -> Environment:
+        chat = _open_judge(judge, judge_base_url, judge_api_key_env)
+        curated = Curated(address, Curation(min_reward, max_turns, drop_errors))
+        say(f"Conversations: {curated.tally()}.")
+        say(f"Turns: {count_turns(curated, with_text=chat is not None).tally()}.")
+        say("The reward is agreement with the logged turn, not task success.")
+        env = turn_environment(curated, held_out=held_out, judge=chat)
+        if train_on is not None:
+            env.tasks = _listed_in(train_on, env.tasks)
+        return env
+
+    return make
+
+
+def turn_environment(
+    curated: Curated, *, held_out: Side, judge: ChatModel | None = None
+) -> Environment:
+    """Without a judge, turns in words are left out. `count_turns` says how many."""
+    with_text = judge is not None
+    return Environment(
+        turn_tasks(curated, "train", with_text=with_text),
+        eval_tasks=turn_tasks(curated, held_out, with_text=with_text),
+        harness=_one_turn,
+        reward=Agreement(None if judge is None else JudgeModel(judge, _JUDGE_MAX_TOKENS, 0.0)),
+        reference=_as_logged,
+    )
+
+
+def most_common_tool(curated: Curated) -> ScriptedModel:
+    """A baseline that always calls the training side's commonest tool, in its commonest way."""
+    tasks = turn_tasks(curated, "train", with_text=False)
+    names = Counter(call["name"] for task in tasks for call in task.answer)
+    if not names:
+        raise InputError(f"No training conversation in {curated.run} calls a tool.")
+    name = names.most_common(1)[0][0]
+    calls = (call for task in tasks for call in task.answer if call["name"] == name)
+    arguments = Counter(json.dumps(call["arguments"], sort_keys=True) for call in calls)
+    reply = {"name": name, "arguments": arguments.most_common(1)[0][0]}
+    return ScriptedModel(lambda messages: reply)
+
+
+async def _one_turn(episode: Episode) -> None:
+    await episode.chat(episode.task.messages, episode.task.data.get("tools", ()))
+
+
+def _as_logged(task: Task, messages: list[Message]) -> Message:
+    return logged_reply(task)
+
+
+def _open_judge(name: str | None, base_url: str | None, variable: str | None) -> ChatModel | None:
+    if variable is not None and base_url is None:
+        raise InputError("judge_api_key_env goes with judge_base_url.")
+    if name is None:
+        if base_url is not None:
+            raise InputError("judge_base_url goes with judge, the name of the judge's model.")
+        return None
+    if variable is not None and not os.environ.get(variable):
+        # The name is not repeated: people paste the key itself here by mistake.
+        raise InputError("judge_api_key_env takes the name of a variable, and that one is not set.")
+    return open_model(name, base_url, variable and os.environ[variable], defaults.CALL_TIMEOUT)
+
+
+def _listed_in(file: Path, tasks: TaskSource) -> TaskSource:
+    """Only the ids are taken from the file, so that no held-out turn can come in through it."""
+    ids = {task.id for task in from_file(file)}
+    if strangers := ids - {task.id for task in tasks}:
+        raise InputError(
+            f"{len(strangers):,} of the tasks in {file}, such as {min(strangers)!r}, are not in "
+            f"{tasks.name}. Give the same --arg values as when the file was made."
+        )
+    return with_ids(tasks, ids, str(file))

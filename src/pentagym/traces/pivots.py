@@ -1,0 +1,62 @@
+"""Keep the turns on which a model's samples disagree, as PivotRL does (arXiv 2603.21383).
+
+Where all of a turn's samples score alike, GRPO has nothing to learn from it.
+"""
+
+import heapq
+from collections.abc import Collection
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+from pentagym.analysis.checking.pass_rates import read_rates
+from pentagym.core.errors import InputError
+from pentagym.core.limits import check_positive
+from pentagym.environment import Environment
+from pentagym.models.protocols import ChatModel
+from pentagym.rollout.evaluation import evaluate
+from pentagym.rollout.progress import say
+from pentagym.tasks.stream import TaskSource
+
+
+def pivots(
+    env: Environment,
+    model: str | Path | ChatModel,
+    out: str | Path,
+    *,
+    samples: int,
+    limit: int | None,
+    seed: int,
+    max_tokens: int | None = None,
+) -> Environment:
+    """`env` with only those of `limit` random training turns that are pivots. There may be none.
+
+    The samples are an evaluation in `out`, which the same call resumes.
+    """
+    if samples < 2:
+        raise InputError(f"Samples can disagree only if there are 2 or more, not {samples}.")
+    tried = sample_tasks(env.tasks, limit, seed)
+    summary = evaluate(
+        env, model, tasks=tried, out=out, samples=samples, seed=seed, max_tokens=max_tokens
+    )
+    rates, _ = read_rates(Path(summary.out), tried, samples, pass_mark=1.0)
+    ids = {rate.id for rate in rates.tasks if rate.signal}
+    say(f"The samples disagree on {len(ids):,} of {len(rates.tasks):,} training turns.")
+    kept = copy(env)
+    kept.tasks = with_ids(env.tasks, ids, f"the set of turns whose samples disagree in {out}")
+    return kept
+
+
+def sample_tasks(tasks: TaskSource, limit: int | None, seed: int) -> TaskSource:
+    """Up to `limit`, at random. The first ones would all be from a few conversations."""
+    check_positive(limit=limit)
+    if limit is None:
+        return tasks
+    random = Random(seed)
+    ids = heapq.nsmallest(limit, (task.id for task in tasks), key=lambda _: random.random())
+    return with_ids(tasks, set(ids), tasks.name)
+
+
+def with_ids(tasks: TaskSource, ids: Collection[str], name: str) -> TaskSource:
+    return replace(tasks, name=name, filters=(*tasks.filters, lambda task: task.id in ids))

@@ -1,0 +1,108 @@
+"""Cut logged conversations into tasks: one for each assistant turn."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from pentagym.analysis.comparing.logged_turns import LoggedTurn
+from pentagym.core.chat_completions import write_tool
+from pentagym.core.messages import Message
+from pentagym.core.rollout import Rollout, Turn
+from pentagym.core.task import Task
+from pentagym.reward.json_reply import parse_json
+from pentagym.rollout.curation import Curated, Side
+from pentagym.tasks.rows import Located
+from pentagym.tasks.stream import TaskSource
+
+UNSCORED = "in words, unscored without a judge"
+
+
+@dataclass(frozen=True)
+class TurnCounts:
+    tasks: Counter[Side] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter)
+    """By reason, on all sides. `UNSCORED` is one."""
+
+    def tally(self) -> str:
+        kept = ", ".join(f"{self.tasks[side]:,} {side}" for side in get_args(Side))
+        return kept + "".join(f"; {n:,} left out, {why}" for why, n in self.left_out.items())
+
+
+def turn_tasks(curated: Curated, side: Side, *, with_text: bool) -> TaskSource:
+    """The prompt is the history. The answer is the logged calls, or else the logged text."""
+
+    def read(_: object) -> Iterator[Located]:
+        for rollout in curated.conversations(side):
+            for index, turn in enumerate(rollout.turns):
+                if not _objection(turn, with_text):
+                    task = _task(rollout, index)
+                    yield f"{curated.run}, turn {task.id}", task
+
+    which = "turns" if with_text else "turns with a tool call"
+    return TaskSource(f"the {side} side of {curated.run} ({which})", read)
+
+
+def count_turns(curated: Curated, *, with_text: bool) -> TurnCounts:
+    counts = TurnCounts()
+    for side in get_args(Side):
+        for rollout in curated.conversations(side):
+            for turn in rollout.turns:
+                if reason := _objection(turn, with_text):
+                    counts.left_out[reason] += 1
+                else:
+                    counts.tasks[side] += 1
+    return counts
+
+
+def _objection(turn: Turn, with_text: bool) -> str | None:
+    if not turn.inputs or turn.inputs[-1].role == "assistant":
+        return "with nothing to reply to"
+    if turn.stop != "end":
+        return "cut off"
+    if turn.reply.tool_calls:
+        return None if _calls(turn.reply) else "with arguments that are not a JSON object"
+    if not turn.reply.content.strip():
+        return "empty"
+    return None if with_text else UNSCORED
+
+
+def _calls(reply: Message) -> list[dict[str, Any]]:
+    """None of them, if any cannot be read."""
+    try:
+        calls = [
+            {"name": call.name, "arguments": parse_json(call.arguments.strip() or "{}")}
+            for call in reply.tool_calls
+        ]
+    except ValueError:
+        return []
+    return calls if all(isinstance(call["arguments"], dict) for call in calls) else []
+
+
+def _task(rollout: Rollout, index: int) -> Task:
+    turn = rollout.turns[index]
+    *history, reply = (m for each in rollout.branch(index) for m in (*each.inputs, each.reply))
+    names = [call.name for call in reply.tool_calls]
+    logged = LoggedTurn(rollout.task.id, names, turn.usage, _cost(rollout, turn))
+    # In a training run a task comes back at many steps, with the same sample numbers.
+    step = "" if rollout.step is None else f"{rollout.phase}{rollout.step}."
+    return Task(
+        history,
+        answer=_calls(reply) or reply.content,
+        id=f"{rollout.task.id}/{step}{rollout.sample}/{index}",
+        data=logged.as_data() | {"tools": [write_tool(tool) for tool in turn.tools]},
+    )
+
+
+def _cost(rollout: Rollout, turn: Turn) -> float | None:
+    """A conversation's cost is kept as one sum, so its calls share it by their tokens."""
+    if rollout.cost is None or turn.from_history:
+        return None
+    sizes = [_tokens(each) for each in rollout.turns if not each.from_history]
+    if len(sizes) == 1:
+        return rollout.cost
+    return rollout.cost * _tokens(turn) / sum(sizes) if all(sizes) else None
+
+
+def _tokens(turn: Turn) -> int:
+    return turn.usage.prompt_tokens + turn.usage.completion_tokens if turn.usage else 0
