@@ -115,7 +115,7 @@ def test_only_this_rollouts_token_works_and_only_while_it_runs():
     assert offers[0].token not in repr(offers[0])
 
 
-def outage():
+async def outage():
     raise pg.Failure("The database is down.")
 
 

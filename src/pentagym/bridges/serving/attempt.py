@@ -1,0 +1,102 @@
+"""A rollout in which a client takes the model's place.
+
+It goes through the same runner as any other, so the harness, limits and reward work as in `eval`.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import Context
+
+from pentagym.core.clock import queued
+from pentagym.core.errors import PentagymError
+from pentagym.core.limits import Limits
+from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.rollout import Rollout
+from pentagym.core.status import Status
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.models.protocols import Completion, Request, Sampling
+from pentagym.rollout.runner import Runner
+
+
+class Attempt:
+    """Show a client only messages, tools and the reward's value: the rest can hold the answer."""
+
+    def __init__(
+        self, env: Environment, task: Task, limits: Limits, on_end: Callable[[Rollout], None]
+    ) -> None:
+        self.rollout = Rollout(task)
+        self.opening: Sequence[Message] = ()
+        self.tools: Sequence[ToolSpec] = ()
+        self._seat = _Seat()
+        self._turn = asyncio.Lock()
+        runner = Runner(env.harness, env.reward, self._seat, Sampling(), limits)
+        self._running = asyncio.create_task(self._run(runner, on_end), context=Context())
+        self._running.add_done_callback(lambda _: self._seat.changed.set())
+
+    @property
+    def over(self) -> bool:
+        return self._running.done()
+
+    async def settle(self) -> Request | None:
+        """Wait until the harness asks for a reply. None if the rollout has ended instead."""
+        while not self.over:
+            if (request := self._seat.request()) is not None:
+                self.opening, self.tools = self.opening or tuple(request.messages), request.tools
+                return request
+            self._seat.changed.clear()
+            await self._seat.changed.wait()
+        return None
+
+    async def act(self, reply: Message) -> Sequence[Message] | None:
+        """The messages that follow this reply. None if it came after the end."""
+        async with self._turn:
+            if await self.settle() is None:
+                return None
+            self._seat.answer(reply)
+            request = await self.settle()
+        return self.rollout.tail if request is None else request.messages[request.known_messages :]
+
+    async def close(self) -> None:
+        """An unfinished one gets no reward."""
+        if not self._running.cancelling() and self._running.cancel():
+            self.rollout.status, self.rollout.score = Status.HARNESS_FAILED, None
+        await asyncio.wait([self._running])
+
+    async def _run(self, runner: Runner, on_end: Callable[[Rollout], None]) -> None:
+        try:
+            await runner.run([self.rollout])
+        except PentagymError as error:  # it would stop a run, but other clients can go on
+            self.rollout.status, self.rollout.error = Status.HARNESS_FAILED, str(error)
+            self.rollout.score = None
+        on_end(self.rollout)
+
+
+class _Seat:
+    """A chat model whose replies come from outside."""
+
+    def __init__(self) -> None:
+        self.changed = asyncio.Event()
+        self._asked: deque[tuple[Request, asyncio.Future[Message]]] = deque()
+
+    def describe(self) -> dict[str, str]:
+        return {"model": "client"}
+
+    async def complete(self, request: Request) -> Completion:
+        reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        self._asked.append((request, reply))
+        self.changed.set()
+        with queued():  # a client's thinking is bounded by the idle timeout instead
+            return Completion(await reply)
+
+    async def close(self) -> None:
+        """There is nothing to release."""
+
+    def request(self) -> Request | None:
+        while self._asked and self._asked[0][1].done():
+            self._asked.popleft()
+        return self._asked[0][0] if self._asked else None
+
+    def answer(self, reply: Message) -> None:
+        self._asked.popleft()[1].set_result(reply)

@@ -1,0 +1,189 @@
+"""An environment as an MCP server: its tools, and two more to get the task and to reply."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from secrets import token_hex
+from typing import Any, TextIO, cast
+
+from aiohttp import web
+
+from pentagym.bridges.serving.attempt import Attempt
+from pentagym.bridges.serving.sessions import MAX_SESSIONS, Session, Sessions
+from pentagym.core import jsonio, threads
+from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.version import __version__
+from pentagym.harness.listening import Handler
+from pentagym.harness.mcp_tools import require_sdk
+from pentagym.harness.toolbox import refusal
+
+require_sdk()
+
+import anyio  # noqa: E402
+from mcp import MCPError, stdio_server, types  # noqa: E402
+from mcp.server import Server  # noqa: E402
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS  # noqa: E402
+
+from pentagym.harness import mcp_http  # noqa: E402
+
+PATH = mcp_http.PATH
+
+_TASK = ToolSpec(
+    "pentagym_task", "Get your task. Call this first.", {"type": "object", "properties": {}}
+)
+_REPLY = ToolSpec(
+    "pentagym_reply",
+    "Send your reply to the task's user, such as your final answer. You get their next message, "
+    "or your reward if the task is over.",
+    {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+)
+_INSTRUCTIONS = (
+    f"Call {_TASK.name}, do the task with the other tools, and answer with {_REPLY.name}."
+)
+# The cause goes only to the server's own output, since it may quote the expected answer.
+_FAILED = "The attempt failed on the server, and has no reward. The server's output says why."
+_SESSION_HEADER = "Mcp-Session-Id"
+
+
+@asynccontextmanager
+async def routes(sessions: Sessions) -> AsyncIterator[dict[str, Handler]]:
+    server = _server(lambda context: context.request.state.owner)
+    async with mcp_http.responding(server) as responder:
+        yield {PATH: partial(_handle, sessions, responder)}
+
+
+async def over_stdio(sessions: Sessions, stdin: TextIO, stdout: TextIO) -> None:
+    """The process is one session, which ends with its input."""
+    session = sessions.open()
+    server = _server(lambda context: session)
+
+    async def lines() -> AsyncIterator[str]:
+        # The SDK's own reader cannot be interrupted, so Ctrl-C would wait for another line.
+        while line := await threads.call(stdin.readline):
+            yield line
+
+    async with stdio_server(cast(Any, lines()), anyio.wrap_file(stdout)) as streams:
+        await server.run(*streams, server.create_initialization_options())
+
+
+async def _handle(
+    sessions: Sessions, responder: mcp_http.Responder, request: web.Request
+) -> web.Response:
+    """Sessions are kept here, as the SDK does not say when one of its own has ended."""
+    if _SESSION_HEADER not in request.headers:
+        return await _open(sessions, responder, request)
+    if (session := sessions.find(request.headers[_SESSION_HEADER])) is None:
+        return _error(404, "This session has ended. Connect again for a new one.")
+    if request.method == "DELETE":
+        sessions.end(session)
+        return web.Response()
+    with sessions.in_use(session):
+        return await responder.respond(request, session)
+
+
+async def _open(
+    sessions: Sessions, responder: mcp_http.Responder, request: web.Request
+) -> web.Response:
+    if request.method != "POST":
+        return await responder.respond(request)
+    if _parsed(await request.read()).get("method") != "initialize":
+        # Later versions have no sessions. Clients that speak both fall back on this answer.
+        versions = {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS)}
+        if (asked := request.headers.get("MCP-Protocol-Version")) not in (
+            None,
+            *versions["supported"],
+        ):
+            text = (
+                f"This server needs sessions: use protocol {versions['supported'][-1]} or --stdio."
+            )
+            return _error(
+                400, text, types.UNSUPPORTED_PROTOCOL_VERSION, versions | {"requested": asked}
+            )
+        return _error(400, f"Send initialize first, and then its {_SESSION_HEADER} header.")
+    response = await responder.respond(request)
+    if not isinstance(response.body, bytes) or "result" not in _parsed(response.body):
+        return response
+    if sessions.full:
+        return _error(503, f"{MAX_SESSIONS} sessions are open, which is the limit.")
+    with sessions.in_use(session := sessions.open()):
+        response.headers[_SESSION_HEADER] = session.id
+    return response
+
+
+def _parsed(body: bytes) -> dict[str, Any]:
+    try:
+        message = jsonio.loads(body)
+    except ValueError:
+        return {}
+    return message if isinstance(message, dict) else {}
+
+
+def _error(
+    status: int, text: str, code: int = types.INVALID_REQUEST, data: Any = None
+) -> web.Response:
+    error = {"code": code, "message": text, "data": data}
+    return web.json_response({"jsonrpc": "2.0", "id": None, "error": error}, status=status)
+
+
+def _server(session_of: Callable[[Any], Session]) -> Server[Any]:
+    async def list_tools(context: Any, params: Any) -> types.ListToolsResult:
+        return mcp_http.tool_list(_tools(await session_of(context).attempt()))
+
+    async def call_tool(context: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
+        return await _call(await session_of(context).attempt(), call)
+
+    return Server(
+        "pentagym",
+        version=__version__,
+        instructions=_INSTRUCTIONS,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+def _tools(attempt: Attempt) -> list[ToolSpec]:
+    if not attempt.opening:
+        raise MCPError(types.INTERNAL_ERROR, _FAILED)
+    if taken := {_TASK.name, _REPLY.name} & {spec.name for spec in attempt.tools}:
+        raise MCPError(types.INTERNAL_ERROR, f"The environment may not name a tool {min(taken)}.")
+    return [_TASK, *attempt.tools, _REPLY]
+
+
+async def _call(attempt: Attempt, call: types.CallToolRequestParams) -> types.CallToolResult:
+    names = [spec.name for spec in _tools(attempt)]
+    if call.name not in names:
+        return mcp_http.tool_result(refusal(call.name, names))
+    if call.name == _TASK.name:
+        return types.CallToolResult(content=[mcp_http.text_content(_transcript(attempt.opening))])
+    if call.name != _REPLY.name:
+        made = ToolCall(f"call_{token_hex(6)}", call.name, mcp_http.arguments_of(call))
+        reply = Message("assistant", tool_calls=(made,))
+    elif isinstance(text := (call.arguments or {}).get("text"), str):
+        reply = Message("assistant", text)
+    else:
+        return mcp_http.tool_result(f"Error: {_REPLY.name} takes one string, named text.")
+    if (following := await attempt.act(reply)) is None:
+        return mcp_http.tool_result("Error: this task is over. Connect again for another.")
+    if not attempt.over:
+        return mcp_http.tool_result(_transcript(following))
+    return _ending(attempt, following)
+
+
+def _ending(attempt: Attempt, last: Sequence[Message]) -> types.CallToolResult:
+    status, reward = attempt.rollout.status, attempt.rollout.reward
+    verdict = _FAILED if reward is None else f"The task is over ({status}). Reward: {reward:g}"
+    texts = [_transcript(last), verdict] if last else [verdict]
+    return types.CallToolResult(
+        content=[mcp_http.text_content(text) for text in texts],
+        structured_content={"status": status.value, "reward": reward},
+        is_error=reward is None,
+    )
+
+
+def _transcript(messages: Sequence[Message]) -> str:
+    if len(messages) == 1 and messages[0].role in ("user", "tool"):
+        return messages[0].content
+    return "\n\n".join(
+        "\n".join([f"[{m.role}]", m.content, *(f"{c.name}({c.arguments})" for c in m.tool_calls)])
+        for m in messages
+    )

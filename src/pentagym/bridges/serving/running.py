@@ -1,0 +1,97 @@
+"""Check what is to be served, then serve it until told to stop."""
+
+import asyncio
+import importlib
+import signal
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
+from typing import Any, TextIO
+
+from pentagym.bridges.serving import PROTOCOLS
+from pentagym.bridges.serving.sessions import Sessions
+from pentagym.core.errors import InputError
+from pentagym.core.limits import Limits, check_positive
+from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.harness.listening import Access, listen
+from pentagym.reward.group import needs_group
+from pentagym.rollout.evaluation import _choose_tasks
+from pentagym.rollout.event_loop import run_sync
+
+Pipes = tuple[TextIO, TextIO]
+
+
+def serve(
+    env: Environment,
+    protocol: str,
+    where: Access | Pipes,
+    *,
+    split: str | None,
+    task_id: str | None,
+    limits: Limits,
+    idle_timeout: float,
+    say: Callable[[str], None],
+) -> None:
+    check_positive(idle_timeout=idle_timeout)
+    if protocol not in PROTOCOLS:
+        raise InputError(f"--protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}.")
+    if needs_group(env.reward):
+        raise InputError("This reward compares a task's samples, but a session has only one.")
+    module = importlib.import_module(PROTOCOLS[protocol])
+    tasks = _endless(_tasks(env, split, task_id))
+    sessions = Sessions(env, tasks, limits, idle_timeout, partial(_report, say))
+    if isinstance(where, Access):
+        work = _over_http(module, sessions, where, say)
+    elif hasattr(module, "over_stdio"):
+        work = module.over_stdio(sessions, *where)
+    else:
+        raise InputError(f"{protocol} is served only over HTTP.")
+    run_sync(_until_stopped(work, sessions))
+
+
+def _tasks(env: Environment, split: str | None, task_id: str | None) -> Iterable[Task]:
+    source = _choose_tasks(env, None, split)
+    source.scan()
+    if task_id is None:
+        return source
+    if chosen := [task for task in source if task.id == task_id]:
+        return chosen
+    raise InputError(f"No task in {source.name} has the id {task_id!r}.")
+
+
+def _endless(tasks: Iterable[Task]) -> Iterator[Task]:
+    """Read afresh each time round, so that they need not fit in memory."""
+    while True:
+        stream = iter(tasks)
+        if (first := next(stream, None)) is None:
+            raise InputError("The tasks have gone since the server started.")
+        yield first
+        yield from stream
+
+
+def _report(say: Callable[[str], None], rollout: Rollout) -> None:
+    outcome = rollout.error if rollout.reward is None else f"reward {rollout.reward:g}"
+    say(f"Task {rollout.task.id}: {rollout.status}, {outcome}")
+
+
+async def _over_http(
+    module: ModuleType, sessions: Sessions, access: Access, say: Callable[[str], None]
+) -> None:
+    async with module.routes(sessions) as routes, listen(routes, access) as url:
+        say(f"Serving at {url}{module.PATH}")
+        await asyncio.Event().wait()
+
+
+async def _until_stopped(work: Coroutine[Any, Any, None], sessions: Sessions) -> None:
+    serving = asyncio.create_task(work)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError):  # on Windows
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+    try:
+        with suppress(asyncio.CancelledError):
+            await serving
+    finally:
+        await sessions.close()

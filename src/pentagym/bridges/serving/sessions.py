@@ -1,0 +1,96 @@
+"""Clients' sessions: each gets the next task, and one that falls silent is ended."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from secrets import token_hex
+
+from pentagym.bridges.serving.attempt import Attempt
+from pentagym.core import threads
+from pentagym.core.limits import Limits
+from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+
+MAX_SESSIONS = 1000
+
+
+class Session:
+    def __init__(self, begin: Callable[[], Attempt]) -> None:
+        self.id = token_hex(16)
+        self.requests = 0
+        self.expiry: asyncio.TimerHandle | None = None
+        self._begin = begin
+        self._attempt: Attempt | None = None
+        self._closed = False
+
+    async def attempt(self) -> Attempt:
+        """Begun at first need, so a client that only connects takes no task and no state."""
+        if self._attempt is None:
+            self._attempt = self._begin()
+            if self._closed:  # by a request that overtook this one
+                await self._attempt.close()
+        if not self._attempt.opening:
+            await self._attempt.settle()
+        return self._attempt
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._attempt is not None:
+            await self._attempt.close()
+
+
+class Sessions:
+    def __init__(
+        self,
+        env: Environment,
+        tasks: Iterator[Task],
+        limits: Limits,
+        idle_timeout: float,
+        on_end: Callable[[Rollout], None],
+    ) -> None:
+        self._env = env
+        self._begin = lambda: Attempt(env, next(tasks), limits, on_end)
+        self._idle_timeout = idle_timeout
+        self._open: dict[str, Session] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    @property
+    def full(self) -> bool:
+        return len(self._open) >= MAX_SESSIONS
+
+    def open(self) -> Session:
+        """Its idle time starts when it has first been in use."""
+        session = Session(self._begin)
+        self._open[session.id] = session
+        return session
+
+    def find(self, session_id: str) -> Session | None:
+        return self._open.get(session_id)
+
+    @contextmanager
+    def in_use(self, session: Session) -> Iterator[None]:
+        session.requests += 1
+        if session.expiry is not None:
+            session.expiry.cancel()
+        try:
+            yield
+        finally:
+            session.requests -= 1
+            if not session.requests and session.id in self._open:
+                loop = asyncio.get_running_loop()
+                session.expiry = loop.call_later(self._idle_timeout, self.end, session)
+
+    def end(self, session: Session) -> None:
+        if session.expiry is not None:
+            session.expiry.cancel()
+        if self._open.pop(session.id, None) is not None:
+            closing = asyncio.create_task(session.close())
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
+
+    async def close(self) -> None:
+        for session in list(self._open.values()):
+            self.end(session)
+        await asyncio.gather(*self._closing)
+        await threads.close(self._env.harness, self._env.reward)
