@@ -40,7 +40,7 @@ def pivots(
     summary = evaluate(
         env, model, tasks=tried, out=out, samples=samples, seed=seed, max_tokens=max_tokens
     )
-    rates, _ = read_rates(Path(summary.out), tried, samples, pass_mark=1.0)
+    rates, _ = read_rates(Path(summary.out), tried, samples, pass_marks={})
     ids = {rate.id for rate in rates.tasks if rate.signal}
     say(f"The samples disagree on {len(ids):,} of {len(rates.tasks):,} training turns.")
     kept = copy(env)

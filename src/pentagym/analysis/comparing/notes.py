@@ -23,6 +23,7 @@ def caveats(
             f"Not paired: {counted(paired.changed, show.unit)} with the same id in each run, but "
             "another prompt, answer or data."
         )
+    yield from _out_of_context(results, show)
     for result in results:
         yield from _about(result, show, len(tasks))
         if result.name in priced and result.scored and result.cost is None:
@@ -39,10 +40,16 @@ def _about(result: Result, show: Figures, total: int) -> Iterator[str]:
             f"{name} has a score on {result.tasks:,} of the {total:,} {show.unit}s, so its mean is "
             f"over other {show.unit}s than the rest. Its paired difference is the fair figure."
         )
-    if result.out_of_context:
-        rest = result.mean_in_context
+
+
+def _out_of_context(results: list[Result], show: Figures) -> Iterator[str]:
+    if cramped := [result for result in results if result.out_of_context]:
+        rest = (
+            f"{result.name} has "
+            + ("no score" if result.mean_in_context is None else show.value(result.mean_in_context))
+            for result in cramped
+        )
         yield (
-            f"{name} ran out of context on {result.out_of_context:,} of {result.scored:,} scored "
-            "rollouts, which stay in its mean."
-            + ("" if rest is None else f" Without them it has {show.value(rest)}.")
+            "Rollouts that ran out of context are counted in a column of their own, and stay in "
+            f"the means. Without them, {'; '.join(rest)}."
         )

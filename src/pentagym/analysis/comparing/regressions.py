@@ -77,9 +77,9 @@ def _steps(messages: Iterable[Message]) -> list[tuple[str, str]]:
 
 def _parts(message: Message) -> Iterator[tuple[str, str]]:
     if message.content or not message.tool_calls:
-        yield "result" if message.role == "tool" else message.role, message.content
+        yield "tool result" if message.role == "tool" else message.role, message.content
     for call in message.tool_calls:
-        yield "call", f"{call.name}({call.arguments})"
+        yield "tool call", f"{call.name}({call.arguments})"
 
 
 def _shortened(text: str) -> str:

@@ -1,0 +1,70 @@
+from random import Random
+
+import pytest
+
+from pentagym.analysis.comparing.intervals import mean_of
+
+
+def interval(values, limits=(0, 1)):
+    return mean_of(enumerate(values), limits).interval()
+
+
+def test_all_alike_gives_wilsons_interval_not_a_point():
+    assert interval([1] * 10) == pytest.approx((0.7225, 1), abs=1e-4)
+    assert interval([0] * 10) == pytest.approx((0, 0.2775), abs=1e-4)
+    assert interval([0] * 10, (-1, 1)) == pytest.approx((-0.2775, 0.2775), abs=1e-4)
+    assert interval([1]) is None
+
+
+def test_with_many_tasks_it_is_the_usual_interval():
+    assert interval([1] * 3000 + [0] * 7000) == pytest.approx((0.2911, 0.3091), abs=1e-4)
+
+
+def test_copies_within_a_group_add_no_certainty():
+    values = [1, 0, 1, 1, 0, 1]
+    assert mean_of([*enumerate(values)] * 50, (0, 1)).interval() == pytest.approx(interval(values))
+
+
+def paired(loss, gain):
+    return lambda random: random.choices([-1, 1, 0], [loss, gain, 1 - loss - gain]), gain - loss
+
+
+def conversations(random):
+    """Of very unequal length, and with a chance of agreeing of their own."""
+    chance = random.betavariate(1.5, 0.5)
+    return [random.random() < chance for _ in range(random.choice([1, 2, 5, 30]))]
+
+
+CASES = {
+    "a fair coin": (lambda random: [random.random() < 0.5], 0.5, (0, 1)),
+    "nearly always right": (lambda random: [random.random() < 0.95], 0.95, (0, 1)),
+    "nearly never right": (lambda random: [random.random() < 0.02], 0.02, (0, 1)),
+    "rare disasters": (lambda r: [r.uniform(0.8, 1) * (r.random() < 0.9)], 0.81, (0, 1)),
+    "a loss at the margin": (*paired(0.05, 0), (-1, 1)),
+    "losses and gains": (*paired(0.25, 0.15), (-1, 1)),
+    "conversations": (conversations, 0.75, (0, 1)),
+}
+
+
+@pytest.mark.parametrize("groups", [3, 10, 60])
+@pytest.mark.parametrize("case", CASES)
+def test_intervals_hold_the_truth(case, groups):
+    (draw, truth, limits), random, trials = CASES[case], Random(0), 600
+    held = 0
+    for _ in range(trials):
+        values = [(group, value) for group in range(groups) for value in draw(random)]
+        low, high = mean_of(values, limits).interval()
+        assert limits[0] <= low < high <= limits[1]
+        held += low <= truth <= high
+    assert held / trials >= 0.93  # 95%, less two standard errors of this simulation
+
+
+@pytest.mark.parametrize("pattern", [[0] * 10, [1, -1, 0, 0, 0], [-1, 0, 0, 0, 0]])
+def test_the_forecast_is_about_the_number_that_decides(pattern):
+    def decided(count):
+        low, high = interval(pattern * round(count / len(pattern)), (-1, 1))
+        return low >= -0.05 or high < -0.05
+
+    needed = mean_of(enumerate(pattern * (10 // len(pattern))), (-1, 1)).groups_to_clear(-0.05)
+    assert decided(needed * 1.15)
+    assert not decided(needed * 0.5)

@@ -1,0 +1,258 @@
+import re
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from logged_conversations import (
+    TOOLS,
+    as_logged,
+    calling,
+    conversation,
+    order_in,
+    write_logs,
+)
+from runs import call
+
+import pentagym as pg
+from pentagym.core.rollout import Turn
+from pentagym.rollout.curation import Curated, Curation
+from pentagym.rollout.identity import describe_environment
+from pentagym.traces.environment import (
+    count_turns,
+    most_common_tool,
+    pivots,
+    sample_tasks,
+    turn_environment,
+    turn_tasks,
+)
+from pentagym.traces.turn_tasks import UNSCORED
+
+
+@pytest.fixture
+def logs(tmp_path):
+    runs = [conversation(order, n, reward=1 - n) for order in range(10) for n in range(2)]
+    return write_logs(tmp_path / "logs", runs)
+
+
+@pytest.fixture
+def curated(logs):
+    return Curated(logs, Curation(min_reward=1))
+
+
+def alone(tmp_path, rollout):
+    return Curated(write_logs(tmp_path / "one", [rollout]), Curation())
+
+
+def play(tmp_path, turn, reply, judge=None):
+    env = turn_environment(alone(tmp_path, conversation(7)), held_out="test", judge=judge)
+    model = reply if hasattr(reply, "complete") else pg.ScriptedModel(lambda messages: reply)
+    task, limits = list(env.tasks)[turn], pg.Limits(max_failures=1)
+    pg.evaluate(env, model, tasks=[task], out=tmp_path / "run", limits=limits)
+    return next(pg.read_rollouts(tmp_path / "run"))
+
+
+def test_a_turn_is_a_task_with_its_history_and_its_share_of_the_cost(tmp_path):
+    _, task = turn_tasks(alone(tmp_path, conversation(7)), "train", with_text=False)
+    assert [message.role for message in task.messages] == ["system", "user", "assistant", "tool"]
+    assert (task.id, task.answer) == ("order-7/0/1", [call("refund", order=7)])
+    assert {key: task.data[key] for key in task.data if key != "tools"} == {
+        "group": "order-7",
+        "logged_tools": ["refund"],
+        "logged_usage": {"prompt_tokens": 190, "completion_tokens": 10},
+        "logged_cost": 2.0,
+    }
+
+
+def test_a_cost_that_cannot_be_shared_out_is_left_unknown(tmp_path):
+    rollout = conversation(7)
+    rollout.turns[2] = replace(rollout.turns[2], usage=None)
+    tasks = turn_tasks(alone(tmp_path, rollout), "train", with_text=True)
+    assert ["logged_cost" in task.data for task in tasks] == [False] * 3
+
+
+def test_a_branch_sees_only_its_own_history(tmp_path):
+    rollout, other = conversation(7), pg.Message("tool", "lost", tool_call_id="c")
+    rollout.turns.append(Turn(0, (other,), calling("look_up", {"order": 8})))
+    *_, task = turn_tasks(alone(tmp_path, rollout), "train", with_text=False)
+    assert task.messages[2:] == [rollout.turns[0].reply, other]
+
+
+def test_turns_that_cannot_be_scored_are_counted(tmp_path):
+    rollout, more = conversation(7), (pg.Message("user", "More"),)
+    rollout.turns += [
+        Turn(2, more, calling("refund", '{"order": ')),
+        Turn(2, more, calling("refund", "[7]")),
+        Turn(2, more, pg.Message("assistant", " ")),
+        Turn(2, more, pg.Message("assistant", "I was"), stop="token_limit"),
+        Turn(2, (), calling("refund", {})),
+    ]
+    curated = alone(tmp_path, rollout)
+    counts = count_turns(curated, with_text=False)
+    assert counts.tasks["train"] == turn_tasks(curated, "train", with_text=False).scan().count == 2
+    assert counts.left_out == {
+        UNSCORED: 1,
+        "with arguments that are not a JSON object": 2,
+        "empty": 1,
+        "cut off": 1,
+        "with nothing to reply to": 1,
+    }
+    assert count_turns(curated, with_text=True).tasks["train"] == 3
+
+
+@pytest.mark.parametrize(
+    ("reply", "name", "arguments"),
+    [
+        (call("look_up", order=7), 1, 1),
+        (call("look_up", rush=False, order=7.0), 1, 1),
+        (call("look_up", order=8), 1, 0),
+        (calling("look_up", '{"order": 7'), 1, 0),
+        (call("refund", order=7), 0, 0),
+        ([call("look_up", order=7), call("refund", order=7)], 0, 0),
+        ([call("look_up", order=7)] * 2, 0, 0),
+        ('look_up({"order": 7})', 0, 0),
+    ],
+)
+def test_only_an_equivalent_call_is_paid(tmp_path, reply, name, arguments):
+    rollout = play(tmp_path, 0, reply)
+    assert rollout.score == pg.Score(arguments, {"tool_name": name, "arguments": arguments})
+    assert [turn.tools for turn in rollout.turns] == [TOOLS]
+    assert not rollout.tail
+
+
+def judging(verdict, asked):
+    def script(messages):
+        asked.append(messages[0].content)
+        key = re.findall(r"[0-9a-f]{12}", messages[0].content)[-1]
+        return f"Because.\nVERDICT {key} 1: {verdict}"
+
+    return pg.ScriptedModel(script)
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict", "reward", "questions"),
+    [
+        ("Order 7 is refunded.", "yes", 1, 1),
+        ("No refund for you.", "no", 0, 1),
+        ("Order 7 is refunded.", "perhaps", None, 2),
+        ("I refunded  7.", "no", 1, 0),
+        ("", "yes", 0, 0),
+        (replace(calling("refund", {}), content="I refunded 7."), "yes", 0, 0),
+    ],
+)
+def test_a_turn_in_words_is_judged(tmp_path, reply, verdict, reward, questions):
+    asked = []
+    assert play(tmp_path, 2, reply, judging(verdict, asked)).reward == reward
+    assert len(asked) == questions
+    assert all("I refunded 7." in question and reply in question for question in asked)
+
+
+def test_without_a_judge_a_turn_in_words_is_never_paid(curated, tmp_path):
+    env = turn_environment(curated, held_out="test")
+    tasks, limits = turn_tasks(curated, "test", with_text=True), pg.Limits(max_failures=1)
+    summary = pg.evaluate(
+        env, pg.ScriptedModel(as_logged), tasks=tasks, out=tmp_path, limits=limits
+    )
+    assert (summary.rollouts, summary.failed) == (4, 2)
+
+
+def test_the_address_filters_splits_and_says_what_it_left_out(logs, capsys):
+    env = pg.load_environment(f"traces:{logs}", min_reward="1", held_out="validation")
+    said = capsys.readouterr().err
+    assert "10 left out, reward below 1" in said
+    assert said.count("14 train, 2 validation, 4 test; 10 left out, in words, unscored") == 1
+    test = pg.load_environment(f"traces:{logs}").eval_tasks
+    sides = [{task.data["group"] for task in side} for side in (env.tasks, env.eval_tasks, test)]
+    assert list(map(len, sides)) == [7, 1, 2]
+    assert len(set.union(*sides)) == 10
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"held_out": "train"}, "'test' or 'validation'"),
+        ({"judge_base_url": "http://127.0.0.1:1/v1"}, "goes with judge,"),
+        ({"judge": "j", "judge_api_key_env": "KEY"}, "goes with judge_base_url"),
+        (
+            {"judge": "j", "judge_base_url": "http://127.0.0.1:1", "judge_api_key_env": "_" * 9},
+            "not set",
+        ),
+        ({"min_reward": "2"}, "nothing to train on"),
+    ],
+)
+def test_bad_arguments_are_named(logs, arguments, message):
+    with pytest.raises(pg.InputError, match=message):
+        pg.load_environment(f"traces:{logs}", **arguments)
+
+
+def test_it_passes_check(logs):
+    report = pg.check(pg.load_environment(f"traces:{logs}", min_reward=1))
+    assert {finding.level for finding in report.findings} == {"ok"}
+    assert report.scores.pop("the reference") == 1
+    assert max(report.scores.values()) < 0.1
+
+
+def test_an_evaluation_resumes_but_not_with_another_judge(logs, curated, tmp_path):
+    first = pg.evaluate(f"traces:{logs}", pg.ScriptedModel(as_logged), out=tmp_path / "run")
+    again = pg.evaluate(f"traces:{logs}", pg.ScriptedModel([]), out=tmp_path / "run")
+    assert (first.mean_reward, again.mean_reward, again.failed) == (1, 1, 0)
+    judges = [pg.Endpoint(name, "http://127.0.0.1:1/v1") for name in "aab"]
+    envs = [turn_environment(curated, held_out="test", judge=judge) for judge in judges]
+    one, same, other = map(describe_environment, envs)
+    assert one == same != other
+
+
+def test_the_baseline_makes_the_commonest_training_call(tmp_path):
+    rollout, more = conversation(7), (pg.Message("user", "More"),)
+    texts = ['{"order": 1, "rush": true}', '{"rush":true,"order":1}']
+    rollout.turns += [Turn(2, more, calling("refund", text)) for text in texts]
+    model = most_common_tool(alone(tmp_path / "other", rollout))
+    played = play(tmp_path, 1, model)
+    assert [(c.name, c.arguments) for c in played.tool_calls] == [("refund", texts[0])]
+    assert played.score == pg.Score(0, {"tool_name": 1, "arguments": 0})
+
+
+def unsure():
+    """Right at the first turn. At the second: on an even order every other time, else never."""
+    seen = Counter()
+
+    async def script(messages):
+        if len(messages) == 2:
+            return as_logged(messages)
+        seen[order := order_in(messages)] += 1
+        return "Hm." if order % 2 or seen[order] % 2 else as_logged(messages)
+
+    return pg.ScriptedModel(script)
+
+
+def test_pivots_are_the_turns_whose_samples_disagree(logs, curated, tmp_path):
+    env = turn_environment(curated, held_out="test")
+    wanted = [task.id for task in env.tasks if re.search("[02468]/0/1$", task.id)]
+    assert wanted
+    for model in (unsure(), pg.ScriptedModel([])):  # the second only resumes
+        kept = pivots(env, model, tmp_path / "pivots", samples=2, limit=None, seed=0)
+        assert [task.id for task in kept.tasks] == wanted
+    assert (env.tasks.scan().count, kept.eval_tasks) == (14, env.eval_tasks)
+
+    file = pg.check(env, unsure(), samples=2, out=tmp_path / "check").pass_rates.filtered_tasks
+    same = pg.load_environment(f"traces:{logs}", min_reward=1, train_on=file)
+    assert same.tasks.scan() == kept.tasks.scan()
+
+
+def test_a_model_that_never_varies_leaves_no_pivots(curated, tmp_path):
+    env, out = turn_environment(curated, held_out="test"), tmp_path / "pivots"
+    assert not list(pivots(env, pg.ScriptedModel(as_logged), out, samples=2, limit=5, seed=0).tasks)
+    assert len(list(pg.read_rollouts(out))) == 10
+
+
+def test_held_out_turns_cannot_be_named_for_training(logs, curated, tmp_path):
+    held = next(iter(turn_tasks(curated, "test", with_text=False)))
+    (file := tmp_path / "ids.jsonl").write_text(f'{{"id": "{held.id}", "prompt": "x"}}')
+    with pytest.raises(pg.InputError, match="not in the train side"):
+        pg.load_environment(f"traces:{logs}", train_on=file)
+
+
+def test_a_sample_follows_from_its_seed(curated):
+    tasks = turn_tasks(curated, "train", with_text=True)
+    one, same, other = ([task.id for task in sample_tasks(tasks, 6, seed)] for seed in (0, 0, 1))
+    assert one == same != other
+    assert len(one) == 6
