@@ -94,7 +94,7 @@ def read_outcomes(arm: Arm) -> Outcomes:
                 turn.group if turn else task.id, turn and turn.tools, content
             )
         outcome = outcomes[task.id]
-        outcome.openings.add(_opening(task))
+        outcome.openings.add(opening(task))
         if rollout.score is not None:
             outcome.scored.append(_scored(rollout, rollout.score, arm.prices))
         elif rollout.status.failed:
@@ -116,7 +116,7 @@ def _cost(rollout: Rollout, prices: Prices) -> float | None:
     return rollout.cost if cost is None or len(used) < len(rollout.turns) else cost
 
 
-def _opening(task: Task) -> bytes:
+def opening(task: Task) -> bytes:
     """Logs hold the system prompt as part of the task, where a live run's harness adds it."""
     words = (word for m in task.messages if m.role == "user" for word in m.content.split())
     return _digest(" ".join(words).encode(errors="surrogatepass"))
