@@ -88,7 +88,7 @@ def test_more_samples_of_a_task_are_not_more_tasks():
 def test_other_rewards_are_not_called_success():
     found = versus([10, 20, 30], [10, 20, 12.5])
     assert found.measure == "mean reward"
-    assert "-5.833" in as_text(found)
+    assert "new is 5.833 below old" in as_text(found)
     assert "%" not in as_text(found).replace("95%", "")
 
 

@@ -44,13 +44,13 @@ class Question:
             return "switch", "It is the better of the two.", None
         if interval and interval[0] >= -self.margin:
             return "switch", f"Any loss is within the margin of {margin}.", None
-        unsure = f"The loss may be more or less than the margin of {margin}."
+        unsure = f"A loss of more than the margin of {margin} is neither shown nor ruled out."
         if (needed := gap.groups_to_clear(-self.margin)) is None:
             return "not enough data", f"{unsure} It is too close for more tasks to settle.", None
         more = int(float(f"{needed - gap.groups:.2g}"))
         noun = "more logged task" if self.measure == AGREEMENT else "more task"
-        way = "for" if gap.value >= -self.margin else "against"
-        outlook = f"If they go like these, about {counted(more, noun)} would decide {way} it."
+        way = "rule it out" if gap.value >= -self.margin else "show it"
+        outlook = f"If they go like these, about {counted(more, noun)} would {way}."
         return "not enough data", f"{unsure} {outlook}", more
 
     def _finding(self, gap: Mean) -> str:
@@ -64,8 +64,9 @@ class Question:
                 "agent has 100% by definition."
             )
         ends_text = f" (95% interval: {show.gaps(interval)})" if interval else ""
-        figure = f"{show.gap(gap.value)}{show.points}"
-        return f"In {self.measure}, {new} is at {figure} against {old}{ends_text}."
+        side = "above" if gap.value > 0 else "below"
+        place = f"{show.gap(abs(gap.value))[1:]}{show.points} {side}" if gap.value else "level with"
+        return f"In {self.measure}, {new} is {place} {old}{ends_text}."
 
     def _failures(self) -> str:
         return " ".join(
