@@ -20,7 +20,8 @@ def dataset(name: str, settings: str) -> Any:
     """`settings` is a JSON object of the generator's config."""
     from reasoning_gym.factory import DATASETS, create_dataset
 
-    kinds = {field.name: field.type for field in dataclasses.fields(DATASETS[name][1])}
+    fields = dataclasses.fields(DATASETS[name][1])
+    kinds: dict[str, Any] = {field.name: field.type for field in fields}
     config = {
         key: pydantic.TypeAdapter(kinds[key]).validate_python(value)
         for key, value in json.loads(settings).items()
