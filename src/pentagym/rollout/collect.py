@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
+from typing import Any
 
 from pentagym.core.errors import RunError
 from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
 from pentagym.rollout.event_loop import run_workers
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.runner import Executor
@@ -66,7 +69,7 @@ async def collect(
         for attempts in queue:
             unit = [recall(attempt) for attempt in attempts]
             fresh = [at for at, rollout in enumerate(unit) if rollout.score is None]
-            unit = await executor.run(unit) if fresh else unit
+            unit = await _run_apart(executor, unit) if fresh else unit
             for at in fresh:
                 folder.append(unit[at])
                 on_result(unit[at])
@@ -80,3 +83,25 @@ def workers_for(executor: Executor, concurrency: int, tasks: int, samples: int) 
     """How many units keep about `concurrency` rollouts in flight."""
     rollouts = min(concurrency, tasks * samples)
     return max(1, rollouts // samples) if executor.grouped else rollouts
+
+
+async def _run_apart(executor: Executor, unit: list[Rollout]) -> list[Rollout]:
+    """A tool that changes its task's data must change no other sample's, nor what is saved."""
+    tasks = [rollout.task for rollout in unit]
+    for rollout, task in zip(unit, tasks, strict=True):
+        rollout.task = Task(task.prompt, _copied(task.answer), task.id, _copied(task.data))
+    unit = await executor.run(unit)
+    for rollout, task in zip(unit, tasks, strict=True):
+        rollout.task = task
+    return unit
+
+
+def _copied(value: Any) -> Any:
+    """Only the built-in containers: another object may be huge, or hold a connection."""
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_copied, value))
+    if isinstance(value, dict):
+        value = copy(value)
+        for key in value:
+            value[key] = _copied(value[key])
+    return value

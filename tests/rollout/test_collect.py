@@ -1,0 +1,19 @@
+import pentagym as pg
+
+
+class Shelf:
+    def __init__(self, task):
+        self.stock = task.data["shop"]["stock"]
+
+    @pg.tool
+    def take(self):
+        return self.stock.pop()
+
+
+def test_a_tool_that_changes_its_task_changes_no_other_sample_nor_the_record(tmp_path):
+    tasks = [{"prompt": "Take one.", "shop": {"stock": [1, 2]}}]
+    env = pg.Environment(tasks, harness=pg.ToolLoop([Shelf]), reward=lambda r: r.state.stock == [1])
+    model = pg.ScriptedModel([{"name": "take"}, "Done."])
+    assert pg.evaluate(env, model, samples=4, out=tmp_path).mean_reward == 1
+    saved = [rollout.task.data["shop"] for rollout in pg.read_rollouts(tmp_path)]
+    assert [*saved, tasks[0]["shop"]] == [{"stock": [1, 2]}] * 5
