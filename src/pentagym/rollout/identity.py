@@ -7,18 +7,22 @@ import ast
 import dataclasses
 import hashlib
 import inspect
+import linecache
 import re
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any
 
 from pentagym.environment import Environment
 
 _PLAIN = (str, bytes, int, float, bool, type(None), PurePath, re.Pattern, Enum)
-_MAX_DEPTH = 12
+_METHODS = (FunctionType, classmethod, staticmethod, property, cached_property)
+_MAX_DEPTH = 16
 
 
 def describe_environment(env: Environment) -> dict[str, str]:
@@ -32,7 +36,8 @@ def digest(value: Any) -> str:
 
 def _describe(value: Any, seen: set[int], depth: int) -> Iterator[str]:
     if isinstance(value, _PLAIN):
-        yield repr(value)
+        # A pattern's own repr is cut short.
+        yield repr((value.pattern, value.flags) if isinstance(value, re.Pattern) else value)
         return
     if depth > _MAX_DEPTH:
         return
@@ -51,6 +56,12 @@ def _parts(value: Any) -> list[Any]:
         return list(value)
     if isinstance(value, set | frozenset):
         return sorted(repr(item) for item in value if isinstance(item, _PLAIN))
+    if inspect.iscode(value):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, cached_property):
+        return [value.func]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
@@ -79,14 +90,42 @@ def _function_parts(function: Any) -> list[Any]:
         if (name.isupper() and _is_setting(item))
         or (callable(item) and getattr(item, "__module__", None) == function.__module__)
     ]
-    return [code, function.__defaults__, function.__kwdefaults__, captured, helpers]
+    written = _assignments(function, list(used))
+    return [code, function.__defaults__, function.__kwdefaults__, captured, helpers, written]
+
+
+def _assignments(function: Any, names: list[str]) -> list[str]:
+    """How the file sets these globals. Unlike their values, that stays the same during a run."""
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    statements = _top_level_assignments("".join(linecache.getlines(file)))
+    return [text for targets, text in statements if not targets.isdisjoint(names)]
+
+
+@lru_cache(maxsize=16)
+def _top_level_assignments(source: str) -> list[tuple[set[str], str]]:
+    try:
+        body = ast.parse(source).body
+    except SyntaxError:  # a notebook's cell
+        return []
+    found = []
+    for statement in body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+            targets = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+            found.append((targets, ast.unparse(statement)))
+    return found
 
 
 def _class_parts(kind: type) -> list[Any]:
     if _is_ours(kind) or kind.__module__ == "builtins":
         return [kind.__qualname__]
-    members = [item for item in vars(kind).values() if inspect.isfunction(item)]
-    constants = {n: item for n, item in vars(kind).items() if n[0] != "_" and _is_setting(item)}
+    members = [item for item in vars(kind).values() if isinstance(item, _METHODS)]
+    constants = {
+        name: item
+        for name, item in vars(kind).items()
+        if (name[0] != "_" or name.isupper()) and _is_setting(item)
+    }
     return [kind.__qualname__, constants, members, kind.__bases__]
 
 
@@ -109,13 +148,12 @@ def _is_ours(value: Any) -> bool:
     return module.startswith(("pentagym.", "pydantic")) and not module.startswith("pentagym.envs")
 
 
-def _source(function: Any) -> str:
-    try:
-        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
-    except (OSError, SyntaxError):  # made at a prompt, or a lambda in the middle of a statement
-        code = function.__code__
-        constants = [item for item in code.co_consts if isinstance(item, _PLAIN)]
-        return repr((code.co_code, code.co_names, constants))
+def _source(function: Any) -> Any:
+    """Its text or, failing that, its bytecode. A lambda's lines may hold more or less than it."""
+    if function.__code__.co_name != "<lambda>":
+        with suppress(OSError, SyntaxError):  # made at a prompt
+            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
+    return digest(function.__code__)
 
 
 def _names(code: Any) -> list[str]:
