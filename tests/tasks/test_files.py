@@ -87,3 +87,27 @@ def test_options_that_do_not_fit(save, refusal):
     path = save("t.csv", "prompt\na\n")
     assert "no text encoding called 'ansii'" in refusal(path, encoding="ansii")
     assert "not an xlsx workbook" in refusal(path, sheet="Tasks")
+
+
+@pytest.mark.parametrize("kept", [10, 6000])
+def test_a_file_that_is_written_over_during_a_run_stops_it(kept, save):
+    tasks = iter(from_file(save("t.jsonl", '{"prompt": "a"}\n' * 5000)))
+    next(tasks)
+    save("t.jsonl", '{"prompt": "a"}\n' * kept)
+    with pytest.raises(InputError, match=r"t\.jsonl changed while"):
+        list(tasks)
+
+
+def test_a_file_that_is_swapped_during_a_run_is_read_as_it_was(save):
+    tasks = iter(from_file(path := save("t.jsonl", '{"prompt": "a"}\n' * 5000)))
+    next(tasks)
+    save("new.jsonl", '{"prompt": "b"}\n').replace(path)
+    assert [task.prompt for task in tasks] == ["a"] * 4999
+
+
+@pytest.mark.parametrize(
+    ("header", "warnings"), [("Answers", 1), ("anwser", 1), ("answer", 0), ("level", 0)]
+)
+def test_a_column_that_is_nearly_the_answer_is_pointed_out_once(header, warnings, save, caplog):
+    from_file(save("t.csv", f"prompt,{header}\na,1\nb,2\n")).scan()
+    assert caplog.text.count(f"has no answer but has '{header.lower()}'") == warnings

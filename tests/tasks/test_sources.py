@@ -34,8 +34,10 @@ def test_nothing_is_read_until_iterated():
     for source in from_file("missing.csv"), from_hub("no/such"), generate(broken, 1), once:
         split(as_source(source, None))
     for _ in range(2):  # the second pass must not see a used-up iterator as empty
-        with pytest.raises(ZeroDivisionError):
-            list(once)
+        for source in once, generate(broken, 1):
+            with pytest.raises(InputError, match=r"ZeroDivisionError\n.*test_sources") as caught:
+                list(source)
+            assert "pentagym/tasks" not in str(caught.value)
 
 
 def test_relative_paths_start_at_the_base(tmp_path, save, monkeypatch):

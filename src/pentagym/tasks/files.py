@@ -5,8 +5,9 @@ import io
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from pentagym.core.errors import InputError
 from pentagym.tasks.columns import Columns
@@ -62,13 +63,36 @@ def _file_rows(
         raise InputError(f"{path}: cannot read the task file: {error.strerror or error}") from None
 
 
-def _open(path: Path) -> BinaryIO:
+@contextmanager
+def _open(path: Path) -> Iterator[BinaryIO]:
     if path.exists() and not path.is_file():
         kind = "a folder" if path.is_dir() else "a pipe or device, which cannot be read twice"
         raise InputError(f"{path} is {kind}. Give the path of a task file.")
-    with path.open("rb") as stream:
-        zipped = stream.read(2) == b"\x1f\x8b"
-    return cast(BinaryIO, gzip.open(path)) if zipped else path.open("rb")
+    with io.BufferedReader(_Unchanged(path)) as stream:
+        zipped = stream.peek(2).startswith(b"\x1f\x8b")
+        with cast(BinaryIO, gzip.open(stream)) if zipped else stream as content:
+            yield content
+
+
+class _Unchanged(io.FileIO):
+    """A run reads its tasks as it goes, so a file that is written over would drop or add some."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._opened = self._stamp()
+
+    def readinto(self, buffer: Any) -> int | None:
+        count = super().readinto(buffer)
+        if self._stamp() != self._opened:
+            raise InputError(
+                f"{self.name} changed while its tasks were being read. Put it back as it was to "
+                "resume, or use another --out."
+            )
+        return count
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.fileno())
+        return status.st_size, status.st_mtime_ns
 
 
 def _rows(

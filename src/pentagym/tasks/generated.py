@@ -8,7 +8,7 @@ from typing import Any
 
 from pentagym.core.errors import InputError
 from pentagym.core.task import Task
-from pentagym.tasks.rows import Located, read_item
+from pentagym.tasks.rows import Located, read_item, users_code
 from pentagym.tasks.stream import TaskSource
 
 
@@ -27,7 +27,9 @@ def generate(
 
     def make_task(index: int) -> Located:
         where, key = f"{name}, task {index}", f"{seed}-{index}"
-        task = read_item(make(random.Random(key)), where)
+        with users_code(where):
+            item = make(random.Random(key))
+        task = read_item(item, where)
         return where, task if task.id else replace(task, id=key)
 
     def read(base: Path | None) -> Iterator[Located]:

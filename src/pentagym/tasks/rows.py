@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from pentagym.core.errors import InputError
+from pentagym.core.errors import InputError, PentagymError
 from pentagym.core.task import Task
+from pentagym.core.tracebacks import with_own_frames
 from pentagym.tasks import nemo_gym
 from pentagym.tasks.columns import NEMO_GYM_REQUEST, Columns, find_layout
 from pentagym.tasks.limits import check_depth
@@ -42,6 +44,17 @@ def read_item(item: object, where: str) -> Task:
         raise ValueError(f"a task must be a dict, a Task or text, not {type(item).__name__}")
     except ValueError as error:
         raise InputError(f"{where}: {error}") from None
+
+
+@contextmanager
+def users_code(where: str) -> Iterator[None]:
+    """A mistake in code that makes tasks is bad input, and shows only that code's frames."""
+    try:
+        yield
+    except PentagymError:
+        raise
+    except Exception as error:
+        raise InputError(f"{where}: {with_own_frames(error)}") from None
 
 
 def _from_row(row: Row, columns: Columns) -> Task:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pentagym.core.errors import InputError
 from pentagym.tasks.files import from_file
-from pentagym.tasks.rows import Located, read_item
+from pentagym.tasks.rows import Located, read_item, users_code
 from pentagym.tasks.stream import Scan, TaskSource
 
 __all__ = ["Scan", "TaskSource", "Tasks", "as_source"]
@@ -49,7 +49,8 @@ class _Items:
             raise self._failure
         if isinstance(self._items, Iterator):
             try:
-                self._items = list(self._items)
+                with users_code("the task list"):
+                    self._items = list(self._items)
             except BaseException as error:
                 self._failure = error
                 raise

@@ -1,9 +1,12 @@
 """The stream that every kind of source becomes, and the pass that validates it."""
 
+import difflib
 import hashlib
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from pentagym.core.errors import InputError
@@ -39,6 +42,8 @@ class TaskSource:
         with closing(SeenIds()) as seen:
             for where, task in self._numbered():
                 seen.add(task.id, where)
+                if task.answer is None:
+                    _warn_of_missed_answer(self.name, tuple(task.data))
                 if self._keeps(task):
                     digest.update(task_bytes(task))
                     total += 1
@@ -55,3 +60,16 @@ class TaskSource:
 
     def _keeps(self, task: Task) -> bool:
         return not self.filters or all(keep(task) for keep in self.filters)
+
+
+@lru_cache(maxsize=256)  # so that it is said once, and not for each task
+def _warn_of_missed_answer(source: str, fields: tuple[object, ...]) -> None:
+    """A reward that compares the reply with None would give every rollout 0, and say nothing."""
+    names = {str(name).lower(): name for name in fields}
+    for near in difflib.get_close_matches("answer", names, n=1, cutoff=0.8):
+        logging.getLogger("pentagym.tasks").warning(
+            "In %s, a task has no answer but has %r. If that is its answer, rename it, or choose "
+            "it with --column answer=NAME or from_file(answer=).",
+            source,
+            names[near],
+        )
