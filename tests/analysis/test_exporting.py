@@ -96,8 +96,11 @@ def test_each_branch_is_a_line_and_each_reply_is_learned_once(save):
 def test_pairs_share_a_task_a_step_and_a_prompt_and_differ_in_reward(save):
     other_prompt = [Turn(None, (pg.Message("user", "Stop."),), said("other"))]
     run = save(
-        *(attempt(str(reward), reward, step=1) for reward in (0.5, 0, 1, 0.25, None)),
-        attempt("later", -1, step=2),
+        *(
+            attempt(str(reward), reward, phase="train", step=1)
+            for reward in (0.5, 0, 1, 0.25, None)
+        ),
+        attempt("later", -1, phase="train", step=2),
         *(attempt(reply, 1, "tied") for reply in "xy"),
         *(attempt("same", reward, "noisy") for reward in (0, 1)),
         *(attempt(reply, reward, "moved") for reply, reward in (("x", 1), (other_prompt, 0))),
@@ -169,3 +172,11 @@ def test_the_command_says_what_it_left_out(save):
     result = json.loads(CliRunner().invoke(app, ["run", "--format", "csv", "--json"]).stdout)
     assert result == {"rows": 2, "rollouts": 2, "left_out": {}, "out": "run.csv"}
     assert CliRunner().invoke(app, ["run", "--format", "csv", "--out", "run"]).exit_code == 2
+
+
+def test_a_training_runs_held_out_rollouts_do_not_become_training_data(save):
+    run = save(attempt("Trained.", 1, phase="train", step=1), attempt("Held out.", 1, step=1))
+    result = export(run, "chat")
+    assert [line["messages"][-1]["content"] for line in read(result)] == ["Trained."]
+    assert result.left_out == {"held out from training": 1}
+    assert export(run, "csv").rows == 2

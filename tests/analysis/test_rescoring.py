@@ -186,3 +186,14 @@ def test_the_command_shows_both_means(run, tmp_path):
     assert "Previous  0.000" in text and "Reward    0.500" in text
     result = json.loads(CliRunner().invoke(app, [*map(str, words), "--json"]).stdout)
     assert (result["old_mean_reward"], result["mean_reward"]) == (0, 0.5)
+
+
+def test_the_same_reward_gives_a_mixture_the_same_mean_before_and_after(tmp_path):
+    parts = {
+        "solved": pg.Environment(["a"], reward=lambda rollout: 1),
+        "unsolved": pg.Environment(["a", "b", "c"], reward=lambda rollout: 0),
+    }
+    env = pg.mix(parts, {"solved": 3})
+    pg.evaluate(env, pg.ScriptedModel("Hi."), out=tmp_path / "old")
+    summary = rescore(tmp_path / "old", env, out=tmp_path / "new")
+    assert (summary.old_mean_reward, summary.mean_reward) == (0.75, 0.75)

@@ -17,7 +17,7 @@ Line = dict[str, Any]
 
 
 def chat_lines(selection: Selection) -> Iterator[Line]:
-    for rollout in selection.good_enough(selection.unfailed()):
+    for rollout in selection.good_enough(selection.trainable()):
         lines = list(_branch_lines(rollout))
         if not lines:
             selection.left_out["no reply that is whole and not empty"] += 1
@@ -29,7 +29,7 @@ def preference_lines(selection: Selection) -> Iterator[Line]:
 
     All pairs would let one large group outweigh many small ones.
     """
-    for _, group in groupby(selection.unfailed(), lambda r: (r.step, r.phase, r.task.id)):
+    for _, group in groupby(selection.trainable(), lambda r: (r.step, r.phase, r.task.id)):
         ranked = []
         for rollout in group:
             if rollout.turns and rollout.reward is not None:

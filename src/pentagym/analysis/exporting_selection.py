@@ -14,10 +14,12 @@ class Selection:
     min_reward: float | None
     left_out: Counter[str] = field(default_factory=Counter)
 
-    def unfailed(self) -> Iterator[Rollout]:
+    def trainable(self) -> Iterator[Rollout]:
         for rollout in self.rollouts:
             if rollout.status.failed:
                 self.left_out["failed"] += 1
+            elif rollout.phase == "eval" and rollout.step is not None:
+                self.left_out["held out from training"] += 1
             else:
                 yield rollout
 

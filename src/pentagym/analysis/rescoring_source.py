@@ -1,12 +1,15 @@
 """The run that is being rescored, as it was when it was opened."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
+from pentagym.core.shares import Share, share_of
+from pentagym.rollout.estimates import TaskStatistics, weighted_mean
 from pentagym.rollout.stored import ROLLOUTS_FILE, RolloutIndex, read_run
 
 
@@ -15,7 +18,7 @@ class Source:
         run = read_run(path)
         self.scored = self.failed = self.unscored = self.largest_group = 0
         self.has_steps = False
-        self._reward_total = 0.0
+        self._by_share: dict[Share, TaskStatistics] = defaultdict(TaskStatistics)
         self._index = RolloutIndex(path)
         try:
             self._survey(path)
@@ -31,7 +34,8 @@ class Source:
 
     @property
     def mean_reward(self) -> float | None:
-        return self._reward_total / self.scored if self.scored else None
+        """Weighted, for a mixture, as the new mean is."""
+        return weighted_mean([(share.weight, part) for share, part in self._by_share.items()])[0]
 
     def groups(self) -> Iterator[list[Rollout]]:
         """The samples of one task at one step, for each in turn."""
@@ -47,7 +51,7 @@ class Source:
             failed = sum(rollout.status.failed for rollout in group)
             self.failed += failed
             self.unscored += len(group) - len(rewards) - failed
-            self._reward_total += sum(rewards)
+            self._by_share[share_of(group[0].task)].add(rewards)
             self.has_steps |= group[0].step is not None
             self.largest_group = max(self.largest_group, len(group))
         if not self.largest_group:
