@@ -33,7 +33,12 @@ def show(result: Any, text: str, as_json: bool) -> None:
     """Print a result, which is a dataclass, as JSON or as the given text."""
     from dataclasses import asdict
 
-    print(_safe(json.dumps(asdict(result)) if as_json else text))
+    try:
+        print(_safe(json.dumps(asdict(result)) if as_json else text), flush=True)
+    except OSError as error:
+        # Or Python would try to write it again on exit, and show that error too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        _fail(f"The work is done, but its result cannot be printed: {error.strerror}.", 1, False)
 
 
 def _fail(message: str, status: int, as_json: bool) -> None:
