@@ -52,6 +52,7 @@ def test_interleaved_sessions_come_apart_across_sweeps_and_restarts(tmp_path, mo
     assert sum(len(rollout.turns) for rollout in rollouts) == 60
     assert read_run(tmp_path)["results"] == {"conversations": len(rollouts), "calls": 60}
     assert len((tmp_path / "rollouts.jsonl").read_text().splitlines()) == len(rollouts)
+    assert len({rollout.task.id for rollout in rollouts}) == 2  # one for each opening
     assert {(r.status, r.reward) for r in rollouts} == {(Status.FINISHED, None)}
 
 

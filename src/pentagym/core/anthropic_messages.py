@@ -137,7 +137,9 @@ def write_events(ask: Ask, answer: Answer) -> list[Event]:
     message = write_response(ask, answer)
     ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
     empty = {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
-    events = [{"type": "message_start", "message": message | dict.fromkeys(ending) | empty}]
+    events: list[Json] = [
+        {"type": "message_start", "message": message | dict.fromkeys(ending) | empty}
+    ]
     for index, block in enumerate(message["content"]):
         events += [event | {"index": index} for event in _block_events(block)]
     events.append({"type": "message_delta", "delta": ending, "usage": message["usage"]})

@@ -198,7 +198,7 @@ def write_events(ask: Ask, answer: Answer) -> list[Event]:
         deltas.append({"content": reply.content})
     for index, call in enumerate(reply.tool_calls):
         deltas.append({"tool_calls": [{"index": index} | _write_call(call)]})
-    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices: list[Json] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
     choices.append({"index": 0, "delta": {}, "finish_reason": _finish(answer)})
     events: list[Event] = [(None, head | {"choices": [choice]}) for choice in choices]
     if ask.stream_usage:

@@ -8,8 +8,10 @@ Step = tuple[str, Json]
 
 
 def stream(response: Json) -> list[Event]:
-    empty = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    steps = [(name, {"response": response | empty}) for name in ("created", "in_progress")]
+    empty: Json = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    steps: list[Step] = [
+        (name, {"response": response | empty}) for name in ("created", "in_progress")
+    ]
     for index, item in enumerate(response["output"]):
         steps += [(name, data | {"output_index": index}) for name, data in _item_steps(item)]
     steps.append((response["status"], {"response": response}))

@@ -1,24 +1,20 @@
 """Model calls, as they pass through the gateway, joined into the conversations of a run folder."""
 
-import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 
-from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.status import Status
-from pentagym.core.task import Task
 from pentagym.harness.echoes import match_history
 from pentagym.models.protocols import Completion, Request
+from pentagym.rollout import logged
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.recording_file import GrowingRollouts
+from pentagym.rollout.recording_file import Attempt, GrowingRollouts
 from pentagym.rollout.recording_index import HistoryIndex
-from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE, read_run
+from pentagym.rollout.stored import ROLLOUTS_FILE
 
-KIND = "gateway"
 MOST_BRANCHES = 16
 """A rollout is written out at each call, so a common opening must not gather every session."""
 
@@ -36,13 +32,12 @@ class Recording:
         self.conversations = self.calls = 0
         identity = dict(model)
         settings = {"base_url": identity.pop("base_url", None)}
-        _check_same_model(Path(out).expanduser(), identity)
         with ExitStack() as stack:
-            folder = stack.enter_context(RunFolder(out, KIND, identity, settings))
+            folder = stack.enter_context(RunFolder(out, logged.KIND, identity, settings))
             self.path = folder.path
             self._index = stack.enter_context(closing(HistoryIndex()))
             for rollout in folder.index:
-                self._index.restore(rollout.task.id, rollout.turns)
+                self._index.restore((rollout.task.id, rollout.sample), rollout.turns)
                 self.conversations += 1
                 self.calls += len(rollout.turns)
             self._rollouts = stack.enter_context(
@@ -63,18 +58,22 @@ class Recording:
             result.stop,
             result.usage,
         )
-        rollout = self._continued(conversation, turn) or Rollout(_task(turn), turns=[turn])
+        rollout = self._continued(conversation, turn) or self._begun(turn)
         rollout.status = _STATUS[result.stop]
         rollout.seconds += seconds
         self._rollouts.put(rollout)
-        self._index.add(rollout.task.id, before, result.reply)
+        self._index.add((rollout.task.id, rollout.sample), before, result.reply)
         self.conversations += len(rollout.turns) == 1
         self.calls += 1
 
     def close(self) -> None:
         self._stack.close()
 
-    def _continued(self, conversation: str | None, turn: Turn) -> Rollout | None:
+    def _begun(self, turn: Turn) -> Rollout:
+        task = logged.logged_task(turn.inputs)
+        return Rollout(task, self._rollouts.next_sample(task.id), [turn])
+
+    def _continued(self, conversation: Attempt | None, turn: Turn) -> Rollout | None:
         if conversation is None:
             return None
         rollout = self._rollouts.get(conversation)
@@ -83,18 +82,3 @@ class Recording:
             return None
         rollout.turns.append(replace(turn, parent=match.parent, inputs=match.inputs))
         return rollout
-
-
-def _task(first: Turn) -> Task:
-    return Task(first.inputs, id=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(6).hex()}")
-
-
-def _check_same_model(folder: Path, identity: dict[str, str]) -> None:
-    """A run folder with no rewards may be taken over by a changed run, but a recording may not."""
-    lines = folder / ROLLOUTS_FILE
-    if (folder / RUN_FILE).exists() and lines.exists() and lines.stat().st_size:
-        run = read_run(folder)
-        same = all(run["settings"].get(name) == value for name, value in identity.items())
-        if run["kind"] == KIND and not same:
-            earlier = run["settings"].get("model")
-            raise InputError(f"{folder} records a different model ({earlier}). Use another --out.")

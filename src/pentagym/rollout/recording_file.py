@@ -16,28 +16,40 @@ from pentagym.rollout.records import read_rollout, write_rollout
 
 SWEEP_FROM_BYTES = 16 << 20
 
+Attempt = tuple[str, int]
+"""A task's id and a sample."""
+
+_COLUMNS = "(task, sample, start, size, UNIQUE (task, sample))"
+_ONE = "FROM lines WHERE (task, sample) = (?, ?)"
+
 
 class GrowingRollouts:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.execute("CREATE TABLE lines (id PRIMARY KEY, start, size)")
+        self._db.execute(f"CREATE TABLE lines {_COLUMNS}")
         self._open()
         self._replaced = start = 0
         with path.open("rb") as lines:
             for line in lines:
                 if line.strip():
-                    self._note(jsonio.loads(line)["task_id"], start, len(line))
+                    record = jsonio.loads(line)
+                    self._note((record["task_id"], record["sample"]), start, len(line))
                 start += len(line)
 
-    def get(self, id_: str) -> Rollout:
-        place = self._db.execute("SELECT start, size FROM lines WHERE id = ?", (id_,)).fetchone()
+    def get(self, attempt: Attempt) -> Rollout:
+        place = self._db.execute(f"SELECT start, size {_ONE}", attempt).fetchone()
         return read_rollout(jsonio.loads(self._read(*place)))
+
+    def next_sample(self, task_id: str) -> int:
+        query = "SELECT MAX(sample) FROM lines WHERE task = ?"
+        [last] = self._db.execute(query, (task_id,)).fetchone()
+        return 0 if last is None else int(last) + 1
 
     def put(self, rollout: Rollout) -> None:
         start = self._size()
         self._log.append(write_rollout(rollout))
-        self._note(rollout.task.id, start, self._size() - start)
+        self._note((rollout.task.id, rollout.sample), start, self._size() - start)
         if self._replaced > max(SWEEP_FROM_BYTES, start // 2):
             self._sweep()
 
@@ -49,13 +61,13 @@ class GrowingRollouts:
             self._db.close()
             self._shut()
 
-    def _note(self, id_: str, start: int, size: int) -> None:
-        old = self._db.execute("SELECT rowid, size FROM lines WHERE id = ?", (id_,)).fetchone()
+    def _note(self, attempt: Attempt, start: int, size: int) -> None:
+        old = self._db.execute(f"SELECT rowid, size {_ONE}", attempt).fetchone()
         row, replaced = old or (None, 0)
         self._replaced += replaced
         self._db.execute(
-            "REPLACE INTO lines (rowid, id, start, size) VALUES (?, ?, ?, ?)",
-            (row, id_, start, size),
+            "REPLACE INTO lines (rowid, task, sample, start, size) VALUES (?, ?, ?, ?, ?)",
+            (row, *attempt, start, size),
         )
 
     def _sweep(self) -> None:
@@ -64,8 +76,8 @@ class GrowingRollouts:
             for place in self._db.execute("SELECT start, size FROM lines ORDER BY rowid"):
                 stream.write(self._read(*place))
         self._db.executescript(
-            "CREATE TABLE swept (id PRIMARY KEY, start, size);"
-            "INSERT INTO swept SELECT id, SUM(size) OVER (ORDER BY rowid) - size, size"
+            f"CREATE TABLE swept {_COLUMNS};"
+            "INSERT INTO swept SELECT task, sample, SUM(size) OVER (ORDER BY rowid) - size, size"
             " FROM lines ORDER BY rowid;"
             "DROP TABLE lines; ALTER TABLE swept RENAME TO lines;"
         )

@@ -13,6 +13,7 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Turn
+from pentagym.rollout.recording_file import Attempt
 
 
 class HistoryIndex:
@@ -20,33 +21,33 @@ class HistoryIndex:
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.executescript(
             "CREATE TABLE aliases (alias PRIMARY KEY, node) WITHOUT ROWID;"
-            "CREATE TABLE turns (node, continued, conversation);"
+            "CREATE TABLE turns (node, continued, task, sample);"
             "CREATE INDEX by_node ON turns (node, continued);"
         )
 
     def find(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec]
-    ) -> tuple[str | None, bytes]:
+    ) -> tuple[Attempt | None, bytes]:
         """The conversation that this call continues, and the node to `add` its reply at."""
         known, end = self._walk(_root(tools), messages)
         return self._claim(known), end
 
-    def add(self, conversation: str, before: bytes, reply: Message) -> bytes:
+    def add(self, conversation: Attempt, before: bytes, reply: Message) -> bytes:
         aliases = _aliases(before, reply)
         self._db.executemany(
             "REPLACE INTO aliases VALUES (?, ?)", [(a, aliases[0]) for a in aliases]
         )
-        self._db.execute("INSERT INTO turns VALUES (?, 0, ?)", (aliases[0], conversation))
+        self._db.execute("INSERT INTO turns VALUES (?, 0, ?, ?)", (aliases[0], *conversation))
         return aliases[0]
 
-    def restore(self, conversation: str, turns: Sequence[Turn]) -> None:
+    def restore(self, conversation: Attempt, turns: Sequence[Turn]) -> None:
         nodes: list[bytes] = []
         for turn in turns:
             start = _root(turn.tools) if turn.parent is None else nodes[turn.parent]
             nodes.append(self.add(conversation, self._walk(start, turn.inputs)[1], turn.reply))
             self._db.execute(
-                "UPDATE turns SET continued = 1 WHERE (node, conversation) = (?, ?)",
-                (start, conversation),
+                "UPDATE turns SET continued = 1 WHERE (node, task, sample) = (?, ?, ?)",
+                (start, *conversation),
             )
 
     def close(self) -> None:
@@ -68,16 +69,16 @@ class HistoryIndex:
         row = self._db.execute("SELECT node FROM aliases WHERE alias = ?", (alias,)).fetchone()
         return row[0] if row else None
 
-    def _claim(self, node: bytes | None) -> str | None:
+    def _claim(self, node: bytes | None) -> Attempt | None:
         """Two sessions can be alike word for word, so one that nothing continues yet goes first."""
         row = self._db.execute(
-            "SELECT rowid, conversation FROM turns WHERE node = ? ORDER BY continued LIMIT 1",
+            "SELECT rowid, task, sample FROM turns WHERE node = ? ORDER BY continued LIMIT 1",
             (node,),
         ).fetchone()
         if row is None:
             return None
         self._db.execute("UPDATE turns SET continued = 1 WHERE rowid = ?", row[:1])
-        return str(row[1])
+        return row[1], row[2]
 
 
 def _root(tools: Sequence[ToolSpec]) -> bytes:
