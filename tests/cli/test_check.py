@@ -1,5 +1,7 @@
 import json
 
+import pentagym as pg
+
 
 def test_the_one_file_example_passes_and_its_substring_twin_fails(pentagym, tmp_path):
     result = pentagym("check", "project/env.py")
@@ -31,3 +33,18 @@ def test_tasks_that_do_not_load_are_bad_input(pentagym, tmp_path):
     assert result.returncode == 2
     assert "tasks.jsonl" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_customer_at_an_endpoint_is_called_by_eval_but_not_by_check(
+    server, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("USER_KEY", "key-of-the-customer")
+    url = f"http://127.0.0.1:{server.server_port}/v1"
+    user = {"user_model": "adder", "user_base_url": url, "user_key_env": "USER_KEY"}
+    env = pg.load_environment("support-desk-user", **user)
+    assert pg.check(env, probes=4).passed
+    assert not server.keys
+    pg.evaluate(env, pg.ScriptedModel(lambda messages: "Hello."), limit=1, out=tmp_path)
+    [rollout] = pg.read_rollouts(tmp_path)
+    assert rollout.messages[3] == pg.Message("user", "Hello.")  # this server echoes
+    assert server.keys == {"Bearer key-of-the-customer"}

@@ -41,7 +41,7 @@ class Probing:
             return _joined({name: self.run(part) for name, part in env.parts.items()})
         random = Random(self.seed)
         training = read_set(env.tasks, self.size, random)
-        held_out = env.eval_tasks and read_set(env.eval_tasks, self.size // 4, random)
+        held_out = read_set(env.eval_tasks, self.size // 4, random) if env.eval_tasks else None
         result = Probed(len(training.keys), len(held_out.keys) if held_out else 0)
         result.findings += task_findings(training, held_out)
         left_out = [] if self.call_models else model_parts(env.harness, env.reward)
