@@ -1,0 +1,5 @@
+"""From logged traces to a trained model."""
+
+from pentagym.traces.importing import import_traces
+
+__all__ = ["import_traces"]

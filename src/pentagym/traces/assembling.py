@@ -1,0 +1,187 @@
+"""One trace's spans into threads, with each model call once."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from pentagym.core.messages import Message, ToolSpec
+from pentagym.traces.found import Call, Found, Piece, Skip, Thread, Trace
+from pentagym.traces.shapes.messages import joined
+from pentagym.traces.shapes.requests import with_system
+from pentagym.traces.spans import Span, fill
+
+NO_CONTENT = (
+    "a model call was logged without its messages. Turn on content capture, or export the input "
+    "and output too"
+)
+_NO_CALLS = (
+    "a trace holds no model call. In Langfuse, export the Observations table, not only Traces"
+)
+_HIDDEN = ("__REDACTED__", "redacted-by-litellm")
+# The Claude Agent SDK's instrumentation logs a span for each block of a reply, with no history.
+_BLOCK = "claude.assistant.turn"
+_DEEPEST = 100
+
+
+def filed(span: Span) -> Iterable[Found]:
+    """A span that names its trace has to wait for the others."""
+    return [Piece(assemble, span.trace, span)] if span.trace else assemble([span])
+
+
+def assemble(pieces: Iterable[Span]) -> Iterator[Trace | Skip]:
+    by_id = _merged(pieces)
+    spans = sorted(by_id.values(), key=lambda span: span.time or 0)
+    calls = _each_once([span for span in spans if span.kind == "call"], by_id)
+    if not any(span.request for span in calls):
+        calls += [span for span in spans if span.kind == "trace" and span.request][:1]
+    threads: list[Thread] = []
+    results = _Results(spans)
+    for span in calls:
+        if span.name == _BLOCK and not span.request and span.reply and threads:
+            _add_block(threads[-1], span, span.reply.messages[0], results)
+        elif problem := _problem(span):
+            yield Skip(span.where, problem)
+        else:
+            threads.append(_thread(span, by_id.get(span.parent)))
+    if threads:
+        threads[-1].messages += results.take(threads[-1].messages[-1], threads[-1].time)
+    elif not calls and (whole := next((span for span in spans if span.kind == "trace"), None)):
+        yield Skip(whole.where, _NO_CALLS)
+    yield _trace(spans, threads, calls[0] if calls else spans[0])
+
+
+def _merged(pieces: Iterable[Span]) -> dict[str, Span]:
+    """A span may be logged when it starts and again when it ends, or in two exports."""
+    spans: dict[str, Span] = {}
+    texts: dict[Message, Message] = {}
+    for number, span in enumerate(pieces):
+        if span.request:  # each call repeats the history, which is held only once
+            span.request.messages = [texts.setdefault(m, m) for m in span.request.messages]
+        if (earlier := spans.setdefault(span.id or f"#{number}", span)) is not span:
+            fill(earlier, span)
+    return spans
+
+
+def _each_once(calls: list[Span], by_id: dict[str, Span]) -> list[Span]:
+    """Of the spans that wrap one call, keep the fullest; of equals, the innermost."""
+    inside = defaultdict(list)
+    for span in calls:
+        if outer := _wrapper(span, by_id):
+            inside[id(outer)].append(span)
+
+    def kept(span: Span, depth: int) -> list[Span]:
+        inner = [s for child in inside[id(span)] if depth for s in kept(child, depth - 1)]
+        better = inner if inner and max(map(_fullness, inner)) >= _fullness(span) else [span]
+        if len(inner) == 1:
+            fill(better[0].call, (span if better is inner else inner[0]).call)
+            better[0].tools = better[0].tools or _tools(span if better is inner else inner[0])
+        return better
+
+    wrapped = {id(span) for spans in inside.values() for span in spans}
+    found = [one for span in calls if id(span) not in wrapped for one in kept(span, _DEEPEST)]
+    return sorted(found, key=lambda span: span.time or 0)
+
+
+def _wrapper(span: Span, by_id: dict[str, Span]) -> Span | None:
+    """The model call that it is inside, unless a tool or an agent stands between them."""
+    outer: Span | None = span
+    for _ in range(_DEEPEST):
+        outer = by_id.get(outer.parent) if outer else None
+        if outer is None or outer.kind:
+            break
+    return outer if outer and outer.kind == "call" and outer is not span else None
+
+
+def _fullness(span: Span) -> tuple[int, int]:
+    sides = [side for side in (span.request, span.reply) if side]
+    return len(sides), bool(span.request and not span.request.guessed)
+
+
+def _tools(span: Span) -> tuple[ToolSpec, ...] | None:
+    found = (span.request and span.request.tools, span.reply and span.reply.tools, span.tools)
+    return next(filter(None, found), () if () in found else None)
+
+
+def _problem(span: Span) -> str:
+    if span.problem and not (span.request and span.reply):
+        return span.problem
+    if span.request is None:
+        return NO_CONTENT
+    said = span.reply.messages if span.reply else span.request.messages
+    hidden = said[-1].content in _HIDDEN and not said[-1].tool_calls
+    return "a model call's messages were redacted" if hidden else ""
+
+
+def _thread(span: Span, parent: Span | None) -> Thread:
+    request, reply = span.request, span.reply
+    assert request is not None
+    inherited = parent.system if parent and parent.kind == "agent" else ""
+    sent = with_system(request.messages, (reply and reply.system) or span.system or inherited)
+    thread = Thread(list(sent), tools=_tools(span), time=span.time, continues=request.continues)
+    if reply:
+        thread.continues = thread.continues or reply.continues
+        call = replace(reply.call)
+        fill(call, span.call)
+        fill(call, Call(span.id, request.model))
+        # Some log the whole conversation as the output.
+        echoed = len(sent) if reply.messages[: len(sent)] == sent else 0
+        for message in reply.messages[echoed:]:
+            if message.role == "assistant":
+                thread.calls[len(thread.messages)] = Call(call.id, call.model)
+            thread.messages.append(message)
+        if thread.calls:
+            thread.calls[max(thread.calls)] = call
+    return thread
+
+
+class _Results:
+    """What tools' own spans say, for calls that no later request shows the result of."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self._by_id: dict[str, Span] = {}
+        self._by_name: dict[str, deque[Span]] = defaultdict(deque)
+        for span in spans:
+            if span.kind == "tool" and span.result is not None:
+                self._by_id[span.answers] = span
+                self._by_name[span.name].append(span)
+
+    def ready(self, reply: Message, before: float | None) -> bool:
+        waiting = (self._by_name[call.name] for call in reply.tool_calls)
+        return any((spans[0].time or 0) <= (before or 0) for spans in waiting if spans)
+
+    def take(self, reply: Message, after: float | None) -> list[Message]:
+        found = []
+        for call in reply.tool_calls:
+            named = self._by_name[call.name]
+            while named and (named[0].time or 0) < (after or 0):
+                named.popleft()
+            next_named = named.popleft() if named else None
+            if span := self._by_id.get(call.id, next_named):
+                found.append(Message("tool", span.result or "", tool_call_id=call.id))
+        return found
+
+
+def _add_block(thread: Thread, span: Span, block: Message, results: _Results) -> None:
+    last = thread.messages[-1]
+    if last.role == "assistant" and not results.ready(last, span.time):
+        thread.messages[-1] = joined([last, block])
+        if (call := thread.calls.get(len(thread.messages) - 1)) and span.call.cost:
+            call.cost = (call.cost or 0) + span.call.cost
+    else:
+        thread.messages += [*results.take(last, thread.time), block]
+        thread.calls[len(thread.messages) - 1] = replace(span.call, id=span.id)
+
+
+def _trace(spans: list[Span], threads: list[Thread], opening: Span) -> Trace:
+    own = next((call.id for thread in threads for call in thread.calls.values()), "")
+    session = next((span.session for span in spans if span.session), "")
+    about = {"trace_id": opening.trace, "session_id": session}
+    return Trace(
+        opening.where,
+        threads,
+        id=opening.trace or own or str(opening.time or ""),
+        session=session,
+        scores=[score for span in spans for score in span.scores],
+        task_id=next((span.task_id for span in spans if span.task_id), ""),
+        data={key: value for key, value in about.items() if value},
+    )

@@ -1,0 +1,107 @@
+"""The second pass of an import: each conversation's traces into a rollout."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from pentagym.core import jsonio
+from pentagym.core.messages import Message
+from pentagym.core.rollout import Rollout, Score, Turn
+from pentagym.core.status import Status
+from pentagym.core.task import Task
+from pentagym.rollout.logged import logged_task
+from pentagym.traces.digests import digest, message_digest
+from pentagym.traces.found import Json, Skip, Trace
+from pentagym.traces.gaps import Gaps
+from pentagym.traces.gathering import DUPLICATE
+from pentagym.traces.masking import Masker
+from pentagym.traces.schemas import Schemas
+from pentagym.traces.scores import Scores
+from pentagym.traces.spool import Spool
+from pentagym.traces.tree import Tree
+
+_REPEAT = "its messages duplicate another's, but its id or labels differ, so it was kept"
+
+
+@dataclass
+class Finisher:
+    spool: Spool
+    gaps: Gaps
+    schemas: Schemas
+    scores: Scores
+    masker: Masker
+
+    def finish(self, stored: Iterable[Trace]) -> Rollout | None:
+        traces = _loaded(stored)
+        threads = [thread for trace in traces for thread in trace.threads]
+        inferred = [self.schemas.supply(thread) for thread in threads]
+        tree, where = Tree(threads), traces[0].where
+        if not tree.turns:
+            self.gaps.skip(Skip(where, "it holds no assistant reply to a prompt"))
+            return None
+        if self._is_copy(tree, traces):
+            return None
+        self.gaps.note("request", "its reply was not logged", where, tree.without_replies)
+        self.gaps.note("request", "the call it continues is missing", where, tree.without_history)
+        turns = list(map(self._masked, tree.turns))
+        costs = [call.cost for call in tree.calls if call.cost is not None]
+        rollout = Rollout(Task(""), turns=turns, tail=tuple(map(self.masker.message, tree.tail)))
+        rollout.cost, rollout.source = sum(costs) if costs else None, self.masker.text(where)
+        if any(inferred):
+            rollout.inferred_tools = tuple(tool.name for tool in self.schemas.inferred)
+        rollout.task = self._task(turns, traces, self._score(rollout, traces))
+        rollout.sample = self.spool.count("task", rollout.task.id)
+        self.gaps.inspect(rollout)
+        return rollout
+
+    def _is_copy(self, tree: Tree, traces: list[Trace]) -> bool:
+        """Equal conversations under different ids are repeats, and are all kept."""
+        messages = [m for turn in tree.turns for m in (*turn.inputs, turn.reply)]
+        said = digest(*map(message_digest, [*messages, *tree.tail]))
+        about = jsonio.dumps([(trace.id, trace.task_id, trace.scores) for trace in traces])
+        if self.spool.count("copy", said, about):
+            self.gaps.note("conversation", DUPLICATE, traces[0].where)
+            return True
+        if self.spool.count("said", said):
+            self.gaps.note("conversation", _REPEAT, traces[0].where)
+        return False
+
+    def _masked(self, turn: Turn) -> Turn:
+        mask = self.masker
+        inputs = tuple(map(mask.message, turn.inputs))
+        return replace(
+            turn, inputs=inputs, reply=mask.message(turn.reply), tools=mask.tools(turn.tools)
+        )
+
+    def _score(self, rollout: Rollout, traces: list[Trace]) -> Json:
+        """Returns the scores that have no place in it, for the task's data."""
+        scores = self.masker.value(self.scores.of(traces))
+        if error := next((trace.error for trace in traces if trace.error), None):
+            # Frameworks log a reward of zero for an attempt that broke.
+            rollout.status, rollout.error = Status.HARNESS_FAILED, self.masker.text(error)
+        elif self.scores.name in scores:
+            parts = {name: value for name, value in scores.items() if name != "reward"}
+            rollout.score = Score(scores[self.scores.name], parts)
+            return {}
+        return {"scores": scores} if scores else {}
+
+    def _task(self, turns: list[Turn], traces: list[Trace], more: Json) -> Task:
+        opening = [*turns[0].inputs, turns[0].reply]
+        if not any(message.role == "user" for message in opening):  # the agent spoke first
+            opening += next((turn.inputs for turn in turns if turn.parent == 0), ())
+        named = self.masker.text(next((trace.task_id for trace in traces if trace.task_id), ""))
+        answer, data = map(self.masker.value, (traces[0].answer, traces[0].data))
+        return logged_task(opening, named, answer, data | more)
+
+
+def _loaded(stored: Iterable[Trace]) -> list[Trace]:
+    """Each request repeats the history and the tools, which are held only once."""
+    traces: list[Trace] = []
+    messages: dict[Message, Message] = {}
+    tools = None
+    for trace in stored:
+        for thread in trace.threads:
+            if traces:
+                thread.messages = [messages.setdefault(m, m) for m in thread.messages]
+            tools = thread.tools = tools if thread.tools == tools else thread.tools
+        traces.append(trace)
+    return traces

@@ -1,0 +1,66 @@
+"""Codex's session files: items of the Responses dialect, among events that repeat them."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pentagym.core.messages import Message
+from pentagym.traces.found import Call, Found, Json, Piece, Place, Thread, Trace
+from pentagym.traces.shapes.items import read_items
+from pentagym.traces.shapes.messages import joined
+from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.values import dig, obj, objects, text
+
+NAME = "Codex"
+
+_KINDS = {"session_meta", "turn_context", "response_item", "event_msg", "compacted"}
+_EXEC = ("thread.", "turn.", "item.")
+
+
+def matches(row: Json, place: Place) -> bool:
+    kind = text(row.get("type"))
+    return ("payload" in row and (kind in _KINDS or NAME in place.memo)) or kind.startswith(_EXEC)
+
+
+def read(row: Json, place: Place) -> Iterator[Found]:
+    kind, payload = text(row["type"]), obj(row.get("payload"))
+    if kind.startswith(_EXEC):
+        raise ValueError("`codex exec --json` leaves out the prompt. Use ~/.codex/sessions")
+    place.memo[NAME] = True
+    value: Any = None
+    if kind == "response_item":
+        value = read_items([payload], place.notes)
+    elif kind == "compacted":
+        history = read_items(objects(payload.get("replacement_history")), place.notes)
+        value = history or [Message("user", text(payload.get("message")))]
+    elif kind == "session_meta":
+        value = text(payload.get("id")), text(dig(payload, "base_instructions", "text"))
+    elif kind == "turn_context":
+        value = text(payload.get("model"))
+    elif payload.get("type") == "token_count":
+        kind, value = "usage", read_usage(dig(payload, "info", "last_token_usage"))
+    if value:
+        yield Piece(_assemble, str(place.path), (place.where, kind, value))
+
+
+def _assemble(lines: Iterable[tuple[str, str, Any]]) -> Iterator[Trace]:
+    trace = Trace("", [thread := Thread([])], whole=True)
+    model, latest, system = None, Call(), []
+    for where, kind, value in lines:
+        trace.where = trace.where or where
+        if kind == "session_meta":
+            trace.id, system = value[0], [Message("system", value[1])] if value[1] else []
+        if kind in ("session_meta", "compacted"):
+            start = [*system, *(value if kind == "compacted" else ())]
+            trace.threads.append(thread := Thread(start, context=set(range(len(start)))))
+        elif kind == "turn_context":
+            model = value
+        elif kind == "usage":
+            latest.usage = value
+        elif value[0].role == "assistant" and len(thread.messages) - 1 in thread.calls:
+            thread.messages[-1] = joined([thread.messages[-1], *value])
+        else:
+            if value[0].role == "assistant":
+                thread.calls[len(thread.messages)] = latest = Call(model=model)
+            thread.messages += value
+    trace.threads = [thread for thread in trace.threads if thread.calls] or [thread]
+    yield trace

@@ -1,0 +1,42 @@
+"""LiteLLM's logging payloads, and the spend logs in its database."""
+
+from collections.abc import Iterable
+
+from pentagym.traces.assembling import filed
+from pentagym.traces.found import Call, Found, Json, Place
+from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.shapes.requests import read_system, read_tools_of
+from pentagym.traces.spans import TASK_IDS, Span
+from pentagym.traces.values import dig, first, number, obj, seconds, text
+
+NAME = "LiteLLM"
+
+_NOT_CHAT = ("embedding", "image", "speech", "transcription", "moderation", "rerank")
+
+
+def matches(row: Json, place: Place) -> bool:
+    return "call_type" in row and ("messages" in row or "proxy_server_request" in row)
+
+
+def read(row: Json, place: Place) -> Iterable[Found]:
+    if any(word in text(row["call_type"]) for word in _NOT_CHAT):
+        raise ValueError("the call is not a chat")
+    parameters = obj(row.get("model_parameters"))
+    span = Span(
+        place.where,
+        trace=text(first(row, "trace_id", "session_id")),
+        id=text(first(row, "id", "request_id")),
+        kind="call",
+        time=seconds(row.get("startTime")),
+        task_id=text(first(obj(dig(row, "metadata", "requester_metadata")), *TASK_IDS)),
+        call=Call("", text(row.get("model")) or None, read_usage(row)),
+        tools=read_tools_of(parameters),
+        system=read_system(parameters, place.notes),
+    )
+    span.call.cost = number(first(row, "response_cost", "spend"))
+    sent = obj(row.get("proxy_server_request"))
+    span.read_call(
+        [sent.get("body", sent), row.get("messages")], [row.get("response")], place.notes
+    )
+    span.note_failure(row.get("status") == "failure" or row.get("error_str"))
+    return filed(span)

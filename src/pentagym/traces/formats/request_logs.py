@@ -1,0 +1,79 @@
+"""A request and its response a row, in any dialect. Also batch files, and NeMo Gym's rollouts."""
+
+from collections.abc import Iterable, Iterator
+
+from pentagym.traces import assembling
+from pentagym.traces.formats import row_fields
+from pentagym.traces.found import Call, Found, Json, Piece, Place, Skip, Trace
+from pentagym.traces.shapes.messages import are_messages
+from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.spans import Span
+from pentagym.traces.values import decoded, first, number, obj, seconds, text
+
+NAME = "requests and responses"
+
+_REQUESTS = ("request", "reqPayload", "request_body", "requestBody", "responses_create_params")
+_REQUESTS += ("req", "body", "kwargs", "input", "inputs")
+_RESPONSES = ("response", "respPayload", "response_body", "responseBody", "resp", "output")
+_RESPONSES += ("outputs", "completion", "reply")
+_CONVERSATIONS = ("conversation_id", "conversationId", "thread_id", "trace_id", "session_id")
+
+
+def matches(row: Json, place: Place) -> bool:
+    if "custom_id" in row and ("body" in row or "response" in row):
+        return True
+    sent, got = _sides(row)
+    if sent is row:  # a conversation that ends with its reply may repeat it in a field
+        listed = decoded(row.get("messages"))
+        answered = are_messages(listed) and obj(listed[-1]).get("role") == "assistant"
+        return are_messages(listed) and not answered and got is not None
+    return True
+
+
+def read(row: Json, place: Place) -> Iterator[Found]:
+    sent, got = _sides(row)
+    labels = obj(obj(sent).get("metadata")) | obj(row.get("metadata")) | row
+    span = Span(place.where, trace=text(first(labels, *_CONVERSATIONS)), kind="call")
+    times = ("timestamp", "requestedAt", "created_at", "created", "start_time", "time")
+    span.time = seconds(first(row, *times) or first(obj(got), "created", "created_at"))
+    span.task_id, span.scores = row_fields.task_id(row), row_fields.scores(row)
+    span.call = Call(text(first(row, "request_id", "id")), text(row.get("model")) or None)
+    span.call.usage = read_usage(row.get("usage") or row)
+    span.call.cost = row_fields.cost(row)
+    span.read_call([sent], [got], place.notes)
+    status = number(first(obj(got) | row, "statusCode", "status_code")) or 200
+    span.note_failure(status >= 400 or first(row, "error", "errorMessage"))
+    if "custom_id" in row and not (span.request and span.reply):
+        span.trace = span.id = text(row["custom_id"])
+        yield Piece(_assemble_batch, span.id, span)
+        return
+    for found in assembling.filed(span):
+        if isinstance(found, Trace) and "responses_create_params" in row:
+            row_fields.label(found, row, used=("responses_create_params", "response"))
+        yield found
+
+
+def _sides(row: Json) -> tuple[object, object]:
+    """Without a field for the request, the row itself is one."""
+    got = first(row, *_RESPONSES)
+    for key in _REQUESTS:
+        sent = decoded(row.get(key))
+        sent = decoded(sent.get("body", sent)) if isinstance(sent, dict) else sent
+        if are_messages(sent) and got is not None:
+            return row | {"messages": sent}, got
+        body = obj(sent)
+        if "input" in body and ("model" in body or key == "responses_create_params"):
+            return sent, got
+        if are_messages(first(body, "messages", "contents", "input")):
+            return sent, got
+    return row, got
+
+
+def _assemble_batch(halves: Iterable[Span]) -> Iterator[Trace | Skip]:
+    """A batch's requests and responses are in two files, and only their id pairs them."""
+    spans = list(halves)
+    requests = [span.request for span in spans if span.request]
+    if any(request != requests[0] for request in requests):
+        yield from (Skip(span.where, "different requests have one custom_id") for span in spans)
+    else:
+        yield from assembling.assemble(spans)

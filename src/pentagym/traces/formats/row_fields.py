@@ -1,0 +1,48 @@
+"""The fields that people log beside a conversation, under their usual names."""
+
+import hashlib
+from collections.abc import Collection
+
+from pentagym.core import jsonio
+from pentagym.tasks.limits import check_depth
+from pentagym.traces.found import Json, Trace
+from pentagym.traces.spans import TASK_IDS
+from pentagym.traces.values import first, number, obj, text
+
+_SCORES = ("reward", "score", "success", "resolved", "passed", "correct", "rating")
+_LONGEST_FIELD = 20_000
+
+
+def task_id(row: Json) -> str:
+    return text(first(obj(row.get("metadata")) | row, *TASK_IDS, "_ng_task_index"))
+
+
+def scores(row: Json) -> list[tuple[str, float]]:
+    labels = obj(row.get("metadata")) | row
+    named = obj(row.get("metrics")) if "reward" in row else {}
+    named |= obj(row.get("scores")) | {name: labels.get(name) for name in _SCORES}
+    return [(name, value) for name, raw in named.items() if (value := _score(raw)) is not None]
+
+
+def cost(row: Json) -> float | None:
+    return number(first(row, "cost", "cost_usd", "total_cost", "agent_cost"))
+
+
+def label(trace: Trace, row: Json, used: Collection[str]) -> None:
+    """For a row that is a conversation. `used` names the fields that its messages came from."""
+    trace.id = hashlib.sha256(jsonio.dumps(row)).hexdigest()
+    trace.task_id, trace.scores, trace.answer = task_id(row), scores(row), row.get("answer")
+    trace.whole = bool(trace.scores)
+    trace.error = text(row.get("error") or None)
+    rest = {key: value for key, value in row.items() if key not in used and value is not None}
+    check_depth(rest)
+    # The long ones are token ids and copies of the conversation.
+    trace.data = {
+        key: value
+        for key, value in rest.items()
+        if key not in ("answer", "task_id", "reward", "error") and len(text(value)) < _LONGEST_FIELD
+    }
+
+
+def _score(raw: object) -> float | None:
+    return number({"true": 1, "false": 0}.get(raw.lower(), raw) if isinstance(raw, str) else raw)

@@ -1,0 +1,38 @@
+"""A span a row: Phoenix's exports and tables, and what OpenTelemetry's SDKs print."""
+
+from collections.abc import Iterable
+
+from pentagym.traces.formats import otlp
+from pentagym.traces.found import Found, Json, Place
+from pentagym.traces.shapes.attributes import flat
+from pentagym.traces.values import first, obj, snake, text
+
+NAME = "OpenInference or OpenTelemetry spans"
+
+
+def matches(row: Json, place: Place) -> bool:
+    if "context.trace_id" in row:
+        return True
+    return "attributes" in row and bool(first(_context(row), "span_id") or "span_kind" in row)
+
+
+def read(raw: Json, place: Place) -> Iterable[Found]:
+    row = snake(raw)
+    columns = {k[11:]: value for k, value in raw.items() if k.startswith("attributes.")}
+    attributes = row.get("attributes")
+    if not isinstance(attributes, list):
+        attributes = flat(obj(attributes) | columns)
+    row |= _context(raw) | {
+        "attributes": attributes,
+        "parent_span_id": first(row, "parent_id", "parent_span_id")
+        or obj(row.get("parent_span_context")).get("spanId"),
+        "status": obj(row.get("status")) or {"code": row.get("status_code")},
+    }
+    kind = {"LLM": "call", "TOOL": "tool"}.get(text(row.get("span_kind")), "")
+    return otlp.read_span(row, place, kind)
+
+
+def _context(raw: Json) -> Json:
+    row = snake(raw)
+    known = row | snake(obj(first(row, "context", "span_context")))
+    return {key: first(known, key, f"context.{key}") for key in ("trace_id", "span_id")}

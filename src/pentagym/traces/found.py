@@ -1,0 +1,94 @@
+"""What is found in logs, between a format's rows and a rollout."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.rollout import Stop, Usage
+
+Json = dict[str, Any]
+Notes = set[str]
+"""What a reader had to leave out or guess, each worded to follow "3 rows: "."""
+
+
+@dataclass(slots=True)
+class Place:
+    """Where a row is."""
+
+    path: Path
+    where: str
+    memo: Json
+    """Shared by the rows of a file, for formats whose first row speaks for the rest."""
+    notes: Notes = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class Call:
+    """What is known of the model call that made an assistant's message."""
+
+    id: str = ""
+    model: str | None = None
+    usage: Usage | None = None
+    cost: float | None = None
+    stop: Stop = "end"
+
+
+@dataclass(slots=True)
+class Thread:
+    """Messages in a line: one request and its reply, or a whole conversation."""
+
+    messages: list[Message]
+    calls: dict[int, Call] = field(default_factory=dict)
+    """By position. Other assistant messages are history."""
+    context: set[int] = field(default_factory=set)
+    """Positions of assistant messages that must not be learned."""
+    tools: tuple[ToolSpec, ...] | None = None
+    """None where the logs do not say."""
+    time: float | None = None
+    continues: str = ""
+    """With a stateful API: the id of the call whose messages come before these."""
+
+
+@dataclass(slots=True)
+class Trace:
+    """Threads that the logs say belong together. One or more traces make a conversation."""
+
+    where: str
+    threads: list[Thread]
+    id: str = ""
+    """Equal messages under an equal id are the same event, logged twice."""
+    session: str = ""
+    scores: list[tuple[str, float]] = field(default_factory=list)
+    task_id: str = ""
+    answer: Any = None
+    data: Json = field(default_factory=dict)
+    error: str = ""
+    whole: bool = False
+    """It neither continues another trace nor is continued by one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    where: str
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Part of a trace. When all is read, `assemble` gets the values of one group, in order."""
+
+    assemble: Callable[[Iterable[Any]], Iterable[Trace | Skip]]
+    group: str
+    value: Any
+
+
+Found = Trace | Piece | Skip
+
+BAD_ROW = (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError)
+"""What reading a row of the wrong shape can raise. Only a ValueError says why."""
+
+
+def cause_of(error: Exception) -> str:
+    return str(error)[:200] if isinstance(error, ValueError) else "a field has an unexpected shape"

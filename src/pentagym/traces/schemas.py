@@ -1,0 +1,121 @@
+"""Tool schemas for logs that have none: given in a file, or worked out from the calls."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pentagym.core.errors import InputError
+from pentagym.core.messages import ToolSpec
+from pentagym.traces.files import read_rows
+from pentagym.traces.found import BAD_ROW, Json, Skip, Thread
+from pentagym.traces.shapes.tools import read_tools
+from pentagym.traces.values import decoded, obj
+
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
+_TYPES |= {list: "array", dict: "object"}
+_MOST_TOOLS, _MOST_FIELDS, _DEEPEST, _MOST_AGENTS = 500, 100, 5, 10_000
+
+
+def read_tools_file(path: Path) -> tuple[ToolSpec, ...]:
+    """A list of schemas in any dialect, or an object that has one under `tools`."""
+    listed = []
+    try:
+        with path.open("rb") as file:
+            for row in read_rows(file, str(path)):
+                if isinstance(row, Skip):
+                    raise InputError(f"{row.where}: {row.cause}.")
+                found = obj(row[1]).get("tools", row[1])
+                listed += found if isinstance(found, list) else [found]
+        tools = [read_tools([raw]) for raw in listed]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except BAD_ROW:
+        tools = []
+    if not tools or not all(tools):
+        raise InputError(
+            f'{path} must list tools, each as {{"name", "description", "parameters"}}.'
+        )
+    return tuple(tool for found in tools for tool in found or ())
+
+
+class Schemas:
+    """Every thread gets all the tools, as a list of only those it called would give it away."""
+
+    def __init__(self, given: tuple[ToolSpec, ...]) -> None:
+        self._given = given
+        self._shapes: dict[str, _Shape] = {}
+        self._agents: set[str] = set()
+
+    def observe(self, thread: Thread) -> None:
+        if thread.tools or self._given:
+            return
+        for call in (call for message in thread.messages for call in message.tool_calls):
+            if call.name in self._shapes or len(self._shapes) < _MOST_TOOLS:
+                shape = self._shapes.setdefault(call.name, _Shape())
+                if isinstance(arguments := decoded(call.arguments or "{}"), dict):
+                    shape.add(arguments, _DEEPEST)
+        if _has_calls(thread) and len(self._agents) < _MOST_AGENTS:
+            self._agents.add(_agent(thread))
+
+    def supply(self, thread: Thread) -> bool:
+        """Give it tools if it needs them. Returns whether those are inferred."""
+        if thread.tools:
+            return False
+        if self._given:
+            thread.tools = self._given
+        elif _has_calls(thread) or (thread.tools is None and _agent(thread) in self._agents):
+            thread.tools = self.inferred
+            return True
+        return False
+
+    @cached_property
+    def inferred(self) -> tuple[ToolSpec, ...]:
+        empty = {"type": "object", "properties": {}}
+        shapes = sorted(self._shapes.items())
+        return tuple(ToolSpec(name, "", empty | shape.schema()) for name, shape in shapes)
+
+
+@dataclass
+class _Shape:
+    """What the values in one place have been."""
+
+    types: Counter[str] = field(default_factory=Counter)
+    fields: dict[str, "_Shape"] = field(default_factory=dict)
+    items: "_Shape | None" = None
+
+    def add(self, value: Any, depth: int) -> None:
+        self.types[_TYPES[type(value)]] += 1
+        if depth and isinstance(value, dict):
+            for name, inner in value.items():
+                if name not in self.fields and len(self.fields) < _MOST_FIELDS:
+                    self.fields[name] = _Shape()
+                if name in self.fields:
+                    self.fields[name].add(inner, depth - 1)
+        elif depth and isinstance(value, list):
+            for inner in value:
+                self.items = self.items or _Shape()
+                self.items.add(inner, depth - 1)
+
+    def schema(self) -> Json:
+        types = sorted(self.types.keys() - ({"integer"} if "number" in self.types else set()))
+        found: Json = {"type": types[0] if len(types) == 1 else types} if types else {}
+        if "object" in types:
+            found["properties"] = {name: inner.schema() for name, inner in self.fields.items()}
+            always = self.types["object"]
+            found["required"] = [n for n, s in self.fields.items() if s.types.total() == always]
+        if "array" in types:
+            found["items"] = self.items.schema() if self.items else {}
+        return found
+
+
+def _has_calls(thread: Thread) -> bool:
+    return any(message.tool_calls for message in thread.messages)
+
+
+def _agent(thread: Thread) -> str:
+    """How its system prompt begins, which tells an agent from the router or judge beside it."""
+    system = next((m.content for m in thread.messages[:1] if m.role == "system"), "")
+    return re.sub(r"\d", "", system[:60])

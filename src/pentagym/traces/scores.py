@@ -1,0 +1,45 @@
+"""Which of the logged scores is the reward."""
+
+from collections import defaultdict
+from statistics import fmean
+
+from pentagym.core.errors import InputError
+from pentagym.traces.found import Trace
+
+_MOST_NAMES = 1000
+
+
+class Scores:
+    def __init__(self, chosen: str | None) -> None:
+        self.name = chosen
+        self._names: set[str] = set()
+        self._of_sessions: dict[str, list[tuple[str, float]]] = defaultdict(list)
+
+    def observe(self, trace: Trace) -> None:
+        if not trace.threads:
+            # A score for a whole session comes alone. Any other is for a trace that is not here.
+            if not trace.session or "trace_id" in trace.data:
+                return
+            self._of_sessions[trace.session] += trace.scores
+        if len(self._names) < _MOST_NAMES:
+            self._names.update(name for name, _ in trace.scores)
+
+    def choose(self) -> str | None:
+        """Returns a warning where the choice is the user's: a mean of them all would mean nothing."""
+        listed = ", ".join(name[:60] for name in sorted(self._names)[:20]) or "none"
+        if self.name is not None and self.name not in self._names:
+            raise InputError(f"No score is called {self.name!r}. The logs have: {listed}.")
+        usual = [name for name in ("reward", "score") if name in self._names]
+        only = list(self._names) if len(self._names) == 1 else []
+        self.name = self.name or next(iter(usual + only), None)
+        if self.name is None and self._names:
+            return f"The logs have several scores: {listed}. Name the reward with --score."
+        return None
+
+    def of(self, traces: list[Trace]) -> dict[str, float]:
+        """A conversation's scores. One that was given several times is their mean."""
+        values = defaultdict(list)
+        shared = self._of_sessions.get(traces[0].session, [])
+        for name, value in (*shared, *(score for trace in traces for score in trace.scores)):
+            values[name].append(value)
+        return {name: fmean(found) for name, found in values.items()}

@@ -1,0 +1,95 @@
+"""What a model was sent."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pentagym.core.messages import Message, ToolSpec
+from pentagym.traces.found import Json, Notes
+from pentagym.traces.shapes.messages import are_messages, is_message, read_messages
+from pentagym.traces.shapes.parts import plain
+from pentagym.traces.shapes.tools import is_tool, read_tools
+from pentagym.traces.values import decoded, first, obj, snake, text
+
+_MESSAGES = ("messages", "contents", "input", "prompt")
+_TEXTS = (*_MESSAGES, "prompts", "args", "query", "question")
+_SYSTEM = ("system", "instructions", "system_instruction", "system_prompt")
+_SPEAKER = re.compile(r"^(system|developer|user|assistant|tool): ", re.MULTILINE)
+
+
+@dataclass(slots=True)
+class Request:
+    messages: list[Message]
+    tools: tuple[ToolSpec, ...] | None = None
+    model: str | None = None
+    continues: str = ""
+    guessed: bool = False
+    """It was logged as plain text, so any other account of it is better."""
+
+
+def read_request(value: Any, notes: Notes) -> Request | None:
+    """None where it holds no messages."""
+    value = decoded(value)
+    if not isinstance(value, dict) or is_message(value):
+        return _from_messages(value, notes)
+    body = snake(obj(value.get("kwargs")) | value)  # a decorated function logs its arguments
+    settings = snake(obj(body.get("config"))) | body
+    found = (_from_messages(settings.get(key), notes) for key in _TEXTS)
+    if (request := next(filter(None, found), None)) is None:
+        return None
+    request.messages = with_system(request.messages, read_system(settings, notes))
+    tools = read_tools_of(settings)
+    request.tools = request.tools if tools is None else tools
+    request.model = text(body.get("model")) or None
+    request.continues = text(body.get("previous_response_id"))
+    return request
+
+
+def read_system(body: Json, notes: Notes) -> str:
+    system = first(body, *_SYSTEM)
+    if isinstance(system, dict):
+        system = first(system, "parts", "content")
+    if isinstance(system, list):
+        system = [{"type": "text", "text": p} if isinstance(p, str) else p for p in system]
+    return plain(system, notes)
+
+
+def read_tools_of(body: Json) -> tuple[ToolSpec, ...] | None:
+    holders = (body, obj(body.get("tool_config")))
+    found = (read_tools(holder.get(key)) for holder in holders for key in ("tools", "functions"))
+    return next((tools for tools in found if tools is not None), None)
+
+
+def with_system(messages: list[Message], system: str) -> list[Message]:
+    if not system or any(message.role == "system" for message in messages[:1]):
+        return messages
+    return [Message("system", system), *messages]
+
+
+def _from_messages(value: Any, notes: Notes) -> Request | None:
+    value = decoded(value)
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list | str):
+        value = decoded(value[0])  # a batch of one
+    if isinstance(value, str):
+        return Request(_from_text(value), guessed=True) if value.strip() else None
+    value = [value] if is_message(value) else value
+    if not are_messages(value):
+        return None
+    schemas = [raw["content"] for raw in value if _is_schema(raw)]
+    messages = read_messages([raw for raw in value if not _is_schema(raw)], notes)
+    return Request(messages, read_tools(schemas) or None) if messages else None
+
+
+def _is_schema(raw: Any) -> bool:
+    if not isinstance(raw, dict) or raw.get("role") != "tool" or raw.get("tool_call_id"):
+        return False
+    return is_tool(raw.get("content"))
+
+
+def _from_text(prompt: str) -> list[Message]:
+    """OpenLIT writes a whole request as lines that begin with a role."""
+    before, *rest = _SPEAKER.split(prompt)
+    if before:
+        return [Message("user", prompt)]
+    pairs = zip(rest[::2], rest[1::2], strict=True)
+    return read_messages([{"role": r, "content": t.removesuffix("\n")} for r, t in pairs], set())

@@ -1,0 +1,85 @@
+"""What has been read, kept on disk until its turn comes, so that memory stays flat.
+
+SQLite unlinks a temporary database as it opens it, so not even a kill leaves its text behind.
+"""
+
+import io
+import pickle
+import sqlite3
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.traces.digests import digest
+from pentagym.traces.found import Piece
+
+
+class _Pickler(pickle.Pickler):
+    # A frozen dataclass's own way is several times slower.
+    dispatch_table: Any = {  # noqa: RUF012
+        Message: lambda m: (
+            Message,
+            (m.role, m.content, m.tool_calls, m.tool_call_id, m.reasoning),
+        ),
+        ToolCall: lambda call: (ToolCall, (call.id, call.name, call.arguments)),
+        ToolSpec: lambda tool: (ToolSpec, (tool.name, tool.description, tool.parameters)),
+    }
+
+
+class Spool:
+    def __init__(self) -> None:
+        self.db = sqlite3.connect("")
+        self.db.executescript(
+            """
+            PRAGMA page_size = 16384; PRAGMA cache_size = -32000; PRAGMA journal_mode = OFF;
+            CREATE TABLE objects (id INTEGER PRIMARY KEY, data);
+            CREATE TABLE pieces (name, object, PRIMARY KEY (name, object)) WITHOUT ROWID;
+            CREATE TABLE counts (name PRIMARY KEY, count) WITHOUT ROWID;
+            """
+        )
+
+    def put(self, value: Any) -> int:
+        _Pickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        added = self.db.execute("INSERT INTO objects VALUES (NULL, ?)", [data.getbuffer()])
+        return added.lastrowid or 0
+
+    def get(self, number: int) -> Any:
+        (data,) = self.db.execute("SELECT data FROM objects WHERE id = ?", [number]).fetchone()
+        return pickle.loads(data)
+
+    def add_piece(self, piece: Piece) -> None:
+        name = digest(piece.assemble.__module__, piece.assemble.__name__, piece.group)
+        self.db.execute("INSERT INTO pieces VALUES (?, ?)", [name, self.put(piece)])
+
+    def groups(self) -> Iterator[Iterator[Piece]]:
+        """The pieces of each group, in the order in which they were read."""
+        rows = self.db.execute(
+            "SELECT MIN(object) OVER (PARTITION BY name) AS first, object FROM pieces"
+            " ORDER BY first, object"
+        )
+        for _, group in groupby(rows, lambda row: row[0]):
+            yield (self.get(number) for _, number in group)
+
+    def count(self, *name: str | bytes) -> int:
+        """How often this name has been counted before."""
+        rows = self.db.execute(
+            "INSERT INTO counts VALUES (?, 0) ON CONFLICT DO UPDATE SET count = count + 1"
+            " RETURNING count",
+            [digest(*name)],
+        )
+        return int(rows.fetchall()[0][0])
+
+    def number(self, kind: str, name: str) -> int:
+        """1 for the first name of a kind, 2 for the next, and the same whenever asked again."""
+        if (known := self.known(kind, name)) is None:
+            known = self.count("numbered", kind) + 1
+            self.db.execute("INSERT INTO counts VALUES (?, ?)", [digest(kind, name), known])
+        return known
+
+    def known(self, kind: str, name: str) -> int | None:
+        found = self.db.execute("SELECT count FROM counts WHERE name = ?", [digest(kind, name)])
+        return next((int(count) for (count,) in found.fetchall()), None)
+
+    def close(self) -> None:
+        self.db.close()
