@@ -8,6 +8,8 @@ import anthropic
 import openai
 import pytest
 from agent_scripts import ScriptedSampler, tool_call
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from runs import run_one
 
 import pentagym as pg
@@ -357,3 +359,22 @@ def test_rollouts_share_a_gateway_and_each_key_dies_with_its_rollout(tmp_path):
     assert len({link.api_key for link in links}) == 4
     with pytest.raises(openai.APIConnectionError):
         openai.OpenAI(base_url=links[0].base_url, api_key="gone", max_retries=0).models.list()
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.integers(0, 9), st.booleans()), min_size=1, max_size=7), st.integers())
+def test_in_any_tree_each_sampled_token_is_trained_once_whichever_turn_is_final(steps, final):
+    """`ScriptedSampler.run` compares the trainer's sequences with what was sampled."""
+
+    async def harness(episode):
+        histories = [[]]
+        async with episode.connect() as link:
+            for number, (pick, with_tools) in enumerate(steps):
+                messages = [*histories[pick % len(histories)], user(f"step {number}")]
+                reply = await episode.chat(messages, TOOLS if with_tools else ())
+                histories.append([*messages, reply])
+            link.output = script[final % len(steps)]
+
+    script = [f"the reply {number}" for number in range(len(steps))]
+    rollout, _ = sampled(script, harness)
+    assert rollout.reply == script[final % len(steps)]

@@ -152,6 +152,40 @@ def test_a_spent_budget_leaves_the_files_for_the_reward(sandbox):
     assert (rollout.status, rollout.reward) == ("out_of_turns", 1)
 
 
+class Counter:
+    value = 0
+
+    @pg.tool
+    def increase(self, by: int) -> int:
+        """Raise the counter."""
+        if by < 0:
+            raise pg.Failure("The counter is down.")
+        self.value += by
+        return self.value
+
+
+INCREASE = """
+call = {"name": "increase", "arguments": {"by": int(ask(sys.stdin.read()))}}
+body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}).encode()
+headers = {
+    "Authorization": "Bearer " + os.environ["PENTAGYM_MCP_TOKEN"],
+    "Content-Type": "application/json",
+    "Accept": "application/json, text/event-stream",
+}
+urllib.request.urlopen(urllib.request.Request(os.environ["PENTAGYM_MCP_URL"], body, headers))
+"""
+
+
+@everywhere
+def test_it_reaches_the_environments_tools_and_the_reward_their_state(sandbox):
+    pytest.importorskip("mcp")
+    harness = program(INCREASE, tools=Counter, sandbox=sandbox)
+    assert run_one(echo, harness, lambda rollout: rollout.state.value, "7").reward == 7
+    rollout = run_one(echo, harness, task="-1")
+    assert (rollout.status, rollout.reward) == ("harness_failed", None)
+    assert rollout.error.startswith("The counter is down.")
+
+
 def test_unsafe_host_still_reaches_the_gateway(monkeypatch):
     monkeypatch.setenv("PENTAGYM_UNSAFE_HOST", "1")
     assert run_one(echo, program("ask('a')", sandbox=True)).reply == "a"
@@ -169,7 +203,8 @@ def test_a_resumed_run_notices_a_changed_command_or_script_but_not_a_move(tmp_pa
     (first := tmp_path / "first").mkdir()
     (first / "agent.py").write_text(PRELUDE + "ask(input())")
     assert run(first, "]") == 1
-    assert run(moved := shutil.copytree(first, tmp_path / "moved"), "]") == 1
+    moved = shutil.copytree(first, tmp_path / "moved")
+    assert run(moved, "]") == 1
     for options in (", '--fast']", "], max_turns=7", "], env={'MODE': 'x'}"):
         with pytest.raises(pg.InputError, match="harness"):
             run(moved, options)

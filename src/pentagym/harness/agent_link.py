@@ -13,6 +13,7 @@ from pentagym.harness import shared_gateway
 from pentagym.harness.agent_calls import AgentCalls, Budget
 from pentagym.harness.echoes import match_history
 from pentagym.harness.final_turn import find_final, move_last
+from pentagym.harness.tool_names import Unprefixed
 
 if TYPE_CHECKING:
     from pentagym.harness.episode import Episode
@@ -34,7 +35,7 @@ class Link:
 
 
 @asynccontextmanager
-async def connect(episode: "Episode", budget: Budget) -> AsyncIterator[Link]:
+async def connect(episode: "Episode", budget: Budget, tool_prefix: str = "") -> AsyncIterator[Link]:
     """The body is cancelled when a budget runs out, and LimitReached is raised in its place."""
     clock = None if budget.max_seconds is None else TimeLimit(budget.max_seconds)
     async with shared_gateway.use() as shared:
@@ -42,7 +43,8 @@ async def connect(episode: "Episode", budget: Budget) -> AsyncIterator[Link]:
         try:
             async with clock or nullcontext(), _Stopper() as stopper:
                 calls = AgentCalls(episode, budget, stopper.stop)
-                link.api_key = shared.gateway.register(calls)
+                model = Unprefixed(calls, tool_prefix) if tool_prefix else calls
+                link.api_key = shared.gateway.register(model)
                 try:
                     yield link
                 finally:

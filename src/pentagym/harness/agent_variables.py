@@ -14,8 +14,8 @@ HIDDEN = (
 """The user's own values of these never reach an agent."""
 
 
-def for_model(url: str, key: str, *, on_host: bool) -> dict[str, str]:
-    variables = {
+def for_model(url: str, key: str) -> dict[str, str]:
+    return {
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_KEY": key,
         "ANTHROPIC_BASE_URL": url,
@@ -23,11 +23,17 @@ def for_model(url: str, key: str, *, on_host: bool) -> dict[str, str]:
         # Or the Agents SDK would send each rollout to OpenAI, with our key.
         "OPENAI_AGENTS_DISABLE_TRACING": "1",
     }
-    if on_host:
-        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        direct = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1"]))
-        variables |= {"no_proxy": direct, "NO_PROXY": direct}
-    return variables
+
+
+def for_tools(url: str, token: str) -> dict[str, str]:
+    return {"PENTAGYM_MCP_URL": url, "PENTAGYM_MCP_TOKEN": token}
+
+
+def without_proxy() -> dict[str, str]:
+    """So that the user's proxy, if any, is not asked for the gateway."""
+    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    direct = "*" if others == "*" else ",".join(filter(None, [others, "127.0.0.1"]))
+    return {"no_proxy": direct, "NO_PROXY": direct}
 
 
 def checked(env: Mapping[str, str]) -> dict[str, str]:

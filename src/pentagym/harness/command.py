@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from pentagym.core import threads
 from pentagym.core.errors import Failure, InputError
@@ -17,7 +18,10 @@ from pentagym.harness import agent_variables, shared_gateway
 from pentagym.harness.agent_calls import MAX_TURNS, Budget
 from pentagym.harness.agent_link import connect
 from pentagym.harness.episode import Episode
+from pentagym.harness.mcp_server import offer
+from pentagym.harness.mcp_tools import MCP
 from pentagym.harness.presets import Preset, find_preset
+from pentagym.harness.tool_loop import ToolLoop
 from pentagym.harness.workspace import Workspace
 from pentagym.sandbox import Result, Sandbox, hosting
 
@@ -36,6 +40,16 @@ class Outcome:
     stdout: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class _Site:
+    """Where the program runs, and what it finds there."""
+
+    place: Sandbox
+    gateway: str
+    variables: dict[str, str]
+    preset_folder: str | None = None
+
+
 class Command:
     """Runs a program for each rollout, with the prompt on its standard input.
 
@@ -46,6 +60,8 @@ class Command:
         sandbox: True for one that starts with the task's `files`, a `Workspace` subclass, or a
             function from the task to a new `Sandbox`. Without it, the program runs as you, in the
             folder of the file that makes this `Command`.
+        tools: As a `ToolLoop` takes them. They are served over MCP at PENTAGYM_MCP_URL, to the
+            bearer of PENTAGYM_MCP_TOKEN.
         system: Text to put before the prompt.
         env: Further environment variables.
         max_turns: Model calls, over the whole rollout.
@@ -61,6 +77,7 @@ class Command:
         command: Sequence[str | Path],
         *,
         sandbox: SandboxChoice = False,
+        tools: Iterable[Callable[..., Any] | MCP] | Callable[..., Any] | MCP = (),
         system: str | None = None,
         env: Mapping[str, str] | None = None,
         max_turns: int = MAX_TURNS,
@@ -77,6 +94,11 @@ class Command:
         self._command = _checked_command(command)
         self._scripts = () if sandbox else _digests(self._command, self._folder)
         self._sandbox = sandbox
+        # A scratch sandbox starts empty, and the reward does not get to see it.
+        self._scratch = False
+        self._tools = ToolLoop(tools) if tools else None
+        if isinstance(sandbox, type) and self._tools and self._tools._state_class:
+            raise InputError("A rollout has one state: give a Workspace or a tool class, not both.")
         self._system = system
         self._env = agent_variables.checked(env or {})
         self._budget = Budget(max_turns, max_sampled_tokens, max_seconds)
@@ -89,52 +111,67 @@ class Command:
         if not sandbox:
             raise InputError(f"{name} runs whatever the model writes, so it needs a sandbox.")
         command = cls([name], sandbox=sandbox, **options)
+        if command._tools is not None and not preset.takes_tools:
+            raise InputError(f"{name} can use only a shell, so it takes no tools.")
         command._preset = preset
         return command
 
+    async def close(self) -> None:
+        await threads.close(self._tools)
+
     async def __call__(self, episode: Episode) -> None:
         prompt = _prompt(episode.task, self._system)
+        prefix = self._preset.tool_prefix if self._preset and self._tools else ""
         async with AsyncExitStack() as held:
-            if self._preset is not None:
-                await held.enter_async_context(self._preset.place())
-            shared = await held.enter_async_context(shared_gateway.use())
-            if self._sandbox:
-                place = await self._open_sandbox(episode)
-                folder = await self._furnish(place)
-                (url,) = await hosting.relay(place, [await shared.socket()])
-            else:
-                place = await held.enter_async_context(hosting.OwnMachine(agent_variables.HIDDEN))
-                folder, url, episode.state = None, shared.gateway.url, Outcome()
-            async with connect(episode, self._budget) as link:
-                given = agent_variables.for_model(url, link.api_key, on_host=not self._sandbox)
-                line, more = await self._launch(place, folder, given)
-                result = await place._run_agent(line, prompt, {**given, **more, **self._env})
+            site = await (self._in_sandbox if self._sandbox else self._on_host)(episode, held)
+            async with connect(episode, self._budget, prefix) as link:
+                given = site.variables | agent_variables.for_model(site.gateway, link.api_key)
+                line, more = await self._launch(site, given)
+                result = await site.place._run_agent(line, prompt, {**given, **more, **self._env})
                 link.output = result.stdout
                 if isinstance(episode.state, Outcome):
                     episode.state.stdout = result.stdout
                 self._check(result, episode, link.api_key)
 
+    async def _on_host(self, episode: Episode, held: AsyncExitStack) -> _Site:
+        episode.state, variables = Outcome(), agent_variables.without_proxy()
+        shared = await held.enter_async_context(shared_gateway.use())
+        if self._tools is not None:
+            tools = await held.enter_async_context(offer(episode, self._tools))
+            variables |= agent_variables.for_tools(tools.url, tools.token)
+        place = await held.enter_async_context(hosting.OwnMachine(agent_variables.HIDDEN))
+        return _Site(place, shared.gateway.url, variables)
+
+    async def _in_sandbox(self, episode: Episode, held: AsyncExitStack) -> _Site:
+        if self._preset is not None:
+            await held.enter_async_context(self._preset.place())
+        sandbox, folder = await self._open_sandbox(episode), None
+        if self._preset is None:
+            hosting.make_room(sandbox)
+        else:
+            folder = await self._preset.furnish(sandbox)
+        gateway = await (await held.enter_async_context(shared_gateway.use())).socket()
+        if self._tools is None:
+            return _Site(sandbox, (await hosting.relay(sandbox, [gateway]))[0], {}, folder)
+        socket = Path(held.enter_context(shared_gateway.socket_folder()), "tools")
+        tools = await held.enter_async_context(offer(episode, self._tools, unix_socket=socket))
+        url, tools_url = await hosting.relay(sandbox, [gateway, socket])
+        variables = agent_variables.for_tools(tools_url + urlsplit(tools.url).path, tools.token)
+        return _Site(sandbox, url, variables, folder)
+
     async def _open_sandbox(self, episode: Episode) -> Sandbox:
         make = self._sandbox if callable(self._sandbox) else _with_task_files
-        made = await threads.call(make, episode.task)
+        made = Sandbox() if self._scratch else await threads.call(make, episode.task)
         if not isinstance(made, Sandbox | Workspace):
             raise InputError(f"The sandbox function must return a pg.Sandbox, not {made!r:.60}.")
         episode.resources.push_async_callback(threads.close, made)
-        episode.state = made if isinstance(made, Workspace) else Outcome(made)
+        if not self._scratch:
+            episode.state = made if isinstance(made, Workspace) else Outcome(made)
         return made.sandbox if isinstance(made, Workspace) else made
 
-    async def _furnish(self, sandbox: Sandbox) -> str | None:
-        """Where a preset's files are in the sandbox."""
-        if self._preset is None:
-            hosting.make_room(sandbox, memory_mb=0, processes=0)
-            return None
-        return await self._preset.furnish(sandbox)
-
-    async def _launch(
-        self, place: Sandbox, folder: str | None, given: Mapping[str, str]
-    ) -> tuple[str, Mapping[str, str]]:
+    async def _launch(self, site: _Site, given: Mapping[str, str]) -> tuple[str, Mapping[str, str]]:
         if self._preset is not None:
-            command, variables = await self._preset.launch(place, folder, given)
+            command, variables = await self._preset.launch(site.place, site.preset_folder, given)
             return f"exec {shlex.join(command)}", variables
         enter = "" if self._sandbox else f"cd {shlex.quote(str(self._folder))} && "
         return f"{enter}exec {shlex.join(self._command)}", {}

@@ -44,7 +44,7 @@ class Connection:
     @classmethod
     async def open(cls, backend: Backend, settings: Settings) -> Self:
         limits = (settings.memory_mb * MB, settings.processes, settings.output_bytes)
-        supervisor = program(_SUPERVISOR, backend.kind, *limits)
+        supervisor = program(_SUPERVISOR, backend.kind, *limits, settings.reserve_mb * MB)
         try:
             connection = cls(backend.launch(settings), supervisor.flags)
         except OSError as error:

@@ -46,7 +46,9 @@ class OwnMachine(Sandbox):
         return self._unconfined
 
 
-def make_room(sandbox: Sandbox, memory_mb: int, processes: int) -> None:
+def make_room(
+    sandbox: Sandbox, memory_mb: int = 0, processes: int = 0, reserve_mb: int = 0
+) -> None:
     """The sandbox's own limits are for the policy's commands, so an agent's needs come on top."""
     if sandbox._connection is not None:
         raise InputError("An agent needs a new sandbox for each rollout, and this one is in use.")
@@ -55,6 +57,7 @@ def make_room(sandbox: Sandbox, memory_mb: int, processes: int) -> None:
         old,
         memory_mb=old.memory_mb + memory_mb + _RELAY_MB,
         processes=old.processes + processes + 1,
+        reserve_mb=reserve_mb,
         output_bytes=max(old.output_bytes, MB),
     )
 

@@ -22,6 +22,8 @@ class Settings:
     processes: int
     disk_mb: int
     output_bytes: int
+    reserve_mb: int = 0
+    """What one process may allocate beyond `memory_mb`, as long as it leaves that unused."""
     mounts: tuple[tuple[str, str], ...] = ()
     """Paths on the host, each with the path at which it is shown read-only."""
 

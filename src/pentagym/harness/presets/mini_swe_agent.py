@@ -37,7 +37,6 @@ class MiniSweAgent(Preset):
     version: str = "2.4.6"
     memory_mb: int = 512
     processes: int = 16
-    takes_tools: bool = False
 
     def install(self, backend: str) -> Path | None:
         if backend == "container":

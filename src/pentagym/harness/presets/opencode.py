@@ -24,6 +24,7 @@ _VARIABLES = {f"OPENCODE_DISABLE_{feature}": "1" for feature in _OFF} | {
     "OPENCODE_PURE": "1",
     "npm_config_offline": "true",  # it tries to install its plugin package even so
 }
+_DAY_IN_MILLISECONDS = 86_400_000
 _MACHINES = {"x86_64": "x64", "aarch64": "arm64"}
 # It has to be told both. The model's own context is what really ends a rollout.
 _LIMITS = {"context": 1_000_000, "output": 4096}
@@ -35,7 +36,8 @@ class OpenCode(Preset):
     version: str = "1.19.5"
     memory_mb: int = 1024
     processes: int = 64
-    takes_tools: bool = True
+    reserve_mb: int = 16_384  # with little, it takes four times the processor time
+    tool_prefix: str = "pentagym_"
 
     def install(self, backend: str) -> Path:
         return installed(f"opencode-{self.version}", self._fill)
@@ -48,7 +50,11 @@ class OpenCode(Preset):
             _warn_of_ripgrep()
             config["permission"] |= {"grep": "deny", "glob": "deny"}
         variables = _VARIABLES | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
-        return [f"{folder}/opencode", "run"], variables
+        # The policy's commands get the usual limit back, so that one fails, and not the agent.
+        kilobytes = (sandbox._settings.memory_mb - self.memory_mb) * 1024
+        limit = f'echo "ulimit -d {kilobytes}" > ~/.limit && echo ~/.limit'
+        script = (await sandbox.run(limit)).stdout.strip()
+        return ["env", f"BASH_ENV={script}", f"{folder}/opencode", "run"], variables
 
     def _fill(self, folder: Path) -> None:
         if sys.platform != "linux" or platform.machine() not in _MACHINES:
@@ -103,7 +109,9 @@ def _config(given: Variables) -> dict[str, Any]:
     }
     if url := given.get("PENTAGYM_MCP_URL"):
         headers = {"Authorization": f"Bearer {given['PENTAGYM_MCP_TOKEN']}"}
-        config["mcp"] = {"env": {"type": "remote", "url": url, "headers": headers, "oauth": False}}
+        server = {"type": "remote", "url": url, "headers": headers, "oauth": False}
+        # Ours is the time limit on a tool that counts.
+        config["mcp"] = {"pentagym": server | {"timeout": _DAY_IN_MILLISECONDS}}
     return config
 
 

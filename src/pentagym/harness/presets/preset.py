@@ -24,8 +24,14 @@ class Preset(ABC):
     memory_mb: int
     """What it takes for itself, at the most."""
     processes: int
-    takes_tools: bool
-    """Whether it can use an MCP server."""
+    reserve_mb: int = 0
+    """What it allocates and never touches."""
+    tool_prefix: str = ""
+    """What it puts before the names of our MCP server's tools, if it can use them."""
+
+    @property
+    def takes_tools(self) -> bool:
+        return bool(self.tool_prefix)
 
     @asynccontextmanager
     async def place(self) -> AsyncIterator[None]:
@@ -40,7 +46,7 @@ class Preset(ABC):
 
     async def furnish(self, sandbox: Sandbox) -> str | None:
         """Put it in a sandbox that has yet to start. Returns its folder in there."""
-        hosting.make_room(sandbox, self.memory_mb, self.processes)
+        hosting.make_room(sandbox, self.memory_mb, self.processes, self.reserve_mb)
         with queued():
             folder = await threads.call(self.install, (await sandbox._backend()).kind)
         return None if folder is None else await hosting.share(sandbox, folder)

@@ -12,8 +12,9 @@ _INODE_BYTES = 1024  # what the kernel holds for even an empty file
 
 
 class Confinement:
-    def __init__(self, memory: int, processes: int, by_cgroup: bool) -> None:
+    def __init__(self, memory: int, reserve: int, processes: int, by_cgroup: bool) -> None:
         self._memory = memory
+        self._reserve = reserve
         self._processes = processes + 1  # the supervisor is one
         self._by_cgroup = by_cgroup
 
@@ -32,7 +33,7 @@ class Confinement:
         return "" if memory.isdigit() and int(memory) < 2**62 else "the limit on memory"
 
     def apply_to_child(self) -> None:
-        _lower(resource.RLIMIT_DATA, self._memory)
+        _lower(resource.RLIMIT_DATA, self._memory + self._reserve)
         _lower(resource.RLIMIT_CORE, 0)
         if not self._by_cgroup:
             _lower(resource.RLIMIT_NPROC, self._processes)

@@ -204,7 +204,7 @@ def _serve(supervisor: Supervisor) -> None:
         supervisor.kill_all()
 
 
-def main(kind: str, memory: int, processes: int, output: int) -> None:
+def main(kind: str, memory: int, processes: int, output: int, reserve: int) -> None:
     if kind == "own":  # the user's own program, which is to be ended with us but not confined
         adopt_orphans()
         _serve(Supervisor(output, None))
@@ -220,7 +220,7 @@ def main(kind: str, memory: int, processes: int, output: int) -> None:
             os.environ["HOME"] = folder
             _serve(Supervisor(output, None))
         return
-    confinement = Confinement(memory, processes, by_cgroup=kind == "container")
+    confinement = Confinement(memory, reserve, processes, by_cgroup=kind == "container")
     if missing := confinement.establish():
         _send([b"unenforced", missing.encode()])
     else:
