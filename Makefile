@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-EXTRAS := train,data,math,ray,dev
-DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+EXTRAS := train,data,math,mcp,ray,dev
+DEMO_OUT ?= runs/demo
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -18,7 +18,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/pentagym train order-number --model $(DEMO_MODEL) --steps 15 --tasks-per-step 12
+	$(BIN)/python examples/support_desk_logs.py $(DEMO_OUT)/logs.jsonl
+	$(BIN)/pentagym distill $(DEMO_OUT)/logs.jsonl --env support-desk --out $(DEMO_OUT) \
+	  --model HuggingFaceTB/SmolLM2-135M-Instruct --sft-steps 20 --batch-size 4 \
+	  --steps 10 --tasks-per-step 8 --samples 6 --max-tokens 40 --eval-limit 100 $(DEMO_FLAGS)
 
 test: install
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ def filed(span: Span) -> Iterable[Found]:
 
 
 def assemble(pieces: Iterable[Span]) -> Iterator[Trace | Skip]:
-    by_id = _merged(pieces)
+    by_id, duplicates = _merged(pieces)
     spans = sorted(by_id.values(), key=lambda span: span.time or 0)
     calls = _each_once([span for span in spans if span.kind == "call"], by_id)
     if not any(span.request for span in calls):
@@ -47,19 +47,21 @@ def assemble(pieces: Iterable[Span]) -> Iterator[Trace | Skip]:
         threads[-1].messages += results.take(threads[-1].messages[-1], threads[-1].time)
     elif not calls and (whole := next((span for span in spans if span.kind == "trace"), None)):
         yield Skip(whole.where, _NO_CALLS)
-    yield _trace(spans, threads, calls[0] if calls else spans[0])
+    yield replace(_trace(spans, threads, (calls or spans)[0]), duplicates=duplicates)
 
 
-def _merged(pieces: Iterable[Span]) -> dict[str, Span]:
+def _merged(pieces: Iterable[Span]) -> tuple[dict[str, Span], int]:
     """A span may be logged when it starts and again when it ends, or in two exports."""
     spans: dict[str, Span] = {}
     texts: dict[Message, Message] = {}
+    duplicates = 0
     for number, span in enumerate(pieces):
         if span.request:  # each call repeats the history, which is held only once
             span.request.messages = [texts.setdefault(m, m) for m in span.request.messages]
         if (earlier := spans.setdefault(span.id or f"#{number}", span)) is not span:
+            duplicates += bool(earlier.reply and span.reply and span.kind == "call")
             fill(earlier, span)
-    return spans
+    return spans, duplicates
 
 
 def _each_once(calls: list[Span], by_id: dict[str, Span]) -> list[Span]:
@@ -163,10 +165,13 @@ class _Results:
 
 def _add_block(thread: Thread, span: Span, block: Message, results: _Results) -> None:
     last = thread.messages[-1]
-    if last.role == "assistant" and not results.ready(last, span.time):
+    if len(thread.messages) - 1 in thread.calls and not results.ready(last, span.time):
         thread.messages[-1] = joined([last, block])
-        if (call := thread.calls.get(len(thread.messages) - 1)) and span.call.cost:
-            call.cost = (call.cost or 0) + span.call.cost
+        call, more = thread.calls[len(thread.messages) - 1], span.call
+        call.cost = (call.cost or 0) + more.cost if more.cost else call.cost
+        if call.usage and more.usage:
+            written = call.usage.completion_tokens + more.usage.completion_tokens
+            call.usage = replace(call.usage, completion_tokens=written)
     else:
         thread.messages += [*results.take(last, thread.time), block]
         thread.calls[len(thread.messages) - 1] = replace(span.call, id=span.id)

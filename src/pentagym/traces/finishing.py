@@ -40,8 +40,8 @@ class Finisher:
             return None
         if self._is_copy(tree, traces):
             return None
-        self.gaps.note("request", "its reply was not logged", where, tree.without_replies)
-        self.gaps.note("request", "the call it continues is missing", where, tree.without_history)
+        self._note(tree, traces)
+        self.masker.learn(m for turn in tree.turns for m in (*turn.inputs, turn.reply))
         turns = list(map(self._masked, tree.turns))
         costs = [call.cost for call in tree.calls if call.cost is not None]
         rollout = Rollout(Task(""), turns=turns, tail=tuple(map(self.masker.message, tree.tail)))
@@ -52,6 +52,14 @@ class Finisher:
         rollout.sample = self.spool.count("task", rollout.task.id)
         self.gaps.inspect(rollout)
         return rollout
+
+    def _note(self, tree: Tree, traces: list[Trace]) -> None:
+        note, where = self.gaps.note, traces[0].where
+        note("request", "its reply was not logged", where, tree.without_replies)
+        note("request", "the call that it continues is missing", where, tree.without_history)
+        note("row", DUPLICATE, where, tree.duplicates + sum(trace.duplicates for trace in traces))
+        if any(len(thread.calls) > 1 for trace in traces for thread in trace.threads):
+            note("row", "another row begins with it, so they were joined", where, len(traces) - 1)
 
     def _is_copy(self, tree: Tree, traces: list[Trace]) -> bool:
         """Equal conversations under different ids are repeats, and are all kept."""

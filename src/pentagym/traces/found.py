@@ -65,6 +65,8 @@ class Trace:
     answer: Any = None
     data: Json = field(default_factory=dict)
     error: str = ""
+    duplicates: int = 0
+    """How many of its calls were logged again."""
     whole: bool = False
     """It neither continues another trace nor is continued by one."""
 

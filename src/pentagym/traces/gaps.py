@@ -73,7 +73,7 @@ def _lacks(rollout: Rollout) -> Iterator[str]:
     if not any(m.role == "system" for turn in turns for m in turn.inputs):
         yield "no system prompt"
     if rollout.inferred_tools:
-        yield "no tool schemas, so they were inferred from the calls. Give the real ones with --tools"
+        yield "no tool schemas, so they were inferred from calls. --tools gives the real ones"
     for turn in turns:
         if not {call.name for call in turn.reply.tool_calls} <= {tool.name for tool in turn.tools}:
             yield "a call to a tool that has no schema"

@@ -28,6 +28,7 @@ from pentagym.traces.spool import Spool
 StrPath = str | os.PathLike[str]
 
 _MOST_MODELS = 20
+_NO_CALLS = "The logs hold no model calls."
 
 
 @dataclass
@@ -41,7 +42,8 @@ class ImportResult:
     """Rows, or calls within rows, that could not be used. `skipped.jsonl` lists them."""
     warnings: list[str] = field(default_factory=list)
     history_turns: int = 0
-    """Further turns, known only from a later request."""
+    """Further replies, known only from a later request."""
+    history_tool_calls: int = 0
     tasks: int = 0
     score: str | None = None
     """The name of the logged score that became the reward."""
@@ -116,9 +118,6 @@ def import_traces(
         return result
 
 
-_NO_CALLS = "The logs hold no model calls."
-
-
 def _rollouts(gatherer: Gatherer, finisher: Finisher) -> Iterator[Rollout]:
     with Progress("Writing", gatherer.joiner.join(), lambda: "conversations") as progress:
         for traces in gatherer.joiner.conversations():
@@ -137,10 +136,11 @@ def _count(result: ImportResult, rollout: Rollout) -> None:
         result.mean_reward = mean + (rollout.reward - mean) / result.scored
     if rollout.cost is not None:
         result.cost = (result.cost or 0.0) + rollout.cost
-    for turn in rollout.turns:
-        if turn.from_history:
-            result.history_turns += 1
-            continue
+    history = [turn.reply for turn in rollout.turns if turn.from_history]
+    history += [first for first in rollout.turns[0].inputs[:1] if first.role == "assistant"]
+    result.history_turns += len(history)
+    result.history_tool_calls += sum(len(reply.tool_calls) for reply in history)
+    for turn in (turn for turn in rollout.turns if not turn.from_history):
         result.assistant_turns += 1
         result.tool_calls += len(turn.reply.tool_calls)
         result.turns_without_usage += turn.usage is None

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -98,6 +98,14 @@ class Masker:
         self.found: Counter[str] = Counter()
         self._system: dict[str, str] = {}
         self._tools: tuple[tuple[ToolSpec, ...], tuple[ToolSpec, ...]] = ((), ())
+
+    def learn(self, messages: Iterable[Message]) -> None:
+        """Bare digits may show themselves to be a phone number only later in a conversation."""
+        found = self.found.copy()
+        for message in messages if self._contacts else ():
+            for text in (message.content, *(call.arguments for call in message.tool_calls)):
+                self._mask_contacts(text)
+        self.found = found
 
     def message(self, message: Message) -> Message:
         if message.role == "system":  # long, and mostly the same as the last

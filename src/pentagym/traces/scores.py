@@ -25,7 +25,7 @@ class Scores:
             self._names.update(name for name, _ in trace.scores)
 
     def choose(self) -> str | None:
-        """Returns a warning where the choice is the user's: a mean of them all would mean nothing."""
+        """Returns a warning where the user must choose, as a mean of them all means nothing."""
         listed = ", ".join(name[:60] for name in sorted(self._names)[:20]) or "none"
         if self.name is not None and self.name not in self._names:
             raise InputError(f"No score is called {self.name!r}. The logs have: {listed}.")

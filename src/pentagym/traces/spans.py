@@ -78,7 +78,7 @@ class Span:
         if "tool_call_id" in wrapper or (wrapper and wrapper.keys() <= {"content", "isError"}):
             self.answers = text(wrapper.get("tool_call_id")) or self.answers
             value = wrapper.get("content")
-        self.result = None if value is None else plain(value, notes)
+        self.result = None if value in (None, "null") else plain(value, notes)
 
     def note_failure(self, failed: Any) -> None:
         """The logged error is not repeated, as providers quote keys in theirs."""

@@ -1,13 +1,12 @@
 """One conversation's threads into a tree of turns."""
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Turn
 from pentagym.traces.digests import message_digest, prefixes
 from pentagym.traces.found import Call, Thread
+from pentagym.traces.mending import restore_calls, restore_history
 
 
 class Tree:
@@ -15,11 +14,12 @@ class Tree:
         self.turns: list[Turn] = []
         self.tail: tuple[Message, ...] = ()
         self.calls: list[Call] = []
-        self.without_replies = self.without_history = 0
+        self.without_replies = self.duplicates = 0
+        self.without_history = restore_history(threads)
+        restore_calls(threads)
         self._by_prefix: dict[bytes, int] = {}
         self._by_call: dict[tuple[bytes, str], int] = {}
         self._replies = {message_digest(t.messages[at]) for t in threads for at in t.calls}
-        threads = list(self._completed(threads))
         if all(thread.time is not None for thread in threads):
             threads.sort(key=lambda thread: (thread.time, len(thread.messages)))
         elif all(len(thread.calls) < 2 for thread in threads):
@@ -31,7 +31,7 @@ class Tree:
         messages = thread.messages
         digests = list(map(message_digest, messages))
         self.without_replies += not thread.calls
-        parent, start = None, 0
+        parent, start, last = None, 0, len(messages) - 1
         for at, prefix in enumerate(prefixes(digests)):
             if at == 0 or messages[at].role != "assistant":
                 continue
@@ -50,6 +50,8 @@ class Tree:
                 self._by_prefix[prefix] = index
                 if call:
                     self._by_call[prefix, call.id] = index
+            else:
+                self.duplicates += call is not None and len(thread.calls) == 1 and at == last
             parent, start = index, at + 1
         if parent is not None and parent == len(self.turns) - 1:
             self.tail = self._inputs(thread, parent, start, len(messages)) or self.tail
@@ -86,61 +88,7 @@ class Tree:
             inputs.append(message)
         return tuple(inputs)
 
-    def _completed(self, threads: list[Thread]) -> Iterator[Thread]:
-        """With a stateful API a request holds only what is new, so its history is put back."""
-        named: dict[str, Thread] = {}
-        following: dict[int, list[Thread]] = defaultdict(list)
-        for thread in threads:
-            for name in _names(thread):
-                named.setdefault(name, thread)
-        ready = []
-        for thread in threads:
-            earlier = named.get(wanted := _continued(thread))
-            if earlier is not None and earlier is not thread:
-                following[id(earlier)].append(thread)
-            else:
-                self.without_history += bool(wanted)
-                ready.append(thread)
-        for thread in ready:  # which grows meanwhile
-            for later in following.pop(id(thread), ()):
-                _prepend(thread, later)
-                ready.append(later)
-        yield from ready
-        yield from (thread for rest in following.values() for thread in rest)
-
 
 def _awaited(echo: Message, reply: Message) -> dict[int, tuple[str, str]]:
     pairs = zip(echo.tool_calls, reply.tool_calls, strict=True)
     return dict(enumerate((theirs.id, ours.id) for theirs, ours in pairs))
-
-
-def _names(thread: Thread) -> list[str]:
-    if not thread.calls:
-        return []
-    end = max(thread.calls)
-    ids = [thread.calls[end].id, *(call.id for call in thread.messages[end].tool_calls)]
-    return list(filter(None, ids))
-
-
-def _continued(thread: Thread) -> str:
-    """The id of the call, or of the tool call, that it follows without repeating it."""
-    if thread.continues:
-        return thread.continues
-    sent = thread.messages[: min(thread.calls, default=0)]
-    if any(message.role == "user" for message in sent):
-        return ""
-    return next((m.tool_call_id or "" for m in reversed(sent) if m.role == "tool"), "")
-
-
-def _prepend(earlier: Thread, later: Thread) -> None:
-    history, new = earlier.messages[: max(earlier.calls) + 1], later.messages
-    if new[0].role == "system":  # it is sent with every request
-        history = [new[0], *history[history[0].role == "system" :]]
-        new = new[1:]
-    if not later.continues:  # some repeat the calls too
-        sent = new[: min(later.calls) - len(later.messages)]
-        new = new[max((at + 1 for at, m in enumerate(sent) if m.tool_calls), default=0) :]
-    shift = len(history) + len(new) - len(later.messages)
-    later.messages = history + new
-    later.calls = {at + shift: call for at, call in later.calls.items()}
-    later.tools = earlier.tools if later.tools is None else later.tools

@@ -24,7 +24,7 @@ _EVENTS |= {"trace-create", "score-create", "event-create"}
 
 
 def matches(row: Json, place: Place) -> bool:
-    if "observations" in row and "id" in obj(row.get("trace")):
+    if _is_trace(trace := obj(row.get("trace"))) or ("observations" in row and "id" in trace):
         return True
     if any(map(_is_observation, objects(row.get("observations"))[:1])):
         return True

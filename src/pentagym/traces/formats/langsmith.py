@@ -13,7 +13,7 @@ NAME = "LangSmith"
 
 
 def matches(row: Json, place: Place) -> bool:
-    return "run_type" in row or ("dotted_order" in row and "id" in row)
+    return "run_type" in row or "dotted_order" in row
 
 
 def read(row: Json, place: Place) -> Iterator[Found]:
@@ -26,10 +26,12 @@ def _span(row: Json, place: Place) -> Span:
     metadata = obj(dig(row, "extra", "metadata"))
     stats = obj(row.get("feedback_stats")).items()
     means = ((name, number(dig(figures, "avg"))) for name, figures in stats)
+    # The JavaScript SDK's patches name their run only at the end of its path.
+    id_ = text(row.get("id")) or text(row.get("dotted_order")).rpartition("Z")[2]
     span = Span(
-        f"{place.where} (run {text(row.get('id'))[:40]})",
-        trace=text(first(row, "trace_id", "parent_run_id", "id")),
-        id=text(row.get("id")),
+        f"{place.where} (run {id_[:40]})",
+        trace=text(first(row, "trace_id", "parent_run_id")) or id_,
+        id=id_,
         parent=text(row.get("parent_run_id")),
         kind={"llm": "call", "tool": "tool"}.get(text(row.get("run_type")), ""),
         name=text(row.get("name")),

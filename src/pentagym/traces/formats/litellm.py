@@ -25,7 +25,7 @@ def read(row: Json, place: Place) -> Iterable[Found]:
     span = Span(
         place.where,
         trace=text(first(row, "trace_id", "session_id")),
-        id=text(first(row, "id", "request_id")),
+        id=f"{first(row, 'id', 'request_id')} {row.get('startTime')} {row.get('status')}",
         kind="call",
         time=seconds(row.get("startTime")),
         task_id=text(first(obj(dig(row, "metadata", "requester_metadata")), *TASK_IDS)),

@@ -32,7 +32,7 @@ def label(trace: Trace, row: Json, used: Collection[str]) -> None:
     """For a row that is a conversation. `used` names the fields that its messages came from."""
     trace.id = hashlib.sha256(jsonio.dumps(row)).hexdigest()
     trace.task_id, trace.scores, trace.answer = task_id(row), scores(row), row.get("answer")
-    trace.whole = bool(trace.scores)
+    trace.whole = bool(trace.scores or trace.task_id or row.get("id") is not None)
     trace.error = text(row.get("error") or None)
     rest = {key: value for key, value in row.items() if key not in used and value is not None}
     check_depth(rest)

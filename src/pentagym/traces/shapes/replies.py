@@ -109,6 +109,8 @@ def _find(body: Any, facts: Json, notes: Notes) -> tuple[list[Any] | None, Json]
         return listed, facts
     if facts.get("object") == "response" or facts.get("choices") == []:
         return [], facts
+    if is_message(facts.get("content")):  # Google's Agent Development Kit
+        return [facts["content"]], facts
     for choice in _choices(facts, notes):
         said = first(choice, "message", "content")
         if isinstance(said, dict):
