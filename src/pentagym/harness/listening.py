@@ -82,7 +82,7 @@ async def listen(routes: dict[str, Handler], access: Access) -> AsyncIterator[st
 def _bind(access: Access) -> socket.socket:
     try:
         if access.unix_socket is not None:
-            return socket.create_server(str(access.unix_socket), family=socket.AF_UNIX)  # type: ignore[arg-type]
+            return socket.create_server(str(access.unix_socket), family=socket.AF_UNIX)
         family = socket.AF_INET6 if ":" in access.host else socket.AF_INET
         return socket.create_server((access.host, access.port), family=family)
     except (OSError, OverflowError, TypeError) as error:

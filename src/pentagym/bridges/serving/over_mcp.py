@@ -62,8 +62,8 @@ async def over_stdio(sessions: Sessions, stdin: TextIO, stdout: TextIO) -> None:
         while line := await threads.call(stdin.readline):
             yield line
 
-    async with stdio_server(cast(Any, lines()), anyio.wrap_file(stdout)) as streams:
-        await server.run(*streams, server.create_initialization_options())
+    async with stdio_server(cast(Any, lines()), anyio.wrap_file(stdout)) as (read, write):
+        await server.run(read, write, server.create_initialization_options())
 
 
 async def _handle(

@@ -40,8 +40,8 @@ def serve(
         raise InputError(f"--protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}.")
     if needs_group(env.reward):
         raise InputError("This reward compares a task's samples, but a session has only one.")
-    module = importlib.import_module(PROTOCOLS[protocol])
     tasks = _endless(_tasks(env, split, task_id))
+    module = importlib.import_module(PROTOCOLS[protocol])
     sessions = Sessions(env, tasks, limits, idle_timeout, partial(_report, say))
     if isinstance(where, Access):
         work = _over_http(module, sessions, where, say)
