@@ -4,6 +4,8 @@ from agent_scripts import ScriptedSampler, tool_call
 
 import pentagym as pg
 from compat.agent_presets import FIXED, TASK, is_one_sequence, tool_results
+from pentagym.core.errors import LimitReached
+from pentagym.core.status import Status
 from pentagym.envs import code_repair
 from pentagym.rollout.swapping import with_harness
 
@@ -50,6 +52,16 @@ def test_a_command_that_wants_too_much_memory_fails_alone_and_no_fix_scores_zero
     rollout = ScriptedSampler([greedy, "I give up."]).run(REPAIR)
     assert (rollout.status, rollout.reward) == ("finished", 0)
     assert "MemoryError" in tool_results(rollout)[0]
+
+
+def test_a_full_context_is_scored_although_it_exits_with_an_error():
+    def script(prompt):
+        if "Wrote file" in prompt:
+            raise LimitReached(Status.OUT_OF_CONTEXT)
+        return WRITE
+
+    rollout = ScriptedSampler(script).run(REPAIR)
+    assert (rollout.status, rollout.reward, len(rollout.turns)) == ("out_of_context", 1, 1)
 
 
 class Notes:

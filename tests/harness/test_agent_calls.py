@@ -325,13 +325,15 @@ def test_a_full_context_ends_the_rollout_unless_the_agent_compacts(compacts, sta
     assert (rollout.status, rollout.reward) == (status, 1)
 
 
-def test_an_agent_may_recover_from_a_refused_parameter():
+@pytest.mark.parametrize(("again", "status"), [(True, "finished"), (False, "harness_failed")])
+def test_an_agent_may_recover_from_a_refused_parameter_and_else_has_failed(again, status):
     async def body(ask):
         with pytest.raises(openai.BadRequestError, match="tool_choice"):
             await ask(user("Hi"), tools=TOOLS, tool_choice="required")
-        await ask(user("Hi"), tools=TOOLS)
+        if again:
+            await ask(user("Hi"), tools=TOOLS)
 
-    assert run_one(["a"], agent(body, max_turns=1)).status == "finished"
+    assert run_one(["a"], agent(body, max_turns=1)).status == status
 
 
 def test_rollouts_share_a_gateway_and_each_key_dies_with_its_rollout(tmp_path):

@@ -63,6 +63,8 @@ class AgentCalls:
         """Which budget a request was refused for."""
         self.unanswered: Request | None = None
         """The latest request, if it was over a budget or the model's context."""
+        self.refusal: Exception | None = None
+        """The latest thing that the agent asked for and the model cannot do."""
         self._episode, self._stop = episode, stop
         self._turns_left, self._tokens_left = budget.max_turns, budget.max_sampled_tokens
         # Calls made side by side would each be allowed all the tokens that are left.
@@ -70,10 +72,6 @@ class AgentCalls:
         # With the rollout's time limits in it, which must stand still while a call is queued.
         self._context = contextvars.copy_context()
         self._calls: dict[bytes, _Call] = {}
-
-    @property
-    def was_called(self) -> bool:
-        return bool(self._calls)
 
     def describe(self) -> dict[str, str]:
         return self._episode._model.describe()
@@ -113,10 +111,12 @@ class AgentCalls:
                 # The agent may yet shorten its history, but not try for ever: this was a turn.
                 self.unanswered = request
                 raise
-            except Exception:
-                if self._episode._failure is not None:
-                    self._stop()
+            except steering.Unsupported as refusal:
+                self.refusal = refusal
                 self._turns_left += 1
+                raise
+            except Exception:
+                self._stop()
                 raise
             self.unanswered = self.unanswered if self.spent else None
             if self._tokens_left is not None:

@@ -56,8 +56,11 @@ async def connect(episode: "Episode", budget: Budget, tool_prefix: str = "") -> 
     if episode._failure is not None:
         raise episode._failure
     late = clock is not None and clock.expired()
-    if late and not calls.was_called:
-        raise Failure(f"The agent did not call the model in its {budget.max_seconds:g} s.")
+    if not episode._rollout.turns:  # so the policy has done nothing to be scored for
+        if late:
+            raise Failure(f"The agent had no reply from the model in its {budget.max_seconds:g} s.")
+        if calls.refusal and not (error or calls.unanswered):
+            raise Failure(f"The agent ended with its request refused: {calls.refusal}.")
     _settle(episode, calls, str(link.output))
     _raise_ending(episode, calls.spent or (OUT_OF_TIME if late else None), error)
 
