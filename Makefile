@@ -31,7 +31,7 @@ test: install
 	$(BIN)/pytest -q
 
 # Every part runs even if an earlier one misses its target. `make bench PARTS=training` runs one.
-PARTS ?= training rollouts ray_scaling sandbox_start
+PARTS ?= training rollouts ray_scaling sandbox_start gateway importing sft
 bench: install
 	@status=0; for part in $(PARTS); do $(BIN)/python -m bench.$$part || status=1; done; exit $$status
 

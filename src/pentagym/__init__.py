@@ -7,15 +7,14 @@ from pentagym.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from pentagym import reward, tasks
-    from pentagym.analysis import export, rescore
+    from pentagym.analysis import check, compare, export, rescore
     from pentagym.core.errors import Failure, InputError, RunError
     from pentagym.core.limits import Limits
     from pentagym.core.messages import Message, ToolCall
     from pentagym.core.rollout import Rollout, Score
     from pentagym.core.task import Task
     from pentagym.environment import Environment
-    from pentagym.harness import Episode, ToolLoop, tool
-    from pentagym.harness.workspace import Workspace
+    from pentagym.harness import MCP, Command, Episode, SimulatedUser, ToolLoop, Workspace, tool
     from pentagym.loading import load_environment
     from pentagym.mixture import mix
     from pentagym.models.endpoint import Endpoint
@@ -23,9 +22,13 @@ if TYPE_CHECKING:
     from pentagym.reward import Rubric
     from pentagym.rollout import evaluate, read_rollouts
     from pentagym.sandbox import Sandbox
-    from pentagym.trainer import train
+    from pentagym.traces import import_traces
+    from pentagym.traces.distilling import distill
+    from pentagym.trainer import sft, train
 
 __all__ = [
+    "MCP",
+    "Command",
     "Endpoint",
     "Environment",
     "Episode",
@@ -39,17 +42,23 @@ __all__ = [
     "Sandbox",
     "Score",
     "ScriptedModel",
+    "SimulatedUser",
     "Task",
     "ToolCall",
     "ToolLoop",
     "Workspace",
+    "check",
+    "compare",
+    "distill",
     "evaluate",
     "export",
+    "import_traces",
     "load_environment",
     "mix",
     "read_rollouts",
     "rescore",
     "reward",
+    "sft",
     "tasks",
     "tool",
     "train",
@@ -57,15 +66,14 @@ __all__ = [
 
 # Names load on first use, so that `pentagym --help` imports next to nothing.
 _HOMES = {
-    "analysis": ("export", "rescore"),
+    "analysis": ("check", "compare", "export", "rescore"),
     "core.errors": ("Failure", "InputError", "RunError"),
     "core.limits": ("Limits",),
     "core.messages": ("Message", "ToolCall"),
     "core.rollout": ("Rollout", "Score"),
     "core.task": ("Task",),
     "environment": ("Environment",),
-    "harness": ("Episode", "ToolLoop", "tool"),
-    "harness.workspace": ("Workspace",),
+    "harness": ("MCP", "Command", "Episode", "SimulatedUser", "ToolLoop", "Workspace", "tool"),
     "mixture": ("mix",),
     "loading": ("load_environment",),
     "models.endpoint": ("Endpoint",),
@@ -73,7 +81,9 @@ _HOMES = {
     "reward": ("Rubric",),
     "rollout": ("evaluate", "read_rollouts"),
     "sandbox": ("Sandbox",),
-    "trainer": ("train",),
+    "traces": ("import_traces",),
+    "traces.distilling": ("distill",),
+    "trainer": ("sft", "train"),
 }
 
 

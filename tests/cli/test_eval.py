@@ -145,3 +145,8 @@ def test_a_missing_extra_is_one_line_with_the_command(pentagym, tmp_path):
 )
 def test_the_address_after_ray_is_optional(given, meant):
     assert _with_ray_address(given.split()) == meant.split()
+
+
+def test_a_mistake_in_the_flags_is_json_too(pentagym):
+    done = pentagym("eval", "project/env.py", "--json")
+    assert done.returncode == 2 and "--model" in json.loads(done.stdout)["error"]

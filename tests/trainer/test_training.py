@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -222,3 +223,23 @@ def test_a_real_model_trains_on_the_bundled_environment(tmp_path):
     (row,) = metrics(tmp_path)
     assert row["useful_groups"] > 0 and row["logprob_gap"] < 1e-3
     assert result.reward_after is not None and result.failed_after == 0
+
+
+def test_a_model_without_its_checkpoint_is_not_trained_over(tmp_path):
+    pg.train(make_env(), folder_of("llama"), out=tmp_path, steps=1, **SMALL)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(pg.InputError, match="no checkpoint to go on from"):
+        pg.train(make_env(), folder_of("llama"), out=tmp_path, steps=1, **SMALL)
+    assert len(metrics(tmp_path)) == 1
+
+
+def test_training_on_held_out_tasks_is_said(tmp_path, caplog):
+    env = make_env(eval_tasks=["new", TASKS[4]])
+    pg.train(env, folder_of("llama"), out=tmp_path, steps=1, **SMALL)
+    assert "1 of the training tasks, such as '4', are held-out tasks too" in caplog.text
+
+
+def test_prompts_that_never_fit_stop_the_run(tmp_path):
+    env = pg.Environment(["x" * 600, "y" * 600], reward=lambda rollout: 0)
+    with pytest.raises(pg.RunError, match="fits the model's context of 512 tokens"):
+        pg.train(env, folder_of("llama"), out=tmp_path, steps=2, **SMALL)

@@ -1,14 +1,25 @@
 """The command line: parse, call the library, show. Commands import the library only when run."""
 
+import json
 import re
 import sys
 from typing import Annotated
 
 import typer
 
+from pentagym.cli.add import add_command
+from pentagym.cli.check import check_command
+from pentagym.cli.compare import compare_command
+from pentagym.cli.distill import distill_command
 from pentagym.cli.evaluate import eval_command
 from pentagym.cli.export import export_command
+from pentagym.cli.gateway import gateway_command
+from pentagym.cli.importing import import_command
+from pentagym.cli.listing import list_command
+from pentagym.cli.new import new_command
 from pentagym.cli.rescore import rescore_command
+from pentagym.cli.serve import serve_command
+from pentagym.cli.sft import sft_command
 from pentagym.cli.train import train_command
 from pentagym.core.version import __version__
 
@@ -22,10 +33,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command("check")(check_command)
 app.command("eval")(eval_command)
 app.command("train")(train_command)
+app.command("distill")(distill_command)
+app.command("import")(import_command)
+app.command("sft")(sft_command)
+app.command("compare")(compare_command)
 app.command("rescore")(rescore_command)
 app.command("export")(export_command)
+app.command("new")(new_command)
+app.command("list")(list_command)
+app.command("add")(add_command)
+app.command("gateway")(gateway_command)
+app.command("serve")(serve_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -54,4 +75,13 @@ def _with_ray_address(words: list[str]) -> list[str]:
 
 
 def main() -> None:
-    app(_with_ray_address(sys.argv[1:]), prog_name="pentagym")
+    words = _with_ray_address(sys.argv[1:])
+    if "--json" not in words:
+        app(words, prog_name="pentagym")
+    try:
+        sys.exit(app(words, prog_name="pentagym", standalone_mode=False))
+    except typer.TyperException as error:  # a mistake in the flags, which scripts must see too
+        message = error.format_message()
+        print(f"Error: {message}", file=sys.stderr)
+        print(json.dumps({"error": message}))
+        sys.exit(2)

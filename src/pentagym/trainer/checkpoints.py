@@ -1,6 +1,5 @@
 """Save and restore the learner, and write the finished model. Nothing is pickled."""
 
-import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from pentagym.core.errors import InputError, describe
 from pentagym.models.local.policy import Policy
-from pentagym.rollout.files import atomic, writing
+from pentagym.rollout.files import atomic, atomic_folder
 from pentagym.trainer.learner import Learner
 
 _SAVING_SHARE = 0.03
@@ -50,6 +49,11 @@ class Checkpoints:
     def restore(self) -> int:
         """Load the latest checkpoint, and return its step; 0 if there is none."""
         steps = {int(path.stem[5:]): path for path in self._folder.glob("step-*.safetensors")}
+        if not steps and (model := self._folder.with_name("model")).exists():
+            raise InputError(
+                f"{model} has no checkpoint to go on from, and starting again would replace it. "
+                "To train it further, give it as --model, with another --out."
+            )
         if not steps:
             return 0
         try:
@@ -74,15 +78,8 @@ class Checkpoints:
 
 def save_model(policy: Policy, folder: Path) -> None:
     """Write `model/`. It is whole or absent, and the checkpoint can always make it again."""
-    final, draft, old = folder / "model", folder / ".model.tmp", folder / ".model.old"
-    with writing(final), _as_os_error():
-        for leftover in (draft, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+    with atomic_folder(folder / "model") as draft, _as_os_error():
         policy.save(draft)
-        if final.exists():
-            final.rename(old)
-        draft.rename(final)
-        shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager

@@ -5,9 +5,10 @@ from contextlib import closing
 from dataclasses import asdict
 from itertools import islice
 
-from pentagym.core.errors import InputError
+from pentagym.core.errors import InputError, RunError
 from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
+from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.models.local.chat import LocalModel
@@ -63,6 +64,12 @@ class Loop:
         started, engine = time.perf_counter(), self._model.engine
         computed = engine.computed
         groups = await self._sample(step, tasks)
+        # Only at the start: later, a step may draw long tasks by chance.
+        if step == 1 and all(_never_began(rollout) for group in groups for rollout in group):
+            raise RunError(
+                "No prompt of the first step fits the model's context of "
+                f"{self._model.policy.context:,} tokens, so there is nothing to learn from."
+            )
         sampled = time.perf_counter()
         update = await on_torch_thread(self._learner.update, groups, self._settings.temperature)
         row = measure(step, groups, update, engine.computed - computed)
@@ -114,3 +121,7 @@ class Loop:
     def _runner(self, temperature: float) -> Runner:
         sampling = Sampling(self._settings.max_tokens, temperature, self._settings.seed)
         return Runner(self._env.harness, self._env.reward, self._model, sampling, self._limits)
+
+
+def _never_began(rollout: Rollout) -> bool:
+    return rollout.status is Status.OUT_OF_CONTEXT and not rollout.turns

@@ -20,6 +20,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_positive(**{name: value for name, value in vars(self).items() if name != "seed"})
+        if not 0 <= self.seed < 2**63:
+            raise InputError(f"seed must be from 0 to 2**63 - 1, not {self.seed}.")
         if self.samples < 2:
             raise InputError(
                 "samples must be 2 or more: GRPO learns by comparing a task's samples."

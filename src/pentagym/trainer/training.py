@@ -1,6 +1,8 @@
 """Train a model on an environment: `pentagym train`."""
 
-from dataclasses import asdict, dataclass
+import logging
+from copy import copy
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from pentagym.loading import load_environment
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment
+from pentagym.tasks.fingerprint import task_bytes
+from pentagym.tasks.source import as_source
 from pentagym.trainer.settings import Settings
 
 
@@ -37,6 +41,7 @@ def train(
     model: str | Path,
     *,
     out: str | Path | None = None,
+    tasks: Any = None,
     steps: int = defaults.STEPS,
     tasks_per_step: int = defaults.TASKS_PER_STEP,
     samples: int = defaults.SAMPLES,
@@ -59,6 +64,7 @@ def train(
     if not isinstance(model, str | Path):
         raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
     env = env if isinstance(env, Environment) else load_environment(env)
+    env = env if tasks is None else _with_tasks(env, tasks)
     limits = limits or Limits()
     settings = Settings(
         tasks_per_step=tasks_per_step,
@@ -71,6 +77,8 @@ def train(
         eval_limit=eval_limit,
     )
     identity = _describe_tasks(env) | describe_environment(env) | asdict(settings)
+    if leak := _leak(env):
+        logging.getLogger("pentagym").warning("%s That flatters the held-out reward.", leak)
     held_out = list(islice(env.eval_tasks or (), eval_limit))
 
     # Only now, with the input checked, is it worth waiting for torch.
@@ -82,6 +90,22 @@ def train(
     with RunFolder(out, "train", local.describe() | identity, free) as folder:
         run_sync(Loop(env, local, folder, settings, limits, concurrency).run(steps, held_out))
         return _result(folder, steps)
+
+
+def _with_tasks(env: Environment, tasks: Any) -> Environment:
+    other = copy(env)
+    other.tasks = as_source(tasks, None)
+    if leak := _leak(other):
+        raise InputError(f"{leak} They may not be trained on.")
+    return other
+
+
+def _leak(env: Environment) -> str | None:
+    held_out = {task_bytes(replace(task, id="")) for task in env.eval_tasks or ()}
+    leaked = [t.id for t in env.tasks if held_out and task_bytes(replace(t, id="")) in held_out]
+    if not leaked:
+        return None
+    return f"{len(leaked):,} of the training tasks, such as {leaked[0]!r}, are held-out tasks too."
 
 
 def _describe_tasks(env: Environment) -> dict[str, Any]:
