@@ -17,7 +17,7 @@ NO_CONTENT = (
 _NO_CALLS = (
     "a trace holds no model call. In Langfuse, export the Observations table, not only Traces"
 )
-_HIDDEN = ("__REDACTED__", "redacted-by-litellm")
+HIDDEN = ("__REDACTED__", "redacted-by-litellm")
 # The Claude Agent SDK's instrumentation logs a span for each block of a reply, with no history.
 _BLOCK = "claude.assistant.turn"
 _DEEPEST = 100
@@ -110,7 +110,7 @@ def _problem(span: Span) -> str:
     if span.request is None:
         return NO_CONTENT
     said = span.reply.messages if span.reply else span.request.messages
-    hidden = said[-1].content in _HIDDEN and not said[-1].tool_calls
+    hidden = said[-1].content in HIDDEN and not said[-1].tool_calls
     return "a model call's messages were redacted" if hidden else ""
 
 

@@ -1,35 +1,36 @@
-"""Short keys for messages, equal for a reply and for its echo in a later request."""
+"""Keys for messages, equal for a reply and for its echo in a later request.
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from hashlib import blake2b
+They are Python's own hashes, several times faster than any other, and good for one process only.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import accumulate
 
 import orjson
 
 from pentagym.core.messages import Message
 
 
-def digest(*parts: str | bytes) -> bytes:
-    data = (p if isinstance(p, bytes) else p.encode(errors="surrogatepass") for p in parts)
-    return blake2b(b"\0".join(data), digest_size=12).digest()
+def digest(*parts: Hashable) -> int:
+    return hash(parts)
 
 
-def message_digest(message: Message) -> bytes:
+def message_digest(message: Message) -> int:
     """Agents write arguments out again, rename calls, and drop reasoning and text beside calls."""
     if not message.tool_calls:
-        return digest(message.role, message.content.strip())
-    calls = message.tool_calls
-    return digest("calls", *(part for c in calls for part in (c.name, _meaning(c.arguments))))
+        return hash((message.role, message.content.strip()))
+    return hash(tuple([(call.name, _meaning(call.arguments)) for call in message.tool_calls]))
 
 
-def prefixes(digests: Iterable[bytes]) -> Iterator[bytes]:
+def prefixes(digests: Iterable[Hashable]) -> Iterator[int]:
     """A key for the first message, for the first two, and so on."""
-    key = b""
-    for one in digests:
-        yield (key := blake2b(key + one, digest_size=12).digest())
+    keys = accumulate(digests, digest, initial=0)
+    next(keys)
+    return keys
 
 
 def _meaning(arguments: str) -> str | bytes:
-    with suppress(ValueError, TypeError):
+    try:
         return orjson.dumps(orjson.loads(arguments.strip() or "{}"), option=orjson.OPT_SORT_KEYS)
-    return arguments
+    except (ValueError, TypeError):
+        return arguments

@@ -32,6 +32,13 @@ class Finisher:
 
     def finish(self, stored: Iterable[Trace]) -> Rollout | None:
         traces = _loaded(stored)
+        try:
+            return self._rollout(traces)
+        except RecursionError:
+            self.gaps.skip(Skip(traces[0].where, "it is nested too deeply to be masked"))
+            return None
+
+    def _rollout(self, traces: list[Trace]) -> Rollout | None:
         threads = [thread for trace in traces for thread in trace.threads]
         inferred = [self.schemas.supply(thread) for thread in threads]
         tree, where = Tree(threads), traces[0].where

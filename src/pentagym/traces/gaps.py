@@ -10,6 +10,7 @@ from pentagym.core import jsonio, secrets
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.files import atomic
+from pentagym.traces.assembling import HIDDEN
 from pentagym.traces.found import Skip
 from pentagym.traces.masking import mask_secrets
 from pentagym.traces.shapes.parts import MEDIA
@@ -17,7 +18,6 @@ from pentagym.traces.shapes.parts import MEDIA
 SKIPPED_FILE = "skipped.jsonl"
 
 _CUT = ("litellm_truncated", "<truncated due to size", "...[truncated]", "[TRUNCATED]")
-_HIDDEN = ("__REDACTED__", "redacted-by-litellm")
 _MEDIA = (MEDIA, "@@@langfuseMedia:")
 _SHOWN_PLACES, _MOST_CAUSES = 3, 40
 
@@ -45,7 +45,7 @@ class Gaps:
                 places.append(where)
 
     def inspect(self, rollout: Rollout) -> None:
-        for what in set(_lacks(rollout)):
+        for what in dict.fromkeys(_lacks(rollout)):
             self.note("conversation", what, rollout.source or "")
 
     def warnings(self) -> list[str]:
@@ -107,7 +107,7 @@ def _markers(messages: tuple[Message, ...]) -> Iterator[str]:
     said = "\n".join(texts)
     if any(marker in said for marker in _CUT):
         yield "text that the logger truncated"
-    if any(marker in said for marker in _HIDDEN):
+    if any(marker in said for marker in HIDDEN):
         yield "text that the logger redacted"
     if any(marker in said for marker in _MEDIA):
         yield "images or other media, of which only a mark is kept"

@@ -93,7 +93,7 @@ class Gatherer:
             self.joiner.add(trace)
 
 
-def _content(trace: Trace) -> bytes:
+def _content(trace: Trace) -> int:
     """Test doubles and some proxies give every response the same id."""
     return digest(*(message_digest(m) for thread in trace.threads for m in thread.messages))
 

@@ -11,7 +11,7 @@ from pentagym.traces.digests import digest, message_digest, prefixes
 from pentagym.traces.found import Thread, Trace
 from pentagym.traces.spool import Spool
 
-Want = tuple[bytes, bool]
+Want = tuple[int, bool]
 """A key, and whether a reply that another trace already continues will do."""
 
 _MOST_FORKS = 8  # more than retries explain: many conversations then merely begin alike
@@ -32,7 +32,7 @@ class Joiner:
 
     def add(self, trace: Trace) -> None:
         number = self._spool.put(trace)
-        offers: set[tuple[bytes, int]] = set()
+        offers: set[tuple[int, int]] = set()
         wanted = []
         for index, thread in enumerate(() if trace.whole else trace.threads):
             offered, wants = _keys(thread, trace.session)
@@ -72,7 +72,7 @@ class Joiner:
                 return offer[0]
         return None
 
-    def _offer(self, trace: int, key: bytes, most: int) -> tuple[int, int] | None:
+    def _offer(self, trace: int, key: int, most: int) -> tuple[int, int] | None:
         """Of equal replies, one that is least continued; of those, the latest before it."""
         least = self._db.execute("SELECT MIN(claims) FROM offers WHERE key = ?", [key]).fetchone()[
             0
@@ -95,16 +95,15 @@ class Joiner:
         return int(root)
 
 
-def _keys(thread: Thread, session: str) -> tuple[list[bytes], list[Want]]:
+def _keys(thread: Thread, session: str) -> tuple[list[int], list[Want]]:
     """What it offers, and what it wants, the surest first."""
     messages = thread.messages
     digests = list(map(message_digest, messages))
     ids = ["".join(call.id for call in message.tool_calls) for message in messages]
-    named = (one + id_.encode(errors="replace") for one, id_ in zip(digests, ids, strict=True))
-    exact = list(prefixes(named))
+    exact = list(prefixes(zip(digests, ids, strict=True)))
     # This one survives a system prompt that changes with every call, and renamed calls.
     pairs = zip(digests, messages, strict=True)
-    loose = list(prefixes(b"" if message.role == "system" else one for one, message in pairs))
+    loose = list(prefixes(0 if message.role == "system" else one for one, message in pairs))
 
     def keys(at: int, last: bool) -> list[Want]:
         found = [(digest(session, exact[at]), True)]

@@ -6,7 +6,7 @@ SQLite unlinks a temporary database as it opens it, so not even a kill leaves it
 import io
 import pickle
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -61,7 +61,7 @@ class Spool:
         for _, group in groupby(rows, lambda row: row[0]):
             yield (self.get(number) for _, number in group)
 
-    def count(self, *name: str | bytes) -> int:
+    def count(self, *name: Hashable) -> int:
         """How often this name has been counted before."""
         rows = self.db.execute(
             "INSERT INTO counts VALUES (?, 0) ON CONFLICT DO UPDATE SET count = count + 1"

@@ -17,8 +17,8 @@ class Tree:
         self.without_replies = self.duplicates = 0
         self.without_history = restore_history(threads)
         restore_calls(threads)
-        self._by_prefix: dict[bytes, int] = {}
-        self._by_call: dict[tuple[bytes, str], int] = {}
+        self._by_prefix: dict[int, int] = {}
+        self._by_call: dict[tuple[int, str], int] = {}
         self._replies = {message_digest(t.messages[at]) for t in threads for at in t.calls}
         if all(thread.time is not None for thread in threads):
             threads.sort(key=lambda thread: (thread.time, len(thread.messages)))

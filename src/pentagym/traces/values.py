@@ -16,7 +16,9 @@ _MAYBE_JSON = re.compile(r'\s*(?:"\\?"?)?\s*[\[{]')
 
 def decoded(value: Any) -> Any:
     """A list or object that was logged as JSON text, perhaps twice over. Else the value itself."""
-    inner = value
+    if not isinstance(value, str):
+        return value
+    inner: Any = value
     with suppress(ValueError):
         while isinstance(inner, str) and _MAYBE_JSON.match(inner):
             inner = jsonio.loads(inner)
@@ -24,14 +26,14 @@ def decoded(value: Any) -> Any:
 
 
 def obj(value: Any) -> Json:
-    value = decoded(value)
+    value = decoded(value) if isinstance(value, str) else value
     return value if isinstance(value, dict) else {}
 
 
 def objects(value: Any) -> list[Json]:
-    value = decoded(value)
-    items = map(decoded, value) if isinstance(value, list) else ()
-    return [item for item in items if isinstance(item, dict)]
+    if not isinstance(value := decoded(value), list):
+        return []
+    return [item for item in map(decoded, value) if isinstance(item, dict)]
 
 
 def first(row: Mapping[str, Any], *keys: str) -> Any:
@@ -55,6 +57,8 @@ def text(value: Any) -> str:
 
 
 def number(value: Any) -> float | None:
+    if value is None:
+        return None
     with suppress(ValueError, TypeError, OverflowError):
         if math.isfinite(result := float(value)) and abs(result) < 1e30:
             return result

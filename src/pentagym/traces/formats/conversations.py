@@ -77,7 +77,8 @@ def _whole(raw: list[Any], notes: Notes) -> Thread:
             if number(facts.get("weight")) == 0:
                 thread.context.add(at)
             elif thread.messages[at].role == "assistant":
-                counts = read_usage(first(facts, "usage", "usage_metadata"))
+                logged = first(facts, "usage", "usage_metadata")
+                counts = read_usage(logged) if logged else None
                 thread.calls[at] = Call("", text(facts.get("model")) or None, counts)
     for at, message in enumerate(thread.messages):
         if message.role == "assistant" and at not in thread.context:

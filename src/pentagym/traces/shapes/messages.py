@@ -18,6 +18,9 @@ _NAMES = {
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in (role, *names)}
 _ROLES |= {"toolresult": "tool", "tool_result": "tool"}
+_PLAIN = {role: {"role", "content", "name"} for role in _NAMES}
+_PLAIN["assistant"] |= {"tool_calls", "refusal", "annotations"}
+_PLAIN["tool"] |= {"tool_call_id"}
 _CLASS = re.compile(r"^messagerole\.|message(chunk)?$")
 _BODY = ("content", "parts", "value", "text", "contents", "blocks", "tool_calls", "function_call")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
@@ -45,6 +48,8 @@ def read_messages(raw: list[Any], notes: Notes) -> list[Message]:
 
 def read_message(raw: Any, notes: Notes, earlier: list[Message] | None = None) -> list[Message]:
     """Several, where one message holds several tools' results."""
+    if _is_plain(raw):
+        return [chat_completions.read_message(raw)]
     if isinstance(raw := decoded(raw), list) and len(raw) == 2:  # LangChain's ("human", text)
         raw = {"role": raw[0], "content": raw[1]}
     if not isinstance(raw, dict):
@@ -72,6 +77,22 @@ def joined(parts: list[Message]) -> Message:
         tuple(call for part in parts for call in part.tool_calls),
         reasoning="\n\n".join(part.reasoning for part in parts if part.reasoning),
     )
+
+
+def _is_plain(raw: Any) -> bool:
+    """Most messages are in the chat dialect already, and this saves most of their time."""
+    if type(raw) is not dict or type(role := raw.get("role")) is not str or role not in _PLAIN:
+        return False
+    content = "" if raw.get("content") is None else raw["content"]
+    if not raw.keys() <= _PLAIN[role] or type(content) is not str or raw.get("refusal"):
+        return False
+    if role == "tool":
+        return type(raw.get("tool_call_id")) is str
+    calls = raw.get("tool_calls") or []
+    named = (
+        type(c) is dict and type(f := c.get("function")) is dict and f.get("name") for c in calls
+    )
+    return type(calls) is list and all(named) and content[:3] != '[{"'
 
 
 def _from_parts(

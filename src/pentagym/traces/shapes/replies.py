@@ -19,7 +19,7 @@ FAILED = "the model call failed"
 _CUT_OFF = {"length", "max_tokens", "max_output_tokens"}
 _PROMPT = ("prompt_tokens", "input_tokens", "prompt_token_count")
 _COMPLETION = ("completion_tokens", "output_tokens", "candidates_token_count")
-_WRAPPERS = {"output", "response", "result", "body", "message", "completion"}
+_WRAPPERS = ("output", "response", "result", "body", "message", "completion")
 
 
 @dataclass(slots=True)
@@ -80,8 +80,8 @@ def _wrapped(body: Json) -> Json | None:
     """A response inside one more object, as SDKs and HTTP logs keep it."""
     if "role" in body:
         return None
-    for key in _WRAPPERS & body.keys():
-        inner = obj(body[key])
+    for key in _WRAPPERS:
+        inner = obj(body.get(key))
         if is_message(inner) or is_message(inner.get("message")) or "choices" in inner:
             return {name: value for name, value in body.items() if name not in _WRAPPERS} | inner
         if inner.get("object") == "response":

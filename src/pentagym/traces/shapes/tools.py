@@ -1,9 +1,10 @@
 """Tool schemas."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
-from pentagym.core import chat_completions
+from pentagym.core import chat_completions, jsonio
 from pentagym.core.messages import ToolSpec
 from pentagym.tasks.limits import check_depth
 from pentagym.traces.found import Json
@@ -16,6 +17,12 @@ def read_tools(value: Any) -> tuple[ToolSpec, ...] | None:
     """None unless it is a list. A provider's own tools have no schema, and are passed over."""
     if not isinstance(value := decoded(value), list):
         return None
+    return _read_listed(jsonio.dumps(value))
+
+
+@lru_cache(16)  # every call repeats them
+def _read_listed(listed: bytes) -> tuple[ToolSpec, ...] | None:
+    value = jsonio.loads(listed)
     tools = tuple(_tool(raw) for raw in _functions(value) if isinstance(raw.get("name"), str))
     return tools if tools or not value else None
 

@@ -1,0 +1,120 @@
+import csv
+import gzip
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+from logged_agent import ANSWER, CHAT, assert_is_the_chat, exchanges, imported, lines, said
+
+import pentagym as pg
+from pentagym.traces import import_traces
+
+ROWS = exchanges(CHAT)
+MANY = [{"messages": [said("user", f"Größe {n}?"), ANSWER]} for n in range(300)]
+
+
+def table(separator=",", write=json.dumps):
+    writer = csv.writer(text := io.StringIO(), delimiter=separator)
+    writer.writerows([list(ROWS[0]), *(map(write, row.values()) for row in ROWS)])
+    return text.getvalue()
+
+
+SAVED = {
+    "bom.jsonl": ("\ufeff" + lines(ROWS).replace("\n", "\r\n\r\n")).encode(),
+    "powershell.jsonl": lines(ROWS).encode("utf-16"),
+    "lines.json": lines(ROWS),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "one_line.json": json.dumps(ROWS),
+    "jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"page": 1, "calls": ROWS}),
+    "keyed.json": json.dumps({"first": ROWS[0], "second": ROWS[1]}),
+    "messages.json": json.dumps(CHAT, indent=2),
+    "zipped.jsonl.gz": gzip.compress(lines(ROWS).encode()),
+    "table.csv": table(),
+    "excel.csv": "sep=;\nAgent calls;\n" + table(";"),
+    "pandas.csv": table(write=repr),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them(tmp_path, name):
+    assert_is_the_chat(*imported(tmp_path, SAVED[name], name), tools=False)
+
+
+def test_parquet(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.Table.from_pylist([{"messages": CHAT}]), data := io.BytesIO())
+    assert_is_the_chat(*imported(tmp_path, data.getvalue(), "a.parquet"), tools=False)
+
+
+def test_a_long_list_in_an_object_is_read_in_parts(tmp_path):
+    found, _ = imported(tmp_path, json.dumps({"data": MANY, "meta": {}}, indent=1), "a.json")
+    assert (found.conversations, found.skipped) == (300, 0)
+
+
+def test_bad_rows_are_skipped_and_listed_with_their_lines(tmp_path):
+    good = lines(MANY[:3]).encode().splitlines()
+    torn = good[0][: good[0].index("ö".encode()) + 1]
+    bad = [
+        b"{oops",
+        b'{"a": 1}',
+        b'{"messages": [{"role": "user", "content": "Hi"}, 5]}',
+        b"[" * 9000,
+    ]
+    found, rollouts = imported(tmp_path, b"\n".join([bad[0], good[0], *bad[1:], good[1], torn]))
+    assert [rollout.messages[0].content for rollout in rollouts] == ["Größe 0?", "Größe 1?"]
+    listed = map(json.loads, (tmp_path / "0/run/skipped.jsonl").read_text().splitlines())
+    assert [entry["where"].split("line ")[1] for entry in listed] == ["1", "3", "4", "5", "7"]
+    assert found.skipped == 5 and "line 1" in found.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [json.dumps(MANY).encode(), gzip.compress(lines(MANY).encode(), compresslevel=0)],
+    ids=["array", "gzip"],
+)
+def test_a_file_that_is_cut_off_gives_what_it_has(tmp_path, data):
+    found, rollouts = imported(tmp_path, data[:-3000], "a.json")
+    assert 200 < found.conversations < 300 and found.skipped == 1
+    assert rollouts[0].messages[0].content == "Größe 0?"
+
+
+def test_a_folder_is_searched_and_its_calls_joined_across_files(tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/calls.jsonl.1.gz").write_bytes(gzip.compress(lines(ROWS[:1]).encode()))
+    (tmp_path / "calls.jsonl").write_text(lines(ROWS[1:]), "utf-8")
+    (tmp_path / "README.md").write_text("Logs")
+    for _ in range(2):  # the second time, the run is in the folder too
+        found = import_traces([tmp_path, tmp_path / "calls.jsonl"], out=tmp_path / "run")
+        assert_is_the_chat(found, list(pg.read_rollouts(tmp_path / "run")), tools=False)
+
+
+def test_an_interrupted_import_is_finished_and_other_logs_are_refused(tmp_path):
+    imported(tmp_path, MANY[:9])
+    logs, stored = tmp_path / "0/logs.jsonl", tmp_path / "0/run/rollouts.jsonl"
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[: len(whole) // 2])
+    assert import_traces(logs, out=stored.parent).conversations == 9
+    assert stored.read_bytes() == whole
+    logs.write_text(lines(ROWS), "utf-8")
+    with pytest.raises(pg.InputError, match="different run"):
+        import_traces(logs, out=stored.parent)
+
+
+def test_the_command(tmp_path):
+    def run(*words):
+        command = [sys.executable, "-m", "pentagym", "import", *words]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    (tmp_path / "a.jsonl").write_text(lines(ROWS) + "oops\n", "utf-8")
+    (tmp_path / "notes.txt").write_text("Not logs")
+    printed = json.loads(run("a.jsonl", "--out=run", "--json").stdout)
+    keys = ("conversations", "assistant_turns", "tool_calls", "skipped")
+    assert [printed[key] for key in keys] == [1, 2, 1, 1]
+    assert "a.jsonl, line 3" in printed["warnings"][0]
+    assert "1 unscored" in run("a.jsonl", "--out=run").stdout
+    refused = run("a.jsonl", "notes.txt")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "notes.txt, line 1" in refused.stderr and not (tmp_path / "runs").exists()
