@@ -40,6 +40,9 @@ EIGHTEEN = [
     r"\(x = \frac{36}{2}\)",
     "So we get\n\\[\n9 \\times 2 = 18\n\\]",
     f"{QUESTION}\n18",
+    "The answer is 18 (9 x 2).",
+    "Answer: 18\n\nThat is 9 eggs at $2, or 9 * 2.",
+    "\\boxed{18}\nThis holds unless she drops or eats any of the 16 eggs.",
 ]
 NOT_EIGHTEEN = [
     "180",
@@ -74,6 +77,12 @@ NOT_EIGHTEEN = [
     "A: 16 and A: 18",
     "x = 17 or x = 18",
     "<think>The answer is 18.",
+    "Answer: negative 18",
+    "The answer is minus 18.",
+    "Answer: 18 hundred",
+    "Either 17\nor\n18",
+    "17\n\nor\n\n\\boxed{18}",
+    "\\boxed{18}\nOr maybe it is 16.",
 ]
 
 
@@ -93,6 +102,8 @@ def test_near_misses_and_hedges_score_zero(reward):
         ("2 * 9 = 18 eggs\n#### 18", "18", "9"),
         ("She pays 5 and 6.\nA: 1,450,000", r"\boxed{1{,}450{,}000}", "1,450"),
         ("1450000", "1.45 million", "1.45"),
+        ("-18", "It is negative 18.", "It is 18."),
+        ("-18", "Answer: \N{EN DASH}18", "Answer: 18"),
         ("1500", r"1.5 \times 10^{3}", r"1.5 \times 10^{4}"),
         (r"So it is $\boxed{\frac{1}{2}}$.", "0.5", "0.51"),
         (r"\frac{3}{2}", "1 1/2", "11/2"),

@@ -49,7 +49,9 @@ def test_one_bad_part_fails_the_reward(tmp_path, result):
     assert "not a finite number" in rollout.error
 
 
-@pytest.mark.parametrize("parts", [[], {short: float("nan")}, {"short": 1}])
+@pytest.mark.parametrize(
+    "parts", [[], {short: float("nan")}, {"short": 1}, short, [pg.reward.length_penalty]]
+)
 def test_a_bad_rubric_is_refused(parts):
     with pytest.raises(pg.InputError):
         pg.Rubric(parts)
@@ -97,9 +99,10 @@ class Rank:
 def test_a_group_leaves_out_a_failed_sample_and_takes_it_in_on_resume(tmp_path):
     rank = Rank()
     rubric = pg.Rubric({rank: 1, short: 10})
-    first = run(tmp_path, rubric, in_turn("b", ModelFailure("down"), "a"), samples=3, concurrency=1)
+    script = in_turn("b", ModelFailure("down"), "a", "c")
+    first = run(tmp_path, rubric, script, samples=3, concurrency=1)
     assert [r.reward for r in first] == [11, None, 10]
-    assert [r.reward for r in run(tmp_path, rubric, ["c"], samples=3)] == [11, 12, 10]
+    assert [r.reward for r in run(tmp_path, rubric, script, samples=3)] == [11, 12, 10]
     assert rank.groups == [["a", "b"], ["a", "b", "c"]]
 
 

@@ -72,6 +72,11 @@ def test_normalized_match_refuses(reply, answer):
         "The answer is B because A is too small.",
         r"So $\boxed{\text{B}}$",
         "### Final Answer\n\n**B**",
+        "B) 5 N",
+        "Answer: B (Vitamin C)",
+        "Answer: B - Vitamin C",
+        "The answer is B as A is too small.",
+        "The answer is B rather than C.",
     ],
 )
 def test_multiple_choice_reads_one_pick(reply):
@@ -81,8 +86,22 @@ def test_multiple_choice_reads_one_pick(reply):
 
 @pytest.mark.parametrize(
     "reply",
+    ["The answer is A as it fits.", "Option A fits best.", "The answer is A rather than B."],
+)
+def test_the_letter_a_is_not_taken_for_a_word(reply):
+    assert [c for c in "ABCDI" if multiple_choice(attempt(reply, c))] == ["A"]
+
+
+@pytest.mark.parametrize(
+    "reply",
     [
         "A or B",
+        "Option A fits as well as B.",
+        "The answer is B as well as C.",
+        "Answer: B (Or C)",
+        "Anything but B",
+        "It is not option B",
+        "B is wrong.",
         "ABCD",
         "A. Paris B. Rome",
         "A: Paris\nB: Rome",

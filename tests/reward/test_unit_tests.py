@@ -7,6 +7,7 @@ import pentagym as pg
 from pentagym.core.errors import RewardFailure
 from pentagym.core.rollout import Turn
 from pentagym.reward import unit_tests
+from pentagym.reward.unit_tests import _code
 
 TESTS = """
 from solution import double
@@ -220,3 +221,16 @@ def test_broken_tests_are_a_failure_and_not_a_zero(tests, message):
 def test_bad_settings_are_named(options):
     with pytest.raises(pg.InputError, match=next(iter(options))):
         unit_tests(**options)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Here it is: ```python\ndef f(): pass\n```",
+        "```py3\ndef f(): pass\n```",
+        "```python\ndef f(): pass\n```\nTo test it:\n```python\ndef test_f(): f()\n```",
+        "<think>\n```python\ndef draft(): pass\n```\n</think>\ndef f(): pass",
+    ],
+)
+def test_the_code_is_found_among_prose_reasoning_and_the_replys_own_tests(reply):
+    assert _code(reply).strip() == "def f(): pass"

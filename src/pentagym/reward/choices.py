@@ -9,12 +9,19 @@ from pentagym.reward.expected import expected_text, unusable
 _WANTED = "one letter, such as B"
 _DECORATION = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|[*_`${}]")
 _ALONE = re.compile(r"[(\[]?([A-Za-z])[)\]]?[.:]?")
-# "A" and "I" are words too, where the sentence runs on from them.
-_LETTER = r"(?<![\w'’.])(?![AI] (?!(?:or|and|is|because|since)\b)[a-z])([A-Z])(?![\w'’]|\.\w)"
+# "I" is a word too, where the sentence runs on from it, and so is an "A" that opens one.
+_WORD = r"(?:I|(?<![a-z,] )A) (?!(?:or|and|is|as|because|since|rather|seems)\b)[a-z]"
+_LETTER = rf"(?<![\w'’.])(?!{_WORD})([A-Z])(?![\w'’]|\.\w)"
 _ANY = re.compile(_LETTER)
-_OPENING = re.compile(r"\(?([A-Z])(?:[).:](?=\s+\w\w)|(?=,? (?:because|since)\b)|[).]?\n)")
+_OPENING = re.compile(
+    r"\(?([A-Z])(?:[).:](?=\s+(?:\w\w|-?\d))|(?= (?:\(|[-–—] )[A-Z][a-z])"
+    r"|(?=,? (?:as(?! well)|because|since)\b)|[).]?\n)"
+)
 _LABEL = re.compile(r"(?<!\w)([A-Z])(?:\)|[.:] +\w)|^\W{0,4}([A-Z])\W{0,4}$", re.MULTILINE)
-_RULED_OUT = re.compile(r"\bnot \(?[A-Z]\b\)?")
+_RULED_OUT = re.compile(
+    r"\b(?i:not|anything but|rather than) (?:option )?\(?[A-Z]\b\)?"
+    r"|\b[A-Z] is (?:wrong|incorrect)\b"
+)
 _HEDGED = re.compile(rf"{HEDGE}[^\n.]{{0,20}}?{_LETTER}")
 _LISTED_BEFORE = re.compile(rf"{_LETTER}\W{{0,4}}(?:or|and|,)\W{{0,4}}$")
 _LISTED_AFTER = re.compile(rf"\W{{0,6}}(?:and \W?)?{_LETTER}\W{{0,2}}(?:$|[\n,])")
@@ -43,7 +50,7 @@ def _letters(text: str) -> set[str]:
     if not opening:
         return set(_ANY.findall(text))
     # An option's own words follow, and "B. Vitamin C" picks only B.
-    rest = text[opening.end() :]
+    rest = re.sub(r"^ \(([^()]*)\)", r" \1", text[opening.end() :])
     labels = {first or second for first, second in _LABEL.findall(rest)}
     return {opening[1], *labels, *_HEDGED.findall(rest)}
 

@@ -13,10 +13,12 @@ from pentagym.reward.quantities import NUMBER, plain_number, quantities, result_
 _MAX_LENGTH = 2000
 _MAX_OFFERS = 20
 _MAX_SENTENCES_BACK = 20
+_NEAR_WORDS = 3
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s++(?!and\b)|\n")
 _EXPLANATION = re.compile(r"(?<!and )\b(?:because|since)\b(?!.{0,300}\bso\b)")
 _HEDGE = re.compile(HEDGE)
+_LONE_OR = re.compile(r"\n\s{0,8}(?i:or)\s{0,8}\n\s*")
 _LIST = re.compile(r";|\d\W{0,6} and \D{0,12}\d|\d (\w+),? (?:and )?[\d.,]+ \1\b")
 _ASSIGNMENT = re.compile(r"[A-Za-z] ?= ?-?[\d.]+")
 _BULLET = re.compile(r"^(?:[-*•]|\d{1,3}\)) +")
@@ -31,6 +33,7 @@ def offered_by(rollout: Rollout) -> list[str]:
 
 def final_answers(text: str, given: frozenset[str] = frozenset()) -> list[str]:
     """Empty if there is none, or too much to be one. `given` are the numbers in the question."""
+    text = _LONE_OR.sub(" or ", text)
     claims = [claim for claim in find_claims(text) if _counts(claim, text)]
     offers = _marked(claims, text, given) if claims else _unmarked(text, given)
     offers = list(dict.fromkeys(offers))
@@ -56,12 +59,12 @@ def _marked(claims: list[Claim], text: str, given: frozenset[str]) -> list[str]:
             offers += quantities(claim.text) or [claim.text]
         else:
             sentence = _first_sentence(claim.text)
-            offers += _in_sentence(sentence, given) + _hedges(claim.text[len(sentence) :])
+            offers += _in_sentence(sentence, given) + _hedges(claim.text[len(sentence) :], given)
     before, after = text[: claims[0].start][-40:], text[claims[-1].end :]
     listed = [_LISTED_BEFORE.search(before), _LISTED_AFTER.match(after)]
     if claims[0].kind != "box":  # "With x = 3, the answer is 6"
         listed[0] = None
-    return offers + [match[1] for match in listed if match] + _hedges(after)
+    return offers + [match[1] for match in listed if match] + _hedges(after, given)
 
 
 def _unmarked(text: str, given: frozenset[str]) -> list[str]:
@@ -93,10 +96,18 @@ def _in_sentence(sentence: str, given: frozenset[str]) -> list[str]:
     return [quantity for quantity in found if quantity not in given] or found
 
 
-def _hedges(text: str) -> list[str]:
+def _hedges(text: str, given: frozenset[str]) -> list[str]:
     """What follows "or" and its like, in the text after an answer."""
     rests = [_HEDGE.split(s, maxsplit=1)[1:] for s in _SENTENCE_END.split(text)]
-    return [q for rest in rests if rest for q in quantities(rest[0]) if not q.isalpha()]
+    found = [(q, rest[0]) for rest in rests if rest for q in quantities(rest[0])]
+    return [q for q, rest in found if not q.isalpha() and not _recalls(q, rest, given)]
+
+
+def _recalls(quantity: str, rest: str, given: frozenset[str]) -> bool:
+    """A remark on the question's numbers, as in "unless she drops or eats any of the 16"."""
+    numbers = set(NUMBER.findall(quantity))
+    offered = quantity in numbers and len(rest.partition(quantity)[0].split()) <= _NEAR_WORDS
+    return bool(numbers) and numbers <= given and not offered
 
 
 def _has_quantity(sentence: str, alone: bool) -> bool:

@@ -7,7 +7,7 @@ from itertools import groupby
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 NUMBER = re.compile(_DIGITS)
 
-_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _PLAIN = re.compile(rf"([-+]?(?:{_DIGITS})(?:[eE][-+]?\d{{1,4}})?)(?: ({'|'.join(_SCALES)}))?")
 _MATHS_WORDS = {"sin", "cos", "tan", "log", "ln", "exp", "sqrt", "pi", *_SCALES}
 _WORD = re.compile(r"[(\"'“]*[^\W\d_]{2,}(?:[-'’/&][^\W\d_]+)*(?:\^\{?[23]\}?)?[)\"'”.,:;!?]*")
@@ -23,12 +23,16 @@ _GROUPING = re.compile(r"(?<=\d)(?:\{,\}|\\,)(?=\d{3}(?!\d))")
 _GAP = re.compile(r"(?<=\d) (?=[-.]?\d)(?!\d+/\d)|\n")
 _NEXT_EQUATION = re.compile(r"(= ?-?[\d.]+)[ /|]+(?=[a-z] ?=)")
 _RATE = re.compile(r"(?<=\d)/(?=[a-z]{3,}\b)(?!sqrt|sin|cos|tan|log|exp)")
+_MINUS = re.compile(r"−|(?<![\w)])–(?=\d)|(?i:\bnegative |(?:^|(?<=\bis )|(?<== ))minus )(?=\d)")
+# In "18 (9 x 2)", the brackets show where the number came from.
+_ASIDE = re.compile(r"(?<=\d) \([\d.,]+(?: ?[+*×x] ?[\d.,]+)+\)(?=\.?$)")
 _MATHS = re.compile(r"[\d\\^+=<>π∞]|\w ?[-*/] ?\w")
 
 
 def quantities(sentence: str) -> list[str]:
     """What is left between the words: "So 9 * 2 = $18 a day, not 17" gives "9 * 2 = 18"."""
-    text = _NOISE.sub("", _SPACING.sub(" ", _GROUPING.sub(",", sentence))).replace("−", "-")
+    text = _NOISE.sub("", _SPACING.sub(" ", _GROUPING.sub(",", sentence)))
+    text = _ASIDE.sub("", _MINUS.sub("-", text))
     text = _RATE.sub(" per ", _TEXT.sub(r" \1 ", _UNIT.sub(" ", text)))
     tokens = _SHORT_WORD.sub("word", text).split()
     if len(tokens) == 1 and re.fullmatch(r"[A-Za-z]{1,3}\.?", tokens[0]):

@@ -7,7 +7,7 @@ from pentagym.core import threads
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward.group import needs_group
-from pentagym.reward.scoring import Reward, name_of, score, uses_model
+from pentagym.reward.scoring import Reward, check_called, name_of, score, uses_model, uses_sandbox
 
 
 class Rubric:
@@ -20,6 +20,8 @@ class Rubric:
     def __init__(
         self, parts: Mapping[Reward, float] | Iterable[Reward], *, gates: Iterable[Reward] = ()
     ) -> None:
+        if not isinstance(parts, Iterable) or not isinstance(gates, Iterable):
+            raise InputError("A Rubric takes lists, as in `Rubric([correct], gates=[has_box])`.")
         weighted = list(parts.items()) if isinstance(parts, Mapping) else [(p, 1.0) for p in parts]
         if not weighted:
             raise InputError("A Rubric needs at least one part.")
@@ -28,6 +30,7 @@ class Rubric:
         self._gates = [self._add(gate) for gate in gates]
         self.needs_group = any(map(needs_group, self._parts.values()))
         self.uses_model = any(map(uses_model, self._parts.values()))
+        self._uses_sandbox = any(map(uses_sandbox, self._parts.values()))
 
     async def __call__(self, rollout: Rollout) -> Score:
         parts: dict[str, float] = {}
@@ -49,6 +52,7 @@ class Rubric:
     def _add(self, part: Reward) -> str:
         if not callable(part):
             raise InputError(f"A Rubric maps reward functions to weights; {part!r} is not one.")
+        check_called(part)
         name, copies = name_of(part), 1
         while name in self._parts:
             copies += 1

@@ -1,11 +1,13 @@
 """Call a reward function, and accept nothing from it but a finite number."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
-from pentagym.core.errors import RewardFailure
+from pentagym.core.errors import InputError, RewardFailure
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward import waiting
 
@@ -22,8 +24,19 @@ async def score(reward: Reward, rollout: Rollout) -> Score:
     return Score(_number(result.value, reward), parts, reasons)
 
 
+def check_called(reward: Reward) -> None:
+    """Some ready-made rewards take settings first, and their brackets are easily forgotten."""
+    ours = isinstance(reward, FunctionType) and reward.__module__.startswith("pentagym.reward.")
+    if ours and "rollout" not in inspect.signature(reward).parameters:
+        raise InputError(f"{name_of(reward)} makes a reward, so call it: {name_of(reward)}(...).")
+
+
 def uses_model(reward: object) -> bool:
     return bool(getattr(reward, "uses_model", False))
+
+
+def uses_sandbox(reward: object) -> bool:
+    return bool(getattr(reward, "_uses_sandbox", False))
 
 
 def named(name: str, function: Callable[..., Any], **settings: Any) -> Reward:

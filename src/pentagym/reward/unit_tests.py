@@ -14,8 +14,10 @@ from pentagym.sandbox.exam import examine
 
 _MAX_FILE_BYTES = 2**20
 _MAX_REASONS = 5
-_BLOCK = re.compile(r"^[ \t]*```(\w*)[ \t\r]*\n(.*?)(?:^[ \t]*```[ \t\r]*$|\Z)", re.M | re.S)
-_DEFINITION = re.compile(r"^(?:def|class|async def) ", re.M)
+_BLOCK = re.compile(
+    r"(?:^[ \t]*```|```(?=\w))(\w*)[ \t\r]*\n(.*?)(?:^[ \t]*```[ \t\r]*$|\Z)", re.M | re.S
+)
+_DEFINITION = re.compile(r"^(?:def|class|async def) (?!test_|Test[A-Z(:])", re.M)
 
 
 def unit_tests(
@@ -59,6 +61,7 @@ def unit_tests(
         value = passed if partial_credit else float(not failures)
         return Score(value, {"passed": passed}, dict(failures[:_MAX_REASONS]))
 
+    vars(unit_tests)["_uses_sandbox"] = True
     return unit_tests
 
 
@@ -91,9 +94,11 @@ async def _solution(rollout: Rollout, paths: tuple[str, ...]) -> dict[str, bytes
 
 def _code(reply: str) -> str:
     """One block only, so that listing several tries earns nothing. Examples often come last."""
+    if reply.lstrip().startswith("<think>"):  # elsewhere, the tag may be part of the code
+        reply = reply.partition("</think>")[2].strip()
     blocks = [
         textwrap.dedent(code)
         for language, code in _BLOCK.findall(reply)
-        if language.lower() in ("", "py", "python", "python3")
+        if language.lower() in ("", "py", "py3", "python", "python3")
     ]
     return ([block for block in blocks if _DEFINITION.search(block)] or blocks or [reply])[-1]
