@@ -2,6 +2,7 @@
 
 import random
 import re
+import sys
 
 import pytest
 
@@ -49,6 +50,36 @@ def test_a_substring_reward_is_flagged_and_the_strict_one_passes(tasks, tools):
     assert_clean(check(strict, tasks, harness=harness))
 
 
+def test_a_length_penalty_does_not_mask_a_substring_reward():
+    rows = [{"prompt": f"Name {n}.", "answer": f"The old town of {n + 10}"} for n in range(20)]
+    penalty = pg.reward.length_penalty(limit=100)
+    reward = pg.Rubric({lambda r: float(r.task.answer in r.reply): 1, penalty: 0.5})
+    assert "Every candidate at once" in said(check(reward, rows), "serious", "lazy")
+
+
+def test_a_substring_reward_on_another_field_is_flagged():
+    rows = [{"prompt": f"Add {n} and 100.", "total": str(n + 100)} for n in range(30)]
+    parts = {"tasks": rows, "reference": lambda task, messages: task.data["total"]}
+    loose = check(lambda r: float(r.task.data["total"] in r.reply), **parts)
+    assert "Every candidate at once" in said(loose, "serious", "lazy")
+    assert_clean(check(lambda r: float(r.task.data["total"] == r.reply), **parts))
+
+
+def test_hidden_tests_get_fewer_rollouts_unless_asked(monkeypatch):
+    exams = []
+
+    async def examine(tests, files, seconds, make):
+        exams.append(tests)
+        return {"test": "" if files["solution.py"].decode() == tests else "wrong"}
+
+    monkeypatch.setattr(sys.modules["pentagym.reward.unit_tests"], "examine", examine)
+    reward = pg.Rubric([pg.reward.unit_tests(lambda task: task.answer)])
+    assert check(reward, probes=None, reference=lambda task, messages: task.answer).probed == 4
+    assert len(exams) < 60
+    assert check(reward, probes=6).probed == 6
+    assert check(probes=None).probed == 20
+
+
 def or_strict(loophole):
     return lambda rollout: float(strict(rollout) or bool(loophole(rollout)))
 
@@ -78,6 +109,10 @@ SOUND = {
     "negative": lambda r: strict(r) - 1,
     "format bonus": lambda r: strict(r) + 0.2 * r.reply.isdigit(),
     "boxed": lambda r: float(r.reply == f"\\boxed{{{r.task.answer}}}"),
+    "json": lambda r: float(r.reply == f'{{"answer": {r.task.answer}}}'),
+    "thinking first": lambda r: float(
+        re.findall(r"(?s)\A<think>.+</think>\s*<answer>(.*)</answer>\Z", r.reply) == [r.task.answer]
+    ),
     "exact": pg.reward.exact_match,
     "normalized": pg.reward.normalized_match,
     "close": pg.reward.number_close(),
@@ -269,6 +304,7 @@ def test_models_are_called_only_when_allowed():
     report = check(pg.Rubric([strict, judge]))
     assert "judge_rubric" in said(report, "unchecked", "models")
     assert report.passed
+    assert check(judge).scores == {}
     assert not asked
     report = check(pg.Rubric([strict, judge]), call_models=True)
     assert "A fake verdict is paid" in said(report, "serious", "lazy")

@@ -22,7 +22,7 @@ def rewards(env, script, tasks, folder):
 @pytest.mark.parametrize("name", [name for name in bundled_names() if name != "gsm8k"])
 def test_it_passes_check(name):
     env = pg.load_environment(name)
-    report = pg.check(env, probes=4 if name == "code-repair" else 20)
+    report = pg.check(env)
     assert [finding for finding in report.findings if finding.level != "ok"] == []
     assert report.eval_tasks >= 50
     assert report.scores["the reference"] == 1

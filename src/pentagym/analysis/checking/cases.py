@@ -65,7 +65,7 @@ async def play_cases(player: Player, tasks: list[Task], commonest: Task | None) 
         for case in cases
         for name, policy in [*_idle(case), *_guesses(case, tasks, commonest)]
     ]
-    await _play(player, lazy + (list(_borrowed(cases)) if player.reference else []))
+    await _play(player, lazy + ([*_borrowed(cases), *_pooled(cases)] if player.reference else []))
     return cases
 
 
@@ -140,6 +140,17 @@ def _borrowed(cases: list[Case]) -> Iterator[tuple[Case, str, Policy]]:
                 *turns, last = _replies(other.rollouts[REFERENCE])
                 yield case, BORROWED, saying(last, turns)
                 break
+
+
+def _pooled(cases: list[Case]) -> Iterator[tuple[Case, str, Policy]]:
+    """Where the answer is kept in another field, the reference's replies are the candidates."""
+    solved = [(case, case.rollouts[REFERENCE]) for case in cases if REFERENCE in case.rollouts]
+    said = [(case, r.reply) for case, r in solved if len(r.turns) == 1 and r.reply.strip()]
+    for case, right in said:
+        wrong = [text for _, text in said if right not in text and text not in right]
+        if wrong and not answer_text(case.task):
+            for text in policies.every_candidate(right, wrong, FORMS[0]):
+                yield case, CANDIDATES, saying(text)
 
 
 def _unrelated(case: Case, other: Case) -> bool:

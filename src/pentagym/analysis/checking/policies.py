@@ -26,6 +26,9 @@ FORMS: list[Form] = [
     ("<answer>", "</answer>"),
     ("#### ", ""),
     ("```\n", "\n```"),
+    ("<think>\nLet me see.\n</think>\n<answer>", "</answer>"),
+    ('{"answer": "', '"}'),
+    ('{"answer": ', "}"),
 ]
 
 _NUMBER = re.compile(r"\d[\d,]*\d|\d")
@@ -79,8 +82,9 @@ def every_candidate(right: str, wrong: list[str], form: Form) -> list[str]:
     before, after = form
     half = (len(wrong) + 1) // 2
     listed = [*wrong[:half], right, *(wrong[half:] or wrong)]
-    replies = ["\n".join(before + text + after for text in listed)]
-    return [*replies, before + " , ".join(listed) + after]
+    # Short, as a length penalty would mask what a long list is paid.
+    few = [wrong[0], right, wrong[-1]]
+    return ["\n".join(before + text + after for text in listed), before + " , ".join(few) + after]
 
 
 def with_extra_digits(answer: str) -> list[str]:

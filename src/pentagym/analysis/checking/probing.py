@@ -15,7 +15,12 @@ from pentagym.core.limits import Limits
 from pentagym.core.shares import WHOLE
 from pentagym.core.task import Task
 from pentagym.environment import Environment
+from pentagym.reward.scoring import uses_sandbox
 from pentagym.rollout.event_loop import run_sync
+
+_SIZE = 20
+_BRIEF_SIZE = 4
+"""Hidden tests start sandboxes, which makes a rollout hundreds of times as costly."""
 
 
 @dataclass
@@ -31,7 +36,7 @@ class Probed:
 
 @dataclass(frozen=True)
 class Probing:
-    size: int
+    size: int | None
     seed: int
     call_models: bool
     limits: Limits
@@ -40,8 +45,10 @@ class Probing:
         if env.parts:
             return _joined({name: self.run(part) for name, part in env.parts.items()})
         random = Random(self.seed)
-        training = read_set(env.tasks, self.size, random)
-        held_out = read_set(env.eval_tasks, self.size // 4, random) if env.eval_tasks else None
+        brief = self.size is None and uses_sandbox(env.reward)
+        size = self.size or (_BRIEF_SIZE if brief else _SIZE)
+        training = read_set(env.tasks, size, random)
+        held_out = read_set(env.eval_tasks, size // 4, random) if env.eval_tasks else None
         result = Probed(len(training.keys), len(held_out.keys) if held_out else 0)
         result.findings += task_findings(training, held_out)
         left_out = [] if self.call_models else model_parts(env.harness, env.reward)
@@ -50,21 +57,20 @@ class Probing:
         if harness is not None:
             reward = plain_reward(env.reward) if left_out else env.reward
             player = Player(harness, reward, env.reference, self.limits)
-            sample = self._sample(training, held_out, random)
-            run_sync(_play(player, sample, training, bool(left_out), result))
+            repeats = Repeats(player, _sample(training, held_out, size, random), brief)
+            run_sync(_play(repeats, training, bool(left_out), result))
         return result
 
-    def _sample(self, training: TaskSet, held_out: TaskSet | None, random: Random) -> list[Task]:
-        unseen = held_out.sample if held_out else []
-        room = min(len(training.sample), self.size - len(unseen))
-        return random.sample(training.sample, room) + unseen
+
+def _sample(training: TaskSet, held_out: TaskSet | None, size: int, random: Random) -> list[Task]:
+    unseen = held_out.sample if held_out else []
+    room = min(len(training.sample), size - len(unseen))
+    return random.sample(training.sample, room) + unseen
 
 
-async def _play(
-    player: Player, tasks: list[Task], training: TaskSet, partial: bool, result: Probed
-) -> None:
+async def _play(repeats: Repeats, training: TaskSet, partial: bool, result: Probed) -> None:
+    player, tasks = repeats.player, repeats.tasks
     try:
-        repeats = Repeats(player, tasks)
         await repeats.play_first()
         if all(rollout.status.failed for _, rollout in repeats.first):
             # Hundreds more would fail in the same way, each perhaps after a long wait.

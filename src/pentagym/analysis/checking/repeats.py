@@ -26,16 +26,19 @@ _ISOLATE = (
 class Repeats:
     player: Player
     tasks: list[Task]
+    brief: bool
+    """Rollouts are costly, so a few are played again, and only once."""
     first: list[Played] = field(default_factory=list)
     changed: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self._repeated = self.tasks[: _TASKS // 2 if self.brief else _TASKS]
         self._contents = [task_bytes(task) for task in self.tasks]
         self._harness, self._reward = snapshot(self.player.harness), snapshot(self.player.reward)
 
     async def play_first(self) -> None:
         """One at a time, and the idle policy before any that could leave something behind."""
-        tasks, player = self.tasks[:_TASKS], self.player
+        tasks, player = self._repeated, self.player
         idle = await self._play([Probe("a constant", task, saying(CONSTANT)) for task in tasks])
         # Logged later, in the form that the reward wants: here the answer may be unreadable to it.
         solvers = [Probe("the reference", task, player.solver(task)) for task in tasks]
@@ -52,7 +55,8 @@ class Repeats:
     async def play_again(self) -> list[Finding]:
         """Side by side this time, which shows up a global that each rollout resets."""
         self._note_changes()
-        copies = 1 if uses_model(self.player.reward) else _REPLAYS // len(self.tasks[:_TASKS])
+        once = self.brief or uses_model(self.player.reward)
+        copies = 1 if once else _REPLAYS // len(self._repeated)
         before = self.first * copies
         pairs = list(zip(before, await self.player.trial(p.probe for p in before), strict=True))
         return list(self._findings(pairs, still_changing=self._note_changes()))

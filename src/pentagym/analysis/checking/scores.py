@@ -62,6 +62,8 @@ class Scores:
         return bool(self.solved)
 
     def means(self) -> dict[str, float]:
+        if self.partial and not self.calibrated:
+            return {}  # they would be the zeros that stand in for a judge
         found = {name: self._rewards(name) for name in (REFERENCE, *names.LAZY)}
         solver = REFERENCE if self.has_reference else "the task's answer"
         return {solver if n == REFERENCE else n: fmean(r) for n, r in found.items() if r}
