@@ -100,6 +100,15 @@ def peer_venv(
     return folder
 
 
+def airline_logs() -> Path:
+    """tau-bench's GPT-4o airline runs, which are not part of this project."""
+    name = "traces/tau-airline-gpt-4o.json"
+    path = Path(os.environ.get("PENTAGYM_TEST_DATA", ROOT.parent / "shared/data"), name)
+    if not path.is_file():
+        raise BenchError(f"Set PENTAGYM_TEST_DATA to a folder with {name}: see docs/benchmarks.md.")
+    return path
+
+
 def tail(text: str, lines: int = 15) -> str:
     """The end of a command's output, which is where it says what went wrong."""
     return "\n".join(line[:300] for line in text.strip().splitlines()[-lines:])

@@ -25,6 +25,15 @@ class Stopwatch(TrainerCallback):
     on_step_end = on_train_begin
 
 
+def lora() -> LoraConfig:
+    return LoraConfig(
+        r=workload.LORA_RANK,
+        lora_alpha=workload.LORA_ALPHA,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+    )
+
+
 def config(shape: workload.Shape, steps: int, micro_batch: int, out: str) -> GRPOConfig:
     """Off: checkpointing of activations, bf16, the reference model, saving and reporting."""
     return GRPOConfig(
@@ -61,12 +70,7 @@ def main(shape: workload.Shape, steps: int, micro_batch: int) -> None:
             config(shape, steps, micro_batch, out),
             Dataset.from_dict({"prompt": workload.prompts(shape, steps)}),
             callbacks=[stopwatch],
-            peft_config=LoraConfig(
-                r=workload.LORA_RANK,
-                lora_alpha=workload.LORA_ALPHA,
-                target_modules="all-linear",
-                task_type="CAUSAL_LM",
-            ),
+            peft_config=lora(),
         ).train()
     workload.report([end - start for start, end in pairwise(stopwatch.times)], sum(lengths))
 

@@ -234,8 +234,7 @@ def test_pivots_are_the_turns_whose_samples_disagree(logs, curated, tmp_path):
     assert (env.tasks.scan().count, kept.eval_tasks) == (14, env.eval_tasks)
 
     file = pg.check(env, unsure(), samples=2, out=tmp_path / "check").pass_rates.filtered_tasks
-    same = pg.load_environment(f"traces:{logs}", min_reward=1, train_on=file)
-    assert same.tasks.scan() == kept.tasks.scan()
+    assert pg.tasks.from_file(file).scan() == kept.tasks.scan()
 
 
 def test_a_model_that_never_varies_leaves_no_pivots(curated, tmp_path):
@@ -246,9 +245,8 @@ def test_a_model_that_never_varies_leaves_no_pivots(curated, tmp_path):
 
 def test_held_out_turns_cannot_be_named_for_training(logs, curated, tmp_path):
     held = next(iter(turn_tasks(curated, "test", with_text=False)))
-    (file := tmp_path / "ids.jsonl").write_text(f'{{"id": "{held.id}", "prompt": "x"}}')
-    with pytest.raises(pg.InputError, match="not in the train side"):
-        pg.load_environment(f"traces:{logs}", train_on=file)
+    with pytest.raises(pg.InputError, match="may not be trained on"):
+        pg.train(f"traces:{logs}", "any-model", tasks=[held], out=tmp_path / "run")
 
 
 def test_a_sample_follows_from_its_seed(curated):

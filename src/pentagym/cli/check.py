@@ -24,8 +24,9 @@ def check_command(
     env: options.Env,
     arg: options.EnvArguments = None,
     probes: Annotated[
-        int, Option(metavar="N", help="How many tasks the scripted policies play.")
-    ] = 20,
+        int | None,
+        Option(metavar="N", help="How many tasks to probe. [default: 20, or 4 with unit_tests]"),
+    ] = None,
     call_models: Annotated[
         bool,
         Option("--call-models", help="Let the probes call the judges and the simulated user."),
@@ -34,6 +35,7 @@ def check_command(
         str | None, Option(metavar="NAME", help="Also measure this model's pass rates.")
     ] = None,
     base_url: options.BaseUrl = None,
+    api: options.Api = "chat",
     api_key_env: options.ApiKeyEnv = None,
     out: options.Out = None,
     samples: options.Samples = defaults.SAMPLES,
@@ -67,6 +69,7 @@ def check_command(
             pg.load_environment(env, **options.pairs(arg, "--arg")),
             model,
             base_url=base_url,
+            api=api,
             api_key=options.api_key(api_key_env),
             out=out,
             probes=probes,

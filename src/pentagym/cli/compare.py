@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from pentagym.cli import options
 from pentagym.cli.console import show, working
-from pentagym.core.errors import InputError
+from pentagym.core import defaults
 
 
 def compare_command(
@@ -24,9 +24,7 @@ def compare_command(
     candidate: Annotated[
         str | None, Option(metavar="NAME", help="The run to switch to. [default: the last]")
     ] = None,
-    margin: Annotated[
-        float, Option(metavar="REWARD", help="The loss that you accept: 0.05 is 5 points.")
-    ] = 0.05,
+    margin: options.Margin = defaults.MARGIN,
     price: Annotated[
         list[str] | None,
         Option(metavar="NAME=IN,OUT", help="A run's prices for a million tokens. Repeatable."),
@@ -50,17 +48,12 @@ def compare_command(
             names=name,
             baseline=baseline,
             candidate=candidate,
-            prices={run: _prices(text) for run, text in options.pairs(price, "--price").items()},
+            prices={
+                run: options.prices(text, "--price")
+                for run, text in options.pairs(price, "--price").items()
+            },
             margin=margin,
             html=html,
         )
     saved = f"\n\nThe report is in {html}." if html else ""
     show(comparison, as_text(comparison) + saved, as_json)
-
-
-def _prices(text: str) -> tuple[float, float]:
-    try:
-        price_in, price_out = map(float, text.split(","))
-    except ValueError:
-        raise InputError(f"--price takes two numbers, as in large=2.5,10, not {text!r}.") from None
-    return price_in, price_out

@@ -1,7 +1,6 @@
 """`pentagym eval`."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -16,16 +15,13 @@ def eval_command(
     env: options.Env,
     model: options.Model,
     base_url: options.BaseUrl = None,
+    api: options.Api = "chat",
     api_key_env: options.ApiKeyEnv = None,
     out: options.Out = None,
     arg: options.EnvArguments = None,
-    tasks: Annotated[
-        Path | None, Option(metavar="FILE", help="Use these tasks, not the environment's.")
-    ] = None,
-    column: Annotated[
-        list[str] | None,
-        Option(metavar="FIELD=NAME", help="Which column of --tasks is the prompt, answer or id."),
-    ] = None,
+    harness: options.Harness = None,
+    tasks: options.TaskFile = None,
+    column: options.Columns = None,
     split: Annotated[
         Literal["train", "eval"] | None,
         Option(help="Which of the environment's tasks. [default: eval, if it has them]"),
@@ -64,12 +60,13 @@ def eval_command(
     """
     with working(as_json):
         summary = pg.evaluate(
-            pg.load_environment(env, **options.pairs(arg, "--arg")),
+            options.environment(env, arg, harness),
             model,
             base_url=base_url,
+            api=api,
             api_key=options.api_key(api_key_env),
             out=out,
-            tasks=_task_file(tasks, options.pairs(column, "--column")),
+            tasks=options.task_file(tasks, column),
             split=split,
             samples=samples,
             limit=limit,
@@ -89,11 +86,3 @@ def eval_command(
             ),
         )
     show(summary, summary_text(summary), as_json)
-
-
-def _task_file(path: Path | None, columns: dict[str, Any]) -> Any:
-    if unknown := columns.keys() - {"prompt", "answer", "id"}:
-        raise pg.InputError(f"--column sets prompt, answer or id, not {min(unknown)}.")
-    if columns and path is None:
-        raise pg.InputError("--column goes with --tasks FILE.")
-    return path and pg.tasks.from_file(path, **columns)

@@ -2,22 +2,42 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import pentagym as pg
 from pentagym.core.defaults import SFT_STEPS
 from pentagym.core.errors import InputError
 
-Env = Annotated[str, Argument(metavar="ENV", help="A bundled environment, or file.py[:name].")]
+if TYPE_CHECKING:
+    from pentagym.environment import Environment
+
+Env = Annotated[
+    str, Argument(metavar="ENV", help="A name from `list`, file.py[:name], or SCHEME:ADDRESS.")
+]
 EnvArguments = Annotated[
     list[str] | None,
     Option("--arg", metavar="NAME=VALUE", help="An argument for the environment. Repeatable."),
 ]
+Harness = Annotated[
+    Literal["opencode", "mini-swe-agent"] | None,
+    Option(help="Run this agent in a sandbox, in place of the environment's harness."),
+]
+TaskFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Use these tasks, not the environment's.")
+]
+Columns = Annotated[
+    list[str] | None,
+    Option(metavar="FIELD=NAME", help="Which column of --tasks is the prompt, answer or id."),
+]
 Model = Annotated[str, Option(metavar="NAME", help="A Hugging Face id or a folder, run locally.")]
 BaseUrl = Annotated[
     str | None,
-    Option(metavar="URL", help="Use --model at this OpenAI-compatible endpoint instead."),
+    Option(metavar="URL", help="Use --model at this endpoint instead."),
+]
+Api = Annotated[
+    Literal["chat", "responses", "anthropic"], Option(help="The API that --base-url speaks.")
 ]
 ApiKeyEnv = Annotated[
     str | None, Option(metavar="NAME", help="The environment variable with the endpoint's key.")
@@ -28,6 +48,7 @@ Out = Annotated[
         metavar="DIR", help="The run folder; the same command resumes it. [default: under runs/]"
     ),
 ]
+TasksPerStep = Annotated[int, Option(metavar="N", help="Tasks behind each GRPO update.")]
 Samples = Annotated[int, Option(metavar="N", help="Rollouts for each task.")]
 Concurrency = Annotated[int, Option(metavar="N", help="Rollouts in flight at once.")]
 MaxTokens = Annotated[
@@ -51,6 +72,9 @@ MaxTurns = Annotated[
 ]
 DropErrors = Annotated[
     bool, Option("--drop-errors", help="Leave out conversations with a failed or broken call.")
+]
+Margin = Annotated[
+    float, Option(metavar="REWARD", help="The loss that you accept: 0.05 is 5 points.")
 ]
 CallTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a model call.")]
 ToolTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a tool call.")]
@@ -84,6 +108,32 @@ def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
             raise InputError(f"{flag} {name} is given twice.")
         found[name] = value
     return found
+
+
+def environment(address: str, arguments: list[str] | None, harness: str | None) -> "Environment":
+    env = pg.load_environment(address, **pairs(arguments, "--arg"))
+    if harness is None:
+        return env
+    from pentagym.rollout.swapping import with_harness
+
+    return with_harness(env, harness)
+
+
+def task_file(path: Path | None, column: list[str] | None) -> Any:
+    columns: dict[str, Any] = pairs(column, "--column")
+    if unknown := columns.keys() - {"prompt", "answer", "id"}:
+        raise InputError(f"--column sets prompt, answer or id, not {min(unknown)}.")
+    if columns and path is None:
+        raise InputError("--column goes with --tasks FILE.")
+    return path and pg.tasks.from_file(path, **columns)
+
+
+def prices(text: str, flag: str) -> tuple[float, float]:
+    try:
+        price_in, price_out = map(float, text.split(","))
+    except ValueError:
+        raise InputError(f"{flag} takes two numbers, as in 2.5,10, not {text!r}.") from None
+    return price_in, price_out
 
 
 def api_key(variable: str | None) -> str | None:

@@ -22,12 +22,13 @@ def train_command(
     model: options.Model,
     out: options.Out = None,
     arg: options.EnvArguments = None,
+    harness: options.Harness = None,
+    tasks: options.TaskFile = None,
+    column: options.Columns = None,
     steps: Annotated[
         int, Option(metavar="N", help="Updates in all. Raise it to extend a run.")
     ] = defaults.STEPS,
-    tasks_per_step: Annotated[
-        int, Option(metavar="N", help="Tasks behind each update.")
-    ] = defaults.TASKS_PER_STEP,
+    tasks_per_step: options.TasksPerStep = defaults.TASKS_PER_STEP,
     samples: options.Samples = defaults.SAMPLES,
     max_tokens: options.MaxTokens = None,
     temperature: Annotated[float, Option(metavar="T", help="For sampling.")] = 1.0,
@@ -52,9 +53,10 @@ def train_command(
     """
     with working(as_json):
         result = pg.train(
-            pg.load_environment(env, **options.pairs(arg, "--arg")),
+            options.environment(env, arg, harness),
             model,
             out=out,
+            tasks=options.task_file(tasks, column),
             steps=steps,
             tasks_per_step=tasks_per_step,
             samples=samples,
@@ -74,6 +76,7 @@ def train_command(
             ),
         )
     arguments = [word for item in arg or () for word in ("--arg", item)]
+    arguments += ["--harness", harness] if harness else []
     show(result, _text(result, [env, *arguments]), as_json)
 
 

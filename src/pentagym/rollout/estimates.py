@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 Estimate = tuple[float | None, tuple[float, float] | None]
 
-_Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)
 _T_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447}
 
 
@@ -49,7 +49,7 @@ class TaskStatistics:
         mean = self.mean()
         if mean is None or self.tasks < 2:
             return None
-        variance, t = self._variance(), _t_quantile(self.tasks - 1)
+        variance, t = self._variance(), t_quantile(self.tasks - 1)
         if not self._binary:
             return mean - t * math.sqrt(variance), mean + t * math.sqrt(variance)
         spread = mean * (1 - mean)
@@ -100,11 +100,11 @@ def weighted_mean(parts: list[tuple[float, TaskStatistics]]) -> Estimate:
     return mean, (mean - below, mean + above)
 
 
-def _t_quantile(freedom: int) -> float:
+def t_quantile(freedom: int) -> float:
     """Student's 97.5% point, by the Cornish-Fisher series: SciPy is too heavy for one number."""
     terms = (
-        (_Z**3 + _Z) / 4,
-        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
-        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+        (Z**3 + Z) / 4,
+        (5 * Z**5 + 16 * Z**3 + 3 * Z) / 96,
+        (3 * Z**7 + 19 * Z**5 + 17 * Z**3 - 15 * Z) / 384,
     )
-    return _T_FEW.get(freedom) or _Z + sum(t / freedom**n for n, t in enumerate(terms, 1))
+    return _T_FEW.get(freedom) or Z + sum(t / freedom**n for n, t in enumerate(terms, 1))

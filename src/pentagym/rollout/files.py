@@ -1,6 +1,7 @@
 """Writing files so that a kill or a full disk never leaves a wrong one."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +37,20 @@ def atomic(path: Path) -> Iterator[Path]:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """As `atomic`, for a folder to be made. After a kill, `path` is whole or absent."""
+    draft, old = path.with_name(f".{path.name}.tmp"), path.with_name(f".{path.name}.old")
+    with writing(path):
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        yield draft
+        if path.exists():
+            path.rename(old)
+        draft.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
 
 
 class LineLog:

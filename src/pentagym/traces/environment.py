@@ -4,7 +4,6 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Literal
 
 from pentagym.analysis.comparing.logged_turns import logged_reply
@@ -20,10 +19,8 @@ from pentagym.models.scripted import ScriptedModel
 from pentagym.reward.judge_model import JudgeModel
 from pentagym.rollout.curation import Curated, Curation, Side
 from pentagym.rollout.progress import say
-from pentagym.tasks.files import from_file
-from pentagym.tasks.stream import TaskSource
 from pentagym.traces.agreement import Agreement
-from pentagym.traces.pivots import pivots, sample_tasks, with_ids
+from pentagym.traces.pivots import pivots, sample_tasks
 from pentagym.traces.turn_tasks import count_turns, turn_tasks
 
 __all__ = [
@@ -48,7 +45,6 @@ def find(address: str) -> Callable[..., Environment]:
         max_turns: int | None = None,
         drop_errors: bool = False,
         held_out: Literal["test", "validation"] = "test",
-        train_on: Path | None = None,
         judge: str | None = None,
         judge_base_url: str | None = None,
         judge_api_key_env: str | None = None,
@@ -58,10 +54,7 @@ def find(address: str) -> Callable[..., Environment]:
         say(f"Conversations: {curated.tally()}.")
         say(f"Turns: {count_turns(curated, with_text=chat is not None).tally()}.")
         say("The reward is agreement with the logged turn, not task success.")
-        env = turn_environment(curated, held_out=held_out, judge=chat)
-        if train_on is not None:
-            env.tasks = _listed_in(train_on, env.tasks)
-        return env
+        return turn_environment(curated, held_out=held_out, judge=chat)
 
     return make
 
@@ -112,14 +105,3 @@ def _open_judge(name: str | None, base_url: str | None, variable: str | None) ->
         # The name is not repeated: people paste the key itself here by mistake.
         raise InputError("judge_api_key_env takes the name of a variable, and that one is not set.")
     return open_model(name, base_url, variable and os.environ[variable], defaults.CALL_TIMEOUT)
-
-
-def _listed_in(file: Path, tasks: TaskSource) -> TaskSource:
-    """Only the ids are taken from the file, so that no held-out turn can come in through it."""
-    ids = {task.id for task in from_file(file)}
-    if strangers := ids - {task.id for task in tasks}:
-        raise InputError(
-            f"{len(strangers):,} of the tasks in {file}, such as {min(strangers)!r}, are not in "
-            f"{tasks.name}. Give the same --arg values as when the file was made."
-        )
-    return with_ids(tasks, ids, str(file))

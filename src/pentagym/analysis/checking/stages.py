@@ -11,6 +11,7 @@ from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_positive
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
+from pentagym.models.endpoint import Api
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.evaluation import evaluate
 
@@ -24,9 +25,10 @@ def check(
     model: str | Path | ChatModel | None = None,
     *,
     base_url: str | None = None,
+    api: Api = "chat",
     api_key: str | None = None,
     out: str | Path | None = None,
-    probes: int = 20,
+    probes: int | None = None,
     call_models: bool = False,
     samples: int = defaults.SAMPLES,
     limit: int | None = None,
@@ -55,6 +57,7 @@ def check(
             env,
             model,
             base_url=base_url,
+            api=api,
             api_key=api_key,
             out=out,
             split="train",

@@ -20,10 +20,9 @@ from pentagym.analysis.comparing.results import (
     ToolResult,
 )
 from pentagym.analysis.comparing.verdicts import Question
+from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_not_negative
-
-MARGIN = 0.05
 
 _TIE = 1e-9
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from pentagym.analysis.comparing.results import Interval
-from pentagym.rollout.estimates import _Z, _t_quantile
+from pentagym.rollout.estimates import Z, t_quantile
 
 _MOST_GROUPS = 1_000_000
 
@@ -42,8 +42,8 @@ class Mean:
         reach = limit - self.value
         if abs(reach) < 1e-12:
             return limit
-        t = _t_quantile(max(1, round(self.size) - 1))
-        seen, unseen = t * t * self.variance / (self.size * reach * reach), _Z * _Z / self.size
+        t = t_quantile(max(1, round(self.size) - 1))
+        seen, unseen = t * t * self.variance / (self.size * reach * reach), Z * Z / self.size
         # The positive root of: share^2 = (1 - share) * (seen + share * unseen).
         root = math.sqrt((unseen - seen) ** 2 + 4 * seen * (1 + unseen))
         return self.value + reach * (unseen - seen + root) / (2 * (1 + unseen))

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.analysis.comparing.arms import LOGGED_AGENT, Arm, Reread, logged_agent
-from pentagym.analysis.comparing.comparison import MARGIN, compare_arms
+from pentagym.analysis.comparing.comparison import compare_arms
 from pentagym.analysis.comparing.logged_turns import logged_turn
 from pentagym.analysis.comparing.page import as_html
 from pentagym.analysis.comparing.results import Comparison
+from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.rollout import logged

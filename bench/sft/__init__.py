@@ -1,0 +1,1 @@
+"""One supervised pass, timed beside TRL's SFTTrainer: `python -m bench.sft`."""

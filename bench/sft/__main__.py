@@ -1,0 +1,50 @@
+"""Time one supervised step on real airline conversations beside TRL. Exits 1 below the target."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from bench.common import ROOT, BenchError, airline_logs, peer_venv, run
+from bench.table import HEADER, Row
+from bench.training.__main__ import TRL
+
+TARGET = 1.3
+
+
+def measure(python: Path | str, side: str, *arguments: str | Path) -> dict[str, float]:
+    quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = run([python, "-m", f"bench.sft.{side}", *arguments], timeout=7200, env=quiet, cwd=ROOT)
+    return json.loads(done.stdout.splitlines()[-1]) | {"gigabytes": done.peak_mb / 1000}
+
+
+def shown(side: dict[str, float]) -> str:
+    return f"{side['seconds']:.0f} s, {side['gigabytes']:.1f} GB, loss {side['loss']:.4f}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.sft", description=__doc__)
+    parser.add_argument("--conversations", type=int, default=8)
+    count, logs = parser.parse_args().conversations, airline_logs()
+    print(f"SFT: {count} conversations, {os.cpu_count()} cores\n{HEADER}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        rows = Path(folder, "rows.json")
+        ours = measure(sys.executable, "with_pentagym", logs, str(count), rows)
+        print(Row("tokens", f"{ours['tokens']:,}, {ours['tokens_computed']:,} distinct"))
+        print(Row("Pentagym", shown(ours)), flush=True)
+        trl = measure(peer_venv("trl", TRL) / "bin/python", "with_trl", rows)
+    print(Row("TRL", shown(trl)))
+    if abs(ours["loss"] - trl["loss"]) > 1e-3:
+        raise BenchError("The two losses differ, so the trainers did not do the same job.")
+    speed = trl["seconds"] / ours["seconds"]
+    print(Row("speed against TRL", f"{speed:.2f}x", f"{TARGET}x or more", speed >= TARGET))
+    return int(speed < TARGET)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except BenchError as error:
+        sys.exit(str(error))

@@ -1,0 +1,206 @@
+"""From logs to a trained model and a verdict on it: `pentagym distill`."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pentagym.analysis.comparing import Arm, Comparison, as_html, compare_arms, read_arm
+from pentagym.analysis.comparing.arms import LOGGED_AGENT
+from pentagym.analysis.comparing.results import Verdict
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+from pentagym.core.limits import check_not_negative, check_positive
+from pentagym.environment import Environment
+from pentagym.loading import load_environment
+from pentagym.models.protocols import ChatModel
+from pentagym.rollout.curation import Curation
+from pentagym.rollout.files import atomic, atomic_folder
+from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.progress import say
+from pentagym.rollout.stored import RUN_FILE
+from pentagym.rollout.summary import Prices
+from pentagym.traces.courses import Course, live_course, logged_course
+from pentagym.traces.environment import most_common_tool
+from pentagym.traces.importing import import_traces
+from pentagym.traces.stages import RlSettings, Stages
+from pentagym.trainer.supervised import SftResult, SftSettings
+
+Price = tuple[float, float]
+
+BASE, SFT, RL, COMMON = "base", "SFT", "RL", "most common tool"
+
+
+@dataclass(frozen=True)
+class DistillResult:
+    best: str
+    """The stage that did best on validation: base, SFT or RL."""
+    model: str
+    reward_before: float | None
+    """Of the base model, greedy, on the test tasks."""
+    reward_after: float | None
+    """Of the best stage."""
+    validation: dict[str, float | None]
+    comparison: Comparison
+    report: str
+    out: str
+
+
+def distill(
+    logs: str | Path | Sequence[str | Path],
+    model: str | Path,
+    *,
+    out: str | Path | None = None,
+    env: Environment | str | Path | None = None,
+    judge: ChatModel | None = None,
+    tools: str | Path | None = None,
+    score: str | None = None,
+    mask_contacts: bool = False,
+    min_reward: float | None = None,
+    max_turns: int | None = None,
+    drop_errors: bool = False,
+    sft_steps: int | None = None,
+    batch_size: int = defaults.SFT_BATCH_SIZE,
+    sft_lr: float | None = None,
+    steps: int = defaults.STEPS,
+    tasks_per_step: int = defaults.TASKS_PER_STEP,
+    samples: int = defaults.SAMPLES,
+    lr: float | None = None,
+    lora_rank: int = defaults.LORA_RANK,
+    max_tokens: int | None = None,
+    eval_limit: int | None = None,
+    seed: int = 0,
+    price: Price | None = None,
+    logged_price: Price | None = None,
+    margin: float = defaults.MARGIN,
+) -> DistillResult:
+    """Import logs, fine-tune on them, go on with GRPO, and compare every stage on held-out tasks.
+
+    The arguments are those of `pentagym distill`. The same call on the same `out` resumes it.
+    Raises InputError for bad input, and RunError if the reward fails its check or a stage fails.
+    """
+    curation = Curation(min_reward, max_turns, drop_errors)
+    sft = SftSettings(sft_steps, batch_size, sft_lr, lora_rank, False, seed, eval_limit)
+    rl = RlSettings(steps, tasks_per_step, samples, lr, max_tokens, seed)
+    prices = Prices(*price or (None, None)), Prices(*logged_price or (None, None))
+    _check_input(rl, margin, env, judge)
+    env = env if env is None or isinstance(env, Environment) else load_environment(env)
+    identity = {"model": str(model), "judge": judge and judge.describe(), "live": env is not None}
+    identity |= asdict(curation) | asdict(rl) | {f"sft_{k}": v for k, v in asdict(sft).items()}
+    with RunFolder(
+        out, "distill", identity | (describe_environment(env) if env else {}), {}
+    ) as run:
+        imported = _import(logs, run.path, tools=tools, score=score, mask_contacts=mask_contacts)
+        if env is None:
+            course = logged_course(imported, curation, judge, eval_limit)
+        else:
+            course = live_course(imported, curation, env, eval_limit)
+        result = _distill(Stages(course, run.path, sft, rl), model, prices, margin)
+        run.save(**asdict(result))
+    return result
+
+
+def _check_input(rl: RlSettings, margin: float, env: object, judge: object) -> None:
+    """What a later stage would refuse must not be found out after hours of an earlier one."""
+    check_positive(tasks_per_step=rl.tasks_per_step, lr=rl.lr, max_tokens=rl.max_tokens)
+    check_not_negative(steps=rl.steps, margin=margin)
+    if rl.samples < 2 or margin >= 1:
+        raise InputError("samples must be 2 or more, and margin below 1.")
+    if env is not None and judge is not None:
+        raise InputError("Give --env or --judge, not both: a live environment has its own reward.")
+
+
+def _import(logs: str | Path | Sequence[str | Path], out: Path, **reading: Any) -> Path:
+    paths = [Path(p).expanduser() for p in ([logs] if isinstance(logs, str | Path) else logs)]
+    if len(paths) == 1 and (paths[0] / RUN_FILE).is_file():
+        if any(reading.values()):
+            raise InputError(f"{paths[0]} is imported already, so the flags for that cannot apply.")
+        return paths[0]
+    say("== Importing")
+    found = import_traces(paths, out=out / "logs", **reading)
+    say(f"{found.conversations:,} conversations, {found.skipped:,} rows skipped.")
+    for warning in found.warnings:
+        say(f"Warning: {warning}")
+    return Path(found.out)
+
+
+def _distill(
+    stages: Stages, base: str | Path, prices: tuple[Prices, Prices], margin: float
+) -> DistillResult:
+    stages.check()
+    tuned = stages.fine_tune(base)
+    models = {BASE: str(base), SFT: tuned.model}
+    if stages.rl.steps and (reinforced := stages.reinforce(tuned.model)):
+        models[RL] = reinforced
+
+    say("\n== Evaluating")
+    validation = {n: stages.examine(n, m, "validation").mean_reward for n, m in models.items()}
+    best = _best(validation)
+    tested = {name: stages.examine(name, model, "test") for name, model in models.items()}
+    arms = {LOGGED_AGENT: replace(stages.course.logged, prices=prices[1])} | _baseline(stages)
+    arms |= {name: replace(read_arm(run.out), prices=prices[0]) for name, run in tested.items()}
+    notes = [*_on_stages(validation, best, stages.rl.steps), *_on_data(stages.course, tuned)]
+    comparison = _compare(arms, best, notes, margin)
+
+    with atomic(report := stages.out / "report.html") as draft:
+        draft.write_text(as_html(comparison), encoding="utf-8")
+    if best != BASE:
+        with atomic_folder(stages.out / "model") as draft:
+            shutil.copytree(models[best], draft)
+    return DistillResult(
+        best,
+        str(base if best == BASE else stages.out / "model"),
+        tested[BASE].mean_reward,
+        tested[best].mean_reward,
+        validation,
+        comparison,
+        str(report),
+        str(stages.out),
+    )
+
+
+def _best(validation: Mapping[str, float | None]) -> str:
+    """A tie goes to the earlier stage."""
+    scored = {name: reward for name, reward in validation.items() if reward is not None}
+    return max(scored, key=scored.__getitem__, default=BASE)
+
+
+def _baseline(stages: Stages) -> dict[str, Arm]:
+    course = stages.course
+    if course.live or not any(task.data["logged_tools"] for task in course.env.tasks):
+        return {}
+    return {COMMON: read_arm(stages.examine(COMMON, most_common_tool(course.curated), "test").out)}
+
+
+def _compare(arms: dict[str, Arm], best: str, notes: list[str], margin: float) -> Comparison:
+    if any(rollout.reward is not None for rollout in arms[LOGGED_AGENT].rollouts):
+        return compare_arms(arms, baseline=LOGGED_AGENT, candidate=best, notes=notes, margin=margin)
+    del arms[LOGGED_AGENT]
+    trained = best if best != BASE else SFT
+    comparison = compare_arms(arms, baseline=BASE, candidate=trained, notes=notes, margin=margin)
+    unknown = (
+        "The logs hold no scored conversation for a test task, so nothing shows how the logged "
+        "agent does on them. Run `pentagym eval` with its model, then `pentagym compare`."
+    )
+    return replace(comparison, verdict=Verdict("not enough data", unknown))
+
+
+def _on_stages(validation: Mapping[str, float | None], best: str, steps: int) -> list[str]:
+    figures = ", ".join(f"{n} {'none' if r is None else f'{r:.3f}'}" for n, r in validation.items())
+    notes = [f"{best} is kept. It was chosen on validation tasks ({figures}), not on these."]
+    if RL in validation and best != RL:
+        notes.append("RL added nothing: it did no better on validation than an earlier stage.")
+    elif RL not in validation and steps:
+        notes.append(
+            "RL added nothing: the SFT model's samples never disagreed, so it was skipped."
+        )
+    return notes
+
+
+def _on_data(course: Course, tuned: SftResult) -> list[str]:
+    left_out = [
+        f"{n:,} training turns left out of SFT: {w}." for w, n in tuned.turns_left_out.items()
+    ]
+    return [f"Conversations: {course.curated.tally()}.", *course.notes, *left_out]
