@@ -565,7 +565,17 @@ def test_indexed_messages_are_in_numeric_order(tmp_path):
 def test_a_structured_reply_stays_text(tmp_path):
     replies = [{"choices": ["a", "b"]}, {"content": "x", "title": "y"}, [{"type": "file", "n": 1}]]
     rows = [o | {"traceId": o["id"]} for o in observations([([ASK], r) for r in replies])]
-    assert [json.loads(rollout.reply) for rollout in imported(tmp_path, rows)[1]] == replies
+    found, rollouts = imported(tmp_path, rows)
+    assert [json.loads(rollout.reply) for rollout in rollouts] == replies
+    assert any(w.startswith("3 requests: its reply is JSON in no known") for w in found.warnings)
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_payload_that_was_cut_is_not_taken_for_text(tmp_path, side):
+    first, second = observations(chat())
+    found, _ = imported(tmp_path, [first, second | {side: second[side][:-20]}])
+    assert (found.assistant_turns, found.skipped) == (1, 1)
+    assert "cut off" in found.warnings[0]
 
 
 def test_rewards_come_from_where_each_format_keeps_them(tmp_path):

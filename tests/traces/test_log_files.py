@@ -43,6 +43,15 @@ def test_files_as_people_save_them(tmp_path, name):
     assert_is_the_chat(*imported(tmp_path, SAVED[name], name), tools=False)
 
 
+def test_a_spreadsheets_headings_and_numbers(tmp_path):
+    writer = csv.writer(text := io.StringIO(), delimiter=";")
+    rows = [["a", "0,5", json.dumps(CHAT)], ["b", "#N/A", json.dumps(CHAT[1:])]]
+    writer.writerows([["Task ID", "Reward", "Messages"], *rows])
+    found, rollouts = imported(tmp_path, text.getvalue(), "a.csv")
+    assert [(rollout.task.id, rollout.reward) for rollout in rollouts] == [("a", 0.5), ("b", None)]
+    assert any("not a number" in warning and "line 3" in warning for warning in found.warnings)
+
+
 def test_parquet(tmp_path):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(arrow.Table.from_pylist([{"messages": CHAT}]), data := io.BytesIO())

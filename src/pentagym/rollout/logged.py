@@ -30,7 +30,7 @@ def logged_task(
 def _opening(messages: Sequence[Message]) -> Sequence[Message]:
     """Up to the first answer to a user: a greeting before that says nothing of the task."""
     asked = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
-    answers = (at for at in range(asked, len(messages)) if messages[at].role == "assistant")
+    answers = (at for at in range(asked + 1, len(messages)) if messages[at].role == "assistant")
     return messages[: next(answers, len(messages))]
 
 

@@ -17,6 +17,8 @@ NO_CONTENT = (
 _NO_CALLS = (
     "a trace holds no model call. In Langfuse, export the Observations table, not only Traces"
 )
+_PLAIN_TEXT = "it was logged as plain text, and not as messages"
+_UNKNOWN = "its reply is JSON in no known shape, and was kept as text"
 HIDDEN = ("__REDACTED__", "redacted-by-litellm")
 # The Claude Agent SDK's instrumentation logs a span for each block of a reply, with no history.
 _BLOCK = "claude.assistant.turn"
@@ -100,7 +102,7 @@ def _fullness(span: Span) -> tuple[int, int]:
 
 
 def _tools(span: Span) -> tuple[ToolSpec, ...] | None:
-    found = (span.request and span.request.tools, span.reply and span.reply.tools, span.tools)
+    found = [side.tools for side in (span.request, span.reply, span) if side]
     return next(filter(None, found), () if () in found else None)
 
 
@@ -120,6 +122,7 @@ def _thread(span: Span, parent: Span | None) -> Thread:
     inherited = parent.system if parent and parent.kind == "agent" else ""
     sent = with_system(request.messages, (reply and reply.system) or span.system or inherited)
     thread = Thread(list(sent), tools=_tools(span), time=span.time, continues=request.continues)
+    thread.guesses = (_PLAIN_TEXT,) * request.guessed + (_UNKNOWN,) * bool(reply and reply.unknown)
     if reply:
         thread.continues = thread.continues or reply.continues
         call = replace(reply.call)

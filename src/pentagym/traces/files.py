@@ -164,7 +164,7 @@ def _document_rows(text: TextIO, name: str) -> Iterator[Row]:
 
 def _array_rows(cursor: Cursor) -> Iterator[Row]:
     """A row for each item, unless the array is the messages of one conversation."""
-    where, messages = cursor.where(), []
+    where, messages = cursor.where(), list[Any]()
     for index in cursor.items():
         place, value = f"{cursor.where()} (item {index + 1})", cursor.value()[0]
         if messages or (index == 0 and is_message(value) and len(value) < 6):
@@ -209,7 +209,7 @@ def _table_rows(text: TextIO, name: str) -> Iterator[Row]:
         skipped, separator = 0, ","
     reader = csv.reader(islice(text, skipped, None), delimiter=separator, skipinitialspace=True)
     try:
-        header = [cell.strip() for cell in next(reader, [])]
+        header = list(map(_column, next(reader, [])))
         start = skipped + reader.line_num + 1
         for cells in reader:
             where, start = f"{name}, line {start}", skipped + reader.line_num + 1
@@ -222,7 +222,16 @@ def _table_rows(text: TextIO, name: str) -> Iterator[Row]:
         yield Skip(where, f"a cell is {TOO_LONG}. Nothing after that could be read")
 
 
+def _column(name: str) -> str:
+    """People write "Task ID". A program's camelCase, and names with dots, stay as they are."""
+    name = name.strip()
+    typed = re.fullmatch(r"[A-Z][A-Za-z_ ]*|[a-z ]+", name)
+    return "_".join(name.lower().split()) if typed else name
+
+
 def _cell(text: str) -> Any:
+    if re.fullmatch(r"-?\d+,(?:\d\d?|\d{4,})|-?0,\d+", text):  # a comma that can only be decimal
+        return text.replace(",", ".")
     if text.startswith(("[{'", "{'")):  # as pandas writes lists and objects
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return jsonio.loads(jsonio.dumps(ast.literal_eval(text)))

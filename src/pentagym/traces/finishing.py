@@ -14,6 +14,7 @@ from pentagym.traces.found import Json, Skip, Trace
 from pentagym.traces.gaps import Gaps
 from pentagym.traces.gathering import DUPLICATE
 from pentagym.traces.masking import Masker
+from pentagym.traces.mending import restore_calls, restore_history
 from pentagym.traces.schemas import Schemas
 from pentagym.traces.scores import Scores
 from pentagym.traces.spool import Spool
@@ -40,6 +41,8 @@ class Finisher:
 
     def _rollout(self, traces: list[Trace]) -> Rollout | None:
         threads = [thread for trace in traces for thread in trace.threads]
+        orphans = restore_history(threads)
+        restore_calls(threads)
         inferred = [self.schemas.supply(thread) for thread in threads]
         tree, where = Tree(threads), traces[0].where
         if not tree.turns:
@@ -48,6 +51,7 @@ class Finisher:
         if self._is_copy(tree, traces):
             return None
         self._note(tree, traces)
+        self.gaps.note("request", "the call that it continues is missing", where, orphans)
         self.masker.learn(m for turn in tree.turns for m in (*turn.inputs, turn.reply))
         turns = list(map(self._masked, tree.turns))
         costs = [call.cost for call in tree.calls if call.cost is not None]
@@ -63,8 +67,9 @@ class Finisher:
     def _note(self, tree: Tree, traces: list[Trace]) -> None:
         note, where = self.gaps.note, traces[0].where
         note("request", "its reply was not logged", where, tree.without_replies)
-        note("request", "the call that it continues is missing", where, tree.without_history)
         note("row", DUPLICATE, where, tree.duplicates + sum(trace.duplicates for trace in traces))
+        for guess in (g for trace in traces for thread in trace.threads for g in thread.guesses):
+            note("request", guess, where)
         if any(len(thread.calls) > 1 for trace in traces for thread in trace.threads):
             note("row", "another row begins with it, so they were joined", where, len(traces) - 1)
 

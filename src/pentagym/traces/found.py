@@ -49,6 +49,8 @@ class Thread:
     time: float | None = None
     continues: str = ""
     """With a stateful API: the id of the call whose messages come before these."""
+    guesses: tuple[str, ...] = ()
+    """What had to be assumed to read it."""
 
 
 @dataclass(slots=True)

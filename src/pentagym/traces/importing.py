@@ -81,7 +81,7 @@ def import_traces(
         tools_file = Path(tools).expanduser() if tools else None
         schemas = Schemas(read_tools_file(tools_file) if tools_file else ())
         identity = {"logs_checksum": _checksum(files), "score": score}
-        identity["tools_checksum"] = tools_file and _checksum([tools_file])
+        identity["tools_checksum"] = _checksum([tools_file]) if tools_file else None
         choices = {"mask_contacts": mask_contacts, "keep_secrets": keep_secrets}
 
         @cache

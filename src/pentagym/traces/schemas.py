@@ -21,7 +21,7 @@ _MOST_TOOLS, _MOST_FIELDS, _DEEPEST, _MOST_AGENTS = 500, 100, 5, 10_000
 
 def read_tools_file(path: Path) -> tuple[ToolSpec, ...]:
     """A list of schemas in any dialect, or an object that has one under `tools`."""
-    listed = []
+    listed: list[Any] = []
     try:
         with path.open("rb") as file:
             for row in read_rows(file, str(path)):

@@ -6,7 +6,6 @@ from pentagym.core.messages import Message
 from pentagym.core.rollout import Turn
 from pentagym.traces.digests import message_digest, prefixes
 from pentagym.traces.found import Call, Thread
-from pentagym.traces.mending import restore_calls, restore_history
 
 
 class Tree:
@@ -15,8 +14,6 @@ class Tree:
         self.tail: tuple[Message, ...] = ()
         self.calls: list[Call] = []
         self.without_replies = self.duplicates = 0
-        self.without_history = restore_history(threads)
-        restore_calls(threads)
         self._by_prefix: dict[int, int] = {}
         self._by_call: dict[tuple[int, str], int] = {}
         self._replies = {message_digest(t.messages[at]) for t in threads for at in t.calls}

@@ -12,6 +12,7 @@ from pentagym.core import jsonio
 from pentagym.traces.found import Json
 
 _MAYBE_JSON = re.compile(r'\s*(?:"\\?"?)?\s*[\[{]')
+_PAYLOAD = re.compile(r'\s*[\[{].{0,500}?"(?:role|messages|choices|contents)": ?["\[]', re.DOTALL)
 
 
 def decoded(value: Any) -> Any:
@@ -23,6 +24,12 @@ def decoded(value: Any) -> Any:
         while isinstance(inner, str) and _MAYBE_JSON.match(inner):
             inner = jsonio.loads(inner)
     return inner if isinstance(inner, dict | list) else value
+
+
+def check_not_torn(value: Any) -> None:
+    """Loggers cut long payloads. What is left must not pass for something that was said."""
+    if isinstance(value, str) and _PAYLOAD.match(value):
+        raise ValueError("a request or a reply is JSON that is cut off or damaged")
 
 
 def obj(value: Any) -> Json:

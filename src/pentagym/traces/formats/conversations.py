@@ -42,7 +42,7 @@ def read(row: Json, place: Place) -> Iterator[Found]:
         return
     _complete(thread, row | holder, notes)
     trace = Trace(place.where, [thread])
-    row_fields.label(trace, row, [*used, *_TOOLS, "tools", "functions", "system"])
+    row_fields.label(trace, row, [*used, *_TOOLS, "tools", "functions", "system"], notes)
     trace.session = text(first(snake(row), *_IDS))
     yield trace
 

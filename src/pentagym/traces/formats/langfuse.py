@@ -94,6 +94,8 @@ def _observation(raw: Json, place: Place) -> Span:
         task_id=text(first(metadata, *TASK_IDS, "experiment_item_id")),
         scores=_score_columns(raw),
     )
+    if text(row.get("type")).upper() not in _KINDS:
+        place.notes.add("an observation of an unknown type was passed over")
     if span.kind == "call":
         model = text(first(row, "model", "provided_model_name")) or None
         span.call = Call("", model, _usage(row), _cost(row))

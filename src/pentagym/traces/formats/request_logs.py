@@ -12,10 +12,10 @@ from pentagym.traces.values import decoded, first, number, obj, seconds, text
 
 NAME = "requests and responses"
 
-_REQUESTS = ("request", "reqPayload", "request_body", "requestBody", "responses_create_params")
-_REQUESTS += ("req", "body", "kwargs", "input", "inputs")
-_RESPONSES = ("response", "respPayload", "response_body", "responseBody", "resp", "output")
-_RESPONSES += ("outputs", "completion", "reply")
+_REQUESTS = ["request", "reqPayload", "request_body", "requestBody", "responses_create_params"]
+_REQUESTS += ["req", "body", "kwargs", "input", "inputs"]
+_RESPONSES = ["response", "respPayload", "response_body", "responseBody", "resp", "output"]
+_RESPONSES += ["outputs", "completion", "reply"]
 _CONVERSATIONS = ("conversation_id", "conversationId", "thread_id", "trace_id", "session_id")
 
 
@@ -36,7 +36,7 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     span = Span(place.where, trace=text(first(labels, *_CONVERSATIONS)), kind="call")
     times = ("timestamp", "requestedAt", "created_at", "created", "start_time", "time")
     span.time = seconds(first(row, *times) or first(obj(got), "created", "created_at"))
-    span.task_id, span.scores = row_fields.task_id(row), row_fields.scores(row)
+    span.task_id, span.scores = row_fields.task_id(row), row_fields.scores(row, place.notes)
     span.call = Call(text(first(row, "request_id", "id")), text(row.get("model")) or None)
     span.call.usage = read_usage(row.get("usage") or row)
     span.call.cost = row_fields.cost(row)
@@ -49,7 +49,7 @@ def read(row: Json, place: Place) -> Iterator[Found]:
         return
     for found in assembling.filed(span):
         if isinstance(found, Trace) and "responses_create_params" in row:
-            row_fields.label(found, row, used=("responses_create_params", "response"))
+            row_fields.label(found, row, ("responses_create_params", "response"), place.notes)
         yield found
 
 

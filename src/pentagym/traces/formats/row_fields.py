@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from pentagym.core import jsonio
 from pentagym.tasks.limits import check_depth
-from pentagym.traces.found import Json, Trace
+from pentagym.traces.found import Json, Notes, Trace
 from pentagym.traces.spans import TASK_IDS
 from pentagym.traces.values import first, number, obj, text
 
@@ -17,10 +17,12 @@ def task_id(row: Json) -> str:
     return text(first(obj(row.get("metadata")) | row, *TASK_IDS, "_ng_task_index"))
 
 
-def scores(row: Json) -> list[tuple[str, float]]:
+def scores(row: Json, notes: Notes) -> list[tuple[str, float]]:
     labels = obj(row.get("metadata")) | row
     named = obj(row.get("metrics")) if "reward" in row else {}
     named |= obj(row.get("scores")) | {name: labels.get(name) for name in _SCORES}
+    if any(labels.get(name) and _score(labels[name]) is None for name in ("reward", "score")):
+        notes.add("its reward or score is not a number")
     return [(name, value) for name, raw in named.items() if (value := _score(raw)) is not None]
 
 
@@ -28,10 +30,10 @@ def cost(row: Json) -> float | None:
     return number(first(row, "cost", "cost_usd", "total_cost", "agent_cost"))
 
 
-def label(trace: Trace, row: Json, used: Collection[str]) -> None:
+def label(trace: Trace, row: Json, used: Collection[str], notes: Notes) -> None:
     """For a row that is a conversation. `used` names the fields that its messages came from."""
     trace.id = hashlib.sha256(jsonio.dumps(row)).hexdigest()
-    trace.task_id, trace.scores, trace.answer = task_id(row), scores(row), row.get("answer")
+    trace.task_id, trace.scores, trace.answer = task_id(row), scores(row, notes), row.get("answer")
     trace.whole = bool(trace.scores or trace.task_id or row.get("id") is not None)
     trace.error = text(row.get("error") or None)
     rest = {key: value for key, value in row.items() if key not in used and value is not None}

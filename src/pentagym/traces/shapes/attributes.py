@@ -17,7 +17,7 @@ _OPERATIONS = {"chat", "text_completion", "generate_content"}
 
 def flat(attributes: Json, prefix: str = "") -> Json:
     """With dotted keys throughout. Phoenix's tables nest them."""
-    found = {}
+    found: Json = {}
     for key, value in attributes.items():
         name = prefix + key
         if name.startswith(_INDEXED) and not name.endswith(("content", "arguments", "json_schema")):
@@ -44,8 +44,8 @@ def kind_of(attributes: Json) -> str:
         return "call"
     if "embed" in f"{operation} {stated} {sdk} {attributes.get('llm.request.type')}".lower():
         return ""
-    signs = ("gen_ai.request.model", "gen_ai.completion.0.role", "gen_ai.output.messages")
-    signs += ("llm.output_messages.0.message.role", "ai.prompt.messages")
+    signs = ["gen_ai.request.model", "gen_ai.completion.0.role", "gen_ai.output.messages"]
+    signs += ["llm.output_messages.0.message.role", "ai.prompt.messages"]
     return "call" if not operation and first(attributes, *signs) else ""
 
 

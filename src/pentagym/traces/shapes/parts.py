@@ -48,7 +48,7 @@ def chat_call(raw: Any) -> Json:
     if not (name := first(function, "name", "tool_name", "function_name")):
         raise ValueError("a tool call has no name")
     given = (function.get(key) for key in ("arguments", "args", "input", "parameters"))
-    arguments = next((value for value in given if value is not None), {})
+    arguments: Any = next((value for value in given if value is not None), {})
     if "custom" in call:
         arguments = {"input": arguments}
     return {"id": text(first(call, *_ID)), "function": {"name": name, "arguments": arguments}}

@@ -12,7 +12,17 @@ from pentagym.traces.shapes import streams
 from pentagym.traces.shapes.messages import are_messages, is_message, joined, read_messages
 from pentagym.traces.shapes.parts import are_parts, plain
 from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.values import decoded, dig, first, number, obj, objects, snake, text
+from pentagym.traces.values import (
+    check_not_torn,
+    decoded,
+    dig,
+    first,
+    number,
+    obj,
+    objects,
+    snake,
+    text,
+)
 
 FAILED = "the model call failed"
 
@@ -33,6 +43,8 @@ class Reply:
     continues: str = ""
     guessed: bool = False
     """It is in no known shape, so it was taken as the reply's text."""
+    unknown: bool = False
+    """And it is JSON, which may be a structured reply or some framework's wrapper."""
 
 
 def read_reply(value: Any, notes: Notes) -> Reply | None:
@@ -47,7 +59,9 @@ def read_reply(value: Any, notes: Notes) -> Reply | None:
         raise ValueError(FAILED)
     raw, ending = _find(body, facts, notes)
     if raw is None:
-        return Reply([Message("assistant", text(value))], guessed=True)
+        check_not_torn(body)
+        said = [Message("assistant", text(value))]
+        return Reply(said, guessed=True, unknown=not isinstance(body, str))
     messages = _merged(read_messages(raw, notes))
     if not any(message.role == "assistant" for message in messages):
         return None

@@ -9,7 +9,7 @@ from pentagym.traces.found import Json, Notes
 from pentagym.traces.shapes.messages import are_messages, is_message, read_messages
 from pentagym.traces.shapes.parts import plain
 from pentagym.traces.shapes.tools import is_tool, read_tools
-from pentagym.traces.values import decoded, first, obj, snake, text
+from pentagym.traces.values import check_not_torn, decoded, first, obj, snake, text
 
 _MESSAGES = ("messages", "contents", "input", "prompt")
 _TEXTS = (*_MESSAGES, "prompts", "args", "query", "question")
@@ -71,6 +71,7 @@ def _from_messages(value: Any, notes: Notes) -> Request | None:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list | str):
         value = decoded(value[0])  # a batch of one
     if isinstance(value, str):
+        check_not_torn(value)
         return Request(_from_text(value), guessed=True) if value.strip() else None
     value = [value] if is_message(value) else value
     if not are_messages(value):

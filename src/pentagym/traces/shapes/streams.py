@@ -43,7 +43,7 @@ def _chat(chunks: list[Json]) -> Json:
 
 
 def _anthropic(events: list[Json]) -> Json:
-    message = obj(events[0].get("message")) | {"content": []}
+    message: Json = obj(events[0].get("message")) | {"content": []}
     block: Json = {}
     deltas: list[Json] = []
     for event in events:
