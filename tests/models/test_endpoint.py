@@ -68,13 +68,46 @@ def test_a_content_filter_is_a_failure_and_is_not_retried():
         (400, "prompt is too long: 213462 tokens > 200000 maximum"),
         (400, "litellm.ContextWindowExceededError: too much"),
         (422, "`inputs` tokens + `max_new_tokens` must be <= 2048"),
+        (422, "Input validation error: `inputs` must have less than 4096 tokens. Given: 4545"),
         (200, "This endpoint's maximum context length is 8192 tokens."),
     ],
 )
 def test_context_overflow_is_a_limit(status, message):
     server, result = one_call(lambda _: error(status, message), ask(max_tokens=50))
     assert isinstance(result, LimitReached) and result.status is Status.OUT_OF_CONTEXT
-    assert server.attempts() == 1
+    assert [call.body["max_tokens"] for call in server.calls] == [50, 1]
+
+
+@pytest.mark.parametrize("max_tokens", [50, None])
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Your input exceeds the context window of this model.",
+        "This model's maximum context length is 40 tokens. However, you requested 50 output tokens "
+        "and your prompt contains 30 characters (more than 0 characters, which is the upper bound "
+        "for 0 input tokens).",
+        "`inputs` tokens + `max_new_tokens` must be <= 100. Given: 60 `inputs` tokens",  # too few
+    ],
+)
+def test_a_limit_that_is_too_high_is_not_scored_as_an_overflow(message, max_tokens):
+    def reply(call):
+        return error(400, message) if call.body.get("max_tokens", 99) > 20 else ok("o", "length")
+
+    _, result = one_call(reply, ask(max_tokens=max_tokens))
+    assert isinstance(result, ModelFailure) and "lower --max-tokens" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("text", "finish"), [("", "tool_calls"), ("Let me look.", "tool_calls"), ("", None), (None, "")]
+)
+def test_a_broken_reply_is_asked_for_again(text, finish):
+    server, result = one_call(lambda call: ok(text, finish) if call.attempt == 1 else ok())
+    assert (result.reply.content, server.attempts()) == ("fine", 2)
+
+
+def test_an_empty_reply_that_the_model_chose_is_kept():
+    server, result = one_call(lambda _: ok(""))
+    assert (result.reply.content, server.attempts()) == ("", 1)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +119,10 @@ def test_context_overflow_is_a_limit(status, message):
         "length is 100 tokens and your request has 80 input tokens (50 > 100 - 80).",
         "Requested token count exceeds the model's maximum context length of 100 tokens. You "
         "requested a total of 130 tokens: 80 tokens from the input messages and 50 tokens for",
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 100. Given: 80 "
+        "`inputs` tokens and 50 `max_new_tokens`",
+        "This endpoint's maximum context length is 100 tokens. However, you requested about 130 "
+        "tokens (70 of text input, 10 of tool input, 50 in the output). Please reduce the length",
     ],
 )
 def test_a_prompt_that_fits_gets_the_room_that_is_left(message):
@@ -96,7 +133,7 @@ def test_a_prompt_that_fits_gets_the_room_that_is_left(message):
     assert [call.body["max_tokens"] for call in server.calls] == [50, 20]
     assert result.stop == "context_limit"
     server, result = one_call(lambda _: error(400, message), ask(max_tokens=50))
-    assert isinstance(result, LimitReached) and server.attempts() == 2
+    assert isinstance(result, LimitReached) and server.attempts() == 3
 
 
 @pytest.mark.parametrize(

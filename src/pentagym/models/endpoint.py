@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -31,9 +32,18 @@ _UNSUPPORTED = re.compile(r"unsupported|not (supported|permitted|allowed)|instea
 # `max_tokens` is given up only for a server that names its successor, or it would go unenforced.
 _OPTIONAL_FIELDS = {"max_tokens": "max_completion_tokens", "reasoning_content": "reasoning_content"}
 _CONTEXT_SIZE = re.compile(r"maximum context length (?:is|of) (\d+)")
-_PROMPT_SIZE = re.compile(r"(?<!least )\b(\d+) (?:in the messages|input tokens|tokens from the in)")
+_PROMPT_SIZE = re.compile(
+    r"(?<!least )(?<!bound for )\b(\d+) (?:in the messages|input tokens|tokens from the in)"
+)
+_BOTH_SIZES = (
+    re.compile(r"exceed context limit: (?P<prompt>\d+) \+ \d+ > (?P<context>\d+)"),  # Anthropic
+    re.compile(r"must be <= (?P<context>\d+)\. Given: (?P<prompt>\d+) `inputs`"),  # TGI
+)
+_ALL_AND_OUTPUT = re.compile(r"requested about (\d+) tokens \(.*?(\d+) in the output")  # OpenRouter
 
-_BOTH_SIZES = re.compile(r"exceed context limit: (\d+) \+ \d+ > (\d+)")  # Anthropic
+
+class _Overflow(Exception):
+    """The prompt and the token limit together do not fit the context."""
 
 
 class Endpoint:
@@ -79,7 +89,13 @@ class Endpoint:
         return await self.complete_with(request, NO_CONTROLS)
 
     async def complete_with(self, request: Request, controls: Controls) -> Completion:
-        completion = await self._call(request, controls)
+        max_tokens = request.sampling.max_tokens
+        if max_tokens is None and self._api == "anthropic":
+            max_tokens = anthropic_messages.DEFAULT_MAX_TOKENS
+        try:
+            completion = _completion(await self._post(request, max_tokens, controls), "token_limit")
+        except _Overflow as overflow:
+            completion = await self._fit(request, max_tokens, controls, str(overflow))
         # The Responses API has no stop sequences.
         return cut_at_stop(completion, controls.stop) if self._api == "responses" else completion
 
@@ -87,27 +103,35 @@ class Endpoint:
         if transport := self._transports.pop(asyncio.get_running_loop(), None):
             await transport.close()
 
-    async def _call(self, request: Request, controls: Controls) -> Completion:
+    async def _post(self, request: Request, max_tokens: int | None, controls: Controls) -> Reply:
         transport = self._transports.get(asyncio.get_running_loop()) or self._open()
-        max_tokens = request.sampling.max_tokens
-        if max_tokens is None and self._api == "anthropic":
-            max_tokens = anthropic_messages.DEFAULT_MAX_TOKENS
-        cut_off: Stop = "token_limit"
         while True:
             left_out, body = self._unsupported, self._write(request, max_tokens, controls)
             try:
-                return _completion(await transport.post(body), cut_off)
+                return await transport.post(body)
             except Refusal as refusal:
                 if refusal.overflow:
-                    room = _room_left(str(refusal))
-                    if cut_off == "context_limit" or not 0 < room < (max_tokens or 0):
-                        raise LimitReached(Status.OUT_OF_CONTEXT) from refusal
-                    # The prompt fits and only the allowance does not, so the policy may yet answer.
-                    max_tokens, cut_off = room, "context_limit"
-                elif self._api == "chat" and (fields := _unsupported_fields(refusal) - left_out):
-                    self._unsupported |= fields
-                else:
+                    raise _Overflow(str(refusal)) from None
+                if self._api != "chat" or not (fields := _unsupported_fields(refusal) - left_out):
                     raise
+                self._unsupported |= fields
+
+    async def _fit(
+        self, request: Request, max_tokens: int | None, controls: Controls, refusal: str
+    ) -> Completion:
+        """Servers word a long prompt and a high limit alike, and only the first is to be scored."""
+        if 0 < (room := _room_left(refusal)) < (max_tokens or math.inf):
+            with suppress(_Overflow):
+                return _completion(await self._post(request, room, controls), "context_limit")
+        try:
+            # The Responses API takes no limit under 16.
+            await self._post(request, 16 if self._api == "responses" else 1, NO_CONTROLS)
+        except _Overflow as overflow:
+            raise LimitReached(Status.OUT_OF_CONTEXT) from overflow
+        raise ModelFailure(
+            "The prompt fits the model's context, but not together with the token limit. "
+            f"Set a lower --max-tokens. {refusal}"
+        )
 
     def _open(self) -> Transport[Reply]:
         for loop in list(self._transports):
@@ -121,6 +145,13 @@ class Endpoint:
 
     def _read(self, raw: Any) -> Reply:
         response, sequence = _DIALECTS[self._api].read_response(raw), raw.get("stop_sequence")
+        reply, finish, _ = response
+        if not reply.tool_calls:
+            if finish in ("tool_calls", "function_call"):
+                raise ValueError("the reply ended for a tool call, yet holds none")
+            ended = raw.get("status") if self._api == "responses" else finish
+            if not ended and not reply.content.strip():
+                raise ValueError("the reply is empty, with no reason for its end")
         return response, sequence if isinstance(sequence, str) else None
 
     def _write(self, request: Request, max_tokens: int | None, controls: Controls) -> bytes:
@@ -170,7 +201,12 @@ def _unsupported_fields(refusal: Refusal) -> set[str]:
 
 def _room_left(refusal: str) -> int:
     """How many tokens would still fit after the prompt, where the server gave exact counts."""
-    if both := _BOTH_SIZES.search(refusal):
-        return int(both[2]) - int(both[1])
-    context, prompt = _CONTEXT_SIZE.search(refusal), _PROMPT_SIZE.search(refusal)
-    return int(context[1]) - int(prompt[1]) if context and prompt else 0
+    for pattern in _BOTH_SIZES:
+        if both := pattern.search(refusal):
+            return int(both["context"]) - int(both["prompt"])
+    if not (context := _CONTEXT_SIZE.search(refusal)):
+        return 0
+    if asked := _ALL_AND_OUTPUT.search(refusal):
+        return int(context[1]) - int(asked[1]) + int(asked[2])
+    prompt = _PROMPT_SIZE.search(refusal)
+    return int(context[1]) - int(prompt[1]) if prompt else 0

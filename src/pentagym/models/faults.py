@@ -21,7 +21,7 @@ _OVERFLOW = re.compile(
     r"|exceeds the available context size|exceed_context_size"  # llama.cpp
     r"|prompt is too long|exceed context limit"  # Anthropic
     r"|ContextWindowExceeded"  # LiteLLM
-    r"|`inputs` tokens \+ `max_new_tokens` must be"  # TGI
+    r"|`inputs` tokens \+ `max_new_tokens` must be|`inputs` must have less than"  # TGI
     r"|input token count.{0,20} exceeds the maximum|input is too long",  # Gemini, Bedrock
     re.IGNORECASE,
 )
