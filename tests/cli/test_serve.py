@@ -47,7 +47,7 @@ def folder(tmp_path):
 
 @contextmanager
 def serving(folder, *words):
-    command = [sys.executable, *COMMAND, "--port=0", "--token-env=TOKEN", *words]
+    command = [sys.executable, *COMMAND, "--port=0", "--key-env=TOKEN", *words]
     variables = os.environ | {"TOKEN": TOKEN}
     with subprocess.Popen(
         command, cwd=folder, env=variables, stderr=subprocess.PIPE, text=True
@@ -154,7 +154,7 @@ def test_stdio_carries_only_the_protocol(folder):
     [
         # The port is invalid too, so that nothing could listen there if this check were lost.
         (["--host=0.0.0.0", "--port=-1"], "needs a token"),
-        (["--token-env=NO_SUCH_VARIABLE"], "that one is not set"),
+        (["--key-env=NO_SUCH_VARIABLE"], "that one is not set"),
         (["--protocol=grpc"], "--protocol must be one of mcp"),
         (["--task=z"], "has the id 'z'"),
     ],

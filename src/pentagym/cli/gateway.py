@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, TextIO
+from typing import Annotated, TextIO
 
 from typer import Option
 
@@ -23,9 +23,7 @@ _SHORTEST_KEY = 16
 def gateway_command(
     model: options.Model,
     base_url: options.BaseUrl = None,
-    api: Annotated[
-        Literal["chat", "responses", "anthropic"], Option(help="The API that --base-url speaks.")
-    ] = "chat",
+    api: options.Api = "chat",
     api_key_env: options.ApiKeyEnv = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Record the calls in this run folder.")

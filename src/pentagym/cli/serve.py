@@ -19,12 +19,12 @@ def serve_command(
     protocol: Annotated[str, Option(metavar="NAME", help=f"One of: {', '.join(PROTOCOLS)}.")],
     host: Annotated[
         str | None,
-        Option(metavar="ADDRESS", help="Any but loopback needs --token-env. [default: 127.0.0.1]"),
+        Option(metavar="ADDRESS", help="Any but loopback needs --key-env. [default: 127.0.0.1]"),
     ] = None,
     port: Annotated[
         int | None, Option(metavar="N", help=f"0 picks a free one. [default: {_PORT}]")
     ] = None,
-    token_env: Annotated[
+    key_env: Annotated[
         str | None,
         Option(
             metavar="NAME", help="The environment variable with a token that clients must send."
@@ -59,9 +59,9 @@ def serve_command(
 
     pipes = _take_pipes() if stdio else None
     with working(as_json=False):
-        if stdio and (host, port, token_env) != (None, None, None):
-            raise pg.InputError("--stdio does not go with --host, --port or --token-env.")
-        access = Access(host or "127.0.0.1", _PORT if port is None else port, _token(token_env))
+        if stdio and (host, port, key_env) != (None, None, None):
+            raise pg.InputError("--stdio does not go with --host, --port or --key-env.")
+        access = Access(host or "127.0.0.1", _PORT if port is None else port, _token(key_env))
         serve(
             pg.load_environment(env, **options.pairs(arg, "--arg")),
             protocol,
@@ -79,7 +79,7 @@ def _token(variable: str | None) -> str | None:
         return None
     if not (token := os.environ.get(variable, "").strip()):
         # The name is not repeated: people paste the token itself here by mistake.
-        raise pg.InputError("--token-env takes the name of a variable, and that one is not set.")
+        raise pg.InputError("--key-env takes the name of a variable, and that one is not set.")
     secrets.remember(token)
     return token
 

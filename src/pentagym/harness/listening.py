@@ -2,9 +2,7 @@
 
 import hmac
 import ipaddress
-import os
 import re
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -14,6 +12,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from pentagym.core.errors import InputError
+from pentagym.harness.sockets import bind, url_of
 
 MAX_BODY_BYTES = 32 << 20
 
@@ -37,7 +36,7 @@ class Access:
         if self.token is None and not _is_loopback(self.host):
             raise InputError(
                 f"Other machines may reach {self.host!r}, so it needs a token. Put one in an "
-                "environment variable, and name that with --token-env."
+                "environment variable, and name that with --key-env."
             )
 
     def refusal(self, request: web.Request) -> web.Response | None:
@@ -66,9 +65,9 @@ async def listen(routes: dict[str, Handler], access: Access) -> AsyncIterator[st
     app.add_routes(web.route("*", path, handler) for path, handler in routes.items())
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=_CLOSING_SECONDS)
     await runner.setup()
-    with _bind(access) as listener:
+    with bind(access.host, access.port, access.unix_socket) as listener:
         try:
-            url = _url(listener)
+            url = url_of(listener)
             await web.SockSite(runner, listener, backlog=_BACKLOG).start()
             yield url
         finally:
@@ -77,26 +76,6 @@ async def listen(routes: dict[str, Handler], access: Access) -> AsyncIterator[st
             finally:
                 if access.unix_socket is not None:
                     Path(access.unix_socket).unlink(missing_ok=True)
-
-
-def _bind(access: Access) -> socket.socket:
-    try:
-        if access.unix_socket is not None:
-            return socket.create_server(str(access.unix_socket), family=socket.AF_UNIX)
-        family = socket.AF_INET6 if ":" in access.host else socket.AF_INET
-        return socket.create_server((access.host, access.port), family=family)
-    except (OSError, OverflowError, TypeError) as error:
-        number = getattr(error, "errno", None) or 0
-        why = os.strerror(number) if number > 0 else str(error).partition(" (while")[0].rstrip(".")
-        where = access.unix_socket or f"{access.host}, port {access.port}"
-        raise InputError(f"Cannot listen on {where}: {why}.") from None
-
-
-def _url(listener: socket.socket) -> str:
-    if isinstance(address := listener.getsockname(), str):
-        return "http://localhost"
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
-    return f"http://[{host}]:{address[1]}" if ":" in host else f"http://{host}:{address[1]}"
 
 
 def _holds(request: web.Request, token: str) -> bool:

@@ -1,13 +1,11 @@
 """The gateway's sockets and keys. aiohttp is imported only when it starts to listen."""
 
-import os
-import socket
 from pathlib import Path
 from secrets import token_hex
 from typing import TYPE_CHECKING
 
-from pentagym.core.errors import InputError
 from pentagym.harness.gateway.accounts import Accounts
+from pentagym.harness.sockets import bind, url_of
 from pentagym.models.protocols import ChatModel
 from pentagym.models.throttle import socket_allowance
 
@@ -51,16 +49,9 @@ class Gateway:
         from aiohttp import web
 
         runner = await self._ready()
-        # One socket, as a name such as localhost would get a different free port for each address.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-        except (OSError, OverflowError, TypeError) as error:
-            raise InputError(f"Cannot listen on {host}, port {port}: {_why(error)}.") from None
+        listener = bind(host, port)
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        address, port = listener.getsockname()[:2]
-        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-        self._url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self._url = url_of(listener)
 
     async def listen_unix(self, path: str | Path) -> None:
         """Serve the same routes on a Unix socket, which a sandbox with no network can be given."""
@@ -92,8 +83,3 @@ class Gateway:
             await runner.setup()
             self._runner = self._runner or runner
         return self._runner
-
-
-def _why(error: Exception) -> str:
-    number = getattr(error, "errno", None) or 0
-    return os.strerror(number) if number > 0 else str(error).partition(" (while")[0].rstrip(".")
