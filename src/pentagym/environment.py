@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import check_count
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
 from pentagym.harness.episode import Harness
@@ -39,7 +39,7 @@ class Environment:
         max_tokens: int | None = None,
         reference: Callable[[Task, list[Message]], Any] | None = None,
     ) -> None:
-        check_positive(max_tokens=max_tokens)
+        check_count(max_tokens=max_tokens)
         file = sys._getframe(1).f_globals.get("__file__")
         base = Path(file).resolve().parent if file else None
         self.tasks = as_source(tasks, base)
@@ -51,7 +51,21 @@ class Environment:
         self.parts: dict[str, Environment] = {}
         """For a mixture, the environments in it."""
         _check_one_argument(self.harness, "harness", "async def harness(episode)")
+        _check_async(self.harness)
         _check_one_argument(reward, "reward", "def reward(rollout)")
+
+
+def _check_async(harness: Any) -> None:
+    """A lambda or a decorator's wrapper may well pass on the coroutine of an async function."""
+    function = harness if inspect.isroutine(harness) else type(harness).__call__
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return
+    layers = function, inspect.unwrap(function)
+    if function.__name__ != "<lambda>" and not any(map(inspect.iscoroutinefunction, layers)):
+        raise InputError(
+            f"The harness {function.__qualname__} must be async: write `async def`, and "
+            "`await episode.chat(...)`."
+        )
 
 
 def _check_one_argument(function: Any, role: str, example: str) -> None:

@@ -1,6 +1,9 @@
 import asyncio
+import datetime
 import json
+import math
 
+import numpy as np
 import pytest
 from typer import Typer
 from typer.testing import CliRunner
@@ -197,3 +200,64 @@ def test_the_same_reward_gives_a_mixture_the_same_mean_before_and_after(tmp_path
     pg.evaluate(env, pg.ScriptedModel("Hi."), out=tmp_path / "old")
     summary = rescore(tmp_path / "old", env, out=tmp_path / "new")
     assert (summary.old_mean_reward, summary.mean_reward) == (0.75, 0.75)
+
+
+def evaluated(out, task, reward):
+    env = pg.Environment([task], reward=reward)
+    assert pg.evaluate(env, pg.ScriptedModel("ok"), out=out).mean_reward == 1
+    return out
+
+
+@pytest.mark.parametrize(
+    "value", [10**25 + 1, -(2**63) - 1, np.int64(3), np.float64(0.1), np.True_, {"a": [2**64 + 1]}]
+)
+def test_large_integers_and_numpy_scalars_are_scored_as_before(value, tmp_path):
+    def reward(rollout):
+        return rollout.task.data["n"] == value
+
+    old = evaluated(tmp_path / "old", pg.Task("x", data={"n": value}), reward)
+    assert rescore(old, reward, out=tmp_path / "new").mean_reward == 1
+
+
+@pytest.mark.parametrize(
+    "value",
+    [(1, 2), {"a"}, {1: "a"}, {(1, 2): 3}, [math.inf], np.arange(2), datetime.date(2020, 1, 2)],
+)
+@pytest.mark.parametrize("field", ["answer", "data.v"])
+def test_a_value_that_json_changed_is_refused_only_when_it_is_read(value, field, tmp_path):
+    def hiding(rollout):
+        try:
+            return bool(repr(rollout.task.answer if field == "answer" else rollout.task.data["v"]))
+        except Exception:
+            return 0
+
+    given = {"answer": value, "data": {}} if field == "answer" else {"data": {"v": value}}
+    given["data"]["fine"] = 1
+    old = evaluated(tmp_path / "old", pg.Task("x", **given), hiding)
+    assert rescore(old, lambda r: r.task.data["fine"], out=tmp_path / "next").mean_reward == 1
+    for run in (old, tmp_path / "next"):
+        with pytest.raises(pg.InputError, match=f"reads the {field} of task 0"):
+            rescore(run, hiding, out=tmp_path / "new")
+
+
+def test_data_whose_own_keys_changed_is_refused(tmp_path):
+    def reward(rollout):
+        return rollout.task.data.get(1) == "a"
+
+    old = evaluated(tmp_path / "old", pg.Task("x", data={1: "a"}), reward)
+    with pytest.raises(pg.InputError, match="reads the data of"):
+        rescore(old, reward, out=tmp_path / "new")
+
+
+def test_a_reward_that_fails_to_close_costs_no_summary(tmp_path, caplog):
+    class Reward:
+        def __call__(self, rollout):
+            return 1
+
+        def close(self):
+            raise ValueError("stuck")
+
+    old = evaluated(tmp_path / "old", "x", Reward())
+    assert json.loads((old / "run.json").read_text())["results"]["mean_reward"] == 1
+    assert rescore(old, Reward(), out=tmp_path / "new").mean_reward == 1
+    assert caplog.text.count("ValueError: stuck") == 2

@@ -190,3 +190,30 @@ def opaque(lock: threading.Thread): ...
 def test_tools_that_cannot_work_are_refused_at_once(tools, said):
     with pytest.raises(pg.InputError, match=said):
         pg.ToolLoop(tools)
+
+
+def test_a_validator_that_raises_gives_a_tool_result():
+    def look(key: Annotated[str, pydantic.AfterValidator(lambda key: {}[key])]):
+        return key
+
+    rollout = run_one([call("look", key="b"), "ok"], pg.ToolLoop([look]))
+    assert (rollout.status, results(rollout)) == ("finished", ["Error: KeyError: 'b'"])
+
+
+@pytest.mark.parametrize("kind", [BaseException, KeyboardInterrupt, GeneratorExit])
+def test_whatever_a_tool_raises_in_its_thread_gives_a_tool_result(kind):
+    def run():
+        raise kind("x")
+
+    rollout = run_one([[call("run"), call("run")], "ok"], pg.ToolLoop([run]))
+    assert results(rollout) == [f"Error: RuntimeError: it raised {kind.__name__}: x"] * 2
+
+
+def test_an_instance_in_place_of_its_class_is_refused():
+    class Box:
+        @pg.tool
+        def look(self):
+            return 1
+
+    with pytest.raises(pg.InputError, match="not an instance"):
+        pg.ToolLoop(Box())

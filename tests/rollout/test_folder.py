@@ -128,6 +128,8 @@ def test_resuming_retries_failures_adds_samples_and_leaves_the_rest_untouched(tm
         ({"reward": lambda reply: 5}, "reward changed"),
         ({"harness": pg.ToolLoop(system="Be brief.")}, "harness changed"),
         ({"harness": pg.ToolLoop([echo])}, "harness changed"),
+        ({"model": ["no"]}, "model's script changed"),
+        ({"limit": 2}, "limit was not set and is now 2"),
         ({"temperature": 0.5}, "temperature was None and is now 0.5"),
     ],
 )
@@ -185,3 +187,37 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 999}))
     with pytest.raises(pg.InputError, match="newer Pentagym"):
         list(pg.read_rollouts(tmp_path))
+
+
+def test_resuming_with_fewer_samples_is_refused(tmp_path):
+    evaluate(tmp_path, samples=2, limit=1)
+    with pytest.raises(pg.InputError, match="samples was 2 and is now 1"):
+        evaluate(tmp_path, limit=1)
+    assert evaluate(tmp_path, samples=2).rollouts == 6
+
+
+def test_a_made_up_folder_is_named_before_the_first_call(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    summary = evaluate(None, model=lambda _: caplog.text)
+    said = next(pg.read_rollouts(summary.out)).reply
+    assert f"Saving in {summary.out}. To resume it, add --out {summary.out}." in said
+    evaluate(tmp_path / "given")
+    assert caplog.text.count("Saving in") == 1
+
+
+@pytest.mark.parametrize("field", ["kind", "created", "settings", "fixed", "results"])
+def test_a_run_file_that_lacks_a_field_is_named(field, tmp_path):
+    evaluate(tmp_path)
+    run = json.loads((tmp_path / "run.json").read_text())
+    del run[field]
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    with pytest.raises(pg.InputError, match=f"damaged: its '{field}'"):
+        evaluate(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"limit": 2**63}, {"samples": 2.0}, {"samples": "2"}, {"temperature": "1"}]
+)
+def test_a_setting_of_the_wrong_kind_is_named(setting, tmp_path):
+    with pytest.raises(pg.InputError, match=f"{min(setting)} must be"):
+        evaluate(tmp_path, **setting)

@@ -42,3 +42,11 @@ def test_counters_and_caches_that_change_in_a_run_do_not_stop_it_resuming(tmp_pa
     env, model = load(tmp_path / "a", text + "  return calls"), pg.ScriptedModel("Hi.")
     means = [pg.evaluate(env, model, samples=n, out=tmp_path / "run").mean_reward for n in (1, 2)]
     assert means == [1, 1.5]
+
+
+def test_a_scripted_user_is_known_by_its_script():
+    def of(line):
+        harness = pg.ToolLoop(user=pg.SimulatedUser(pg.ScriptedModel([line])))
+        return describe_environment(pg.Environment(["a"], reward=len, harness=harness))
+
+    assert of("Hi.") == of("Hi.") != of("Bye.")

@@ -38,6 +38,17 @@ async def swallowing(episode):
         await episode.chat("Hi")
 
 
+async def impatient(episode):
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(episode.chat("Hi"), 0.01)
+
+
+async def side_by_side(episode, *more):
+    async with asyncio.TaskGroup() as group:
+        for work in (episode.chat("Hi"), episode.chat("Hi"), *more):
+            group.create_task(work)
+
+
 def test_a_custom_harness_is_recorded_as_a_tree():
     async def harness(episode):
         opening = [{"role": "user", "content": "plan"}]
@@ -64,7 +75,7 @@ def test_a_cut_reply_is_scored_and_its_calls_are_not_run(stop, status):
     assert (rollout.status, rollout.reward, len(rollout.messages)) == (status, 1, 2)
 
 
-@pytest.mark.parametrize("harness", [None, swallowing])
+@pytest.mark.parametrize("harness", [None, swallowing, side_by_side])
 def test_a_prompt_that_does_not_fit_is_scored_and_kept(harness):
     rollout = run_one(Model(raising(LimitReached(Status.OUT_OF_CONTEXT))), harness)
     assert (rollout.status, rollout.reward, rollout.reply) == ("out_of_context", 1, "")
@@ -78,6 +89,17 @@ def test_a_prompt_that_does_not_fit_is_scored_and_kept(harness):
         ({"model": [], "harness": swallowing}, "model_failed", "no reply for turn 1"),
         ({"harness": raising(KeyError("k"))}, "harness_failed", "KeyError: 'k'"),
         ({"harness": raising(SystemExit(1))}, "harness_failed", "SystemExit"),
+        ({"harness": raising(BaseException("odd"))}, "harness_failed", "BaseException: odd"),
+        ({"reward": raising(BaseException("odd"))}, "reward_failed", "BaseException: odd"),
+        ({"model": Model(forever), "harness": impatient}, "harness_failed", "before the model"),
+        (
+            {
+                "model": Model(raising(LimitReached(Status.OUT_OF_CONTEXT))),
+                "harness": lambda episode: side_by_side(episode, raising(KeyError("k"))(None)),
+            },
+            "harness_failed",
+            "KeyError: 'k'",
+        ),
         ({"harness": raising(asyncio.CancelledError())}, "harness_failed", "CancelledError"),
         ({"harness": lambda episode: asyncio.sleep(0)}, "harness_failed", "without calling"),
         ({"harness": raising(SandboxFailure("gone"))}, "sandbox_failed", "gone"),
@@ -154,3 +176,11 @@ def test_evaluate_works_inside_a_running_loop_as_in_a_notebook(tmp_path):
         return pg.evaluate(env, pg.ScriptedModel(["ok"]), out=tmp_path)
 
     assert asyncio.run(cell()).mean_reward == 1
+
+
+def test_a_harness_that_is_not_async_is_refused_at_once():
+    def harness(episode):
+        episode.chat("Hi")
+
+    with pytest.raises(pg.InputError, match="must be async"):
+        pg.Environment(["a"], harness=harness, reward=len)

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pentagym.analysis.rescoring_source import Source
+from pentagym.analysis.rescoring_task import guarded
 from pentagym.core import defaults, threads
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits, check_positive
+from pentagym.core.limits import Limits, check_count
 from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
 from pentagym.environment import Environment
@@ -22,6 +23,7 @@ from pentagym.rollout.event_loop import run_sync, run_workers
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import digest
 from pentagym.rollout.progress import Progress
+from pentagym.rollout.records import InexactTask
 from pentagym.rollout.runner import apply_reward
 from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE
 from pentagym.rollout.summary import Summary, Tally
@@ -50,7 +52,7 @@ def rescore(
     The policy is not called, and `run` is only read. The same call on the same `out` resumes it.
     Raises InputError for bad input, such as a reward that reads `rollout.state`.
     """
-    check_positive(concurrency=concurrency)
+    check_count(concurrency=concurrency)
     reward, limits, path = _reward_of(reward), limits or Limits(), Path(run).expanduser()
     target = Path(out).expanduser() if out else None
     if target and target.resolve().is_relative_to(path.resolve()):
@@ -95,7 +97,7 @@ class _Rescoring:
             with self._progress:
                 await run_workers(self._work, units, concurrency)
         finally:
-            await threads.close(self._reward)
+            await threads.close_or_warn(self._reward)
         self._watch.check()
         summary = self._tally.summary(time.perf_counter() - started, str(self._folder.path))
         return RescoreSummary(
@@ -137,8 +139,13 @@ class _Rescoring:
         return new
 
     async def _score(self, rollout: Rollout) -> None:
+        assert isinstance(rollout, _Watched)
+        task = rollout.task
+        if isinstance(task, InexactTask):
+            rollout.task = guarded(task, rollout.refuse)
         await apply_reward(self._reward, rollout, self._limits)
-        if isinstance(rollout, _Watched) and rollout.refusal:
+        rollout.task = task
+        if rollout.refusal:
             raise rollout.refusal
 
     def _count(self, rollout: Rollout) -> None:
@@ -149,7 +156,7 @@ class _Rescoring:
 
 
 class _Watched(Rollout):
-    """Remembers a read of `state`, which a reward with `except Exception: return 0` would hide."""
+    """Remembers a refused read, which a reward with `except Exception: return 0` would hide."""
 
     refusal: InputError | None = None
 
@@ -158,8 +165,11 @@ class _Watched(Rollout):
         try:
             return super().state
         except InputError as error:
-            self.refusal = error
-            raise
+            self.refuse(error)
+
+    def refuse(self, error: InputError) -> NoReturn:
+        self.refusal = error
+        raise error
 
 
 def _reward_of(given: Reward | Environment | str | Path) -> Reward:

@@ -5,21 +5,49 @@ from typing import Any
 
 import orjson
 
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+
 
 def dumps(value: Any) -> bytes:
-    """Compact JSON. Objects that JSON has no form for are written as their `str`."""
+    """Compact JSON. NumPy's values go as Python's, and what JSON has no form for as its `str`."""
     try:
-        return orjson.dumps(value, default=str)
+        return orjson.dumps(value, default=_stand_in)
     except orjson.JSONEncodeError:
-        return json.dumps(value, default=str, separators=(",", ":")).encode()
+        return json.dumps(_with_json_keys(value), default=_stand_in, separators=(",", ":")).encode()
 
 
 def loads(text: bytes | str) -> Any:
-    """Parse JSON, or raise ValueError."""
+    """Parse JSON, or raise ValueError. An integer past 64 bits becomes a float."""
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
-        try:
-            return json.loads(text)
-        except RecursionError:
-            raise ValueError("JSON is nested too deeply") from None
+        return _loads_slowly(text)
+
+
+def loads_exact(text: bytes) -> Any:
+    """As `loads`, but integers of any size stay exact."""
+    return _loads_slowly(text) if b"0" * 19 in text.translate(_DIGITS_AS_ZERO) else loads(text)
+
+
+def _loads_slowly(text: bytes | str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+
+
+def _stand_in(value: Any) -> Any:
+    plain = value.tolist() if hasattr(type(value), "tolist") else value
+    # A long double's `tolist` gives a long double again.
+    return str(value) if type(plain) is type(value) else plain
+
+
+def _with_json_keys(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_json_keys(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key if isinstance(key, str | int | float | None) else str(key): _with_json_keys(item)
+        for key, item in value.items()
+    }

@@ -6,6 +6,7 @@ and a call that never returns would keep the process from exiting.
 
 import asyncio
 import inspect
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,9 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
+
+from pentagym.core import secrets
+from pentagym.core.errors import describe
 
 _Outcome = tuple[Any, BaseException | None]
 _Call = tuple[Callable[[], Any], asyncio.Future[_Outcome], bool]
@@ -25,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Await an async function, or run a sync one in a thread."""
+    """Await an async function, or run a sync one in a thread. Its errors come as `Exception`s."""
     try:
         if inspect.iscoroutinefunction(function):
             return await function(*args, **kwargs)
@@ -34,10 +38,13 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         (pinned or _free_worker()).calls.put((lambda: function(*args, **kwargs), done, not pinned))
         result, error = await done
         if error is not None:
-            raise error
+            # Neither Ctrl-C nor a cancellation reaches a thread, so it raised this itself.
+            raise error if isinstance(error, Exception) else _ordinary(error)
         return await result if inspect.isawaitable(result) else result
-    except SystemExit as error:
-        raise RuntimeError(f"it called exit({error.code!r})") from error
+    except (Exception, asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        raise _ordinary(error) from error
 
 
 async def close(*owners: object) -> None:
@@ -46,6 +53,15 @@ async def close(*owners: object) -> None:
         for owner in owners:
             if callable(method := getattr(owner, "close", None)):
                 closing.push_async_callback(call, method)
+
+
+async def close_or_warn(*owners: object) -> None:
+    """At the end of a run, an error in closing must hide neither its results nor its own error."""
+    try:
+        await close(*owners)
+    except Exception as error:
+        cause = secrets.redact_text(describe(error))
+        logging.getLogger("pentagym").warning("A close() failed after the run: %s", cause)
 
 
 @contextmanager
@@ -82,6 +98,12 @@ class _Worker:
             _idle.append(self)
         with suppress(RuntimeError):  # the run has ended, and its loop is closed
             done.get_loop().call_soon_threadsafe(_deliver, done, outcome)
+
+
+def _ordinary(error: BaseException) -> Exception:
+    if isinstance(error, SystemExit):
+        return RuntimeError(f"it called exit({error.code!r})")
+    return RuntimeError(f"it raised {describe(error)}")
 
 
 def _free_worker() -> _Worker:

@@ -163,7 +163,9 @@ async def play(harness: Harness, episode: Episode) -> None:
         await harness(episode)
     except Exception as error:
         # A harness that makes calls in a task group passes their exceptions on in a group.
-        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+        if isinstance(error, ExceptionGroup) and (others := error.split(LimitReached)[1]):
+            raise episode._failure or others from None
+        while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         if not isinstance(error, LimitReached):
             raise episode._failure or error from None
@@ -172,6 +174,8 @@ async def play(harness: Harness, episode: Episode) -> None:
         raise episode._failure
     if not episode._calls:
         raise Failure("The harness ended without calling the model.")
+    if not episode._rollout.turns and episode._rollout.status is Status.FINISHED:
+        raise Failure("The harness ended before the model had replied to any call.")
 
 
 def _ids(rollout: Rollout, turn: int | None) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pentagym.core import threads
 from pentagym.core.errors import InputError, LimitReached
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import check_count
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.status import Status
 from pentagym.harness.episode import Episode
@@ -37,10 +37,12 @@ class ToolLoop:
         max_turns: int = 10,
         user: SimulatedUser | None = None,
     ) -> None:
-        check_positive(max_turns=max_turns)
+        check_count(max_turns=max_turns)
         if not isinstance(user, SimulatedUser | None):
             raise InputError(f"user must be a pg.SimulatedUser(model), not {user!r}.")
-        listed = [tools] if callable(tools) or isinstance(tools, MCP) else list(tools)
+        listed: list[Any] = [tools]
+        if isinstance(tools, Iterable) and not isinstance(tools, str):
+            listed = list(tools)
         given = [item for item in listed if not isinstance(item, MCP)]
         classes = [item for item in given if isinstance(item, type)]
         if len(classes) > 1:

@@ -36,7 +36,8 @@ class Tool:
         if not callable(function) or not _NAME.fullmatch(name):
             raise InputError(
                 f"{function!r} cannot be a tool: give a function whose name has at most 64 ASCII "
-                "letters, digits and underscores, or a class with methods marked @pg.tool."
+                "letters, digits and underscores, or a class (not an instance) with methods "
+                "marked @pg.tool."
             )
         doc = docstring_parser.parse(inspect.getdoc(named) or "")
         try:
@@ -55,16 +56,16 @@ class Tool:
     async def run(self, arguments: str, state: Any) -> str:
         """The text to show the model, which is how it learns of its own mistakes too."""
         try:
-            checked = self._arguments.model_validate_json(arguments.strip() or "{}")
+            try:
+                checked = self._arguments.model_validate_json(arguments.strip() or "{}")
+            except pydantic.ValidationError as error:
+                return f"Error: wrong arguments for {self.spec.name}: {_problems(error)}"
             args, kwargs = ([state] if self.is_method else []), {}
             for parameter, value in zip(self._parameters, vars(checked).values(), strict=True):
                 if parameter.kind is parameter.POSITIONAL_ONLY:
                     args.append(value)
                 else:
                     kwargs[parameter.name] = value
-        except pydantic.ValidationError as error:
-            return f"Error: wrong arguments for {self.spec.name}: {_problems(error)}"
-        try:
             return _text(await threads.call(self.function, *args, **kwargs))
         except (Failure, LimitReached, PentagymError):
             raise

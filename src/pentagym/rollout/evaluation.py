@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits, check_not_negative, check_positive
+from pentagym.core.limits import Limits, check_count, check_not_negative
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
 from pentagym.environment import Environment
@@ -20,7 +20,7 @@ from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.rollout.collect import FailureWatch, collect, workers_for
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.identity import describe_environment, describe_script
 from pentagym.rollout.progress import Progress
 from pentagym.rollout.runner import Executor, Runner
 from pentagym.rollout.summary import Prices, Summary, Tally
@@ -53,11 +53,11 @@ def evaluate(
     The arguments are those of `pentagym eval`. The same call on the same `out` resumes it.
     Raises InputError for bad input, and RunError if the run cannot go on.
     """
-    check_positive(samples=samples, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
+    check_count(samples=samples, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
     check_not_negative(temperature=temperature)
     limits, prices = limits or Limits(), Prices(price_in, price_out)
     env = env if isinstance(env, Environment) else load_environment(env)
-    source = _choose_tasks(env, tasks, split)
+    source = choose_tasks(env, tasks, split)
     scan = source.scan(limit)
     if ray and base_url is None and isinstance(model, str | Path):
         raise InputError(
@@ -66,8 +66,8 @@ def evaluate(
     chat = open_model(model, base_url, api_key, limits.call_timeout, api)
     sampling = Sampling(max_tokens or env.max_tokens, temperature, seed)
 
-    identity = chat.describe() | asdict(sampling) | describe_environment(env)
-    identity["tasks_digest"] = scan.digest
+    identity = chat.describe() | describe_script(chat) | asdict(sampling)
+    identity |= describe_environment(env) | {"tasks_digest": scan.digest}
     settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
     # A server may come back at another address and still be the same model.
     settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
@@ -122,7 +122,7 @@ def _spread(runner: Runner, ray: bool | str, most_workers: int) -> Executor:
     return RayExecutor(runner, None if ray is True else ray, most_workers=most_workers)
 
 
-def _choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:
+def choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:
     if split not in (None, "train", "eval"):
         raise InputError(f"split must be train or eval, not {split!r}.")
     if tasks is not None:

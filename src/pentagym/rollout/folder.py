@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import platform
 import sys
 from contextlib import ExitStack, closing
@@ -52,6 +53,8 @@ class RunFolder:
             self.save()
             self._rollouts = stack.enter_context(closing(LineLog(self.path / ROLLOUTS_FILE)))
             self._stack = stack.pop_all()
+        if not out:
+            log.warning("Saving in %s. To resume it, add --out %s.", self.path, self.path)
 
     def __enter__(self) -> Self:
         return self
@@ -104,6 +107,11 @@ class RunFolder:
                     "Use another --out, or the earlier settings."
                 )
             return
+        if run["kind"] == "eval" and len(self.index) and (lowered := _lowered(earlier, run)):
+            raise InputError(
+                f"{self.path} holds a larger run: {lowered}. Its summary would leave out rollouts "
+                "that stay in the folder. Use another --out, or the earlier settings."
+            )
         before, now = (r["settings"].get("base_url") for r in (earlier, run))
         if before != now:
             log.warning("Resuming at %s a run that was begun at %s.", now or "this machine", before)
@@ -148,10 +156,19 @@ def _changes(earlier: dict[str, Any], run: dict[str, Any]) -> list[str]:
     for key in dict.fromkeys([*earlier["fixed"], *run["fixed"]]):
         before, now = earlier["settings"].get(key), run["settings"].get(key)
         if before != now and key.endswith("_digest"):
-            changes.append(f"the environment's {key.removesuffix('_digest')} changed")
+            owner = "model" if key == "script_digest" else "environment"
+            changes.append(f"the {owner}'s {key.removesuffix('_digest')} changed")
         elif before != now:
             changes.append(f"{key} was {before!r} and is now {now!r}")
     return changes
+
+
+def _lowered(earlier: dict[str, Any], run: dict[str, Any]) -> str | None:
+    for key in ("samples", "limit"):
+        before, now = earlier["settings"].get(key), run["settings"].get(key)
+        if (now or math.inf) < (before or math.inf):
+            return f"{key} was {before or 'not set'} and is now {now}"
+    return None
 
 
 def _same_attempts(earlier: dict[str, Any], run: dict[str, Any], stored: int) -> bool:

@@ -19,6 +19,8 @@ from types import FunctionType
 from typing import Any
 
 from pentagym.environment import Environment
+from pentagym.models.protocols import ChatModel
+from pentagym.models.scripted import ScriptedModel
 
 _PLAIN = (str, bytes, int, float, bool, type(None), PurePath, re.Pattern, Enum)
 _METHODS = (FunctionType, classmethod, staticmethod, property, cached_property)
@@ -27,6 +29,12 @@ _MAX_DEPTH = 16
 
 def describe_environment(env: Environment) -> dict[str, str]:
     return {"harness_digest": digest(env.harness), "reward_digest": digest(env.reward)}
+
+
+def describe_script(model: ChatModel) -> dict[str, str]:
+    """Every scripted model has the same name, so it is the script that tells them apart."""
+    script = _script(model)
+    return {"script_digest": digest(script)} if script else {}
 
 
 def digest(value: Any) -> str:
@@ -71,8 +79,12 @@ def _parts(value: Any) -> list[Any]:
     if inspect.isclass(value):
         return _class_parts(value)
     if hasattr(value, "describe") and hasattr(value, "complete"):  # a judge's or a user's model
-        return [value.describe()["model"]]
+        return [value.describe()["model"], *_script(value)]
     return [type(value), getattr(value, "__wrapped__", None), _settings(value)]
+
+
+def _script(model: object) -> list[Any]:
+    return [getattr(model, "_script", None)] if isinstance(model, ScriptedModel) else []
 
 
 def _function_parts(function: Any) -> list[Any]:

@@ -1,5 +1,7 @@
 """A rollout as a line of `rollouts.jsonl`, and back. docs/run-folder.md describes the fields."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
 from pentagym.core.chat_completions import read_message, read_tool, write_message, write_tool
@@ -9,6 +11,16 @@ from pentagym.core.status import Status
 from pentagym.core.task import Task
 
 Record = dict[str, Any]
+
+_EXACT = frozenset({str, int, bool, type(None)})
+
+
+@dataclass(frozen=True, slots=True)
+class InexactTask(Task):
+    """A task that was read back with values that JSON changed, such as tuples and sets."""
+
+    inexact: tuple[str, ...] = ()
+    """Which: `answer`, `data.NAME`, or `data` where it is the names that changed."""
 
 
 def write_rollout(rollout: Rollout) -> Record:
@@ -38,13 +50,13 @@ def write_rollout(rollout: Rollout) -> Record:
 
 
 def read_rollout(record: Record) -> Rollout:
-    task, reward = record["task"], record["reward"]
+    reward = record["reward"]
     score = Score(reward, record.get("parts", {}), record.get("reasons", {}))
     turns: list[Turn] = []
     for turn in record["turns"]:
         turns.append(_read_turn(turn, turns))
     return Rollout(
-        task=Task(task["prompt"], task.get("answer"), record["task_id"], task.get("data", {})),
+        task=_read_task(record["task"], record["task_id"]),
         sample=record["sample"],
         turns=turns,
         tail=tuple(map(read_message, record.get("tail", ()))),
@@ -66,7 +78,46 @@ def _write_task(task: Task) -> Record:
     prompt = (
         task.prompt if isinstance(task.prompt, str) else list(map(write_message, task.messages))
     )
-    return _present({"prompt": prompt, "answer": task.answer, "data": dict(task.data) or None})
+    record = _present({"prompt": prompt, "answer": task.answer, "data": dict(task.data) or None})
+    plain = type(task) is Task and type(task.answer) in _EXACT and not task.data
+    if not plain and (inexact := _inexact(task)):
+        record["inexact"] = inexact
+    return record
+
+
+def _read_task(record: Record, id_: str) -> Task:
+    given = record["prompt"], record.get("answer"), id_, record.get("data", {})
+    return InexactTask(*given, tuple(record["inexact"])) if "inexact" in record else Task(*given)
+
+
+def _inexact(task: Task) -> list[str]:
+    if isinstance(task, InexactTask):
+        return list(task.inexact)
+    # Any other answer, such as NumPy's True, would be read back as text.
+    exact = isinstance(task.answer, str | list | dict | None) and _is_exact(task.answer)
+    names = [] if exact else ["answer"]
+    for name, value in task.data.items():
+        if type(name) is not str:
+            return [*names, "data"]
+        if not _is_exact(value):
+            names.append(f"data.{name}")
+    return names
+
+
+def _is_exact(value: Any) -> bool:
+    """Whether what is read back from JSON will do all that this value does."""
+    kind = type(value)
+    if kind in _EXACT:
+        return True
+    if kind is list:
+        return all(map(_is_exact, value))
+    if kind is dict:
+        return all(type(key) is str and _is_exact(item) for key, item in value.items())
+    if isinstance(value, float):
+        return math.isfinite(value)
+    # NumPy's single truth values, integers and texts.
+    single = kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return single and value.dtype.kind in "biuU"
 
 
 def _write_turn(turn: Turn, turns: list[Turn]) -> Record:

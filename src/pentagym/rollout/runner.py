@@ -54,7 +54,7 @@ class Runner:
 
     async def close(self) -> None:
         try:
-            await threads.close(self.model, self.harness, self.reward)
+            await threads.close_or_warn(self.model, self.harness, self.reward)
         finally:
             await shared_gateway.close_if_idle()
 
@@ -74,7 +74,9 @@ class Runner:
         try:
             async with limit:
                 await play(self.harness, episode)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
             record_failure(rollout, error, Status.HARNESS_FAILED)
         if limit.expired():
             seconds = self.limits.rollout_timeout

@@ -15,11 +15,13 @@ FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 ROLLOUTS_FILE = "rollouts.jsonl"
 
+_RUN_FIELDS = {"kind": str, "created": str, "settings": dict, "fixed": list, "results": dict}
+
 
 def read_run(folder: Path) -> dict[str, Any]:
     path = folder / RUN_FILE
     try:
-        run: dict[str, Any] = jsonio.loads(path.read_bytes())
+        run: dict[str, Any] = jsonio.loads_exact(path.read_bytes())
         newer = run["format_version"] > FORMAT_VERSION
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{folder} is not a run folder: it has no {RUN_FILE}.") from None
@@ -27,6 +29,9 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read ({describe(error)}).") from None
     if newer:
         raise InputError(f"{folder} was written by a newer Pentagym. Upgrade to open it.")
+    for name, kind in _RUN_FIELDS.items():
+        if not isinstance(run.get(name), kind):
+            raise InputError(f"{path} is damaged: its {name!r} is missing or of the wrong type.")
     return run
 
 
@@ -104,7 +109,7 @@ class RolloutIndex:
         assert self._file is not None
         self._file.seek(start)
         try:
-            return read_rollout(jsonio.loads(self._file.readline()))
+            return read_rollout(jsonio.loads_exact(self._file.readline()))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._damaged(number, error) from None
 

@@ -18,7 +18,7 @@ from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.harness.listening import Access, listen
 from pentagym.reward.group import needs_group
-from pentagym.rollout.evaluation import _choose_tasks
+from pentagym.rollout.evaluation import choose_tasks
 from pentagym.rollout.event_loop import run_sync
 
 Pipes = tuple[TextIO, TextIO]
@@ -53,7 +53,7 @@ def serve(
 
 
 def _tasks(env: Environment, split: str | None, task_id: str | None) -> Iterable[Task]:
-    source = _choose_tasks(env, None, split)
+    source = choose_tasks(env, None, split)
     source.scan()
     if task_id is None:
         return source
