@@ -46,4 +46,5 @@ def test_repeats_of_a_task_share_its_id():
     assert first.id == task("It is 2025-01-03 11:05:09.", "Fly on 2025-03-01", "No").id
     assert first.id != task("It is 2025-01-02 09:30:00.", "Fly on 2025-03-02", "Yes").id
     assert logged.logged_task([HELLO, HELLO]).prompt == (HELLO,)
+    assert task("Help", "Café  now", "Yes").id == task("Help", "Cafe\u0301\xa0now\n", "No").id
     assert logged.logged_task([HI], "7").id == "7"

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,4 +37,5 @@ def _opening(messages: Sequence[Message]) -> Sequence[Message]:
 
 def _opening_id(opening: Sequence[Message]) -> str:
     texts = [_CLOCK.sub("", m.content) if m.role == "system" else m.content for m in opening]
-    return hashlib.sha256(jsonio.dumps([text.strip() for text in texts])).hexdigest()[:16]
+    words = [unicodedata.normalize("NFKC", text).split() for text in texts]
+    return hashlib.sha256(jsonio.dumps(words)).hexdigest()[:16]

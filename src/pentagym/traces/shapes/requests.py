@@ -41,6 +41,8 @@ def read_request(value: Any, notes: Notes) -> Request | None:
     tools = read_tools_of(settings)
     request.tools = request.tools if tools is None else tools
     request.model = text(body.get("model")) or None
+    # In these two APIs, text is a proper way to send one user's message.
+    request.guessed &= not (request.model and ("input" in body or "contents" in body))
     request.continues = text(body.get("previous_response_id"))
     return request
 
