@@ -122,3 +122,21 @@ def test_a_cache_mark_on_a_block_becomes_one_for_the_prompt():
     controls = anthropic_messages.read_request(raw).controls
     assert anthropic_messages.write_request("m", [USER], controls=controls)["cache_control"] == mark
     assert "cache_control" not in chat_completions.write_request("m", [USER], controls=controls)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "field"),
+    [(chat_completions, "messages"), (responses, "input"), (anthropic_messages, "messages")],
+)
+def test_a_users_text_parts_do_not_run_together_and_a_replys_do(dialect, field):
+    parts = [{"type": "text", "text": text} for text in ("Question 1", "2 apples")]
+    sent = [{"role": role, "content": parts} for role in ("user", "assistant")]
+    messages = dialect.read_request({field: sent}).messages
+    assert [m.content for m in messages] == ["Question 1\n\n2 apples", "Question 12 apples"]
+
+
+def test_a_tools_examples_are_refused_and_not_dropped():
+    tool = {"name": "add", "input_schema": {"type": "object"}, "input_examples": [{"a": 1}]}
+    request = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool]}
+    with pytest.raises(ValueError, match="input_examples"):
+        anthropic_messages.read_request(request)

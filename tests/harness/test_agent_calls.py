@@ -16,7 +16,6 @@ import pentagym as pg
 from pentagym.core.clock import queued
 from pentagym.core.errors import LimitReached, ModelFailure
 from pentagym.core.status import Status
-from pentagym.harness.agent_link import OUT_OF_TIME
 from pentagym.models.protocols import Completion
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -245,7 +244,7 @@ def test_the_time_budget_is_scored_but_an_agent_that_never_called_has_failed():
         await asyncio.Event().wait()
 
     rollout = run_one(["a"], agent(slow, max_seconds=1.5))
-    assert (rollout.status, rollout.reward, rollout.reply) == (OUT_OF_TIME, 1, "a")
+    assert (rollout.status, rollout.reward, rollout.reply) == ("out_of_time", 1, "a")
     rollout = run_one(["a"], agent(lambda ask: asyncio.Event().wait(), max_seconds=0.01))
     assert (rollout.status, rollout.reward) == ("harness_failed", None)
 
@@ -259,6 +258,72 @@ def test_a_wait_in_the_models_queue_counts_against_no_time_limit():
 
     harness = agent(lambda ask: ask(user("Hi")), max_seconds=1.5)
     assert run_one(Busy(["a"]), harness, rollout_timeout=1.5).status == "finished"
+
+
+class Stalling(pg.ScriptedModel):
+    """It answers the first call, and no other."""
+
+    def __init__(self, script):
+        super().__init__(script)
+        self.stalled = asyncio.Event()
+
+    async def complete(self, request):
+        if len(request.messages) > 1:
+            self.stalled.set()
+            await asyncio.Event().wait()
+        return await super().complete(request)
+
+
+def test_a_stalled_model_does_not_use_up_the_agents_time():
+    rollout = run_one(Stalling(["a"]), agent(endless, max_seconds=1.5), rollout_timeout=2.5)
+    assert (rollout.status, rollout.reward) == ("timed_out", None)
+
+
+@pytest.mark.parametrize(("choice", "said"), [("auto", "had answered"), ("required", "refused")])
+@pytest.mark.parametrize("has_answer", [False, True])
+def test_an_agent_that_gives_up_on_its_next_call_has_failed(choice, said, has_answer):
+    model = Stalling(["draft"])
+
+    async def body(ask):
+        reply = await ask(user("Hi"), tools=TOOLS)
+        more = ask(user("Hi"), reply, user("More"), tools=TOOLS, tool_choice=choice)
+        waits = [asyncio.create_task(more), asyncio.create_task(model.stalled.wait())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+        await asyncio.gather(*waits, return_exceptions=True)
+        return reply["content"] if has_answer else "Sorry."
+
+    rollout = run_one(model, agent(body))
+    if has_answer:
+        assert (rollout.status, rollout.reward) == ("finished", 1)
+    else:
+        assert (rollout.status, rollout.reward) == ("harness_failed", None)
+        assert said in rollout.error
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_an_agent_that_ends_on_unsupported_content_has_failed(again):
+    async def body(ask):
+        reply = await ask(user("Hi"))
+        with pytest.raises(openai.BadRequestError):
+            await ask(user("Hi"), reply, user([{"type": "image_url", "image_url": {"url": ""}}]))
+        if again:
+            await ask(user("Hi"), reply, user("In words"))
+
+    rollout = run_one(["a", "b"], agent(body))
+    assert rollout.reward == (1 if again else None)
+    assert again or "'image_url' is not supported" in rollout.error
+
+
+def test_the_model_sees_its_tools_after_a_first_call_that_forbade_them():
+    async def body(ask):
+        plan = await ask(user("Hi"), tools=TOOLS, tool_choice="none")
+        await ask(user("Hi"), plan, user("Go on."), tools=TOOLS)
+
+    _, sampler = sampled(["a plan", "done"], agent(body))
+    prompts = [sampler.tokenizer.decode(prompt) for prompt, _ in sampler.calls]
+    assert ['"add"' in prompt for prompt in prompts] == [False, True]
 
 
 @pytest.mark.parametrize(

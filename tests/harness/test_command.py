@@ -10,6 +10,7 @@ from runs import run_one
 from sandbox.guards import is_running, unique_sleep, until
 
 import pentagym as pg
+from pentagym.models.endpoint import Endpoint
 
 PRELUDE = """
 import json, os, subprocess, sys, time, urllib.request
@@ -60,6 +61,14 @@ def test_the_users_provider_settings_do_not_reach_it(sandbox, monkeypatch):
     assert seen["OPENAI_BASE_URL"] == seen["ANTHROPIC_BASE_URL"] + "/v1"
     assert seen["OPENAI_API_KEY"] == seen["ANTHROPIC_API_KEY"]
     assert (seen["MORE"], seen.get("OWN_SETTING")) == ("a\nb", None if sandbox else "kept")
+
+
+def test_the_endpoints_key_does_not_reach_it_under_any_name(monkeypatch):
+    key = "sk-upstream-5f1c09d2e7b4"
+    monkeypatch.setenv("PROVIDER_KEY", key)
+    Endpoint("m", "http://127.0.0.1:1/v1", api_key=key)
+    harness = program("ask(str('PROVIDER_KEY' in os.environ))")
+    assert run_one(echo, harness).reply == "False"
 
 
 def test_a_sandbox_has_no_network_but_the_gateway():

@@ -93,6 +93,8 @@ def read_request(body: Any) -> Ask:
             raise ValueError(f"context_management of type {kind!r} is not supported")
     messages, tools = read_conversation(raw), dialect.objects(raw, "tools")
     specs = tuple(map(read_tool, tools))
+    if any(tool.get("input_examples") for tool in tools):
+        raise ValueError("a tool's input_examples are not supported: put them in its description")
     output = dialect.optional(raw, "output_config", dict) or {}
     form = dialect.optional(output, "format", dict) or dialect.optional(raw, "output_format", dict)
     controls = Controls(

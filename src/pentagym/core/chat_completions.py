@@ -58,7 +58,7 @@ def read_message(raw: Message | Mapping[str, Any]) -> Message:
     )
 
 
-def read_text(content: Any) -> str:
+def read_text(content: Any, between: str = "") -> str:
     if isinstance(content, str):
         return content
     if content is None:
@@ -69,7 +69,12 @@ def read_text(content: Any) -> str:
         if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
             kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
             raise ValueError(f"content of type {kind!r} is not supported, only text")
-    return "".join(part["text"] for part in content)
+    return between.join(part["text"] for part in content)
+
+
+def between_parts(role: Any) -> str:
+    """A reply may be split anywhere. Other parts are separate texts, and must not run together."""
+    return "" if role == "assistant" else "\n\n"
 
 
 def write_message(message: Message) -> dict[str, Any]:
@@ -271,6 +276,8 @@ def _read_sent_message(raw: Json) -> Message:
     for call in dialect.objects(raw, "tool_calls"):
         if (kind := call.get("type") or "function") != "function":
             raise ValueError(f"tool calls of type {kind!r} are not supported, only functions")
+    if isinstance(parts := raw.get("content"), list):
+        raw = raw | {"content": read_text(parts, between_parts(raw.get("role")))}
     message = read_message(raw)
     if message.tool_calls and message.role != "assistant":
         raise ValueError("only an assistant's message may hold tool_calls")

@@ -27,19 +27,19 @@ def read_items(items: Any) -> list[Message]:
 def read_item(item: Json) -> Message:
     kind = item.get("type") or ("message" if "role" in item else "item_reference")
     if kind == "message":
-        if item.get("role") == "tool":
+        if (role := item.get("role")) == "tool":
             raise ValueError("a tool's result must be a function_call_output item")
         return chat_completions.read_message(
-            {"role": item.get("role"), "content": _read_text(item.get("content"))}
+            {"role": role, "content": _read_text(item.get("content"), role)}
         )
     if kind == "function_call":
         return Message("assistant", tool_calls=(_read_call(item),))
     if kind == "function_call_output":
         call_id = dialect.required(item, "call_id", str)
-        return Message("tool", _read_text(item.get("output")), tool_call_id=call_id)
+        return Message("tool", _read_text(item.get("output"), "tool"), tool_call_id=call_id)
     if kind == "reasoning":
         # A summary is another model's account of the reasoning, so it must not pass for it.
-        return Message("assistant", reasoning=_read_text(item.get("content")))
+        return Message("assistant", reasoning=_read_text(item.get("content"), "assistant"))
     raise ValueError(f"items of type {kind!r} are not supported")
 
 
@@ -94,10 +94,10 @@ def _read_call(item: Json) -> ToolCall:
     return ToolCall(dialect.required(item, "call_id", str), name, arguments)
 
 
-def _read_text(content: Any) -> str:
+def _read_text(content: Any, role: Any) -> str:
     if isinstance(content, list):
         content = [{"text": p.get("refusal")} if _is_refusal(p) else p for p in content]
-    return chat_completions.read_text(content)
+    return chat_completions.read_text(content, chat_completions.between_parts(role))
 
 
 def _is_refusal(part: Any) -> bool:

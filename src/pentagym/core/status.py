@@ -9,6 +9,7 @@ class Status(StrEnum):
     OUT_OF_TURNS = "out_of_turns"
     OUT_OF_TOKENS = "out_of_tokens"
     OUT_OF_CONTEXT = "out_of_context"
+    OUT_OF_TIME = "out_of_time"
     # Somebody else's: these have no reward.
     MODEL_FAILED = "model_failed"
     SANDBOX_FAILED = "sandbox_failed"
@@ -21,4 +22,10 @@ class Status(StrEnum):
         return self not in _SCORED
 
 
-_SCORED = {Status.FINISHED, Status.OUT_OF_TURNS, Status.OUT_OF_TOKENS, Status.OUT_OF_CONTEXT}
+_SCORED = {
+    Status.FINISHED,
+    Status.OUT_OF_TURNS,
+    Status.OUT_OF_TOKENS,
+    Status.OUT_OF_CONTEXT,
+    Status.OUT_OF_TIME,
+}

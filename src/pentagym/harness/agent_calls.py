@@ -3,11 +3,12 @@
 import asyncio
 import contextvars
 import hashlib
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from pentagym.core.clock import TimeLimit
 from pentagym.core.dialect import NO_CONTROLS, Controls
 from pentagym.core.errors import InputError, LimitReached
 from pentagym.core.limits import check_positive
@@ -58,14 +59,20 @@ class _Call:
 class AgentCalls:
     """Calls `stop` once the agent should be ended: its budget is spent, or the model failed."""
 
-    def __init__(self, episode: "Episode", budget: Budget, stop: Callable[[], None]) -> None:
+    def __init__(
+        self, episode: "Episode", budget: Budget, clock: TimeLimit | None, stop: Callable[[], None]
+    ) -> None:
         self.spent: Status | None = None
         """Which budget a request was refused for."""
         self.unanswered: Request | None = None
         """The latest request, if it was over a budget or the model's context."""
         self.refusal: Exception | None = None
         """The latest thing that the agent asked for and the model cannot do."""
-        self._episode, self._stop = episode, stop
+        self.lost: list[tuple[Request, str]] = []
+        """Requests that got no reply through no fault of the policy's, and what became of each."""
+        self.unread: str | None = None
+        """Why the latest request never got past the gateway, if it did not."""
+        self._episode, self._clock, self._stop = episode, clock, stop
         self._turns_left, self._tokens_left = budget.max_turns, budget.max_sampled_tokens
         # Calls made side by side would each be allowed all the tokens that are left.
         self._one_at_a_time = nullcontext() if self._tokens_left is None else asyncio.Lock()
@@ -76,6 +83,9 @@ class AgentCalls:
     def describe(self) -> dict[str, str]:
         return self._episode._model.describe()
 
+    def note_unread(self, reason: str) -> None:
+        self.unread = reason
+
     async def count_tokens(self, request: Request) -> int:
         return await steering.count_tokens(self._episode._model, request)
 
@@ -84,6 +94,7 @@ class AgentCalls:
 
     async def complete_with(self, request: Request, controls: Controls) -> Completion:
         """The same request again is taken for a retry, and gets the first one's reply."""
+        self.unread = None
         digest = hashlib.sha256(repr((request, controls)).encode()).digest()
         if (call := self._calls.get(digest)) is None or not call.serves_again():
             work = self._answer(request, controls)
@@ -101,18 +112,23 @@ class AgentCalls:
     async def _answer(self, request: Request, controls: Controls) -> Completion:
         if self._episode._sampling.temperature is not None and controls.top_p is not None:
             controls = replace(controls, top_p=None)
+        # Recorded as the model saw it, or later turns would continue ids that name no tools.
+        if controls.tool_choice == "none" and not hasattr(self._episode._model, "complete_with"):
+            request = replace(request, tools=())
         async with self._one_at_a_time:
             self._take_turn(request)
             try:
-                result = await self._episode._call(
-                    request.messages, request.tools, self._sampling(request.sampling), controls
-                )
+                with self._waiting_for(request):
+                    result = await self._episode._call(
+                        request.messages, request.tools, self._sampling(request.sampling), controls
+                    )
             except LimitReached:
                 # The agent may yet shorten its history, but not try for ever: this was a turn.
                 self.unanswered = request
                 raise
             except steering.Unsupported as refusal:
                 self.refusal = refusal
+                self.lost.append((request, f"with its request refused: {refusal}"))
                 self._turns_left += 1
                 raise
             except Exception:
@@ -122,6 +138,20 @@ class AgentCalls:
             if self._tokens_left is not None:
                 self._tokens_left -= _sampled(result)
             return result
+
+    @contextmanager
+    def _waiting_for(self, request: Request) -> Iterator[None]:
+        """A slow server is not the policy's doing. The rollout's own time limit still runs."""
+        if self._clock is not None:
+            self._clock._pause()
+        try:
+            yield
+        except asyncio.CancelledError:
+            self.lost.append((request, "before the model had answered its last call"))
+            raise
+        finally:
+            if self._clock is not None:
+                self._clock._resume()
 
     def _take_turn(self, request: Request) -> None:
         no_tokens = self._tokens_left is not None and self._tokens_left < 1

@@ -18,8 +18,6 @@ from pentagym.harness.tool_names import Unprefixed
 if TYPE_CHECKING:
     from pentagym.harness.episode import Episode
 
-OUT_OF_TIME = Status.OUT_OF_TURNS
-
 
 @dataclass(slots=True)
 class Link:
@@ -42,7 +40,7 @@ async def connect(episode: "Episode", budget: Budget, tool_prefix: str = "") -> 
         link, error = Link(shared.gateway.url, ""), None
         try:
             async with clock or nullcontext(), _Stopper() as stopper:
-                calls = AgentCalls(episode, budget, stopper.stop)
+                calls = AgentCalls(episode, budget, clock, stopper.stop)
                 model = Unprefixed(calls, tool_prefix) if tool_prefix else calls
                 link.api_key = shared.gateway.register(model)
                 try:
@@ -62,7 +60,8 @@ async def connect(episode: "Episode", budget: Budget, tool_prefix: str = "") -> 
         if calls.refusal and not (error or calls.unanswered):
             raise Failure(f"The agent ended with its request refused: {calls.refusal}.")
     _settle(episode, calls, str(link.output))
-    _raise_ending(episode, calls.spent or (OUT_OF_TIME if late else None), error)
+    _raise_ending(episode, calls.spent or (Status.OUT_OF_TIME if late else None), error)
+    _check_not_cut_short(episode, calls, str(link.output))
 
 
 class _Stopper:
@@ -100,6 +99,20 @@ def _settle(episode: "Episode", calls: AgentCalls, output: str) -> None:
         if not rollout.turns or match.parent == len(rollout.turns) - 1:
             rollout.tail = match.inputs
         rollout.status = Status.OUT_OF_CONTEXT
+
+
+def _check_not_cut_short(episode: "Episode", calls: AgentCalls, output: str) -> None:
+    """An agent may end normally on a client's timeout or a refusal, with its work half done."""
+    turns = episode._rollout.turns
+    answer = turns[-1].reply.content.strip() if turns and not turns[-1].reply.tool_calls else ""
+    if calls.unanswered is not None or (answer and answer in output):
+        return
+    if calls.unread is not None:
+        raise Failure(f"The agent ended after this error: {calls.unread}")
+    for request, how in calls.lost if turns else ():
+        tools = turns[-1].tools  # a last call often has its tools taken away
+        if match_history(turns, request.messages, tools).parent == len(turns) - 1:
+            raise Failure(f"The agent ended {how}.")
 
 
 def _raise_ending(episode: "Episode", spent: Status | None, error: Exception | None) -> None:

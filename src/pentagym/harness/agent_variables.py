@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 
+from pentagym.core import secrets
 from pentagym.core.errors import InputError
 
 HIDDEN = (
@@ -12,6 +13,12 @@ HIDDEN = (
     *("PENTAGYM_MCP_URL", "PENTAGYM_MCP_TOKEN"),
 )
 """The user's own values of these never reach an agent."""
+
+
+def withheld() -> tuple[str, ...]:
+    """Also any variable that holds a key we know of, such as the one `--api-key-env` names."""
+    keys = [n for n, v in os.environ.items() if secrets.redact_text(v.strip()) == secrets.MASK]
+    return (*HIDDEN, *keys)
 
 
 def for_model(url: str, key: str) -> dict[str, str]:

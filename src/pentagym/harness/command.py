@@ -139,7 +139,7 @@ class Command:
         if self._tools is not None:
             tools = await held.enter_async_context(offer(episode, self._tools))
             variables |= agent_variables.for_tools(tools.url, tools.token)
-        place = await held.enter_async_context(hosting.OwnMachine(agent_variables.HIDDEN))
+        place = await held.enter_async_context(hosting.OwnMachine(agent_variables.withheld()))
         return _Site(place, shared.gateway.url, variables)
 
     async def _in_sandbox(self, episode: Episode, held: AsyncExitStack) -> _Site:

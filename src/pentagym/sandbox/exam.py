@@ -34,6 +34,8 @@ async def examine(
             result, line = await ours._ask(command, data, seconds + _SETUP_SECONDS)
             if not line:
                 raise RewardFailure(f"The tests' own process {_fate(result)}")
+            if line.count(b"\n") > 1:  # where its middle was cut out
+                raise RewardFailure("The tests passed the solution a value of over 8 MiB.")
             message = json.loads(line)
             if "broken" in message:
                 raise RewardFailure(f"The tests are broken: {message['broken']}")

@@ -66,6 +66,8 @@ class Routes:
     ) -> web.StreamResponse:
         ask = await _read(request, dialect)
         if isinstance(ask, Problem):
+            if not counting and (note := getattr(account.model, "note_unread", None)):
+                note(ask.message)
             return _error(dialect, ask)
         # Either may have come about while the body was arriving.
         if not account.is_open or self._accounts.draining:
