@@ -12,7 +12,7 @@ from pentagym.core.messages import Message
 from pentagym.core.task import Task
 from pentagym.harness.episode import Harness
 from pentagym.harness.tool_loop import ToolLoop
-from pentagym.reward.scoring import Reward
+from pentagym.reward.scoring import Reward, check_called
 from pentagym.tasks.source import as_source
 
 
@@ -52,6 +52,7 @@ class Environment:
         """For a mixture, the environments in it."""
         _check_one_argument(self.harness, "harness", "async def harness(episode)")
         _check_async(self.harness)
+        check_called(reward)
         _check_one_argument(reward, "reward", "def reward(rollout)")
 
 

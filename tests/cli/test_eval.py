@@ -47,7 +47,9 @@ def test_the_summary_is_readable_and_takes_a_task_file(evaluate, tmp_path):
     assert "4 scored on 2 tasks, 0 failed" in done.stdout and "pass^k" in done.stdout
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 130)]
+)
 def test_the_same_command_finishes_an_interrupted_run(sent, status, evaluate, server, tmp_path):
     count = itertools.count()
     server.on_request = lambda: next(count) == 40 and process.send_signal(sent)

@@ -4,7 +4,7 @@ import pytest
 
 import pentagym as pg
 from pentagym.core.rollout import Turn, Usage
-from pentagym.rollout.estimates import TaskStatistics, _t_quantile
+from pentagym.rollout.estimates import TaskStatistics, t_quantile
 from pentagym.rollout.summary import Prices, Tally
 
 
@@ -27,7 +27,7 @@ def test_the_interval_is_students_for_graded_rewards():
     assert statistics_of([[1], [2], [3], [4], [5]]).interval() == pytest.approx(
         (1.037, 4.963), abs=1e-3
     )
-    assert [_t_quantile(n) for n in (5, 10, 100)] == pytest.approx([2.571, 2.228, 1.984], abs=3e-3)
+    assert [t_quantile(n) for n in (5, 10, 100)] == pytest.approx([2.571, 2.228, 1.984], abs=3e-3)
 
 
 def test_a_perfect_score_on_few_tasks_is_not_certain():

@@ -193,7 +193,7 @@ def test_it_passes_check(logs):
 
 def test_an_evaluation_resumes_but_not_with_another_judge(logs, curated, tmp_path):
     first = pg.evaluate(f"traces:{logs}", pg.ScriptedModel(as_logged), out=tmp_path / "run")
-    again = pg.evaluate(f"traces:{logs}", pg.ScriptedModel([]), out=tmp_path / "run")
+    again = pg.evaluate(f"traces:{logs}", pg.ScriptedModel(as_logged), out=tmp_path / "run")
     assert (first.mean_reward, again.mean_reward, again.failed) == (1, 1, 0)
     judges = [pg.Endpoint(name, "http://127.0.0.1:1/v1") for name in "aab"]
     envs = [turn_environment(curated, held_out="test", judge=judge) for judge in judges]

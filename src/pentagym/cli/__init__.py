@@ -2,7 +2,9 @@
 
 import json
 import re
+import signal
 import sys
+from types import FrameType
 from typing import Annotated
 
 import typer
@@ -74,7 +76,14 @@ def _with_ray_address(words: list[str]) -> list[str]:
     return result
 
 
+def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
+    """Whatever handles Ctrl-C just now also stops agents and removes their folders."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+
 def main() -> None:
+    signal.signal(signal.SIGTERM, _as_ctrl_c)
     words = _with_ray_address(sys.argv[1:])
     if "--json" not in words:
         app(words, prog_name="pentagym")

@@ -26,7 +26,7 @@ def working(as_json: bool) -> Iterator[None]:
     except PentagymError as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1, as_json)
     except KeyboardInterrupt:
-        _fail("Interrupted. The same command, with the run's --out, carries on.", 130, as_json)
+        _fail("Interrupted. A run carries on from the same command, with its --out.", 130, as_json)
 
 
 def show(result: Any, text: str, as_json: bool) -> None:

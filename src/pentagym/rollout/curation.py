@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import check_count
 from pentagym.core.messages import ToolCall
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
@@ -31,7 +31,7 @@ class Curation:
     drop_errors: bool = False
 
     def __post_init__(self) -> None:
-        check_positive(max_turns=self.max_turns)
+        check_count(max_turns=self.max_turns)
 
     def objection(self, rollout: Rollout) -> str | None:
         if rollout.status.failed:

@@ -11,7 +11,7 @@ from pentagym.analysis.comparing.arms import LOGGED_AGENT
 from pentagym.analysis.comparing.results import Verdict
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_not_negative, check_positive
+from pentagym.core.limits import check_count, check_not_negative, check_positive
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.models.protocols import ChatModel
@@ -104,7 +104,8 @@ def distill(
 
 def _check_input(rl: RlSettings, margin: float, env: object, judge: object) -> None:
     """What a later stage would refuse must not be found out after hours of an earlier one."""
-    check_positive(tasks_per_step=rl.tasks_per_step, lr=rl.lr, max_tokens=rl.max_tokens)
+    check_positive(lr=rl.lr)
+    check_count(tasks_per_step=rl.tasks_per_step, samples=rl.samples, max_tokens=rl.max_tokens)
     check_not_negative(steps=rl.steps, margin=margin)
     if rl.samples < 2 or margin >= 1:
         raise InputError("samples must be 2 or more, and margin below 1.")

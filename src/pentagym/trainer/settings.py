@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import check_count, check_positive
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,10 @@ class Settings:
     eval_limit: int | None
 
     def __post_init__(self) -> None:
-        check_positive(**{name: value for name, value in vars(self).items() if name != "seed"})
+        check_positive(temperature=self.temperature, lr=self.lr)
+        check_count(
+            **{k: v for k, v in vars(self).items() if k not in ("seed", "temperature", "lr")}
+        )
         if not 0 <= self.seed < 2**63:
             raise InputError(f"seed must be from 0 to 2**63 - 1, not {self.seed}.")
         if self.samples < 2:

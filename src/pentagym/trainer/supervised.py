@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import check_count, check_positive
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import say
@@ -41,7 +41,8 @@ class SftSettings:
     eval_limit: int | None = None
 
     def __post_init__(self) -> None:
-        check_positive(**{k: v for k, v in vars(self).items() if k not in ("full", "seed")})
+        check_positive(lr=self.lr)
+        check_count(**{k: v for k, v in vars(self).items() if k not in ("full", "seed", "lr")})
 
 
 def sft(

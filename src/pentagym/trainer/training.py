@@ -9,7 +9,7 @@ from typing import Any
 
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits, check_positive
+from pentagym.core.limits import Limits, check_count
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.rollout.event_loop import run_sync
@@ -60,7 +60,7 @@ def train(
     The arguments are those of `pentagym train`. The same call on the same `out` resumes it, and
     a larger `steps` extends it. Raises InputError for bad input, and RunError if it cannot go on.
     """
-    check_positive(steps=steps, concurrency=concurrency)
+    check_count(steps=steps, concurrency=concurrency)
     if not isinstance(model, str | Path):
         raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
     env = env if isinstance(env, Environment) else load_environment(env)

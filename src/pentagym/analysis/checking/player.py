@@ -66,7 +66,7 @@ class Player:
         return played
 
     async def close(self) -> None:
-        await threads.close(self.harness, self.reward)
+        await threads.close_or_warn(self.harness, self.reward)
 
     async def _run(self, policy: Policy, rollout: Rollout) -> None:
         if not needs_group(self.reward):

@@ -8,7 +8,7 @@ from pentagym.analysis.checking.probing import Probing
 from pentagym.analysis.checking.report import LEVELS, Finding, Report
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits, check_positive
+from pentagym.core.limits import Limits, check_count
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.models.endpoint import Api
@@ -42,7 +42,7 @@ def check(
     The arguments are those of `pentagym check`. A fault in the environment is a finding in the
     report. Raises InputError for bad input, such as tasks that do not load.
     """
-    check_positive(probes=probes, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
+    check_count(probes=probes, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
     if samples < 2:
         raise InputError(f"A learning signal needs 2 or more samples of a task, not {samples}.")
     given = {"--base-url": base_url, "--api-key-env": api_key, "--out": out, "--limit": limit}

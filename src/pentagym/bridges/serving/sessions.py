@@ -93,4 +93,4 @@ class Sessions:
         for session in list(self._open.values()):
             self.end(session)
         await asyncio.gather(*self._closing)
-        await threads.close(self._env.harness, self._env.reward)
+        await threads.close_or_warn(self._env.harness, self._env.reward)
