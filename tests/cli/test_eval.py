@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+from functools import partial
 import sys
 
 import pytest
@@ -53,7 +54,9 @@ def test_the_summary_is_readable_and_takes_a_task_file(evaluate, tmp_path):
 def test_the_same_command_finishes_an_interrupted_run(sent, status, evaluate, server, tmp_path):
     count = itertools.count()
     server.on_request = lambda: next(count) == 40 and process.send_signal(sent)
-    process = evaluate("--concurrency=4", start=subprocess.Popen)
+    # A shell that runs the tests in the background has them ignore Ctrl-C.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = evaluate("--concurrency=4", start=subprocess.Popen, preexec_fn=listen)
     _, errors = process.communicate()
     assert process.returncode == status and "Traceback" not in errors
     assert_finishes_the_job(evaluate, tmp_path)

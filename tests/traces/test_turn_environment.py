@@ -228,9 +228,10 @@ def test_pivots_are_the_turns_whose_samples_disagree(logs, curated, tmp_path):
     env = turn_environment(curated, held_out="test")
     wanted = [task.id for task in env.tasks if re.search("[02468]/0/1$", task.id)]
     assert wanted
-    for model in (unsure(), pg.ScriptedModel([])):  # the second only resumes
-        kept = pivots(env, model, tmp_path / "pivots", samples=2, limit=None, seed=0)
+    for _ in range(2):  # the second only resumes
+        kept = pivots(env, unsure(), tmp_path / "pivots", samples=2, limit=None, seed=0)
         assert [task.id for task in kept.tasks] == wanted
+    assert len((tmp_path / "pivots/rollouts.jsonl").read_text().splitlines()) == 28
     assert (env.tasks.scan().count, kept.eval_tasks) == (14, env.eval_tasks)
 
     file = pg.check(env, unsure(), samples=2, out=tmp_path / "check").pass_rates.filtered_tasks
