@@ -17,7 +17,7 @@ TRL = ["torch==2.13.0", "trl==1.20.0", "peft"]
 # Speed-up to reach, and the largest share of TRL's memory.
 TARGETS = {"agent": (8.0, 0.5), "reasoning": (1.6, 1.0)}
 # The fastest of those tried; docs/benchmarks.md lists the others.
-TRL_MICRO_BATCH = {"agent": 16, "reasoning": 16}
+TRL_MICRO_BATCH = {"agent": 4, "reasoning": 4}
 
 
 @dataclass(frozen=True)

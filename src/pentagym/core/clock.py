@@ -1,30 +1,50 @@
 """Time limits that leave out time spent in a queue."""
 
 import asyncio
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
+
+_TICKS_A_SECOND = 50
+
+_Moment = tuple[asyncio.AbstractEventLoop, int]
 
 _limits: ContextVar[tuple["TimeLimit", ...]] = ContextVar("limits", default=())
+# A rollout sets about eight limits, and a timer for each would take a tenth of its time. So those
+# that end in the same tick share one.
+_alarms: dict[_Moment, tuple[asyncio.TimerHandle, set["TimeLimit"]]] = {}
 
 
 class TimeLimit:
-    """Like `asyncio.timeout`, but its clock stands still inside `queued()`."""
+    """Like `asyncio.timeout`, up to a tick late, but its clock stands still inside `queued()`."""
 
-    __slots__ = ("_left", "_open", "_reset", "_timeout", "_waiters")
+    __slots__ = (
+        "_cancels",
+        "_deadline",
+        "_expired",
+        "_left",
+        "_moment",
+        "_reset",
+        "_task",
+        "_waiters",
+    )
 
     def __init__(self, seconds: float) -> None:
-        self._timeout = asyncio.timeout(seconds)
         self._left = seconds
         self._waiters = 0
-        self._open = False
+        self._expired = False
+        self._moment: _Moment | None = None
+        self._task: asyncio.Task[Any] | None = None
 
     async def __aenter__(self) -> Self:
-        await self._timeout.__aenter__()
+        self._task = task = asyncio.current_task()
+        assert task is not None
+        self._cancels = task.cancelling()
         self._reset = _limits.set((*_limits.get(), self))
-        self._open = True
+        self._start(task.get_loop())
         return self
 
     async def __aexit__(
@@ -33,25 +53,51 @@ class TimeLimit:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._open = False
+        task, self._task = self._task, None
+        self._stop()
         _limits.reset(self._reset)
-        await self._timeout.__aexit__(kind, error, traceback)
+        # Somebody else's cancellation, if there is one too, has to go on.
+        only_ours = self._expired and task is not None and task.uncancel() <= self._cancels
+        if only_ours and kind is asyncio.CancelledError:
+            raise TimeoutError from error
 
     def expired(self) -> bool:
         """Tells this limit's TimeoutError from one that the timed code raised itself."""
-        return self._timeout.expired()
+        return self._expired
 
-    def _pause(self) -> None:
+    def pause(self) -> None:
         self._waiters += 1
-        deadline = self._timeout.when()
-        if deadline is not None and self._open and not self.expired():
-            self._left = deadline - asyncio.get_running_loop().time()
-            self._timeout.reschedule(None)
+        if self._moment is not None:
+            self._left = self._deadline - self._moment[0].time()
+            self._stop()
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         self._waiters -= 1
-        if not self._waiters and self._open and not self.expired():
-            self._timeout.reschedule(asyncio.get_running_loop().time() + self._left)
+        if not self._waiters and self._task is not None and not self._expired:
+            self._start(self._task.get_loop())
+
+    def _start(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._deadline = loop.time() + self._left
+        self._moment = moment = (loop, math.ceil(self._deadline * _TICKS_A_SECOND))
+        if moment not in _alarms:
+            _alarms[moment] = loop.call_at(moment[1] / _TICKS_A_SECOND, _ring, moment), set()
+        _alarms[moment][1].add(self)
+
+    def _stop(self) -> None:
+        moment, self._moment = self._moment, None
+        if moment is not None:
+            timer, limits = _alarms[moment]
+            limits.remove(self)
+            if not limits:
+                timer.cancel()
+                del _alarms[moment]
+
+
+def _ring(moment: _Moment) -> None:
+    for limit in _alarms.pop(moment)[1]:
+        assert limit._task is not None
+        limit._moment, limit._expired = None, True
+        limit._task.cancel()
 
 
 @contextmanager
@@ -59,9 +105,9 @@ def queued() -> Iterator[None]:
     """Mark a wait for capacity, which counts against none of the caller's time limits."""
     limits = _limits.get()
     for limit in limits:
-        limit._pause()
+        limit.pause()
     try:
         yield
     finally:
         for limit in limits:
-            limit._resume()
+            limit.resume()

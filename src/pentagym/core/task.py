@@ -25,7 +25,7 @@ class Task:
             object.__setattr__(self, "prompt", tuple(map(read_message, self.prompt)))
         if isinstance(self.answer, bool):
             object.__setattr__(self, "answer", str(self.answer).lower())
-        elif isinstance(self.answer, Number):
+        elif not isinstance(self.answer, str) and isinstance(self.answer, Number):
             object.__setattr__(self, "answer", str(self.answer))
         if not isinstance(self.id, str):
             object.__setattr__(self, "id", str(self.id))

@@ -9,6 +9,7 @@ import inspect
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -19,8 +20,13 @@ from pentagym.core import secrets
 from pentagym.core.errors import describe
 
 _Outcome = tuple[Any, BaseException | None]
-_Call = tuple[Callable[[], Any], asyncio.Future[_Outcome], bool]
+_Call = tuple[Callable[[], Any], asyncio.Future[_Outcome]]
+_Batch = tuple[deque[_Call], bool]
+"""Calls to take one by one, and whether the worker is free for others afterwards."""
 
+_PATIENCE_SECONDS = 0.002
+
+_gathering: dict[asyncio.AbstractEventLoop, deque[_Call]] = {}
 _idle: list["_Worker"] = []
 _pinned: ContextVar["_Worker | None"] = ContextVar("pinned", default=None)
 
@@ -34,8 +40,11 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         if inspect.iscoroutinefunction(function):
             return await function(*args, **kwargs)
         done: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
-        pinned = _pinned.get()
-        (pinned or _free_worker()).calls.put((lambda: function(*args, **kwargs), done, not pinned))
+        work = (lambda: function(*args, **kwargs), done)
+        if pinned := _pinned.get():
+            pinned.batches.put((deque([work]), False))
+        else:
+            _gather(work)
         result, error = await done
         if error is not None:
             # Neither Ctrl-C nor a cancellation reaches a thread, so it raised this itself.
@@ -73,31 +82,53 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         _pinned.reset(reset)
-        worker.calls.put(None)
+        worker.batches.put((deque(), True))
+
+
+def _gather(work: _Call) -> None:
+    """Waking a thread costs more than most calls, so those of one loop pass share a wake-up."""
+    loop = work[1].get_loop()
+    if loop not in _gathering:
+        _gathering[loop] = deque()
+        loop.call_soon(_start, loop)
+    _gathering[loop].append(work)
+
+
+def _start(loop: asyncio.AbstractEventLoop) -> None:
+    calls = _gathering.pop(loop)
+    if len(calls) > 1:
+        loop.call_later(_PATIENCE_SECONDS, _spread, calls)
+    _free_worker().batches.put((calls, True))
+
+
+def _spread(calls: deque[_Call]) -> None:
+    """One of them is slow, so each that still waits gets a thread."""
+    for _ in range(len(calls)):
+        _free_worker().batches.put((calls, True))
 
 
 class _Worker:
     def __init__(self) -> None:
-        self.calls: SimpleQueue[_Call | None] = SimpleQueue()  # None: become idle
+        self.batches: SimpleQueue[_Batch] = SimpleQueue()
         threading.Thread(target=self._serve, name="pentagym-worker", daemon=True).start()
 
     def _serve(self) -> None:
         while True:
-            self._run(self.calls.get())
+            calls, then_idle = self.batches.get()
+            with suppress(IndexError):  # other workers may be taking from the same batch
+                while True:
+                    _run(*calls.popleft())
+            if then_idle:
+                _idle.append(self)
 
-    def _run(self, item: _Call | None) -> None:
-        if item is None:
-            _idle.append(self)
-            return
-        function, done, then_idle = item
-        try:
-            outcome: _Outcome = function(), None
-        except BaseException as error:
-            outcome = None, error
-        if then_idle:
-            _idle.append(self)
-        with suppress(RuntimeError):  # the run has ended, and its loop is closed
-            done.get_loop().call_soon_threadsafe(_deliver, done, outcome)
+
+def _run(function: Callable[[], Any], done: asyncio.Future[_Outcome]) -> None:
+    try:
+        outcome: _Outcome = function(), None
+    except BaseException as error:
+        outcome = None, error
+    with suppress(RuntimeError):  # the run has ended, and its loop is closed
+        done.get_loop().call_soon_threadsafe(_deliver, done, outcome)
 
 
 def _ordinary(error: BaseException) -> Exception:

@@ -143,7 +143,7 @@ class AgentCalls:
     def _waiting_for(self, request: Request) -> Iterator[None]:
         """A slow server is not the policy's doing. The rollout's own time limit still runs."""
         if self._clock is not None:
-            self._clock._pause()
+            self._clock.pause()
         try:
             yield
         except asyncio.CancelledError:
@@ -151,7 +151,7 @@ class AgentCalls:
             raise
         finally:
             if self._clock is not None:
-                self._clock._resume()
+                self._clock.resume()
 
     def _take_turn(self, request: Request) -> None:
         no_tokens = self._tokens_left is not None and self._tokens_left < 1

@@ -31,6 +31,8 @@ def match_history(
 ) -> Match:
     """The turn that covers most of `messages`. Changed tools or inputs end the match there."""
     specs = tuple(tools)
+    if not turns:
+        return Match(None, (), tuple(messages))
     covered: dict[int | None, tuple[int, int]] = {None: (0, 0)}  # messages, and total likeness
     best = None
     for index, turn in enumerate(turns):
@@ -100,7 +102,11 @@ def _with_recorded_ids(
     messages: Sequence[Message], known: tuple[Message, ...]
 ) -> tuple[Message, ...]:
     inputs = list(messages[len(known) :])
-    if known and _ids(echo := messages[len(known) - 1]) != _ids(known[-1]):
+    if (
+        known
+        and (echo := messages[len(known) - 1]) is not known[-1]
+        and _ids(echo) != _ids(known[-1])
+    ):
         pairs = zip(echo.tool_calls, known[-1].tool_calls, strict=True)
         recorded: dict[str | None, str] = {theirs.id: ours.id for theirs, ours in pairs}
         for at, message in enumerate(inputs):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pentagym.core import threads
+from pentagym.core.dialect import NO_CONTROLS
 from pentagym.core.errors import InputError, LimitReached
 from pentagym.core.limits import check_count
 from pentagym.core.messages import Message, ToolCall
@@ -71,11 +72,14 @@ class ToolLoop:
         messages = self._opening(episode)
         results: list[Message] = []
         for _ in range(self._max_turns):
-            reply = await episode.chat(messages, toolbox.specs)
+            # Not `chat`, which would check the whole conversation again for each turn.
+            said = await episode._call(
+                messages, toolbox.specs, episode._next_sampling(), NO_CONTROLS
+            )
             # A reply that was cut off may hold half a call.
-            if episode._rollout.turns[-1].stop != "end":
+            if said.stop != "end":
                 return
-            messages.append(reply)
+            messages.append(said.reply)
             if not (results := await self._respond(episode, toolbox, messages)):
                 return
             messages += results

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import aiohttp
+from multidict import CIMultiDict
 from yarl import URL
 
 from pentagym.core import jsonio
+from pentagym.core.clock import TimeLimit
 from pentagym.core.errors import describe
 from pentagym.models import faults
 from pentagym.models.address import Address
@@ -25,25 +27,29 @@ class Connection:
     def __init__(self, address: Address, path: str, timeout: float) -> None:
         self._address = address
         self._url = URL(address.url(path))
+        self._headers = CIMultiDict(address.headers)
         self._timeout = timeout
         self._proxy = address.proxy()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=timeout),
+            timeout=aiohttp.ClientTimeout(),  # none: `post` sets a cheaper one
         )
 
     async def post(self, body: bytes, read: Callable[[Any], T]) -> T:
         """What `read` makes of the reply's JSON. Raises Fault, also for a ValueError in `read`."""
         try:
-            async with self._session.post(
-                self._url,
-                data=body,
-                # Not the session's default headers, which aiohttp would also show to a proxy.
-                headers=self._address.headers,
-                allow_redirects=False,
-                proxy=self._proxy,
-            ) as response:
+            async with (
+                TimeLimit(self._timeout),
+                self._session.post(
+                    self._url,
+                    data=aiohttp.BytesPayload(body),
+                    # Not the session's default headers, which aiohttp would also show to a proxy.
+                    headers=self._headers,
+                    allow_redirects=False,
+                    proxy=self._proxy,
+                ) as response,
+            ):
                 data = await _read_bounded(response.content)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise self._explain(error) from None

@@ -1,11 +1,15 @@
 """Run async work from ordinary code, in a script or in a notebook."""
 
 import asyncio
+import gc
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_YOUNG_OBJECTS = 20_000
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
@@ -30,6 +34,18 @@ async def run_workers(
         raise errors.exceptions[0] from None
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """By default, the collector spends a tenth of a fast run on rollouts that are still alive."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
+@_rare_collections()
 def _run(work: Coroutine[Any, Any, T]) -> T:
     try:
         from uvloop import new_event_loop

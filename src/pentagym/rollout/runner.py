@@ -85,7 +85,7 @@ class Runner:
 
     async def _release(self, rollout: Rollout, resources: AsyncExitStack) -> None:
         try:
-            async with asyncio.timeout(min(_CLEAN_UP_SECONDS, self.limits.tool_timeout)):
+            async with TimeLimit(min(_CLEAN_UP_SECONDS, self.limits.tool_timeout)):
                 await resources.aclose()
         except Exception as error:
             if not rollout.status.failed:
