@@ -32,8 +32,7 @@ def compare(folder: Path, seed: int) -> list[Row]:
     seconds = sum(sft) + sum(rl)
     steps = round(len(sft) * seconds / sum(sft))
     if not alone.exists():  # SFT goes on from where it stopped, and the base model is as it was
-        shutil.copytree(both / "sft", alone / "sft", ignore=shutil.ignore_patterns("checkpoints"))
-        for part in ("test/base", "validation/base"):
+        for part in ("sft", "test/base", "validation/base"):
             shutil.copytree(both / part, alone / part)
     longer = demo(alone, seed, f"--steps 0 --sft-steps {steps}")
     spent = sum(step_seconds(alone / "sft"))

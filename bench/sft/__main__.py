@@ -26,7 +26,7 @@ def shown(side: dict[str, float]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.sft", description=__doc__)
-    parser.add_argument("--conversations", type=int, default=8)
+    parser.add_argument("--conversations", type=int, default=4)
     count, logs = parser.parse_args().conversations, airline_logs()
     print(f"SFT: {count} conversations, {os.cpu_count()} cores\n{HEADER}", flush=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -6,7 +6,7 @@ from pentagym.core.errors import require
 
 # By default a torch thread spins for milliseconds while it waits for another. With anything else
 # running on the machine, that can make a step twenty times slower.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+os.environ.setdefault("GOMP_SPINCOUNT", "50000")
 
 for _module in ("torch", "transformers", "peft"):
     require(_module, "train")
