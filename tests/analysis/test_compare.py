@@ -39,6 +39,7 @@ def saved(path, rollouts, kind="eval", **settings):
     with RunFolder(path, kind, {}, settings) as folder:
         for each in rollouts:
             folder.append(each)
+        folder.save(seconds=1)
     return path
 
 
@@ -271,3 +272,13 @@ def test_bad_input_is_status_2(command, words, message):
     done = command(words)
     assert done.exit_code == 2
     assert message in done.stderr
+
+
+def test_a_token_limit_and_an_unfinished_run_are_noted(tmp_path):
+    with RunFolder(tmp_path / "new", "eval", {}, {}) as folder:
+        folder.append(rollout(0, 0, status=Status.OUT_OF_TOKENS))
+    notes = compare([saved(tmp_path / "old", played([1])), tmp_path / "new"]).notes
+    assert notes == [
+        "new is unfinished, and the tasks that it lacks may be the hard ones.",
+        "Rollouts that were cut off at the token limit stay in the means: 1 of new.",
+    ]

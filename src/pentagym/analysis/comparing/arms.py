@@ -57,6 +57,7 @@ class Scored(NamedTuple):
     parts: dict[str, float]
     cost: float | None
     in_context: bool
+    cut_off: bool
     tools: frozenset[str]
 
 
@@ -107,7 +108,9 @@ def read_outcomes(arm: Arm) -> Outcomes:
 def _scored(rollout: Rollout, score: Score, prices: Prices | None) -> Scored:
     tools = frozenset(call.name for call in rollout.tool_calls)
     fits = rollout.status is not Status.OUT_OF_CONTEXT
-    return Scored(score.value, score.parts, _cost(rollout, prices or Prices()), fits, tools)
+    cut_off = rollout.status is Status.OUT_OF_TOKENS
+    cost = _cost(rollout, prices or Prices())
+    return Scored(score.value, score.parts, cost, fits, cut_off, tools)
 
 
 def _cost(rollout: Rollout, prices: Prices) -> float | None:

@@ -24,6 +24,7 @@ def caveats(
             "another prompt, answer or data."
         )
     yield from _out_of_context(results, show)
+    yield from _cut_off(paired)
     for result in results:
         yield from _about(result, show, len(tasks))
         if result.name in priced and result.scored and result.cost is None:
@@ -40,6 +41,16 @@ def _about(result: Result, show: Figures, total: int) -> Iterator[str]:
             f"{name} has a score on {result.tasks:,} of the {total:,} {show.unit}s, so its mean is "
             f"over other {show.unit}s than the rest. Its paired difference is the fair figure."
         )
+
+
+def _cut_off(paired: Paired) -> Iterator[str]:
+    """A low --max-tokens would pass for a weak model."""
+    counts = {
+        name: sum(each.cut_off for task in arm.values() for each in task.scored)
+        for name, arm in paired.arms.items()
+    }
+    if cut := [f"{count:,} of {name}" for name, count in counts.items() if count]:
+        yield f"Rollouts that were cut off at the token limit stay in the means: {', '.join(cut)}."
 
 
 def _out_of_context(results: list[Result], show: Figures) -> Iterator[str]:

@@ -60,6 +60,7 @@ def read_arm(folder: str | Path) -> Arm:
     if not steps:
         hints = {
             "train": "Its environment needs eval_tasks.",
+            "distill": "Its evaluations are the folders in test/.",
             logged.KIND: "`pentagym rescore` can score logs.",
         }
         hint = hints.get(run.get("kind", ""), "`pentagym eval` makes them.")
@@ -133,6 +134,8 @@ def _notes(named: Mapping[str, Path], arms: Mapping[str, Arm]) -> Iterator[str]:
     for name, run in runs.items():
         if (step := next(iter(arms[name].rollouts)).step) is not None:
             yield f"{name} is a training run's last held-out evaluation, after step {step}."
+        if run.get("kind") == "eval" and not run["results"]:
+            yield f"{name} is unfinished, and the tasks that it lacks may be the hard ones."
         if run.get("kind") == logged.KIND:
             yield f"The scores of {name} come from its logs, and may follow another rule."
     rewards = {run.get("settings", {}).get("reward_digest") for run in runs.values()}
