@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import pytest
+from logged_conversations import conversation, write_logs
 from runs import call
 
 import pentagym as pg
@@ -62,3 +65,16 @@ def test_every_conversation_is_kept_or_counted(curation, left_out, tmp_path):
 def test_a_few_tasks_leave_one_to_train_on(tasks, sizes, tmp_path):
     curated = Curated(make_run(tmp_path, tasks), Curation())
     assert [len(ids(curated, side)) for side in SIDES] == sizes
+
+
+def test_a_training_runs_held_out_tasks_are_not_learned_from(tmp_path):
+    played = [replace(conversation(n), step=1, phase=("train", "eval")[n % 2]) for n in range(20)]
+    curated = Curated(write_logs(tmp_path, played), Curation())
+    assert curated.left_out == {"a training run's held-out task": 10}
+    assert {rollout.phase for rollout in curated.conversations("train")} == {"train"}
+
+
+@pytest.mark.parametrize(("others", "warnings"), [(0, 1), (30, 1), (60, 0)])
+def test_one_task_with_much_of_the_logs_is_warned_of(others, warnings, tmp_path):
+    logs = [conversation(0, n) for n in range(12)] + [conversation(n + 1) for n in range(others)]
+    assert len(Curated(write_logs(tmp_path, logs), Curation()).warnings) == warnings

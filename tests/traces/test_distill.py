@@ -1,24 +1,29 @@
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from logged_conversations import TOOLS, conversation
+from logged_conversations import write_logs as write_run
 from runs import call
 from tiny_models import folder_of
 from typer.testing import CliRunner
 
 import pentagym as pg
+from pentagym.analysis.comparing import Arm
 from pentagym.cli import app
 from pentagym.rollout.curation import Curation
-from pentagym.traces import distilling, stages
-from pentagym.traces.courses import live_course
+from pentagym.traces import distilling, remarks, stages
+from pentagym.traces.courses import live_course, logged_course
 
 SMALL = {"sft_lr": 2e-2, "lora_rank": 8, "steps": 2, "tasks_per_step": 2, "samples": 2}
 ANSWERS = "ABCD"
 TASKS = [pg.Task(f"{n} {ANSWERS[n % 4].lower()}", ANSWERS[n % 4]) for n in range(120)]
 
 
-def make_env(reward=lambda rollout: float(rollout.reply == rollout.task.answer)):
-    return pg.Environment(TASKS[:100], eval_tasks=TASKS[100:], reward=reward, max_tokens=3)
+def make_env(reward=lambda rollout: float(rollout.reply == rollout.task.answer), tasks=TASKS):
+    return pg.Environment(tasks[:100], eval_tasks=tasks[100:], reward=reward, max_tokens=3)
 
 
 def write_logs(path, *, scored=True):
@@ -44,7 +49,9 @@ def test_logs_become_a_model_and_a_report_and_a_second_run_trains_nothing(tmp_pa
     assert means(result)["logged agent"] == 0.9
     assert result.reward_before == 0 and result.reward_after == means(result)[result.best] > 0.2
     assert result.validation[result.best] == max(result.validation.values())
-    assert result.comparison.verdict.text[:30] in Path(result.report).read_text()
+    page = Path(result.report).read_text()
+    assert result.comparison.verdict.text[:30] in page
+    assert "In the logs, 120 conversations: no system prompt" in page and "RL less SFT is" in page
     kept = pg.evaluate(make_env(), result.model, out=tmp_path / "kept", temperature=0)
     assert kept.mean_reward == result.reward_after
 
@@ -62,6 +69,8 @@ def test_an_interrupted_run_goes_on_from_its_stage(tmp_path, monkeypatch):
         patch.setattr(stages, "train", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
         pg.distill(logs, folder_of("llama"), **options)
     steps = (tmp_path / "run/sft/metrics.jsonl").read_text()
+    with pytest.raises(pg.InputError, match="eval_tasks changed"):  # SFT has seen the new ones
+        pg.distill(logs, folder_of("llama"), **options | {"env": make_env(tasks=TASKS[::-1])})
     result = pg.distill(logs, folder_of("llama"), **options)
     assert (tmp_path / "run/sft/metrics.jsonl").read_text() == steps
     # Two steps teach nothing, and the logs have no scores: neither may be dressed up.
@@ -119,8 +128,107 @@ def test_without_an_environment_the_command_reports_agreement_and_not_success(tm
     assert "most common tool" in text and "not task success" in text
     assert "30 left out, in words, unscored without a judge" in text
     assert "samples never disagreed" in text
+    assert "Held-out agreement" in text and "Held-out reward" not in text
 
 
 def test_logs_of_words_alone_need_a_judge_or_an_environment(tmp_path):
     with pytest.raises(pg.InputError, match="a --judge to score turns in words"):
         pg.distill(write_logs(tmp_path / "logs.jsonl"), folder_of("llama"), out=tmp_path / "run")
+
+
+def imported(tmp_path, chats, **options):
+    """From lists of what the user and the assistant said in turn."""
+    rows = [
+        {"messages": [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in said]}
+        for said in map(enumerate, chats)
+    ]
+    (tmp_path / "l.jsonl").write_text("\n".join(json.dumps(row | {"reward": 1}) for row in rows))
+    return Path(pg.import_traces(tmp_path / "l.jsonl", out=tmp_path / "logs", **options).out)
+
+
+@pytest.mark.parametrize(
+    ("said", "options"),
+    [
+        (["Hi", "Hello.", "Undo order {}."], {}),
+        (["Undo order {0}. I am jo{0}@shop.org, on 415-555-0123."], {"mask_contacts": True}),
+        (["Undo order {}. My password is hunter22."], {}),
+    ],
+)
+def test_a_held_out_task_is_known_in_its_logs(tmp_path, said, options):
+    chats = [[text.format(n) for text in said] for n in range(120)]
+    roles = ("user", "assistant", "user")
+    tasks = [pg.Task(list(map(pg.Message, roles, chat)), "ok") for chat in chats]
+    run = imported(tmp_path, [[*chat, "ok"] for chat in chats] + [["Other", "ok"]], **options)
+    course = live_course(run, Curation(), make_env(tasks=tasks), None)
+    assert course.curated.counts["test"] == len(list(course.logged.rollouts)) == 20
+    assert course.curated.counts["train"] == course.env.tasks.scan().count + 1
+    assert "1 conversations for SFT open like none" in course.notes[1]
+
+
+def test_a_logged_score_is_not_given_to_one_of_several_tasks_that_open_alike(tmp_path):
+    twins = [replace(task, data={"twin": True}) for task in TASKS[100:110]]
+    env = make_env(tasks=TASKS[:110] + twins)
+    run = imported(tmp_path, [[task.prompt, task.answer] for task in TASKS[:110]])
+    assert not list(live_course(run, Curation(), env, 1).logged.rollouts)
+
+
+def test_what_cannot_be_split_says_why(tmp_path):
+    run = imported(tmp_path, [["Hi", "Hello.", f"Undo {n}.", "ok"] for n in range(12)])
+    with pytest.raises(pg.InputError, match=r"12 of the 12 .* one task.* give each a task_id"):
+        logged_course(run, Curation(), pg.ScriptedModel("yes"), None)
+    with pytest.raises(pg.InputError, match="held out if it opens like a held-out task"):
+        live_course(run, Curation(), make_env(tasks=[*TASKS[:110], pg.Task("Hi")]), None)
+    with pytest.raises(pg.InputError, match="dozens of different prompts"):
+        live_course(run, Curation(), make_env(tasks=[pg.Task("Hi")] * 120), None)
+
+
+def arm(*rewards):
+    tasks = (replace(task, id=task.prompt) for task in TASKS)
+    return Arm([pg.Rollout(t, score=pg.Score(r)) for t, r in zip(tasks, rewards, strict=False)])
+
+
+def test_ratings_out_of_five_are_not_compared_with_task_success():
+    arms = {"logged agent": arm(*[1, 5] * 30), "base": arm(*[0] * 60), "SFT": arm(*[1] * 60)}
+    verdict = distilling._compare(arms, "SFT", [], 0.05).verdict
+    assert verdict.decision == "not enough data" and "1 to 5, are on another scale" in verdict.text
+
+
+@pytest.mark.parametrize(("wins", "shown"), [(1, "shows neither"), (20, "shows a gain")])
+def test_rl_that_won_on_validation_is_still_held_against_sft(wins, shown):
+    arms = {"SFT": arm(*[0] * 50), "RL": arm(*[1] * wins, *[0] * (50 - wins))}
+    *_, note = remarks.on_stages({"SFT": 0.1, "RL": 0.2}, "RL", 1, arms)
+    assert note.startswith(f"RL less SFT is +{2 * wins}.0 points") and shown in note
+
+
+def test_a_mixture_is_distilled_after_a_mistyped_model_is_put_right(tmp_path):
+    others = [replace(task, prompt=f"Now {task.prompt}") for task in TASKS]
+    env = pg.mix({"one": make_env(), "two": make_env(tasks=others)}, {"one": 3})
+    options = SMALL | {"env": env, "out": tmp_path / "run", "sft_steps": 1, "eval_limit": 6}
+    logs = write_logs(tmp_path / "logs.jsonl")
+    with pytest.raises(pg.InputError, match="nowhere"):
+        pg.distill(logs, tmp_path / "nowhere", **options)
+    found = pg.distill(logs, folder_of("llama"), **options).comparison
+    assert [result.name for result in found.results] == ["logged agent", "base", "SFT", "RL"]
+    assert any("mixture's weights" in note for note in found.notes)
+
+
+def judge(messages):
+    return "VERDICT {} 1: no".format(re.findall(r"[0-9a-f]{12}", messages[0].content)[-1])
+
+
+def test_a_judge_is_tried_before_training_and_then_scores_turns_in_words(tmp_path, capsys):
+    """The tools have no descriptions, and one has a name that an endpoint would refuse."""
+    logs = [conversation(order) for order in range(10)]
+    tools = [replace(tool, description="", parameters={"type": "object"}) for tool in TOOLS]
+    tools.append(replace(tools[0], name="multi_tool_use.parallel"))
+    for rollout in logs:
+        rollout.turns = [replace(turn, tools=tuple(tools)) for turn in rollout.turns]
+    run = write_run(tmp_path / "logs", logs)
+    options = SMALL | {"out": tmp_path / "run", "sft_steps": 1, "max_tokens": 2}
+    with pytest.raises(pg.RunError, match="The judge failed a trial"):
+        pg.distill(run, folder_of("bloom"), judge=pg.ScriptedModel("What?"), **options)
+    assert not (tmp_path / "run/sft").exists()
+    found = pg.distill(run, folder_of("bloom"), judge=pg.ScriptedModel(judge), **options)
+    assert "text" in found.comparison.results[-1].parts and found.comparison.tasks == 6
+    assert capsys.readouterr().err.count("has no description") == 1
+    assert any("would be refused" in note for note in found.comparison.notes)

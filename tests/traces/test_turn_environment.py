@@ -14,9 +14,11 @@ from logged_conversations import (
 from runs import call
 
 import pentagym as pg
+from pentagym.core.errors import ModelFailure
 from pentagym.core.rollout import Turn
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.marks import TAMPERED
 from pentagym.traces.environment import (
     count_turns,
     most_common_tool,
@@ -25,7 +27,7 @@ from pentagym.traces.environment import (
     turn_environment,
     turn_tasks,
 )
-from pentagym.traces.turn_tasks import UNSCORED
+from pentagym.traces.turn_tasks import SEEN, UNSCORED
 
 
 @pytest.fixture
@@ -85,6 +87,8 @@ def test_turns_that_cannot_be_scored_are_counted(tmp_path):
         Turn(2, more, pg.Message("assistant", " ")),
         Turn(2, more, pg.Message("assistant", "I was"), stop="token_limit"),
         Turn(2, (), calling("refund", {})),
+        Turn(2, more, calling("refund", {"why": "It was...[truncated]"})),
+        Turn(2, more, pg.Message("assistant", "redacted-by-litellm")),
     ]
     curated = alone(tmp_path, rollout)
     counts = count_turns(curated, with_text=False)
@@ -94,6 +98,7 @@ def test_turns_that_cannot_be_scored_are_counted(tmp_path):
         "with arguments that are not a JSON object": 2,
         "empty": 1,
         "cut off": 1,
+        TAMPERED: 2,
         "with nothing to reply to": 1,
     }
     assert count_turns(curated, with_text=True).tasks["train"] == 3
@@ -255,3 +260,39 @@ def test_a_sample_follows_from_its_seed(curated):
     one, same, other = ([task.id for task in sample_tasks(tasks, 6, seed)] for seed in (0, 0, 1))
     assert one == same != other
     assert len(one) == 6
+
+
+def test_a_held_out_turn_that_was_trained_on_under_another_id_is_left_out(tmp_path):
+    logs = [conversation(0) for _ in range(10)]
+    for n, rollout in enumerate(logs):
+        rollout.task = replace(rollout.task, id=str(n))
+        found = (pg.Message("tool", f"paid {n}", tool_call_id="c"),)
+        rollout.turns[1] = replace(rollout.turns[1], inputs=found)
+    curated = Curated(write_logs(tmp_path, logs), Curation())
+    counts = count_turns(curated, with_text=False)
+    assert (counts.tasks["test"], counts.left_out[SEEN]) == (2, 3)
+    env = turn_environment(curated, held_out="test")
+    assert [task.answer[0]["name"] for task in env.eval_tasks] == ["refund"] * 2
+    assert pg.check(env).passed
+
+
+def test_the_interval_of_an_evaluation_counts_logged_tasks_and_not_turns(logs, tmp_path):
+    turns = pg.evaluate(f"traces:{logs}", pg.ScriptedModel(as_logged), out=tmp_path / "turns")
+    env = pg.Environment(["a", "b"], reward=lambda rollout: 1)
+    two = pg.evaluate(env, pg.ScriptedModel("ok"), out=tmp_path / "two")
+    assert (turns.tasks, turns.interval) == (8, two.interval)
+
+
+def test_settled_pivots_do_not_change_with_a_retry(curated, tmp_path):
+    env, out = turn_environment(curated, held_out="test"), tmp_path / "pivots"
+    seen = Counter()
+
+    async def flaky(messages):
+        seen[key := (order_in(messages), len(messages))] += 1
+        if len(messages) == 2 and seen[key] == 2:
+            raise ModelFailure("outage")
+        return as_logged(messages) if seen[key] < 3 else "Hm."
+
+    for settled, count in [(False, 0), (True, 0), (False, 7)]:
+        options = {"samples": 2, "limit": None, "seed": 0, "settled": settled}
+        assert len(list(pivots(env, pg.ScriptedModel(flaky), out, **options).tasks)) == count

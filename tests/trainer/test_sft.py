@@ -1,4 +1,5 @@
 import json
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -8,10 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from tiny_models import TEMPLATE, folder_of, plain_logprobs, trainable_policy
+from typer.testing import CliRunner
 
 import pentagym as pg
+from pentagym.cli import app
 from pentagym.core.rollout import Turn
 from pentagym.models.rendering import Renderer
+from pentagym.rollout.marks import TAMPERED
 from pentagym.trainer.demonstrations import TOO_LONG, Demonstrations
 from pentagym.trainer.passes import mean_surprise
 
@@ -123,6 +127,19 @@ def test_a_reply_that_was_cut_off_does_not_teach_the_model_to_stop_there():
     assert (sequences, shown.left_out) == ([], {"cut off by a token limit": 1})
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        said("It is...[truncated]"),
+        said("__REDACTED__"),
+        said("", replace(CALL, arguments='{"a": "1 litellm_truncated"}')),
+    ],
+)
+def test_a_loggers_mark_is_not_taught(reply):
+    shown, _ = demonstrate(logged((QUESTION, reply), EXCHANGES[2]), renderer_of("smollm2"))
+    assert (shown.turns, shown.left_out) == (1, {TAMPERED: 1})
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral:sliding"])
 def test_the_held_out_loss_is_the_plain_cross_entropy(family):
     policy = trainable_policy(family)
@@ -180,3 +197,12 @@ def test_logs_with_nothing_to_learn_say_why(teacher, tmp_path):
     run = pg.evaluate(env, pg.ScriptedModel("ok"), out=tmp_path / "long").out
     with pytest.raises(pg.InputError, match=f"1 left out, {TOO_LONG}"):
         pg.sft(run, folder_of("llama"), out=tmp_path / "b")
+
+
+def test_the_command_warns_of_a_teachers_tasks_and_passes_its_filters_on(teacher, tmp_path):
+    words = ["sft", teacher, "--model", folder_of("llama"), "--out", str(tmp_path), "--steps=1"]
+    done = CliRunner().invoke(app, [*words, "--min-reward=1", "--drop-errors"])
+    assert "--split train" in done.stderr
+    address, _, _, *given = shlex.split(done.stdout.partition("pentagym train")[2])
+    assert given == ["--arg=min_reward=1.0", "--arg=drop_errors=True"]
+    pg.load_environment(address, **dict(word.split("=")[1:] for word in given))

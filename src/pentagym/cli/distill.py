@@ -118,15 +118,18 @@ def _open_judge(name: str | None, base_url: str | None, variable: str | None) ->
 
 def _text(result: "DistillResult") -> str:
     from pentagym.analysis.comparing import as_text
+    from pentagym.analysis.comparing.results import AGREEMENT
 
     before, after = (
         "none" if reward is None else f"{reward:.3f}"
         for reward in (result.reward_before, result.reward_after)
     )
+    measure = "agreement" if result.comparison.measure == AGREEMENT else "reward"
+    untrained = " (the base model: training did not improve it)" if result.best == "base" else ""
     rows = {
-        "Held-out reward": f"{before} before, {after} after ({result.best})",
+        f"Held-out {measure}": f"{before} before, {after} after ({result.best})",
         "Report": result.report,
-        "Model": result.model,
-        "Next": shlex.join(["pentagym", "gateway", "--model", result.model]),
+        "Model": result.model + untrained,
+        "To try it": shlex.join(["pentagym", "gateway", "--model", result.model]),
     }
     return f"\n{as_text(result.comparison)}\n\n{table(rows)}"

@@ -58,17 +58,21 @@ def sft_command(
             max_turns=max_turns,
             drop_errors=drop_errors,
         )
-    show(result, _text(result, run), as_json)
+    filters = {"min_reward": min_reward, "max_turns": max_turns, "drop_errors": drop_errors or None}
+    show(result, _text(result, run, filters), as_json)
 
 
-def _text(result: "SftResult", run: Path) -> str:
-    loss = "not measured: there are too few tasks to hold any out"
+def _text(result: "SftResult", run: Path, filters: dict[str, float | None]) -> str:
+    # Without the same filters, RL would reward the turns that fine-tuning left out.
+    onward = ["pentagym", "train", f"traces:{run}", "--model", result.model]
+    onward += [f"--arg={name}={value}" for name, value in filters.items() if value is not None]
+    loss = "not measured: the validation side has no turn to measure it on"
     if result.loss_before is not None:
         loss = f"{result.loss_before:.3f} before, {result.loss_after:.3f} after"
     return table(
         {
             "Held-out loss": loss,
             "Model": result.model,
-            "Next": shlex.join(["pentagym", "train", f"traces:{run}", "--model", result.model]),
+            "Next": shlex.join(onward),
         }
     )

@@ -7,6 +7,7 @@ from pentagym.core.errors import InputError
 from pentagym.core.limits import check_not_negative
 from pentagym.core.rollout import Rollout
 from pentagym.core.shares import WHOLE, Share, share_of
+from pentagym.core.task import Task
 from pentagym.rollout.estimates import TaskStatistics, weighted_mean
 
 _MAX_CAUSES = 20
@@ -34,7 +35,7 @@ class Summary:
     mean_reward: float | None
     """For a mixture, the weighted mean of its environments' means."""
     interval: tuple[float, float] | None
-    """95%, by task. None with fewer than two tasks."""
+    """95%, by task, and for logged turns by their logged task. None with fewer than two."""
     tasks: int
     pass_at_k: dict[int, float]
     """A rollout passes with a reward of 1 or more."""
@@ -81,6 +82,8 @@ class Tally:
         self._samples = samples
         self._reward_total = 0.0
         self._open: dict[tuple[Share, str], list[float | None]] = defaultdict(list)
+        self._turns: dict[tuple[Share, str], list[float]] = defaultdict(list)
+        self._turn_of: dict[tuple[Share, str], str] = {}
         self._statistics = TaskStatistics()
         self._by_share: dict[Share, TaskStatistics] = defaultdict(TaskStatistics)
         self._failed_by_share: Counter[Share] = Counter()
@@ -105,6 +108,8 @@ class Tally:
                 self._part_counts[name] += 1
         task = share_of(rollout.task), rollout.task.id
         self._open[task].append(rollout.reward)
+        if (group := _logged_task_of(rollout.task)) is not None:
+            self._turn_of[task] = group
         if len(self._open[task]) == self._samples:
             self._close(task)
 
@@ -115,9 +120,11 @@ class Tally:
     def summary(self, seconds: float, out: str, prices: Prices | None = None) -> Summary:
         for task in list(self._open):
             self._close(task)
+        while self._turns:
+            (share, _), rewards = self._turns.popitem()
+            self._by_share[share].add(rewards)
         statistics, shares = self._statistics, self._by_share
-        parts = [(share.weight, part) for share, part in shares.items()]
-        mean, interval = weighted_mean(parts or [(1, statistics)])
+        mean, interval = weighted_mean([(share.weight, part) for share, part in shares.items()])
         cost = (prices or Prices()).cost(self._prompt_tokens, self._completion_tokens)
         return Summary(
             rollouts=self.scored,
@@ -129,7 +136,7 @@ class Tally:
             pass_at_k=statistics.pass_at_k(),
             pass_hat_k=statistics.pass_hat_k(),
             parts={name: self._part_totals[name] / n for name, n in self._part_counts.items()},
-            environments={share.name: self._part(share) for share in sorted(shares)},
+            environments={s.name: self._part(s) for s in sorted(shares) if s is not WHOLE},
             statuses=dict(self._statuses.most_common()),
             failures=dict(self._causes.most_common()),
             prompt_tokens=self._prompt_tokens,
@@ -144,9 +151,11 @@ class Tally:
         share, outcomes = task[0], self._open.pop(task)
         rewards = [reward for reward in outcomes if reward is not None]
         self._statistics.add(rewards)
-        if share is not WHOLE:
+        self._failed_by_share[share] += len(outcomes) - len(rewards)
+        if task in self._turn_of:
+            self._turns[share, self._turn_of.pop(task)] += rewards
+        else:
             self._by_share[share].add(rewards)
-            self._failed_by_share[share] += len(outcomes) - len(rewards)
 
     def _part(self, share: Share) -> Part:
         own, failed = self._by_share[share], self._failed_by_share[share]
@@ -165,3 +174,8 @@ class Tally:
         cause = f"{rollout.status}: {rollout.error}"
         known = cause in self._causes or len(self._causes) < _MAX_CAUSES
         self._causes[cause if known else "other causes"] += 1
+
+
+def _logged_task_of(task: Task) -> str | None:
+    """The turns that `traces:` cuts from one logged task are not independent of each other."""
+    return str(task.data["group"]) if {"group", "logged_tools"} <= task.data.keys() else None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pentagym.core.errors import RewardFailure, RunError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
 from pentagym.reward.actions import tool_calls_match
@@ -34,6 +35,17 @@ class Agreement:
             return _same_calls(rollout)
         same, reason = await self._same_words(rollout)
         return Score(same, {"text": same}, {"judge": reason})
+
+    async def try_judge(self) -> None:
+        """Raises RunError if the judge gives no verdict, as when its name is mistyped."""
+        material = [Section("logged reply", "It is sent."), Section("reply to grade", "I sent it.")]
+        try:
+            if self.judge is not None:
+                await self.judge.ask(material, _QUESTION, 1, YES_OR_NO)
+        except RewardFailure as error:
+            raise RunError(f"The judge failed a trial, so nothing was trained. {error}") from None
+        finally:
+            await self.close()
 
     async def close(self) -> None:
         if self.judge is not None:

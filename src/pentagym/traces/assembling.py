@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from pentagym.core.messages import Message, ToolSpec
+from pentagym.rollout.marks import HIDDEN
 from pentagym.traces.found import Call, Found, Piece, Skip, Thread, Trace
 from pentagym.traces.shapes.messages import joined
 from pentagym.traces.shapes.requests import with_system
@@ -19,7 +20,6 @@ _NO_CALLS = (
 )
 _PLAIN_TEXT = "it was logged as plain text, and not as messages"
 _UNKNOWN = "its reply is JSON in no known shape, and was kept as text"
-HIDDEN = ("__REDACTED__", "redacted-by-litellm")
 # The Claude Agent SDK's instrumentation logs a span for each block of a reply, with no history.
 _BLOCK = "claude.assistant.turn"
 _DEEPEST = 100

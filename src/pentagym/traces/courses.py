@@ -1,23 +1,22 @@
 """What a student is trained and examined on: the logged turns, or the user's live environment."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pentagym.analysis.comparing.arms import Arm, Reread, logged_agent, opening
+from pentagym.analysis.comparing.arms import Arm, Reread, logged_agent
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
-from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.curation import Curated, Curation, Side
-from pentagym.rollout.stored import read_rollouts
+from pentagym.rollout.stored import read_rollouts, read_run
 from pentagym.tasks.splits import split
 from pentagym.tasks.stream import TaskSource
 from pentagym.traces.environment import turn_environment
 from pentagym.traces.pivots import sample_tasks
+from pentagym.traces.recognising import Recogniser
 from pentagym.traces.turn_tasks import count_turns, turn_tasks
 
 # The held-out sample must not change with the training seed, or seeds could not be compared.
@@ -46,9 +45,10 @@ def logged_course(
     counts = count_turns(curated, with_text=with_text)
     if not all(counts.tasks[side] for side in ("train", "validation", "test")):
         advice = "" if with_text else ", a --judge to score turns in words,"
+        cure = f"Give logs of more tasks{advice} or a live --env."
         raise InputError(
             f"These logs have too few turns to train on and to hold out ({counts.tally()}). "
-            f"Give logs of more tasks{advice} or a live --env. `pentagym sft {logs}` needs neither."
+            f"{' '.join([*curated.warnings, cure])} `pentagym sft {logs}` needs none of that."
         )
     validation, test = (
         sample_tasks(turn_tasks(curated, side, with_text=with_text), limit, _SAMPLE_SEED)
@@ -65,25 +65,41 @@ def live_course(logs: Path, curation: Curation, given: Environment, limit: int |
     if env.eval_tasks is None:
         env.tasks, env.eval_tasks = split(env.tasks, 0.2)
     env.tasks, held_back = split(env.tasks, 0.1)
-    sides: dict[bytes, Side] = {opening(task): "validation" for task in held_back}
-    sides |= {opening(task): "test" for task in env.eval_tasks}
-    curated = Curated(logs, curation, lambda task: sides.get(opening(task), "train"))
+    sides: dict[Side, TaskSource]
+    sides = {"train": env.tasks, "validation": held_back, "test": env.eval_tasks}
+    for side, tasks in sides.items():
+        if next(iter(tasks), None) is None:
+            raise InputError(
+                f"The environment has no task for the {side} side. Tasks are held out by their "
+                "prompt, so it needs some dozens of different prompts."
+            )
+    masked = bool(read_run(logs)["settings"].get("mask_contacts"))
+    known = Recogniser(sides, contacts_masked=masked)
+    curated = Curated(logs, curation, known.side_of)
     validation, test = (sample_tasks(s, limit, _SAMPLE_SEED) for s in (held_back, env.eval_tasks))
-    for source in (env.tasks, validation, test):
-        source.scan()  # which refuses a side with no tasks
-    notes = ["The logged agent's scores come from its logs, and may follow another rule."]
-    return Course(curated, env, validation, test, _logged_on(test, logs), notes, live=True)
+    logged, notes = _logged_on(test, logs, known), list(_live_notes(env, curated, known))
+    return Course(curated, env, validation, test, logged, notes, live=True)
 
 
-def _logged_on(tasks: TaskSource, logs: Path) -> Arm:
+def _live_notes(env: Environment, curated: Curated, known: Recogniser) -> Iterator[str]:
+    yield "The logged agent's scores come from its logs, and may follow another rule."
+    if unknown := sum(not known.matches(rollout) for rollout in curated.conversations("train")):
+        yield (
+            f"{unknown:,} conversations for SFT open like none of the environment's tasks. If some "
+            "are held-out tasks in other words, the figures for SFT and RL are too high."
+        )
+    if env.parts:
+        yield "The mixture's weights count in choosing a stage. Here every task counts the same."
+
+
+def _logged_on(tasks: TaskSource, logs: Path, known: Recogniser) -> Arm:
     """Unfiltered, since leaving out its bad conversations would flatter the logged agent."""
-    alike: dict[bytes, list[Task]] = defaultdict(list)
-    for task in tasks:
-        alike[opening(task)].append(task)
+    by_id = {task.id: task for task in tasks}
 
     def read() -> Iterator[Rollout]:
         for rollout in read_rollouts(logs):
-            if len(found := alike.get(opening(rollout.task), [])) == 1:
-                yield replace(rollout, task=found[0])
+            match known.matches(rollout):
+                case [("test", id)] if id in by_id:
+                    yield replace(rollout, task=by_id[id])
 
     return Arm(Reread(read), logged=True)

@@ -22,15 +22,14 @@ from pentagym.rollout.identity import describe_environment
 from pentagym.rollout.progress import say
 from pentagym.rollout.stored import RUN_FILE
 from pentagym.rollout.summary import Prices
-from pentagym.traces.courses import Course, live_course, logged_course
+from pentagym.traces.courses import live_course, logged_course
 from pentagym.traces.environment import most_common_tool
 from pentagym.traces.importing import import_traces
+from pentagym.traces.remarks import BASE, COMMON, RL, SFT, on_data, on_stages
 from pentagym.traces.stages import RlSettings, Stages
-from pentagym.trainer.supervised import SftResult, SftSettings
+from pentagym.trainer.supervised import SftSettings
 
 Price = tuple[float, float]
-
-BASE, SFT, RL, COMMON = "base", "SFT", "RL", "most common tool"
 
 
 @dataclass(frozen=True)
@@ -87,11 +86,11 @@ def distill(
     prices = Prices(*price or (None, None)), Prices(*logged_price or (None, None))
     _check_input(rl, margin, env, judge)
     env = env if env is None or isinstance(env, Environment) else load_environment(env)
-    identity = {"model": str(model), "judge": judge and judge.describe(), "live": env is not None}
+    # A judge may come back at another address and still be the same model.
+    judged = judge and {"model": judge.describe()["model"]}
+    identity = {"model": str(model), "judge": judged, "live": env is not None}
     identity |= asdict(curation) | asdict(rl) | {f"sft_{k}": v for k, v in asdict(sft).items()}
-    with RunFolder(
-        out, "distill", identity | (describe_environment(env) if env else {}), {}
-    ) as run:
+    with RunFolder(out, "distill", identity | (_describe(env) if env else {}), {}) as run:
         imported = _import(logs, run.path, tools=tools, score=score, mask_contacts=mask_contacts)
         if env is None:
             course = logged_course(imported, curation, judge, eval_limit)
@@ -113,6 +112,13 @@ def _check_input(rl: RlSettings, margin: float, env: object, judge: object) -> N
         raise InputError("Give --env or --judge, not both: a live environment has its own reward.")
 
 
+def _describe(env: Environment) -> dict[str, str | None]:
+    """Its tasks decide which logs are fine-tuned on, so other tasks could be tested once seen."""
+    held_out = None if env.eval_tasks is None else env.eval_tasks.scan().digest
+    tasks = {"tasks_digest": env.tasks.scan().digest, "eval_tasks_digest": held_out}
+    return tasks | describe_environment(env)
+
+
 def _import(logs: str | Path | Sequence[str | Path], out: Path, **reading: Any) -> Path:
     paths = [Path(p).expanduser() for p in ([logs] if isinstance(logs, str | Path) else logs)]
     if len(paths) == 1 and (paths[0] / RUN_FILE).is_file():
@@ -130,7 +136,7 @@ def _import(logs: str | Path | Sequence[str | Path], out: Path, **reading: Any) 
 def _distill(
     stages: Stages, base: str | Path, prices: tuple[Prices, Prices], margin: float
 ) -> DistillResult:
-    stages.check()
+    warnings = stages.check()
     tuned = stages.fine_tune(base)
     models = {BASE: str(base), SFT: tuned.model}
     if stages.rl.steps and (reinforced := stages.reinforce(tuned.model)):
@@ -142,12 +148,15 @@ def _distill(
     tested = {name: stages.examine(name, model, "test") for name, model in models.items()}
     arms = {LOGGED_AGENT: replace(stages.course.logged, prices=prices[1])} | _baseline(stages)
     arms |= {name: replace(read_arm(run.out), prices=prices[0]) for name, run in tested.items()}
-    notes = [*_on_stages(validation, best, stages.rl.steps), *_on_data(stages.course, tuned)]
+    notes = [*on_stages(validation, best, stages.rl.steps, arms), *on_data(stages.course, tuned)]
+    notes += [f"From the check: {warning}" for warning in warnings]
     comparison = _compare(arms, best, notes, margin)
 
     with atomic(report := stages.out / "report.html") as draft:
         draft.write_text(as_html(comparison), encoding="utf-8")
-    if best != BASE:
+    if best == BASE:  # an earlier sitting may have kept one, before failed rollouts were retried
+        shutil.rmtree(stages.out / "model", ignore_errors=True)
+    else:
         with atomic_folder(stages.out / "model") as draft:
             shutil.copytree(models[best], draft)
     return DistillResult(
@@ -176,32 +185,24 @@ def _baseline(stages: Stages) -> dict[str, Arm]:
 
 
 def _compare(arms: dict[str, Arm], best: str, notes: list[str], margin: float) -> Comparison:
-    if any(rollout.reward is not None for rollout in arms[LOGGED_AGENT].rollouts):
+    if (obstacle := _obstacle(arms)) is None:
         return compare_arms(arms, baseline=LOGGED_AGENT, candidate=best, notes=notes, margin=margin)
     del arms[LOGGED_AGENT]
     trained = best if best != BASE else SFT
     comparison = compare_arms(arms, baseline=BASE, candidate=trained, notes=notes, margin=margin)
     unknown = (
-        "The logs hold no scored conversation for a test task, so nothing shows how the logged "
-        "agent does on them. Run `pentagym eval` with its model, then `pentagym compare`."
+        f"{obstacle}, so nothing shows how the logged agent does on the test tasks. Run "
+        "`pentagym eval` with its model, then `pentagym compare`."
     )
     return replace(comparison, verdict=Verdict("not enough data", unknown))
 
 
-def _on_stages(validation: Mapping[str, float | None], best: str, steps: int) -> list[str]:
-    figures = ", ".join(f"{n} {'none' if r is None else f'{r:.3f}'}" for n, r in validation.items())
-    notes = [f"{best} is kept. It was chosen on validation tasks ({figures}), not on these."]
-    if RL in validation and best != RL:
-        notes.append("RL added nothing: it did no better on validation than an earlier stage.")
-    elif RL not in validation and steps:
-        notes.append(
-            "RL added nothing: the SFT model's samples never disagreed, so it was skipped."
-        )
-    return notes
-
-
-def _on_data(course: Course, tuned: SftResult) -> list[str]:
-    left_out = [
-        f"{n:,} training turns left out of SFT: {w}." for w, n in tuned.turns_left_out.items()
-    ]
-    return [f"Conversations: {course.curated.tally()}.", *course.notes, *left_out]
+def _obstacle(arms: Mapping[str, Arm]) -> str | None:
+    """Why the logged agent cannot be the baseline."""
+    seen = {n: {r.reward for r in a.rollouts if r.reward is not None} for n, a in arms.items()}
+    if not (logged := seen.pop(LOGGED_AGENT)):
+        return "No scored conversation in the logs is known to be of a test task"
+    low, high = min(logged), max(logged)
+    if (low < 0 or high > 1) and all(0 <= r <= 1 for rewards in seen.values() for r in rewards):
+        return f"The logs' scores, {low:g} to {high:g}, are on another scale than the reward"
+    return None

@@ -52,6 +52,8 @@ def find(address: str) -> Callable[..., Environment]:
         chat = _open_judge(judge, judge_base_url, judge_api_key_env)
         curated = Curated(address, Curation(min_reward, max_turns, drop_errors))
         say(f"Conversations: {curated.tally()}.")
+        for warning in curated.warnings:
+            say(f"Warning: {warning}")
         say(f"Turns: {count_turns(curated, with_text=chat is not None).tally()}.")
         say("The reward is agreement with the logged turn, not task success.")
         return turn_environment(curated, held_out=held_out, judge=chat)

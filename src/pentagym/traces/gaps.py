@@ -10,14 +10,13 @@ from pentagym.core import jsonio, secrets
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.files import atomic
-from pentagym.traces.assembling import HIDDEN
+from pentagym.rollout.marks import CUT, HIDDEN
 from pentagym.traces.found import Skip
 from pentagym.traces.masking import mask_secrets
 from pentagym.traces.shapes.parts import MEDIA
 
 SKIPPED_FILE = "skipped.jsonl"
 
-_CUT = ("litellm_truncated", "<truncated due to size", "...[truncated]", "[TRUNCATED]")
 _MEDIA = (MEDIA, "@@@langfuseMedia:")
 _SHOWN_PLACES, _MOST_CAUSES = 3, 40
 
@@ -105,7 +104,7 @@ def _unpaired(asked: Message | None, messages: tuple[Message, ...]) -> Iterator[
 def _markers(messages: tuple[Message, ...]) -> Iterator[str]:
     texts = [text for m in messages for text in (m.content, *(c.arguments for c in m.tool_calls))]
     said = "\n".join(texts)
-    if any(marker in said for marker in _CUT):
+    if any(marker in said for marker in CUT):
         yield "text that the logger truncated"
     if any(marker in said for marker in HIDDEN):
         yield "text that the logger redacted"

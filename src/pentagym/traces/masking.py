@@ -87,6 +87,11 @@ def mask_secrets(text: str, found: Counter[str] | None = None) -> str:
     return _ASSIGNED.sub(hide, text) if any(word in lower for word in _NAME_WORDS) else text
 
 
+def blank_contacts(text: str) -> str:
+    """Text that is the same before and after its addresses and phone numbers are masked."""
+    return _PHONE.sub("#", _EMAIL.sub("@", text))
+
+
 class Masker:
     """An address or a number gets the same stand-in throughout, so tool arguments still match.
 

@@ -29,18 +29,21 @@ def pivots(
     limit: int | None,
     seed: int,
     max_tokens: int | None = None,
+    settled: bool = False,
 ) -> Environment:
     """`env` with only those of `limit` random training turns that are pivots. There may be none.
 
-    The samples are an evaluation in `out`, which the same call resumes.
+    The samples are an evaluation in `out`, which the same call resumes. If it is `settled`, failed
+    samples are not tried again, since that could change the turns under a run that uses them.
     """
     if samples < 2:
         raise InputError(f"Samples can disagree only if there are 2 or more, not {samples}.")
     tried = sample_tasks(env.tasks, limit, seed)
-    summary = evaluate(
-        env, model, tasks=tried, out=out, samples=samples, seed=seed, max_tokens=max_tokens
-    )
-    rates, _ = read_rates(Path(summary.out), tried, samples, pass_marks={})
+    if not settled:
+        evaluate(
+            env, model, tasks=tried, out=out, samples=samples, seed=seed, max_tokens=max_tokens
+        )
+    rates, _ = read_rates(Path(out).expanduser(), tried, samples, pass_marks={})
     ids = {rate.id for rate in rates.tasks if rate.signal}
     say(f"The samples disagree on {len(ids):,} of {len(rates.tasks):,} training turns.")
     kept = copy(env)

@@ -1,15 +1,20 @@
 """The stages of distilling. Each keeps a run folder of its own, from which it resumes."""
 
+from collections import defaultdict
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
 from pentagym.analysis.checking import check
+from pentagym.analysis.checking.report import Finding
 from pentagym.core.errors import RunError
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.evaluation import evaluate
+from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.progress import say
+from pentagym.rollout.stored import RUN_FILE
 from pentagym.rollout.summary import Summary
+from pentagym.traces.agreement import Agreement
 from pentagym.traces.courses import Course
 from pentagym.traces.pivots import pivots
 from pentagym.trainer.supervised import SftResult, SftSettings, fine_tune
@@ -36,15 +41,29 @@ class Stages:
     sft: SftSettings
     rl: RlSettings
 
-    def check(self) -> None:
+    def check(self) -> list[str]:
+        """Returns the warnings, with one line for each kind."""
         say("\n== Checking the reward")
-        findings = check(self.course.env).findings
-        if serious := [f"{f.what} {f.fix}".strip() for f in findings if f.level == "serious"]:
+        findings, reward = check(self.course.env).findings, self.course.env.reward
+        if serious := [f"{f.what} {f.fix}".strip() for f in findings if self._stops(f)]:
             raise RunError(f"The check failed, so nothing was trained. {' '.join(serious)}")
+        # Its first use comes after fine-tuning, by when the run can no longer change judges.
+        if isinstance(reward, Agreement) and not (self.out / "sft/model").exists():
+            run_sync(reward.try_judge())
+        kinds = defaultdict(list)
         for finding in findings:
-            if finding.level == "warning":
-                say(f"Warning: {finding.what}")
-        say("No serious finding.")
+            if finding.level in ("warning", "serious"):
+                kinds[finding.level, finding.name].append(finding.what)
+        warnings = [
+            first + (f" ({len(rest):,} more about {name}.)" if rest else "")
+            for (_, name), (first, *rest) in kinds.items()
+        ]
+        say("\n".join([*(f"Warning: {warning}" for warning in warnings), "The check passed."]))
+        return warnings
+
+    def _stops(self, finding: Finding) -> bool:
+        """Logs cannot be corrected, and a local model takes tools that an endpoint would refuse."""
+        return finding.level == "serious" and (self.course.live or finding.name != "tools")
 
     def fine_tune(self, model: str | Path) -> SftResult:
         say("\n== Supervised fine-tuning")
@@ -64,6 +83,7 @@ class Stages:
                 limit=min(rl.steps * rl.tasks_per_step, _MOST_PIVOT_TRIALS),
                 seed=rl.seed,
                 max_tokens=rl.max_tokens,
+                settled=(self.out / "rl" / RUN_FILE).exists(),
             )
             if next(iter(env.tasks), None) is None:
                 return None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, get_args
 
 from pentagym.analysis.comparing.logged_turns import LoggedTurn
@@ -12,10 +13,13 @@ from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
 from pentagym.reward.json_reply import parse_json
 from pentagym.rollout.curation import Curated, Side
+from pentagym.rollout.marks import TAMPERED, is_tampered
 from pentagym.tasks.rows import Located
 from pentagym.tasks.stream import TaskSource
+from pentagym.traces.digests import digest, message_digest
 
 UNSCORED = "in words, unscored without a judge"
+SEEN = "held-out repeats of a training turn"
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,8 @@ def turn_tasks(curated: Curated, side: Side, *, with_text: bool) -> TaskSource:
 
     def read(_: object) -> Iterator[Located]:
         for rollout in curated.conversations(side):
-            for index, turn in enumerate(rollout.turns):
-                if not _objection(turn, with_text):
+            for index, reason in enumerate(_objections(rollout, curated, side, with_text)):
+                if not reason:
                     task = _task(rollout, index)
                     yield f"{curated.run}, turn {task.id}", task
 
@@ -47,12 +51,36 @@ def count_turns(curated: Curated, *, with_text: bool) -> TurnCounts:
     counts = TurnCounts()
     for side in get_args(Side):
         for rollout in curated.conversations(side):
-            for turn in rollout.turns:
-                if reason := _objection(turn, with_text):
+            for reason in _objections(rollout, curated, side, with_text):
+                if reason:
                     counts.left_out[reason] += 1
                 else:
                     counts.tasks[side] += 1
     return counts
+
+
+def _objections(
+    rollout: Rollout, curated: Curated, side: Side, with_text: bool
+) -> list[str | None]:
+    """Conversations with different task ids may still begin alike, or be the same throughout."""
+    reasons = [_objection(turn, with_text) for turn in rollout.turns]
+    if side == "train":
+        return reasons
+    trained, pairs = _trained_histories(curated), zip(reasons, _histories(rollout), strict=True)
+    return [reason or (SEEN if history in trained else None) for reason, history in pairs]
+
+
+@lru_cache(maxsize=4)
+def _trained_histories(curated: Curated) -> set[int]:
+    return {key for rollout in curated.conversations("train") for key in _histories(rollout)}
+
+
+def _histories(rollout: Rollout) -> Iterator[int]:
+    """For each turn, a key for all that the model was shown."""
+    after: dict[int | None, int] = {None: 0}
+    for index, turn in enumerate(rollout.turns):
+        yield (key := digest(after[turn.parent], *map(message_digest, turn.inputs)))
+        after[index] = digest(key, message_digest(turn.reply))
 
 
 def _objection(turn: Turn, with_text: bool) -> str | None:
@@ -60,6 +88,8 @@ def _objection(turn: Turn, with_text: bool) -> str | None:
         return "with nothing to reply to"
     if turn.stop != "end":
         return "cut off"
+    if is_tampered(turn.reply):
+        return TAMPERED
     if turn.reply.tool_calls:
         return None if _calls(turn.reply) else "with arguments that are not a JSON object"
     if not turn.reply.content.strip():

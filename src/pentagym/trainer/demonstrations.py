@@ -11,6 +11,7 @@ from pentagym.core.errors import Failure
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Rollout, Tokens, Turn
 from pentagym.models.rendering import Renderer
+from pentagym.rollout.marks import TAMPERED, is_tampered
 from pentagym.trainer.sequences import Sequence, sequences_of
 
 TOO_LONG = "past the model's context"
@@ -66,6 +67,8 @@ class Demonstrations:
     def _take(self, turn: Turn, place: _Place, kept: list[Turn]) -> _Place:
         if turn.stop != "end":
             raise Failure("cut off by a token limit")
+        if is_tampered(turn.reply):
+            raise Failure(TAMPERED)
         inputs = [_citing(message, place.call_ids) for message in turn.inputs]
         messages, renderer = (*place.messages, *inputs), self._renderer
         if place.ids:

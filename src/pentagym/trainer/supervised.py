@@ -10,7 +10,13 @@ from pentagym.core.limits import check_count, check_positive
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import say
+from pentagym.rollout.stored import read_run
 from pentagym.trainer.demonstrations import Demonstrations
+
+_TEACHERS_TASKS = (
+    "Note: `eval` runs on an environment's held-out tasks unless it is given --split train. If "
+    "this run did, they are trained on here, and no longer measure the model."
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ def sft(
     """
     settings = SftSettings(steps, batch_size, lr, lora_rank, full, seed, eval_limit)
     curated = Curated(run, Curation(min_reward, max_turns, drop_errors))
+    if read_run(curated.run)["kind"] == "eval":
+        say(_TEACHERS_TASKS)
     return fine_tune(curated, model, out, settings)
 
 
@@ -85,7 +93,7 @@ def fine_tune(
     reading = (local.renderer, local.policy.context)
     train = Demonstrations(curated.conversations("train"), *reading)
     held_out = Demonstrations(curated.sample("validation", settings.eval_limit), *reading)
-    _announce(curated, train)
+    _announce(curated, train, held_out)
     steps = settings.steps or max(defaults.SFT_STEPS, ceil(len(train) / settings.batch_size))
 
     fixed = {"batch_size": settings.batch_size, "lr": lr, "lora_rank": rank, "seed": settings.seed}
@@ -106,9 +114,16 @@ def fine_tune(
         )
 
 
-def _announce(curated: Curated, train: Demonstrations) -> None:
-    left_out = "".join(f"; {n} left out, {why}" for why, n in train.left_out.items())
+def _announce(curated: Curated, train: Demonstrations, held_out: Demonstrations) -> None:
     if not len(train):
-        raise InputError(f"{curated.run} has no turn that this model can learn{left_out}.")
+        raise InputError(f"{curated.run} has no turn that this model can learn{_left_out(train)}.")
     say(f"Conversations: {curated.tally()}.")
-    say(f"Assistant turns: {train.turns} to train on{left_out}.")
+    for warning in curated.warnings:
+        say(f"Warning: {warning}")
+    say(f"Assistant turns: {train.turns} to train on{_left_out(train)}.")
+    if held_out.left_out:
+        say(f"For the held-out loss: {held_out.turns} turns{_left_out(held_out)}.")
+
+
+def _left_out(shown: Demonstrations) -> str:
+    return "".join(f"; {n} left out, {why}" for why, n in shown.left_out.items())

@@ -1,0 +1,54 @@
+"""What the report of `distill` says beside its figures."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pentagym.analysis.comparing import Arm, compare_arms
+from pentagym.analysis.comparing.figures import Figures
+from pentagym.rollout import logged
+from pentagym.rollout.stored import read_run
+from pentagym.traces.courses import Course
+from pentagym.trainer.supervised import SftResult
+
+BASE, SFT, RL, COMMON = "base", "SFT", "RL", "most common tool"
+
+
+def on_stages(
+    validation: Mapping[str, float | None], best: str, steps: int, tested: Mapping[str, Arm]
+) -> Iterator[str]:
+    figures = ", ".join(f"{n} {'none' if r is None else f'{r:.3f}'}" for n, r in validation.items())
+    kept = "No trained model" if best == BASE else best
+    yield f"{kept} is kept. That was decided on validation tasks ({figures}), not on these."
+    if RL in validation:
+        if best != RL:
+            yield "RL added nothing: it did no better on validation than an earlier stage."
+        yield from _rl_against_sft(tested)
+    elif steps:
+        yield "RL added nothing: the SFT model's samples never disagreed, so it was skipped."
+
+
+def on_data(course: Course, tuned: SftResult) -> Iterator[str]:
+    yield f"Conversations: {course.curated.tally()}."
+    yield from course.curated.warnings
+    yield from course.notes
+    for why, count in tuned.turns_left_out.items():
+        yield f"{count:,} training turns left out of SFT: {why}."
+    yield from (f"In the logs, {warning}" for warning in _import_warnings(course.curated.run))
+
+
+def _rl_against_sft(tested: Mapping[str, Arm]) -> Iterator[str]:
+    """The report's table has each stage against the logged agent, and not against another."""
+    found = compare_arms({name: tested[name] for name in (SFT, RL)})
+    (gap,), show = found.differences, Figures(found.measure)
+    if gap.interval is not None:
+        low, high = gap.interval
+        shown = "a gain" if low > 0 else "a loss" if high < 0 else "neither a gain nor a loss"
+        yield (
+            f"RL less SFT is {show.gap(gap.mean)}{show.points} (95% interval: "
+            f"{show.gaps(gap.interval)}), which shows {shown}."
+        )
+
+
+def _import_warnings(logs: Path) -> list[str]:
+    run = read_run(logs)
+    return list(run["results"].get("warnings", ())) if run["kind"] == logged.KIND else []
