@@ -4,8 +4,8 @@ import os
 import resource
 import signal
 import subprocess
-from functools import partial
 import sys
+from functools import partial
 
 import pytest
 

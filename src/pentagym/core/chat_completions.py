@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from pentagym.core import dialect, jsonio
@@ -37,22 +38,24 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
 }
 
+_OBJECT = (dict, Mapping)  # dict first, as the test for a Mapping is ten times slower
+
 
 def read_message(raw: Message | Mapping[str, Any]) -> Message:
     if isinstance(raw, Message):
         return raw
-    if not isinstance(raw, Mapping):
+    if not isinstance(raw, _OBJECT):
         raise ValueError(f"a message must have a role and content, not be {type(raw).__name__}")
     role = raw.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise ValueError(f"a message's role is {role!r}; expected one of {', '.join(_ROLES)}")
     calls = raw.get("tool_calls") or ()
-    if not isinstance(calls, list | tuple):
+    if not isinstance(calls, (list, tuple)):
         raise ValueError("tool_calls must be a list")
     return Message(
         _ROLES[role],
         read_text(raw.get("content") or raw.get("refusal") or raw.get("content")),
-        tuple(_read_call(call, index) for index, call in enumerate(calls)),
+        tuple(map(_read_call, calls, count())),
         raw.get("tool_call_id"),
         read_text(raw.get("reasoning_content") or raw.get("reasoning")),
     )
@@ -318,8 +321,8 @@ def _read_reply(message: Any, finish: Any) -> Message:
 
 
 def _read_call(raw: Any, index: int) -> ToolCall:
-    function = raw.get("function") if isinstance(raw, Mapping) else None
-    if not isinstance(function, Mapping):
+    function = raw.get("function") if isinstance(raw, _OBJECT) else None
+    if not isinstance(function, _OBJECT):
         raise ValueError("a tool call must hold a function object")
     arguments = function.get("arguments")
     if not isinstance(arguments, str):

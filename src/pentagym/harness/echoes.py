@@ -5,8 +5,8 @@ reasoning. None of that makes it another conversation.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall, ToolSpec
@@ -16,8 +16,7 @@ from pentagym.core.rollout import Turn
 _OTHER, _SAME_IDS, _SAME_MEANING, _SAME = range(4)
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
+class Match(NamedTuple):
     parent: int | None
     """The recorded turn that the conversation continues."""
     known: tuple[Message, ...]
@@ -50,11 +49,12 @@ def match_history(
 
 
 def _conversation(turns: Sequence[Turn], index: int | None) -> tuple[Message, ...]:
-    branch = []
+    backwards: list[Message] = []
     while index is not None:
-        branch.append(turns[index])
-        index = turns[index].parent
-    return tuple(message for turn in reversed(branch) for message in (*turn.inputs, turn.reply))
+        turn = turns[index]
+        backwards += turn.reply, *turn.inputs[::-1]
+        index = turn.parent
+    return tuple(backwards[::-1])
 
 
 def _same_input(sent: Message, recorded: Message) -> bool:

@@ -98,10 +98,12 @@ async def _run_apart(executor: Executor, unit: list[Rollout]) -> list[Rollout]:
 
 def _copied(value: Any) -> Any:
     """Only the built-in containers: another object may be huge, or hold a connection."""
+    if value is None or type(value) is str:
+        return value
     if type(value) in (list, tuple, set):
         return type(value)(map(_copied, value))
     if isinstance(value, dict):
-        value = copy(value)
+        value = value.copy() if type(value) is dict else copy(value)
         for key in value:
             value[key] = _copied(value[key])
     return value
