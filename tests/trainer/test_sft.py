@@ -199,10 +199,22 @@ def test_logs_with_nothing_to_learn_say_why(teacher, tmp_path):
         pg.sft(run, folder_of("llama"), out=tmp_path / "b")
 
 
-def test_the_command_warns_of_a_teachers_tasks_and_passes_its_filters_on(teacher, tmp_path):
+def test_the_command_passes_its_filters_on(teacher, tmp_path):
     words = ["sft", teacher, "--model", folder_of("llama"), "--out", str(tmp_path), "--steps=1"]
     done = CliRunner().invoke(app, [*words, "--min-reward=1", "--drop-errors"])
-    assert "--split train" in done.stderr
+    assert "--split train" not in done.stderr
     address, _, _, *given = shlex.split(done.stdout.partition("pentagym train")[2])
     assert given == ["--arg=min_reward=1.0", "--arg=drop_errors=True"]
     pg.load_environment(address, **dict(word.split("=")[1:] for word in given))
+
+
+def test_learning_from_held_out_tasks_is_warned_of(tmp_path, capsys):
+    env = pg.Environment(["a"], eval_tasks=["b"], reward=lambda rollout: 1)
+    run = pg.evaluate(env, pg.ScriptedModel("ok"), out=tmp_path / "teacher").out
+    pg.sft(run, folder_of("llama"), out=tmp_path / "sft", steps=1)
+    assert "--split train" in capsys.readouterr().err
+
+
+def test_a_model_that_takes_no_adapter_is_told_of_full(teacher, tmp_path):
+    with pytest.raises(pg.InputError, match="--full"):
+        pg.sft(teacher, folder_of("mamba"), out=tmp_path)

@@ -69,6 +69,7 @@ def evaluate(
     identity = chat.describe() | describe_script(chat) | asdict(sampling)
     identity |= describe_environment(env) | {"tasks_digest": scan.digest}
     settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
+    settings["held_out"] = source is env.eval_tasks
     # A server may come back at another address and still be the same model.
     settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
     with RunFolder(out, "eval", identity, settings) as folder:

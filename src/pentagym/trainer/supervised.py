@@ -14,8 +14,8 @@ from pentagym.rollout.stored import read_run
 from pentagym.trainer.demonstrations import Demonstrations
 
 _TEACHERS_TASKS = (
-    "Note: `eval` runs on an environment's held-out tasks unless it is given --split train. If "
-    "this run did, they are trained on here, and no longer measure the model."
+    "Warning: this run is of an environment's held-out tasks. Once trained on, they no longer "
+    "measure the model. Make a teacher's run with `eval --split train`."
 )
 
 
@@ -74,7 +74,7 @@ def sft(
     """
     settings = SftSettings(steps, batch_size, lr, lora_rank, full, seed, eval_limit)
     curated = Curated(run, Curation(min_reward, max_turns, drop_errors))
-    if read_run(curated.run)["kind"] == "eval":
+    if read_run(curated.run)["settings"].get("held_out"):
         say(_TEACHERS_TASKS)
     return fine_tune(curated, model, out, settings)
 

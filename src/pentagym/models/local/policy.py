@@ -67,12 +67,7 @@ def load_policy(
     model, tokenizer = _read(name, torch.bfloat16 if half else torch.float32, bool(lora_rank))
     adapted = isinstance(model, peft.PeftModel)
     if lora_rank and not adapted:
-        config = peft.LoraConfig(
-            r=lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
-        )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            model = peft.get_peft_model(model, config)
+        model = _with_adapter(model, lora_rank, seed)
     elif not lora_rank:
         model = (model.merge_and_unload() if adapted and not half else model).requires_grad_(full)
     # Dropout stays off in training too, or the trainer would not score the policy that sampled.
@@ -81,6 +76,18 @@ def load_policy(
     if reason := enable_tree(network):
         log.warning("%s takes the plain path, without prefix sharing: %s.", name, reason)
     return Policy(model, network, tokenizer, on_tree=reason is None)
+
+
+def _with_adapter(model: Any, rank: int, seed: int) -> Any:
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            return peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise InputError(f"This model takes no LoRA adapter; use --full. ({error})") from None
 
 
 def _pick_device() -> str:
