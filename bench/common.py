@@ -103,7 +103,7 @@ def peer_venv(
 def airline_logs() -> Path:
     """tau-bench's GPT-4o airline runs, which are not part of this project."""
     name = "traces/tau-airline-gpt-4o.json"
-    path = Path(os.environ.get("PENTAGYM_TEST_DATA", ROOT.parent / "shared/data"), name)
+    path = Path(os.environ.get("PENTAGYM_TEST_DATA", ROOT / ".cache/data"), name)
     if not path.is_file():
         raise BenchError(f"Set PENTAGYM_TEST_DATA to a folder with {name}: see docs/benchmarks.md.")
     return path

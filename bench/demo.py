@@ -31,8 +31,8 @@ def compare(folder: Path, seed: int) -> list[Row]:
     sft, rl = step_seconds(both / "sft"), step_seconds(both / "rl")
     seconds = sum(sft) + sum(rl)
     steps = round(len(sft) * seconds / sum(sft))
-    if not alone.exists():  # SFT goes on from where it stopped, and the base model is as it was
-        for part in ("sft", "test/base", "validation/base"):
+    if not alone.exists():  # the base model need not be evaluated twice
+        for part in ("test/base", "validation/base"):
             shutil.copytree(both / part, alone / part)
     longer = demo(alone, seed, f"--steps 0 --sft-steps {steps}")
     spent = sum(step_seconds(alone / "sft"))

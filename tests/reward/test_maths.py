@@ -12,7 +12,7 @@ import pentagym as pg
 from pentagym.core.errors import RewardFailure
 from pentagym.reward import math_equal, maths, number_close, workers
 
-DATA = Path(os.environ.get("PENTAGYM_TEST_DATA", Path(__file__).parents[3] / "shared/data"))
+DATA = Path(os.environ.get("PENTAGYM_TEST_DATA", ".cache/data"))
 QUESTION = "She has 16 eggs and sells 9 of them at $2. What does she make?"
 NUMERIC = pytest.mark.parametrize("reward", [math_equal, number_close()], ids=["math", "close"])
 

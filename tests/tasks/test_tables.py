@@ -117,7 +117,7 @@ def test_a_cell_may_be_longer_than_the_csv_default(save):
 
 
 def test_banking77():
-    path = Path(os.environ.get("PENTAGYM_TEST_DATA", "../shared/data"), "banking77/test.csv")
+    path = Path(os.environ.get("PENTAGYM_TEST_DATA", ".cache/data"), "banking77/test.csv")
     if not path.exists():
         pytest.skip(f"{path} is absent; set PENTAGYM_TEST_DATA")
     tasks = list(from_file(path, answer="category"))

@@ -649,9 +649,7 @@ def test_a_damaged_row_never_costs_a_good_one(tmp_path, rows, draw, values):
     assert rollouts[0].reply == "Pong"
 
 
-REAL = Path(
-    os.environ.get("PENTAGYM_TEST_DATA", Path(__file__).parents[3] / "shared/data"), "traces"
-)
+REAL = Path(os.environ.get("PENTAGYM_TEST_DATA", ".cache/data"), "traces")
 COUNTS = {  # conversations, turns and tool calls; then those that are only in history
     "tau-airline-gpt-4o.json": (200, 2454, 1164, 0, 0),
     "openai-request-response.jsonl": (1, 1, 2, 2, 2),
