@@ -28,9 +28,13 @@ _BUNDLED = "pentagym.envs"
 
 # Each bridge has `find(address)`, which returns what an environment file's `env` may hold.
 _SCHEMES = {
+    "harbor": "pentagym.bridges.harbor",
     "mix": "pentagym.mixture",
+    "nemo-gym": "pentagym.bridges.nemo_gym",
+    "openenv": "pentagym.bridges.openenv",
     "reasoning-gym": "pentagym.bridges.reasoning_gym",
     "traces": "pentagym.traces.environment",
+    "verifiers": "pentagym.bridges.verifiers",
 }
 
 

@@ -12,6 +12,7 @@ import typer
 from pentagym.cli.add import add_command
 from pentagym.cli.check import check_command
 from pentagym.cli.compare import compare_command
+from pentagym.cli.compat import compat_command
 from pentagym.cli.distill import distill_command
 from pentagym.cli.evaluate import eval_command
 from pentagym.cli.export import export_command
@@ -22,7 +23,9 @@ from pentagym.cli.new import new_command
 from pentagym.cli.rescore import rescore_command
 from pentagym.cli.serve import serve_command
 from pentagym.cli.sft import sft_command
+from pentagym.cli.survey import survey_command
 from pentagym.cli.train import train_command
+from pentagym.cli.view import view_command
 from pentagym.core.version import __version__
 
 _ADDRESS = re.compile(r"auto|local|ray://\S+|[^\s/-][^\s/]*:\d+")
@@ -44,11 +47,14 @@ app.command("sft")(sft_command)
 app.command("compare")(compare_command)
 app.command("rescore")(rescore_command)
 app.command("export")(export_command)
+app.command("view")(view_command)
 app.command("new")(new_command)
 app.command("list")(list_command)
 app.command("add")(add_command)
 app.command("gateway")(gateway_command)
 app.command("serve")(serve_command)
+app.command("compat")(compat_command)
+app.command("survey")(survey_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,5 @@
+"""`pentagym compat`."""
+
+
+def compat_command() -> None:
+    """Not built yet."""

@@ -1,0 +1,5 @@
+"""`pentagym survey`."""
+
+
+def survey_command() -> None:
+    """Not built yet."""

@@ -1,0 +1,5 @@
+"""`pentagym view`."""
+
+
+def view_command() -> None:
+    """Not built yet."""
