@@ -1,12 +1,14 @@
-"""Clients' sessions: each gets the next task, and one that falls silent is ended."""
+"""Clients' sessions: each gets a task, and one that falls silent is ended."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from secrets import token_hex
 
 from pentagym.bridges.serving.attempt import Attempt
 from pentagym.core import threads
+from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
@@ -44,14 +46,17 @@ class Sessions:
     def __init__(
         self,
         env: Environment,
-        tasks: Iterator[Task],
+        tasks: Iterable[Task],
         limits: Limits,
         idle_timeout: float,
         on_end: Callable[[Rollout], None],
     ) -> None:
-        self._env = env
-        self._begin = lambda: Attempt(env, next(tasks), limits, on_end)
-        self._idle_timeout = idle_timeout
+        self.env = env
+        self.limits = limits
+        self.idle_timeout = idle_timeout
+        self.on_end = on_end
+        self._source = tasks
+        self._in_turn = _endless(tasks)
         self._open: dict[str, Session] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -59,9 +64,26 @@ class Sessions:
     def full(self) -> bool:
         return len(self._open) >= MAX_SESSIONS
 
-    def open(self) -> Session:
-        """Its idle time starts when it has first been in use."""
-        session = Session(self._begin)
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """The served tasks, in order. They are held in memory only once a client chooses one."""
+        return list(self._source)
+
+    def task(self, key: str | int) -> Task | None:
+        """The served task with this id (text) or at this index (a number)."""
+        if isinstance(key, str):
+            return self._by_id.get(key)
+        return self.tasks[key] if 0 <= key < len(self.tasks) else None
+
+    @cached_property
+    def _by_id(self) -> dict[str, Task]:
+        return {task.id: task for task in self.tasks}
+
+    def open(self, task: Task | None = None) -> Session:
+        """On this task, or else the next. Its idle time starts when it has first been in use."""
+        session = Session(
+            lambda: Attempt(self.env, task or next(self._in_turn), self.limits, self.on_end)
+        )
         self._open[session.id] = session
         return session
 
@@ -79,7 +101,7 @@ class Sessions:
             session.requests -= 1
             if not session.requests and session.id in self._open:
                 loop = asyncio.get_running_loop()
-                session.expiry = loop.call_later(self._idle_timeout, self.end, session)
+                session.expiry = loop.call_later(self.idle_timeout, self.end, session)
 
     def end(self, session: Session) -> None:
         if session.expiry is not None:
@@ -93,4 +115,14 @@ class Sessions:
         for session in list(self._open.values()):
             self.end(session)
         await asyncio.gather(*self._closing)
-        await threads.close_or_warn(self._env.harness, self._env.reward)
+        await threads.close_or_warn(self.env.harness, self.env.reward)
+
+
+def _endless(tasks: Iterable[Task]) -> Iterator[Task]:
+    """Read afresh each time round, so that they need not fit in memory."""
+    while True:
+        stream = iter(tasks)
+        if (first := next(stream, None)) is None:
+            raise InputError("The tasks have gone since the server started.")
+        yield first
+        yield from stream
