@@ -40,8 +40,8 @@ def take_gradients(policy):
 def check_against_plain(policy, sequences, capacity, temperature=0.7):
     found = {}
 
-    def loss(batch, logprobs):
-        parts = logprobs.split([len(sequence.trained) for sequence in batch])
+    def loss(batch, scored):
+        parts = scored.logprobs.split([len(sequence.trained) for sequence in batch])
         found.update(zip(batch, parts, strict=True))
         return sum(map(weighted, batch, parts))
 

@@ -9,6 +9,7 @@ from pentagym.core.errors import RunError
 from pentagym.core.rollout import Rollout
 from pentagym.models.local.policy import Policy
 from pentagym.trainer.algorithms import group_advantages, grpo_loss
+from pentagym.trainer.logprobs import Scored
 from pentagym.trainer.passes import accumulate_gradients
 from pentagym.trainer.sequences import Sequence, sequences_of
 
@@ -57,8 +58,8 @@ class Learner:
         total = sum(len(sequence.trained) for sequence in sequences)
         losses: list[float] = []
 
-        def loss(_: list[Sequence], logprobs: Tensor) -> Tensor:
-            part = -logprobs.sum() / total
+        def loss(_: list[Sequence], scored: Scored) -> Tensor:
+            part = -scored.logprobs.sum() / total
             losses.append(part.item())
             return part
 
@@ -75,7 +76,8 @@ class Learner:
         total = sum(len(sequence.trained) for sequence in sequences)
         gaps: list[float] = []
 
-        def loss(batch: list[Sequence], logprobs: Tensor) -> Tensor:
+        def loss(batch: list[Sequence], scored: Scored) -> Tensor:
+            logprobs = scored.logprobs
             sampled = logprobs.new_tensor([value for s in batch for value in s.logprobs])
             advantages = logprobs.new_tensor([s.advantage for s in batch for _ in s.trained])
             gaps.append((logprobs.detach() - sampled).abs().sum().item())

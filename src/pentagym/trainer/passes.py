@@ -11,11 +11,11 @@ from pentagym.models.local.attention import head_logits, tree_forward
 from pentagym.models.local.memory import pass_capacity
 from pentagym.models.local.policy import Policy
 from pentagym.models.tree import TokenTree
-from pentagym.trainer.logprobs import pick_logprobs
+from pentagym.trainer.logprobs import Scored, pick_logprobs
 from pentagym.trainer.sequences import Batch, Sequence, Trunk, plan_batches
 
-Loss = Callable[[list[Sequence], Tensor], Tensor]
-"""From a micro-batch and its trained tokens' logprobs, end to end, to its part of the loss."""
+Loss = Callable[[list[Sequence], Scored], Tensor]
+"""From a micro-batch and its trained tokens' scores, end to end, to its part of the loss."""
 
 _LOGIT_ROWS = 128
 
@@ -26,28 +26,36 @@ def accumulate_gradients(
     loss: Loss,
     temperature: float,
     capacity: int | None = None,
+    *,
+    entropy_gradient: bool = False,
 ) -> int:
     """Add the loss's gradient to the weights' `.grad`. Returns how many tokens were computed."""
     capacity = capacity or pass_capacity(policy.network)
     if policy.on_tree:
-        walk = _TreePass(policy.network, loss, temperature)
+        walk = _TreePass(policy.network, loss, temperature, entropy_gradient)
         return sum(walk.run(batch, _Prefix()) for batch in plan_batches(sequences, capacity))
     for batch in _padded_batches(sequences, capacity):
-        _backward(loss(batch, _plain_logprobs(policy.network, batch, temperature)))
+        _backward(loss(batch, _plain_scores(policy.network, batch, temperature, entropy_gradient)))
     return sum(len(sequence.ids) - 1 for sequence in sequences)
 
 
 @torch.no_grad()
+def score(policy: Policy, sequences: list[Sequence], temperature: float) -> list[Tensor]:
+    """The logprobs of each sequence's trained tokens, with no gradient."""
+    found: dict[Sequence, Tensor] = {}
+
+    def keep(batch: list[Sequence], scored: Scored) -> Tensor:
+        parts = scored.logprobs.split([len(sequence.trained) for sequence in batch])
+        found.update(zip(batch, parts, strict=True))
+        return scored.logprobs
+
+    accumulate_gradients(policy, sequences, keep, temperature)
+    return [found[sequence] for sequence in sequences]
+
+
 def mean_surprise(policy: Policy, sequences: list[Sequence]) -> float:
-    """The supervised loss, in nats for each trained token, with no gradient."""
-    sums: list[Tensor] = []
-
-    def add_up(_: list[Sequence], logprobs: Tensor) -> Tensor:
-        sums.append(-logprobs.sum())
-        return sums[-1]
-
-    accumulate_gradients(policy, sequences, add_up, 1.0)
-    return float(sum(sums)) / sum(len(sequence.trained) for sequence in sequences)
+    """The supervised loss, in nats for each trained token."""
+    return -torch.cat(score(policy, sequences, 1.0)).mean().item()
 
 
 def _backward(loss: Tensor) -> None:
@@ -84,6 +92,7 @@ class _TreePass:
     network: Any
     loss: Loss
     temperature: float
+    entropy_gradient: bool
 
     def run(self, batch: Batch, prefix: _Prefix) -> int:
         if isinstance(batch, Trunk):
@@ -92,7 +101,7 @@ class _TreePass:
         paths = [tree.add(sequence.inputs) for sequence in batch]
         hidden = prefix.grown(self.network, tree).states["hidden", 0][0]
         nodes = [path[at - 1] for s, path in zip(batch, paths, strict=True) for at in s.trained]
-        _backward(self.loss(batch, self._logprobs(hidden, nodes, _targets(batch))))
+        _backward(self.loss(batch, self._scores(hidden, nodes, _targets(batch))))
         return len(tree) - prefix.size
 
     def _run_trunk(self, trunk: Trunk, prefix: _Prefix) -> int:
@@ -106,18 +115,21 @@ class _TreePass:
         torch.autograd.backward([states[name] for name in gradients], list(gradients.values()))
         return computed + len(tree) - prefix.size
 
-    def _logprobs(self, hidden: Tensor, nodes: list[int], targets: list[int]) -> Tensor:
+    def _scores(self, hidden: Tensor, nodes: list[int], targets: list[int]) -> Scored:
         """Logits are computed once for each distinct node, a chunk of nodes at a time."""
         device = hidden.device
         distinct, rows = torch.tensor(nodes, device=device).unique(return_inverse=True)
         wanted = torch.tensor(targets, device=device)
-        result = torch.zeros(len(nodes), device=device)
+        logprobs = entropy = torch.zeros(len(nodes), device=device)
         for index, chunk in enumerate(hidden[distinct].split(_LOGIT_ROWS)):
             (here,) = torch.where(rows // _LOGIT_ROWS == index)
             logits, places = head_logits(self.network, chunk), rows[here] % _LOGIT_ROWS
-            picked = pick_logprobs(logits, places, wanted[here], self.temperature)
-            result = result.index_put((here,), picked)
-        return result
+            picked = pick_logprobs(
+                logits, places, wanted[here], self.temperature, self.entropy_gradient
+            )
+            logprobs = logprobs.index_put((here,), picked.logprobs)
+            entropy = entropy.index_put((here,), picked.entropy)
+        return Scored(logprobs, entropy)
 
 
 def _padded_batches(sequences: list[Sequence], capacity: int) -> Iterator[list[Sequence]]:
@@ -128,7 +140,9 @@ def _padded_batches(sequences: list[Sequence], capacity: int) -> Iterator[list[S
         rest = rest[count:]
 
 
-def _plain_logprobs(network: Any, batch: list[Sequence], temperature: float) -> Tensor:
+def _plain_scores(
+    network: Any, batch: list[Sequence], temperature: float, entropy_gradient: bool
+) -> Scored:
     # Padding goes on the right, where no real token can see it, so it needs no mask.
     width = len(batch[0].ids)
     ids = [sequence.inputs + [0] * (width - len(sequence.ids)) for sequence in batch]
@@ -140,7 +154,8 @@ def _plain_logprobs(network: Any, batch: list[Sequence], temperature: float) -> 
         output = network(input_ids=torch.tensor(ids, device=network.device), use_cache=False)
     # Not pick_logprobs: what a model does to its logits may need them again for the gradient.
     logprobs = torch.log_softmax(output.logits[0].float() / temperature, -1)
-    return logprobs[range(len(rows)), _targets(batch)]
+    spread = logprobs if entropy_gradient else logprobs.detach()
+    return Scored(logprobs[range(len(rows)), _targets(batch)], -(spread.exp() * spread).sum(-1))
 
 
 def _targets(batch: list[Sequence]) -> list[int]:
