@@ -3,7 +3,7 @@
 import asyncio
 import importlib
 import signal
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
@@ -40,7 +40,7 @@ def serve(
         raise InputError(f"--protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}.")
     if needs_group(env.reward):
         raise InputError("This reward compares a task's samples, but a session has only one.")
-    tasks = _endless(_tasks(env, split, task_id))
+    tasks = _tasks(env, split, task_id)
     module = importlib.import_module(PROTOCOLS[protocol])
     sessions = Sessions(env, tasks, limits, idle_timeout, partial(_report, say))
     if isinstance(where, Access):
@@ -60,16 +60,6 @@ def _tasks(env: Environment, split: str | None, task_id: str | None) -> Iterable
     if chosen := [task for task in source if task.id == task_id]:
         return chosen
     raise InputError(f"No task in {source.name} has the id {task_id!r}.")
-
-
-def _endless(tasks: Iterable[Task]) -> Iterator[Task]:
-    """Read afresh each time round, so that they need not fit in memory."""
-    while True:
-        stream = iter(tasks)
-        if (first := next(stream, None)) is None:
-            raise InputError("The tasks have gone since the server started.")
-        yield first
-        yield from stream
 
 
 def _report(say: Callable[[str], None], rollout: Rollout) -> None:
