@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local.attention import head_logits, tree_forward
-from pentagym.models.local.memory import pass_capacity
+from pentagym.models.local.memory import longest_held, pass_capacity
 from pentagym.models.local.policy import Policy
+from pentagym.models.local.recompute import recomputing
 from pentagym.models.tree import TokenTree
 from pentagym.trainer.logprobs import Scored, pick_logprobs
 from pentagym.trainer.sequences import Batch, Sequence, Trunk, plan_batches
@@ -30,12 +32,15 @@ def accumulate_gradients(
     entropy_gradient: bool = False,
 ) -> int:
     """Add the loss's gradient to the weights' `.grad`. Returns how many tokens were computed."""
+    longest = capacity * 3 // 2 if capacity else longest_held(policy.network)
     capacity = capacity or pass_capacity(policy.network)
     if policy.on_tree:
-        walk = _TreePass(policy.network, loss, temperature, entropy_gradient)
+        walk = _TreePass(policy.network, loss, temperature, entropy_gradient, longest)
         return sum(walk.run(batch, _Prefix()) for batch in plan_batches(sequences, capacity))
     for batch in _padded_batches(sequences, capacity):
-        _backward(loss(batch, _plain_scores(policy.network, batch, temperature, entropy_gradient)))
+        with recomputing(policy.network, len(batch[0].ids) > longest):
+            scored = _plain_scores(policy.network, batch, temperature, entropy_gradient)
+        _backward(loss(batch, scored))
     return sum(len(sequence.ids) - 1 for sequence in sequences)
 
 
@@ -70,20 +75,22 @@ class _Prefix:
     size: int = 0
     states: dict[tuple[str, int], Tensor] = field(default_factory=dict)  # [heads, size, dim]
 
-    def grown(self, network: Any, tree: TokenTree) -> "_Prefix":
+    def grown(self, network: Any, tree: TokenTree, longest: int) -> "_Prefix":
         """This prefix and the rest of the tree."""
         if len(tree) == self.size:
             return self
         grown = _Prefix(len(tree))
 
         def join(name: tuple[str, int], new: Tensor) -> Tensor:
-            grown.states[name] = torch.cat([self.states[name], new], 1) if self.size else new
-            return grown.states[name]
+            joined = torch.cat([self.states[name], new], 1) if self.size else new
+            grown.states.setdefault(name, joined)  # a layer that is computed again comes twice
+            return joined
 
         def remember(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             return join(("key", layer), key), join(("value", layer), value)
 
-        join(("hidden", 0), tree_forward(network, tree, self.size, len(tree), remember)[None])
+        with recomputing(network, len(tree) > longest):
+            join(("hidden", 0), tree_forward(network, tree, self.size, len(tree), remember)[None])
         return grown
 
 
@@ -93,13 +100,14 @@ class _TreePass:
     loss: Loss
     temperature: float
     entropy_gradient: bool
+    longest: int
 
     def run(self, batch: Batch, prefix: _Prefix) -> int:
         if isinstance(batch, Trunk):
             return self._run_trunk(batch, prefix)
         tree = TokenTree()
         paths = [tree.add(sequence.inputs) for sequence in batch]
-        hidden = prefix.grown(self.network, tree).states["hidden", 0][0]
+        hidden = prefix.grown(self.network, tree, self.longest).states["hidden", 0][0]
         nodes = [path[at - 1] for s, path in zip(batch, paths, strict=True) for at in s.trained]
         _backward(self.loss(batch, self._scores(hidden, nodes, _targets(batch))))
         return len(tree) - prefix.size
@@ -108,7 +116,7 @@ class _TreePass:
         """Gradients gather on a detached copy of the trunk, then go through it once."""
         tree = TokenTree()
         tree.add(trunk.ids)
-        states = prefix.grown(self.network, tree).states
+        states = prefix.grown(self.network, tree, self.longest).states
         held = {name: s.detach().requires_grad_(s.requires_grad) for name, s in states.items()}
         computed = sum(self.run(batch, _Prefix(len(tree), held)) for batch in trunk.batches)
         gradients = {name: s.grad for name, s in held.items() if s.grad is not None}
@@ -123,13 +131,18 @@ class _TreePass:
         logprobs = entropy = torch.zeros(len(nodes), device=device)
         for index, chunk in enumerate(hidden[distinct].split(_LOGIT_ROWS)):
             (here,) = torch.where(rows // _LOGIT_ROWS == index)
-            logits, places = head_logits(self.network, chunk), rows[here] % _LOGIT_ROWS
-            picked = pick_logprobs(
-                logits, places, wanted[here], self.temperature, self.entropy_gradient
-            )
+            inputs = chunk, rows[here] % _LOGIT_ROWS, wanted[here]
+            if len(hidden) > self.longest and chunk.requires_grad:
+                picked = Scored(*checkpoint(self._pick, *inputs, use_reentrant=True))
+            else:
+                picked = self._pick(*inputs)
             logprobs = logprobs.index_put((here,), picked.logprobs)
             entropy = entropy.index_put((here,), picked.entropy)
         return Scored(logprobs, entropy)
+
+    def _pick(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Scored:
+        logits = head_logits(self.network, hidden)
+        return pick_logprobs(logits, rows, tokens, self.temperature, self.entropy_gradient)
 
 
 def _padded_batches(sequences: list[Sequence], capacity: int) -> Iterator[list[Sequence]]:

@@ -1,12 +1,19 @@
 """A transformers model in this process. Everything here imports torch."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 from pentagym.core.errors import require
 
 # By default a torch thread spins for milliseconds while it waits for another. With anything else
 # running on the machine, that can make a step twenty times slower.
 os.environ.setdefault("GOMP_SPINCOUNT", "50000")
+
+# Where Linux gives huge pages only on request, asking saves most of a large tensor's page faults.
+with suppress(OSError):
+    if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 for _module in ("torch", "transformers", "peft"):
     require(_module, "train")

@@ -1,6 +1,6 @@
 """Run a transformers model over a token tree, through its pluggable attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def tree_forward(
         input_ids=torch.tensor([tree.tokens[start:stop]], device=device),
         position_ids=torch.tensor([tree.depths[start:stop]], device=device),
         use_cache=False,
-        token_tree=_Attention(blocks, remember, device, network.dtype),
+        token_tree=_Attention(blocks, remember, device),
     )
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
@@ -47,33 +47,67 @@ def head_logits(network: Any, hidden: Tensor) -> Tensor:
 class _Attention:
     """One forward pass's blocks as tensors, made once and used by every layer."""
 
-    def __init__(
-        self, blocks: list[Block], remember: Remember, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, blocks: list[Block], remember: Remember, device: torch.device) -> None:
         self._remember = remember
         self._rows = [len(block.mask) for block in blocks]
         self._keys = [
             b.keys if isinstance(b.keys, slice) else torch.from_numpy(b.keys).to(device)
             for b in blocks
         ]
-        self._masks = [
-            torch.where(torch.from_numpy(b.mask).to(device), 0.0, -torch.inf).to(dtype)
-            for b in blocks
-        ]
+        self._visible = [torch.from_numpy(block.mask).to(device) for block in blocks]
+        self._masks: dict[int, list[Tensor]] = {}  # by how many query heads share a key head
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
         keys, values = self._remember(layer, key[0], value[0])
-        outputs = [
-            functional.scaled_dot_product_attention(
-                rows, _pick(keys, at), _pick(values, at), mask, scale=scale, enable_gqa=True
-            ).transpose(1, 2)
-            for rows, at, mask in zip(
-                query.split(self._rows, 2), self._keys, self._masks, strict=True
-            )
-        ]
+        masks = self._masks_for(query.shape[1] // len(keys), query.dtype)
+        parts = query.split(self._rows, 2), self._spread(keys), self._spread(values), masks
+        outputs = [_attend_block(*block, scale) for block in zip(*parts, strict=True)]
         return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    def _masks_for(self, group: int, dtype: torch.dtype) -> list[Tensor]:
+        if group not in self._masks:
+            self._masks[group] = [
+                torch.where(visible, 0.0, -torch.inf).to(dtype).repeat(group, 1)
+                for visible in self._visible
+            ]
+        return self._masks[group]
+
+    def _spread(self, states: Tensor) -> Iterable[Tensor]:
+        if states.requires_grad:
+            picked: Iterable[Tensor] = _Spread.apply(states, self._keys)
+            return picked
+        return (_pick(states, at) for at in self._keys)
+
+
+def _attend_block(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
+) -> Tensor:
+    """Query heads that share a key head run as more rows of one: fewer, larger products."""
+    _, heads, rows, dim = query.shape
+    folded = query.reshape(1, keys.shape[1], -1, dim)
+    output = functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
+    return output.reshape(1, heads, rows, -1).transpose(1, 2)
+
+
+class _Spread(torch.autograd.Function):
+    """Each block's keys. Autograd alone would make a gradient of the full size for each."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, places: list[slice | Tensor]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.places = states.shape, places
+        return tuple(_pick(states, at) for at in places)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].new_zeros(ctx.shape)
+        for at, gradient in zip(ctx.places, gradients, strict=True):
+            if isinstance(at, slice):
+                total[:, at] += gradient[0]
+            else:
+                total.index_add_(1, at, gradient[0])
+        return total, None
 
 
 def _pick(states: Tensor, at: slice | Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """How many tokens fit in memory, estimated from a model's shape."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ import torch
 _CPU_CACHE_BYTES = 2 << 30
 _CPU_PASS_BYTES = 1 << 30
 _GPU_SHARE = 0.5
+_ASSUMED_BYTES = 8 << 30
 
 
 def cache_capacity(network: Any) -> int:
@@ -22,15 +26,32 @@ def cache_capacity(network: Any) -> int:
 
 def pass_capacity(network: Any) -> int:
     """Tokens whose activations a training micro-batch may hold."""
+    return max(1, int(_budget(network, _CPU_PASS_BYTES) // _pass_bytes(network)))
+
+
+def longest_held(network: Any) -> int:
+    """A sequence is never split. Past this many tokens, its activations are not kept either."""
+    return int(_budget(network, _machine_bytes() // 3) // _pass_bytes(network) * 3 // 2)
+
+
+def _pass_bytes(network: Any) -> int:
     config = network.config.get_text_config()
     inner = getattr(config, "intermediate_size", None)
     per_layer = 8 * config.hidden_size + 4 * (
         inner if isinstance(inner, int) else 4 * config.hidden_size
     )
-    per_token = (
-        per_layer * config.num_hidden_layers * network.dtype.itemsize + 4 * config.vocab_size
-    )
-    return max(1, int(_budget(network, _CPU_PASS_BYTES) // per_token))
+    layers = per_layer * config.num_hidden_layers * network.dtype.itemsize
+    return int(layers + 4 * config.vocab_size)
+
+
+def _machine_bytes() -> int:
+    """A container's limit, where that is lower."""
+    if not hasattr(os, "sysconf"):
+        return _ASSUMED_BYTES
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
 
 
 def _budget(network: Any, on_cpu: int) -> float:

@@ -9,6 +9,8 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from pentagym.models.local.adapters import is_ordinary
+
 
 class MergedLinear(nn.Module):
     """A linear layer and its adapter as one matrix product, for inference."""
@@ -69,7 +71,4 @@ def _merged_weight(layer: Any) -> Tensor:
 
 
 def _mergeable(module: Any) -> bool:
-    if type(module) is lora.Linear:
-        ordinary = not module.lora_variant and not any(module.lora_bias.values())
-        return ordinary and type(module.base_layer) is nn.Linear
-    return type(module) is nn.Linear
+    return type(module) is nn.Linear or is_ordinary(module)

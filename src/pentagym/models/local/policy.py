@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from pentagym.core.errors import InputError
+from pentagym.models.local.adapters import fuse
 from pentagym.models.local.support import enable_tree
 
 P = ParamSpec("P")
@@ -73,6 +74,7 @@ def load_policy(
     # Dropout stays off in training too, or the trainer would not score the policy that sampled.
     model.to(device).eval()
     network = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    fuse(network)
     if reason := enable_tree(network):
         log.warning("%s takes the plain path, without prefix sharing: %s.", name, reason)
     return Policy(model, network, tokenizer, on_tree=reason is None)
