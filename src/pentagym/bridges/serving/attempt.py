@@ -19,6 +19,16 @@ from pentagym.environment import Environment
 from pentagym.models.protocols import Completion, Request, Sampling
 from pentagym.rollout.runner import Runner
 
+REPLY = ToolSpec(
+    "pentagym_reply",
+    "Send your reply to the task's user, such as your final answer. You get their next message, "
+    "or your reward if the task is over.",
+    {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+)
+"""For protocols in which a client can only call tools."""
+# The cause goes only to the server's own output, since it may quote the expected answer.
+FAILED = "The attempt failed on the server, and has no reward. The server's output says why."
+
 
 class Attempt:
     """Show a client only messages, tools and the reward's value: the rest can hold the answer."""
@@ -100,3 +110,12 @@ class _Seat:
 
     def answer(self, reply: Message) -> None:
         self._asked.popleft()[1].set_result(reply)
+
+
+def transcript(messages: Sequence[Message]) -> str:
+    if len(messages) == 1 and messages[0].role in ("user", "tool"):
+        return messages[0].content
+    return "\n\n".join(
+        "\n".join([f"[{m.role}]", m.content, *(f"{c.name}({c.arguments})" for c in m.tool_calls)])
+        for m in messages
+    )

@@ -8,7 +8,7 @@ from typing import Any, TextIO, cast
 
 from aiohttp import web
 
-from pentagym.bridges.serving.attempt import Attempt
+from pentagym.bridges.serving.attempt import FAILED, REPLY, Attempt, transcript
 from pentagym.bridges.serving.sessions import MAX_SESSIONS, Session, Sessions
 from pentagym.core import jsonio, threads
 from pentagym.core.messages import Message, ToolCall, ToolSpec
@@ -31,17 +31,9 @@ PATH = mcp_http.PATH
 _TASK = ToolSpec(
     "pentagym_task", "Get your task. Call this first.", {"type": "object", "properties": {}}
 )
-_REPLY = ToolSpec(
-    "pentagym_reply",
-    "Send your reply to the task's user, such as your final answer. You get their next message, "
-    "or your reward if the task is over.",
-    {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
-)
 _INSTRUCTIONS = (
-    f"Call {_TASK.name}, do the task with the other tools, and answer with {_REPLY.name}."
+    f"Call {_TASK.name}, do the task with the other tools, and answer with {REPLY.name}."
 )
-# The cause goes only to the server's own output, since it may quote the expected answer.
-_FAILED = "The attempt failed on the server, and has no reward. The server's output says why."
 _SESSION_HEADER = "Mcp-Session-Id"
 
 
@@ -143,10 +135,10 @@ def _server(session_of: Callable[[Any], Session]) -> Server[Any]:
 
 def _tools(attempt: Attempt) -> list[ToolSpec]:
     if not attempt.opening:
-        raise MCPError(types.INTERNAL_ERROR, _FAILED)
-    if taken := {_TASK.name, _REPLY.name} & {spec.name for spec in attempt.tools}:
+        raise MCPError(types.INTERNAL_ERROR, FAILED)
+    if taken := {_TASK.name, REPLY.name} & {spec.name for spec in attempt.tools}:
         raise MCPError(types.INTERNAL_ERROR, f"The environment may not name a tool {min(taken)}.")
-    return [_TASK, *attempt.tools, _REPLY]
+    return [_TASK, *attempt.tools, REPLY]
 
 
 async def _call(attempt: Attempt, call: types.CallToolRequestParams) -> types.CallToolResult:
@@ -154,36 +146,27 @@ async def _call(attempt: Attempt, call: types.CallToolRequestParams) -> types.Ca
     if call.name not in names:
         return mcp_http.tool_result(refusal(call.name, names))
     if call.name == _TASK.name:
-        return types.CallToolResult(content=[mcp_http.text_content(_transcript(attempt.opening))])
-    if call.name != _REPLY.name:
+        return types.CallToolResult(content=[mcp_http.text_content(transcript(attempt.opening))])
+    if call.name != REPLY.name:
         made = ToolCall(f"call_{token_hex(6)}", call.name, mcp_http.arguments_of(call))
         reply = Message("assistant", tool_calls=(made,))
     elif isinstance(text := (call.arguments or {}).get("text"), str):
         reply = Message("assistant", text)
     else:
-        return mcp_http.tool_result(f"Error: {_REPLY.name} takes one string, named text.")
+        return mcp_http.tool_result(f"Error: {REPLY.name} takes one string, named text.")
     if (following := await attempt.act(reply)) is None:
         return mcp_http.tool_result("Error: this task is over. Connect again for another.")
     if not attempt.over:
-        return mcp_http.tool_result(_transcript(following))
+        return mcp_http.tool_result(transcript(following))
     return _ending(attempt, following)
 
 
 def _ending(attempt: Attempt, last: Sequence[Message]) -> types.CallToolResult:
     status, reward = attempt.rollout.status, attempt.rollout.reward
-    verdict = _FAILED if reward is None else f"The task is over ({status}). Reward: {reward:g}"
-    texts = [_transcript(last), verdict] if last else [verdict]
+    verdict = FAILED if reward is None else f"The task is over ({status}). Reward: {reward:g}"
+    texts = [transcript(last), verdict] if last else [verdict]
     return types.CallToolResult(
         content=[mcp_http.text_content(text) for text in texts],
         structured_content={"status": status.value, "reward": reward},
         is_error=reward is None,
-    )
-
-
-def _transcript(messages: Sequence[Message]) -> str:
-    if len(messages) == 1 and messages[0].role in ("user", "tool"):
-        return messages[0].content
-    return "\n\n".join(
-        "\n".join([f"[{m.role}]", m.content, *(f"{c.name}({c.arguments})" for c in m.tool_calls)])
-        for m in messages
     )

@@ -18,26 +18,34 @@ MAX_SESSIONS = 1000
 
 
 class Session:
-    def __init__(self, begin: Callable[[], Attempt]) -> None:
+    def __init__(self, begin: Callable[[Task | None], Attempt], task: Task | None) -> None:
         self.id = token_hex(16)
         self.requests = 0
         self.expiry: asyncio.TimerHandle | None = None
+        self.ended = asyncio.Event()
         self._begin = begin
+        self._task = task
         self._attempt: Attempt | None = None
-        self._closed = False
 
     async def attempt(self) -> Attempt:
         """Begun at first need, so a client that only connects takes no task and no state."""
-        if self._attempt is None:
-            self._attempt = self._begin()
-            if self._closed:  # by a request that overtook this one
-                await self._attempt.close()
-        if not self._attempt.opening:
-            await self._attempt.settle()
-        return self._attempt
+        if (attempt := self._attempt) is None:
+            attempt = self._attempt = self._begin(self._task)
+            if self.ended.is_set():  # by a request that overtook this one
+                await attempt.close()
+        if not attempt.opening:
+            await attempt.settle()
+        return attempt
+
+    async def restart(self, task: Task | None) -> Attempt:
+        """Give up the present attempt, if there is one, and begin on this task or the next."""
+        if self._attempt is not None:
+            await self._attempt.close()
+        self._attempt, self._task = None, task
+        return await self.attempt()
 
     async def close(self) -> None:
-        self._closed = True
+        self.ended.set()
         if self._attempt is not None:
             await self._attempt.close()
 
@@ -64,6 +72,10 @@ class Sessions:
     def full(self) -> bool:
         return len(self._open) >= MAX_SESSIONS
 
+    @property
+    def held_out(self) -> bool:
+        return self._source is self.env.eval_tasks
+
     @cached_property
     def tasks(self) -> list[Task]:
         """The served tasks, in order. They are held in memory only once a client chooses one."""
@@ -81,9 +93,7 @@ class Sessions:
 
     def open(self, task: Task | None = None) -> Session:
         """On this task, or else the next. Its idle time starts when it has first been in use."""
-        session = Session(
-            lambda: Attempt(self.env, task or next(self._in_turn), self.limits, self.on_end)
-        )
+        session = Session(self._begin, task)
         self._open[session.id] = session
         return session
 
@@ -116,6 +126,9 @@ class Sessions:
             self.end(session)
         await asyncio.gather(*self._closing)
         await threads.close_or_warn(self.env.harness, self.env.reward)
+
+    def _begin(self, task: Task | None) -> Attempt:
+        return Attempt(self.env, task or next(self._in_turn), self.limits, self.on_end)
 
 
 def _endless(tasks: Iterable[Task]) -> Iterator[Task]:

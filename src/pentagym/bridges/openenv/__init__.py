@@ -1,0 +1,119 @@
+"""`openenv:URL`: the environment on a running OpenEnv server. The package itself is not needed."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from pentagym.bridges.openenv import harness
+from pentagym.bridges.openenv.connection import Server
+from pentagym.bridges.openenv.discovery import Split, discover
+from pentagym.core.errors import InputError
+from pentagym.core.limits import check_count, check_not_negative
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.models.address import Address
+from pentagym.reward.scoring import named
+from pentagym.rollout.event_loop import run_sync
+from pentagym.tasks.rows import Located
+from pentagym.tasks.stream import TaskSource
+
+MAX_TASKS = 10_000_000
+
+_SEEDS = 100
+_FIRST_HELD_OUT_SEED = 1_000_000_000  # so that no number of training seeds reaches them
+
+
+def find(address: str) -> Callable[..., Environment]:
+    return partial(_environment, address)
+
+
+def _environment(
+    url: str,
+    *,
+    key_env: str | None = None,
+    split: str | None = None,
+    seeds: int | None = None,
+    reset: dict[str, Any] | None = None,
+    system: str | None = None,
+    fields: str = "",
+    reply: str | None = None,
+    reward: Literal["last", "sum"] = "last",
+    unrewarded: float = 0.0,
+    max_turns: int = 30,
+    show_errors: bool = False,
+    wait: float = 600.0,
+) -> Environment:
+    check_count(seeds=seeds, max_turns=max_turns)
+    check_not_negative(wait=wait)
+    if seeds and split:
+        raise InputError("Give seeds or split, not both.")
+    address = _address(url, key_env)
+    offer = run_sync(discover(address))
+    if split or (offer.splits and not seeds):
+        tasks, eval_tasks = _from_splits(offer.splits, split)
+    else:
+        tasks, eval_tasks = _from_seeds(seeds or _SEEDS)
+    shown = tuple(name.strip() for name in fields.split(",") if name.strip())
+    server = Server(address, wait)
+    return Environment(
+        tasks,
+        eval_tasks=eval_tasks,
+        harness=harness.Harness(
+            server, offer.action, reset or {}, system, shown, reply, max_turns, show_errors
+        ),
+        reward=named("openenv", harness.reward, combine=reward, unrewarded=unrewarded),
+    )
+
+
+def _address(url: str, key_env: str | None) -> Address:
+    if key_env is not None and not os.environ.get(key_env, "").strip():
+        # The name is not repeated: people paste the token itself here by mistake.
+        raise InputError("key_env takes the name of a variable, and that one is not set.")
+    url = re.sub(r"^ws(s?://)", r"http\1", url if "://" in url else f"http://{url}")
+    try:
+        Address(url, "")
+    except InputError:
+        raise InputError("Give the server's URL, as in openenv:http://localhost:8000") from None
+    return Address(url, os.environ[key_env] if key_env else "", route="/ws")
+
+
+def _from_splits(splits: list[Split], name: str | None) -> tuple[TaskSource, TaskSource | None]:
+    if name is not None:
+        for split in splits:
+            if split.name == name:
+                return _source(split.name, range(split.size)), None
+        names = ", ".join(split.name for split in splits) or "none"
+        raise InputError(f"The server has no split {name!r}. It has: {names}.")
+    training = [_source(s.name, range(s.size)) for s in splits if s.for_training]
+    held_out = [_source(s.name, range(s.size)) for s in splits if not s.for_training]
+    if not training:
+        logging.getLogger("pentagym").warning(
+            "The server has no training split, so %r is used, and nothing is held out.",
+            splits[0].name,
+        )
+        return held_out[0], None
+    return training[0], held_out[0] if held_out else None
+
+
+def _from_seeds(count: int) -> tuple[TaskSource, TaskSource]:
+    held_out = range(_FIRST_HELD_OUT_SEED, _FIRST_HELD_OUT_SEED + max(1, count // 5))
+    return _source(None, range(count)), _source(None, held_out)
+
+
+def _source(split: str | None, numbers: range) -> TaskSource:
+    name = "the seeds" if split is None else f"the server's split {split!r}"
+    if numbers.stop - numbers.start > MAX_TASKS:
+        raise InputError(f"There are over {MAX_TASKS:,} tasks in {name}, which is the limit.")
+    return TaskSource(name, partial(_read, split, numbers))
+
+
+def _read(split: str | None, numbers: range, base: Path | None) -> Iterator[Located]:
+    """Always with a seed, so that a task's samples meet the same chance events."""
+    for number in numbers:
+        reset = {"seed": number} | ({} if split is None else {"split": split, "index": number})
+        task = Task(harness.FROM_SERVER, id=f"{split or 'seed'}-{number}", data={"reset": reset})
+        yield f"task {task.id}", task
