@@ -63,6 +63,21 @@ class TokenTree:
             count += 1
         return count
 
+    def spans(self) -> tuple[list[int], list[int]]:
+        """Each node's place in a depth-first walk, and the place just after its descendants.
+
+        So a node sees those whose span holds its own place.
+        """
+        parents = [p[d - 1] if d else -1 for p, d in zip(self._paths, self.depths, strict=True)]
+        sizes = [1] * (len(self) + 1)  # the extra one is the roots' parent, -1
+        for node in reversed(range(len(self))):
+            sizes[parents[node]] += sizes[node]
+        firsts, free = [], [0] * (len(self) + 1)
+        for node, parent in enumerate(parents):
+            firsts.append(free[parent])
+            free[node], free[parent] = free[parent] + 1, free[parent] + sizes[node]
+        return firsts, [first + size for first, size in zip(firsts, sizes, strict=False)]
+
     def blocks(self, start: int, stop: int, overhead: int) -> list[Block]:
         """Cover the nodes from `start` to `stop`, in order.
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 
 class FusedLora(lora.Linear):  # type: ignore[misc]
-    """peft scales and adds in two more passes over each output, a sixth of a CPU's training time."""
+    """peft scales and adds in two more passes over each output: a tenth of a CPU's pass."""
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged or args or kwargs:

@@ -1,13 +1,17 @@
 """Run a transformers model over a token tree, through its pluggable attention."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface
 
+from pentagym.models.local import flex
 from pentagym.models.tree import Block, TokenTree
 
 TREE_ATTENTION = "pentagym_tree"
@@ -25,12 +29,11 @@ def tree_forward(
 ) -> Tensor:
     """Final hidden states, [stop - start, width], of those nodes. Earlier ones are remembered."""
     device = network.device
-    blocks = tree.blocks(start, stop, _CPU_OVERHEAD if device.type == "cpu" else _GPU_OVERHEAD)
     output = network.base_model(
         input_ids=torch.tensor([tree.tokens[start:stop]], device=device),
         position_ids=torch.tensor([tree.depths[start:stop]], device=device),
         use_cache=False,
-        token_tree=_Attention(blocks, remember, device),
+        token_tree=_Attention(tree, start, stop, remember, device),
     )
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
@@ -44,11 +47,44 @@ def head_logits(network: Any, hidden: Tensor) -> Tensor:
     return logits if scale == 1 else logits * scale
 
 
+@dataclass
 class _Attention:
-    """One forward pass's blocks as tensors, made once and used by every layer."""
+    """One forward pass's attention. Its masks are made once, and used by every layer."""
 
-    def __init__(self, blocks: list[Block], remember: Remember, device: torch.device) -> None:
-        self._remember = remember
+    tree: TokenTree
+    start: int
+    stop: int
+    remember: Remember
+    device: torch.device
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        keys, values = self.remember(layer, key[0], value[0])
+        if _takes_flex(query, keys):
+            return flex.attend(query, keys, values, self._sparse, scale)
+        return self._blocks.attend(query, keys, values, scale)
+
+    @cached_property
+    def _sparse(self) -> BlockMask:
+        return flex.block_mask(self.tree, self.start, self.stop, self.device)
+
+    @cached_property
+    def _blocks(self) -> "_Blocks":
+        overhead = _CPU_OVERHEAD if self.device.type == "cpu" else _GPU_OVERHEAD
+        return _Blocks(self.tree.blocks(self.start, self.stop, overhead), self.device)
+
+
+def _takes_flex(query: Tensor, keys: Tensor) -> bool:
+    """Only in training. A sampler's new nodes are scattered, and leave no empty blocks to skip."""
+    _, heads, rows, dim = query.shape
+    if not (query.is_cuda and torch.is_grad_enabled() and rows >= flex.BLOCK):
+        return False
+    return flex.works(query.device, query.dtype, heads, len(keys), dim)
+
+
+class _Blocks:
+    def __init__(self, blocks: list[Block], device: torch.device) -> None:
         self._rows = [len(block.mask) for block in blocks]
         self._keys = [
             b.keys if isinstance(b.keys, slice) else torch.from_numpy(b.keys).to(device)
@@ -57,10 +93,7 @@ class _Attention:
         self._visible = [torch.from_numpy(block.mask).to(device) for block in blocks]
         self._masks: dict[int, list[Tensor]] = {}  # by how many query heads share a key head
 
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-    ) -> Tensor:
-        keys, values = self._remember(layer, key[0], value[0])
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         masks = self._masks_for(query.shape[1] // len(keys), query.dtype)
         parts = query.split(self._rows, 2), self._spread(keys), self._spread(values), masks
         outputs = [_attend_block(*block, scale) for block in zip(*parts, strict=True)]

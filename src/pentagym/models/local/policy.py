@@ -63,8 +63,7 @@ def load_policy(
     Training an adapter with LoRA continues that adapter, whatever its rank.
     """
     device = _pick_device()
-    # Small updates vanish in bf16 weights, and most CPUs are several times slower in it.
-    half = device == "cuda" and torch.cuda.is_bf16_supported() and not full
+    half = _fast_in_bf16(device) and not full  # small updates would vanish in bf16 weights
     model, tokenizer = _read(name, torch.bfloat16 if half else torch.float32, bool(lora_rank))
     adapted = isinstance(model, peft.PeftModel)
     if lora_rank and not adapted:
@@ -75,6 +74,8 @@ def load_policy(
     model.to(device).eval()
     network = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     fuse(network)
+    if half:
+        _widen_head(network.get_output_embeddings())
     if reason := enable_tree(network):
         log.warning("%s takes the plain path, without prefix sharing: %s.", name, reason)
     return Policy(model, network, tokenizer, on_tree=reason is None)
@@ -90,6 +91,22 @@ def _with_adapter(model: Any, rank: int, seed: int) -> Any:
             return peft.get_peft_model(model, config)
         except ValueError as error:
             raise InputError(f"This model takes no LoRA adapter; use --full. ({error})") from None
+
+
+def _widen_head(head: Any) -> None:
+    """Logits rounded to bf16 would be most of the gap between a sampler's and a trainer's.
+
+    The head is frozen, so it can part from an embedding that it was tied to.
+    """
+    for layer in head.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if weight.dtype != torch.float32:
+                setattr(layer, name, torch.nn.Parameter(weight.float(), weight.requires_grad))
+    head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+
+
+def _fast_in_bf16(device: str) -> bool:
+    return device == "cuda" and torch.cuda.is_bf16_supported()
 
 
 def _pick_device() -> str:
