@@ -7,10 +7,20 @@ from pathlib import Path
 import pentagym as pg
 from bench.common import ROOT, BenchError, airline_logs
 from bench.training.workload import MODEL
+from pentagym.models.local.chat import LocalModel
+from pentagym.trainer.demonstrations import Demonstrations
 
-# Set by what fits in an hour on 2 cores, before any result was seen.
+# What fits in an hour on 2 cores: one pass over the subset's 65 training conversations.
 SUBSET = {"max_turns": 10, "max_tokens": 96}
-TRAINING = {"sft_steps": 8, "batch_size": 4, "steps": 3, "tasks_per_step": 4, "samples": 4}
+TRAINING = {"sft_steps": 33, "batch_size": 2, "steps": 4, "tasks_per_step": 4, "samples": 4}
+
+
+def turns_that_fit(logs: Path) -> str:
+    """Of all the logs, and not only the subset, whose conversations are the short ones."""
+    model = LocalModel(MODEL)
+    shown = Demonstrations(pg.read_rollouts(logs), model.renderer, model.policy.context)
+    left_out = "".join(f"; {count} are left out, {why}" for why, count in shown.left_out.items())
+    return f"In the whole logs, {shown.turns:,} turns could be trained on{left_out}."
 
 
 def main() -> None:
@@ -21,6 +31,7 @@ def main() -> None:
     for arm in result.comparison.results:
         name, arguments = arm.parts["tool_name"], arm.parts["arguments"]
         print(f"{arm.name:<20}{arm.scored:>8}{name:>12.1%}{arguments:>12.1%}")
+    print(turns_that_fit(Path(result.out, "logs")))
     print(*result.comparison.notes, result.comparison.verdict.text, result.report, sep="\n")
 
 
