@@ -16,7 +16,7 @@ from tiny_models import folder_of, plain_logprobs
 
 import pentagym as pg
 from pentagym.models.local.policy import load_policy
-from pentagym.trainer import learner
+from pentagym.trainer import replica
 from pentagym.trainer.sequences import sequences_of
 
 TASKS = [f"task {n}" for n in range(6)]
@@ -84,9 +84,11 @@ def test_trained_ids_are_the_sampled_ids_over_turns_and_branches(tmp_path, monke
             second = [*first, pg.Message("user", question)]
             await episode.chat([*second, await episode.chat(second), pg.Message("user", "go on")])
 
-    trained, real = [], learner.accumulate_gradients
+    trained, real = [], replica.accumulate_gradients
     monkeypatch.setattr(
-        learner, "accumulate_gradients", lambda p, s, *rest: trained.extend(s) or real(p, s, *rest)
+        replica,
+        "accumulate_gradients",
+        lambda p, s, *rest, **more: trained.extend(s) or real(p, s, *rest, **more),
     )
     pg.train(make_env(harness=harness), folder_of("llama"), out=tmp_path, steps=1, **SMALL)
     policy, rollouts = load_policy(folder_of("llama")), list(pg.read_rollouts(tmp_path))
@@ -109,7 +111,7 @@ def test_trained_ids_are_the_sampled_ids_over_turns_and_branches(tmp_path, monke
 def test_equal_rewards_cost_no_training_pass_and_are_called_a_collapse(
     tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(learner, "accumulate_gradients", lambda *_: pytest.fail("a pass was made"))
+    monkeypatch.setattr(replica, "accumulate_gradients", lambda *_: pytest.fail("a pass was made"))
     pg.train(make_env(lambda rollout: 0), folder_of("llama"), out=tmp_path, steps=4, **SMALL)
     rows = metrics(tmp_path)
     assert [row["useful_groups"] for row in rows] == [0] * 4

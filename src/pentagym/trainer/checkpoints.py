@@ -32,10 +32,9 @@ class Checkpoints:
     def save(self, step: int) -> None:
         started, learner = time.monotonic(), self._learner
         tensors = {"version": torch.tensor(learner.policy.version)}
-        for name, weight in learner.weights.items():
-            tensors[f"weight/{name}"] = weight.detach().contiguous()
-            state = learner.optimizer.state.get(weight, {})
-            tensors |= {f"{key}/{name}": value.contiguous() for key, value in state.items()}
+        for name in learner.policy.trainable():
+            state = learner.state(name)
+            tensors |= {f"{key}/{name}": value.cpu().contiguous() for key, value in state.items()}
         path = self._folder / f"step-{step:06}.safetensors"
         with atomic(path) as draft, _as_os_error():
             self._folder.mkdir(exist_ok=True)
@@ -62,7 +61,6 @@ class Checkpoints:
             raise InputError(f"{steps[max(steps)]} is damaged ({describe(error)}).") from None
         return max(steps)
 
-    @torch.no_grad()
     def _load(self, tensors: dict[str, torch.Tensor]) -> None:
         learner = self._learner
         learner.policy.version = int(tensors.pop("version"))
@@ -70,10 +68,10 @@ class Checkpoints:
         for key, value in tensors.items():
             kind, _, name = key.partition("/")
             by_weight[name][kind] = value
-        for name, weight in learner.weights.items():
-            weight.copy_(by_weight[name].pop("weight"))
-        state = {i: by_weight[name] for i, name in enumerate(learner.weights) if by_weight[name]}
-        learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state})
+        for name, weight in learner.policy.trainable().items():
+            if by_weight[name]["weight"].shape != weight.shape:
+                raise RuntimeError(f"{name} has another shape")
+            learner.restore(name, by_weight[name])
 
 
 def save_model(policy: Policy, folder: Path) -> None:

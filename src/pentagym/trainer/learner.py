@@ -1,96 +1,132 @@
-"""One update of the weights: GRPO from scored rollouts, or supervised from demonstrations."""
+"""One update of the weights: from scored rollouts, or supervised from demonstrations."""
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from pentagym.core.errors import RunError
+from pentagym.core.errors import InputError, RunError
 from pentagym.core.rollout import Rollout
 from pentagym.models.local.policy import Policy
-from pentagym.trainer.algorithms import group_advantages, grpo_loss
-from pentagym.trainer.logprobs import Scored
-from pentagym.trainer.passes import accumulate_gradients
-from pentagym.trainer.sequences import Sequence, sequences_of
-
-_MAX_GRADIENT_NORM = 1.0
+from pentagym.trainer.algorithms import GRPO, Algorithm
+from pentagym.trainer.objectives import Likelihood, Objective, PolicyGradient
+from pentagym.trainer.replica import Replica
+from pentagym.trainer.sequences import Sequence
 
 
 @dataclass(frozen=True)
 class Update:
+    """Means and shares are over the trained tokens. They are None where there were none."""
+
     useful_groups: float
-    """Share of the groups whose rewards differ. Only they carry a gradient."""
+    """Share of the groups that are informative."""
     tokens: int = 0
     """What a pass over each sequence on its own would compute."""
     computed: int = 0
     logprob_gap: float | None = None
-    """Mean absolute difference between the sampler's logprobs and the trainer's."""
+    """Mean absolute difference between the sampler's logprobs and the trainer's, if not stale."""
     gradient_norm: float | None = None
+    loss: float | None = None
+    entropy: float | None = None
+    kl: float | None = None
+    """To the base model. None unless the algorithm has a KL term."""
+    teacher_kl: float | None = None
+    stale_tokens: float | None = None
+    """Share that earlier weights sampled."""
+    truncated_tokens: float | None = None
+    """Share whose importance weight was cut."""
 
 
 class Learner:
-    def __init__(self, policy: Policy, lr: float) -> None:
-        self.policy = policy
-        self.weights = policy.trainable()
-        self.optimizer = torch.optim.AdamW(
-            self.weights.values(), lr=lr, betas=(0.9, 0.99), weight_decay=0.0, fused=True
-        )
+    """The base model, for a KL term, is the policy as it is now: make this before resuming."""
+
+    def __init__(
+        self, policy: Policy, lr: float, algorithm: Algorithm = GRPO, teacher: Policy | None = None
+    ) -> None:
+        if teacher is not None:
+            _check_tokenizers(policy, teacher)
+        elif algorithm.needs_teacher:
+            raise InputError(f"The algorithm {algorithm.name} needs a --teacher.")
+        self.policy, self._algorithm, self._teacher = policy, algorithm, teacher
+        self._replica = Replica(policy, lr, bool(algorithm.kl), teacher)
 
     def update(self, groups: list[list[Rollout]], temperature: float) -> Update:
         """`temperature` is the one that the groups were sampled at."""
-        advantages = [group_advantages([rollout.reward for rollout in group]) for group in groups]
-        useful = sum(map(any, advantages)) / len(groups)
-        sequences = [
-            sequence
-            for group, values in zip(groups, advantages, strict=True)
-            for rollout, advantage in zip(group, values, strict=True)
-            if advantage
-            for sequence in sequences_of(rollout, advantage)
-        ]
-        if not sequences:
+        algorithm, taught = self._algorithm, self._teacher is not None
+        judged = [algorithm.advantages(group) for group in groups]
+        useful = sum(any(a or taught for _, a in group) for group in judged) / max(1, len(groups))
+        scored = [pair for group in judged for pair in group]
+        # With no other term in the loss, a rollout without advantage has no gradient.
+        trained = [(r, a) for r, a in scored if a or taught or algorithm.kl or algorithm.entropy]
+        version = self.policy.version
+        objective = PolicyGradient(algorithm, trained, len(scored), temperature, version)
+        if not objective.sequences:
             return Update(useful)
-        computed, gap = self._backward(sequences, temperature)
-        tokens = sum(len(sequence.ids) - 1 for sequence in sequences)
-        return Update(useful, tokens, computed, gap, self._step())
+        if self._teacher is not None:
+            _check_readable(self._teacher, objective.sequences)
+        sums = self._learn(objective)
+        means = {name: value / objective.tokens for name, value in sums.items()}
+        fresh = objective.tokens - sums["stale"]
+        return Update(
+            useful,
+            tokens=_unshared(objective.sequences),
+            computed=int(sums["computed"]),
+            logprob_gap=sums["fresh_gap"] / fresh if fresh else None,
+            gradient_norm=sums["gradient_norm"],
+            loss=sums["loss"],
+            entropy=means["entropy"],
+            kl=means.get("kl"),
+            teacher_kl=means.get("teacher_kl"),
+            stale_tokens=means["stale"],
+            truncated_tokens=means["truncated"],
+        )
 
     def imitate(self, sequences: list[Sequence]) -> dict[str, float]:
         """One supervised update. Returns what `metrics.jsonl` records of it."""
-        total = sum(len(sequence.trained) for sequence in sequences)
-        losses: list[float] = []
-
-        def loss(_: list[Sequence], scored: Scored) -> Tensor:
-            part = -scored.logprobs.sum() / total
-            losses.append(part.item())
-            return part
-
-        computed = accumulate_gradients(self.policy, sequences, loss, 1.0)
+        objective = Likelihood(sequences)
+        sums = self._learn(objective)
         return {
-            "loss": sum(losses),
-            "gradient_norm": self._step(),
-            "tokens_trained": total,
-            "tokens_computed": computed,
-            "tokens_saved": sum(len(sequence.ids) - 1 for sequence in sequences) - computed,
+            "loss": sums["loss"],
+            "gradient_norm": sums["gradient_norm"],
+            "tokens_trained": objective.tokens,
+            "tokens_computed": int(sums["computed"]),
+            "tokens_saved": _unshared(sequences) - int(sums["computed"]),
         }
 
-    def _backward(self, sequences: list[Sequence], temperature: float) -> tuple[int, float]:
-        total = sum(len(sequence.trained) for sequence in sequences)
-        gaps: list[float] = []
+    def state(self, name: str) -> dict[str, Tensor]:
+        """One trained "weight", and what the optimiser holds for it."""
+        return self._replica.state(name)
 
-        def loss(batch: list[Sequence], scored: Scored) -> Tensor:
-            logprobs = scored.logprobs
-            sampled = logprobs.new_tensor([value for s in batch for value in s.logprobs])
-            advantages = logprobs.new_tensor([s.advantage for s in batch for _ in s.trained])
-            gaps.append((logprobs.detach() - sampled).abs().sum().item())
-            return grpo_loss(logprobs, sampled, advantages).sum() / total
+    def restore(self, name: str, state: dict[str, Tensor]) -> None:
+        self._replica.restore(name, state)
 
-        computed = accumulate_gradients(self.policy, sequences, loss, temperature)
-        return computed, sum(gaps) / total
-
-    def _step(self) -> float:
-        norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), _MAX_GRADIENT_NORM)
-        if not norm.isfinite():
-            raise RunError("The gradient is not finite. Start again with a lower --lr.")
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+    def _learn(self, objective: Objective) -> dict[str, float]:
+        sums = self._replica.learn(objective)
         self.policy.version += 1
-        return norm.item()
+        return sums
+
+
+def _unshared(sequences: list[Sequence]) -> int:
+    return sum(len(sequence.ids) - 1 for sequence in sequences)
+
+
+def _check_tokenizers(policy: Policy, teacher: Policy) -> None:
+    ours, theirs = policy.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+    if differing := ours.items() ^ theirs.items():
+        token = min(differing, key=lambda item: (item[1], item[0]))[0]
+        raise InputError(
+            "The teacher scores the model's own token ids, so it needs the same tokenizer. But "
+            f"{token!r} is {ours.get(token, 'unknown')} to the model and "
+            f"{theirs.get(token, 'unknown')} to the teacher. To learn from this teacher's text, "
+            "run it with `pentagym eval --split train`, then use `pentagym sft`."
+        )
+
+
+def _check_readable(teacher: Policy, sequences: list[Sequence]) -> None:
+    if (longest := max(len(sequence.ids) for sequence in sequences)) > teacher.context:
+        raise RunError(
+            f"A rollout has {longest:,} tokens, and the teacher's context holds {teacher.context:,}."
+        )
+    # Models of one family pad their vocabularies to different sizes.
+    known = teacher.network.get_input_embeddings().num_embeddings
+    if (highest := max(max(sequence.ids) for sequence in sequences)) >= known:
+        raise RunError(f"The model sampled id {highest}, and the teacher's ids end at {known - 1}.")
