@@ -15,9 +15,9 @@ from bench.training import workload
 
 TRL = ["torch==2.13.0", "trl==1.20.0", "peft"]
 # Speed-up to reach, and the largest share of TRL's memory.
-TARGETS = {"agent": (8.0, 0.5), "reasoning": (1.6, 1.0)}
+TARGETS = {"agent": (10.0, 0.5), "reasoning": (2.0, 1.0), "tools": (1.0, 1.0)}
 # The fastest of those tried; docs/benchmarks.md lists the others.
-TRL_MICRO_BATCH = {"agent": 4, "reasoning": 4}
+TRL_MICRO_BATCH = {"agent": 4, "reasoning": 4, "tools": 4}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def measure(python: Path | str, side: str, shape: str, steps: int, *more: str) -
     command = [python, "-m", f"bench.training.{side}", shape, str(steps), *more]
     done = run(command, timeout=3600, env=quiet, cwd=ROOT)
     result = json.loads(done.stdout.splitlines()[-1])
-    expected = steps * workload.TASKS * workload.SAMPLES * workload.SHAPES[shape].new_tokens
+    expected = steps * workload.SHAPES[shape].sampled
     if result["new_tokens"] != expected:
         raise BenchError(f"{side} sampled {result['new_tokens']} tokens, not {expected}")
     return Measured(fmean(result["seconds"][1:]), done.peak_mb / 1000)  # the first warms up

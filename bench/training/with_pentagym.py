@@ -15,15 +15,21 @@ def main(shape: workload.Shape, steps: int) -> None:
     # Both trainers must write every token, so no id ends a reply.
     sample = LocalSampler.sample
     LocalSampler.sample = lambda self, ids, sampling, _: sample(self, ids, sampling, frozenset())
+
+    async def harness(episode: pg.Episode) -> None:
+        messages = list(episode.task.messages)
+        for _ in range(shape.turns):
+            messages += [await episode.chat(messages), pg.Message("user", workload.TOOL_RESULT)]
+
     random = Random(0)
     tasks = [pg.Task(prompt) for prompt in workload.prompts(shape, steps)]
     with tempfile.TemporaryDirectory() as out:
         pg.train(
-            pg.Environment(tasks, reward=lambda rollout: random.random()),
+            pg.Environment(tasks, harness=harness, reward=lambda rollout: random.random()),
             workload.MODEL,
             out=out,
             steps=steps,
-            tasks_per_step=workload.TASKS,
+            tasks_per_step=shape.tasks,
             samples=workload.SAMPLES,
             max_tokens=shape.new_tokens,
             lr=workload.LR,

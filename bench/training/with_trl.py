@@ -7,9 +7,10 @@ from itertools import pairwise
 from random import Random
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import DynamicCache, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from bench.training import workload
@@ -41,7 +42,7 @@ def config(shape: workload.Shape, steps: int, micro_batch: int, out: str) -> GRP
         max_steps=steps,
         num_generations=workload.SAMPLES,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workload.TASKS * workload.SAMPLES // micro_batch,
+        gradient_accumulation_steps=shape.tasks * workload.SAMPLES // micro_batch,
         max_completion_length=shape.new_tokens,
         generation_kwargs={"min_new_tokens": shape.new_tokens},
         learning_rate=workload.LR,
@@ -56,8 +57,40 @@ def config(shape: workload.Shape, steps: int, micro_batch: int, out: str) -> GRP
     )
 
 
+def tool_turns(shape: workload.Shape, prompts: list[Any], trainer: GRPOTrainer) -> dict[str, Any]:
+    """One batched `generate` a turn, as in TRL's own tool loop, which refuses this chat template.
+
+    Keys and values are kept from turn to turn, which that loop does not do.
+    """
+    tokenizer, cache = trainer.processing_class, DynamicCache()
+    opening = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+    result = tokenizer.encode(
+        f"<|im_end|>\n<|im_start|>user\n{workload.TOOL_RESULT}<|im_end|>\n<|im_start|>assistant\n"
+    )
+    ids, mask = torch.tensor(opening), []
+    for turn in range(shape.turns):
+        if turn:
+            ids = torch.cat([ids, torch.tensor([result] * len(ids))], 1)
+            mask += [0] * len(result)
+        ids = trainer.model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            past_key_values=cache,
+            generation_config=trainer.generation_config,
+        )
+        mask += [1] * shape.new_tokens
+    written = ids[:, len(opening[0]) :].tolist()
+    masks = [mask] * len(ids)
+    return {"prompt_ids": opening, "completion_ids": written, "logprobs": None, "env_mask": masks}
+
+
 def main(shape: workload.Shape, steps: int, micro_batch: int) -> None:
     random, stopwatch, lengths = Random(0), Stopwatch(), []
+
+    def several_turns(prompts: list[Any], trainer: GRPOTrainer) -> dict[str, Any]:
+        rollouts = tool_turns(shape, prompts, trainer)
+        lengths.extend(-mask.count(0) for mask in rollouts["env_mask"])  # not sampled
+        return rollouts
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         lengths.extend(map(len, completion_ids))
@@ -71,6 +104,7 @@ def main(shape: workload.Shape, steps: int, micro_batch: int) -> None:
             Dataset.from_dict({"prompt": workload.prompts(shape, steps)}),
             callbacks=[stopwatch],
             peft_config=lora(),
+            rollout_func=several_turns if shape.turns > 1 else None,
         ).train()
     workload.report([end - start for start, end in pairwise(stopwatch.times)], sum(lengths))
 

@@ -1,0 +1,61 @@
+"""A GRPO step at ten times the batch and ten times the context, beside what the job needs."""
+
+import os
+import sys
+from collections.abc import Iterator
+
+from bench.common import BenchError
+from bench.table import HEADER, Row
+from bench.training import workload
+from bench.training.__main__ import measure
+
+# SmolLM2-135M's multiply-adds, forwards: for a token in the layers and in the head, and for a
+# token and one that it attends to.
+LAYERS, HEAD, PAIR = 106.2e6, 28.3e6, 30 * 2 * 576
+QUESTION = 22  # the tokens of a task after the system prompt
+LARGER = {"agent-batch": "10x the batch", "agent-context": "10x the context"}
+
+
+def needs(shape: workload.Shape) -> tuple[float, int]:
+    """Arithmetic and distinct tokens, where each is sampled once and trained once."""
+    prompt, samples = shape.system_tokens + QUESTION, shape.tasks * workload.SAMPLES
+    depths = [
+        *range(shape.system_tokens),
+        *[*range(shape.system_tokens, prompt)] * shape.tasks,
+        *[*range(prompt, prompt + shape.new_tokens)] * samples,
+    ]
+    # With LoRA, going back costs the layers once more, and attention two and a half times more.
+    work = 3 * (LAYERS * len(depths) + HEAD * shape.sampled) + 4.5 * PAIR * sum(depths)
+    return work, len(depths)
+
+
+def compare() -> Iterator[Row]:
+    small = measure(sys.executable, "with_pentagym", "agent", 3)
+    yield Row("the agent shape", str(small))
+    for shape, name in LARGER.items():
+        large = measure(sys.executable, "with_pentagym", shape, 2)
+        yield Row(name, str(large))
+        needed = zip(needs(workload.SHAPES[shape]), needs(workload.SHAPES["agent"]), strict=True)
+        grown = {
+            "time": large.seconds / small.seconds,
+            "memory": large.gigabytes / small.gigabytes,
+        }
+        for (what, growth), (more, less) in zip(grown.items(), needed, strict=True):
+            limit = more / less
+            yield Row(f"{name}: {what}", f"{growth:.1f}x", f"{limit:.1f}x or less", growth <= limit)
+
+
+def main() -> int:
+    print(f"Growth: {workload.MODEL}, {os.cpu_count()} cores\n{HEADER}", flush=True)
+    met = True
+    for row in compare():
+        print(row, flush=True)
+        met &= row.met
+    return int(not met)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except BenchError as error:
+        sys.exit(str(error))
