@@ -14,7 +14,6 @@ from pentagym.core import defaults
 from pentagym.core.errors import InputError
 
 if TYPE_CHECKING:
-    from pentagym.models.protocols import ChatModel
     from pentagym.traces.distilling import DistillResult
 
 
@@ -74,6 +73,8 @@ def distill_command(
       pentagym distill langfuse.json --model HuggingFaceTB/SmolLM2-360M-Instruct --out runs/small
     """
     with working(as_json):
+        from pentagym.traces.environment import open_judge
+
         if (arg or harness) and env is None:
             raise InputError("--arg and --harness go with --env.")
         result = pg.distill(
@@ -81,7 +82,7 @@ def distill_command(
             model,
             out=out,
             env=options.environment(env, arg, harness) if env else None,
-            judge=_open_judge(judge, judge_base_url, judge_api_key_env),
+            judge=open_judge(judge, judge_base_url, judge_api_key_env, _flag),
             tools=tools,
             score=score,
             mask_contacts=mask_contacts,
@@ -106,14 +107,8 @@ def distill_command(
     show(result, _text(result), as_json)
 
 
-def _open_judge(name: str | None, base_url: str | None, variable: str | None) -> "ChatModel | None":
-    from pentagym.models.named import open_model
-
-    if name is None:
-        if base_url or variable:
-            raise InputError("--judge-base-url and --judge-api-key-env go with --judge.")
-        return None
-    return open_model(name, base_url, options.api_key(variable), defaults.CALL_TIMEOUT)
+def _flag(argument: str) -> str:
+    return f"--{argument.replace('_', '-')}"
 
 
 def _text(result: "DistillResult") -> str:

@@ -27,6 +27,7 @@ __all__ = [
     "count_turns",
     "find",
     "most_common_tool",
+    "open_judge",
     "pivots",
     "sample_tasks",
     "turn_environment",
@@ -49,7 +50,7 @@ def find(address: str) -> Callable[..., Environment]:
         judge_base_url: str | None = None,
         judge_api_key_env: str | None = None,
     ) -> Environment:
-        chat = _open_judge(judge, judge_base_url, judge_api_key_env)
+        chat = open_judge(judge, judge_base_url, judge_api_key_env)
         curated = Curated(address, Curation(min_reward, max_turns, drop_errors))
         say(f"Conversations: {curated.tally()}.")
         for warning in curated.warnings:
@@ -96,14 +97,18 @@ def _as_logged(task: Task, messages: list[Message]) -> Message:
     return logged_reply(task)
 
 
-def _open_judge(name: str | None, base_url: str | None, variable: str | None) -> ChatModel | None:
+def open_judge(
+    name: str | None, base_url: str | None, variable: str | None, spell: Callable[[str], str] = str
+) -> ChatModel | None:
+    """`spell` turns an argument's name into what the user wrote, for the errors."""
+    judge, url, key = map(spell, ("judge", "judge_base_url", "judge_api_key_env"))
     if variable is not None and base_url is None:
-        raise InputError("judge_api_key_env goes with judge_base_url.")
+        raise InputError(f"{key} goes with {url}.")
     if name is None:
         if base_url is not None:
-            raise InputError("judge_base_url goes with judge, the name of the judge's model.")
+            raise InputError(f"{url} goes with {judge}, the name of the judge's model.")
         return None
     if variable is not None and not os.environ.get(variable):
         # The name is not repeated: people paste the key itself here by mistake.
-        raise InputError("judge_api_key_env takes the name of a variable, and that one is not set.")
+        raise InputError(f"{key} takes the name of a variable, and that one is not set.")
     return open_model(name, base_url, variable and os.environ[variable], defaults.CALL_TIMEOUT)

@@ -130,6 +130,6 @@ def _read(name: str, dtype: torch.dtype, trainable: bool) -> tuple[Any, Any]:
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"Cannot load the model {name!r}. Give a Hugging Face id or a folder, or add "
-            f"--base-url for a model at an endpoint. ({cause})"
+            f"Cannot load the model {name!r}. Give a Hugging Face id or a folder. To evaluate a "
+            f"model at an endpoint, `eval` takes --base-url. ({cause})"
         ) from None
