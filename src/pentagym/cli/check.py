@@ -23,6 +23,8 @@ _SHOWN_TASKS = 10
 def check_command(
     env: options.Env,
     arg: options.EnvArguments = None,
+    tasks: options.TaskFile = None,
+    column: options.Columns = None,
     probes: Annotated[
         int | None,
         Option(metavar="N", help="How many tasks to probe. [default: 20, or 4 with unit_tests]"),
@@ -72,6 +74,7 @@ def check_command(
             api=api,
             api_key=options.api_key(api_key_env),
             out=out,
+            tasks=options.task_file(tasks, column),
             probes=probes,
             call_models=call_models,
             samples=samples,

@@ -1,12 +1,13 @@
 """`pentagym serve`."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Literal, TextIO
 
 from typer import Option
 
 import pentagym as pg
-from pentagym.bridges.serving import PROTOCOLS
+from pentagym.bridges.serving import PROTOCOLS, Setup
 from pentagym.cli import options
 from pentagym.cli.console import show, working
 from pentagym.core import defaults, secrets
@@ -44,15 +45,40 @@ def serve_command(
     idle_timeout: Annotated[
         float, Option(metavar="SECONDS", help="End an HTTP session that is silent for this long.")
     ] = 1800.0,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="nemo-gym: the folder for its YAML and data rows. [default: under runs/nemo-gym/]",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="NAME", help="nemo-gym: the model behind /run. [default: Gym's policy]"),
+    ] = None,
+    base_url: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="nemo-gym: the endpoint of --model. Without one, where Gym's model server is to "
+            "listen. [default: http://127.0.0.1:8766/v1]",
+        ),
+    ] = None,
+    api: options.Api = "chat",
+    api_key_env: options.ApiKeyEnv = None,
+    call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
     tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
+    rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
     unsafe_host: options.UnsafeHost = False,
 ) -> None:
     """Offer an environment to other agents and frameworks.
 
     \b
-    Example:
+    Examples:
       pentagym serve calculator --protocol mcp
+      pentagym serve calculator --protocol openenv
+      pentagym serve calculator --protocol nemo-gym --out gym
     """
     from pentagym.bridges.serving.running import serve
     from pentagym.harness.listening import Access
@@ -68,9 +94,15 @@ def serve_command(
             pipes or access,
             split=split,
             task_id=task,
-            limits=pg.Limits(tool_timeout=tool_timeout, reward_timeout=reward_timeout),
+            limits=pg.Limits(
+                call_timeout=call_timeout,
+                tool_timeout=tool_timeout,
+                reward_timeout=reward_timeout,
+                rollout_timeout=rollout_timeout,
+            ),
             idle_timeout=idle_timeout,
             say=lambda line: show(None, line, as_json=False),
+            setup=Setup(env, out, model, base_url, api, options.api_key(api_key_env)),
         )
 
 

@@ -64,6 +64,8 @@ class Columns:
     def pick(self, role: str, names: Sequence[str]) -> str | None:
         found = self._candidates(role, names)
         chosen = getattr(self, role)
+        if chosen == "" and not found:  # the user wants no column in this role
+            return None
         if len(found) > 1:
             raise ValueError(
                 f"more than one column could be the {role}: {_listed(found)}. {_hint(role)}"

@@ -1,7 +1,9 @@
 """The two stages of a check: scripted probes, and then a real model if one is given."""
 
+from copy import copy
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from pentagym.analysis.checking.pass_rates import read_rates
 from pentagym.analysis.checking.probing import Probing
@@ -14,6 +16,7 @@ from pentagym.loading import load_environment
 from pentagym.models.endpoint import Api
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.evaluation import evaluate
+from pentagym.tasks.source import as_source
 
 _NOT_RUN = Finding(
     "unchecked", "signal", "The model was not run.", "Fix what is serious first, then check again."
@@ -28,6 +31,7 @@ def check(
     api: Api = "chat",
     api_key: str | None = None,
     out: str | Path | None = None,
+    tasks: Any = None,
     probes: int | None = None,
     call_models: bool = False,
     samples: int = defaults.SAMPLES,
@@ -49,6 +53,7 @@ def check(
     if model is None and (flags := [flag for flag in given if given[flag] is not None]):
         raise InputError(f"{flags[0]} goes with --model.")
     env = env if isinstance(env, Environment) else load_environment(env)
+    env = env if tasks is None else _with_tasks(env, tasks)
     probed = Probing(probes, seed, call_models, limits or Limits()).run(env)
     findings, rates = probed.findings, None
     passed = all(finding.level != "serious" for finding in findings)
@@ -68,8 +73,8 @@ def check(
             seed=seed,
             limits=limits,
         )
-        tasks = islice(env.tasks, limit)
-        rates, found = read_rates(Path(summary.out), tasks, samples, probed.pass_marks)
+        played = islice(env.tasks, limit)
+        rates, found = read_rates(Path(summary.out), played, samples, probed.pass_marks)
         findings += found
     elif model is not None:
         findings.append(_NOT_RUN)
@@ -83,3 +88,11 @@ def check(
         findings,
         rates,
     )
+
+
+def _with_tasks(env: Environment, tasks: Any) -> Environment:
+    if env.parts:
+        raise InputError("--tasks does not go with a mixture, whose parts have their own tasks.")
+    other = copy(env)
+    other.tasks = as_source(tasks, None)
+    return other

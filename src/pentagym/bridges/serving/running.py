@@ -5,11 +5,12 @@ import importlib
 import signal
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any, TextIO
 
-from pentagym.bridges.serving import PROTOCOLS
+from pentagym.bridges.serving import PROTOCOLS, Setup
 from pentagym.bridges.serving.sessions import Sessions
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_positive
@@ -34,6 +35,7 @@ def serve(
     limits: Limits,
     idle_timeout: float,
     say: Callable[[str], None],
+    setup: Setup | None = None,
 ) -> None:
     check_positive(idle_timeout=idle_timeout)
     if protocol not in PROTOCOLS:
@@ -43,7 +45,13 @@ def serve(
     tasks = _tasks(env, split, task_id)
     module = importlib.import_module(PROTOCOLS[protocol])
     sessions = Sessions(env, tasks, limits, idle_timeout, partial(_report, say))
-    if isinstance(where, Access):
+    setup = setup or Setup("")
+    if isinstance(where, Access) and hasattr(module, "over_http"):
+        splits = _splits(env, split, task_id, tasks)
+        work = module.over_http(sessions, where, replace(setup, splits=splits), say)
+    elif setup != Setup(setup.address) and not hasattr(module, "over_http"):
+        raise InputError(f"--out, --model and the endpoint's options do not go with {protocol}.")
+    elif isinstance(where, Access):
         work = _over_http(module, sessions, where, say)
     elif hasattr(module, "over_stdio"):
         work = module.over_stdio(sessions, *where)
@@ -60,6 +68,17 @@ def _tasks(env: Environment, split: str | None, task_id: str | None) -> Iterable
     if chosen := [task for task in source if task.id == task_id]:
         return chosen
     raise InputError(f"No task in {source.name} has the id {task_id!r}.")
+
+
+def _splits(
+    env: Environment, split: str | None, task_id: str | None, chosen: Iterable[Task]
+) -> dict[str, Iterable[Task]]:
+    """A trainer needs both, so it gets both unless the user has chosen."""
+    if split == "train" or env.eval_tasks is None:
+        return {"train": chosen}
+    if split is not None or task_id is not None:
+        return {"validation": chosen}
+    return {"train": _tasks(env, "train", None), "validation": chosen}
 
 
 def _report(say: Callable[[str], None], rollout: Rollout) -> None:

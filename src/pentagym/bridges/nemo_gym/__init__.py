@@ -1,0 +1,62 @@
+"""NeMo Gym's resources servers as environments. `server` offers ours to NeMo Gym."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from pentagym.bridges.nemo_gym.client import Client
+from pentagym.bridges.nemo_gym.finding import locate, parse_address
+from pentagym.bridges.nemo_gym.playing import StepLoop, ToolLoop, Verify, step_total
+from pentagym.core.errors import InputError
+from pentagym.core.limits import check_count
+from pentagym.environment import Environment
+from pentagym.rollout.event_loop import run_sync
+from pentagym.tasks.rows import Located
+from pentagym.tasks.source import TaskSource, as_source
+
+_MAX_TOOL_TURNS = 50  # Gym's own agent has no limit, unless its config sets one
+_MAX_STEPS = 10  # as in Gym's gymnasium_agent
+
+
+def find(address: str) -> Callable[..., Environment]:
+    """The addresses `nemo-gym:URL`, `nemo-gym:NAME@URL` and `nemo-gym:NAME`."""
+    return partial(_environment, *parse_address(address))
+
+
+def _environment(
+    name: str | None,
+    url: str,
+    /,
+    tasks: str | Path | None = None,
+    eval_tasks: str | Path | None = None,
+    max_turns: int | None = None,
+    key_env: str | None = None,
+) -> Environment:
+    check_count(max_turns=max_turns)
+    client, stepped = run_sync(locate(Client(url, _token(key_env)), name))
+    here = Path.cwd()
+    return Environment(
+        TaskSource("a NeMo Gym server", _no_tasks) if tasks is None else as_source(tasks, here),
+        eval_tasks=None if eval_tasks is None else as_source(eval_tasks, here),
+        harness=StepLoop(client, max_turns or _MAX_STEPS)
+        if stepped
+        else ToolLoop(client, max_turns or _MAX_TOOL_TURNS),
+        reward=step_total if stepped else Verify(),
+    )
+
+
+def _no_tasks(base: Path | None) -> Iterator[Located]:
+    raise InputError(
+        "A NeMo Gym server holds no tasks. Give its data rows with --tasks FILE, or with "
+        "--arg tasks=FILE."
+    )
+
+
+def _token(variable: str | None) -> str:
+    if variable is None:
+        return ""
+    if not (token := os.environ.get(variable, "").strip()):
+        # The name is not repeated: people paste the token itself here by mistake.
+        raise InputError("key_env takes the name of a variable, and that one is not set.")
+    return token

@@ -1,0 +1,107 @@
+"""The YAML that tells NeMo Gym and NeMo RL where this server is."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from yarl import URL
+
+GYM, SIMPLE_AGENT, NEMO_RL = "gym.yaml", "gym-simple-agent.yaml", "nemo-rl.yaml"
+
+_SERVERS = """\
+# Gym starts no entry that lacks an entrypoint, but routes to it. `pentagym serve` is all three.
+{name}:
+  resources_servers:
+    {name}: {{{place}}}
+{name}_agent:
+  responses_api_agents:
+    pentagym: {{{place}}}
+{name}_environment:
+  environment_servers:
+    legacy_agent: {{{place}, agent_server: {{type: responses_api_agents, name: {name}_agent}}}}
+"""
+_POLICY = """\
+# Pinned, as this is where `pentagym serve` calls the policy (--base-url).
+policy_model:
+  responses_api_models:
+    vllm_model: {{{place}}}
+"""
+_SIMPLE_AGENT = """\
+# Gym's own agent in place of the environment's harness: --agent {name}_simple_agent
+{name}:
+  resources_servers:
+    {name}: {{{place}}}
+{name}_simple_agent:
+  responses_api_agents:
+    simple_agent:
+      entrypoint: app.py
+      max_steps: {max_turns}
+      resources_server: {{type: resources_servers, name: {name}}}
+      model_server: {{type: responses_api_models, name: policy_model}}
+{name}_simple_environment:
+  environment_servers:
+    legacy_agent:
+      entrypoint: app.py
+      agent_server: {{type: responses_api_agents, name: {name}_simple_agent}}
+"""
+_NEMO_RL = """\
+# In NeMo RL's folder, with `pentagym serve` running on the same machine:
+#   NEMO_RL_DIR=$PWD uv run python examples/nemo_gym/run_grpo_nemo_gym.py --config THIS_FILE
+# The model, its tool parser and the cluster come from this recipe. Any Gym recipe can stand here.
+defaults: ${{oc.env:NEMO_RL_DIR,/opt/nemo-rl}}/examples/nemo_gym/{recipe}
+data:
+  train:
+    data_path: {train}
+  validation: {validation}
+env:
+  should_use_nemo_gym: true
+  should_mask_flagged_samples: true  # or a failed rollout would be trained on
+  nemo_gym:
+    config_paths:
+      - responses_api_models/vllm_model/configs/vllm_model_for_training.yaml
+      - {gym}
+checkpointing:
+  checkpoint_dir: results/{name}
+{metric}logger:
+  log_dir: logs/{name}
+  wandb_enabled: false
+{grpo}"""
+_RECIPE = "grpo_workplace_assistant_nemotron_nano_v2_9b.yaml"
+_NO_VALIDATION = "grpo: {val_period: 0, val_at_start: false, val_at_end: false}\n"
+
+
+@dataclass(frozen=True)
+class Configs:
+    name: str
+    url: URL
+
+    @property
+    def agent(self) -> str:
+        return f"{self.name}_agent"
+
+    def gym(self, policy: URL | None = None) -> str:
+        servers = _SERVERS.format(name=self.name, place=_place(self.url))
+        return servers if policy is None else servers + _POLICY.format(place=_place(policy))
+
+    def simple_agent(self, max_turns: int) -> str:
+        return _SIMPLE_AGENT.format(name=self.name, place=_place(self.url), max_turns=max_turns)
+
+    def nemo_rl(self, gym: Path, train: Path, validation: Path | None) -> str:
+        return _NEMO_RL.format(
+            name=self.name,
+            recipe=_RECIPE,
+            gym=_text(gym),
+            train=_text(train),
+            validation=f"{{data_path: {_text(validation)}}}" if validation else "null",
+            metric="" if validation else "  metric_name: null\n",
+            grpo="" if validation else _NO_VALIDATION,
+        )
+
+
+def _place(url: URL) -> str:
+    return f"host: {_text(url.host_subcomponent)}, port: {url.port}"
+
+
+def _text(value: object) -> str:
+    """A YAML string in which OmegaConf finds nothing to interpolate."""
+    return json.dumps(str(value).replace("${", "\\${"), ensure_ascii=False)

@@ -1,0 +1,95 @@
+"""From an address to a resources server, by way of a head server if need be."""
+
+import asyncio
+import re
+from typing import Any
+
+from yarl import URL
+
+from pentagym.bridges.nemo_gym.client import Client, Reply
+from pentagym.core.errors import Failure, InputError, RunError
+from pentagym.models.address import _is_loopback
+
+_USUAL_HEAD = "http://127.0.0.1:11000"
+_NAMED = re.compile(r"(?P<name>[\w.-]+)(@(?P<url>https?://.*))?")
+_SECONDS = 30.0
+
+
+def parse_address(address: str) -> tuple[str | None, str]:
+    """The name to look up, if any, and the URL to ask."""
+    if address.startswith(("http://", "https://")):
+        return None, address
+    if named := _NAMED.fullmatch(address):
+        return named["name"], named["url"] or _USUAL_HEAD
+    raise InputError(
+        "Write nemo-gym:URL for a resources server, or nemo-gym:NAME@URL to look one up at a head "
+        f"server. A URL begins with http://, and nemo-gym:NAME asks {_USUAL_HEAD}."
+    )
+
+
+async def locate(given: Client, name: str | None) -> tuple[Client, bool]:
+    """The resources server, and whether it is of the reset/step kind."""
+    # Not the head's whole config, which holds its API keys.
+    instances = (await _get(given, "/server_instances")).parsed()
+    if isinstance(instances, list):
+        client = _client_for(_choose(instances, name, given), given)
+    elif name is None:
+        client = given
+    else:
+        raise InputError(f"{given} is not a head server, so it cannot look up {name}.")
+    return client, await _is_stepped(client)
+
+
+def _choose(instances: list[Any], name: str | None, head: Client) -> dict[str, Any]:
+    servers = {
+        str(server.get("config_path")): server
+        for server in instances
+        if isinstance(server, dict) and server.get("server_type") == "resources_servers"
+    }
+    # An instance is often named otherwise than the folder that implements it.
+    found = [key for key in servers if key == name] or [
+        key for key, server in servers.items() if name in (None, server.get("name"))
+    ]
+    if len(found) == 1:
+        return servers[found[0]]
+    if not servers:
+        raise InputError(f"{head} is a head server that lists no resources server.")
+    problem = "several resources servers" if found else f"no resources server named {name}"
+    names = head.address.quote(", ".join(found or servers))
+    raise InputError(f"{head} has {problem}. Write nemo-gym:NAME@URL, with one of: {names}.")
+
+
+def _client_for(server: dict[str, Any], head: Client) -> Client:
+    at, host, port = URL(head.address.base_url), server.get("host"), server.get("port")
+    if not isinstance(host, str) or not isinstance(port, int):
+        raise RunError(f"{head} lists a resources server with no host and port.")
+    host = (at.host or host) if _is_loopback(host) else host  # which means the head's machine
+    # Credentials go only to the server that they were given for.
+    if (host, port) == (at.host, at.port):
+        return head
+    return Client(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+
+
+async def _is_stepped(client: Client) -> bool:
+    listing = (await _get(client, "/openapi.json")).parsed()
+    paths = listing.get("paths") if isinstance(listing, dict) else None
+    if not isinstance(paths, dict) or {"/seed_session", "/verify"} <= paths.keys():
+        return False
+    if {"/reset", "/step"} <= paths.keys():
+        return True
+    raise InputError(f"{client} is not a resources server: it has neither /verify nor /step.")
+
+
+async def _get(client: Client, path: str) -> Reply:
+    try:
+        async with asyncio.timeout(_SECONDS):
+            reply = await client.send(path)
+    except TimeoutError:
+        raise RunError(f"{client} did not answer {path} within {_SECONDS:g} s.") from None
+    except Failure as error:
+        raise RunError(str(error)) from None
+    finally:
+        await client.close()
+    if reply.status == 401:
+        raise InputError(f"{client} wants its token. Name the variable with --arg key_env=NAME.")
+    return reply

@@ -1,0 +1,112 @@
+"""One HTTP exchange, for the head, the agent or the resources server: they share a port."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+
+from pentagym.bridges.nemo_gym import results
+from pentagym.bridges.nemo_gym.agent import Agent
+from pentagym.bridges.nemo_gym.configs import Configs
+from pentagym.bridges.nemo_gym.resources import LOST, Resources
+from pentagym.bridges.nemo_gym.rows import KEY
+from pentagym.core import jsonio, secrets
+from pentagym.core.dialect import Json
+from pentagym.core.errors import RunError
+from pentagym.harness.toolbox import refusal
+
+_Post = Callable[[Json, str | None], Awaitable[web.Response]]
+
+_HEALTH = ("", "health", "healthz", "livez", "readyz")
+# With its observability on, Gym puts the rollout's id before each path.
+_PREFIX = re.compile(r"/(ng-rollout/[^/]+/)?")
+
+
+class Routes:
+    def __init__(self, name: str, agent: Agent, resources: Resources) -> None:
+        self._name = name
+        self._agent = agent
+        self._resources = resources
+        self._posts: dict[str, _Post] = {
+            "run": self._run,
+            "seed_session": self._seed,
+            "verify": self._verify,
+            "aggregate_metrics": self._aggregate,
+        }
+
+    async def handle(self, request: web.Request) -> web.Response:
+        path = _PREFIX.sub("", request.path, count=1)
+        if request.method in ("GET", "HEAD"):
+            return self._get(path, request)
+        if request.method != "POST":
+            return _error(405, "Only GET and POST are served.")
+        try:
+            return await self._post(path, await request.read(), request.cookies.get(self._name))
+        except ValueError as error:
+            return _error(422, f"{error}.")
+        except RunError as error:
+            return _error(503, str(error))
+
+    def _get(self, path: str, request: web.Request) -> web.Response:
+        """The head names this server as the client does, which holds behind a tunnel too."""
+        url = request.url.origin()
+        if path in _HEALTH:
+            return _json({"status": "ok"})
+        if path == "global_config_dict_yaml":
+            return _json(Configs(self._name, url).gym())
+        if path == "server_instances":
+            place = {"host": url.host, "port": url.port, "url": str(url), "status": "success"}
+            kinds = {self._name: "resources_servers", f"{self._name}_agent": "responses_api_agents"}
+            return _json(
+                [{"config_path": n, "name": n, "server_type": k} | place for n, k in kinds.items()]
+            )
+        return _error(405 if path in self._posts else 404, f"There is no GET /{path}.")
+
+    async def _post(self, path: str, body: bytes, cookie: str | None) -> web.Response:
+        tools = None if cookie is None else await self._resources.tools(cookie)
+        # A tool may be named like a route. Its arguments never hold a row's key.
+        if cookie and path in (tools or ()) and not (path in self._posts and KEY.encode() in body):
+            text = await self._resources.call(cookie, path, body.decode(errors="replace"))
+            shown = secrets.redact(text.encode(errors="replace"))
+            return web.Response(body=shown, content_type="text/plain", charset="utf-8")
+        if path in self._posts:
+            return await self._posts[path](_read_object(body), cookie)
+        if tools is not None:
+            return web.Response(status=404, text=refusal(path, tools))
+        if cookie is not None:
+            return _error(410, LOST)
+        return _error(400, "The cookie is missing: a tool needs the one from /seed_session.")
+
+    async def _run(self, row: Json, cookie: str | None) -> web.Response:
+        return _json(await self._agent.run(row))
+
+    async def _seed(self, row: Json, cookie: str | None) -> web.Response:
+        response = _json({})
+        response.set_cookie(self._name, await self._resources.seed(row), httponly=True)
+        return response
+
+    async def _verify(self, row: Json, cookie: str | None) -> web.Response:
+        return _json(await self._resources.verify(row, cookie))
+
+    async def _aggregate(self, body: Json, cookie: str | None) -> web.Response:
+        return _json(results.aggregate(body))
+
+
+def _read_object(body: bytes) -> Json:
+    try:
+        found = jsonio.loads(body)
+    except ValueError:
+        raise ValueError("the body is not JSON") from None
+    if not isinstance(found, dict):
+        raise ValueError("the body must be a JSON object")
+    return found
+
+
+def _json(value: Any, status: int = 200) -> web.Response:
+    body = secrets.redact(jsonio.dumps(value))
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def _error(status: int, text: str) -> web.Response:
+    return _json({"detail": text}, status)

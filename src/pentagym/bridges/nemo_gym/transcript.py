@@ -1,0 +1,61 @@
+"""A rollout's turns as the `response` that Gym's verifiers and trainers read."""
+
+from collections.abc import Sequence
+
+from pentagym.core import responses
+from pentagym.core.dialect import Answer, Ask, Json
+from pentagym.core.messages import Message
+from pentagym.core.rollout import Turn
+
+_BLANK = Message("assistant")
+
+
+def write_response(turns: Sequence[Turn], tail: Sequence[Message], *, tokens: bool) -> Json:
+    """One branch. Its output is all that follows the first turn's prompt."""
+    used = [turn.usage for turn in turns if turn.usage is not None]
+    counts = sum(u.prompt_tokens for u in used), sum(u.completion_tokens for u in used)
+    ask = Ask("policy", (_BLANK,), turns[0].tools if turns else ())
+    response = responses.write_response(
+        ask, Answer(_BLANK, turns[-1].stop if turns else "context_limit", *counts)
+    )
+    response["output"] = _output(turns, tokens) + write_inputs(tail) if turns else []
+    return response if used else response | {"usage": None}
+
+
+def write_inputs(messages: Sequence[Message]) -> list[Json]:
+    """Unlike a provider, Gym takes any call id, and a result must cite its call's unchanged."""
+    items: list[Json] = []
+    for message in messages:
+        if message.role == "tool":
+            result = {"call_id": message.tool_call_id or "", "output": message.content}
+            items.append({"type": "function_call_output"} | result)
+        elif message.role == "assistant":
+            items += responses.write_output(message)
+        else:
+            items.append({"type": "message", "role": message.role, "content": message.content})
+    return items
+
+
+def token_fields(prompt_ids: list[int], sampled_ids: list[int], logprobs: list[float]) -> Json:
+    return {
+        "prompt_token_ids": prompt_ids,
+        "generation_token_ids": sampled_ids,
+        "generation_log_probs": logprobs,
+    }
+
+
+def _output(turns: Sequence[Turn], tokens: bool) -> list[Json]:
+    items: list[Json] = []
+    seen: list[int] = []
+    for turn in turns:
+        if items:
+            items += write_inputs(turn.inputs)
+        items += responses.write_output(
+            turn.reply, "completed" if turn.stop == "end" else "incomplete"
+        )
+        if tokens and turn.tokens is not None:
+            # Gym wants the whole prompt each time, on the last item of a turn.
+            prompt = seen + turn.tokens.prompt_ids
+            items[-1] |= token_fields(prompt, turn.tokens.sampled_ids, turn.tokens.logprobs)
+            seen = prompt + turn.tokens.sampled_ids
+    return items

@@ -1,0 +1,265 @@
+"""`nemo-gym:URL`, against a stand-in that speaks the protocol. compat/ has the real servers."""
+
+import asyncio
+import json
+import pickle
+import threading
+from contextlib import contextmanager
+from itertools import count
+
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import pentagym as pg
+from pentagym.bridges.nemo_gym.finding import parse_address
+from pentagym.cli import app
+
+BUMP = {"type": "function", "name": "bump", "description": "Add.", "strict": False}
+BUMP["parameters"] = {"type": "object", "properties": {"by": {"type": "integer"}}}
+
+
+def row(target=3, **request):
+    request = {
+        "input": [{"role": "user", "content": f"Reach {target}."}],
+        "tools": [BUMP],
+    } | request
+    return {"responses_create_params": request, "target": target}
+
+
+def bump(by):
+    return {"name": "bump", "arguments": {"by": by}}
+
+
+class Gym:
+    """A counter for each cookie. `canned` replaces a route's reply."""
+
+    def __init__(self):
+        self.canned, self.posts, self.counters, self.ids = {}, [], {}, count()
+
+    async def handle(self, request):
+        body = await request.json() if request.method == "POST" else None
+        self.posts += [(request.path, body)] if request.method == "POST" else []
+        self.authorization = request.headers.get("Authorization")
+        if (canned := self.canned.get(request.path)) == "die":
+            request.transport.abort()
+        elif canned == "hang":
+            await asyncio.sleep(5)
+        elif canned is not None:
+            return web.json_response(canned[1], status=canned[0])
+        cookie = request.headers.get("Cookie")
+        if request.path in ("/seed_session", "/reset"):
+            self.counters[cookie := f"Gym___x={next(self.ids)}==.a/b"] = 0
+            start = {"observation": "Go.", "info": {"supports_explicit_close": True}}
+            return web.json_response(start, headers={"Set-Cookie": f"{cookie}; path=/; httponly"})
+        if request.path == "/bump":
+            self.counters[cookie] += body["by"]
+            return web.json_response({"now": self.counters[cookie]})
+        if request.path == "/verify":
+            reward = float(self.counters.pop(cookie) == body["target"])
+            return web.json_response({"reward": reward, "reward_components": {"hit": reward}})
+        if request.path == "/step":
+            (item,) = body["response"]["output"]
+            outputs = [{"call_id": item["call_id"], "output": "ok"}] if "call_id" in item else []
+            step = {"observation": "Again.", "reward": 0.25, "info": {"tool_outputs": outputs}}
+            return web.json_response(step | {"terminated": "stop" in json.dumps(item)})
+        return web.json_response({}, status=200 if request.path == "/close" else 404)
+
+
+@contextmanager
+def standing_in():
+    gym, loop = Gym(), asyncio.new_event_loop()
+
+    async def start():
+        runner = web.ServerRunner(web.Server(gym.handle), shutdown_timeout=0.01)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        return runner
+
+    runner = loop.run_until_complete(start())
+    gym.port = runner.addresses[0][1]
+    gym.url = f"http://127.0.0.1:{gym.port}"
+    (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
+    yield gym
+    asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture
+def gym():
+    with standing_in() as gym:
+        yield gym
+
+
+@pytest.fixture
+def play(gym, tmp_path):
+    runs = count()
+
+    def play(script, rows=None, address=None, arguments=None, **options):
+        env = pg.load_environment(f"nemo-gym:{address or gym.url}", **arguments or {})
+        model = pg.ScriptedModel(script) if isinstance(script, list) else script
+        out, limits = tmp_path / str(next(runs)), pg.Limits(max_failures=1, tool_timeout=2)
+        try:
+            pg.evaluate(env, model, tasks=rows or [row()], out=out, **{"limits": limits} | options)
+        except pg.RunError:  # every rollout failed, and has been saved
+            assert all(r.reward is None for r in pg.read_rollouts(out))
+        return sorted(pg.read_rollouts(out), key=lambda r: int(r.task.id))
+
+    return play
+
+
+def test_each_rollout_has_its_own_cookies_and_the_verifier_sees_every_item(gym, play):
+    rollouts = play([bump(1), bump(2), "Done."], [row(n % 2 + 2) for n in range(20)])
+    assert [r.reward for r in rollouts] == [0, 1] * 10
+    assert rollouts[1].score.parts == {"hit": 1}
+    sent = next(body for path, body in gym.posts if path == "/verify")
+    output = sent.pop("response")["output"]
+    assert sent in (row(2), row(3))
+    assert [i["type"] for i in output] == ["function_call", "function_call_output"] * 2 + [
+        "message"
+    ]
+    assert (output[3]["call_id"], output[3]["output"]) == (output[2]["call_id"], '{"now": 3}')
+
+
+def test_only_the_rows_tools_reach_the_server(gym, play):
+    calls = [{"name": "verify"}, {"name": "../seed_session"}, {"name": "bump", "arguments": "{"}]
+    (rollout,) = play([calls, "Done."])
+    assert [path for path, _ in gym.posts] == ["/seed_session", "/verify"]
+    said = [m.content for m in rollout.messages if m.role == "tool"]
+    assert said[0] == "Error: unknown tool 'verify'. The tools are: bump."
+    assert said[2].startswith('{"error": "Invalid tool call arguments: JSONDecodeError(')
+
+
+@pytest.mark.parametrize("status", [422, 500])
+def test_a_tools_error_is_shown_to_the_model(status, gym, play):
+    gym.canned["/bump"] = status, "KeyError('by')"
+    (rollout,) = play([bump(3), "Done."])
+    assert (rollout.reward, rollout.messages[2].content) == (0, "\"KeyError('by')\"")
+
+
+def test_running_out_of_turns_is_scored_with_the_last_results(gym, play):
+    (rollout,) = play([bump(1), bump(2), bump(4)], arguments={"max_turns": "2"})
+    assert (rollout.status, rollout.reward) == ("out_of_turns", 1)
+    assert gym.posts[-1][1]["response"]["output"][-1]["output"] == '{"now": 3}'
+
+
+MISSING = {"detail": [{"loc": ["body", "options"], "msg": "Field required", "input": "x" * 999}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "reply", "cause"),
+    [
+        ("/seed_session", (500, "full"), "/seed_session with HTTP 500"),
+        ("/seed_session", "hang", "to answer /seed_session (--tool-timeout)"),
+        ("/bump", "die", "did not answer /bump"),
+        ("/bump", (502, "bad gateway"), "HTTP 502"),
+        ("/verify", "die", "did not answer /verify"),
+        ("/verify", (422, MISSING), "['body', 'options']: Field required"),
+        ("/verify", (200, {"reward": None}), "not a finite number"),
+        ("/verify", (200, {"reward": 0, "mask_sample": True, "failure_reason": "judge"}), "judge"),
+        ("/verify", (200, {"reward": 0, "instance_config": {"mask_sample": True}}), "could not"),
+        ("/verify", (200, {"reward": 0, "_ng_failure_class": "judge_failed"}), "could not"),
+    ],
+)
+def test_a_server_that_fails_gives_no_reward(path, reply, cause, gym, play):
+    gym.canned[path] = reply
+    limits = pg.Limits(max_failures=1, tool_timeout=0.1 if reply == "hang" else 60)
+    (rollout,) = play([bump(3), "Done."], limits=limits)
+    assert rollout.status.failed and rollout.reward is None and cause in rollout.error
+
+
+def test_the_runs_settings_come_before_the_rows(play):
+    class Noting(pg.ScriptedModel):
+        async def complete_with(self, request, controls):
+            sampling = request.sampling
+            seen.append((sampling.max_tokens, sampling.temperature, controls.top_p))
+            return await self.complete(request)
+
+    seen, rows = [], [row(temperature=0.5, top_p=0.9, max_output_tokens=20)]
+    play(Noting("A"), rows)
+    play(Noting("A"), rows, temperature=0.0, max_tokens=10)
+    assert seen == [(20, 0.5, 0.9), (10, 0, None)]
+
+
+def test_the_reset_and_step_kind(gym, play):
+    gym.canned["/openapi.json"] = 200, {"paths": {"/reset": {}, "/step": {}}}
+    (rollout,) = play([bump(1), "more", "stop", "never"])
+    assert (rollout.status, rollout.reward) == ("finished", 0.75)
+    said = [m.content for m in rollout.messages]
+    assert said[:6] == ["Reach 3.", "Go.", "", "ok", "Again.", "more"]
+    assert [path for path, _ in gym.posts] == ["/reset", "/step", "/step", "/step", "/close"]
+    (rollout,) = play(["a", "b", "c"], arguments={"max_turns": 2})
+    assert (rollout.status, rollout.reward) == ("out_of_turns", 0.5)
+    for broken in ("die", (200, {"reward": "high"}), (200, {"observation": 7})):
+        gym.canned["/step"] = broken
+        assert play(["a"])[0].status == "harness_failed"
+
+
+def test_a_head_finds_a_server_by_name_and_keeps_its_token(gym, play, monkeypatch):
+    server = {"server_type": "resources_servers", "host": "127.0.0.1", "port": gym.port}
+    listed = [server | {"config_path": "count_server", "name": "count"}]
+    listed.append(server | {"config_path": "agent", "server_type": "responses_api_agents"})
+    monkeypatch.setenv("TOKEN", "a-token-for-tests-7731")
+    with standing_in() as head:
+        head.canned["/server_instances"] = 200, listed
+        for address in (head.url, f"count@{head.url}", f"count_server@{head.url}"):
+            assert play([bump(3), "."], None, address, {"key_env": "TOKEN"})[0].reward == 1
+        assert (head.authorization, gym.authorization) == ("Bearer a-token-for-tests-7731", None)
+        listed.append(server | {"config_path": "other"})
+        for address, problem in [(head.url, "several"), (f"agent@{head.url}", "named agent")]:
+            with pytest.raises(pg.InputError, match=f"{problem}.*count_server, other"):
+                pg.load_environment(f"nemo-gym:{address}")
+
+
+def test_bad_input_names_its_cause(gym, play):
+    for problem, changes in {
+        "--tasks FILE": {"tasks": None},
+        "responses_create_params is missing": {"rows": ["A plain prompt"]},
+        "'web_search' are not supported": {"rows": [row(tools=[{"type": "web_search"}])]},
+        "not a head server": {"address": f"name@{gym.url}"},
+        "URL is malformed": {"address": "http://a b"},
+        "begins with http": {"address": "localhost:80"},
+    }.items():
+        with pytest.raises(pg.InputError, match=problem):
+            if "tasks" in changes:
+                pg.evaluate(f"nemo-gym:{gym.url}", pg.ScriptedModel("A"))
+            play(["A"], **changes)
+    gym.canned["/openapi.json"] = 200, {"paths": {"/run": {}}}
+    with pytest.raises(pg.InputError, match="not a resources server"):
+        play(["A"])
+    gym.canned["/server_instances"] = "die"
+    with pytest.raises(pg.RunError, match="did not answer"):
+        pg.load_environment(f"nemo-gym:{gym.url}")
+
+
+def test_a_run_resumes_when_the_server_has_moved_and_the_environment_pickles(gym, tmp_path):
+    with standing_in() as moved:
+        for samples, server in enumerate((gym, moved), 1):
+            env = pickle.loads(pickle.dumps(pg.load_environment(f"nemo-gym:{server.url}")))
+            model = pg.ScriptedModel([bump(3), "."])
+            summary = pg.evaluate(env, model, tasks=[row()], out=tmp_path, samples=samples)
+    assert (summary.rollouts, summary.mean_reward, len(moved.posts)) == (2, 1, 3)
+
+
+def test_check_takes_a_task_file_whose_ids_repeat(gym, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text(
+        "\n".join(json.dumps(row(n) | {"id": 1}) for n in (0, 0.0))
+    )
+    words = ["check", f"nemo-gym:{gym.url}", f"--tasks={file}", "--column=id=", "--json"]
+    report = json.loads(CliRunner().invoke(app, words).stdout)
+    # Doing nothing reaches 0, which is what a check is there to find.
+    assert (report["tasks"], report["passed"], max(report["scores"].values())) == (2, False, 1)
+
+
+@given(st.text("a@:/.h tp", max_size=12), st.sampled_from(["", "http://", "n@https://"]))
+def test_any_address_is_split_without_loss_or_refused(text, start):
+    try:
+        name, url = parse_address(address := start + text)
+    except pg.InputError:
+        assert not start
+    else:
+        assert address in (url, name, f"{name}@{url}") and url.startswith("http")
