@@ -37,7 +37,8 @@ BaseUrl = Annotated[
     Option(metavar="URL", help="Use --model at this endpoint instead."),
 ]
 Api = Annotated[
-    Literal["chat", "responses", "anthropic"], Option(help="The API that --base-url speaks.")
+    Literal["chat", "responses", "anthropic", "tokens"],
+    Option(help="The API that --base-url speaks. tokens: ids, to vLLM, SGLang or llama.cpp."),
 ]
 ApiKeyEnv = Annotated[
     str | None, Option(metavar="NAME", help="The environment variable with the endpoint's key.")

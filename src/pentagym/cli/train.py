@@ -1,7 +1,7 @@
 """`pentagym train`."""
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -15,6 +15,54 @@ if TYPE_CHECKING:
     from pentagym.trainer import TrainResult
 
 _LR_HELP = f"Learning rate. [default: {defaults.LORA_LR:g}, or {defaults.FULL_LR:g} with --full]"
+
+Algorithm = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="grpo, dr-grpo, dapo, rloo, gspo, cispo or distillation. "
+        "[default: grpo, or distillation with --teacher]",
+    ),
+]
+Advantage = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="Your own advantage function.")
+]
+Loss = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own loss function.")]
+Kl = Annotated[float, Option(metavar="X", help="Weight of the KL to the starting model.")]
+Entropy = Annotated[float, Option(metavar="X", help="Weight of the entropy bonus.")]
+Teacher = Annotated[
+    str | None, Option(metavar="MODEL", help="Distil this local model, with the same tokenizer.")
+]
+RetireAfter = Annotated[
+    int | None,
+    Option(metavar="N", help="Retire a task once every sample has solved it N times in a row."),
+]
+EvalEvery = Annotated[
+    int | None, Option(metavar="N", help="Evaluate every N steps, and keep the best in best/.")
+]
+MaxMinutes = Annotated[
+    float | None, Option(metavar="M", help="Begin no step after this long; save and evaluate.")
+]
+Log = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Also log to tensorboard or wandb. Repeatable."),
+]
+Overlap = Annotated[bool, Option("--overlap", help="Go on sampling while the weights are updated.")]
+MaxStaleness = Annotated[
+    int | None,
+    Option(metavar="N", help="With --overlap: updates that a rollout may lag by. [default: 4]"),
+]
+Servers = Annotated[
+    list[str] | None,
+    Option(metavar="URL", help="Sample on this vLLM or SGLang server. Repeat it for replicas."),
+]
+Ray = Annotated[
+    str | None,
+    Option(metavar="[ADDRESS]", help="With --base-url: run rollouts on Ray (HOST:PORT, or local)."),
+]
+CallTimeout = Annotated[
+    float, Option(metavar="SECONDS", help="Time limit for a server's reply, and for its restart.")
+]
 
 
 def train_command(
@@ -36,8 +84,24 @@ def train_command(
     lora_rank: options.LoraRank = defaults.LORA_RANK,
     full: options.Full = False,
     seed: options.Seed = 0,
+    algorithm: Algorithm = None,
+    advantage: Advantage = None,
+    loss: Loss = None,
+    kl: Kl = 0.0,
+    entropy: Entropy = 0.0,
+    teacher: Teacher = None,
+    retire_after: RetireAfter = None,
     eval_limit: options.EvalLimit = None,
+    eval_every: EvalEvery = None,
+    max_minutes: MaxMinutes = None,
+    log: Log = None,
+    overlap: Overlap = False,
+    max_staleness: MaxStaleness = None,
+    base_url: Servers = None,
+    api_key_env: options.ApiKeyEnv = None,
+    ray: Ray = None,
     concurrency: options.Concurrency = defaults.TRAIN_CONCURRENCY,
+    call_timeout: CallTimeout = defaults.CALL_TIMEOUT,
     tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
     rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
@@ -45,11 +109,12 @@ def train_command(
     unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
 ) -> None:
-    """Train a model with GRPO.
+    """Train a model with reinforcement learning.
 
     \b
-    Example:
+    Examples:
       pentagym train env.py --model HuggingFaceTB/SmolLM2-135M-Instruct --out runs/first
+      pentagym train env.py --model Qwen/Qwen3-8B --base-url http://localhost:8000 --overlap
     """
     with working(as_json):
         result = pg.train(
@@ -66,9 +131,25 @@ def train_command(
             lora_rank=lora_rank,
             full=full,
             seed=seed,
+            algorithm=algorithm,
+            advantage=advantage,
+            loss=loss,
+            kl=kl,
+            entropy=entropy,
+            teacher=teacher,
+            retire_after=retire_after,
             eval_limit=eval_limit,
+            eval_every=eval_every,
+            max_minutes=max_minutes,
+            log=log or (),
+            overlap=overlap,
+            max_staleness=max_staleness,
+            base_url=base_url,
+            api_key=options.api_key(api_key_env),
+            ray=ray == "local" or ray or False,
             concurrency=concurrency,
             limits=pg.Limits(
+                call_timeout=call_timeout,
                 tool_timeout=tool_timeout,
                 reward_timeout=reward_timeout,
                 rollout_timeout=rollout_timeout,
@@ -89,10 +170,19 @@ def _text(result: "TrainResult", env: list[str]) -> str:
             + _reward(part["reward_after"], part["failed_after"])
             for name, part in result.environments.items()
         },
+        **({"Stopped": f"after step {result.steps}: {result.stopped}"} if result.stopped else {}),
+        **({"Best checkpoint": _best(result.best)} if result.best else {}),
         "Model": result.model,
         "Next": shlex.join(["pentagym", "eval", *env, "--model", result.model]),
     }
     return table(rows)
+
+
+def _best(best: dict[str, Any]) -> str:
+    return (
+        f"{_reward(best['reward'], best['failed'])} after step {best['step']}, in {best['model']}\n"
+        "It was chosen on these tasks, so expect less on new ones."
+    )
 
 
 def _reward(reward: float | None, failed: int) -> str:

@@ -33,17 +33,29 @@ class Connection:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),  # none: `post` sets a cheaper one
+            timeout=aiohttp.ClientTimeout(),  # none: `send` sets a cheaper one
         )
 
     async def post(self, body: bytes, read: Callable[[Any], T]) -> T:
         """What `read` makes of the reply's JSON. Raises Fault, also for a ValueError in `read`."""
+        data = await self.send(body)
+        problem = "the response is not JSON"
+        try:
+            raw = jsonio.loads(data)
+            problem = ""
+            return read(raw)
+        except ValueError as error:
+            raise faults.from_unusable(self._address, problem or str(error), data) from None
+
+    async def send(self, body: bytes | None) -> bytes:
+        """The reply to a POST, or without a body to a GET. Raises Fault."""
         try:
             async with (
                 TimeLimit(self._timeout),
-                self._session.post(
+                self._session.request(
+                    "GET" if body is None else "POST",
                     self._url,
-                    data=aiohttp.BytesPayload(body),
+                    data=None if body is None else aiohttp.BytesPayload(body),
                     # Not the session's default headers, which aiohttp would also show to a proxy.
                     headers=self._headers,
                     allow_redirects=False,
@@ -55,13 +67,7 @@ class Connection:
             raise self._explain(error) from None
         if response.status != 200:
             raise faults.from_status(self._address, response.status, response.headers, data)
-        problem = "the response is not JSON"
-        try:
-            raw = jsonio.loads(data)
-            problem = ""
-            return read(raw)
-        except ValueError as error:
-            raise faults.from_unusable(self._address, problem or str(error), data) from None
+        return data
 
     async def ping(self) -> bool:
         """Whether anything reacts. Not every server has this route, so any reaction will do."""

@@ -2,10 +2,14 @@
 
 import hashlib
 from pathlib import Path
+from typing import Literal
 
 from pentagym.core.errors import InputError
 from pentagym.models.endpoint import Api, Endpoint
 from pentagym.models.protocols import ChatModel
+
+Access = Api | Literal["tokens"]
+"""How a base URL is spoken to. `tokens` renders here, and sends ids to an inference server."""
 
 _SAMPLED_BYTES = 1 << 20
 
@@ -15,7 +19,7 @@ def open_model(
     base_url: str | None,
     api_key: str | None,
     timeout: float,
-    api: Api = "chat",
+    api: Access = "chat",
 ) -> ChatModel:
     if api != "chat" and base_url is None:
         raise InputError("--api needs --base-url, to say which endpoint speaks it.")
@@ -26,6 +30,10 @@ def open_model(
             raise InputError("base_url goes with a model's name, not with a model object.")
         return model
     if base_url is not None:
+        if api == "tokens":
+            from pentagym.models.remote.chat import open_served
+
+            return open_served(str(model), base_url, api_key, timeout)
         return Endpoint(str(model), base_url, api=api, api_key=api_key, timeout=timeout)
     if api_key is not None:
         raise InputError("An API key needs --base-url, to say which endpoint it is for.")

@@ -14,8 +14,7 @@ from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
-from pentagym.models.endpoint import Api
-from pentagym.models.named import open_model
+from pentagym.models.named import Access, open_model
 from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.rollout.collect import FailureWatch, collect, workers_for
 from pentagym.rollout.event_loop import run_sync
@@ -32,7 +31,7 @@ def evaluate(
     model: str | Path | ChatModel,
     *,
     base_url: str | None = None,
-    api: Api = "chat",
+    api: Access = "chat",
     api_key: str | None = None,
     out: str | Path | None = None,
     tasks: Any = None,

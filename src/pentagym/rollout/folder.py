@@ -30,7 +30,7 @@ from pentagym.rollout.stored import (
 
 log = logging.getLogger("pentagym")
 
-_OUR_FILES = (ROLLOUTS_FILE, "metrics.jsonl", "checkpoints", "model")
+_OUR_FILES = (ROLLOUTS_FILE, "metrics.jsonl", "checkpoints", "model", "best")
 
 
 class RunFolder:

@@ -36,12 +36,14 @@ class RayExecutor:
             size = max(1, min(cpus, most_workers or cpus))
             self._pool = stack.enter_context(closing(Pool(size, packed, self._packer.env_folders)))
             self._pool.start()
-            self._stack = stack.pop_all()
+            self.cluster = stack.pop_all()
 
-    async def run(self, unit: list[Rollout]) -> list[Rollout]:
+    async def run(self, unit: list[Rollout], *more: object) -> list[Rollout]:
+        """`more` is for a runner whose `run` takes more than the unit."""
         # One that was read back has a marker for its state, which pickling would not keep.
         sent = [replace(rollout, _state=None) for rollout in unit]
-        result = await self._run_somewhere(self._packer.pack(sent, f"Task {unit[0].task.id}"))
+        packed = self._packer.pack((sent, *more), f"Task {unit[0].task.id}")
+        result = await self._run_somewhere(packed)
         if result is None:
             return [rollout if rollout.score else _blamed(rollout) for rollout in unit]
         pairs = zip(unit, map(read_rollout, jsonio.loads(result)), strict=True)
@@ -49,7 +51,7 @@ class RayExecutor:
 
     async def close(self) -> None:
         # Nothing is awaited, so that a cancellation cannot leave Ray running.
-        self._stack.close()
+        self.cluster.close()
 
     async def _run_somewhere(self, unit: bytes) -> bytes | None:
         """None if the unit kills its worker.

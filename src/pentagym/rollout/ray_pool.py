@@ -62,7 +62,7 @@ class Pool:
             if crowd < math.inf:  # a suspect must not be blamed for a worker that was dead already
                 await member.actor.__ray_ready__.remote()
             sent = True
-            result: bytes | PentagymError = await member.actor.run.remote(unit)
+            result = await self._call(member, unit)
         except self._ray.exceptions.RayError:
             self._retire(member)
             raise WorkerDied(member.load_at_death if sent else 0) from None
@@ -82,6 +82,15 @@ class Pool:
         finally:
             for member in self._members:
                 self._ray.kill(member.actor)
+
+    async def _call(self, member: _Member, unit: bytes) -> bytes | PentagymError:
+        call = member.actor.run.remote(unit)
+        try:
+            result: bytes | PentagymError = await call
+        except asyncio.CancelledError:
+            self._ray.cancel(call)  # or the worker would play it to its end, for nobody
+            raise
+        return result
 
     async def _place(self, crowd: float) -> _Member:
         if not self._keepers:

@@ -40,7 +40,7 @@ class Worker:
         assert task is not None
         self._running.add(task)
         try:
-            rollouts = await self._runner.run(pickle.loads(unit))
+            rollouts = await self._runner.run(*pickle.loads(unit))
             return secrets.redact(jsonio.dumps([write_rollout(rollout) for rollout in rollouts]))
         except PentagymError as error:
             return (InputError if isinstance(error, InputError) else RunError)(_cause(error))

@@ -1,127 +1,153 @@
-"""The training loop: sample groups, update the weights, record, and repeat."""
+"""The training loop: gather groups, update the weights, record, and repeat."""
 
+import math
 import time
-from contextlib import closing
-from dataclasses import asdict
-from itertools import islice
+from contextlib import aclosing, closing
+from functools import partial
 
 from pentagym.core.errors import InputError, RunError
-from pentagym.core.limits import Limits
-from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.environment import Environment
-from pentagym.models.local.chat import LocalModel
 from pentagym.models.local.policy import on_torch_thread
-from pentagym.models.protocols import Sampling
-from pentagym.rollout.collect import FailureWatch, collect, workers_for
-from pentagym.rollout.evaluation import Evaluation
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import Progress, say
-from pentagym.rollout.runner import Runner
+from pentagym.trainer.algorithms import Algorithm
 from pentagym.trainer.checkpoints import Checkpoints, save_model
+from pentagym.trainer.curriculum import Curriculum
+from pentagym.trainer.examining import Examiner
+from pentagym.trainer.gathering import Gatherer, Group
 from pentagym.trainer.learner import Learner
 from pentagym.trainer.metrics import MetricsLog, Row, format_row, measure, warning
-from pentagym.trainer.schedule import schedule
-from pentagym.trainer.settings import Settings
+from pentagym.trainer.overlap import Overlap
+from pentagym.trainer.sampling import Source
+from pentagym.trainer.settings import Settings, Sitting
+from pentagym.trainer.trackers import Trackers
 
-# The failure share starts afresh after this many rollouts, so a long healthy past hides no outage.
-_WATCHED_ROLLOUTS = 200
+_RESAMPLING_ROUNDS = 3
 
 
 class Loop:
     def __init__(
         self,
         env: Environment,
-        model: LocalModel,
+        source: Source,
+        learner: Learner,
+        algorithm: Algorithm,
         folder: RunFolder,
         settings: Settings,
-        limits: Limits,
-        concurrency: int,
+        sitting: Sitting,
     ) -> None:
-        self._env, self._model, self._folder = env, model, folder
-        self._settings, self._limits, self._concurrency = settings, limits, concurrency
-        self._learner = Learner(model.policy, settings.lr)
-        self._checkpoints = Checkpoints(folder.path, self._learner)
-        self._watch = FailureWatch(limits.max_failures)
+        self._source, self._learner, self._algorithm = source, learner, algorithm
+        self._folder, self._settings, self._sitting = folder, settings, sitting
+        self._checkpoints = Checkpoints(folder.path, learner)
+        self._curriculum = Curriculum(env.tasks, settings, folder.path)
+        gatherer = Overlap if sitting.max_staleness else Gatherer
+        self._gatherer = gatherer(source, self._curriculum, folder, settings.samples, sitting)
+        self._done = 0
 
-    async def run(self, steps: int, held_out: list[Task]) -> None:
-        done = await on_torch_thread(self._checkpoints.restore)
-        if done > steps:
+    async def run(self, held_out: list[Task]) -> None:
+        await self._restore()
+        policy, folder, sitting = self._learner.policy, self._folder, self._sitting
+        with Trackers(sitting.log, folder, self._done) as trackers:
+            examiner = Examiner(held_out, self._source, policy, folder, sitting, trackers)
+            async with self._source.running():
+                if not self._done:
+                    await examiner.before()
+                stopped = await self._train(examiner, trackers)
+                await on_torch_thread(save_model, policy, folder.path)
+                folder.save(steps=self._done, stopped=stopped)
+                await examiner.after(self._done)
+
+    async def _restore(self) -> None:
+        self._done = done = await on_torch_thread(self._checkpoints.restore)
+        if done > (steps := self._sitting.steps):
             raise InputError(f"{self._folder.path} is at step {done}, past --steps {steps}.")
-        try:
-            if done:
-                say(f"Resuming after step {done}.")
-            else:
-                await self._evaluate("before", held_out, 0)
-            await self._train(done, steps)
-            await on_torch_thread(save_model, self._model.policy, self._folder.path)
-            await self._evaluate("after", held_out, steps)
-        finally:
-            await self._runner(0.0).close()
+        if done:
+            self._curriculum.restore(done)
+            say(f"Resuming after step {done}.")
 
-    async def _step(self, step: int, tasks: list[Task]) -> Row:
-        started, engine = time.perf_counter(), self._model.engine
-        computed = engine.computed
-        groups = await self._sample(step, tasks)
+    async def _train(self, examiner: Examiner, trackers: Trackers) -> str | None:
+        """Returns why it stopped early, if it did."""
+        with closing(MetricsLog(self._folder.path, self._done)) as metrics:
+            async with aclosing(self._gatherer):
+                # A sitting takes at least one step, however short its time.
+                over = self._done == self._sitting.steps or not self._curriculum.size
+                while not over:
+                    await examiner.if_due(self._done)
+                    over = await self._stretch(metrics, trackers)
+        if self._done == self._sitting.steps:
+            return None
+        return "out of time" if self._curriculum.size else "every task is solved"
+
+    async def _stretch(self, metrics: MetricsLog, trackers: Trackers) -> bool:
+        """Steps up to the next held-out evaluation. Returns whether the run is over."""
+        sitting, over, pause = self._sitting, False, False
+        with Progress("Training", sitting.steps, done=self._done) as progress:
+            while not pause:
+                step = self._done + 1
+                row = await self._step(step)
+                row |= warning([*metrics.rows, row])
+                # The line goes first: a spare line is dropped on resuming, a missing one is lost.
+                metrics.append(row)
+                trackers.log(step, row)
+                over = step == sitting.steps or sitting.out_of_time or not self._curriculum.size
+                pause = over or step % (sitting.eval_every or math.inf) == 0
+                if over:
+                    self._gatherer.check_failures()
+                if pause or self._checkpoints.due():
+                    await self._save(step)
+                self._done = step
+                progress.advance(format_row(row, sitting.steps))
+                if "warning" in row:
+                    say(row["warning"])
+        return over
+
+    async def _step(self, step: int) -> Row:
+        started, source, curriculum = time.perf_counter(), self._source, self._curriculum
+        before = source.computed
+        groups = await self._gatherer.take(step, curriculum.size)
         # Only at the start: later, a step may draw long tasks by chance.
-        if step == 1 and all(_never_began(rollout) for group in groups for rollout in group):
-            raise RunError(
-                "No prompt of the first step fits the model's context of "
-                f"{self._model.policy.context:,} tokens, so there is nothing to learn from."
-            )
-        sampled = time.perf_counter()
-        update = await on_torch_thread(self._learner.update, groups, self._settings.temperature)
-        row = measure(step, groups, update, engine.computed - computed)
+        if step == 1:
+            self._check_prompts_fit(groups)
+        chosen = await self._resample(step, groups) if self._algorithm.resamples else groups
+        sampled, after = time.perf_counter(), source.computed
+        learn = partial(self._learner.update, chosen, self._settings.temperature)
+        update = await source.change(learn)
+        for group in groups:
+            curriculum.note(group)
+        computed = None if before is None or after is None else after - before
+        row = measure(step, groups, len(chosen), update, computed) | self._gatherer.figures()
+        if self._settings.retire_after:
+            row["retired"] = len(curriculum.retired)
         return row | {
             "seconds": time.perf_counter() - started,
             "sampling_seconds": sampled - started,
         }
 
-    async def _train(self, done: int, steps: int) -> None:
-        plan = schedule(self._env.tasks, self._settings.tasks_per_step, self._settings.seed)
-        metrics = MetricsLog(self._folder.path, done)
-        with closing(metrics), Progress("Training", steps, done=done) as progress:
-            for step, tasks in islice(enumerate(plan, 1), done, steps):
-                row = await self._step(step, tasks)
-                row |= warning([*metrics.rows, row])
-                # The line goes first: a spare line is dropped on resuming, a missing one is lost.
-                metrics.append(row)
-                if step == steps:
-                    self._watch.check()
-                if step == steps or self._checkpoints.due():
-                    await on_torch_thread(self._checkpoints.save, step)
-                progress.advance(format_row(row, steps))
-                if "warning" in row:
-                    say(row["warning"])
+    async def _resample(self, step: int, groups: list[Group]) -> list[Group]:
+        """Add to `groups` until enough are informative, and return those that are."""
+        size, informative = len(groups), self._algorithm.informative
+        chosen = list(filter(informative, groups))
+        for _ in range(_RESAMPLING_ROUNDS):
+            if len(chosen) >= size:
+                break
+            # As many as should fill the gap, going by the share that was informative so far.
+            likely = math.ceil((size - len(chosen)) * len(groups) / max(1, len(chosen)))
+            more = await self._gatherer.take(step, min(size, likely))
+            groups += more
+            chosen += filter(informative, more)
+        return chosen
 
-    async def _sample(self, step: int, tasks: list[Task]) -> list[list[Rollout]]:
-        groups = [
-            [Rollout(task, i, phase="train", step=step) for i in range(self._settings.samples)]
-            for task in tasks
-        ]
-        if self._watch.started >= _WATCHED_ROLLOUTS:
-            self._watch = FailureWatch(self._limits.max_failures)
-        runner = self._runner(self._settings.temperature)
-        workers = workers_for(runner, self._concurrency, len(groups), self._settings.samples)
-        await collect(groups, runner, self._folder, workers, self._watch)
-        await self._model.close()  # which frees the cache for the training pass
-        return groups
+    async def _save(self, step: int) -> None:
+        self._curriculum.save(step, self._gatherer.unfinished())
+        await on_torch_thread(self._checkpoints.save, step)
+        self._curriculum.forget_all_but(step)
 
-    async def _evaluate(self, name: str, tasks: list[Task], step: int) -> None:
-        if not tasks:
-            return
-        job = Evaluation(tasks, len(tasks), 1, self._concurrency, step=step)
-        summary = await job.run(self._runner(0.0), self._folder, self._limits)
-        self._folder.save(**{name: asdict(summary)})
-        if name == "before" and summary.mean_reward is not None:
-            counts = f"{summary.rollouts} scored, {summary.failed} failed"
-            say(f"Held-out reward before training: {summary.mean_reward:.3f} ({counts})")
-
-    def _runner(self, temperature: float) -> Runner:
-        sampling = Sampling(self._settings.max_tokens, temperature, self._settings.seed)
-        return Runner(self._env.harness, self._env.reward, self._model, sampling, self._limits)
-
-
-def _never_began(rollout: Rollout) -> bool:
-    return rollout.status is Status.OUT_OF_CONTEXT and not rollout.turns
+    def _check_prompts_fit(self, groups: list[Group]) -> None:
+        rollouts = (rollout for group in groups for rollout in group)
+        if all(r.status is Status.OUT_OF_CONTEXT and not r.turns for r in rollouts):
+            raise RunError(
+                "No prompt of the first step fits the model's context of "
+                f"{self._source.context:,} tokens, so there is nothing to learn from."
+            )

@@ -15,9 +15,25 @@ from pentagym.trainer.learner import Update
 Row = dict[str, Any]
 
 _COLLAPSE_STEPS = 3
+_STALE_STEPS, _STALE_SHARE = 10, 0.1
+_EXTRAS = (
+    ("kl", "kl", ".3g"),
+    ("teacher_kl", "teacher kl", ".3g"),
+    ("staleness", "stale by", "d"),
+    ("stale_groups", "given up", "d"),
+    ("retired", "retired", "d"),
+)
+_WHERE_KNOWN = ("loss", "kl", "teacher_kl", "stale_tokens", "truncated_tokens")
 
 
-def measure(step: int, groups: list[list[Rollout]], update: Update, sampler_computed: int) -> Row:
+def measure(
+    step: int,
+    groups: list[list[Rollout]],
+    chosen: int,
+    update: Update,
+    sampler_computed: int | None,
+) -> Row:
+    """The update had `chosen` of the groups. What a server computes is not known, or counted."""
     tally = Tally(len(groups[0]))
     rollouts = [rollout for group in groups for rollout in group]
     for rollout in rollouts:
@@ -26,22 +42,27 @@ def measure(step: int, groups: list[list[Rollout]], update: Update, sampler_comp
     turns = [turn.tokens for rollout in rollouts for turn in rollout.turns if turn.tokens]
     logprobs = [value for tokens in turns for value in tokens.logprobs]
     # A turn on its own would compute its prompt and all of its reply but the last token.
-    unshared = summary.prompt_tokens + summary.completion_tokens - len(turns) + update.tokens
+    alone = summary.prompt_tokens + summary.completion_tokens - len(turns)
+    unshared = update.tokens + (0 if sampler_computed is None else alone)
+    computed = update.computed + (sampler_computed or 0)
     return {
         "step": step,
         "reward": summary.mean_reward,
         "failed": summary.failed,
-        "useful_groups": update.useful_groups,
+        "groups": len(groups),
+        "useful_groups": update.useful_groups * (chosen / len(groups)),
         # The mean surprise of sampled tokens estimates the entropy without bias, and costs nothing.
         "entropy": -fmean(logprobs) if logprobs else None,
+        "trained_entropy": update.entropy,
         "logprob_gap": update.logprob_gap,
         "gradient_norm": update.gradient_norm,
         "tokens_sampled": summary.completion_tokens,
-        "tokens_computed": sampler_computed + update.computed,
-        "tokens_saved": max(0, unshared - sampler_computed - update.computed),
+        "tokens_computed": computed,
+        "tokens_saved": max(0, unshared - computed),
         "parts": summary.parts,
         "environments": {name: asdict(part) for name, part in summary.environments.items()},
         "statuses": summary.statuses,
+        **{name: value for name in _WHERE_KNOWN if (value := getattr(update, name)) is not None},
     }
 
 
@@ -51,10 +72,12 @@ def format_row(row: Row, steps: int) -> str:
 
     saved = row["tokens_saved"] / max(1, row["tokens_saved"] + row["tokens_computed"])
     failed = f" ({row['failed']} failed)" if row["failed"] else ""
+    extras = [f"  {name} {row[key]:{style}}" for key, name, style in _EXTRAS if row.get(key)]
     return (
         f"step {row['step']:>{len(str(steps))}}/{steps}  reward {shown('reward', '.3f')}{failed}"
         f"  useful {row['useful_groups']:4.0%}  entropy {shown('entropy', '.2f')}"
-        f"  gap {shown('logprob_gap', '.0e'):5}  saved {saved:.0%}  {row['seconds']:.1f}s"
+        f"  gap {shown('logprob_gap', '.0e'):5}  saved {saved:.0%}{''.join(extras)}"
+        f"  {row['seconds']:.1f}s"
     )
 
 
@@ -84,7 +107,19 @@ def warning(rows: list[Row]) -> Row:
     """What to add to the last of these rows, if anything."""
     useless = _useless_streak(rows)
     due = useless == _COLLAPSE_STEPS or (useless and useless % 20 == 0)
-    return {"warning": _collapse(useless, rows[-1]["reward"])} if due else {}
+    if due:
+        return {"warning": _collapse(useless, rows[-1]["reward"])}
+    return _too_stale(rows[-_STALE_STEPS:]) if len(rows) % _STALE_STEPS == 0 else {}
+
+
+def _too_stale(rows: list[Row]) -> Row:
+    lost = sum(row.get("stale_groups", 0) for row in rows)
+    if lost <= _STALE_SHARE * sum(row.get("groups", 0) for row in rows):
+        return {}
+    return {
+        "warning": f"{lost} groups of the last {len(rows)} steps were too slow to be trained on. "
+        "That tilts training towards quick tasks. Raise --max-staleness."
+    }
 
 
 def _useless_streak(rows: list[Row]) -> int:

@@ -1,6 +1,7 @@
 """Train a model on an environment: `pentagym train`."""
 
 import logging
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
@@ -9,15 +10,23 @@ from typing import Any
 
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits, check_count
+from pentagym.core.limits import Limits
+from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
+from pentagym.models.named import describe_local, local_name
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment
 from pentagym.tasks.fingerprint import task_bytes
 from pentagym.tasks.source import as_source
-from pentagym.trainer.settings import Settings
+from pentagym.trainer.advantages import Advantage
+from pentagym.trainer.algorithms import Algorithm, choose_algorithm
+from pentagym.trainer.devices import join_devices
+from pentagym.trainer.losses import TokenLoss
+from pentagym.trainer.served import find_servers
+from pentagym.trainer.settings import MAX_STALENESS, Settings, Sitting
+from pentagym.trainer.trackers import check_trackers
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,13 @@ class TrainResult:
     """The folder with the trained model."""
     steps: int
     out: str
+    stopped: str | None
+    """Why it took fewer steps than were asked for."""
+    best: dict[str, Any] | None
+    """With `eval_every`: the `step`, `reward`, `failed` and `model` of the best evaluation.
+
+    That reward is the highest of several noisy figures, so it flatters its model.
+    """
 
 
 def train(
@@ -51,21 +67,39 @@ def train(
     lora_rank: int = defaults.LORA_RANK,
     full: bool = False,
     seed: int = 0,
+    algorithm: str | None = None,
+    advantage: Advantage | str | None = None,
+    loss: TokenLoss | str | None = None,
+    kl: float = 0.0,
+    entropy: float = 0.0,
+    teacher: str | Path | None = None,
+    retire_after: int | None = None,
     eval_limit: int | None = None,
+    eval_every: int | None = None,
+    max_minutes: float | None = None,
+    log: str | Sequence[str] = (),
+    overlap: bool = False,
+    max_staleness: int | None = None,
+    base_url: str | Sequence[str] | None = None,
+    api_key: str | None = None,
+    ray: bool | str = False,
     concurrency: int = defaults.TRAIN_CONCURRENCY,
     limits: Limits | None = None,
 ) -> TrainResult:
-    """Train a local model with GRPO, and measure it on the held-out tasks before and after.
+    """Train a model, and measure it on the held-out tasks before and after.
 
     The arguments are those of `pentagym train`. The same call on the same `out` resumes it, and
     a larger `steps` extends it. Raises InputError for bad input, and RunError if it cannot go on.
     """
-    check_count(steps=steps, concurrency=concurrency)
-    if not isinstance(model, str | Path):
-        raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
+    join_devices()
+    staleness, limits = _staleness(overlap, max_staleness), limits or Limits()
+    sitting = Sitting(steps, concurrency, limits, staleness, eval_every, max_minutes, _listed(log))
+    if algorithm is None:
+        algorithm = "grpo" if teacher is None else "distillation"
+    method = choose_algorithm(algorithm, advantage=advantage, loss=loss, kl=kl, entropy=entropy)
+    _check_models(model, teacher, method)
     env = env if isinstance(env, Environment) else load_environment(env)
     env = env if tasks is None else _with_tasks(env, tasks)
-    limits = limits or Limits()
     settings = Settings(
         tasks_per_step=tasks_per_step,
         samples=samples,
@@ -75,21 +109,63 @@ def train(
         lora_rank=None if full else lora_rank,
         seed=seed,
         eval_limit=eval_limit,
+        retire_after=retire_after,
     )
+    if samples < 2 and teacher is None and advantage is None:
+        raise InputError("samples must be 2 or more: a step learns by comparing a task's samples.")
+    if retire_after and teacher is not None:
+        raise InputError("--retire-after does not go with --teacher: a solved task still teaches.")
     identity = _describe_tasks(env) | describe_environment(env) | asdict(settings)
-    if leak := _leak(env):
-        logging.getLogger("pentagym").warning("%s That flatters the held-out reward.", leak)
-    held_out = list(islice(env.eval_tasks or (), eval_limit))
+    identity |= method.describe() | _describe_teacher(teacher)
+    held_out = _held_out(env, settings, sitting)
+    check_trackers(sitting.log)
+    servers = find_servers(_listed(base_url), api_key, limits.call_timeout, full=full, ray=ray)
 
     # Only now, with the input checked, is it worth waiting for torch.
     from pentagym.models.local.chat import LocalModel
+    from pentagym.trainer.assembly import make_learner, make_source
     from pentagym.trainer.loop import Loop
 
     local = LocalModel(model, lora_rank=settings.lora_rank, full=full, seed=seed)
-    free = {"steps": steps, "concurrency": concurrency} | asdict(limits)
-    with RunFolder(out, "train", local.describe() | identity, free) as folder:
-        run_sync(Loop(env, local, folder, settings, limits, concurrency).run(steps, held_out))
-        return _result(folder, steps)
+    if teacher is not None:  # every group has something to teach
+        method = replace(method, resamples=False)
+    learner = make_learner(local, settings, method, teacher)
+    urls = ", ".join(server.routes.address.base_url for server in servers)
+    free = sitting.describe() | ({"base_url": urls} if urls else {})
+    with (
+        RunFolder(out, "train", local.describe() | identity, free) as folder,
+        make_source(env, local, servers, ray, folder, settings, sitting) as source,
+    ):
+        run_sync(Loop(env, source, learner, method, folder, settings, sitting).run(held_out))
+        return _result(folder)
+
+
+def _listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _staleness(overlap: bool, most: int | None) -> int | None:
+    if most is not None and not overlap:
+        raise InputError("--max-staleness goes with --overlap. Without it, nothing is stale.")
+    return MAX_STALENESS if overlap and most is None else most
+
+
+def _check_models(model: object, teacher: object, method: Algorithm) -> None:
+    if not isinstance(model, str | Path) or not isinstance(teacher, str | Path | None):
+        raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
+    if method.needs_teacher and teacher is None:
+        raise InputError(f"The algorithm {method.name} needs a --teacher.")
+
+
+def _held_out(env: Environment, settings: Settings, sitting: Sitting) -> list[Task]:
+    if leak := _leak(env):
+        logging.getLogger("pentagym").warning("%s That flatters the held-out reward.", leak)
+    held_out = list(islice(env.eval_tasks or (), settings.eval_limit))
+    if sitting.eval_every and not held_out:
+        raise InputError(
+            "--eval-every needs held-out tasks, and the environment has no eval_tasks."
+        )
+    return held_out
 
 
 def _with_tasks(env: Environment, tasks: Any) -> Environment:
@@ -113,6 +189,11 @@ def _describe_tasks(env: Environment) -> dict[str, Any]:
     return {"tasks_digest": env.tasks.scan().digest, "eval_tasks_digest": held_out}
 
 
+def _describe_teacher(teacher: str | Path | None) -> dict[str, str]:
+    described = {} if teacher is None else describe_local(local_name(teacher))
+    return {key.replace("model", "teacher"): value for key, value in described.items()}
+
+
 def _figures(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     return {
         "reward_before": before.get("mean_reward"),
@@ -122,8 +203,9 @@ def _figures(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _result(folder: RunFolder, steps: int) -> TrainResult:
-    before, after = (folder.run["results"].get(name, {}) for name in ("before", "after"))
+def _result(folder: RunFolder) -> TrainResult:
+    results = folder.run["results"]
+    before, after, best = (results.get(name) or {} for name in ("before", "after", "best"))
     return TrainResult(
         **_figures(before, after),
         environments={
@@ -131,6 +213,8 @@ def _result(folder: RunFolder, steps: int) -> TrainResult:
             for name, part in after.get("environments", {}).items()
         },
         model=str(folder.path / "model"),
-        steps=steps,
+        steps=results["steps"],
         out=str(folder.path),
+        stopped=results["stopped"],
+        best=best | {"model": str(folder.path / "best")} if best else None,
     )

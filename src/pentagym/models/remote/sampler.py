@@ -1,0 +1,123 @@
+"""Sampling from one set of weights on one server, through its outages."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pentagym.core import defaults
+from pentagym.core.clock import queued
+from pentagym.core.errors import LimitReached, ModelFailure, RunError
+from pentagym.core.rollout import Stop
+from pentagym.core.status import Status
+from pentagym.models.faults import Fault, Kind
+from pentagym.models.protocols import Sample, Sampling
+from pentagym.models.remote.kinds import Answer, Order
+from pentagym.models.remote.server import Server
+
+BACKOFFS = (0.1, 0.5, 2.0, 5.0)
+
+
+@dataclass
+class RemoteSampler:
+    server: Server
+    adapter: str | None = None
+    """Each call names it, so a server that has lost it fails rather than use other weights."""
+    version: int = 0
+    unanswered: int = 0
+    """Calls that met a fault and got no answer in the end, as when their caller gave up."""
+
+    async def sample(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Sample:
+        order = self._order(prompt_ids, sampling, stop_ids)
+        # How long it takes depends on the server's other work, not on this rollout.
+        with queued():
+            return self._checked(order, await self._draw(order), sampling)
+
+    async def sample_once(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Sample:
+        """Raises Fault rather than wait."""
+        order = self._order(prompt_ids, sampling, stop_ids)
+        return self._checked(order, await self._try(order), sampling)
+
+    async def close(self) -> None:
+        await self.server.routes.close()
+
+    def _order(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Order:
+        room = self.server.context - len(prompt_ids)
+        if room < 1:
+            raise LimitReached(Status.OUT_OF_CONTEXT)
+        most = min(_limit(sampling), room)
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        return Order(
+            self.server.model, self.adapter, prompt_ids, most, temperature, sampling.seed, stop_ids
+        )
+
+    def _checked(self, order: Order, answer: Answer, sampling: Sampling) -> Sample:
+        server, ids = self.server, answer.ids
+        if flaw := _flaw(order, answer, server.kind.trains):
+            raise RunError(f"{server} {flaw}")
+        # llama.cpp takes no stop ids, so it may have gone on past one.
+        end = next((at for at, id_ in enumerate(ids, 1) if id_ in order.stop_ids), len(ids))
+        if answer.finish == "stop" or ids[end - 1] in order.stop_ids:
+            return Sample(ids[:end], answer.logprobs[:end], "end", self.version)
+        if len(ids) != order.max_tokens:
+            raise ModelFailure(
+                f"{server} cut a reply at {len(ids):,} tokens, where {order.max_tokens:,} were "
+                "asked for. Raise its own limit, or lower --max-tokens."
+            )
+        cut: Stop = "context_limit" if order.max_tokens < _limit(sampling) else "token_limit"
+        return Sample(ids, answer.logprobs, cut, self.version)
+
+    async def _draw(self, order: Order) -> Answer:
+        """Any fault may be a restart, so the weights are waited for before each new try."""
+        try:
+            return await self._try(order)
+        except Fault as first:
+            fault = first
+        self.unanswered += 1
+        for backoff in BACKOFFS:
+            await asyncio.sleep(backoff)
+            await self.server.wait_for(self.adapter or self.server.model)
+            try:
+                answer = await self._try(order)
+            except Fault as again:
+                if again.kind is fault.kind and fault.kind not in (Kind.PASSING, Kind.BUSY):
+                    break
+                fault = again
+            else:
+                self.unanswered -= 1
+                return answer
+        error = RunError if fault.kind is Kind.BARRED else ModelFailure
+        raise error(f"{self.server} is up, but failed this call again and again: {fault}")
+
+    async def _try(self, order: Order) -> Answer:
+        answer = await self.server.draw(order)
+        if answer.finish not in ("stop", "length"):  # as when it is shutting down
+            ending = self.server.routes.address.quote(str(answer.finish))
+            raise Fault(Kind.PASSING, f"the reply ended with {ending!r}")
+        return answer
+
+
+def _limit(sampling: Sampling) -> int:
+    return sampling.max_tokens or defaults.LOCAL_MAX_TOKENS
+
+
+def _flaw(order: Order, answer: Answer, for_training: bool) -> str | None:
+    ids, logprobs = answer.ids, answer.logprobs
+    if not (isinstance(ids, list) and ids and all(type(id_) is int and id_ >= 0 for id_ in ids)):
+        return "returned no token ids, and its text will not be tokenized again. Upgrade it."
+    if answer.prompt_tokens != len(order.prompt_ids):
+        return f"did not use the prompt's {len(order.prompt_ids):,} tokens as they were sent."
+    if not for_training:
+        return None
+    whole = isinstance(logprobs, list) and len(logprobs) == len(ids)
+    if not (whole and all(type(p) in (int, float) and math.isfinite(p) for p in logprobs)):
+        return f"did not return a logprob for each of the {len(ids):,} tokens that it sampled."
+    if answer.finish == "stop" and ids[-1] not in order.stop_ids:
+        return "left out the id that ended a reply, or stops at ids that --model does not."
+    return None

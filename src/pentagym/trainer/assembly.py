@@ -1,0 +1,63 @@
+"""Make the two sides of a training run: what learns, and what samples. This imports torch."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from pentagym.environment import Environment
+from pentagym.models.local.chat import LocalModel
+from pentagym.models.local.policy import TORCH_THREAD, load_policy
+from pentagym.models.named import local_name
+from pentagym.models.protocols import Sampling
+from pentagym.models.remote.chat import RemoteModel
+from pentagym.models.remote.server import Server
+from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.ray_executor import RayExecutor
+from pentagym.rollout.runner import Runner
+from pentagym.trainer.algorithms import Algorithm
+from pentagym.trainer.learner import Learner
+from pentagym.trainer.sampling import InProcess, Source
+from pentagym.trainer.served.routing import RoutedRunner
+from pentagym.trainer.served.source import Served
+from pentagym.trainer.settings import Settings, Sitting
+
+
+def make_learner(
+    local: LocalModel, settings: Settings, algorithm: Algorithm, teacher: str | Path | None
+) -> Learner:
+    def make() -> Learner:
+        loaded = None if teacher is None else load_policy(local_name(teacher))
+        return Learner(local.policy, settings.lr, algorithm=algorithm, teacher=loaded)
+
+    return TORCH_THREAD.submit(make).result()
+
+
+@contextmanager
+def make_source(
+    env: Environment,
+    local: LocalModel,
+    servers: list[Server],
+    ray: bool | str,
+    folder: RunFolder,
+    settings: Settings,
+    sitting: Sitting,
+) -> Iterator[Source]:
+    sampling, policy = (
+        Sampling(settings.max_tokens, settings.temperature, settings.seed),
+        local.policy,
+    )
+    if not servers:
+        yield InProcess(local, Runner(env.harness, env.reward, local, sampling, sitting.limits))
+        return
+    # Which replica a rollout goes to must not decide how long it may get.
+    context = min(policy.context, *(server.context for server in servers))
+    replicas = tuple(replace(server, context=context) for server in servers)
+    model = RemoteModel(local.name, policy.tokenizer, local.renderer.stop_ids, replicas[0])
+    runner = RoutedRunner(env.harness, env.reward, model, sampling, sitting.limits, replicas)
+    if not ray:
+        yield Served(policy, runner, runner, folder.path)
+        return
+    executor = RayExecutor(runner, None if ray is True else ray, sitting.concurrency)
+    with closing(executor.cluster):  # also if the loop stops before it has begun to sample
+        yield Served(policy, runner, executor, folder.path)

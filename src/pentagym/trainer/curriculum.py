@@ -1,0 +1,89 @@
+"""Which tasks come next, when a run may draw ahead, draw again, or retire what is solved."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from pentagym.core import jsonio
+from pentagym.core.errors import InputError, describe
+from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
+from pentagym.rollout.files import atomic
+from pentagym.trainer.schedule import schedule
+from pentagym.trainer.settings import Settings
+
+
+class Curriculum:
+    def __init__(self, tasks: Iterable[Task], settings: Settings, folder: Path) -> None:
+        listed = list(tasks)
+        self._tasks = {task.id: task for task in listed}
+        self._settings, self._folder = settings, folder / "checkpoints"
+        steps = schedule(listed, settings.tasks_per_step, settings.seed)
+        self._stream: Iterator[Task] = chain.from_iterable(steps)
+        self._full_size = min(settings.tasks_per_step, len(listed))
+        self._drawn = 0
+        self._owed: deque[Task] = deque()
+        self._streaks: dict[str, int] = {}
+        self.retired: set[str] = set()
+
+    @property
+    def size(self) -> int:
+        """Tasks in a step. 0 once all are retired."""
+        return min(self._full_size, len(self._tasks) - len(self.retired))
+
+    def draw(self) -> Task:
+        while True:
+            self._drawn += not self._owed
+            task = self._owed.popleft() if self._owed else next(self._stream)
+            if task.id not in self.retired:
+                return task
+
+    def note(self, group: list[Rollout]) -> None:
+        """Retire a task once enough of its groups in a row were solved by every sample."""
+        rewards, task = [rollout.reward for rollout in group], group[0].task.id
+        if self._settings.retire_after is None or None in rewards:
+            return
+        if len(set(rewards)) > 1 or (rewards[0] or 0) < 1:
+            self._streaks.pop(task, None)
+            return
+        self._streaks[task] = self._streaks.get(task, 0) + 1
+        if self._streaks[task] >= self._settings.retire_after:
+            self.retired.add(task)
+
+    def save(self, step: int, unfinished: Iterable[Task]) -> None:
+        """Before the step's checkpoint. Nothing is written if the step alone says where we are."""
+        state = {
+            "drawn": self._drawn,
+            "owed": [task.id for task in chain(unfinished, self._owed)],
+            "streaks": self._streaks,
+            "retired": sorted(self.retired),
+        }
+        if state == {"drawn": step * self._full_size, "owed": [], "streaks": {}, "retired": []}:
+            self._path(step).unlink(missing_ok=True)
+            return
+        with atomic(self._path(step)) as draft:
+            self._folder.mkdir(exist_ok=True)
+            draft.write_bytes(jsonio.dumps(state))
+
+    def forget_all_but(self, step: int) -> None:
+        for path in self._folder.glob("tasks-*.json"):
+            if path != self._path(step):
+                path.unlink()
+
+    def restore(self, step: int) -> None:
+        path, self._drawn = self._path(step), step * self._full_size
+        try:
+            if path.exists():
+                state = jsonio.loads_exact(path.read_bytes())
+                self._drawn, self._streaks = state["drawn"], dict(state["streaks"])
+                self._owed = deque(self._tasks[id_] for id_ in state["owed"])
+                self.retired = {self._tasks[id_].id for id_ in state["retired"]}
+            self._stream = islice(self._stream, self._drawn, None)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path} is damaged ({describe(error)}). Delete it to resume without it."
+            ) from None
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"tasks-{step:06}.json"

@@ -1,0 +1,78 @@
+"""A trained model as one folder that needs no adapter: `pentagym export --format model`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pentagym.core.errors import InputError, describe
+from pentagym.rollout.files import atomic_folder, writing
+from pentagym.rollout.stored import RUN_FILE, read_run
+from pentagym.trainer.model_card import model_card
+
+# A distilling run keeps each stage's model in a run folder of its own.
+_STAGES = ("rl", "sft")
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    source: str
+    out: str
+
+
+def export_model(run: str | Path, out: str | Path | None = None) -> ExportedModel:
+    """`run` is a training run's folder, or its `model/` or `best/`. `out` must be new or empty."""
+    source = _find_model(Path(run).expanduser())
+    name = source.resolve().parent.name
+    target = Path(out).expanduser() if out else Path(f"{name}-{source.name}")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists already. Use another --out.")
+    record = read_run(source.parent)
+
+    from pentagym.models.local.policy import TORCH_THREAD
+    from pentagym.trainer.checkpoints import _as_os_error
+
+    model, tokenizer, base = TORCH_THREAD.submit(_merged, source).result()
+    with writing(target):
+        target.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with atomic_folder(target.resolve()) as draft, _as_os_error():
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        card = model_card(record, target.resolve().name, base, best=source.name == "best")
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    return ExportedModel(str(source), str(target))
+
+
+def _find_model(path: Path) -> Path:
+    if path.name in ("model", "best") and path.is_dir() and (path.parent / RUN_FILE).is_file():
+        return path
+    if read_run(path)["kind"] == "distill":
+        stages = [str(path / stage) for stage in _STAGES if (path / stage / "model").is_dir()]
+        if stages:
+            raise InputError(f"Name the stage that the report chose: {' or '.join(stages)}.")
+    if not (path / "model").is_dir():
+        raise InputError(f"{path} has no model/: it is not a finished run of train or sft.")
+    return path / "model"
+
+
+def _merged(source: Path) -> tuple[Any, Any, str | None]:
+    """On the CPU and in fp32, as a merge in bf16 would round small updates away."""
+    import peft
+    import torch
+    import transformers
+    from safetensors import SafetensorError
+
+    transformers.utils.logging.disable_progress_bar()
+    load, config = transformers.AutoModelForCausalLM.from_pretrained, source / "adapter_config.json"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        if not config.exists():
+            return load(source, dtype=torch.float32), tokenizer, None
+        base = json.loads(config.read_bytes())["base_model_name_or_path"]
+        adapted = peft.PeftModel.from_pretrained(
+            load(base, dtype=torch.float32), source, torch_device="cpu"
+        )
+        return adapted.merge_and_unload(safe_merge=True), tokenizer, base
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        cause = describe(error).partition("\n")[0]
+        raise InputError(f"Cannot load {source}, or the model under it. ({cause})") from None

@@ -1,0 +1,77 @@
+"""An exported model's README. People publish it, so it holds no path, address or task."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
+from typing import Any
+
+_HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?", re.ASCII)
+_SETTINGS = (
+    *("tasks_per_step", "samples", "batch_size", "max_tokens", "temperature"),
+    *("lr", "lora_rank", "kl", "entropy", "max_staleness", "seed"),
+)
+
+
+def model_card(run: dict[str, Any], name: str, base: str | None, *, best: bool) -> str:
+    settings, results = run["settings"], run["results"]
+    base = base or str(settings.get("model", ""))
+    header = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [pentagym]"]
+    header += [f"base_model: {json.dumps(base)}"] if _HUB_ID.fullmatch(base) else []
+    method = "supervised" if run["kind"] == "sft" else settings.get("algorithm", "grpo")
+    steps = (results.get("best") or {}).get("step") if best else results.get("steps")
+    rows = {"method": method, "teacher": settings.get("teacher"), "steps": steps}
+    rows |= {key: settings.get(key) for key in _SETTINGS}
+    versions = ", ".join(f"{key} {value}" for key, value in run.get("versions", {}).items())
+    parts = [
+        "\n".join(["---", *header, "---"]),
+        f"# {_code(name)}",
+        f"{_code(base)}, trained further with Pentagym. The weights are whole, in fp32, and come "
+        "with the tokenizer and chat template used in training. The base model's licence applies.",
+        "## Held-out results",
+        *_results(results, best),
+        "Nothing else was measured: not other tasks, and not safety.",
+        "## Training",
+        "\n".join(
+            ["| Setting | Value |", "|---|---|"]
+            + [f"| {key} | {_code(value)} |" for key, value in rows.items() if value is not None]
+        ),
+        f"Versions: {_code(versions)}.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _results(results: dict[str, Any], best: bool) -> Iterator[str]:
+    if results.get("loss_after") is not None:
+        before, after = results["loss_before"], results["loss_after"]
+        yield f"Loss: {before:.3f} before training, and {after:.3f} after."
+        return
+    if "after" not in results:
+        yield "The run measured none."
+        return
+    yield f"Mean reward, with greedy sampling, before training: {_reward(results['before'])}."
+    if not best:
+        yield f"After training: {_reward(results['after'])}."
+        return
+    yield (
+        f"This checkpoint: {results['best']['reward']:.3f} ({results['best']['failed']} failed). "
+        f"It is the best of {len(results['evaluations'])} on these same tasks, so that figure "
+        "overstates what it will do on new ones."
+    )
+
+
+def _reward(summary: dict[str, Any]) -> str:
+    if summary["mean_reward"] is None:
+        return "not scored"
+    counts = f"{summary['rollouts']:,} scored, {summary['failed']:,} failed"
+    if interval := summary.get("interval"):
+        counts += f"; 95% interval {interval[0]:.3f} to {interval[1]:.3f}"
+    return f"{summary['mean_reward']:.3f} ({counts})"
+
+
+def _code(value: object) -> str:
+    """Of a folder, only its name. Nothing in it can be read as markup."""
+    text = str(value)
+    if text.startswith("/") or PureWindowsPath(text).is_absolute():
+        text = PureWindowsPath(text).name
+    return f"`{re.sub(r'[`|<>]|[^ -~]', '_', text)}`"

@@ -1,0 +1,225 @@
+"""Overlap, resampling, retiring, periodic evaluation and the time budget, with a local model."""
+
+import asyncio
+import json
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny_models import folder_of
+
+import pentagym as pg
+from pentagym.trainer.learner import Learner
+from pentagym.trainer.metrics import warning
+
+TASKS = [f"task {n}" for n in range(12)]
+SMALL = {"tasks_per_step": 3, "samples": 4, "max_tokens": 4, "lr": 5e-3, "lora_rank": 4}
+
+
+def low_ids(rollout):
+    return -sum(ids := rollout.turns[-1].tokens.sampled_ids) / len(ids) / 300
+
+
+def train(out, env=None, **more):
+    env = env or pg.Environment(TASKS, reward=low_ids)
+    return pg.train(env, folder_of("llama"), out=out, **SMALL | more)
+
+
+def column(out, name):
+    return [json.loads(row).get(name) for row in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(folder):
+    return load_file(folder / "adapter_model.safetensors")
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """For each step, the policy's version and the groups that it learned from."""
+    seen, real = [], Learner.update
+
+    def update(self, groups, temperature):
+        seen.append((self.policy.version, groups))
+        return real(self, groups, temperature)
+
+    monkeypatch.setattr(Learner, "update", update)
+    return seen
+
+
+def ids(groups):
+    return [group[0].task.id for group in groups]
+
+
+def lag(version, groups):
+    return max(version - t.tokens.policy_version for g in groups for r in g for t in r.turns)
+
+
+def test_with_overlap_the_reward_rises_on_rollouts_of_bounded_age(tmp_path, updates):
+    env = pg.Environment(TASKS, eval_tasks=[f"new {n}" for n in range(8)], reward=low_ids)
+    result = train(tmp_path, env, steps=16, samples=8, overlap=True, max_staleness=2)
+    assert result.reward_after > result.reward_before + 0.15
+    assert 0 < max(lag(*update) for update in updates) <= max(column(tmp_path, "staleness")) <= 2
+    assert max(column(tmp_path, "stale_tokens")) > 0
+
+
+def slow_task(until):
+    """The first rollout waits between two turns until that is true. No other does."""
+    slow = []
+
+    async def harness(episode):
+        reply = await episode.chat(episode.task.messages)
+        if not slow:
+            slow.append(episode.task.id)
+            while not until():
+                await asyncio.sleep(0.002)
+            await episode.chat([*episode.task.messages, reply, pg.Message("user", "late")])
+
+    return pg.Environment(TASKS * 3, harness=harness, reward=low_ids), slow
+
+
+def test_a_slow_rollout_holds_up_no_step_and_a_later_step_takes_it(tmp_path, updates):
+    env, slow = slow_task(lambda: len(updates) >= 2)
+    train(tmp_path, env, steps=7, overlap=True, max_staleness=6, tasks_per_step=2)
+    (step,) = [step for step, (_, groups) in enumerate(updates, 1) if slow[0] in ids(groups)]
+    assert step > 2 and [len(groups) for _, groups in updates] == [2] * 7
+    (late,) = [rollout for rollout in pg.read_rollouts(tmp_path) if len(rollout.turns) == 2]
+    assert late.turns[0].tokens.policy_version == 0 < late.turns[1].tokens.policy_version
+
+
+def test_a_rollout_that_outlasts_the_bound_is_recorded_and_never_trained_on(tmp_path, updates):
+    env, slow = slow_task(lambda: False)
+    train(tmp_path, env, steps=5, overlap=True, max_staleness=2)
+    assert all(slow[0] not in ids(groups) and lag(v, groups) <= 2 for v, groups in updates)
+    assert column(tmp_path, "stale_groups")[3] >= 1
+    own = [rollout for rollout in pg.read_rollouts(tmp_path) if rollout.task.id == slow[0]]
+    assert Counter(r.status for r in own) == {"out_of_tokens": 3, "timed_out": 1}
+    assert any(r.reward is None and "--max-staleness" in r.error for r in own)
+
+
+def test_losing_many_groups_to_staleness_is_said():
+    rows = [{"useful_groups": 1, "groups": 4, "stale_groups": step % 2} for step in range(10)]
+    assert "5 groups of the last 10 steps" in warning(rows)["warning"]
+    assert warning([row | {"groups": 16} for row in rows]) == {}
+
+
+def test_a_resumed_overlap_draws_again_the_tasks_that_were_in_flight(tmp_path, updates):
+    for steps in (1, 4):
+        train(tmp_path, steps=steps, overlap=True)
+    assert column(tmp_path, "step") == [1, 2, 3, 4]
+    assert len({task for _, groups in updates[:3] for task in ids(groups)}) == 9
+    saved = json.loads((tmp_path / "checkpoints/tasks-000004.json").read_text())
+    assert saved["drawn"] == 12 + len(saved["owed"]) == 18
+
+
+def test_overlap_stops_when_the_reward_is_down(tmp_path):
+    with pytest.raises(pg.RunError, match="ZeroDivisionError"):
+        train(tmp_path, pg.Environment(TASKS, reward=lambda rollout: 1 / 0), steps=9, overlap=True)
+
+
+def a_third_is_solved(rollout):
+    return 1.0 if int(rollout.task.id) % 3 == 0 else low_ids(rollout)
+
+
+def test_dapo_fills_a_step_with_informative_groups_and_resumes_exactly(tmp_path, updates):
+    env = pg.Environment(TASKS, reward=a_third_is_solved)
+    train(tmp_path / "whole", env, steps=4, algorithm="dapo")
+    assert all(len(g) >= 3 and all(int(task) % 3 for task in ids(g)) for _, g in updates)
+    sampled, useful = (column(tmp_path / "whole", name) for name in ("groups", "useful_groups"))
+    assert max(sampled) > 3
+    assert useful == [len(g) / n for (_, g), n in zip(updates, sampled, strict=True)]
+    for steps in (2, 4):
+        train(tmp_path / "parts", env, steps=steps, algorithm="dapo")
+    whole, parts = (weights(tmp_path / name / "model") for name in ("whole", "parts"))
+    torch.testing.assert_close(whole, parts, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_resampling_is_bounded_and_keeps_every_rollout_of_a_repeated_task(overlap, tmp_path):
+    env = pg.Environment(TASKS[:2], reward=lambda rollout: 0)
+    train(tmp_path, env, steps=1, algorithm="dapo", overlap=overlap)
+    assert (column(tmp_path, "groups"), column(tmp_path, "useful_groups")) == ([8], [0])
+    drawn = [tuple(r.turns[0].tokens.sampled_ids) for r in pg.read_rollouts(tmp_path)]
+    assert len(set(drawn)) >= 32
+
+
+def test_solved_tasks_are_retired_also_across_a_resume(tmp_path, updates):
+    env = pg.Environment(TASKS[:6], reward=a_third_is_solved)
+    for steps in (2, 8):
+        train(tmp_path, env, steps=steps, retire_after=2)
+    seen = Counter(task for _, groups in updates for task in ids(groups))
+    assert (seen["0"], seen["3"], seen.total()) == (2, 2, 24)
+    assert column(tmp_path, "retired")[-1] == 2
+
+
+@pytest.mark.parametrize(("reward", "steps"), [(1, 2), (0, 4)])
+def test_a_run_ends_when_every_task_is_solved(reward, steps, tmp_path):
+    env = pg.Environment(TASKS[:4], reward=lambda rollout: reward)
+    for _ in range(2):
+        result = train(tmp_path, env, steps=4, retire_after=1)
+        assert (result.steps, result.stopped) == (steps, "every task is solved" if reward else None)
+
+
+def best_at_step_2(rollout):
+    return low_ids(rollout) if rollout.phase == "train" else -abs(rollout.step - 2)
+
+
+def test_the_best_checkpoint_is_kept_apart_from_the_last(tmp_path):
+    env = pg.Environment(TASKS, eval_tasks=["new"], reward=best_at_step_2)
+    train(tmp_path / "short", env, steps=2)
+    for steps in (3, 5):
+        result = train(tmp_path / "long", env, steps=steps, eval_every=2)
+    assert result.best == {
+        "step": 2,
+        "reward": 0,
+        "failed": 0,
+        "model": str(tmp_path / "long/best"),
+    }
+    assert result.reward_after == -3
+    history = json.loads((tmp_path / "long/run.json").read_text())["results"]["evaluations"]
+    assert [(e["step"], e["reward"]) for e in history] == [
+        (0, -2),
+        (2, 0),
+        (3, -1),
+        (4, -2),
+        (5, -3),
+    ]
+    torch.testing.assert_close(weights(tmp_path / "long/best"), weights(tmp_path / "short/model"))
+
+
+def test_a_time_budget_ends_a_sitting_whole_and_the_next_goes_on(tmp_path):
+    env = pg.Environment(TASKS, eval_tasks=["new"], reward=low_ids)
+    for done in (1, 2):
+        result = train(tmp_path, env, steps=9, max_minutes=1e-9)
+        assert (result.steps, result.stopped) == (done, "out of time")
+        assert result.reward_after is not None and weights(tmp_path / "model")
+
+
+def test_a_teacher_alone_means_distillation_from_one_sample(tmp_path):
+    train(tmp_path, steps=2, samples=1, teacher=folder_of("qwen3"), kl=0.1)
+    settings = json.loads((tmp_path / "run.json").read_text())["settings"]
+    assert (settings["algorithm"], settings["teacher"]) == ("distillation", folder_of("qwen3"))
+    assert min(column(tmp_path, "teacher_kl")) > 0 and column(tmp_path, "kl")[1] > 0
+    with pytest.raises(pg.InputError, match=r"kl was 0\.1"):
+        train(tmp_path, steps=3, samples=1, teacher=folder_of("qwen3"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"max_staleness": 2}, "goes with --overlap"),
+        ({"overlap": True, "max_staleness": 0}, "max_staleness must be more than 0"),
+        ({"overlap": True, "max_staleness": 10**9}, "at most 64"),
+        ({"eval_every": 2}, "has no eval_tasks"),
+        ({"max_minutes": float("nan")}, "max_minutes must be more than 0"),
+        ({"retire_after": 0}, "retire_after must be more than 0"),
+        ({"retire_after": 1, "teacher": "other"}, "does not go with --teacher"),
+        ({"log": "mlflow"}, "tensorboard or wandb"),
+        ({"algorithm": "distillation"}, "needs a --teacher"),
+        ({"samples": 1}, "2 or more"),
+    ],
+)
+def test_mistaken_settings_are_refused_before_anything_is_made(settings, cause, tmp_path):
+    with pytest.raises(pg.InputError, match=cause):
+        train(tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
