@@ -1,16 +1,21 @@
 """One update of the weights: from scored rollouts, or supervised from demonstrations."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from pentagym.core.errors import InputError, RunError
 from pentagym.core.rollout import Rollout
 from pentagym.models.local.policy import Policy
+from pentagym.trainer import devices
 from pentagym.trainer.algorithms import GRPO, Algorithm
 from pentagym.trainer.objectives import Likelihood, Objective, PolicyGradient
 from pentagym.trainer.replica import Replica
 from pentagym.trainer.sequences import Sequence
+
+if TYPE_CHECKING:
+    from pentagym.trainer.parallel import Everywhere
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Learner:
         elif algorithm.needs_teacher:
             raise InputError(f"The algorithm {algorithm.name} needs a --teacher.")
         self.policy, self._algorithm, self._teacher = policy, algorithm, teacher
-        self._replica = Replica(policy, lr, bool(algorithm.kl), teacher)
+        self._replica = _replica(policy, lr, bool(algorithm.kl), teacher)
 
     def update(self, groups: list[list[Rollout]], temperature: float) -> Update:
         """`temperature` is the one that the groups were sampled at."""
@@ -105,26 +110,37 @@ class Learner:
         return sums
 
 
+def _replica(
+    policy: Policy, lr: float, keep_base: bool, teacher: Policy | None
+) -> "Replica | Everywhere":
+    if devices.team is None:
+        return Replica(policy, lr, keep_base, teacher)
+    from pentagym.trainer.parallel import Everywhere
+
+    return Everywhere(devices.team, policy, lr, keep_base, teacher)
+
+
 def _unshared(sequences: list[Sequence]) -> int:
     return sum(len(sequence.ids) - 1 for sequence in sequences)
 
 
 def _check_tokenizers(policy: Policy, teacher: Policy) -> None:
     ours, theirs = policy.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
-    if differing := ours.items() ^ theirs.items():
-        token = min(differing, key=lambda item: (item[1], item[0]))[0]
+    # Tokens that only the teacher has do no harm: the model never samples them.
+    if differing := ours.items() - theirs.items():
+        token, number = min(differing, key=lambda item: item[1])
         raise InputError(
             "The teacher scores the model's own token ids, so it needs the same tokenizer. But "
-            f"{token!r} is {ours.get(token, 'unknown')} to the model and "
-            f"{theirs.get(token, 'unknown')} to the teacher. To learn from this teacher's text, "
-            "run it with `pentagym eval --split train`, then use `pentagym sft`."
+            f"{token!r} is {number} to the model and {theirs.get(token, 'unknown')} to the "
+            "teacher. To learn from this teacher's text, run it with `pentagym eval --split "
+            "train`, then use `pentagym sft`."
         )
 
 
 def _check_readable(teacher: Policy, sequences: list[Sequence]) -> None:
     if (longest := max(len(sequence.ids) for sequence in sequences)) > teacher.context:
         raise RunError(
-            f"A rollout has {longest:,} tokens, and the teacher's context holds {teacher.context:,}."
+            f"A rollout has {longest:,} tokens, but the teacher's context is {teacher.context:,}."
         )
     # Models of one family pad their vocabularies to different sizes.
     known = teacher.network.get_input_embeddings().num_embeddings

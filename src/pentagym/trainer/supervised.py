@@ -12,6 +12,7 @@ from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import say
 from pentagym.rollout.stored import read_run
 from pentagym.trainer.demonstrations import Demonstrations
+from pentagym.trainer.devices import join_devices
 
 _TEACHERS_TASKS = (
     "Warning: this run is of an environment's held-out tasks. Once trained on, they no longer "
@@ -72,6 +73,7 @@ def sft(
     The arguments are those of `pentagym sft`. The same call on the same `out` resumes it, and a
     larger `steps` extends it. Raises InputError for bad input, and RunError if it cannot go on.
     """
+    join_devices()
     settings = SftSettings(steps, batch_size, lr, lora_rank, full, seed, eval_limit)
     curated = Curated(run, Curation(min_reward, max_turns, drop_errors))
     if read_run(curated.run)["settings"].get("held_out"):

@@ -1,6 +1,5 @@
 """The processes of one launch. The first gives orders, and all carry each one out together."""
 
-import atexit
 import io
 import os
 import pickle
@@ -20,18 +19,6 @@ from pentagym.core import secrets
 from pentagym.core.errors import InputError, PentagymError, RunError, describe
 from pentagym.core.tracebacks import with_own_frames
 from pentagym.rollout.progress import say
-
-current: "Team | None" = None
-"""None in a process that trains alone."""
-
-
-def join() -> None:
-    global current
-    if current is None:
-        current = Team()
-        if current.rank:
-            current.follow()
-        atexit.register(current.dismiss)
 
 
 class Team:
