@@ -1,0 +1,1 @@
+"""What the bridges to outside trainers share. None of it imports a trainer."""

@@ -1,0 +1,78 @@
+"""Tasks as rows of a trainer's data set. A row holds only a key: the task itself stays here."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Literal
+
+from pentagym.core.errors import InputError
+from pentagym.core.messages import Message
+from pentagym.core.shares import Share, interleave, share_of
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.loading import load_environment
+from pentagym.tasks.fingerprint import task_bytes
+
+Split = Literal["train", "eval"]
+
+KEY = "pentagym_task"
+_MAX_REPEATS = 10_000_000
+
+
+class Catalog:
+    def __init__(self, env: Environment | str | Path) -> None:
+        self.env = env if isinstance(env, Environment) else load_environment(env)
+        self._splits: dict[str, list[Task]] = {}
+        for split, source in (("train", self.env.tasks), ("eval", self.env.eval_tasks)):
+            if source is not None:
+                source.scan()
+                self._splits[split] = list(source)
+        self._by_key = {key_of(task): task for tasks in self._splits.values() for task in tasks}
+
+    def tasks(self, split: Split) -> list[Task]:
+        """One for each row."""
+        if split not in ("train", "eval"):
+            raise InputError(f"The split is 'train' or 'eval', not {split!r}.")
+        if split not in self._splits:
+            raise InputError("This environment has no eval_tasks.")
+        return list(_weighted(self._splits[split]) if split == "train" else self._splits[split])
+
+    def find(self, key: object) -> Task:
+        if not isinstance(key, str):
+            raise InputError(f"A row has no {KEY}. Train on the data set that the bridge makes.")
+        if key not in self._by_key:
+            raise InputError(
+                "A row of the data set is not one of this environment's tasks. If they have "
+                "changed, make the data set again."
+            )
+        return self._by_key[key]
+
+
+def key_of(task: Task) -> str:
+    """Of the content: an id that is a position would silently name another task after an edit."""
+    return hashlib.sha256(task_bytes(task)).hexdigest()[:24]
+
+
+def shown(messages: Iterable[Message]) -> list[dict[str, str]]:
+    """Roles and text, in a shape that Arrow can store."""
+    return [{"role": message.role, "content": storable(message.content)} for message in messages]
+
+
+def storable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _weighted(tasks: list[Task]) -> Iterator[Task]:
+    """Trainers draw rows evenly, so a mixture's weights are met by repeating tasks."""
+    pools: dict[Share, list[Task]] = defaultdict(list)
+    for task in tasks:
+        pools[share_of(task)].append(task)
+    scale = max(len(pool) / share.weight for share, pool in pools.items())
+    if (rows := scale * sum(share.weight for share in pools)) > len(tasks) + _MAX_REPEATS:
+        raise InputError(
+            f"A data set with every task, in the mixture's proportions, would have {rows:,.0f} "
+            "rows. Bring the weights closer to the environments' sizes."
+        )
+    return interleave({s: islice(cycle(p), round(scale * s.weight)) for s, p in pools.items()})

@@ -1,0 +1,115 @@
+"""GRPOTrainer's own generator, whether transformers or vLLM, shared by many rollouts.
+
+It is synchronous, takes a batch, and may need every process to call it at once. So the rollouts'
+calls wait on the event loop, and the trainer's thread answers them in rounds.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pentagym.bridges.trainers.background import Background
+from pentagym.bridges.trainers.rows import Generated, Room
+
+_QUIET_SECONDS = 0.02
+"""A round starts when no call has come for this long."""
+_DEFAULT_CONTEXT = 32_768
+
+
+@dataclass(frozen=True)
+class _Call:
+    prompt: list[int]
+    limit: int
+    answer: asyncio.Future[Generated]
+
+
+class Generator:
+    def __init__(self, trainer: Any, stop_ids: frozenset[int]) -> None:
+        self._trainer, self._stop_ids = trainer, sorted(stop_ids)
+        self._calls: list[_Call] = []
+        context = _context_of(trainer)
+        response = trainer.max_completion_length or context
+        self.room = Room(context, context, response, "the model's context")
+
+    async def __call__(self, prompt: list[int], limit: int) -> Generated:
+        call = _Call(prompt, limit, asyncio.get_running_loop().create_future())
+        self._calls.append(call)
+        return await call.answer
+
+    def serve(self, background: Background, work: "Future[None]") -> None:
+        """Answer calls until the work of every process is done. Raises what the work raised."""
+        while True:
+            calls = background.run(self._waiting())
+            if done := work.done():
+                work.result()
+            states = self._from_all((done, max((call.limit for call in calls), default=0)))
+            if all(done for done, _ in states):
+                return
+            if limit := max(limit for _, limit in states):
+                # One limit holds for a batch. A prompt with no room for it waits for a later round.
+                calls = [call for call in calls if len(call.prompt) + limit <= self.room.context]
+                answers = self._generate([call.prompt for call in calls], limit)
+                background.run(_deliver(calls, answers))
+
+    async def _waiting(self) -> list[_Call]:
+        count = -1
+        while count != len(self._calls):
+            count = len(self._calls)
+            await asyncio.sleep(_QUIET_SECONDS)
+        self._calls = [call for call in self._calls if not call.answer.done()]
+        return list(self._calls)
+
+    def _generate(self, prompts: list[list[int]], limit: int) -> list[Generated]:
+        # TRL's vLLM code wants as many prompts from each process.
+        spare = max(self._from_all(len(prompts))) - len(prompts)
+        batch = prompts + [self._stop_ids[:1]] * spare
+        with self._limited(limit):
+            ids, logprobs, *_ = self._trainer._generate_single_turn(batch, None, {}, 1)
+        pairs = zip(batch, ids, logprobs or [[]] * len(batch), strict=True)
+        return [(list(sampled), list(chances)) for _, sampled, chances in pairs][: len(prompts)]
+
+    @contextmanager
+    def _limited(self, limit: int) -> Iterator[None]:
+        """TRL's own limit is for a whole completion, and its stop ids may miss the end of a turn."""
+        if self._trainer.use_vllm:
+            owner = self._trainer.vllm_generation
+            ours = {"max_tokens": limit, "stop_token_ids": self._stop_ids}
+            changes: dict[str, Any] = {"generation_kwargs": owner.generation_kwargs | ours}
+        else:
+            owner = self._trainer.generation_config
+            changes = {"max_new_tokens": limit, "eos_token_id": self._stop_ids}
+        before = {name: getattr(owner, name) for name in changes}
+        vars(owner).update(changes)
+        try:
+            yield
+        finally:
+            vars(owner).update(before)
+
+    def _from_all(self, value: Any) -> list[Any]:
+        if self._trainer.accelerator.num_processes == 1:
+            return [value]
+        from accelerate.utils import gather_object
+
+        return list(gather_object([value]))
+
+
+async def _deliver(calls: list[_Call], answers: list[Generated]) -> None:
+    for call, answer in zip(calls, answers, strict=True):
+        if not call.answer.done():  # its rollout may have been cancelled
+            call.answer.set_result(answer)
+
+
+def _context_of(trainer: Any) -> int:
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    limits = [
+        getattr(model.config.get_text_config(), "max_position_embeddings", None),
+        getattr(model, "max_seq_length", None),  # Unsloth's
+    ]
+    if trainer.use_vllm:
+        limits.append(trainer.args.vllm_max_model_length)
+        if engine := getattr(trainer.vllm_generation, "llm", None):
+            limits.append(engine.llm_engine.model_config.max_model_len)
+    return int(min(filter(None, limits), default=_DEFAULT_CONTEXT))

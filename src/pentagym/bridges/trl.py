@@ -1,0 +1,157 @@
+"""Train on any environment with TRL's GRPOTrainer. See docs/trainers.md."""
+
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pentagym.bridges.trainers.background import Background
+from pentagym.bridges.trainers.catalog import KEY, Catalog, Split, key_of, shown, storable
+from pentagym.bridges.trainers.playing import Player, cause, cut_short, log
+from pentagym.bridges.trainers.rows import Row, RowSampler, flatten, renderer_for
+from pentagym.bridges.trainers.trl_generator import Generator
+from pentagym.bridges.trainers.versions import check_version
+from pentagym.core.errors import InputError, require
+from pentagym.core.limits import Limits
+from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.models.rendering import Renderer
+from pentagym.models.token_model import TokenModel
+from pentagym.reward.group import needs_group
+
+__all__ = ["Bridge"]
+
+
+class Bridge:
+    """An environment, or its address, as the three things that GRPOTrainer takes.
+
+    gym = Bridge("calculator")
+    GRPOTrainer(model, gym.reward, args, gym.dataset(), rollout_func=gym.rollout).train()
+    """
+
+    def __init__(
+        self,
+        env: Environment | str | Path,
+        *,
+        limits: Limits | None = None,
+        concurrency: int | None = None,
+    ) -> None:
+        check_version("trl")
+        self._catalog = Catalog(env)
+        self._player = Player(self._catalog.env, limits, concurrency)
+        self._background = Background(self._player.close)
+        self._prepared: tuple[Any, Renderer] | None = None
+
+    def dataset(self, split: Split = "train") -> Any:
+        """A `datasets.Dataset` with a row for each task. It may be filtered or shuffled."""
+        rows = [
+            {"prompt": _prompt(task), "task_id": storable(task.id)}
+            for task in self._catalog.tasks(split)
+        ]
+        return require("datasets", "data").Dataset.from_list(rows)
+
+    def rollout(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        """The `rollout_func`: one rollout for each prompt, which TRL has already repeated."""
+        if self._prepared is None or self._prepared[0] is not trainer:
+            self._prepared = trainer, self._prepare(trainer)
+        renderer = self._prepared[1]
+        generator = Generator(trainer, renderer.stop_ids)
+
+        def model_for(rollout: Rollout) -> TokenModel:
+            return TokenModel("trl", renderer, RowSampler(generator, generator.room, rollout.task))
+
+        groups = self._groups(prompts, trainer)
+        with self._background.start(self._player.play_groups(groups, model_for)) as work:
+            generator.serve(self._background, work)
+        rollouts = [rollout for group in groups for rollout in group]
+        # TRL needs a row even for a failure. With no reward and a mask of 0, it teaches nothing.
+        stop = [min(renderer.stop_ids)]
+        rows = [Row(stop, stop, [0], [0.0]) if r.status.failed else flatten(r) for r in rollouts]
+        return {
+            "prompt_ids": [row.prompt_ids for row in rows],
+            "completion_ids": [row.response_ids for row in rows],
+            "env_mask": [row.mask for row in rows],
+            "logprobs": [row.logprobs for row in rows] if trainer.use_vllm else None,
+            "pentagym": [_outcome(rollout) for rollout in rollouts],
+        }
+
+    def reward(
+        self,
+        *,
+        pentagym: list[dict[str, Any]] | None = None,
+        log_metric: Callable[[str, float], None],
+        **_: Any,
+    ) -> list[float | None]:
+        """The reward function. TRL leaves a None out of its group's baseline."""
+        if pentagym is None:
+            raise InputError("This reward needs the bridge's rollouts: pass rollout_func too.")
+        for name in ("failed", "cut_short", "turns"):
+            log_metric(f"pentagym/{name}", fmean(outcome[name] for outcome in pentagym))
+        return [outcome["reward"] for outcome in pentagym]
+
+    def close(self) -> None:
+        """Stop what the environment has started. This also happens when the program ends."""
+        self._background.close()
+
+    def _prepare(self, trainer: Any) -> Renderer:
+        if trainer.tools or trainer.environment_factories:
+            raise InputError(
+                "With `tools` or `environment_factory`, TRL ignores the bridge's mask. Give the "
+                "tools to the environment's harness instead."
+            )
+        if len(trainer.reward_funcs) != 1:
+            raise InputError(
+                "Beside other reward functions, TRL would count a failed rollout's reward as 0. "
+                "Pass only the bridge's, and combine rewards in the environment with pg.Rubric."
+            )
+        args = trainer.args
+        if args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p:
+            log.warning(
+                "With top_p, top_k or min_p, tokens are drawn from a cut distribution, and TRL "
+                "cannot correct for that in a rollout_func. Leave them off for an unbiased update."
+            )
+        renderer = renderer_for(
+            trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs
+        )
+        # Or TRL would take a row that ends on any other stop id for a truncated one.
+        trainer.eos_token_ids = [*dict.fromkeys([*trainer.eos_token_ids, *renderer.stop_ids])]
+        return renderer
+
+    def _groups(self, prompts: list[Any], trainer: Any) -> list[list[Rollout]]:
+        training = trainer.model.training
+        size = trainer.num_generations if training else trainer.num_generations_eval
+        if len(prompts) % size and needs_group(self._catalog.env.reward):
+            raise InputError(
+                f"This reward compares a task's {size} samples, but TRL has split them between "
+                f"processes, {len(prompts)} rollouts to each. Make that a multiple of {size}."
+            )
+        first = trainer.accelerator.process_index * len(prompts)
+        phase, step = "train" if training else "eval", trainer.state.global_step + training
+        return [
+            [
+                Rollout(self._catalog.find(_key(prompt)), at % size, phase=phase, step=step)
+                for at, prompt in group
+            ]
+            for _, group in groupby(enumerate(prompts, first), lambda pair: pair[0] // size)
+        ]
+
+
+def _prompt(task: Task) -> list[dict[str, str]]:
+    """Only this column reaches a `rollout_func`, so the key rides in it. The text is for logs."""
+    return [message | {KEY: key_of(task)} for message in shown(task.messages)]
+
+
+def _key(prompt: Any) -> object:
+    return None if isinstance(prompt, str) else prompt[-1].get(KEY)
+
+
+def _outcome(rollout: Rollout) -> dict[str, Any]:
+    return {
+        "reward": rollout.reward,
+        "failed": rollout.status.failed,
+        "error": cause(rollout) if rollout.status.failed else None,
+        "cut_short": cut_short(rollout),
+        "turns": len(rollout.turns),
+    }
