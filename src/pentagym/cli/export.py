@@ -15,19 +15,21 @@ from pentagym.cli.summary_text import table
 _PACKAGERS = {
     "harbor": "pentagym.bridges.harbor.packaging",
     "verifiers": "pentagym.bridges.verifiers.packaging",
+    "verl": "pentagym.bridges.verl",
 }
 
 
 def export_command(
     source: Annotated[
         str,
-        Argument(metavar="RUN|ENV", help="A run folder; for harbor and verifiers, an environment."),
+        Argument(metavar="RUN|ENV", help="A run folder, or an environment."),
     ],
     format: Annotated[
-        Literal["chat", "preferences", "parquet", "csv", "atif", "harbor", "verifiers"],
+        Literal["chat", "preferences", "parquet", "csv", "atif", "harbor", "verifiers", "verl"],
         Option(
             help="Of a run: OpenAI fine-tuning lines, pairs for DPO, a table of rollouts, or ATIF "
-            "trajectories. Of an environment: Harbor tasks, or a verifiers package."
+            "trajectories. Of an environment: Harbor tasks, a verifiers package, or verl's "
+            "data set and agent loop."
         ),
     ],
     out: Annotated[
