@@ -1,0 +1,1 @@
+"""Code that runs in verifiers' virtual environments, where Pentagym cannot be imported."""

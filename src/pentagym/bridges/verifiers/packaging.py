@@ -1,0 +1,137 @@
+"""`export ENV --format verifiers`: a package for `vf-eval` and prime-rl."""
+
+import hashlib
+import json
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import IO
+
+from pentagym.bridges.packaged import Packaged
+from pentagym.bridges.verifiers import prime_rl
+from pentagym.bridges.verifiers.versions import VERSIONS
+from pentagym.core import secrets
+from pentagym.core.errors import InputError
+from pentagym.core.shares import Share, share_of
+from pentagym.core.task import Task
+from pentagym.environment import Environment
+from pentagym.loading import load_environment
+from pentagym.reward.group import needs_group
+from pentagym.tasks.fingerprint import task_bytes
+from pentagym.tasks.stream import TaskSource
+
+_OUTSIDE = Path(__file__).with_name("outside")
+_PROJECT = """\
+[project]
+name = "{name}"
+version = "0.1.0"
+description = "A Pentagym environment as a verifiers task set."
+requires-python = ">=3.11"
+# Pentagym is not needed here: it runs in the Python that {module}/export.json names.
+dependencies = ["verifiers>={legacy}"]
+
+[build-system]
+requires = ["hatchling"]
+build-backend = "hatchling.build"
+
+[tool.hatch.build.targets.wheel]
+packages = ["{module}"]
+# Or a .gitignore further up could leave out the tasks.
+artifacts = ["{module}/*.json", "{module}/*.jsonl"]
+"""
+
+
+def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged:
+    name = _name(out.resolve().name if out else address)
+    out = out or Path(name)
+    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+        raise InputError(f"{out} already exists. Remove it, or choose another --out.")
+    env = exportable(address, arguments)
+    given = " ".join([address, *arguments.values()])
+    if secrets.redact_text(given) != given or re.search(r"://[^/\s]*:[^/\s]*@", given):
+        raise InputError(
+            "The address or an --arg holds a key or password, which would be written into the "
+            "package. Have the environment read it from a variable."
+        )
+    counts = [tasks.scan().count for tasks in splits_of(env).values()]
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        # It gets its name last, so that half a package is never taken for a whole one.
+        with tempfile.TemporaryDirectory(dir=out.resolve().parent) as work:
+            _fill(Path(work, name), env, address, arguments)
+            if out.exists():
+                for made in Path(work, name).iterdir():
+                    made.rename(out / made.name)
+            else:
+                Path(work, name).rename(out)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    install = shlex.join(["pip", "install", str(out.resolve())])
+    run = f"vf-eval {name} --no-push --model NAME --client.base-url URL --client.api-key-var VAR"
+    return Packaged(str(out), sum(counts), f"{install} && {run}")
+
+
+def exportable(address: str, arguments: dict[str, str]) -> Environment:
+    env = load_environment(address, **arguments)
+    if needs_group(env.reward):
+        raise InputError(
+            f"The reward of {address} compares a task's samples with each other, but verifiers "
+            "scores each one alone."
+        )
+    return env
+
+
+def splits_of(env: Environment) -> dict[str, TaskSource]:
+    return {"train": env.tasks} | ({} if env.eval_tasks is None else {"eval": env.eval_tasks})
+
+
+def digest_of(task: Task) -> str:
+    return hashlib.sha256(task_bytes(task)).hexdigest()[:16]
+
+
+def _name(text: str) -> str:
+    """With the prefix, an environment called json or harbor takes no other module's place."""
+    last = text.rstrip("/").rpartition("/")[2].replace(".py", "")
+    words = re.findall(r"[a-z0-9]+", last.lower().removeprefix("pentagym-")[:60])
+    return "-".join(["pentagym", *(words or ["env"])])
+
+
+def _fill(folder: Path, env: Environment, address: str, arguments: dict[str, str]) -> None:
+    module = folder / folder.name.replace("-", "_")
+    module.mkdir(parents=True)
+    shutil.copyfile(_OUTSIDE / "exported.py", module / "__init__.py")
+    shutil.copyfile(_OUTSIDE / "pipes.py", module / "pipes.py")
+    with (module / "tasks.jsonl").open("w", encoding="utf-8") as stream:
+        shares = _write_tasks(env, stream)
+    export = {
+        "python": sys.executable,
+        "folder": str(Path.cwd()),
+        "environment": {"address": address, "arguments": arguments},
+        "held_out": env.eval_tasks is not None,
+    }
+    files = {
+        module / "export.json": json.dumps(export, indent=2) + "\n",
+        folder / "pyproject.toml": _PROJECT.format(
+            name=folder.name, module=module.name, **VERSIONS
+        ),
+        folder / "prime-rl.toml": prime_rl.config(folder.name, env, shares),
+    }
+    for path, text in files.items():
+        path.write_text(text, "utf-8")
+
+
+def _write_tasks(env: Environment, stream: IO[str]) -> dict[str, list[Share]]:
+    """Returns which environments of a mixture each split has tasks of."""
+    shares: dict[str, set[Share]] = defaultdict(set)
+    for split, tasks in splits_of(env).items():
+        for task in tasks:
+            shares[split].add(share := share_of(task))
+            # The prompt is only for verifiers to show: the harness makes the real one.
+            prompt = "\n\n".join(message.content for message in task.messages)
+            row = {"id": task.id, "split": split, "part": share.name, "prompt": prompt}
+            stream.write(json.dumps(row | {"digest": digest_of(task)}) + "\n")
+    return {split: sorted(found) for split, found in shares.items()}

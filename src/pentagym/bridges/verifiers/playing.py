@@ -1,0 +1,151 @@
+"""The harness and the reward of a verifiers package, whose code runs in another process."""
+
+import asyncio
+import math
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from secrets import token_hex
+
+from pentagym.bridges.verifiers.outside.pipes import Child, Json, Problem, Process
+from pentagym.core import jsonio
+from pentagym.core.chat_completions import write_message
+from pentagym.core.clock import queued
+from pentagym.core.errors import Failure, LimitReached, RewardFailure
+from pentagym.core.rollout import Rollout, Score
+from pentagym.core.status import Status
+from pentagym.core.task import Task
+from pentagym.harness.episode import Episode
+from pentagym.reward.group import score_together
+
+ROW = "verifiers"
+"""The field of a task's data that holds the package's own row, whole."""
+
+_ROLLOUT_BYTES = 300 << 20
+
+
+@dataclass(slots=True)
+class Played:
+    """The rollout's state."""
+
+    process: Process
+    handle: str
+    failure: str | None = None
+
+
+class PackageHarness:
+    # A run's identity covers __dict__, and a package that has moved is still the same one.
+    __slots__ = ("__dict__", "_child", "_starts_processes")
+
+    def __init__(self, child: Child, identity: Json, described: Json) -> None:
+        self._child, self._starts_processes = child, described["starts_processes"]
+        self._identity = identity
+        self.uses_model = described["uses_model"]
+
+    def close(self) -> None:
+        self._child.close()
+
+    async def __call__(self, episode: Episode) -> None:
+        async with _place() if self._starts_processes else nullcontext():
+            try:
+                played = episode.state = Played(self._child.running(), token_hex(24))
+                episode.resources.push_async_callback(_release, played)
+                ending = await _play(episode, played)
+            except Problem as problem:
+                raise Failure(str(problem)) from None
+        if ending is not None:
+            raise LimitReached(Status(ending))
+
+
+class PackageReward:
+    def __init__(self, name: str, needs_group: bool) -> None:
+        self.__name__ = name
+        self.needs_group = needs_group
+
+    async def __call__(self, rollout: Rollout) -> Score:
+        if not isinstance(rollout.state, Played):
+            raise RewardFailure("A verifiers package scores only what its own harness has played.")
+        if self.needs_group:
+            score = await score_together(_scores, rollout)
+        else:
+            (score,) = await _scores([rollout])
+        if rollout.state.failure is not None:
+            raise RewardFailure(rollout.state.failure)
+        return score
+
+
+async def _play(episode: Episode, played: Played) -> str | None:
+    """The limit that the policy ran into, if any."""
+    ask = partial(played.process.call, "play", handle=played.handle, row=_row(episode.task))
+    # After a reply that was cut off, `connect` takes any error for a limit.
+    with suppress(LimitReached):
+        # The limits are the package's: it can score only a rollout that it has ended itself.
+        async with episode.connect(max_turns=sys.maxsize) as link:
+            try:
+                ending: str | None = await ask(
+                    own=ROW in episode.task.data, url=link.base_url, key=link.api_key
+                )
+            except Problem as problem:
+                played.failure = str(problem)
+                raise
+        return ending
+    raise Problem(played.failure)
+
+
+async def _scores(rollouts: list[Rollout]) -> list[Score]:
+    """Samples that are kept from an earlier run have no state, and keep their scores."""
+    fresh: list[Played] = [rollout.state for rollout in rollouts if rollout.score is None]
+    try:
+        results = await fresh[0].process.call("score", handles=[played.handle for played in fresh])
+    except Problem as problem:
+        raise RewardFailure(str(problem)) from None
+    scores = map(_score, fresh, results)
+    return [rollout.score or next(scores) for rollout in rollouts]
+
+
+def _score(played: Played, result: Json) -> Score:
+    if "error" in result:
+        played.failure = result["error"]
+        return Score(math.nan)
+    given = result["parts"]
+    parts = {
+        name: value for name, value in given.items() if value is not None and math.isfinite(value)
+    }
+    return Score(result["value"], parts, {n: f"It was {given[n]}." for n in given.keys() - parts})
+
+
+def _row(task: Task) -> Json:
+    if ROW in task.data:
+        return dict(task.data[ROW])
+    messages = list(map(write_message, task.messages))
+    row = {**task.data, "prompt": task.prompt if isinstance(task.prompt, str) else messages}
+    plain: Json = jsonio.loads_exact(
+        jsonio.dumps(row if task.answer is None else row | {"answer": task.answer})
+    )
+    return plain
+
+
+async def _release(played: Played) -> None:
+    with suppress(Problem):  # a process that has ended holds nothing
+        await played.process.call("release", handle=played.handle)
+
+
+@asynccontextmanager
+async def _place() -> AsyncIterator[None]:
+    """Each such rollout starts Pythons of its own, and a run's worth would swamp the machine."""
+    places = _places(asyncio.get_running_loop())
+    with queued():
+        await places.acquire()
+    try:
+        yield
+    finally:
+        places.release()
+
+
+@lru_cache(maxsize=8)
+def _places(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return asyncio.Semaphore(max(1, min(memory // 2 // _ROLLOUT_BYTES, 4 * (os.cpu_count() or 1))))
