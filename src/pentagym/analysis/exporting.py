@@ -5,10 +5,13 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from pentagym.analysis.exporting_atif import write_atif
 from pentagym.analysis.exporting_chats import chat_lines, preference_lines
+from pentagym.analysis.exporting_folder import new_folder
 from pentagym.analysis.exporting_selection import Selection
 from pentagym.analysis.exporting_tables import write_csv, write_parquet
 from pentagym.core.errors import InputError
@@ -39,25 +42,27 @@ class ExportResult:
 
 def export(
     run: str | Path,
-    format: Literal["chat", "preferences", "parquet", "csv"],
+    format: Literal["chat", "preferences", "parquet", "csv", "atif"],
     *,
     out: str | Path | None = None,
     min_reward: float | None = None,
 ) -> ExportResult:
-    """Write a run's rollouts to one file, which appears only once it is whole.
+    """Write a run's rollouts to one file, or for ATIF a folder, which appears once it is whole.
 
     The arguments are those of `pentagym export`. Raises InputError for bad input, and if no
     rollout is left to write.
     """
-    if format not in _FORMATS:
-        raise InputError(f"The format must be one of {', '.join(_FORMATS)}, not {format!r}.")
+    if format not in (known := [*_FORMATS, "atif"]):
+        raise InputError(f"The format must be one of {', '.join(known)}, not {format!r}.")
     if min_reward is not None and not math.isfinite(min_reward):
         raise InputError(f"min_reward must be a finite number, not {min_reward}.")
-    folder, (suffix, write) = Path(run).expanduser(), _FORMATS[format]
-    read_run(folder)
+    folder = Path(run).expanduser()
+    model = read_run(folder)["settings"].get("model")
+    suffix, write = _FORMATS.get(format) or ("atif", partial(write_atif, model=model))
     path = Path(out or f"{folder.resolve().name}.{suffix}").expanduser()
-    _prepare(path)
-    with closing(RolloutIndex(folder)) as index, atomic(path.resolve()) as draft:
+    _prepare(path, is_file=format != "atif")
+    whole = new_folder(path) if format == "atif" else atomic(path.resolve())
+    with closing(RolloutIndex(folder)) as index, whole as draft:
         selection = Selection(index, min_reward)
         rows, left_out = write(selection, draft), dict(selection.left_out.most_common())
         if not rows:
@@ -66,13 +71,13 @@ def export(
         return ExportResult(rows, len(index) - sum(left_out.values()), left_out, str(path))
 
 
-def _prepare(path: Path) -> None:
+def _prepare(path: Path, *, is_file: bool) -> None:
     try:
         real = path.resolve()
         for part in (real, *real.parents):
             if part.name.casefold() in _A_RUNS_OWN and (part.parent / RUN_FILE).exists():
                 raise InputError(f"{path} is one of a run's own files. Use another --out.")
-        if path.exists() and not path.is_file():
+        if is_file and path.exists() and not path.is_file():
             raise InputError(f"--out names a file to write, and {path} is not a plain file.")
         real.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,18 +120,22 @@ class Command:
         await threads.close(self._tools)
 
     async def __call__(self, episode: Episode) -> None:
-        prompt = _prompt(episode.task, self._system)
-        prefix = self._preset.tool_prefix if self._preset and self._tools else ""
+        prompt = prompt_text(episode.task, self._system)
         async with AsyncExitStack() as held:
             site = await (self._in_sandbox if self._sandbox else self._on_host)(episode, held)
-            async with connect(episode, self._budget, prefix) as link:
-                given = site.variables | agent_variables.for_model(site.gateway, link.api_key)
-                line, more = await self._launch(site, given)
-                result = await site.place._run_agent(line, prompt, {**given, **more, **self._env})
-                link.output = result.stdout
-                if isinstance(episode.state, Outcome):
-                    episode.state.stdout = result.stdout
-                self._check(result, episode, link.api_key)
+            await self._run(episode, site, prompt, self._budget)
+
+    async def _run(self, episode: Episode, site: _Site, prompt: str, budget: Budget) -> None:
+        prefix = self._preset.tool_prefix if self._preset and self._tools else ""
+        earlier = episode._calls
+        async with connect(episode, budget, prefix) as link:
+            given = site.variables | agent_variables.for_model(site.gateway, link.api_key)
+            line, more = await self._launch(site, given)
+            result = await site.place._run_agent(line, prompt, {**given, **more, **self._env})
+            link.output = result.stdout
+            if isinstance(episode.state, Outcome):
+                episode.state.stdout = result.stdout
+            self._check(result, episode._calls > earlier, link.api_key)
 
     async def _on_host(self, episode: Episode, held: AsyncExitStack) -> _Site:
         episode.state, variables = Outcome(), agent_variables.without_proxy()
@@ -143,21 +147,38 @@ class Command:
         return _Site(place, shared.gateway.url, variables)
 
     async def _in_sandbox(self, episode: Episode, held: AsyncExitStack) -> _Site:
+        await self._wait_for_room(held)
+        arrive = await self._furnish(episode, await self._open_sandbox(episode), held)
+        return await arrive()
+
+    async def _wait_for_room(self, held: AsyncExitStack) -> None:
         if self._preset is not None:
             await held.enter_async_context(self._preset.place())
-        sandbox, folder = await self._open_sandbox(episode), None
+
+    async def _furnish(
+        self, episode: Episode, sandbox: Sandbox, held: AsyncExitStack
+    ) -> Callable[[], Awaitable[_Site]]:
+        """For a sandbox that has yet to start. Call the result before each run of the program."""
+        folder, tools = None, None
         if self._preset is None:
             hosting.make_room(sandbox)
         else:
             folder = await self._preset.furnish(sandbox)
-        gateway = await (await held.enter_async_context(shared_gateway.use())).socket()
-        if self._tools is None:
-            return _Site(sandbox, (await hosting.relay(sandbox, [gateway]))[0], {}, folder)
-        socket = Path(held.enter_context(shared_gateway.socket_folder()), "tools")
-        tools = await held.enter_async_context(offer(episode, self._tools, unix_socket=socket))
-        url, tools_url = await hosting.relay(sandbox, [gateway, socket])
-        variables = agent_variables.for_tools(tools_url + urlsplit(tools.url).path, tools.token)
-        return _Site(sandbox, url, variables, folder)
+        paths = [await (await held.enter_async_context(shared_gateway.use())).socket()]
+        if self._tools is not None:
+            socket = Path(held.enter_context(shared_gateway.socket_folder()), "tools")
+            tools = await held.enter_async_context(offer(episode, self._tools, unix_socket=socket))
+            paths.append(socket)
+        sockets = [await hosting.share_socket(sandbox, path) for path in paths]
+
+        async def arrive() -> _Site:
+            urls = await hosting.relay(sandbox, sockets)
+            if tools is None:
+                return _Site(sandbox, urls[0], {}, folder)
+            variables = agent_variables.for_tools(urls[1] + urlsplit(tools.url).path, tools.token)
+            return _Site(sandbox, urls[0], variables, folder)
+
+        return arrive
 
     async def _open_sandbox(self, episode: Episode) -> Sandbox:
         make = self._sandbox if callable(self._sandbox) else _with_task_files
@@ -176,17 +197,17 @@ class Command:
         enter = "" if self._sandbox else f"cd {shlex.quote(str(self._folder))} && "
         return f"{enter}exec {shlex.join(self._command)}", {}
 
-    def _check(self, result: Result, episode: Episode, key: str) -> None:
+    def _check(self, result: Result, called: bool, key: str) -> None:
         name = Path(self._command[0]).name
         said = (result.stderr.strip() or result.stdout.strip()).replace(key, "[key]")
         said = f": {said[-_SHOWN_CHARACTERS:]}" if said else "."
         if result.limit:
             raise Failure(f"{name} was killed at the sandbox's limit on {result.limit}.")
-        if result.exit_code in _NOT_RUNNABLE and not episode._calls:
+        if result.exit_code in _NOT_RUNNABLE and not called:
             raise InputError(f"Cannot run {name}{' in the sandbox' if self._sandbox else ''}{said}")
         if result.exit_code:
             raise Failure(f"{name} ended with status {result.exit_code}{said}")
-        if not episode._calls:
+        if not called:
             raise Failure(
                 f"{name} ended without calling the model at OPENAI_BASE_URL or "
                 f"ANTHROPIC_BASE_URL{said}"
@@ -197,7 +218,7 @@ def _with_task_files(task: Task) -> Sandbox:
     return Workspace(task).sandbox
 
 
-def _prompt(task: Task, system: str | None) -> str:
+def prompt_text(task: Task, system: str | None) -> str:
     messages = task.messages
     if any(message.role not in ("system", "user") for message in messages):
         raise InputError(

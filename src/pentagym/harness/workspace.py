@@ -27,12 +27,12 @@ class Workspace:
     @tool
     async def shell(self, command: str) -> str:
         """Run a shell command. The current folder and variables are kept. There is no network."""
-        return _show(await self.sandbox.shell(command))
+        return show(await self.sandbox.shell(command))
 
     @tool
     async def python(self, code: str) -> str:
         """Run a Python script in the work folder, and see what it prints."""
-        return _show(await self.sandbox.run("python3 -u -", stdin=code))
+        return show(await self.sandbox.run("python3 -u -", stdin=code))
 
     @tool
     async def read_file(self, path: str, first_line: int = 1) -> str:
@@ -65,7 +65,7 @@ class Workspace:
         return f"Edited {path}."
 
 
-def _show(result: Result) -> str:
+def show(result: Result) -> str:
     parts = [text.removesuffix("\n") for text in (result.stdout, result.stderr) if text]
     if result.limit:
         parts.append(

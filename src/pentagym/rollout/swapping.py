@@ -33,7 +33,10 @@ def _swap(env: Environment, preset: Preset, label: str) -> Environment:
     return swapped
 
 
-def _replacement(old: Harness, preset: Preset) -> Command:
+def _replacement(old: Harness, preset: Preset) -> Harness:
+    if hasattr(old, "_with_preset"):  # a bridge's, which brings its own sandbox and steps
+        hosted: Harness = old._with_preset(preset.name)
+        return hosted
     if type(old) is ToolLoop:
         new = _for_loop(old, preset)
     elif type(old) is Command and old._sandbox:

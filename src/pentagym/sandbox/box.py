@@ -118,13 +118,20 @@ class Sandbox:
 
     async def _run_agent(self, command: str, stdin: str, variables: Mapping[str, str]) -> Result:
         """With no time limit. Cancelling it kills every process, but keeps the files."""
-        # Variables hold keys, and any user of the host can read a command line.
-        for name, value in variables.items():
-            await self._request([b"env", _without_null(name), _without_null(value), b""])
+        await self._set_variables(variables)
         fields = [b"run", _without_null(command), _bytes(stdin), b"%f" % _NO_TIME_LIMIT]
         async with self._turn:
             connection = await self._connect()
             return _outcome(await connection.request_stoppable(fields, _NO_TIME_LIMIT))[0]
+
+    async def _set_variables(self, variables: Mapping[str, str]) -> None:
+        """They hold keys, and any user of the host can read a command line."""
+        for name, value in variables.items():
+            await self._request([b"env", _without_null(name), _without_null(value), b""])
+
+    async def _ask_python(self, command: str, data: bytes, timeout: float) -> tuple[Result, bytes]:
+        """As `_ask`, for a program of ours that needs python3. It replaces an earlier one."""
+        return await self._execute(b"restart", command, data, timeout)
 
     async def _backend(self) -> Backend:
         return await choose(self._image)

@@ -11,10 +11,10 @@ from pentagym.sandbox import seccomp
 from pentagym.sandbox.launch import ENVIRONMENT, MB, WRITABLE, Launch, Settings, complaint
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
-_NOBODY = 65534
+NOBODY = 65534
 _ISOLATION = (
     "--unshare-all --unshare-user --disable-userns --cap-drop ALL --new-session --die-with-parent "
-    "--as-pid-1 --uid 1000 --gid 1000 --hostname sandbox --clearenv --proc /proc --dev /dev"
+    "--as-pid-1 --hostname sandbox --clearenv --proc /proc --dev /dev"
 )
 _BASE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 # Our own package holds environments' answers, and images often keep the project in /usr/src.
@@ -38,7 +38,7 @@ class Bubblewrap:
         if platform.machine() not in seccomp.MACHINES:
             return f"it needs one of {', '.join(seccomp.MACHINES)}"
         # Before that, all of a user's sandboxes would share one limit on processes.
-        if [int(part) for part in re.findall(r"\d+", platform.release())[:2]] < [5, 14]:
+        if kernel() < (5, 14):
             return "it needs Linux 5.14 or later"
         trial = self.launch(Settings(memory_mb=64, processes=1, disk_mb=1, output_bytes=1))
         try:
@@ -49,39 +49,48 @@ class Bubblewrap:
         return said and f"{said} (it needs version 0.8, and user namespaces for ordinary users)"
 
     def launch(self, settings: Settings) -> Launch:
-        descriptors = [_holding(seccomp.compile_filter(platform.machine()))]
-        flags = [*_ISOLATION.split(), "--seccomp", str(descriptors[0]), *_base()]
-        for path, content in _ETC.items():
-            descriptors.append(_holding(content))
-            flags += ["--file", str(descriptors[-1]), path]
-        for folder in WRITABLE:
-            flags += ["--size", str(settings.disk_mb * MB), "--tmpfs", folder]
-        for source, target in settings.mounts:
-            flags += ["--ro-bind", source, target]
-        for name, value in {**ENVIRONMENT, "PATH": SYSTEM_PATH}.items():
-            flags += ["--setenv", name, value]
-        # Both are memory with no size limit until now.
-        flags += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/work"]
-        return Launch([*_unprivileged(), _find("bwrap"), *flags, "python3"], {}, descriptors)
+        return launch(settings, ["--uid", "1000", "--gid", "1000"])
 
 
-def _unprivileged() -> list[str]:
+def launch(settings: Settings, more: list[str], *, as_root: bool = False) -> Launch:
+    descriptors = [_holding(seccomp.compile_filter(platform.machine(), as_root=as_root))]
+    flags = [*_ISOLATION.split(), "--seccomp", str(descriptors[0]), *base()]
+    for path, content in _ETC.items():
+        descriptors.append(_holding(content))
+        flags += ["--file", str(descriptors[-1]), path]
+    for folder in WRITABLE:
+        flags += ["--size", str(settings.disk_mb * MB), "--tmpfs", folder]
+    for source, target in settings.mounts:
+        flags += ["--ro-bind", source, target]
+    for name, value in {**ENVIRONMENT, "PATH": SYSTEM_PATH}.items():
+        flags += ["--setenv", name, value]
+    # Both are memory with no size limit until now.
+    flags += [*more, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/work"]
+    return Launch([*unprivileged(), _find("bwrap"), *flags, "python3"], {}, descriptors)
+
+
+def kernel() -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
+
+
+def unprivileged() -> list[str]:
     """Root is exempt from the limit on processes, and even in a namespace owns the host's files."""
     if os.geteuid() != 0:
         return []
-    return [_find("setpriv"), f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups"]
+    return [_find("setpriv"), f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
 
-def _base() -> list[str]:
+def base(under: str = "") -> list[str]:
+    """The flags that show this machine's programs."""
     flags = []
     for path in map(Path, _BASE):
         if path.is_symlink() and path.parent == Path("/"):
-            flags += ["--symlink", str(path.readlink()), str(path)]
+            flags += ["--symlink", str(path.readlink()), f"{under}{path}"]
         else:
-            flags += ["--ro-bind-try", str(path), str(path)]
+            flags += ["--ro-bind-try", str(path), f"{under}{path}"]
     for private in _PRIVATE:
         if private.is_relative_to("/usr") and private.is_dir():
-            flags += ["--tmpfs", str(private), "--remount-ro", str(private)]
+            flags += ["--tmpfs", f"{under}{private}", "--remount-ro", f"{under}{private}"]
     return flags
 
 

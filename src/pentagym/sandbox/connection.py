@@ -13,6 +13,7 @@ from pentagym.sandbox.launch import MB, Backend, Launch, Settings, complaint, la
 from pentagym.sandbox.program import program
 
 _SUPERVISOR = ["frames", "files", "confine", "child", "supervisor"]
+_ROOTED = ("rooted", "image")
 _GRACE_SECONDS = 60.0  # for the supervisor's own work, on a machine that may be overloaded
 _EXIT_SECONDS = 15.0
 _MAX_FRAME = 2**31
@@ -31,7 +32,10 @@ class Connection:
                     stderr=subprocess.PIPE,
                     env=launch.environment,
                     pass_fds=launch.descriptors,
-                    cwd="/",
+                    cwd=launch.folder,
+                    user=launch.user,
+                    group=launch.user,
+                    extra_groups=None if launch.user is None else [],
                     start_new_session=True,  # Ctrl-C is for us, and we then close it in order
                 )
         finally:
@@ -44,7 +48,8 @@ class Connection:
     @classmethod
     async def open(cls, backend: Backend, settings: Settings) -> Self:
         limits = (settings.memory_mb * MB, settings.processes, settings.output_bytes)
-        supervisor = program(_SUPERVISOR, backend.kind, *limits, settings.reserve_mb * MB)
+        modules = _SUPERVISOR + (["trees", "rooted"] if backend.kind in _ROOTED else [])
+        supervisor = program(modules, backend.kind, *limits, settings.reserve_mb * MB)
         try:
             connection = cls(backend.launch(settings), supervisor.flags)
         except OSError as error:

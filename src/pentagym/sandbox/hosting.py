@@ -76,13 +76,16 @@ async def share(sandbox: Sandbox, path: Path) -> str:
     return inside
 
 
-async def relay(sandbox: Sandbox, sockets: Sequence[Path]) -> list[str]:
-    """Start the sandbox, with an HTTP address in it for each of these Unix sockets."""
-    for path in sockets:
-        path.chmod(0o666)
-    script = program(["relay"], *[await share(sandbox, path) for path in sockets])
+async def share_socket(sandbox: Sandbox, path: Path) -> str:
+    path.chmod(0o666)
+    return await share(sandbox, path)
+
+
+async def relay(sandbox: Sandbox, sockets: Sequence[str]) -> list[str]:
+    """An HTTP address in the sandbox for each of these shared Unix sockets."""
+    script = program(["relay"], *sockets)
     command = shlex.join(["exec", "python3", "-S", *script.flags])
-    result, answer = await sandbox._ask(command, script.source, _RELAY_SECONDS)
+    result, answer = await sandbox._ask_python(command, script.source, _RELAY_SECONDS)
     if len(ports := answer.split()) != len(sockets):
         cause = result.stderr.strip().rpartition("\n")[2] or f"over its limit on {result.limit}"
         raise SandboxFailure(f"The sandbox could not be connected to the gateway: {cause}")

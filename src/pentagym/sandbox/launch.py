@@ -39,6 +39,8 @@ class Launch:
     """For the command to inherit. Whoever starts it closes them."""
     remove: list[str] | None = None
     """Clears up, where killing the command would not."""
+    folder: str = "/"
+    user: int | None = None
 
 
 class Backend(Protocol):

@@ -25,15 +25,18 @@ _REFUSED = {
     "perf_event_open": (298, 241),
     "userfaultfd": (323, 282),
 }
+_CHOWN = ((92, 93, 94, 260), (54, 55))
 _X32_CALLS = 0x40000000
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
 _NUMBER_AT, _ARCHITECTURE_AT, _FIRST_ARGUMENT_AT = 0, 4, 16
 _ALLOW = 0x7FFF0000
 _REFUSE = 0x00050000 | errno.ENOSYS  # as an old kernel would, so that programs fall back
+_PRETEND = 0x00050000
 
 
-def compile_filter(machine: str) -> bytes:
+def compile_filter(machine: str, *, as_root: bool = False) -> bytes:
+    """Root expects to give files away, as tar does, and there is no other user to give them to."""
     column = MACHINES.index(machine)
     refuse = _step(_RETURN, _REFUSE)
     steps = [
@@ -42,6 +45,10 @@ def compile_filter(machine: str) -> bytes:
         _step(_LOAD, _NUMBER_AT),
         _step(_IF_AT_LEAST, _X32_CALLS, skip_if_false=1) + refuse,
         *(_step(_IF_EQUAL, call[column], skip_if_false=1) + refuse for call in _REFUSED.values()),
+        *(
+            _step(_IF_EQUAL, call, skip_if_false=1) + _step(_RETURN, _PRETEND)
+            for call in (_CHOWN[column] if as_root else ())
+        ),
         # Lowering the limits of process 1, the supervisor, would make it crash.
         _step(_IF_EQUAL, _PRLIMIT[column], skip_if_false=3),
         _step(_LOAD, _FIRST_ARGUMENT_AT),

@@ -51,6 +51,10 @@ class Probing:
         held_out = read_set(env.eval_tasks, size // 4, random) if env.eval_tasks else None
         result = Probed(len(training.keys), len(held_out.keys) if held_out else 0)
         result.findings += task_findings(training, held_out)
+        if hasattr(env.harness, "_probe"):  # a bridge's tasks, which bring their own solutions
+            sample = _sample(training, held_out, size, random)
+            run_sync(env.harness._probe(sample, self.limits, result))
+            return result
         left_out = [] if self.call_models else model_parts(env.harness, env.reward)
         result.findings += [_not_probed(left_out)] if left_out else []
         harness = plain_harness(env.harness) if left_out else env.harness

@@ -61,7 +61,7 @@ def run(command: Sequence[str | Path]) -> str:
         raise InputError(f"`{name}` took over {_INSTALL_SECONDS} s.") from None
     if done.returncode:
         said = " ".join(secrets.redact_text(done.stderr or done.stdout).split())
-        raise InputError(f"`{name}` failed, so the agent is missing: {said[-_SHOWN_CHARACTERS:]}")
+        raise InputError(f"`{name}` failed: {said[-_SHOWN_CHARACTERS:]}")
     return done.stdout.strip()
 
 

@@ -39,7 +39,7 @@ class MiniSweAgent(Preset):
     processes: int = 16
 
     def install(self, backend: str) -> Path | None:
-        if backend == "container":
+        if backend in ("container", "image"):
             return None  # packages built for this machine's Python would not fit the image's
         python, release = _system_python()
         return installed(f"{self.name}-{self.version}-{release}", partial(self._fill, python))

@@ -8,11 +8,9 @@ import signal
 
 TYPE_CHECKING = False  # importing typing would slow every start
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import NoReturn
 
-    from pentagym.sandbox.inside.confine import Confinement
-
-SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 _MAX_ANSWER = 8 * 2**20
 
 
@@ -44,7 +42,7 @@ class Capture:
 class Child:
     """Besides the usual three streams it has descriptor 3, on which to answer a request."""
 
-    def __init__(self, command: bytes, output: int, confinement: Confinement | None) -> None:
+    def __init__(self, command: bytes, output: int, prepare: Callable[[], None]) -> None:
         stdin, *outputs = pipes = [os.pipe() for _ in range(4)]
         theirs = [stdin[0], *(write for _, write in outputs)]
         try:
@@ -54,7 +52,7 @@ class Child:
                 os.close(fd)
             raise
         if self.pid == 0:
-            _become(command, theirs, confinement)
+            _become(command, theirs, prepare)
         for fd in theirs:
             os.close(fd)
         self.stdin = stdin[1]
@@ -83,16 +81,16 @@ class Child:
         self.stdin = -1
 
 
-def _become(command: bytes, streams: list[int], confinement: Confinement | None) -> NoReturn:
+def _become(command: bytes, streams: list[int], prepare: Callable[[], None]) -> NoReturn:
     try:
         os.setsid()
         for number, fd in enumerate(streams):
             os.dup2(fd, number)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
-        if confinement:
-            confinement.apply_to_child()
-        os.execv(SHELL, [SHELL.encode(), b"-c", command])
+        prepare()
+        shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+        os.execv(shell, [shell, b"-c", command])
     except Exception as error:
         os.write(2, f"Cannot run the command: {error}\n".encode())
     finally:

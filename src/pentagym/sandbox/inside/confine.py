@@ -12,15 +12,17 @@ _INODE_BYTES = 1024  # what the kernel holds for even an empty file
 
 
 class Confinement:
-    def __init__(self, memory: int, reserve: int, processes: int, by_cgroup: bool) -> None:
+    def __init__(self, memory: int, reserve: int, processes: int, kind: str) -> None:
         self._memory = memory
         self._reserve = reserve
         self._processes = processes + 1  # the supervisor is one
-        self._by_cgroup = by_cgroup
+        self._by_cgroup = kind == "container"
+        # There, root is only a name. A real one would fail the check on forks.
+        self._called_root = kind in ("rooted", "image")
 
     def establish(self) -> str:
         """Names what is not enforced here, if anything. Engines may ignore a flag."""
-        if os.getpid() != 1 or os.getuid() == 0:
+        if os.getpid() != 1 or (os.getuid() == 0 and not self._called_root):
             return "a process namespace with an unprivileged user"
         # Process 1 cannot be killed from inside. This keeps its memory and pipes out of reach too.
         if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):

@@ -20,6 +20,8 @@ from pentagym.sandbox.inside.frames import HEADER, pack, size_of, unpack
 
 TYPE_CHECKING = False  # importing typing would slow every start
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from pentagym.sandbox.inside.child import Capture
 
 _WATCH_SECONDS = 0.05
@@ -28,10 +30,10 @@ _PIPE_BYTES = 2**20  # the most that a pipe can hold, so one read empties it
 
 
 class Supervisor:
-    def __init__(self, output: int, confinement: Confinement | None) -> None:
+    def __init__(self, output: int, confinement: Confinement | None, tmp: bool = True) -> None:
         self._output = output
         self._confinement = confinement
-        self._folders = [os.getcwdb(), b"/tmp"] if confinement else [os.getcwdb()]
+        self._folders = [os.getcwdb(), b"/tmp"] if tmp else [os.getcwdb()]
         self._children: dict[int, Child] = {}
         self._groups: list[int] = []
         self._kept: dict[bytes, Child] = {}
@@ -73,9 +75,11 @@ class Supervisor:
                     os.waitpid(pid, 0)
 
     def _handle(self, verb: bytes, subject: bytes, data: bytes, number: bytes) -> list[bytes]:
-        if verb in (b"run", b"ask"):
+        if verb == b"restart" and (old := self._kept.pop(subject, None)) and old.exit_code is None:
+            _kill(old.pid)
+        if verb in (b"run", b"ask", b"restart"):
             started = time.monotonic()
-            outcome = self._execute(subject, data, float(number), keep=verb == b"ask")
+            outcome = self._execute(subject, data, float(number), keep=verb != b"run")
             return [b"%f" % (time.monotonic() - started), *outcome]
         if verb == b"env":
             os.environb[subject] = data
@@ -85,10 +89,8 @@ class Supervisor:
                 return [b"ok", get(subject, int(number), self._folders)]
             put(subject, data, self._folders)
             return [b"ok"]
-        except OSError as error:
-            return [b"error", b"%d" % (error.errno or errno.EIO), str(error.strerror).encode()]
-        except RecursionError:
-            return [b"error", b"%d" % errno.ELOOP, b"The path is nested too deeply"]
+        except (OSError, RecursionError) as error:
+            return refusal(error)
 
     def _execute(self, command: bytes, data: bytes, seconds: float, keep: bool) -> list[bytes]:
         """Exit code, stdout, stderr, the limit reached, and a kept process's answer."""
@@ -108,11 +110,16 @@ class Supervisor:
         return [code, child.stdout.take(), child.stderr.take(), self._limit, child.answer.take()]
 
     def _start(self, command: bytes) -> Child:
-        child = Child(command, self._output, self._confinement)
+        child = Child(command, self._output, self._prepare)
         self._children[child.pid] = child
         self._groups.append(child.pid)
         self._streams.update(child.streams)
         return child
+
+    def _prepare(self) -> None:
+        """Runs in a new child, before its command."""
+        if self._confinement:
+            self._confinement.apply_to_child()
 
     def _attend(self, child: Child, data: memoryview, deadline: float, keep: bool) -> None:
         while child.exit_code is None and not (keep and child.answer.has_line()):
@@ -169,6 +176,12 @@ class Supervisor:
         self._groups = [g for g in self._groups if g in self._children or _kill(-g, 0)]
 
 
+def refusal(error: OSError | RecursionError) -> list[bytes]:
+    if isinstance(error, RecursionError):
+        return [b"error", b"%d" % errno.ELOOP, b"The path is nested too deeply"]
+    return [b"error", b"%d" % (error.errno or errno.EIO), str(error.strerror).encode()]
+
+
 def _kill(target: int, number: int = signal.SIGKILL) -> bool:
     try:
         os.kill(target, number)
@@ -218,11 +231,14 @@ def main(kind: str, memory: int, processes: int, output: int, reserve: int) -> N
         with tempfile.TemporaryDirectory(prefix="pentagym-") as folder:
             os.chdir(folder)
             os.environ["HOME"] = folder
-            _serve(Supervisor(output, None))
+            _serve(Supervisor(output, None, tmp=False))
         return
-    confinement = Confinement(memory, reserve, processes, by_cgroup=kind == "container")
+    supervise(Confinement(memory, reserve, processes, kind), lambda it: Supervisor(output, it))
+
+
+def supervise(confinement: Confinement, make: Callable[[Confinement], Supervisor]) -> None:
     if missing := confinement.establish():
         _send([b"unenforced", missing.encode()])
     else:
-        _serve(Supervisor(output, confinement))
+        _serve(make(confinement))
     os._exit(0)  # nothing is left to tidy, and the host is waiting

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, ToolCall
+from pentagym.core.rollout import Stop
 from pentagym.traces.found import Call, Found, Json, Notes, Place, Thread, Trace
 from pentagym.traces.shapes.messages import read_message
 from pentagym.traces.shapes.parts import plain
@@ -15,6 +17,7 @@ from pentagym.traces.values import dig, first, number, obj, objects, text
 NAME = "ATIF"
 
 _LONGEST_SIDE_FILE = 1_000_000
+_STOPS: dict[str, Stop] = {"token_limit": "token_limit", "context_limit": "context_limit"}
 
 
 def matches(row: Json, place: Place) -> bool:
@@ -24,7 +27,9 @@ def matches(row: Json, place: Place) -> bool:
 def read(row: Json, place: Place) -> Iterator[Found]:
     threads = list(_threads(row, place.notes))
     trace = Trace(place.where, threads, text(first(row, "trajectory_id", "session_id")), whole=True)
-    if (folder := place.path.resolve().parent).name == "agent":
+    if outcome := obj(dig(row, "extra", "pentagym")):
+        _add_outcome(trace, outcome)
+    elif (folder := place.path.resolve().parent).name == "agent":
         _add_trial(trace, folder.parent)
     yield trace
 
@@ -35,16 +40,34 @@ def _threads(row: Json, notes: Notes) -> Iterator[Thread]:
     agent = obj(row.get("agent"))
     thread = Thread([], tools=read_tools(agent.get("tool_definitions")))
     for step in objects(row.get("steps")):
-        said = step | {"role": step.get("source"), "content": step.get("message")}
-        message, at = read_message(said, notes)[0], len(thread.messages)
+        message, at = _message(step, notes), len(thread.messages)
         if step.get("is_copied_context") or step.get("llm_call_count") == 0:
             thread.context.add(at)
         elif message.role == "assistant":
             model = text(step.get("model_name") or agent.get("model_name")) or None
             cost = number(dig(step, "metrics", "cost_usd"))
-            thread.calls[at] = Call("", model, read_usage(step.get("metrics")), cost)
+            stop = _STOPS.get(text(dig(step, "extra", "stop")), "end")
+            thread.calls[at] = Call("", model, read_usage(step.get("metrics")), cost, stop)
         thread.messages += [message, *_results(step, message, notes)]
     yield thread
+
+
+def _message(step: Json, notes: Notes) -> Message:
+    """Our export keeps arguments that are no JSON object beside the call, which may lack a name."""
+    said = step | {"role": step.get("source"), "content": step.get("message")}
+    calls = objects(step.get("tool_calls"))
+    written = [dig(call, "extra", "raw_arguments") for call in calls]
+    if all(raw is None for raw in written):
+        return read_message(said, notes)[0]
+    exact = (
+        ToolCall(
+            text(call.get("tool_call_id")),
+            text(call.get("function_name")),
+            text(call.get("arguments") if raw is None else raw),
+        )
+        for call, raw in zip(calls, written, strict=True)
+    )
+    return replace(read_message(said | {"tool_calls": []}, notes)[0], tool_calls=tuple(exact))
 
 
 def _results(step: Json, message: Message, notes: Notes) -> Iterator[Message]:
@@ -54,6 +77,15 @@ def _results(step: Json, message: Message, notes: Notes) -> Iterator[Message]:
             yield Message("tool", content, tool_call_id=text(result.get("source_call_id")))
         elif content:
             yield Message("user", content)
+
+
+def _add_outcome(trace: Trace, outcome: Json) -> None:
+    """As `pentagym export` writes it."""
+    trace.task_id, trace.answer = text(outcome.get("task_id")), outcome.get("answer")
+    trace.error = text(outcome.get("error"))
+    for name, raw in (obj(outcome.get("parts")) | {"reward": outcome.get("reward")}).items():
+        if (value := number(raw)) is not None:
+            trace.scores.append((name, value))
 
 
 def _add_trial(trace: Trace, trial: Path) -> None:

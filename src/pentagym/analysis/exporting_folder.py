@@ -1,0 +1,46 @@
+"""An export that is a folder of files."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from pentagym.core.errors import InputError
+
+_LONGEST_NAME = 60
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes `path` only once it is whole."""
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} exists already. Remove it, or give another --out.")
+        real = path.resolve()
+        real.parent.mkdir(parents=True, exist_ok=True)
+        holder = Path(tempfile.mkdtemp(prefix=".pentagym-", dir=real.parent))
+        try:
+            (holder / "draft").mkdir()
+            yield holder / "draft"
+            (holder / "draft").replace(real)
+        finally:
+            shutil.rmtree(holder, ignore_errors=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+class Names:
+    """Turns any text into file names that differ, also where case does not count."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def make(self, text: str) -> str:
+        plain = re.sub(r"[^A-Za-z0-9]+", "-", text)[:_LONGEST_NAME].strip("-") or "task"
+        names = (plain if n == 1 else f"{plain}-{n}" for n in count(1))
+        name = next(name for name in names if name.lower() not in self._taken)
+        self._taken.add(name.lower())
+        return name

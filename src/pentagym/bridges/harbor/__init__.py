@@ -1,0 +1,94 @@
+"""`harbor:DIR`: Harbor's task folders, in our sandbox and with any harness."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pentagym.bridges.harbor import datasets
+from pentagym.bridges.harbor.agents import shell_loop
+from pentagym.bridges.harbor.engines import Engine, find_engine
+from pentagym.bridges.harbor.options import Images, Network, Options
+from pentagym.bridges.harbor.starting import Sites
+from pentagym.bridges.harbor.trials import Trials, verifier
+from pentagym.core.errors import InputError
+from pentagym.core.limits import check_count, check_positive
+from pentagym.environment import Environment
+from pentagym.harness.agent_calls import MAX_TURNS
+from pentagym.harness.command import Command
+from pentagym.harness.tool_loop import ToolLoop
+from pentagym.sandbox import rooted
+from pentagym.tasks.splits import split
+
+_SYSTEM = (
+    "Carry out the task in a Linux sandbox, with the shell tool. When it is done, reply without "
+    "calling a tool."
+)
+
+
+def find(address: str) -> Callable[..., Environment]:
+    if not address:
+        raise InputError("Name a Harbor task, or a folder of them: harbor:DIR.")
+    return partial(_environment, Path(address).expanduser().resolve())
+
+
+def _environment(
+    folder: Path,
+    *,
+    images: Images = "auto",
+    network: Network = "none",
+    variables: str = "",
+    reward: str | None = None,
+    held_out: float = 0.0,
+    skip_unsupported: bool = False,
+    as_root: bool = False,
+    guard_programs: bool = True,
+    system: str = _SYSTEM,
+    max_turns: int = MAX_TURNS,
+    command_timeout: float = 180.0,
+    disk_mb: int = 2048,
+    harness: Any = None,
+) -> Environment:
+    check_positive(command_timeout=command_timeout)
+    check_count(disk_mb=disk_mb)
+    _check_harness(harness)
+    options = Options(
+        images=images,
+        network=network,
+        variables=tuple(sorted(variables.replace(",", " ").split())),
+        as_root=as_root,
+        guard_programs=guard_programs,
+        reward=reward,
+        command_timeout=command_timeout,
+        disk_mb=disk_mb,
+    )
+    splits = datasets.read_splits(folder, options, skip_unsupported=skip_unsupported)
+    plans = datasets.by_name(plan for each in splits for plan in each)
+    trials = Trials(plans, _sites(options), harness or shell_loop(system or None, max_turns))
+    datasets.warn_of_differences(list(plans.values()), options)
+    sides: list[Any] = [list(map(datasets.task_of, each)) for each in splits]
+    if held_out and sides[1:]:
+        raise InputError(f"held_out does not apply: {folder} has train/ and eval/ already.")
+    tasks, *unseen = split(sides[0], held_out) if held_out else sides
+    return Environment(tasks, eval_tasks=next(iter(unseen), None), harness=trials, reward=verifier)
+
+
+def _sites(options: Options) -> Sites:
+    if problem := rooted.problem(with_image=options.images != "host"):
+        raise InputError(f"There is no sandbox for Harbor tasks: {problem}.")
+    if options.images == "host":
+        return Sites(options, None)
+    return Sites(options, Engine(find_engine(options.images), online=options.network != "none"))
+
+
+def _check_harness(harness: Any) -> None:
+    if isinstance(harness, Command):
+        stateful = harness._tools is not None and harness._tools._state_class is not None
+        fits = harness._sandbox is True and not stateful
+    else:
+        fits = harness is None or (callable(harness) and not isinstance(harness, ToolLoop))
+    if not fits:
+        raise InputError(
+            "harness must be a pg.Command with sandbox=True and no tool class, or an async "
+            "function that uses episode.state.shell. For a ready-made agent, pass --harness NAME."
+        )

@@ -1,0 +1,171 @@
+"""A task's task.toml, as of schema 1.4."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from pentagym.bridges.harbor.folders import read_text
+from pentagym.core.errors import InputError
+
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d*)?) ?([GMK])")
+_MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
+
+
+def _folder_name(name: str) -> str:
+    if name in ("", ".", "..") or re.search(r"[/\\\0]", name):
+        raise ValueError("it must be the name of a folder in steps/")
+    return name
+
+
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Variables = dict[Annotated[str, Field(pattern=r"^[^\x00=]+$")], Text]
+Seconds = Annotated[float, Field(gt=0, lt=10**7)]
+Pause = Annotated[float, Field(ge=0, lt=10**7)]
+Megabytes = Annotated[int, Field(gt=0, lt=2**31)]
+NetworkMode = Literal["public", "no-network", "allowlist"]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
+
+
+class Healthcheck(_Table):
+    command: Text
+    interval_sec: Pause = 5
+    timeout_sec: Seconds = 30
+    start_period_sec: Pause = 0
+    start_interval_sec: Pause = 5
+    retries: int = 3
+
+
+class Machine(_Table):
+    """Harbor calls this an environment."""
+
+    build_timeout_sec: Seconds = 600
+    docker_image: Annotated[str, Field(pattern=r"^([A-Za-z0-9][!-~]*)?$")] | None = None
+    os: str = "linux"
+    cpus: float | None = None
+    memory_mb: Megabytes | None = None
+    storage_mb: Megabytes | None = None
+    gpus: int | None = None
+    gpu_types: Any = None
+    tpu: Any = None
+    workdir: Annotated[str, Field(pattern=r"^/[^\x00]*$")] | None = None
+    skills_dir: str | None = None
+    env: Variables = {}
+    network_mode: NetworkMode = "public"
+    allowed_hosts: list[str] | None = None
+    healthcheck: Healthcheck | None = None
+    mcp_servers: list[Any] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_older_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        table = dict(given)
+        if (allowed := table.pop("allow_internet", None)) is not None:
+            table.setdefault("network_mode", "public" if allowed is True else "no-network")
+        for name in {"memory", "storage"} & table.keys():
+            if not (size := _SIZE.fullmatch(str(table.pop(name)).strip().upper())):
+                raise ValueError(f'{name} must be a size such as "2G"')
+            table.setdefault(f"{name}_mb", int(float(size[1]) * _MEGABYTES[size[2]]))
+        return table
+
+
+class _Phase(_Table):
+    user: str | int | None = None
+    network_mode: NetworkMode | None = None
+    allowed_hosts: list[str] | None = None
+
+
+class Agent(_Phase):
+    timeout_sec: Seconds | None = None
+
+
+class Collect(_Table):
+    command: Text
+    service: str = "main"
+    timeout_sec: Seconds = 60
+    user: str | int | None = None
+
+
+class Verifier(_Phase):
+    timeout_sec: Seconds = 600
+    env: Variables = {}
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: Machine | None = None
+    collect: list[Collect] = []
+
+    @property
+    def mode(self) -> str | None:
+        return self.environment_mode or (None if self.environment is None else "separate")
+
+
+class Artifact(_Table):
+    source: Text
+    destination: str | None = None
+    exclude: list[Text] = []
+    service: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str) else given
+
+
+class StepConfig(_Table):
+    name: Annotated[str, AfterValidator(_folder_name)]
+    agent: Agent = Agent()
+    verifier: Verifier = Verifier()
+    min_reward: float | dict[str, float] | None = None
+    healthcheck: Healthcheck | None = None
+    artifacts: list[Artifact] = []
+
+
+class Package(BaseModel):
+    name: str
+
+
+class Solution(_Table):
+    env: Variables = {}
+
+
+class Config(_Table):
+    schema_version: Any = None
+    version: Any = None
+    source: Any = None
+    task: Package | None = None
+    metadata: dict[str, Any] = {}
+    agent: Agent = Agent()
+    verifier: Verifier = Verifier()
+    environment: Machine = Machine()
+    solution: Solution = Solution()
+    multi_step_reward_strategy: Literal["mean", "final"] = "mean"
+    steps: list[StepConfig] = []
+    artifacts: list[Artifact] = []
+
+
+def read_config(path: Path) -> Config:
+    try:
+        return Config.model_validate(tomllib.loads(read_text(path)))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise InputError(f"{path}: {key}: {problem['msg']}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def unknown_keys(value: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from unknown_keys(item, prefix)
+    elif isinstance(value, _Table):
+        yield from (prefix + key for key in value.model_extra or ())
+        for name in type(value).model_fields:
+            yield from unknown_keys(getattr(value, name), f"{prefix}{name}.")

@@ -1,0 +1,166 @@
+"""From a task's folder to what will be done, step by step, with Harbor's precedence settled."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path
+
+from pentagym.bridges.harbor import folders
+from pentagym.bridges.harbor.config import (
+    Artifact,
+    Collect,
+    Config,
+    Healthcheck,
+    Machine,
+    StepConfig,
+    read_config,
+)
+from pentagym.core.errors import InputError
+
+COMPOSE = "docker-compose.yaml"
+
+_CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a sandbox is made from."""
+
+    machine: Machine
+    folder: Path
+    image: str | None
+    has_tests: bool = False
+    """Its image brings /tests with it."""
+
+    @property
+    def dockerfile(self) -> Path | None:
+        """The one to build. As in Harbor, an image that is named takes its place."""
+        path = self.folder / "Dockerfile"
+        return path if self.image is None and path.is_file() else None
+
+    @property
+    def is_uploaded(self) -> bool:
+        """Whether the folder's files go to the work folder."""
+        return self.folder.is_dir() and not (self.has_tests or _is_buildable(self.folder))
+
+
+@dataclass(frozen=True)
+class Verification:
+    place: Place | None
+    """None where it shares the policy's sandbox."""
+    tests: tuple[Path, ...]
+    """Later folders are copied over earlier ones."""
+    seconds: float
+    variables: dict[str, str]
+    network: str
+    collect: tuple[Collect, ...]
+    artifacts: tuple[Artifact, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    """Empty in a task without steps."""
+    instruction: str
+    seconds: float | None
+    network: str
+    files: Path | None
+    healthcheck: Healthcheck | None
+    solution: Path | None
+    verification: Verification
+    min_reward: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    folder: Path
+    config: Config
+    place: Place
+    steps: tuple[Step, ...]
+
+    def places(self) -> Iterator[Place]:
+        yield self.place
+        yield from (step.verification.place for step in self.steps if step.verification.place)
+
+    def network_modes(self) -> set[str]:
+        """Of every phase that runs in the policy's sandbox."""
+        shared = (step.verification for step in self.steps if step.verification.place is None)
+        return {step.network for step in self.steps} | {each.network for each in shared}
+
+
+def read_plan(folder: Path) -> Plan:
+    folders.check_inside(folder / "task.toml", folder)
+    config = read_config(folder / "task.toml")
+    machine = config.environment
+    place = Place(machine, folder / "environment", machine.docker_image or None)
+    if len({step.name for step in config.steps}) < len(config.steps):
+        raise InputError(f"{folder / 'task.toml'}: two steps have the same name.")
+    # Without steps, the task's own tables are those of its one step.
+    only = StepConfig.model_construct(name="", agent=config.agent, verifier=config.verifier)
+    steps = tuple(_step(folder, config, step) for step in config.steps or [only])
+    plan = Plan(config.task.name if config.task else folder.name, folder, config, place, steps)
+    for each in plan.places():
+        folders.check_inside(each.folder / "Dockerfile", folder)
+    return plan
+
+
+def _step(task: Path, config: Config, step: StepConfig) -> Step:
+    own = task / "steps" / step.name if step.name else task
+    solution = own / "solution" if (own / "solution").exists() else task / "solution"
+    gate = step.min_reward
+    return Step(
+        step.name,
+        _instruction(own / "instruction.md", task),
+        step.agent.timeout_sec or config.agent.timeout_sec,
+        step.agent.network_mode or config.agent.network_mode or config.environment.network_mode,
+        own / "workdir" if step.name and (own / "workdir").is_dir() else None,
+        step.healthcheck,
+        solution if (solution / "solve.sh").is_file() else None,
+        _verification(task, own, config, step),
+        {} if gate is None else gate if isinstance(gate, dict) else {"reward": gate},
+    )
+
+
+def _verification(task: Path, own: Path, config: Config, step: StepConfig) -> Verification:
+    separate = (step.verifier.mode or config.verifier.mode) == "separate"
+    place = _verifiers_place(task, own, config, step) if separate else None
+    tests: tuple[Path, ...] = ()
+    if place is None or not place.has_tests:
+        tests = tuple(filter(Path.is_dir, dict.fromkeys([task / "tests", own / "tests"])))
+        windows = config.environment.os.lower() == "windows"  # which is refused by name
+        if not windows and not any((folder / "test.sh").is_file() for folder in tests):
+            raise InputError(f"There is no {own / 'tests' / 'test.sh'}.")
+    usual = (config.environment if place is None else place.machine).network_mode
+    return Verification(
+        place,
+        tests,
+        step.verifier.timeout_sec,
+        config.verifier.env | step.verifier.env,
+        step.verifier.network_mode or config.verifier.network_mode or usual,
+        (*config.verifier.collect, *(step.verifier.collect if step.name else ())),
+        (*config.artifacts, *step.artifacts),
+    )
+
+
+def _verifiers_place(task: Path, own: Path, config: Config, step: StepConfig) -> Place:
+    machine = step.verifier.environment or config.verifier.environment or config.environment
+    for verifier, folder in ((step.verifier, own / "tests"), (config.verifier, task / "tests")):
+        image = verifier.environment and verifier.environment.docker_image
+        if image or _is_buildable(folder):
+            return Place(machine, folder, image or None, has_tests=True)
+    return Place(machine, task / "environment", config.environment.docker_image or None)
+
+
+def _is_buildable(folder: Path) -> bool:
+    return (folder / "Dockerfile").is_file() or (folder / COMPOSE).is_file()
+
+
+def _instruction(path: Path, task: Path) -> str:
+    """Less the marker that keeps a benchmark out of training data, as Harbor gives it."""
+    folders.check_inside(path, task)
+    lines = dropwhile(lambda x: _CANARY.fullmatch(x.strip()), folders.read_text(path).split("\n"))
+    if not (text := "\n".join(dropwhile(lambda line: not line.strip(), lines))):
+        raise InputError(f"{path} is empty. Write the task's prompt in it.")
+    return text

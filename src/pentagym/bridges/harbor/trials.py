@@ -1,0 +1,103 @@
+"""One attempt at a Harbor task: each step's work, and then its tests."""
+
+import copy
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
+
+from pentagym.bridges.harbor import rewards
+from pentagym.bridges.harbor.agents import Terminal, Work, hire
+from pentagym.bridges.harbor.plans import Plan, Step
+from pentagym.bridges.harbor.starting import Sites
+from pentagym.bridges.harbor.verifying import Verifier
+from pentagym.core import threads
+from pentagym.core.errors import InputError, LimitReached
+from pentagym.core.limits import Limits
+from pentagym.core.rollout import Rollout, Score
+from pentagym.core.status import Status
+from pentagym.core.task import Task
+from pentagym.harness.command import Command
+from pentagym.harness.episode import Episode, Harness
+from pentagym.harness.tool_loop import ToolLoop
+
+if TYPE_CHECKING:
+    from pentagym.analysis.checking.probing import Probed
+
+
+class Trials:
+    """The harness. It runs the tests too, as a later step depends on an earlier one's reward."""
+
+    # A run's identity covers __dict__. The tasks have their own digests, wherever they lie.
+    __slots__ = ("__dict__", "_plans", "_sites")
+
+    def __init__(self, plans: dict[str, Plan], sites: Sites, agent: Harness) -> None:
+        self._plans = plans
+        self._sites = sites
+        self._options = sites.options
+        self._agent = agent
+
+    async def __call__(self, episode: Episode) -> None:
+        plan = self.plan_of(episode.task)
+        site = await self._sites.make(plan.place, plan.folder, plan.steps[0].network)
+        episode.state = terminal = Terminal(plan, site, self._options)
+        endings = [Status.FINISHED]
+        async with AsyncExitStack() as held:
+            work = await hire(self._agent, episode, held)
+            held.push_async_callback(site.sandbox.close)
+            await site.start()
+            for step in plan.steps:
+                await site.prepare(step)
+                verifier = await Verifier.watching(self._sites, site, step.verification)
+                endings.append(await _attempt(episode, work, step))
+                verdict = terminal.verdicts[step.name] = await verifier.verify()
+                if verdict.final or not rewards.reaches(verdict.rewards, step.min_reward):
+                    break
+        # A budget that ran out in an early step is not forgotten.
+        episode._rollout.status = max(endings, key=lambda ending: ending is not Status.FINISHED)
+
+    def plan_of(self, task: Task) -> Plan:
+        if task.id not in self._plans:
+            raise InputError(f"Task {task.id} is none of those in the Harbor folder.")
+        return self._plans[task.id]
+
+    def with_agent(self, agent: Harness) -> Self:
+        other = copy.copy(self)
+        other._agent = agent
+        return other
+
+    async def close(self) -> None:
+        await threads.close(self._agent)
+
+    def _with_preset(self, name: str) -> Self:
+        """For `--harness`."""
+        old = self._agent
+        if not isinstance(old, ToolLoop):
+            raise InputError("it was given a harness of its own.")
+        return self.with_agent(Command.preset(name, system=old._system, max_turns=old._max_turns))
+
+    async def _probe(self, tasks: list[Task], limits: Limits, result: "Probed") -> None:
+        """For `check`."""
+        from pentagym.bridges.harbor.checking import probe
+
+        await probe(self, tasks, limits, result)
+
+
+def verifier(rollout: Rollout) -> Score:
+    terminal: Terminal = rollout.state
+    strategy = terminal._plan.config.multi_step_reward_strategy
+    return rewards.combine(terminal.verdicts, strategy, terminal._options.reward)
+
+
+async def _attempt(episode: Episode, work: Work, step: Step) -> Status:
+    """Each step is a new conversation. Work that ran out of a budget is still tested."""
+    rollout, task = episode._rollout, episode.task
+    if episode.state.verdicts:
+        rollout.task = replace(task, prompt=step.instruction)
+    episode.state._seconds_left = step.seconds
+    try:
+        await work(step)
+    except LimitReached as limit:
+        return limit.status
+    finally:
+        rollout.task = task
+    return rollout.status
