@@ -77,7 +77,9 @@ def test_the_package_holds_prompts_and_no_answers(folder):
     # Whatever an index holds under our name is a stranger's.
     (needed,) = tomllib.loads(texts["pyproject.toml"])["project"]["dependencies"]
     assert needed.startswith("verifiers>=")
-    (source,) = tomllib.loads(texts["prime-rl.toml"])["orchestrator"]["train"]["source"]
+    config = tomllib.loads(texts["prime-rl.toml"])
+    assert {"trainer", "inference"} <= config.keys()  # prime-rl wants them, even if empty
+    (source,) = config["orchestrator"]["train"]["source"]
     assert source["env"] == {"taskset": {"id": result.out, "split": "train"}}
     assert source["sampling"] == {"max_completion_tokens": 5}
 

@@ -70,8 +70,7 @@ def _install(python: Path, options: list[str], wanted: list[str]) -> None:
         try:
             installing.run([*command, "--quiet", f"--constraint={never}", *options, "--", *wanted])
         except InputError as error:
-            said = re.sub(r"(?<=://)[^/\s]*@", "", str(error)).partition("missing: ")[2]
-            raise InputError(f"It could not be installed: {said or error}") from None
+            raise InputError(re.sub(r"(?<=://)[^/\s]*@", "", str(error))) from None
 
 
 def _digest(*words: str) -> str:

@@ -7,7 +7,7 @@ from pentagym.core.shares import Share
 from pentagym.environment import Environment
 
 _HEAD = f"""\
-# Install this package beside prime-rl, and run: uv run rl @ prime-rl.toml
+# Install this package beside prime-rl, and run: uv run --no-sync rl @ prime-rl.toml
 max_steps = {defaults.STEPS}
 seq_len = 8192
 
@@ -18,6 +18,8 @@ name = "Qwen/Qwen3-0.6B"
 [ckpt]
 
 [inference]
+
+[trainer]
 
 [orchestrator]
 batch_size = {defaults.TASKS_PER_STEP * defaults.SAMPLES}
