@@ -19,7 +19,7 @@ from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.rollout.collect import FailureWatch, collect, workers_for
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.identity import describe_environment, describe_script
+from pentagym.rollout.identity import describe_environment, describe_script, name_stages
 from pentagym.rollout.progress import Progress
 from pentagym.rollout.runner import Executor, Runner
 from pentagym.rollout.summary import Prices, Summary, Tally
@@ -69,6 +69,7 @@ def evaluate(
     identity |= describe_environment(env) | {"tasks_digest": scan.digest}
     settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
     settings["held_out"] = source is env.eval_tasks
+    settings |= name_stages(env, source)
     # A server may come back at another address and still be the same model.
     settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
     with RunFolder(out, "eval", identity, settings) as folder:

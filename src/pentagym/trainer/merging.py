@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.core.errors import InputError, describe
+from pentagym.models.named import describe_local
 from pentagym.rollout.files import atomic_folder, writing
 from pentagym.rollout.stored import RUN_FILE, read_run
 from pentagym.trainer.model_card import model_card
 
-# A distilling run keeps each stage's model in a run folder of its own.
 _STAGES = ("rl", "sft")
 
 
@@ -23,8 +23,7 @@ class ExportedModel:
 def export_model(run: str | Path, out: str | Path | None = None) -> ExportedModel:
     """`run` is a training run's folder, or its `model/` or `best/`. `out` must be new or empty."""
     source = _find_model(Path(run).expanduser())
-    name = source.resolve().parent.name
-    target = Path(out).expanduser() if out else Path(f"{name}-{source.name}")
+    target = Path(out).expanduser() if out else Path(f"{source.parent.name}-{source.name}")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already. Use another --out.")
     record = read_run(source.parent)
@@ -44,15 +43,21 @@ def export_model(run: str | Path, out: str | Path | None = None) -> ExportedMode
 
 
 def _find_model(path: Path) -> Path:
-    if path.name in ("model", "best") and path.is_dir() and (path.parent / RUN_FILE).is_file():
+    path = path.resolve()
+    if path.name not in ("model", "best") or (path / RUN_FILE).exists():
+        path /= "model"
+    kind = read_run(path.parent)["kind"]
+    if not path.is_dir():
+        raise InputError(f"{path.parent} has no {path.name}/: it holds no finished training.")
+    if kind != "distill":
         return path
-    if read_run(path)["kind"] == "distill":
-        stages = [str(path / stage) for stage in _STAGES if (path / stage / "model").is_dir()]
-        if stages:
-            raise InputError(f"Name the stage that the report chose: {' or '.join(stages)}.")
-    if not (path / "model").is_dir():
-        raise InputError(f"{path} has no model/: it is not a finished run of train or sft.")
-    return path / "model"
+    # Its model is a copy of one stage's, and that stage's folder says how it was trained.
+    stages = (path.parent / stage / "model" for stage in _STAGES)
+    return next((stage for stage in stages if _digest(stage) == _digest(path)), path)
+
+
+def _digest(model: Path) -> str | None:
+    return describe_local(str(model)).get("model_weights")
 
 
 def _merged(source: Path) -> tuple[Any, Any, str | None]:

@@ -47,7 +47,7 @@ def _results(results: dict[str, Any], best: bool) -> Iterator[str]:
         yield f"Loss: {before:.3f} before training, and {after:.3f} after."
         return
     if "after" not in results:
-        yield "The run measured none."
+        yield "This training run measured none."
         return
     yield f"Mean reward, with greedy sampling, before training: {_reward(results['before'])}."
     if not best:

@@ -18,6 +18,8 @@ def check_trackers(names: Iterable[str]) -> None:
     for name in names:
         if name not in _OPENERS:
             raise InputError(f"log takes {' or '.join(_OPENERS)}, not {name!r}.")
+        if name == "wandb":  # its own telemetry, which it decides on when imported
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         require(name, name)
 
 
@@ -65,7 +67,6 @@ def _tensorboard(folder: RunFolder, steps_done: int, stack: ExitStack) -> _Write
 
 
 def _wandb(folder: RunFolder, steps_done: int, stack: ExitStack) -> _Write:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     wandb, path = require("wandb", "wandb"), folder.path.resolve()
     # Only settings and metrics go. The command line and the console may hold a password.
     private = wandb.Settings(

@@ -17,7 +17,7 @@ from pentagym.loading import load_environment
 from pentagym.models.named import describe_local, local_name
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.identity import describe_environment, name_stages
 from pentagym.tasks.fingerprint import task_bytes
 from pentagym.tasks.source import as_source
 from pentagym.trainer.advantages import Advantage
@@ -131,7 +131,7 @@ def train(
         method = replace(method, resamples=False)
     learner = make_learner(local, settings, method, teacher)
     urls = ", ".join(server.routes.address.base_url for server in servers)
-    free = sitting.describe() | ({"base_url": urls} if urls else {})
+    free = sitting.describe() | name_stages(env, env.tasks) | ({"base_url": urls} if urls else {})
     with (
         RunFolder(out, "train", local.describe() | identity, free) as folder,
         make_source(env, local, servers, ray, folder, settings, sitting) as source,
