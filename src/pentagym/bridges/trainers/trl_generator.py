@@ -73,7 +73,7 @@ class Generator:
 
     @contextmanager
     def _limited(self, limit: int) -> Iterator[None]:
-        """TRL's own limit is for a whole completion, and its stop ids may miss the end of a turn."""
+        """TRL's limit is for a whole completion, and its stop ids may miss the end of a turn."""
         if self._trainer.use_vllm:
             owner = self._trainer.vllm_generation
             ours = {"max_tokens": limit, "stop_token_ids": self._stop_ids}
