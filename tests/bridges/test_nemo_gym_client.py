@@ -38,15 +38,18 @@ class Gym:
 
     def __init__(self):
         self.canned, self.posts, self.counters, self.ids = {}, [], {}, count()
+        self.routes = {"/seed_session", "/verify"}
 
     async def handle(self, request):
         body = await request.json() if request.method == "POST" else None
         self.posts += [(request.path, body)] if request.method == "POST" else []
         self.authorization = request.headers.get("Authorization")
+        if request.method == "GET" and request.path != "/server_instances":
+            return web.Response(status=405 if request.path in self.routes else 404)
         if (canned := self.canned.get(request.path)) == "die":
             request.transport.abort()
         elif canned == "hang":
-            await asyncio.sleep(5)
+            await asyncio.Event().wait()
         elif canned is not None:
             return web.json_response(canned[1], status=canned[0])
         cookie = request.headers.get("Cookie")
@@ -102,7 +105,7 @@ def play(gym, tmp_path):
     def play(script, rows=None, address=None, arguments=None, **options):
         env = pg.load_environment(f"nemo-gym:{address or gym.url}", **arguments or {})
         model = pg.ScriptedModel(script) if isinstance(script, list) else script
-        out, limits = tmp_path / str(next(runs)), pg.Limits(max_failures=1, tool_timeout=2)
+        out, limits = tmp_path / str(next(runs)), pg.Limits(max_failures=1)
         try:
             pg.evaluate(env, model, tasks=rows or [row()], out=out, **{"limits": limits} | options)
         except pg.RunError:  # every rollout failed, and has been saved
@@ -186,7 +189,7 @@ def test_the_runs_settings_come_before_the_rows(play):
 
 
 def test_the_reset_and_step_kind(gym, play):
-    gym.canned["/openapi.json"] = 200, {"paths": {"/reset": {}, "/step": {}}}
+    gym.routes = {"/reset", "/step"}
     (rollout,) = play([bump(1), "more", "stop", "never"])
     assert (rollout.status, rollout.reward) == ("finished", 0.75)
     said = [m.content for m in rollout.messages]
@@ -228,8 +231,8 @@ def test_bad_input_names_its_cause(gym, play):
             if "tasks" in changes:
                 pg.evaluate(f"nemo-gym:{gym.url}", pg.ScriptedModel("A"))
             play(["A"], **changes)
-    gym.canned["/openapi.json"] = 200, {"paths": {"/run": {}}}
-    with pytest.raises(pg.InputError, match="not a resources server"):
+    gym.routes = {"/run"}
+    with pytest.raises(pg.InputError, match="is an agent"):
         play(["A"])
     gym.canned["/server_instances"] = "die"
     with pytest.raises(pg.RunError, match="did not answer"):

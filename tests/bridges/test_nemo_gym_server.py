@@ -248,7 +248,7 @@ async def test_a_model_of_its_own_gets_top_p_and_its_key_is_never_shown(serve, t
     assert result["reward"] == 2.2 and "token_ids" not in json.dumps(result)
     assert [request["top_p"] for request in it.policy.requests] == [0.5, 0.5]
     assert config == (tmp_path / "gym.yaml").read_text() and "policy_model" not in config
-    assert not any("hidden" in file.read_text() for file in tmp_path.iterdir())
+    assert not any("hidden" in file.read_text() for file in tmp_path.rglob("*.*"))
 
 
 @in_a_loop
@@ -318,6 +318,8 @@ async def test_malformed_requests_name_the_field(serve):
             assert field in (await it.post(path, body, status=422))["detail"]
         assert "cookie" in (await it.post("/increase", {}, status=400))["detail"]
         assert (await it.http.post("/run", data=b"\xff{")).status == 422
+        deep = json.dumps(said(row, DONE, x="X")).replace('"X"', "[" * 1000 + "]" * 1000)
+        assert (await it.http.post("/verify", data=deep)).status == 422
         results = [{"reward": 1}, {"reward": 0.5}, {"reward": 0, "mask_sample": True}]
         metrics = await it.post("/aggregate_metrics", {"verify_responses": results})
     assert metrics["key_metrics"] == {"mean/reward": 0.75} and not it.policy.requests

@@ -28,9 +28,10 @@ policy_model:
 """
 _SIMPLE_AGENT = """\
 # Gym's own agent in place of the environment's harness: --agent {name}_simple_agent
+# Start Gym in this folder, or name the folder in NEMO_GYM_EXTRA_ROOTS, so that it finds app.py.
 {name}:
   resources_servers:
-    {name}: {{{place}}}
+    {name}: {{{place}, entrypoint: app.py, domain: other}}
 {name}_simple_agent:
   responses_api_agents:
     simple_agent:
@@ -44,10 +45,16 @@ _SIMPLE_AGENT = """\
       entrypoint: app.py
       agent_server: {{type: responses_api_agents, name: {name}_simple_agent}}
 """
+_IDLE_APP = """\
+# Gym's agents take only a resources server that Gym has started. `pentagym serve` does the work.
+import threading
+
+threading.Event().wait()
+"""
 _NEMO_RL = """\
 # In NeMo RL's folder, with `pentagym serve` running on the same machine:
 #   NEMO_RL_DIR=$PWD uv run python examples/nemo_gym/run_grpo_nemo_gym.py --config THIS_FILE
-# The model, its tool parser and the cluster come from this recipe. Any Gym recipe can stand here.
+# This recipe sets the model, its tool parser and the cluster. Another Gym recipe can stand here.
 defaults: ${{oc.env:NEMO_RL_DIR,/opt/nemo-rl}}/examples/nemo_gym/{recipe}
 data:
   train:
@@ -83,8 +90,13 @@ class Configs:
         servers = _SERVERS.format(name=self.name, place=_place(self.url))
         return servers if policy is None else servers + _POLICY.format(place=_place(policy))
 
-    def simple_agent(self, max_turns: int) -> str:
-        return _SIMPLE_AGENT.format(name=self.name, place=_place(self.url), max_turns=max_turns)
+    def simple_agent(self, max_turns: int) -> dict[str, str]:
+        config = _SIMPLE_AGENT.format(name=self.name, place=_place(self.url), max_turns=max_turns)
+        return {
+            SIMPLE_AGENT: config,
+            f"resources_servers/{self.name}/app.py": _IDLE_APP,
+            f"resources_servers/{self.name}/requirements.txt": "# Nothing is needed.\n",
+        }
 
     def nemo_rl(self, gym: Path, train: Path, validation: Path | None) -> str:
         return _NEMO_RL.format(

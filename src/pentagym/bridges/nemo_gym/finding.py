@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from http import HTTPStatus
 from typing import Any
 
 from yarl import URL
@@ -71,13 +72,18 @@ def _client_for(server: dict[str, Any], head: Client) -> Client:
 
 
 async def _is_stepped(client: Client) -> bool:
-    listing = (await _get(client, "/openapi.json")).parsed()
-    paths = listing.get("paths") if isinstance(listing, dict) else None
-    if not isinstance(paths, dict) or {"/seed_session", "/verify"} <= paths.keys():
+    """By which routes refuse a GET. Asking for /openapi.json would block a server for seconds."""
+
+    async def has(path: str) -> bool:
+        return (await _get(client, path)).status == HTTPStatus.METHOD_NOT_ALLOWED
+
+    if await has("/verify"):
         return False
-    if {"/reset", "/step"} <= paths.keys():
+    if await has("/step"):
         return True
-    raise InputError(f"{client} is not a resources server: it has neither /verify nor /step.")
+    if await has("/run"):
+        raise InputError(f"{client} is an agent. Give the address of its resources server.")
+    return False
 
 
 async def _get(client: Client, path: str) -> Reply:
@@ -90,6 +96,6 @@ async def _get(client: Client, path: str) -> Reply:
         raise RunError(str(error)) from None
     finally:
         await client.close()
-    if reply.status == 401:
+    if reply.status == HTTPStatus.UNAUTHORIZED:
         raise InputError(f"{client} wants its token. Name the variable with --arg key_env=NAME.")
     return reply

@@ -32,7 +32,9 @@ def write_folder(folder: Path, files: Mapping[str, Iterable[bytes] | None]) -> l
 
 def _replace(path: Path, chunks: Iterable[bytes] | None) -> str | None:
     if chunks is None:
-        return path.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        return None
+    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as draft, draft.open("wb") as file:
         file.writelines(chunks)
     return _digest(path)

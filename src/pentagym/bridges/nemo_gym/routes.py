@@ -37,14 +37,16 @@ class Routes:
 
     async def handle(self, request: web.Request) -> web.Response:
         path = _PREFIX.sub("", request.path, count=1)
-        if request.method in ("GET", "HEAD"):
-            return self._get(path, request)
-        if request.method != "POST":
+        if request.method not in ("GET", "HEAD", "POST"):
             return _error(405, "Only GET and POST are served.")
         try:
+            if request.method != "POST":
+                return self._get(path, request)
             return await self._post(path, await request.read(), request.cookies.get(self._name))
         except ValueError as error:
             return _error(422, f"{error}.")
+        except RecursionError:
+            return _error(422, "the body is nested too deeply.")
         except RunError as error:
             return _error(503, str(error))
 

@@ -77,7 +77,8 @@ def _model(setup: Setup, sessions: Sessions) -> ChatModel | Client:
         return open_model(setup.model, setup.base_url, setup.api_key, timeout, setup.api)
     if setup.api_key is not None or setup.api != "chat":
         raise InputError("--api and --api-key-env go with --model.")
-    return Client(setup.base_url or _POLICY_URL)
+    given = Client(setup.base_url or _POLICY_URL).address.base_url
+    return Client(str(URL(given).with_path("/v1")))
 
 
 async def _tools(catalog: Catalog, resources: Resources) -> dict[ToolLoop, tuple[ToolSpec, ...]]:
@@ -99,7 +100,7 @@ def _files(
 ) -> _Files:
     texts = dict.fromkeys((GYM, SIMPLE_AGENT, NEMO_RL), "") | {GYM: configs.gym(policy)}
     if tools:
-        texts[SIMPLE_AGENT] = configs.simple_agent(max(loop._max_turns for loop in tools))
+        texts |= configs.simple_agent(max(loop._max_turns for loop in tools))
     # With a model of its own, the server would not be sampling the weights that are trained.
     if policy is not None and "train" in catalog.splits:
         validation = folder / "validation.jsonl" if "validation" in catalog.splits else None
@@ -121,7 +122,7 @@ def _advice(
     policy: URL | None,
     access: Access,
 ) -> Iterable[str]:
-    written = [name for name in files if files[name] is not None]
+    written = [name for name in files if files[name] is not None and "/" not in name]
     yield f"In {folder}: {', '.join(written)}"
     for name in kept:
         yield f"{name} has been edited, so it was left as it is. Delete it for a new one."
