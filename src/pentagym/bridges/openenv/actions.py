@@ -7,7 +7,7 @@ from typing import Any
 from pentagym.bridges.openenv.connection import Connection
 from pentagym.core.messages import ToolSpec
 
-STEP = "step"
+TOOL = "act"  # OpenEnv reserves the name step
 
 _OF_MCP_ACTIONS = {"type", "tool_name", "arguments", "metadata"}
 
@@ -34,7 +34,7 @@ async def actions_of(connection: Connection, schema: dict[str, Any]) -> dict[str
                 return _listed(connection, tools)
         if "tool_name" in fields and fields <= _OF_MCP_ACTIONS:
             raise connection.failure("lists no tools:", answer.data.get("error") or answer.data)
-    return {STEP: Action(_from_schema(schema))}
+    return {TOOL: Action(_from_schema(schema))}
 
 
 def _listed(connection: Connection, tools: list[Any]) -> dict[str, Action]:
@@ -63,7 +63,7 @@ def _from_schema(schema: dict[str, Any]) -> ToolSpec:
         name: field for name, field in parameters["properties"].items() if name != "metadata"
     }
     description = str(schema.get("description") or "Take an action in the environment.")
-    return ToolSpec(STEP, description, parameters)
+    return ToolSpec(TOOL, description, parameters)
 
 
 def _as_object(schema: dict[str, Any]) -> dict[str, Any]:
