@@ -114,7 +114,13 @@ def test_a_run_resumes_on_another_number_of_processes(fsdp, tmp_path):
     family, mixed = "mistral:sliding", tmp_path / "mixed"  # which takes the plain path
     course(tmp_path / "one", family, True, 4)
     course(mixed, family, True, 1)
-    assert launch(lambda: course(mixed, family, True, 3), tmp_path, fsdp=fsdp, count=3) == [0] * 3
+    statuses = launch(  # two runs in one launch, as a script may make
+        lambda: [course(mixed, family, True, steps) for steps in (2, 3)],
+        tmp_path,
+        fsdp=fsdp,
+        count=3,
+    )
+    assert statuses == [0, 0, 0]
     course(mixed, family, True, 4)
     assert_same_course(tmp_path / "one", mixed)
 

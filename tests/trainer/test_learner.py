@@ -1,14 +1,18 @@
+import json
 import math
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from made_rollouts import gradients_of, make_groups
 from tiny_models import folder_of, plain_logprobs, shake, trainable_policy
+from typer.testing import CliRunner
 
 import pentagym as pg
+from pentagym.cli import app
 from pentagym.core.rollout import Tokens, Turn
 from pentagym.models.local.policy import load_policy
 from pentagym.trainer import losses, replica
@@ -186,6 +190,22 @@ def test_users_own_functions_from_a_file(saved, tmp_path, monkeypatch):
     file.write_text(OWN.replace("-advantages", "-2 * advantages"))
     changed = {key for key, value in choose().describe().items() if value != described[key]}
     assert changed == {"loss"}
+
+
+def test_the_manuals_example_trains_from_the_command_line(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(page.partition("```python\n")[2].partition("```")[0])
+    Path("env.py").write_text(
+        "import pentagym as pg\nenv = pg.Environment(['a'], reward=lambda r: r.sample)"
+    )
+    words = ["train", "env.py", "--model", folder_of("llama"), "--out=run", "--steps=1"]
+    words += ["--tasks-per-step=1", "--samples=3", "--max-tokens=3", "--advantage=mine.py:beats"]
+    result = CliRunner().invoke(app, [*words, "--loss=mine.py:reinforce"])
+    assert result.exit_code == 0, result.output
+    assert json.loads(Path("run/metrics.jsonl").read_text())["gradient_norm"] > 0
+    refused = CliRunner().invoke(app, words)
+    assert refused.exit_code == 2 and "loss was 'reinforce" in refused.output
 
 
 def test_only_what_differs_from_the_default_is_in_a_runs_identity():

@@ -27,6 +27,7 @@ from pentagym.traces.environment import most_common_tool
 from pentagym.traces.importing import import_traces
 from pentagym.traces.remarks import BASE, COMMON, RL, SFT, on_data, on_stages
 from pentagym.traces.stages import RlSettings, Stages
+from pentagym.trainer.devices import join_devices
 from pentagym.trainer.supervised import SftSettings
 
 Price = tuple[float, float]
@@ -80,6 +81,7 @@ def distill(
     The arguments are those of `pentagym distill`. The same call on the same `out` resumes it.
     Raises InputError for bad input, and RunError if the reward fails its check or a stage fails.
     """
+    join_devices()
     curation = Curation(min_reward, max_turns, drop_errors)
     sft = SftSettings(sft_steps, batch_size, sft_lr, lora_rank, False, seed, eval_limit)
     rl = RlSettings(steps, tasks_per_step, samples, lr, max_tokens, seed)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -35,6 +36,8 @@ class Everywhere:
         how = "FSDP: each holds a shard of the layers" if team.sharded else "DDP"
         say(f"Training in {team.size} processes on {team.device.type} ({how}).")
         self._team = team
+        if team.held:  # an earlier run's model goes before this one arrives
+            team.everywhere(_release)
         teacher = teacher and replace(teacher, tokenizer=None)
         team.everywhere(_start, replace(policy, tokenizer=None), lr, keep_base, teacher)
 
@@ -50,6 +53,11 @@ class Everywhere:
 
     def restore(self, name: str, state: dict[str, Tensor]) -> None:
         self._team.everywhere(_call, "restore", name, state)
+
+
+def _release(team: Team) -> None:
+    team.held = None
+    clear_device_cache(garbage_collection=True)
 
 
 def _start(team: Team, *arguments: Any) -> None:
