@@ -194,6 +194,12 @@ def test_the_command_prints_a_grid_in_which_a_repositorys_text_is_only_text(repo
     assert data["repositories"][0]["placed"] == ["reward"] and "heuristic" in data["caveat"]
 
 
+def test_a_terminal_that_takes_only_ascii_gets_escapes(repo):
+    commit(repo, {"README.md": "Café rewards."})
+    result = CliRunner(charset="ascii").invoke(app, ["survey", str(repo)])
+    assert result.exit_code == 0 and "Caf\\xe9 rewards." in result.stdout
+
+
 def test_what_is_not_a_checkout_is_refused(repo, tmp_path, monkeypatch):
     (repo / "inner").mkdir()
     monkeypatch.setenv("GIT_DIR", str(repo / ".git"))

@@ -33,8 +33,10 @@ def show(result: Any, text: str, as_json: bool) -> None:
     """Print a result, which is a dataclass, as JSON or as the given text."""
     from dataclasses import asdict
 
+    line = _safe(json.dumps(asdict(result)) if as_json else text)
+    encoding = sys.stdout.encoding or "utf-8"  # which may be ASCII
     try:
-        print(_safe(json.dumps(asdict(result)) if as_json else text), flush=True)
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:
         # Or Python would try to write it again on exit, and show that error too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
