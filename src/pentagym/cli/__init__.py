@@ -13,6 +13,7 @@ from pentagym.cli.add import add_command
 from pentagym.cli.check import check_command
 from pentagym.cli.compare import compare_command
 from pentagym.cli.compat import compat_command
+from pentagym.cli.config import WithConfig
 from pentagym.cli.distill import distill_command
 from pentagym.cli.evaluate import eval_command
 from pentagym.cli.export import export_command
@@ -32,6 +33,7 @@ _ADDRESS = re.compile(r"auto|local|ray://\S+|[^\s/-][^\s/]*:\d+")
 
 # Rich help takes longer to import than `--help` may take in all.
 app = typer.Typer(
+    cls=WithConfig,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

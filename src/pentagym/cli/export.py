@@ -2,7 +2,7 @@
 
 import importlib
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -18,6 +18,8 @@ _PACKAGERS = {
     "verl": "pentagym.bridges.verl",
 }
 
+Shown = tuple[Any, dict[str, str]]
+
 
 def export_command(
     source: Annotated[
@@ -25,11 +27,13 @@ def export_command(
         Argument(metavar="RUN|ENV", help="A run folder, or an environment."),
     ],
     format: Annotated[
-        Literal["chat", "preferences", "parquet", "csv", "atif", "harbor", "verifiers", "verl"],
+        Literal[
+            "chat", "preferences", "parquet", "csv", "atif", "model", "harbor", "verifiers", "verl"
+        ],
         Option(
-            help="Of a run: OpenAI fine-tuning lines, pairs for DPO, a table of rollouts, or ATIF "
-            "trajectories. Of an environment: Harbor tasks, a verifiers package, or verl's "
-            "data set and agent loop."
+            help="Of a run: OpenAI fine-tuning lines, pairs for DPO, a table of rollouts, ATIF "
+            "trajectories, or the merged model. Of an environment: Harbor tasks, a verifiers "
+            "package, or verl's data set and agent loop."
         ),
     ],
     out: Annotated[
@@ -51,23 +55,39 @@ def export_command(
       pentagym export calculator --format verifiers
     """
     with working(as_json):
-        if format in _PACKAGERS and min_reward is not None:
-            raise pg.InputError(f"--min-reward is for a run, but {format} exports an environment.")
-        if format not in _PACKAGERS and arg:
+        if min_reward is not None and format in (*_PACKAGERS, "model"):
+            raise pg.InputError(f"--min-reward chooses rollouts, and {format} exports none.")
+        if arg and format not in _PACKAGERS:
             raise pg.InputError(f"--arg is for an environment, but {format} exports a run.")
         if format in _PACKAGERS:
-            write = importlib.import_module(_PACKAGERS[format]).write
-            result = write(source, options.pairs(arg, "--arg"), out)
-            rows = {"Tasks": f"{result.tasks:,}", "Saved in": result.out, "Next": result.next}
+            result, rows = _environment(source, format, options.pairs(arg, "--arg"), out)
+        elif format == "model":
+            result, rows = _model(source, out)
         else:
-            from pentagym.analysis import export
-
-            result = export(Path(source), format, out=out, min_reward=min_reward)
-            reasons = (f"{count:,} x {reason}" for reason, count in result.left_out.items())
-            rows = {
-                "Rows": f"{result.rows:,}",
-                "Rollouts": f"{result.rollouts:,}",
-                "Left out": "\n".join(reasons) or "none",
-                "Saved in": result.out,
-            }
+            result, rows = _rollouts(source, format, out, min_reward)
     show(result, table(rows), as_json)
+
+
+def _environment(address: str, format: str, arguments: dict[str, str], out: Path | None) -> Shown:
+    result = importlib.import_module(_PACKAGERS[format]).write(address, arguments, out)
+    return result, {"Tasks": f"{result.tasks:,}", "Saved in": result.out, "Next": result.next}
+
+
+def _model(run: str, out: Path | None) -> Shown:
+    from pentagym.trainer.merging import export_model
+
+    result = export_model(run, out)
+    return result, {"Merged from": result.source, "Saved in": result.out}
+
+
+def _rollouts(run: str, format: Any, out: Path | None, min_reward: float | None) -> Shown:
+    from pentagym.analysis import export
+
+    result = export(Path(run), format, out=out, min_reward=min_reward)
+    reasons = "\n".join(f"{count:,} x {reason}" for reason, count in result.left_out.items())
+    return result, {
+        "Rows": f"{result.rows:,}",
+        "Rollouts": f"{result.rollouts:,}",
+        "Left out": reasons or "none",
+        "Saved in": result.out,
+    }
