@@ -8,7 +8,7 @@ import pytest
 import pentagym as pg
 from bench.common import ROOT
 from pentagym.models.local.sampler import LocalSampler
-from pentagym.trainer import learner
+from pentagym.trainer import replica
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGENT = ROOT / "examples" / "agents" / "plain_agent.py"
@@ -31,13 +31,13 @@ def sampled(monkeypatch):
 @pytest.fixture
 def trained(monkeypatch):
     """The same, for each token that the training pass learned from."""
-    seen, accumulate = [], learner.accumulate_gradients
+    seen, accumulate = [], replica.accumulate_gradients
 
-    def watched(policy, sequences, *more):
+    def watched(policy, sequences, *more, **options):
         seen.extend(s.ids[: at + 1] for s in sequences for at in s.trained)
-        return accumulate(policy, sequences, *more)
+        return accumulate(policy, sequences, *more, **options)
 
-    monkeypatch.setattr(learner, "accumulate_gradients", watched)
+    monkeypatch.setattr(replica, "accumulate_gradients", watched)
     return seen
 
 
