@@ -42,6 +42,7 @@ class Environment:
         check_count(max_tokens=max_tokens)
         file = sys._getframe(1).f_globals.get("__file__")
         base = Path(file).resolve().parent if file else None
+        self._file_name = Path(file).stem if file else ""
         self.tasks = as_source(tasks, base)
         self.eval_tasks = None if eval_tasks is None else as_source(eval_tasks, base)
         self.harness = ToolLoop() if harness is None else harness

@@ -17,7 +17,7 @@ from pentagym.core.status import Status
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.reward.group import needs_group, run_group
-from pentagym.reward.scoring import Reward
+from pentagym.reward.scoring import Reward, name_of
 from pentagym.rollout.collect import FailureWatch
 from pentagym.rollout.event_loop import run_sync, run_workers
 from pentagym.rollout.folder import RunFolder
@@ -60,7 +60,7 @@ def rescore(
     had_folder, had_run = (bool(target and (target / name).exists()) for name in ("", RUN_FILE))
     with closing(Source(path)) as source:
         identity = source.identity | {"reward_digest": digest(reward)}
-        settings = source.settings | {"concurrency": concurrency}
+        settings = source.settings | {"concurrency": concurrency, "reward_name": name_of(reward)}
         settings |= {"reward_timeout": limits.reward_timeout, "max_failures": limits.max_failures}
         folder = RunFolder(out, "rescore", identity, settings)
         try:

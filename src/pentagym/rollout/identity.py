@@ -21,6 +21,8 @@ from typing import Any
 from pentagym.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.models.scripted import ScriptedModel
+from pentagym.reward.scoring import name_of
+from pentagym.tasks.source import TaskSource
 
 _PLAIN = (str, bytes, int, float, bool, type(None), PurePath, re.Pattern, Enum)
 _METHODS = (FunctionType, classmethod, staticmethod, property, cached_property)
@@ -29,6 +31,19 @@ _MAX_DEPTH = 16
 
 def describe_environment(env: Environment) -> dict[str, str]:
     return {"harness_digest": digest(env.harness), "reward_digest": digest(env.reward)}
+
+
+def name_stages(env: Environment, tasks: TaskSource) -> dict[str, str]:
+    """For people to read. Unlike the digests, these may change when a run is resumed."""
+    parts = list(env.parts.values()) or [env]
+    harnesses: list[Any] = [part.harness for part in parts]
+    # Tasks that code makes have no name but that of their environment's file.
+    made = tasks.name.startswith(("the task list", "generate("))
+    return {
+        "tasks_name": ", ".join(env.parts) or (made and env._file_name) or tasks.name,
+        "harness_name": ", ".join(dict.fromkeys(map(name_of, harnesses))),
+        "reward_name": ", ".join(dict.fromkeys(name_of(part.reward) for part in parts)),
+    }
 
 
 def describe_script(model: ChatModel) -> dict[str, str]:
