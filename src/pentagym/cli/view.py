@@ -1,5 +1,74 @@
 """`pentagym view`."""
 
+import json
+import os
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Annotated, TextIO
 
-def view_command() -> None:
-    """Not built yet."""
+from typer import Argument, Option
+
+from pentagym.cli import options
+from pentagym.cli.console import working
+from pentagym.core.errors import InputError
+
+_PORT = 8500
+
+
+def view_command(
+    folder: Annotated[
+        Path | None,
+        Argument(
+            metavar="[DIR]",
+            help="A run folder, or a folder that holds some. [default: runs, or else this one]",
+        ),
+    ] = None,
+    port: Annotated[
+        int | None,
+        Option(metavar="N", help=f"0 picks a free one. [default: {_PORT}, if it is free]"),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Read runs, curves and rollouts in a browser on this machine.
+
+    \b
+    Examples:
+      pentagym view
+      pentagym view runs/trained --port 9000
+    """
+    from pentagym.rollout.event_loop import run_sync
+
+    # The address is this command's result, and is due while `working` diverts standard output.
+    with os.fdopen(os.dup(1), "w") as stdout, working(as_json), suppress(KeyboardInterrupt):
+        run_sync(_view(_root(folder), port, stdout, as_json))
+
+
+def _root(folder: Path | None) -> Path:
+    if folder is None:
+        return Path("runs") if Path("runs").is_dir() else Path()
+    if not os.path.isdir(root := folder.expanduser()):  # noqa: PTH112, this one never raises
+        raise InputError(f"{folder} is not a folder. Give a run folder, or one that holds some.")
+    return root
+
+
+async def _view(root: Path, port: int | None, stdout: TextIO, as_json: bool) -> None:
+    import asyncio
+
+    from pentagym.analysis.comparing.figures import counted, printable
+    from pentagym.viewer.folders import find_runs
+    from pentagym.viewer.server import serve
+
+    async with AsyncExitStack() as stack:
+        try:
+            url = await stack.enter_async_context(serve(root, _PORT if port is None else port))
+        except InputError:
+            if port is not None:
+                raise
+            url = await stack.enter_async_context(serve(root, 0))
+        runs = find_runs(root.resolve())
+        url += "/run" if runs and runs[0].name == "." else "/"
+        found = counted(len(runs), "run") if runs else "No runs yet"
+        text = f"{found} in {printable(str(root.resolve()))}. Open {url}\nCtrl-C stops."
+        print(json.dumps({"url": url, "runs": len(runs)}) if as_json else text, file=stdout)
+        stdout.flush()
+        await asyncio.Event().wait()

@@ -90,10 +90,7 @@ def read_outcomes(arm: Arm) -> Outcomes:
     for rollout in arm.rollouts:
         task = rollout.task
         if task.id not in outcomes:
-            turn, content = logged_turn(task), _digest(task_bytes(task))
-            outcomes[task.id] = Outcome(
-                turn.group if turn else task.id, turn and turn.tools, content
-            )
+            outcomes[task.id] = outcome_of(task)
         outcome = outcomes[task.id]
         outcome.openings.add(opening(task))
         if rollout.score is not None:
@@ -103,6 +100,12 @@ def read_outcomes(arm: Arm) -> Outcomes:
         else:
             outcome.unscored += 1
     return outcomes
+
+
+def outcome_of(task: Task) -> Outcome:
+    """With no attempts yet."""
+    turn, content = logged_turn(task), _digest(task_bytes(task))
+    return Outcome(turn.group if turn else task.id, turn and turn.tools, content, {opening(task)})
 
 
 def _scored(rollout: Rollout, score: Score, prices: Prices | None) -> Scored:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from pentagym.analysis.comparing.arms import Arm, Outcomes, read_outcomes
@@ -38,14 +39,25 @@ def compare_arms(
     """By default the baseline is the first arm, and the candidate the last of the others."""
     check_not_negative(margin=margin)
     baseline, candidate = _choose(list(arms), baseline, candidate)
-    paired = _pair(arms, baseline, candidate)
+    outcomes = {name: read_outcomes(arm) for name, arm in arms.items()}
+    paired = pair_arms(arms, outcomes, baseline, candidate)
+    found = compare_paired(paired, arms, baseline, candidate, margin)
+    gaps = task_gaps(paired.arms[candidate], paired.arms[baseline])
+    regressions = worst_regressions(gaps, paired, arms, baseline, candidate)
+    return replace(found, regressions=regressions, notes=[*notes, *found.notes])
+
+
+def compare_paired(
+    paired: Paired, arms: Mapping[str, Arm], baseline: str, candidate: str, margin: float
+) -> Comparison:
+    """All but the regressions, so no rollout is read."""
     measure, limits = _measure(paired), _limits(paired)
     if margin >= limits[1] - limits[0]:
         raise InputError(f"Any model is within a margin of {margin:g}. For 5 points, give 0.05.")
     fixed = [name for name, arm in arms.items() if arm.logged and measure == AGREEMENT]
     ranges = {name: (1.0, 1.0) if name in fixed else limits for name in arms}
     results = {name: _result(name, paired, ranges[name], name in fixed) for name in arms}
-    gaps = {name: _gaps(paired.arms[name], paired.arms[baseline]) for name in arms}
+    gaps = {name: task_gaps(paired.arms[name], paired.arms[baseline]) for name in arms}
     means = {name: _mean_gap(gaps[name], paired, ranges[name], ranges[baseline]) for name in arms}
     question = Question(measure, margin, results[baseline], results[candidate])
     priced = [name for name, arm in arms.items() if arm.prices and arm.prices.price_in is not None]
@@ -60,8 +72,8 @@ def compare_arms(
         results=list(results.values()),
         differences=[_difference(n, gaps[n], means[n]) for n in arms if n != baseline],
         by_tool=_by_tool(paired),
-        regressions=worst_regressions(gaps[candidate], paired, arms, baseline, candidate),
-        notes=[*notes, *caveats(measure, paired, list(results.values()), priced)],
+        regressions=[],
+        notes=list(caveats(measure, paired, list(results.values()), priced)),
     )
 
 
@@ -77,8 +89,9 @@ def _choose(names: list[str], baseline: str | None, candidate: str | None) -> tu
     return baseline, candidate or [name for name in names if name != baseline][-1]
 
 
-def _pair(arms: Mapping[str, Arm], baseline: str, candidate: str) -> Paired:
-    outcomes = {name: read_outcomes(arm) for name, arm in arms.items()}
+def pair_arms(
+    arms: Mapping[str, Arm], outcomes: Mapping[str, Outcomes], baseline: str, candidate: str
+) -> Paired:
     paired = pair(outcomes, [name for name, arm in arms.items() if arm.logged])
     if paired.arms[baseline].keys().isdisjoint(paired.arms[candidate]):
         raise nothing_in_common(outcomes, paired.changed)
@@ -132,7 +145,7 @@ def _result(name: str, paired: Paired, limits: Interval, by_definition: bool) ->
     )
 
 
-def _gaps(arm: Outcomes, baseline: Outcomes) -> dict[str, float]:
+def task_gaps(arm: Outcomes, baseline: Outcomes) -> dict[str, float]:
     both = (t for t in arm if t in baseline and arm[t].scored and baseline[t].scored)
     gaps = {task: arm[task].mean - baseline[task].mean for task in both}
     return {task: gap if abs(gap) > _TIE else 0.0 for task, gap in gaps.items()}

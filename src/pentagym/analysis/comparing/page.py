@@ -57,12 +57,17 @@ def as_html(comparison: Comparison) -> str:
 
 def _chart(marks: list[Mark], shown: Interval, label: Callable[[float], str]) -> Chart:
     values = [*shown, *(end for mark in marks for end in mark.interval or [mark.value or 0.0])]
-    low, high = min(values), max(values)
-    rough = (high - low) / _MOST_TICKS
+    ticks = round_ticks(min(values), max(values), _MOST_TICKS)
+    return Chart(marks, {tick: label(tick) for tick in ticks})
+
+
+def round_ticks(low: float, high: float, most: int) -> list[float]:
+    """Round numbers that span the range, in about `most` equal steps or fewer."""
+    rough = (high - low) / most
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     steps = range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)
-    return Chart(marks, {n * step: label(n * step) for n in steps})
+    return [n * step for n in steps]
 
 
 def _cleaned(value: object) -> object:

@@ -130,10 +130,15 @@ def _priced(
 
 
 def _notes(named: Mapping[str, Path], arms: Mapping[str, Arm]) -> Iterator[str]:
-    runs: dict[str, dict[str, Any]] = {name: read_run(folder) for name, folder in named.items()}
-    for name, run in runs.items():
-        if (step := next(iter(arms[name].rollouts)).step) is not None:
+    for name, arm in arms.items():
+        if (step := next(iter(arm.rollouts)).step) is not None:
             yield f"{name} is a training run's last held-out evaluation, after step {step}."
+    yield from run_notes({name: read_run(folder) for name, folder in named.items()})
+
+
+def run_notes(runs: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """What their `run.json` files say against comparing them."""
+    for name, run in runs.items():
         if run.get("kind") == "eval" and not run["results"]:
             yield f"{name} is unfinished, and the tasks that it lacks may be the hard ones."
         if run.get("kind") == logged.KIND:

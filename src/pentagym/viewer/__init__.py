@@ -1,0 +1,1 @@
+"""`pentagym view`: run folders as web pages. It writes nothing in them."""

@@ -1,0 +1,184 @@
+"""Find the run folders under one folder, and open their files and no others."""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from pentagym.core import jsonio
+from pentagym.core.errors import InputError
+from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE, read_run
+
+METRICS_FILE = "metrics.jsonl"
+REPORT_FILE = "report.html"
+
+Status = Literal["running", "finished", "stopped", "unreadable"]
+Row = dict[str, Any]
+
+_DEPTH = 6
+_SKIPPED = {"node_modules", "site-packages", "__pycache__"}
+_RECENT_SECONDS = 120
+
+
+class MissingError(InputError):
+    """A link names something that is not there."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder as it was when a page asked for it."""
+
+    root: Path
+    name: str
+    """Its path from the root, which is "." for the root itself."""
+    kind: str = ""
+    created: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+    @property
+    def path(self) -> Path:
+        return self.root / self.name
+
+    @property
+    def title(self) -> str:
+        return self.root.name if self.name == "." else self.name
+
+    def file(self, name: str) -> Path | None:
+        return _own_file(self.path, name)
+
+    def inside(self, name: str) -> "Run | None":
+        with suppress(MissingError):
+            return open_run(self.root, f"{self.name}/{name}")
+        return None
+
+    @cached_property
+    def holder(self) -> "Run | None":
+        """The run that this one is a stage of."""
+        above = (name for name in Path(self.name).parents if _own_file(self.root / name, RUN_FILE))
+        return next((_read(self.root, name.as_posix()) for name in above), None)
+
+    @cached_property
+    def metrics(self) -> list[Row]:
+        return self._metrics[0]
+
+    @property
+    def step(self) -> int:
+        """The last that was taken."""
+        return int(self.metrics[-1]["step"]) if self.metrics else 0
+
+    @property
+    def damaged_metrics(self) -> int:
+        return self._metrics[1]
+
+    @cached_property
+    def status(self) -> Status:
+        if self.problem:
+            return "unreadable"
+        locked = _is_locked(self.path / ".lock")
+        if locked or (locked is None and not self._ended() and self._written_lately()):
+            return "running"
+        return "finished" if self._ended() else "stopped"
+
+    @cached_property
+    def stamp(self) -> tuple[object, ...]:
+        """Differs whenever a page about it would."""
+        files = (RUN_FILE, ROLLOUTS_FILE, METRICS_FILE, REPORT_FILE)
+        return str(self.path), self.status, *(_stamp(self.path / name) for name in files)
+
+    @cached_property
+    def _metrics(self) -> tuple[list[Row], int]:
+        path = self.file(METRICS_FILE)
+        return _read_metrics(path, _stamp(path)) if path and os.access(path, os.R_OK) else ([], 0)
+
+    def _ended(self) -> bool:
+        if self.kind == "sft":
+            return bool(self.results.get("steps", -1) == self.settings.get("steps"))
+        if self.kind != "train":
+            return bool(self.results)
+        examined = "after" in self.results or not self.settings.get("eval_tasks_digest")
+        early = self.results.get("stopped") and self.results.get("steps") == self.step
+        reached = bool(early) or self.step == self.settings.get("steps")
+        return examined and reached and (self.path / "model").is_dir()
+
+    def _written_lately(self) -> bool:
+        stamps = (_stamp(self.path / name) for name in (RUN_FILE, ROLLOUTS_FILE, METRICS_FILE))
+        return time.time() - max(written for _, written in stamps) / 1e9 < _RECENT_SECONDS
+
+
+def find_runs(root: Path, under: str = ".") -> list[Run]:
+    """Links to folders are not followed."""
+    runs = []
+    for folder, children, files in os.walk(root / under):
+        name = Path(folder).relative_to(root)
+        deeper = len(name.parts) < _DEPTH
+        children[:] = sorted(c for c in children if deeper and c[0] != "." and c not in _SKIPPED)
+        if RUN_FILE in files:
+            runs.append(_read(root, name.as_posix()))
+    return runs
+
+
+def open_run(root: Path, name: str) -> Run:
+    """`root` is resolved, and `name` comes from a link."""
+    with suppress(OSError, ValueError, RuntimeError):
+        path = (root / name).resolve()
+        if path.is_relative_to(root) and _own_file(path, RUN_FILE):
+            return _read(root, path.relative_to(root).as_posix())
+    raise MissingError(f"There is no run {name!r} in {root.name}.")
+
+
+def _read(root: Path, name: str) -> Run:
+    if not _own_file(root / name, RUN_FILE):
+        return Run(root, name, problem=f"Its {RUN_FILE} is not a file of its own.")
+    try:
+        run = read_run(root / name)
+    except InputError as error:
+        return Run(root, name, problem=str(error))
+    return Run(root, name, run["kind"], run["created"], run["settings"], run["results"])
+
+
+def _own_file(folder: Path, name: str) -> Path | None:
+    """A link that leads out of the run folder counts as no file."""
+    path = folder / name
+    with suppress(OSError):
+        return path if path.is_file() and path.resolve().is_relative_to(folder) else None
+    return None
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    try:
+        stat = path.stat()
+    except OSError:
+        return 0, 0
+    return stat.st_size, stat.st_mtime_ns
+
+
+@lru_cache(maxsize=64)
+def _read_metrics(path: Path, _: object) -> tuple[list[Row], int]:
+    """The steps, and how many lines are damaged. The last may be half written."""
+    rows: dict[int, Row] = {}
+    damaged = 0
+    for line in path.read_bytes().splitlines(keepends=True):
+        try:
+            row = jsonio.loads(line)
+            rows[int(row["step"])] = row | {"step": int(row["step"])}
+        except (ValueError, LookupError, TypeError, OverflowError):
+            damaged += line.endswith(b"\n") and not line.isspace()
+    return [rows[step] for step in sorted(rows)], damaged
+
+
+def _is_locked(lock: Path) -> bool | None:
+    """None where the system does not say. Trying the lock could turn a starting writer away."""
+    try:
+        held = Path("/proc/locks").read_text()
+    except OSError:
+        return None
+    try:
+        # Not the device too: layered file systems give it another number here.
+        return f":{lock.stat().st_ino} " in held
+    except OSError:
+        return False

@@ -1,0 +1,178 @@
+"""Keep a SQLite index of a `rollouts.jsonl`, in the user's cache. Only new lines are read."""
+
+import hashlib
+import os
+import re
+import sqlite3
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from pentagym.analysis.comparing.arms import outcome_of
+from pentagym.core import jsonio
+from pentagym.core.errors import describe
+from pentagym.core.rollout import Rollout
+from pentagym.core.shares import share_of
+from pentagym.rollout.records import read_rollout
+from pentagym.viewer.words import PLACES, searchable
+
+NO_STEP = -1
+SEPARATOR = b"\x1f"
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+
+_VERSION = 1  # of what the tables hold. It is in the file's name, so raising it indexes afresh
+_KEPT_SECONDS = 30 * 24 * 3600
+_MARK_BYTES = 4096
+_CAUSE_CHARACTERS = 200
+_NUMBER = re.compile(r"(?<!HTTP )(?<!status )(?<![\w.])(?:0x)?[a-f-]*\d[\da-f.-]*(?<![.-])")
+
+# Text from a run goes in as bytes, because SQLite refuses a lone surrogate.
+_SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS lines (
+    id INTEGER PRIMARY KEY, task, phase, step, sample, start, status, reward, turns, tools, cause,
+    environment, family, is_turn, content, opening, UNIQUE (task, phase, step, sample));
+CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5({", ".join(PLACES)}, content='', columnsize=0);
+CREATE TABLE IF NOT EXISTS damaged (number, cause);
+CREATE TABLE IF NOT EXISTS place (offset, number, mark, written);
+"""
+
+
+class _Place(NamedTuple):
+    """How far the file has been read."""
+
+    offset: int = 0
+    number: int = 1
+    """Of the line that `offset` is in."""
+    mark: bytes = b""
+    written: int = 0
+
+
+def connect(cache: Path, folder: Path) -> sqlite3.Connection:
+    name = hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
+    path = cache / f"{name}-{_VERSION}.sqlite"
+    try:
+        return _connect(path)
+    except sqlite3.OperationalError:
+        raise
+    except sqlite3.DatabaseError:  # it is damaged, and holds nothing that the run does not
+        path.unlink()
+        return _connect(path)
+
+
+def empty() -> sqlite3.Connection:
+    db = sqlite3.connect(":memory:")
+    db.executescript(_SCHEMA)
+    return db
+
+
+def tidy(cache: Path) -> None:
+    """Indexes must not outlive their runs for ever."""
+    for path in cache.glob("*.sqlite*"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                path.unlink()
+
+
+def update(db: sqlite3.Connection, file: BinaryIO, deadline: float) -> float:
+    """Index new lines until the monotonic deadline. Returns the share that is done."""
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        stat = os.fstat(file.fileno())
+        before = _Place(*db.execute("SELECT * FROM place").fetchone() or ())
+        offset, number = before.offset, before.number
+        edited = stat.st_size == offset and stat.st_mtime_ns != before.written
+        if offset and (edited or _mark(file, offset) != before.mark):
+            db.execute("INSERT INTO words (words) VALUES ('delete-all')")
+            db.execute("DELETE FROM lines")
+            db.execute("DELETE FROM damaged")
+            offset, number = 0, 1
+        done = 1.0
+        file.seek(offset)
+        while offset < stat.st_size and (line := file.readline(stat.st_size - offset)):
+            if not _add(db, line, offset, number, last=offset + len(line) == stat.st_size):
+                break
+            offset, number = offset + len(line), number + line.endswith(b"\n")
+            if offset < stat.st_size and time.monotonic() > deadline:
+                done = offset / stat.st_size
+                break
+        if (place := _Place(offset, number, _mark(file, offset), stat.st_mtime_ns)) != before:
+            db.execute("DELETE FROM place")
+            db.execute("INSERT INTO place VALUES (?, ?, ?, ?)", place)
+    return done
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def decoded(data: bytes) -> str:
+    return data.decode(errors="surrogatepass")
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    path.touch(0o600)
+    db = sqlite3.connect(path, timeout=60, isolation_level=None)
+    try:
+        db.executescript(_SCHEMA)
+    except sqlite3.Error:
+        db.close()
+        raise
+    return db
+
+
+def _mark(file: BinaryIO, offset: int) -> bytes:
+    """Shows whether what was read is still there: the gateway sweeps, and people delete lines."""
+    digest = hashlib.blake2b(str(os.fstat(file.fileno()).st_ino).encode(), digest_size=16)
+    for start in (0, max(0, offset - _MARK_BYTES)):
+        file.seek(start)
+        digest.update(file.read(min(offset, _MARK_BYTES)))
+    return digest.digest()
+
+
+def _add(db: sqlite3.Connection, line: bytes, start: int, number: int, last: bool) -> bool:
+    """False for a torn last line, which is left for when it is whole."""
+    if line.isspace():
+        return True
+    try:
+        rollout = read_rollout(jsonio.loads_exact(line))
+        row, text = _row(rollout, start), searchable(rollout)
+        db.execute(f"REPLACE INTO lines VALUES (?{', ?' * len(row)})", (number, *row))
+    except DAMAGE as error:
+        if not last:
+            db.execute("INSERT INTO damaged VALUES (?, ?)", (number, encoded(describe(error))))
+        return not last
+    # A replaced line's words stay, but lead to no row.
+    columns = ", ".join(PLACES)
+    db.execute(f"INSERT INTO words (rowid, {columns}) VALUES (?, ?, ?, ?)", (number, *text))
+    return True
+
+
+def _row(rollout: Rollout, start: int) -> tuple[Any, ...]:
+    task, outcome = rollout.task, outcome_of(rollout.task)
+    tools = sorted({encoded(call.name) for call in rollout.tool_calls})
+    return (
+        encoded(task.id),
+        "train" if rollout.phase == "train" else "eval",
+        NO_STEP if rollout.step is None else int(rollout.step),
+        int(rollout.sample),
+        start,
+        rollout.status.value,
+        None if rollout.reward is None else float(rollout.reward),
+        len(rollout.turns),
+        SEPARATOR.join([b"", *tools, b""]),
+        encoded(_cause(rollout.error or "")) if rollout.status.failed else None,
+        encoded(share_of(task).name),
+        encoded(outcome.group),
+        outcome.logged_tools is not None,
+        outcome.content,
+        outcome.openings.pop(),
+    )
+
+
+def _cause(error: str) -> str:
+    """Failures that differ only in a number or an id have one cause."""
+    line = error.strip().partition("\n")[0][: 2 * _CAUSE_CHARACTERS]
+    return _NUMBER.sub("#", line)[:_CAUSE_CHARACTERS] or "No cause was recorded."

@@ -1,0 +1,191 @@
+"""What the pages ask of one run's rollouts."""
+
+import io
+import math
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from pentagym.analysis.comparing.arms import Outcome, Outcomes, Scored
+from pentagym.core import jsonio
+from pentagym.core.errors import InputError
+from pentagym.core.rollout import Rollout
+from pentagym.core.status import Status
+from pentagym.rollout.records import read_rollout
+from pentagym.rollout.stored import ROLLOUTS_FILE
+from pentagym.viewer import indexing
+from pentagym.viewer.filters import Filter
+from pentagym.viewer.folders import Run
+from pentagym.viewer.indexing import NO_STEP, SEPARATOR, decoded
+
+PAGE = 50
+ORDERS = {
+    "": ("Oldest first", "id"),
+    "newest": ("Newest first", "id DESC"),
+    "lowest": ("Lowest reward", "reward NULLS LAST, id"),
+    "highest": ("Highest reward", "reward DESC, id"),
+    "turns": ("Most turns", "turns DESC, id"),
+}
+TASK_ORDERS = {
+    "": ("Lowest reward", "AVG(reward) NULLS LAST, MIN(id)"),
+    "highest": ("Highest reward", "AVG(reward) DESC, MIN(id)"),
+    "spread": ("Widest spread", "MAX(reward) - MIN(reward) DESC, MIN(id)"),
+}
+_MOST_TOOLS = 200
+
+
+class Indexing(Exception):
+    """The index is not complete yet. Asking again carries on with it."""
+
+    def __init__(self, run: Run, done: float) -> None:
+        self.run, self.done = run, done
+
+
+class Totals(NamedTuple):
+    rollouts: int
+    scored: int
+    failed: int
+    mean: float | None
+    low: float | None
+    high: float | None
+
+
+class Line(NamedTuple):
+    start: int
+    sample: int
+    reward: float | None
+
+
+class Cause(NamedTuple):
+    status: str
+    cause: str
+    rollouts: int
+    tasks: int
+    start: int
+
+
+_TOTALS = "COUNT(*), COUNT(reward), COUNT(cause), AVG(reward), MIN(reward), MAX(reward)"
+
+
+@contextmanager
+def open_index(run: Run, cache: Path, deadline: float) -> Iterator["Index"]:
+    """Raises Indexing if it is not up to date by the monotonic deadline."""
+    path = run.file(ROLLOUTS_FILE)
+    if path is None:
+        with closing(indexing.empty()) as db:
+            yield Index(db, io.BytesIO())
+        return
+    with closing(indexing.connect(cache, run.path)) as db, path.open("rb") as file:
+        if (done := indexing.update(db, file, deadline)) < 1:
+            raise Indexing(run, done)
+        db.execute("BEGIN")  # so that a page's figures agree, whatever is indexed meanwhile
+        yield Index(db, file)
+
+
+@dataclass(frozen=True)
+class Index:
+    _db: sqlite3.Connection
+    _file: BinaryIO
+
+    def line(self, start: int) -> bytes:
+        self._file.seek(start)
+        return self._file.readline()
+
+    def read(self, start: int) -> Rollout:
+        try:
+            return read_rollout(jsonio.loads_exact(self.line(start)))
+        except indexing.DAMAGE:
+            raise InputError(f"{ROLLOUTS_FILE} was rewritten just now. Reload the page.") from None
+
+    def totals(self, where: Filter) -> Totals:
+        return Totals(*self._select(_TOTALS, where).fetchone())
+
+    def page(self, where: Filter, order: str, first: int, count: int = PAGE) -> list[int]:
+        """Where each line starts."""
+        by = ORDERS.get(order, ORDERS[""])[1]
+        rows = self._select("start", where, f"ORDER BY {by} LIMIT {count} OFFSET {first}")
+        return [start for (start,) in rows]
+
+    def samples(self, where: Filter) -> list[Line]:
+        rows = self._select("start, sample, reward", where, "ORDER BY sample")
+        return list(map(Line._make, rows))
+
+    def tasks(self, where: Filter, order: str, first: int) -> list[tuple[int, Totals]]:
+        """A page of them, each with where one of its lines starts."""
+        by = TASK_ORDERS.get(order, TASK_ORDERS[""])[1]
+        rest = f"GROUP BY task ORDER BY {by} LIMIT {PAGE} OFFSET {first}"
+        rows = self._select(f"MIN(start), {_TOTALS}", where, rest)
+        return [(start, Totals(*totals)) for start, *totals in rows]
+
+    def task_count(self, where: Filter) -> int:
+        return int(self._select("COUNT(DISTINCT task)", where).fetchone()[0])
+
+    def steps(self, where: Filter) -> list[tuple[str, int | None, Totals]]:
+        rest = "GROUP BY step, phase ORDER BY step, phase DESC"
+        rows = self._select(f"phase, step, {_TOTALS}", where, rest)
+        return [(phase, None if n == NO_STEP else n, Totals(*rest)) for phase, n, *rest in rows]
+
+    def choices(self) -> dict[str, dict[str, int]]:
+        """How many rollouts have each status, phase, environment and tool."""
+        found: dict[str, Counter[str]] = {k: Counter() for k in ("status", "phase", "env", "tool")}
+        columns = "status, phase, environment, tools"
+        rows = self._select(f"{columns}, COUNT(*)", Filter(), f"GROUP BY {columns}")
+        for status, phase, environment, tools, count in rows:
+            found["status"][status] += count
+            found["phase"][phase] += count
+            if environment:
+                found["env"][decoded(environment)] += count
+            for tool in filter(None, tools.split(SEPARATOR)):
+                found["tool"][decoded(tool)] += count
+        return {key: dict(counts.most_common(_MOST_TOOLS)) for key, counts in found.items()}
+
+    def spread(self, where: Filter, bins: int = 10) -> list[tuple[float, float, int]]:
+        """The lowest and highest reward and the count, for each reward or for each range."""
+        few = self._select("reward, reward, COUNT(*)", where, f"GROUP BY 1 LIMIT {bins + 2}")
+        if len(rows := few.fetchall()) <= bins + 1:
+            return [row for row in rows if row[0] is not None]
+        *_, low, high = self.totals(where)
+        if low is None or high is None or not 0 < (width := (high - low) / bins) < math.inf:
+            return []
+        rest = f"GROUP BY MIN({bins - 1}, CAST((reward - ({low!r})) / {width!r} AS INTEGER))"
+        rows = self._select("MIN(reward), MAX(reward), COUNT(*)", where, rest).fetchall()
+        return [row for row in rows if row[0] is not None]
+
+    def causes(self) -> list[Cause]:
+        columns = "status, cause, COUNT(*), COUNT(DISTINCT task), MAX(start)"
+        rest = "GROUP BY status, cause ORDER BY 3 DESC, MIN(id)"
+        rows = self._select(columns, Filter(status="failed"), rest)
+        return [Cause(status, decoded(cause), *counts) for status, cause, *counts in rows]
+
+    def damaged(self) -> list[tuple[int, str]]:
+        return [(n, decoded(cause)) for n, cause in self._db.execute("SELECT * FROM damaged")]
+
+    def outcomes(self, where: Filter) -> Outcomes:
+        """What pairing needs. Parts, costs and tools are left out."""
+        outcomes: Outcomes = {}
+        columns = "task, family, is_turn, content, opening, status, reward"
+        kinds: dict[tuple[str, float], Scored] = {}
+        rows = self._select(columns, where, "ORDER BY id")
+        for task, family, is_turn, content, opening, status, reward in rows:
+            if (outcome := outcomes.get(task := decoded(task))) is None:
+                tools = [""] if is_turn else None
+                outcome = outcomes[task] = Outcome(decoded(family), tools, content)
+            outcome.openings.add(opening)
+            if reward is not None:
+                if (status, reward) not in kinds:
+                    fits, cut = status != Status.OUT_OF_CONTEXT, status == Status.OUT_OF_TOKENS
+                    kinds[status, reward] = Scored(reward, {}, None, fits, cut, frozenset())
+                outcome.scored.append(kinds[status, reward])
+            elif Status(status).failed:
+                outcome.failed += 1
+            else:
+                outcome.unscored += 1
+        return outcomes
+
+    def _select(self, columns: str, where: Filter, rest: str = "") -> sqlite3.Cursor:
+        condition, values = where.sql()
+        return self._db.execute(f"SELECT {columns} FROM lines WHERE {condition} {rest}", values)

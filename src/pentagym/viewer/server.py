@@ -1,0 +1,130 @@
+"""Answer a browser on this machine. Only reading is offered."""
+
+import hashlib
+import sqlite3
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from aiohttp import web
+
+from pentagym.core import threads
+from pentagym.core.errors import InputError, describe
+from pentagym.harness.listening import Access, listen
+from pentagym.harness.presets.installing import cache_folder
+from pentagym.viewer import indexing
+from pentagym.viewer.folders import REPORT_FILE, MissingError, find_runs
+from pentagym.viewer.pages import PAGES, find_line
+from pentagym.viewer.queries import Indexing
+from pentagym.viewer.rendering import render
+from pentagym.viewer.visits import Visit
+
+_STATIC = {"viewer.css": "text/css", "viewer.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_LIVE = ("runs", "run", "rollouts", "tasks", "failures")
+_NOTHING = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'"
+_OURS = ("script-src", "style-src", "img-src", "connect-src", "form-action")
+_POLICY = "; ".join([_NOTHING, *(f"{kind} 'self'" for kind in _OURS)])
+# A run folder may come from anyone, so its report gets no script and no access to the viewer.
+_REPORT_POLICY = f"{_NOTHING}; style-src 'unsafe-inline'; sandbox"
+_HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+@asynccontextmanager
+async def serve(root: Path, port: int) -> AsyncIterator[str]:
+    """Yields the address, which is on loopback."""
+    with _cache() as cache:
+        site = _Site(root.resolve(), cache)
+        async with listen({"/{page:.*}": site.handle}, Access(port=port)) as url:
+            yield url
+
+
+@dataclass(frozen=True)
+class _Site:
+    root: Path
+    cache: Path
+    memory: dict[object, Any] = field(default_factory=dict)
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        if request.method not in ("GET", "HEAD"):
+            return web.Response(status=405, text="It is read-only.", headers={"Allow": "GET, HEAD"})
+        page, query = request.match_info["page"] or "runs", request.rel_url.raw_query_string
+        response: web.Response = await threads.call(
+            self._answer, page, query, request.headers.get("X-Stamp")
+        )
+        response.headers.update(_HEADERS)
+        response.headers.setdefault("Content-Security-Policy", _POLICY)
+        return response
+
+    def _answer(self, page: str, query: str, seen: str | None) -> web.Response:
+        try:
+            visit = Visit(self.root, self.cache, Visit.parse(query), self.memory)
+            with visit.stack:
+                return _page(page, visit, seen) if page in PAGES else _file(page, visit)
+        except Indexing as wait:
+            return self._notice("indexing", 202, waiting=wait)
+        except InputError as error:
+            status = 404 if isinstance(error, MissingError) else 400
+            return self._notice("problem", status, problem=str(error))
+        except (OSError, sqlite3.Error, jinja2.UndefinedError, *indexing.DAMAGE) as error:
+            problem = f"This cannot be shown ({describe(error)}). A file may be damaged."
+            return self._notice("problem", 500, problem=problem)
+
+    def _notice(self, page: str, status: int, **variables: Any) -> web.Response:
+        text = render(page, root=self.root, query={}, stamp="", **variables)
+        return web.Response(status=status, text=text, content_type="text/html")
+
+
+def _page(page: str, visit: Visit, seen: str | None) -> web.Response:
+    """A page that is live sends back its stamp, to ask whether anything has changed."""
+    stamp = _stamp(page, visit) if page in _LIVE else ""
+    if stamp == seen:
+        return web.Response(status=204)
+    variables = PAGES[page](visit)
+    stamp = "incomplete" if visit.incomplete else stamp
+    text = render(page, root=visit.root, query=visit.query, stamp=stamp, **variables)
+    return web.Response(text=text, content_type="text/html")
+
+
+def _stamp(page: str, visit: Visit) -> str:
+    runs = find_runs(visit.root, "." if page == "runs" else visit.run().name)
+    return hashlib.sha256(ascii([run.stamp for run in runs]).encode()).hexdigest()[:16]
+
+
+def _file(page: str, visit: Visit) -> web.Response:
+    if page in _STATIC:
+        body = files("pentagym.viewer").joinpath("static", page).read_bytes()
+        return web.Response(body=body, content_type=_STATIC[page], charset="utf-8")
+    if page == "record":
+        _, index = visit.open()
+        body = index.line(find_line(visit, index))
+        return web.Response(body=body, content_type="application/json", charset="utf-8")
+    if page == "report" and (path := visit.run().file(REPORT_FILE)):
+        policy = {"Content-Security-Policy": _REPORT_POLICY}
+        return web.Response(body=path.read_bytes(), content_type="text/html", headers=policy)
+    raise MissingError("There is no such page.")
+
+
+@contextmanager
+def _cache() -> Iterator[Path]:
+    """It holds the runs' words, so it is private. A temporary one serves if it cannot be made."""
+    try:
+        folder = cache_folder() / "view"
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+            yield Path(temporary)
+    else:
+        indexing.tidy(folder)
+        yield folder
