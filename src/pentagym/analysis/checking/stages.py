@@ -13,7 +13,7 @@ from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_count
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
-from pentagym.models.endpoint import Api
+from pentagym.models.named import Access
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.evaluation import evaluate
 from pentagym.tasks.source import as_source
@@ -28,7 +28,7 @@ def check(
     model: str | Path | ChatModel | None = None,
     *,
     base_url: str | None = None,
-    api: Api = "chat",
+    api: Access = "chat",
     api_key: str | None = None,
     out: str | Path | None = None,
     tasks: Any = None,
