@@ -10,17 +10,17 @@ NEW_THINGS = ["lamp", "chair", "coat", "bike", "fence", "plate"]
 
 
 def tasks(things: list[str]) -> list[pg.Task]:
-    return [pg.Task(f"The {t} is {c}. What colour is it?", c) for t in things for c in COLOURS]
+    return [pg.Task(f"{colour} {thing}", colour) for thing in things for colour in COLOURS]
 
 
-def says_only_the_colour(rollout: pg.Rollout) -> float:
-    return float(re.findall(r"\w+", rollout.reply.lower()) == [rollout.task.answer])
+def begins_with_the_colour(rollout: pg.Rollout) -> float:
+    return float(re.findall(r"\w+", rollout.reply.lower())[:1] == [rollout.task.answer])
 
 
 env = pg.Environment(
     tasks(THINGS),
     eval_tasks=tasks(NEW_THINGS),
-    harness=pg.ToolLoop(system="Answer in one word."),
-    reward=says_only_the_colour,
-    max_tokens=3,
+    harness=pg.ToolLoop(system="Name the colour."),
+    reward=begins_with_the_colour,
+    max_tokens=2,
 )

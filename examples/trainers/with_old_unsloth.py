@@ -16,7 +16,7 @@ from pentagym.bridges.unsloth import SingleTurn
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default=Path(__file__).with_name("one_word.py"))
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=10)
 options = parser.parse_args()
 
 model, tokenizer = FastLanguageModel.from_pretrained(options.model, 2048, load_in_4bit=False)
@@ -24,7 +24,7 @@ model = FastLanguageModel.get_peft_model(model, r=16, lora_alpha=32)
 args = GRPOConfig(
     output_dir="runs/unsloth",
     max_steps=options.steps,
-    learning_rate=5e-4,
+    learning_rate=1e-3,
     warmup_steps=0,
     num_generations=8,
     per_device_train_batch_size=16,

@@ -16,13 +16,13 @@ from pentagym.bridges.trl import Bridge
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default=Path(__file__).with_name("one_word.py"))
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=10)
 options = parser.parse_args()
 
 args = GRPOConfig(
     output_dir="runs/trl",
     max_steps=options.steps,
-    learning_rate=5e-4,
+    learning_rate=1e-3,
     num_generations=8,
     per_device_train_batch_size=16,
     num_generations_eval=1,

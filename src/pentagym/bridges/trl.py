@@ -1,6 +1,7 @@
 """Train on any environment with TRL's GRPOTrainer. See docs/trainers.md."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
@@ -128,12 +129,10 @@ class Bridge:
                 f"processes, {len(prompts)} rollouts to each. Make that a multiple of {size}."
             )
         first = trainer.accelerator.process_index * len(prompts)
-        phase, step = "train" if training else "eval", trainer.state.global_step + training
+        step = trainer.state.global_step + training
+        made = partial(Rollout, phase="train" if training else "eval", step=step)
         return [
-            [
-                Rollout(self._catalog.find(_key(prompt)), at % size, phase=phase, step=step)
-                for at, prompt in group
-            ]
+            [made(self._catalog.find(_key(prompt)), at % size) for at, prompt in group]
             for _, group in groupby(enumerate(prompts, first), lambda pair: pair[0] // size)
         ]
 
