@@ -1,6 +1,7 @@
 """Harbor task folders, and a scripted policy whose commands are in its prompt."""
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pentagym as pg
@@ -50,10 +51,8 @@ def play(env, script=obedient, **options):
     """The rollouts, by task."""
     with tempfile.TemporaryDirectory() as out:
         limits = pg.Limits(max_failures=1)
-        try:
+        with suppress(pg.RunError):  # none was scored
             pg.evaluate(env, pg.ScriptedModel(script), out=out, limits=limits, **options)
-        except pg.RunError:  # none was scored
-            pass
         return {rollout.task.id: rollout for rollout in pg.read_rollouts(out)}
 
 

@@ -1,6 +1,5 @@
 """Harbor's tasks in our sandbox, with this machine's programs for an image."""
 
-import os
 import re
 import socket
 import sys
@@ -365,7 +364,7 @@ def test_any_dockerfile_is_applied_or_refused(tmp_path_factory, words):
     with suppress(pg.InputError):
         image = host_image.image_of(read_plan(folder).place, folder)
         assert all(source.is_relative_to(folder / "environment") for source, _ in image.copies)
-        assert os.path.isabs(image.workdir)
+        assert image.workdir.startswith("/")
 
 
 @given(st.sampled_from(["reward.txt", "reward.json"]), st.text('01e9.-naif{}[]":, \n', max_size=12))

@@ -1,5 +1,6 @@
 """Who works on a task's steps: our shell loop, a program, the user's function, or the oracle."""
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -31,17 +32,17 @@ class Terminal:
         self.verdicts: dict[str, Verdict] = {}
         self.notes: list[str] = []
         self._plan, self._site, self._options = plan, site, options
-        self._seconds_left: float | None = None
+        self._seconds_left = math.inf
 
     @tool
     async def shell(self, command: str) -> str:
         """Run a shell command. The current folder and variables are kept."""
-        seconds = min(self._options.command_timeout, self._seconds_left or float("inf"))
-        result = await self.sandbox.shell(command, timeout=seconds)
-        if self._seconds_left is not None:
+        if self._seconds_left > 0:
+            seconds = min(self._options.command_timeout, self._seconds_left)
+            result = await self.sandbox.shell(command, timeout=seconds)
             self._seconds_left -= result.seconds
-            if self._seconds_left <= 0:
-                raise LimitReached(Status.OUT_OF_TIME)
+        if self._seconds_left <= 0:
+            raise LimitReached(Status.OUT_OF_TIME)
         return show(result)
 
 

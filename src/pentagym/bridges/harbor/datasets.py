@@ -38,7 +38,7 @@ def by_name(plans: Iterable[Plan]) -> dict[str, Plan]:
 def task_of(plan: Plan) -> Task:
     """The digest lets a resumed run notice that the task was edited."""
     metadata = jsonio.loads(jsonio.dumps(plan.config.metadata))  # TOML has dates
-    data = {"metadata": metadata, "digest": folders.digest(plan.folder)}
+    data = {"metadata": metadata, "digest": folders.digest(plan.folder, (".git", "__pycache__"))}
     return Task(plan.steps[0].instruction, id=plan.name, data=data)
 
 

@@ -115,7 +115,7 @@ class Engine:
         )
 
     def _unpack(self, identity: str, folder: Path) -> None:
-        """As the sandbox's user, who must own the files to change them, and is all that tar needs."""
+        """As the sandbox's user, who must own the files to change them."""
         root, archive = folder / "root", folder / "image.tar"
         self._export(identity, archive)
         root.mkdir(0o700)

@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
 
 
 def entries(source: Path, task: Path, *, ignoring: bool = False) -> list[Entry]:
-    """A file or folder of the task's, for a sandbox. With `ignoring`, less what is to be left out."""
+    """A file or folder of the task's, for a sandbox. `ignoring` applies its ignore files."""
     found, size = [], 0
     with _reading(source):
         for path in _walk(source, task.resolve(), () if ignoring else None, ()):
@@ -44,12 +44,12 @@ def entries(source: Path, task: Path, *, ignoring: bool = False) -> list[Entry]:
     return found
 
 
-def digest(folder: Path) -> str:
+def digest(folder: Path, skipped: tuple[str, ...] = ()) -> str:
     """Of every name and content, without following links."""
     whole = hashlib.sha256()
     with _reading(folder):
         for path in sorted(folder.rglob("*")):
-            if {".git", "__pycache__"}.isdisjoint(path.relative_to(folder).parts):
+            if set(skipped).isdisjoint(path.relative_to(folder).parts):
                 whole.update(os.fsencode(path.relative_to(folder)) + b"\0" + _content_digest(path))
     return whole.hexdigest()[:16]
 
@@ -64,7 +64,7 @@ def _content_digest(path: Path) -> bytes:
     if path.is_symlink() or not path.is_file():
         return os.fsencode(path.readlink()) if path.is_symlink() else b""
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").digest()
+        return hashlib.file_digest(stream, "sha256").digest() + b"%d" % os.access(path, os.X_OK)
 
 
 def _walk(path: Path, task: Path, rules: _Rules | None, above: tuple[Path, ...]) -> Iterator[Path]:

@@ -98,7 +98,10 @@ def kit_for(env: Environment, address: str, arguments: dict[str, str]) -> Kit:
         needs |= {installed.name} if installed else set()
         where = {"name": address}
     pins = sorted(f"{package}=={importlib.metadata.version(package)}" for package in needs)
-    install = shlex.join(["python3", "-m", "pip", "install", "--no-cache-dir", *pins])
+    # Debian's Python refuses pip without this. Older pips have no such flag, but ignore a variable.
+    install = (
+        f"PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir {shlex.join(pins)}"
+    )
     return CodeKit(where | {"arguments": arguments}, shared, install)
 
 

@@ -14,9 +14,9 @@ def check_supported(plan: Plan, options: Options) -> None:
         if others := (services | {hook.service for hook in step.verification.collect}) - {"main"}:
             raise Unsupported(f"it needs a second service, {others.pop()}")
     config, first = plan.config, plan.steps[0].name
-    for tables in (config, *config.steps):
-        check_user(tables.agent.user, options)
-        check_user(tables.verifier.user, options)
+    phases = (phase for step in config.steps for phase in (step.agent, step.verifier))
+    for phase in (config.agent, config.verifier, *phases):
+        check_user(phase.user, options)
     if ((plan.folder / "steps" / first if first else plan.folder) / "trajectory.json").exists():
         raise Unsupported("it starts from the conversation in a trajectory.json")
     if options.network == "all":

@@ -1,6 +1,7 @@
 """One attempt at a Harbor task: each step's work, and then its tests."""
 
 import copy
+import math
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
@@ -93,7 +94,7 @@ async def _attempt(episode: Episode, work: Work, step: Step) -> Status:
     rollout, task = episode._rollout, episode.task
     if episode.state.verdicts:
         rollout.task = replace(task, prompt=step.instruction)
-    episode.state._seconds_left = step.seconds
+    episode.state._seconds_left = step.seconds or math.inf
     try:
         await work(step)
     except LimitReached as limit:

@@ -10,7 +10,7 @@ in one of three places:
 The last two hold one more capability, of no use to them. The kernel then refuses to let a command
 `inside` trace them, or reach their files and variables through /proc.
 """
-# ruff: noqa: PTH (importing pathlib would slow every start)
+# ruff: noqa: PTH102, PTH103, PTH112, PTH113, PTH114, PTH118, PTH120, PTH208 (pathlib is slow)
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
 """Whole folders, to and from the host. Each entry is a kind, a relative path and content."""
-# ruff: noqa: PTH (importing pathlib would slow every start)
+# Importing pathlib would slow every start.
+# ruff: noqa: PTH103, PTH106, PTH108, PTH110, PTH112, PTH114, PTH118, PTH120, PTH123, PTH208, PTH211
 
 from __future__ import annotations
 
