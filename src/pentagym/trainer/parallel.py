@@ -47,8 +47,9 @@ class Everywhere:
 
     def state(self, name: str) -> dict[str, Tensor]:
         team = self._team
-        state: dict[str, Tensor]
-        state = team.everywhere(_call, "state", name) if team.sharded else team.held.state(name)
+        state: dict[str, Tensor] = (
+            team.everywhere(_call, "state", name) if team.sharded else team.held.state(name)
+        )
         return state
 
     def restore(self, name: str, state: dict[str, Tensor]) -> None:
