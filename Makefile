@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-EXTRAS := train,data,math,mcp,ray,dev
+EXTRAS := train,data,math,mcp,ray,tensorboard,wandb,dev
 DEMO_OUT ?= runs/demo
 
 export HF_HUB_DISABLE_TELEMETRY := 1
+# Tests start many processes, and each would compile the whole source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test bench compat constraints
 
@@ -28,7 +30,7 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Every part runs even if an earlier one misses its target. `make bench PARTS=training` runs one.
 PARTS ?= training rollouts ray_scaling sandbox_start gateway importing sft
