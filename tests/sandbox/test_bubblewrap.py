@@ -86,6 +86,6 @@ def test_private_folders_under_usr_are_hidden(monkeypatch):
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root is exempt from the limit")
 def test_an_unenforced_process_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(bubblewrap, "_unprivileged", list)
+    monkeypatch.setattr(bubblewrap, "unprivileged", list)
     with pytest.raises(pentagym.InputError, match="does not enforce the limit on processes"):
         asyncio.run(Sandbox().run("true"))

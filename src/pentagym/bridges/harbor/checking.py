@@ -30,13 +30,16 @@ async def probe(trials: Trials, tasks: list[Task], limits: Limits, result: Probe
     await trials.close()
     result.probed = len(tasks)
     result.scores = {name: fmean(map(_reward, found)) for name, found in scored.items() if found}
-    result.findings += [_advised(finding) for finding in failure_findings(played)]
+    result.findings = list(map(_advised, [*result.findings, *failure_findings(played)]))
     result.findings += _oracle_findings(scored[_ORACLE], [t for t in tasks if t not in solvable])
     result.findings += _idle_findings(scored[_IDLE], scored[_ORACLE])
     result.findings += _shared_findings(trials, tasks)
 
 
 def _advised(finding: Finding) -> Finding:
+    """The usual advice is for an environment that is written in Python."""
+    if (finding.level, finding.name) == ("note", "leaks"):
+        return replace(finding, fix="Hold some out, with --arg held_out=0.2.")
     if not finding.what.startswith("The reward failed"):
         return finding
     fix = "Have tests/test.sh write a number to /logs/verifier/reward.txt, whatever the policy did."
