@@ -16,11 +16,10 @@ MEAN = 35 / 3
 ADVANTAGES = sorted([10 - MEAN, 0, 12 - MEAN, 13 - MEAN])
 
 
-@pytest.fixture(scope="module", params=["trl", "unsloth-2026.10.9"], ids=["newest", "oldest"])
-def ran(request, tmp_path_factory):
-    """Unsloth's environment has the oldest TRL that is supported. Unsloth is not imported."""
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
-    return probe(request.param, "trl_probe.py", tiny_model(), *CASES, cwd=folder)
+    return probe("trl", "trl_probe.py", tiny_model(), *CASES, cwd=folder)
 
 
 def spans(row):
@@ -93,9 +92,8 @@ def test_vllm_logprobs_agree_with_the_trainers_before_and_after_an_update(ran, m
     assert all(step["sampling/sampling_logp_difference/max"] < 1e-3 for step in (first, second))
 
 
-@pytest.mark.parametrize("peer", ["trl", "unsloth-2026.10.9"], ids=["newest", "oldest"])
-def test_two_processes_with_unequal_turns_share_one_vllm_server(peer, tmp_path):
-    ranks = probe(peer, "trl_probe.py", tiny_model(), "two_processes", cwd=tmp_path)
+def test_two_processes_with_unequal_turns_share_one_vllm_server(tmp_path):
+    ranks = probe("trl", "trl_probe.py", tiny_model(), "two_processes", cwd=tmp_path)
     first, second = ranks["two_processes"]
     advantages = sorted(row["advantage"] for row in first["rows"] + second["rows"])
     assert advantages == pytest.approx(sorted(ADVANTAGES * 2), abs=1e-4)

@@ -14,7 +14,7 @@ TORCH = "torch==2.13.0"
 PINS = {
     "trl": [*TRL, "then requests"],  # shared with the benchmarks; its vLLM client needs requests
     # What unsloth==2026.1.4 allows at most. That release itself does not import without a GPU.
-    "trl-0.24.0": [TORCH, "transformers==4.57.6", "trl==0.24.0"],
+    "trl-0.24.0": [TORCH, "datasets==4.3.0", "transformers==4.57.6", "trl==0.24.0"],
     "unsloth-2026.10.9": [
         *(TORCH, "transformers==5.17.0", "datasets==4.3.0", "trl==1.15.0", "peft"),
         *("sentencepiece", "protobuf", "tyro", "einops", "pillow", "msgspec", "hf_transfer"),
