@@ -124,7 +124,8 @@ def test_prime_rl_gets_exact_tokens_and_no_false_zeros(generation, tmp_path):
     write(str(TOOLS), {"size": "6"}, out := tmp_path / "tools")
     with (engine := Engine(tokenizer)).served() as url:
         words = [out / "prime-rl.toml", url, tmp_path / "tokenizer", "got.json"]
-        peer(generation, "python", PROGRAMS / "orchestrator.py", *words, cwd=tmp_path, path=out)
+        command = ["python", PROGRAMS / "orchestrator.py", *words]
+        peer(generation, *command, cwd=tmp_path, path=out, tokenizers=True)
     got = json.loads((tmp_path / "got.json").read_text())
 
     assert [got[n]["ok"] for n in "012345"] == [True] * 4 + [False] * 2, got["0"]["error"]

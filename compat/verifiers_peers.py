@@ -18,10 +18,13 @@ PROGRAMS = ROOT / "compat" / "verifiers_programs"
 KEY = "none"
 
 
-def peer(generation, program, *arguments, cwd, path=None, uv=False):
+def peer(generation, program, *arguments, cwd, path=None, uv=False, tokenizers=False):
     """Run a command of verifiers' own environment. `path` is where it finds packages."""
     version = VERSIONS[generation]
-    folder = peer_venv(f"verifiers-{version}", [f"verifiers=={version}"])
+    name, wanted = f"verifiers-{version}", [f"verifiers=={version}"]
+    if tokenizers and generation == "legacy":  # only the current release brings transformers
+        name, wanted = f"{name}-training", [*wanted, "renderers[transformers]"]
+    folder = peer_venv(name, wanted)
     env = {name: value for name, value in os.environ.items() if not name.startswith("PRIME_")}
     env |= {"SCRIPTED_KEY": KEY, "PYTHONPATH": str(path or ""), "HF_HUB_DISABLE_TELEMETRY": "1"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # which would double the time of every import

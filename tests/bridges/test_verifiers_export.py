@@ -128,6 +128,7 @@ def test_a_retry_is_marked_as_one_and_nothing_else_is_sent(folder):
     [
         ([error(400, "rollout stopped: max_turns")], "out_of_turns", 0.25),
         ([error(400, "rollout stopped: max_total_tokens")], "out_of_tokens", 0.25),
+        ([error(400, "rollout stopped: context_length")], "out_of_context", 0.25),
         (
             [error(400, "Prompt length (9) exceeds maximum context length (8).")],
             "out_of_context",

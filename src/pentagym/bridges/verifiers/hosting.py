@@ -24,6 +24,7 @@ _ATTEMPTS = 3
 _STOPS = {
     "rollout stopped: max_turns": Status.OUT_OF_TURNS,
     "rollout stopped: max_input_tokens": Status.OUT_OF_CONTEXT,
+    "rollout stopped: context_length": Status.OUT_OF_CONTEXT,
     "rollout stopped": Status.OUT_OF_TOKENS,
 }
 
