@@ -131,7 +131,7 @@ def test_prime_rl_gets_exact_tokens_and_no_false_zeros(generation, tmp_path):
     assert [got[n]["ok"] for n in "012345"] == [True] * 4 + [False] * 2, got["0"]["error"]
     assert [got[n]["rewards"]["reward"] for n in "0123"] == [1.25, 0.25, 0.125, 0.375]
     assert [got[n]["status"] for n in "23"] == ["out_of_context", "out_of_turns"]
-    assert "grader is down" in got["4"]["error"] and "fell off the bus" in got["5"]["error"]
+    assert "grader is down" in got["4"]["error"] and "500" in got["5"]["error"]
     assert not any(got["4"]["rewards"].values()) and not any(got["5"]["rewards"].values())
     assert engine.limits == {200} and len(engine.calls["0"]) == 3
     for n in "0123":
