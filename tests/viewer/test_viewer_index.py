@@ -31,7 +31,12 @@ def found(db, folder, where=None):
     with (folder / "rollouts.jsonl").open("rb") as file:
         assert indexing.update(db, file, math.inf) == 1
         index = Index(db, file)
-        return [index.read(start) for start in index.page(where or Filter(), "", 0)]
+        assert sum(index.choices()["status"].values()) == index.totals(Filter()).rollouts
+        db.execute("BEGIN")
+        try:
+            return [index.read(start) for start in index.page(where or Filter(), "", 0)]
+        finally:
+            db.rollback()
 
 
 @settings(max_examples=25)
@@ -63,6 +68,7 @@ def test_a_retry_replaces_the_failure(root, own):
     assert own("/failures?run=run").rows and own("/rollouts?run=run&text=first").rows
     append(folder, line("a", "second"))
     assert not own("/failures?run=run").rows and not own("/rollouts?run=run&text=first").rows
+    assert "timed out" not in own("/run?run=run").text
     assert "second" in own("/rollout?run=run&task=a&sample=0").text
 
 
@@ -73,6 +79,7 @@ def test_a_rewritten_file_is_indexed_afresh(root, own, names):
     (folder / "rollouts.jsonl").write_bytes(b"".join(line(name, "new") for name in names))
     assert own("/rollouts?run=run").rows == list(names)
     assert not own("/rollouts?run=run&text=old").rows
+    assert f"How rollouts ended finished {len(names)}" in own("/run?run=run").text
 
 
 def test_damage_is_reported_and_a_torn_end_is_not(root, own):

@@ -212,6 +212,21 @@ def test_tokens(get):
     assert "a failed rollout is left out" in get(f"{SAMPLE}&task=mixed&sample=3").text
 
 
+@pytest.mark.parametrize(
+    ("settings", "trained"),
+    [
+        ({"kl": 0.1}, "true"),
+        ({"kl": 0.1, "algorithm": "dapo"}, "false"),  # it leaves out groups that do not differ
+        ({"teacher": "large", "algorithm": "distillation"}, "true"),
+        ({"kl": 0.1, "max_staleness": 4}, "null"),
+        ({"advantage": "ranked 0f0f"}, "null"),
+    ],
+)
+def test_whether_a_group_of_equal_rewards_was_trained_on(root, own, settings, trained):
+    write_training(root / "trained", **settings)
+    assert f'data-trained="{trained}"' in own(f"{SAMPLE}&task=solved&sample=0").html
+
+
 def test_tokens_with_no_tokenizer_and_no_logprobs(root, own):
     rollout = said("t")
     rollout.turns = [replace(rollout.turns[0], tokens=Tokens([71, 72], [73], []))]
@@ -230,7 +245,7 @@ SCORED = REWARDS["mixed"][:3]
         ({"algorithm": "dr-grpo"}, [2 / 3, -1 / 3, -1 / 3], "by Dr. GRPO"),
         ({"algorithm": "rloo"}, [1, -0.5, -0.5], "by RLOO"),
         ({"algorithm": "dr-grpo", "samples": 2}, [0.5, -0.5, 0], "each 2 samples are a group"),
-        ({"samples": 8}, [], "Only 4 of this group's 8"),
+        ({"samples": 8}, [], "none until all 8 of its samples are in"),
         ({"advantage": "ranked 0f0f"}, [], "Your function ranked made this run's advantages"),
         ({"algorithm": "later"}, [], "does not know how later"),
     ],

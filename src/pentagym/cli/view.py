@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Annotated, TextIO
@@ -58,6 +59,11 @@ async def _view(root: Path, port: int | None, stdout: TextIO, as_json: bool) -> 
     from pentagym.viewer.folders import find_runs
     from pentagym.viewer.server import serve
 
+    # As an exception, either could land in the middle of a request, and print its traceback.
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with AsyncExitStack() as stack:
         try:
             url = await stack.enter_async_context(serve(root, _PORT if port is None else port))
@@ -71,4 +77,4 @@ async def _view(root: Path, port: int | None, stdout: TextIO, as_json: bool) -> 
         text = f"{found} in {printable(str(root.resolve()))}. Open {url}\nCtrl-C stops."
         print(json.dumps({"url": url, "runs": len(runs)}) if as_json else text, file=stdout)
         stdout.flush()
-        await asyncio.Event().wait()
+        await stop.wait()

@@ -8,7 +8,6 @@ from typing import Any, Self
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.viewer.indexing import SEPARATOR, encoded
-from pentagym.viewer.words import as_query
 
 _MOST_DIGITS = 15
 _STATUSES = {"failed": "cause IS NOT NULL", "unscored": "cause IS NULL AND reward IS NULL"}
@@ -49,6 +48,7 @@ class Filter:
         return {key: value for key, value in asdict(self).items() if value not in ("", None)}
 
     def sql(self) -> tuple[str, list[Any]]:
+        """A condition and its values, for all but the text."""
         tool = SEPARATOR + encoded(self.tool) + SEPARATOR
         tests = {
             "reward >= ?": self.low,
@@ -62,7 +62,6 @@ class Filter:
             "sample = ?": self.sample,
             "instr(tools, ?)": self.tool and tool,
             "environment = ?": encoded(self.env),
-            "id IN (SELECT rowid FROM words(?))": self.text and as_query(self.text, self.place),
         }
         asked = {test: value for test, value in tests.items() if value or value == 0}
         return " AND ".join([_STATUSES.get(self.status, "1"), *asked]), list(asked.values())

@@ -31,10 +31,20 @@ _NUMBER = re.compile(r"(?<!HTTP )(?<!status )(?<![\w.])(?:0x)?[a-f-]*\d[\da-f.-]
 _SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+PRAGMA recursive_triggers = ON;  -- or a replaced line would stay in the counts
+PRAGMA temp_store = MEMORY;
 CREATE TABLE IF NOT EXISTS lines (
     id INTEGER PRIMARY KEY, task, phase, step, sample, start, status, reward, turns, tools, cause,
     environment, family, is_turn, content, opening, UNIQUE (task, phase, step, sample));
 CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5({", ".join(PLACES)}, content='', columnsize=0);
+CREATE TABLE IF NOT EXISTS counts (status, phase, environment, tools, count,
+    PRIMARY KEY (status, phase, environment, tools)) WITHOUT ROWID;
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON lines BEGIN
+    INSERT INTO counts VALUES (NEW.status, NEW.phase, NEW.environment, NEW.tools, 1)
+    ON CONFLICT (status, phase, environment, tools) DO UPDATE SET count = count + 1; END;
+CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON lines BEGIN
+    UPDATE counts SET count = count - 1 WHERE (status, phase, environment, tools)
+    = (OLD.status, OLD.phase, OLD.environment, OLD.tools); END;
 CREATE TABLE IF NOT EXISTS damaged (number, cause);
 CREATE TABLE IF NOT EXISTS place (offset, number, mark, written);
 """

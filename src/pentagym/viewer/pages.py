@@ -105,7 +105,7 @@ def rollout(visit: Visit) -> Page:
         tokenizer = tokens.find_tokenizer(run)
         page["spelt"] = [tokens.spell(each, tokenizer) for each in stored]
         page["has_tokenizer"] = tokenizer is not None
-        page["trained"] = learning.trained(run, found, lesson.advantages.get(found.sample))
+        page["trained"] = learning.trained(run, found, lesson.advantages)
     return page | _neighbours(visit, run, index)
 
 

@@ -6,7 +6,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -21,6 +21,7 @@ from pentagym.viewer import indexing
 from pentagym.viewer.filters import Filter
 from pentagym.viewer.folders import Run
 from pentagym.viewer.indexing import NO_STEP, SEPARATOR, decoded
+from pentagym.viewer.words import as_query
 
 PAGE = 50
 ORDERS = {
@@ -90,6 +91,7 @@ def open_index(run: Run, cache: Path, deadline: float) -> Iterator["Index"]:
 class Index:
     _db: sqlite3.Connection
     _file: BinaryIO
+    _searches: dict[str, str] = field(default_factory=dict)
 
     def line(self, start: int) -> bytes:
         self._file.seek(start)
@@ -132,8 +134,7 @@ class Index:
     def choices(self) -> dict[str, dict[str, int]]:
         """How many rollouts have each status, phase, environment and tool."""
         found: dict[str, Counter[str]] = {k: Counter() for k in ("status", "phase", "env", "tool")}
-        columns = "status, phase, environment, tools"
-        rows = self._select(f"{columns}, COUNT(*)", Filter(), f"GROUP BY {columns}")
+        rows = self._db.execute("SELECT * FROM counts WHERE count")
         for status, phase, environment, tools, count in rows:
             found["status"][status] += count
             found["phase"][phase] += count
@@ -188,4 +189,14 @@ class Index:
 
     def _select(self, columns: str, where: Filter, rest: str = "") -> sqlite3.Cursor:
         condition, values = where.sql()
+        if where.text:
+            condition += f" AND id IN {self._search(as_query(where.text, where.place))}"
         return self._db.execute(f"SELECT {columns} FROM lines WHERE {condition} {rest}", values)
+
+    def _search(self, query: str) -> str:
+        """The name of a table of the lines that match. A page asks more than once."""
+        if query not in self._searches:
+            table = self._searches[query] = f"found{len(self._searches)}"
+            self._db.execute(f"CREATE TEMP TABLE {table} (id INTEGER PRIMARY KEY)")
+            self._db.execute(f"INSERT INTO {table} SELECT rowid FROM words(?)", (query,))
+        return self._searches[query]
