@@ -50,8 +50,8 @@ def test_the_example_raises_the_held_out_reward_of_smollm2(tmp_path):
 
 
 def test_env_mask_covers_the_tool_result_and_nothing_that_the_model_wrote(ran):
-    call = '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call><|im_end|>'
-    result = "<tool_response>\nThe sum is 5\n</tool_response>"
+    call = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call><|im_end|>'
+    result = "<tool_response>The sum is 5</tool_response>"
     between = f"\n<|im_start|>user\n{result}<|im_end|>\n<|im_start|>assistant\n"
     right = [[(1, call), (0, between), (1, f"{answer}<|im_end|>")] for answer in "56"]
     found = [spans(row) for row in ran["tools"]["rows"] if any(row["mask"])]
