@@ -64,8 +64,9 @@ def rewards_of(results):
 
 def make_store(folder):
     """Variables that point Podman and buildah at a new store, with every registry out of reach."""
+    driver = "overlay" if os.geteuid() == 0 else "vfs"  # which copies a whole image for each line
     (folder / "storage.conf").write_text(
-        f'[storage]\ndriver = "vfs"\nrunroot = "{folder}/run"\ngraphroot = "{folder}/graph"\n'
+        f'[storage]\ndriver = "{driver}"\nrunroot = "{folder}/run"\ngraphroot = "{folder}/graph"\n'
     )
     blocked = (
         f'[[registry]]\nlocation = "{x}"\nblocked = true\n' for x in ("docker.io", "localhost")
@@ -75,6 +76,13 @@ def make_store(folder):
         "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
         "CONTAINERS_REGISTRIES_CONF": str(folder / "registries.conf"),
     }
+
+
+def unmount_store(folder):
+    """buildah leaves an image mounted after writing it out."""
+    points = [line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines()]
+    if ours := [point for point in reversed(points) if Path(point).is_relative_to(folder)]:
+        run(["umount", *ours], timeout=60)
 
 
 def make_image(name, folder):
@@ -90,6 +98,7 @@ def make_image(name, folder):
         if name == WITH_PACKAGES:
             site = Path("/usr/local/lib", library.name, "dist-packages")
             trees |= {path: site / path.name for path in _our_dependencies()}
+            linked += [file for path in trees if path != library for file in path.rglob("*.so")]
     shared = set(re.findall(r"(/\S+) \(0x", run(["ldd", *programs, *linked], timeout=60).stdout))
     # OpenCode's binary asks for these.
     libc = next(Path(path) for path in shared if "/libc.so" in path)

@@ -37,6 +37,7 @@ def need():
         agents = Path(os.environ["PENTAGYM_CACHE"])
         before = set(agents.glob("image-*"))
         yield cache(lambda image: peer.make_image(image, Path(tempfile.mkdtemp(dir=folder))))
+        peer.unmount_store(folder)
         for path in set(agents.glob("image-*")) - before:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
