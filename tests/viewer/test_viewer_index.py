@@ -82,12 +82,15 @@ def test_a_rewritten_file_is_indexed_afresh(root, own, names):
     assert f"How rollouts ended finished {len(names)}" in own("/run?run=run").text
 
 
-def test_damage_is_reported_and_a_torn_end_is_not(root, own):
+def test_damage_and_a_torn_end_are_reported(root, own):
     odd_role = line("d").replace(b'"user"', b'"narrator"')
     append(write(root / "run", [said("a")]), b"\n{oops\n" + odd_role + line("b") + line("c")[:-9])
     page = own("/rollouts?run=run")
     assert page.rows == ["a", "b"]
     assert "2 damaged lines of rollouts.jsonl. Line 3:" in page.text
+    assert "last line of rollouts.jsonl is incomplete" in own("/run?run=run").text
+    append(root / "run", line("c")[-9:])
+    assert "incomplete" not in own("/run?run=run").text
 
 
 def test_files_saved_by_an_editor(root, own):

@@ -152,6 +152,14 @@ def test_orders_and_pages(root, own):
     assert [len(own(link).rows) for link in ranges] == [12] * 10
 
 
+def test_a_training_task_is_not_the_held_out_task_with_its_id(root, own):
+    both = [said("0", reward=0, phase="train", step=1), said("0", prompt="Other", step=1)]
+    write(root / "run", both, "train")
+    page = own("/tasks?run=run")
+    assert "2 tasks" in page.text and "0 Hello 0 1 0 held out Other 1 1" in page.text
+    assert "held out" not in own("/task?run=run&task=0&phase=train").text.lower()
+
+
 def test_failures_are_grouped_by_cause(root, own):
     errors = ["HTTP 503: id 9f3a-77", "HTTP 503: id c01d-8e", "HTTP 429: id 1", "gpt4 at 1.5 s.\nx"]
     failed = {"reward": None, "status": Status.MODEL_FAILED}

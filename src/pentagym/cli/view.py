@@ -20,7 +20,7 @@ def view_command(
     folder: Annotated[
         Path | None,
         Argument(
-            metavar="[DIR]",
+            metavar="DIR",
             help="A run folder, or a folder that holds some. [default: runs, or else this one]",
         ),
     ] = None,

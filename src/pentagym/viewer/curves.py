@@ -99,7 +99,9 @@ def _held_out(run: Run) -> list[Point]:
         found[run.step] = dig(run.results, "after", "mean_reward")
     if isinstance(periodic := run.results.get("evaluations"), list):
         found |= {dig(entry, "step"): dig(entry, "reward") for entry in periodic}
-    return sorted((n, value) for n, value in found.items() if is_number(n) and is_number(value))
+    return sorted(
+        (int(n), value) for n, value in found.items() if is_number(n) and is_number(value)
+    )
 
 
 def _curve(key: str, title: str, caption: str, points: list[Point], steps: list[int]) -> Curve:

@@ -62,13 +62,13 @@ def headline(run: Run) -> Fact | None:
         failed = f", {results['failed']} failed" if results.get("failed") else ""
         return Fact(number(mean), f"mean reward{failed}")
     if is_number(conversations := results.get("conversations")):
-        return Fact(f"{conversations:,}", "unscored")
+        return Fact("", f"{conversations:,} unscored")
     return Fact("", "nothing was scored")
 
 
 def headline_so_far(totals: Totals) -> Fact:
     if totals.mean is None:
-        return Fact(f"{totals.rollouts:,}", "rollouts so far")
+        return Fact("", f"{counted(totals.rollouts, 'rollout')} so far")
     return Fact(number(totals.mean), f"mean of {totals.scored:,} so far")
 
 

@@ -21,7 +21,7 @@ NO_STEP = -1
 SEPARATOR = b"\x1f"
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
-_VERSION = 1  # of what the tables hold. It is in the file's name, so raising it indexes afresh
+_VERSION = 2  # of what the tables hold. It is in the file's name, so raising it indexes afresh
 _KEPT_SECONDS = 30 * 24 * 3600
 _MARK_BYTES = 4096
 _CAUSE_CHARACTERS = 200
@@ -102,7 +102,7 @@ def update(db: sqlite3.Connection, file: BinaryIO, deadline: float) -> float:
         done = 1.0
         file.seek(offset)
         while offset < stat.st_size and (line := file.readline(stat.st_size - offset)):
-            if not _add(db, line, offset, number, last=offset + len(line) == stat.st_size):
+            if not _add(db, line, offset, number):
                 break
             offset, number = offset + len(line), number + line.endswith(b"\n")
             if offset < stat.st_size and time.monotonic() > deadline:
@@ -142,7 +142,7 @@ def _mark(file: BinaryIO, offset: int) -> bytes:
     return digest.digest()
 
 
-def _add(db: sqlite3.Connection, line: bytes, start: int, number: int, last: bool) -> bool:
+def _add(db: sqlite3.Connection, line: bytes, start: int, number: int) -> bool:
     """False for a torn last line, which is left for when it is whole."""
     if line.isspace():
         return True
@@ -151,9 +151,9 @@ def _add(db: sqlite3.Connection, line: bytes, start: int, number: int, last: boo
         row, text = _row(rollout, start), searchable(rollout)
         db.execute(f"REPLACE INTO lines VALUES (?{', ?' * len(row)})", (number, *row))
     except DAMAGE as error:
-        if not last:
+        if whole := line.endswith(b"\n"):
             db.execute("INSERT INTO damaged VALUES (?, ?)", (number, encoded(describe(error))))
-        return not last
+        return whole
     # A replaced line's words stay, but lead to no row.
     columns = ", ".join(PLACES)
     db.execute(f"INSERT INTO words (rowid, {columns}) VALUES (?, ?, ?, ?)", (number, *text))

@@ -40,6 +40,7 @@ def run(visit: Visit) -> Page:
         "choices": choices,
         "spread": [] if run.kind == "train" else index.spread(Filter()),
         "damaged": index.damaged(),
+        "torn": run.status != "running" and index.is_torn(),
         "listed": _listed(visit, find_runs(run.root, run.name))[1:],
         "has_report": run.file(REPORT_FILE) is not None,
     }
@@ -117,6 +118,7 @@ def task(visit: Visit) -> Page:
     if not asked:
         raise MissingError(f"{run.title} has no such task, or not at that step.")
     phase, step, totals = asked[-1]
+    steps = [each for each in steps if each[0] == phase]
     lines, first = (
         index.samples(Filter(task=where.task, phase=phase, step=step)),
         visit.first(COLUMNS),
@@ -208,7 +210,7 @@ def _neighbours(visit: Visit, run: Run, index: Index) -> Page:
     if at is not None:
         first = max(0, at - 1)
         for place, start in enumerate(index.page(where, order, first, 3), first):
-            kept = {"within": within, "at": place, "tokens": visit.query.get("tokens")}
+            kept: Page = {"within": within, "at": place, "tokens": visit.query.get("tokens")}
             links[place - at] = rollout_link(run, index.read(start), **kept)
     back = link("rollouts", run, **where.query(), order=order, page=(at or 0) // PAGE + 1)
     return {"previous": links.get(-1), "next": links.get(1), "back": back, "sought": where.text}

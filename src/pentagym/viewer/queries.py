@@ -119,12 +119,14 @@ class Index:
     def tasks(self, where: Filter, order: str, first: int) -> list[tuple[int, Totals]]:
         """A page of them, each with where one of its lines starts."""
         by = TASK_ORDERS.get(order, TASK_ORDERS[""])[1]
-        rest = f"GROUP BY task ORDER BY {by} LIMIT {PAGE} OFFSET {first}"
+        rest = f"GROUP BY task, phase ORDER BY {by} LIMIT {PAGE} OFFSET {first}"
         rows = self._select(f"MIN(start), {_TOTALS}", where, rest)
         return [(start, Totals(*totals)) for start, *totals in rows]
 
     def task_count(self, where: Filter) -> int:
-        return int(self._select("COUNT(DISTINCT task)", where).fetchone()[0])
+        """A training task and a held-out one may have the same id."""
+        counts = (f"COUNT(DISTINCT CASE phase WHEN '{p}' THEN task END)" for p in ("train", "eval"))
+        return int(self._select(" + ".join(counts), where).fetchone()[0])
 
     def steps(self, where: Filter) -> list[tuple[str, int | None, Totals]]:
         rest = "GROUP BY step, phase ORDER BY step, phase DESC"
@@ -165,14 +167,18 @@ class Index:
     def damaged(self) -> list[tuple[int, str]]:
         return [(n, decoded(cause)) for n, cause in self._db.execute("SELECT * FROM damaged")]
 
+    def is_torn(self) -> bool:
+        [read] = self._db.execute("SELECT offset FROM place").fetchone() or [0]
+        return bool(read < self._file.seek(0, io.SEEK_END))
+
     def outcomes(self, where: Filter) -> Outcomes:
         """What pairing needs. Parts, costs and tools are left out."""
         outcomes: Outcomes = {}
         columns = "task, family, is_turn, content, opening, status, reward"
         kinds: dict[tuple[str, float], Scored] = {}
         rows = self._select(columns, where, "ORDER BY id")
-        for task, family, is_turn, content, opening, status, reward in rows:
-            if (outcome := outcomes.get(task := decoded(task))) is None:
+        for id_, family, is_turn, content, opening, status, reward in rows:
+            if (outcome := outcomes.get(task := decoded(id_))) is None:
                 tools = [""] if is_turn else None
                 outcome = outcomes[task] = Outcome(decoded(family), tools, content)
             outcome.openings.add(opening)
