@@ -37,8 +37,9 @@ PARTS ?= training rollouts ray_scaling sandbox_start gateway importing sft
 bench: install
 	@status=0; for part in $(PARTS); do $(BIN)/python -m bench.$$part || status=1; done; exit $$status
 
+# Writes the levels in compat.toml, and the tables. `make compat PEER=trl` runs one peer's tests.
 compat: install
-	$(BIN)/pytest -q compat
+	$(BIN)/pytest -q compat --continue-on-collection-errors --record-levels --peer="$$PEER"
 
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9]*$$//' > constraints.txt

@@ -14,6 +14,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pentagym.peers import table
+
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / ".cache" / "peers"
 INSTALL_TIMEOUT = 1800
@@ -70,6 +72,11 @@ def run(
         name = " ".join(Path(part).name for part in command[:3])
         raise BenchError(f"`{name}` {what}:\n{tail(stderr or stdout)}")
     return Finished(stdout, stderr, status, started, seconds, peak_mb)
+
+
+def venv_of(name: str, python: str | Path | None = None, *, with_pentagym: bool = False) -> Path:
+    needs = table().environments[name]
+    return peer_venv(needs.folder, needs.install, python, with_pentagym=with_pentagym)
 
 
 def peer_venv(

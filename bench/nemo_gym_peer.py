@@ -8,17 +8,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from bench.common import INSTALL_TIMEOUT, PEERS, BenchError, peer_venv, run
+from bench.common import INSTALL_TIMEOUT, PEERS, BenchError, run, venv_of
 from bench.rollouts.trial import clean_env
 
-VERSION = "0.7.0"
-REQUIREMENTS = ["uv", f"nemo-gym=={VERSION}"]
 OLDEST_PYTHON = (3, 13, 14)
 
 
 @cache
 def venv() -> Path:
-    return peer_venv(f"nemo-gym-{VERSION}", REQUIREMENTS, _python())
+    return venv_of("nemo-gym", _python())
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from statistics import median
 
 from bench.common import BenchError
-from bench.nemo_gym_peer import VERSION
 from bench.rollouts.local import PENTAGYM
 from bench.rollouts.nemo_gym import ROWS, add3_servers
 from bench.rollouts.processes import free_port, service
 from bench.rollouts.sections import ROLLOUTS, not_run
 from bench.rollouts.trial import CONCURRENCY, PROGRAMS, Job, Outcome, attempt, read_rows
 from bench.table import HEADER, Row
+from pentagym.peers import version_of
 
 TIMES_NEMO_GYM = 5
 
@@ -49,7 +49,7 @@ def measure(rollouts: int) -> Iterator[Row]:
     rates = [*before, after]
     spread, times = f"{min(rates):,.0f}-{max(rates):,.0f}", median(rates) / gym
     yield Row(f"pentagym serve ({spread})", f"{median(rates):,.0f} rollouts/s")
-    yield Row(f"NeMo Gym {VERSION}", f"{gym:,.1f} rollouts/s")
+    yield Row(f"NeMo Gym {version_of('nemo-gym')}", f"{gym:,.1f} rollouts/s")
     yield Row(
         "Pentagym / NeMo Gym", f"{times:.1f}x", f">= {TIMES_NEMO_GYM}x", times >= TIMES_NEMO_GYM
     )

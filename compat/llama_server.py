@@ -14,17 +14,17 @@ import torch
 import transformers
 
 from bench.common import INSTALL_TIMEOUT, PEERS, run
-
-BUILD = "9222"
+from pentagym.peers import table
 
 
 def llama_server():
-    folder = PEERS / f"llama.cpp-{BUILD}"
+    needs = table().environments["llama.cpp"]
+    folder = PEERS / needs.folder
     if not (folder / "bin/llama-server").exists():
         if not shutil.which("micromamba"):
             pytest.skip("llama.cpp is installed with micromamba")
         create = ["micromamba", "create", "-y", "-p", folder, "-c", "conda-forge"]
-        run([*create, f"llama.cpp={BUILD}=cpu*"], timeout=INSTALL_TIMEOUT)
+        run([*create, *needs.install], timeout=INSTALL_TIMEOUT)
     return folder / "bin/llama-server"
 
 

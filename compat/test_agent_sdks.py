@@ -3,10 +3,8 @@
 import pytest
 
 import pentagym as pg
-from bench.common import ROOT, peer_venv, run
+from bench.common import ROOT, run, venv_of
 from compat.agent_presets import is_one_sequence, tool_results
-
-PACKAGES = ["openai-agents==0.28.0", "langgraph==1.3.6", "langchain-openai==1.8.11"]
 
 # The three tasks get a policy that solves it, one that never stops, and one that invents a tool.
 EVALUATE = """
@@ -30,7 +28,7 @@ pg.evaluate(sys.argv[1], pg.ScriptedModel(script), out=sys.argv[2], limit=3)
 
 @pytest.mark.parametrize("example", ["agents_sdk.py", "langgraph_agent.py"])
 def test_the_example_is_recorded_as_one_branch_and_scored(example, tmp_path):
-    python = peer_venv("agent-sdks", PACKAGES, with_pentagym=True) / "bin" / "python"
+    python = venv_of("agent-sdks", with_pentagym=True) / "bin" / "python"
     run([python, "-c", EVALUATE, ROOT / "examples" / "agents" / example, tmp_path], timeout=600)
     solved, endless, mistaken = sorted(pg.read_rollouts(tmp_path), key=lambda r: r.task.prompt)
     assert (solved.status, solved.reward) == ("finished", 1), solved.error

@@ -8,9 +8,7 @@ import sys
 import pytest
 from hub.packages import ENV, Python, StockClerk, commit, git, serving, write_project, write_wheel
 
-from bench.common import ROOT, peer_venv
-
-UV = "0.13.15"
+from bench.common import ROOT, venv_of
 
 
 @pytest.fixture(scope="module", params=["pip", "uv"])
@@ -21,7 +19,7 @@ def clean(request, tmp_path_factory):
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([folder / "bin" / "pip", "install", "--quiet", ROOT], check=True)
         return folder, {}
-    uv = peer_venv(f"uv-{UV}", [f"uv=={UV}"]) / "bin" / "uv"
+    uv = venv_of("uv") / "bin" / "uv"
     subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, folder], check=True)
     subprocess.run([uv, "pip", "install", "--quiet", "--python", folder, ROOT], check=True)
     return folder, {"PATH": f"{uv.parent}{os.pathsep}{os.environ['PATH']}"}

@@ -11,10 +11,8 @@ from pathlib import Path
 import pytest
 
 import pentagym as pg
-from bench.common import peer_venv, run
+from bench.common import run, venv_of
 from compat.openenv_peer import policies
-
-OPENENV = "0.10.0"
 
 PEER = Path(__file__).with_name("openenv_peer")
 TOKEN = "a-token-for-tests-7731"
@@ -41,7 +39,7 @@ TASKS = {
 @pytest.fixture(scope="module")
 def peer(tmp_path_factory):
     """Runs one of its programs. With no uv on the path, scaffolding resolves no packages."""
-    programs = peer_venv(f"openenv-{OPENENV}", [f"openenv=={OPENENV}"]) / "bin"
+    programs = venv_of("openenv") / "bin"
     folder = tmp_path_factory.mktemp("openenv")
 
     def call(program, *words):

@@ -6,14 +6,13 @@ from pathlib import Path
 import pytest
 from hub.packages import Python, StockClerk, serving
 
-from bench.common import peer_venv
-from pentagym.bridges.reasoning_gym import VERSION
+from bench.common import venv_of
 from pentagym.bridges.reasoning_gym_answers import _CALL_EVAL, _CALL_SYMPY
 
 
 @pytest.fixture(scope="module")
 def venv():
-    return peer_venv(f"reasoning-gym-{VERSION}", [f"reasoning-gym=={VERSION}"], with_pentagym=True)
+    return venv_of("reasoning-gym", with_pentagym=True)
 
 
 @pytest.fixture

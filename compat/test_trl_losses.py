@@ -11,8 +11,8 @@ from made_rollouts import REWARDS, gradients_of, make_groups
 from safetensors.torch import load_file, save_file
 from tiny_models import folder_of, shake
 
-from bench.common import peer_venv, run
-from bench.training.__main__ import TRL
+from bench.common import run
+from compat.trainer_peers import python_of
 from pentagym.models.local.policy import load_policy
 from pentagym.trainer.algorithms import choose_algorithm
 from pentagym.trainer.learner import Learner
@@ -119,7 +119,7 @@ def answers(tmp_path_factory):
     save_file(learner.policy.model.state_dict(), folder / "weights.safetensors")
     quiet = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TORCHDYNAMO_DISABLE": "1"}
     probe = Path(__file__).with_name("trl_losses_probe.py")
-    run([peer_venv("trl", TRL) / "bin/python", probe, folder], timeout=900, env=os.environ | quiet)
+    run([python_of("trl"), probe, folder], timeout=900, env=os.environ | quiet)
     return folder
 
 

@@ -10,7 +10,7 @@ from bench.common import ROOT
 from compat.trainer_model import ENVS, tiny_model
 from compat.trainer_peers import probe, run_in
 
-VERL = "verl-0.9.1"
+VERL = "verl"
 
 
 @pytest.fixture(scope="module")

@@ -6,28 +6,9 @@ import tomllib
 from functools import cache
 from pathlib import Path
 
-from bench.common import INSTALL_TIMEOUT, ROOT, peer_venv, run
-from bench.training.__main__ import TRL
+from bench.common import INSTALL_TIMEOUT, ROOT, run, venv_of
+from pentagym.peers import table
 
-TORCH = "torch==2.13.0"
-# What follows "then" is installed into the finished environment, with those arguments of pip.
-PINS = {
-    "trl": [*TRL, "then requests"],  # shared with the benchmarks; its vLLM client needs requests
-    # What unsloth==2026.1.4 allows at most. That release itself does not import without a GPU.
-    "trl-0.24.0": [TORCH, "datasets==4.3.0", "transformers==4.57.6", "trl==0.24.0"],
-    "unsloth-2026.10.9": [
-        *(TORCH, "transformers==5.17.0", "datasets==4.3.0", "trl==1.15.0", "peft"),
-        *("sentencepiece", "protobuf", "tyro", "einops", "pillow", "msgspec", "hf_transfer"),
-        *("nest-asyncio", "structlog", "wheel"),
-        # Their other dependencies are for GPUs, and would replace torch.
-        "then --no-deps unsloth==2026.10.9 unsloth_zoo==2026.10.9",
-    ],
-    "verl-0.9.1": [
-        *(TORCH, "transformers==5.10.4", "verl==0.9.1"),
-        *("cachetools", "uvicorn", "fastapi"),  # verl imports these without declaring them
-        "then TransferQueue==0.1.10",  # for the V1 trainer's worker
-    ],
-}
 QUIET = {
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
@@ -48,8 +29,8 @@ QUIET = {
 @cache
 def python_of(peer: str) -> Path:
     """The peer's interpreter, which imports this checkout too."""
-    later = [pin.split()[1:] for pin in PINS[peer] if pin.startswith("then ")]
-    folder = peer_venv(peer, [pin for pin in PINS[peer] if not pin.startswith("then ")])
+    later = [words.split() for words in table().environments[peer].then]
+    folder = venv_of(peer)
     # Not `with_pentagym`, which would rebuild the environment that the benchmarks share.
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     stamp, wanted = folder / "added.txt", repr([later, needs])

@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager
 
 import pentagym as pg
-from bench.common import ROOT, peer_venv, run
+from bench.common import ROOT, run, venv_of
 from pentagym.bridges.verifiers import installing
 from pentagym.bridges.verifiers.versions import VERSIONS
 from pentagym.harness.gateway.server import Gateway
@@ -21,10 +21,8 @@ KEY = "none"
 def peer(generation, program, *arguments, cwd, path=None, uv=False, tokenizers=False):
     """Run a command of verifiers' own environment. `path` is where it finds packages."""
     version = VERSIONS[generation]
-    name, wanted = f"verifiers-{version}", [f"verifiers=={version}"]
-    if tokenizers and generation == "legacy":  # only the current release brings transformers
-        name, wanted = f"{name}-training", [*wanted, "renderers[transformers]"]
-    folder = peer_venv(name, wanted)
+    legacy = "verifiers-legacy-training" if tokenizers else "verifiers-legacy"
+    folder = venv_of(legacy if generation == "legacy" else "verifiers")
     env = {name: value for name, value in os.environ.items() if not name.startswith("PRIME_")}
     env |= {"SCRIPTED_KEY": KEY, "PYTHONPATH": str(path or ""), "HF_HUB_DISABLE_TELEMETRY": "1"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # which would double the time of every import

@@ -13,6 +13,7 @@ from bench.rollouts.local import PENTAGYM, bare_loop, pentagym
 from bench.rollouts.nemo_gym import nemo_gym
 from bench.rollouts.trial import Contestant, Trial, attempt, clean_env
 from bench.table import Row
+from pentagym.peers import version_of
 
 ROLLOUTS = 2000
 REPEATS = 5
@@ -27,11 +28,12 @@ IN_FLIGHT_MB = 500
 MEMORY_GROWTH = 1.25
 FAULT_RATE = 0.1
 
+_LEGACY = f"verifiers {version_of('verifiers-legacy')}"
 PEERS: dict[str, Contestant] = {
-    "NeMo Gym 0.7.0": nemo_gym,
-    "verifiers 0.3.1 ToolEnv": verifiers.tool_env,
-    "verifiers 0.3.1 ToolEnv, in process": verifiers.tool_env_in_process,
-    "verifiers 0.4.0, in-process harness": verifiers.taskset,
+    f"NeMo Gym {version_of('nemo-gym')}": nemo_gym,
+    f"{_LEGACY} ToolEnv": verifiers.tool_env,
+    f"{_LEGACY} ToolEnv, in process": verifiers.tool_env_in_process,
+    f"verifiers {version_of('verifiers')}, in-process harness": verifiers.taskset,
 }
 
 

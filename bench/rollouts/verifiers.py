@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from bench.common import peer_venv
+from bench.common import venv_of
 from bench.rollouts.trial import Job, Outcome, read_rows
 
 # Naming a variable of our own keeps it from looking for a key to its makers' service.
@@ -11,9 +11,9 @@ KEY_VARIABLE = "ADD3_KEY"
 
 
 def tool_env(job: Job, *options: str) -> Outcome:
-    """0.3.1 as it comes, which runs the environment in a worker process."""
+    """The legacy release as it comes, which runs the environment in a worker process."""
     command = [
-        _vf_eval("0.3.1"),
+        _vf_eval("verifiers-legacy"),
         "add3-tool-env",
         "--model=scripted",
         f"--api-base-url={job.base_url}",
@@ -38,7 +38,7 @@ def tool_env_in_process(job: Job) -> Outcome:
 
 def taskset(job: Job) -> Outcome:
     command = [
-        _vf_eval("0.4.0"),
+        _vf_eval("verifiers"),
         "add3-taskset",
         *("--model", "scripted"),
         *("--client.base-url", job.base_url),
@@ -57,5 +57,5 @@ def _episode_reward(episode: dict[str, Any]) -> float | None:
     return episode["traces"][0]["rewards"]["correct"]["score"] if episode["ok"] else None
 
 
-def _vf_eval(version: str) -> Path:
-    return peer_venv(f"verifiers-{version}", [f"verifiers=={version}"]) / "bin" / "vf-eval"
+def _vf_eval(name: str) -> Path:
+    return venv_of(name) / "bin" / "vf-eval"

@@ -7,9 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.common import ROOT, BenchError, airline_logs, peer_venv, run
+from bench.common import ROOT, BenchError, airline_logs, run, venv_of
 from bench.table import HEADER, Row
-from bench.training.__main__ import TRL
 
 TARGET = 1.3
 
@@ -34,7 +33,7 @@ def main() -> int:
         ours = measure(sys.executable, "with_pentagym", logs, str(count), rows)
         print(Row("tokens", f"{ours['tokens']:,}, {ours['tokens_computed']:,} distinct"))
         print(Row("Pentagym", shown(ours)), flush=True)
-        trl = measure(peer_venv("trl", TRL) / "bin/python", "with_trl", rows)
+        trl = measure(venv_of("trl") / "bin/python", "with_trl", rows)
     print(Row("TRL", shown(trl)))
     if abs(ours["loss"] - trl["loss"]) > 1e-3:
         raise BenchError("The two losses differ, so the trainers did not do the same job.")

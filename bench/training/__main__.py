@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from bench.common import ROOT, BenchError, peer_venv, run
+from bench.common import ROOT, BenchError, run, venv_of
 from bench.table import HEADER, Row
 from bench.training import workload
 
-TRL = ["torch==2.13.0", "trl==1.20.0", "peft"]
 # Speed-up to reach, and the largest share of TRL's memory.
 TARGETS = {"agent": (10.0, 0.5), "reasoning": (2.0, 1.0), "tools": (1.0, 1.0)}
 # The fastest of those tried; docs/benchmarks.md lists the others.
@@ -43,7 +42,7 @@ def measure(python: Path | str, side: str, shape: str, steps: int, *more: str) -
 def compare(shape: str, steps: int, micro_batch: int) -> Iterator[Row]:
     ours = measure(sys.executable, "with_pentagym", shape, steps)
     yield Row(f"{shape}: Pentagym", str(ours))
-    trl = measure(peer_venv("trl", TRL) / "bin/python", "with_trl", shape, steps, str(micro_batch))
+    trl = measure(venv_of("trl") / "bin/python", "with_trl", shape, steps, str(micro_batch))
     yield Row(f"{shape}: TRL, micro-batches of {micro_batch}", str(trl))
     speed, memory = trl.seconds / ours.seconds, ours.gigabytes / trl.gigabytes
     least, most = TARGETS[shape]

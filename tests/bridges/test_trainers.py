@@ -23,6 +23,7 @@ from pentagym.core import secrets
 from pentagym.core.errors import LimitReached
 from pentagym.core.rollout import Tokens, Turn
 from pentagym.models.protocols import Sampling
+from pentagym.peers import version_of
 from pentagym.reward.group import score_together
 
 TOKENIZER = tokenizer_of("hermes")
@@ -70,7 +71,7 @@ def reply_to(prompt):
 
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
-    found = {"trl": "1.20.0", "unsloth": "2026.10.9", "verl": "0.9.1"}
+    found = {name: version_of(name) for name in ("trl", "unsloth", "verl")}
     missing = versions.metadata.PackageNotFoundError
 
     def version(name):
@@ -274,9 +275,9 @@ def test_a_row_fits_and_holds_exactly_what_was_sampled(script, length, max_token
 @pytest.mark.parametrize(
     ("kind", "package", "version", "message"),
     [
-        (trl.Bridge, "trl", "0.24.0", "0.24.0 is installed"),
+        (trl.Bridge, "trl", version_of("trl-old"), f"{version_of('trl-old')} is installed"),
         (trl.Bridge, "trl", "2.0.0", "2.0.0 is installed"),
-        (unsloth.Bridge, "unsloth", "2026.1.4", "SingleTurn"),
+        (unsloth.Bridge, "unsloth", version_of("unsloth-old"), "SingleTurn"),
     ],
 )
 def test_an_unsupported_version_is_refused(kind, package, version, message, installed, monkeypatch):
@@ -288,6 +289,15 @@ def test_an_unsupported_version_is_refused(kind, package, version, message, inst
     del installed[package]
     with pytest.raises(pg.InputError, match="not installed"):
         kind(env_of())
+
+
+def test_a_supported_version_that_was_not_tested_gets_one_warning(installed, caplog):
+    trl.Bridge(env_of())
+    assert not caplog.messages
+    installed["trl"] = f"{version_of('trl')}.1"
+    trl.Bridge(env_of()), trl.Bridge(env_of())
+    (warning,) = caplog.messages
+    assert f"trl {installed['trl']} is installed" in warning and "pentagym compat" in warning
 
 
 def test_unsloth_is_refused_a_pad_token_that_conversations_use():
@@ -340,6 +350,7 @@ def test_a_plain_reward_refuses_more_than_one_fixed_prompt(harness, message):
 
 ENV_FILE = """
 import pentagym as pg
+from pentagym.peers import version_of
 
 def env(word="hi", failures=0, grouped=False):
     left = [failures]

@@ -1,4 +1,4 @@
-"""add3 for verifiers 0.4.0, with a harness that runs in its process.
+"""add3 for the current verifiers, with a harness that runs in its process.
 
 The stock harnesses start a Python process per rollout and call tools over MCP, which would
 measure process start-up. This is the quickest route that the framework allows.

@@ -1,4 +1,4 @@
-"""add3 for verifiers 0.3.1, as a ToolEnv."""
+"""add3 for the legacy verifiers, as a ToolEnv."""
 
 from typing import Any
 

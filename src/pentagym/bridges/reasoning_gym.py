@@ -25,6 +25,7 @@ from pentagym.core.rollout import Rollout, Score
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.harness.tool_loop import ToolLoop
+from pentagym.peers import version_of
 from pentagym.reward import workers
 from pentagym.reward.scoring import named
 from pentagym.tasks.rows import Located
@@ -32,7 +33,7 @@ from pentagym.tasks.splits import split
 from pentagym.tasks.stream import TaskSource
 
 # The release whose scorers were searched for eval. Another could have it anywhere.
-VERSION = "0.1.25"
+VERSION = version_of("reasoning-gym")
 
 _INSTALL = f"pip install reasoning-gym=={VERSION}"
 _UNSAFE = "pass --unsafe-host or set PENTAGYM_UNSAFE_HOST=1"

@@ -43,6 +43,15 @@ def show(result: Any, text: str, as_json: bool) -> None:
         _fail(f"The work is done, but its result cannot be printed: {error.strerror}.", 1, False)
 
 
+def grid(rows: list[list[str]], numbers: range = range(0)) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = (
+        (c.rjust(widths[i]) if i in numbers else c.ljust(widths[i]) for i, c in enumerate(row))
+        for row in rows
+    )
+    return [f"  {'  '.join(cells)}".rstrip() for cells in aligned]
+
+
 def _fail(message: str, status: int, as_json: bool) -> None:
     print(_safe(f"Error: {message}"), file=sys.stderr)
     if as_json:

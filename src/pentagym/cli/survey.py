@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from pentagym.cli import options
-from pentagym.cli.console import show, working
+from pentagym.cli.console import grid, show, working
 
 if TYPE_CHECKING:
     from pentagym.analysis.surveying import Stage, Survey, Surveyed
@@ -56,12 +56,12 @@ def _section(found: "Surveyed", since: str) -> list[str]:
     return [
         f"{found.path} at {found.commit[:8]} ({found.last_commit})",
         "",
-        *_grid(rows, numbers=range(2, 5)),
+        *grid(rows, numbers=range(2, 5)),
         "",
         f"  Commits since {since}: {found.commits:,}" + (f", from {by}" if by else ""),
         *(f"  {note}" for note in found.notes),
         *([""] if evidence else []),
-        *_grid(evidence),
+        *grid(evidence),
     ]
 
 
@@ -80,13 +80,4 @@ def _side_by_side(surveyed: "list[Surveyed]") -> list[str]:
         )
         rows.append([found.path, *cells])
     title = "Share of the code in each covered stage (! is claimed, but thin or untended)"
-    return [title, "", *_grid(rows, numbers=range(1, 6))]
-
-
-def _grid(rows: list[list[str]], numbers: range = range(0)) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligned = (
-        (c.rjust(widths[i]) if i in numbers else c.ljust(widths[i]) for i, c in enumerate(row))
-        for row in rows
-    )
-    return [f"  {'  '.join(cells)}".rstrip() for cells in aligned]
+    return [title, "", *grid(rows, numbers=range(1, 6))]

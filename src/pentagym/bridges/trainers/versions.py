@@ -6,21 +6,24 @@ from functools import cache
 from importlib import metadata
 
 from pentagym.core.errors import InputError
-
-SUPPORTED = {"trl": ">=1.15,<1.21", "unsloth": ">=2026.10.9", "verl": ">=0.9.1,<0.10"}
+from pentagym.peers import same_release, table
 
 
 def check_version(package: str, advice: str = "") -> None:
     """The hooks are experimental, and a changed one may well train wrongly without an error."""
-    wanted = SUPPORTED[package]
+    peer, pinned = table().peers[package], table().pinned(package)
+    wanted = peer.supported
     install = f"Run: pip install '{package}{wanted}'"
     try:
         found = metadata.version(package)
     except metadata.PackageNotFoundError:
         raise InputError(f"This needs {package}, which is not installed. {install}") from None
-    from packaging.specifiers import SpecifierSet  # every one of the trainers depends on it
-
-    if SpecifierSet(wanted).contains(found, prereleases=True):
+    if peer.supports(found):
+        if not any(same_release(found, each) for each in pinned):
+            _warn(
+                f"{package} {found} is installed, and Pentagym is tested with {peer.version}. "
+                "See `pentagym compat`."
+            )
         return
     problem = f"Pentagym supports {package}{wanted}, and {found} is installed."
     if os.environ.get("PENTAGYM_ANY_VERSION") != "1":

@@ -1,3 +1,5 @@
 """The releases of verifiers that are run. Each key names a module in `outside`."""
 
-VERSIONS = {"current": "0.4.0", "legacy": "0.3.1"}
+from pentagym.peers import version_of
+
+VERSIONS = {"current": version_of("verifiers"), "legacy": version_of("verifiers-legacy")}
