@@ -232,3 +232,13 @@ def test_a_judge_is_tried_before_training_and_then_scores_turns_in_words(tmp_pat
     assert "text" in found.comparison.results[-1].parts and found.comparison.tasks == 6
     assert capsys.readouterr().err.count("has no description") == 1
     assert any("would be refused" in note for note in found.comparison.notes)
+
+
+def test_a_folder_that_has_moved_resumes_and_trains_nothing(tmp_path):
+    logs, model = write_logs(tmp_path / "logs.jsonl"), folder_of("llama")
+    first = pg.distill(logs, model, env=make_env(), out=tmp_path / "here", **SMALL)
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    steps = (moved / "rl/metrics.jsonl").read_bytes()
+    second = pg.distill(logs, model, env=make_env(), out=moved, **SMALL)
+    assert means(second) == means(first)
+    assert (moved / "rl/metrics.jsonl").read_bytes() == steps

@@ -155,12 +155,22 @@ def _changes(earlier: dict[str, Any], run: dict[str, Any]) -> list[str]:
     changes = []
     for key in dict.fromkeys([*earlier["fixed"], *run["fixed"]]):
         before, now = earlier["settings"].get(key), run["settings"].get(key)
+        if key == "model" and _moved(earlier["settings"], run["settings"]):
+            continue
         if before != now and key.endswith("_digest"):
             owner = "model" if key == "script_digest" else "environment"
             changes.append(f"the {owner}'s {key.removesuffix('_digest')} changed")
         elif before != now:
             changes.append(f"{key} was {before!r} and is now {now!r}")
     return changes
+
+
+def _moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """The same weights, in a run folder of the same name: a folder above it has moved."""
+    weights = before.get("model_weights")
+    if weights is None or weights != now.get("model_weights"):
+        return False
+    return Path(before["model"]).parts[-2:] == Path(now["model"]).parts[-2:]
 
 
 def _lowered(earlier: dict[str, Any], run: dict[str, Any]) -> str | None:
