@@ -48,14 +48,19 @@ def accumulate_gradients(
 def score(policy: Policy, sequences: list[Sequence], temperature: float) -> list[Tensor]:
     """The logprobs of each sequence's trained tokens, with no gradient."""
     found: dict[Sequence, Tensor] = {}
+    accumulate_gradients(policy, sequences, keeping(found), temperature)
+    return [found[sequence] for sequence in sequences]
+
+
+def keeping(found: dict[Sequence, Tensor]) -> Loss:
+    """For a pass with no gradient: it puts each sequence's logprobs in `found`."""
 
     def keep(batch: list[Sequence], scored: Scored) -> Tensor:
         parts = scored.logprobs.split([len(sequence.trained) for sequence in batch])
         found.update(zip(batch, parts, strict=True))
         return scored.logprobs
 
-    accumulate_gradients(policy, sequences, keep, temperature)
-    return [found[sequence] for sequence in sequences]
+    return keep
 
 
 def mean_surprise(policy: Policy, sequences: list[Sequence]) -> float:

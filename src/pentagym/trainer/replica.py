@@ -14,7 +14,7 @@ from pentagym.models.local.policy import Policy
 from pentagym.rollout.progress import say
 from pentagym.trainer.logprobs import Scored
 from pentagym.trainer.objectives import Objective
-from pentagym.trainer.passes import Loss, accumulate_gradients
+from pentagym.trainer.passes import Loss, accumulate_gradients, keeping
 from pentagym.trainer.sequences import Sequence
 
 _MAX_GRADIENT_NORM = 1.0
@@ -100,13 +100,7 @@ class Replica:
         self, policy: Policy, sequences: list[Sequence], temperature: float
     ) -> dict[Sequence, Tensor]:
         found: dict[Sequence, Tensor] = {}
-
-        def keep(batch: list[Sequence], scored: Scored) -> Tensor:
-            parts = scored.logprobs.split([len(sequence.trained) for sequence in batch])
-            found.update(zip(batch, parts, strict=True))
-            return scored.logprobs
-
-        self._run(policy, sequences, keep, temperature, False)
+        self._run(policy, sequences, keeping(found), temperature, False)
         return found
 
     def _run(
