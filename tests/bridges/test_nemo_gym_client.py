@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import count
 
 import pytest
+import yaml
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,9 +17,11 @@ from typer.testing import CliRunner
 import pentagym as pg
 from pentagym.bridges.nemo_gym.finding import parse_address
 from pentagym.cli import app
+from pentagym.core import secrets
 
 BUMP = {"type": "function", "name": "bump", "description": "Add.", "strict": False}
 BUMP["parameters"] = {"type": "object", "properties": {"by": {"type": "integer"}}}
+HEAD_ROUTES = ("/server_instances", "/global_config_dict_yaml")
 
 
 def row(target=3, **request):
@@ -44,7 +47,7 @@ class Gym:
         body = await request.json() if request.method == "POST" else None
         self.posts += [(request.path, body)] if request.method == "POST" else []
         self.authorization = request.headers.get("Authorization")
-        if request.method == "GET" and request.path != "/server_instances":
+        if request.method == "GET" and request.path not in HEAD_ROUTES:
             return web.Response(status=405 if request.path in self.routes else 404)
         if (canned := self.canned.get(request.path)) == "die":
             request.transport.abort()
@@ -200,6 +203,46 @@ def test_the_reset_and_step_kind(gym, play):
     for broken in ("die", (200, {"reward": "high"}), (200, {"observation": 7})):
         gym.canned["/step"] = broken
         assert play(["a"])[0].status == "harness_failed"
+
+
+def test_a_server_that_hides_its_routes_shows_its_kind_when_it_is_played(gym, play):
+    gym.routes, gym.canned["/seed_session"] = set(), (404, "no such task")
+    gym.canned["/close"] = 500, "too late to matter"
+    assert play(["more", "stop"])[0].reward == 0.5
+    gym.canned["/reset"] = 404, "no such route"
+    assert '/seed_session with HTTP 404: "no such task' in play(["A"])[0].error
+
+
+def test_a_seed_need_not_say_anything(gym, play):
+    gym.canned |= {"/seed_session": (200, None), "/verify": (200, {"reward": 0.5})}
+    assert play(["A"])[0].reward == 0.5
+
+
+def test_a_key_that_a_server_repeats_does_not_reach_the_model(gym, play):
+    secrets.remember(key := "a-key-in-a-traceback-5512")
+    gym.canned["/bump"] = 500, key
+    assert play([bump(3), "."])[0].messages[2].content == '"[redacted]"'
+    gym.routes, gym.canned["/reset"] = {"/step"}, (200, {"observation": key})
+    assert play(["stop"])[0].messages[1].content == "[redacted]"
+
+
+def test_a_row_is_not_refused_for_the_names_of_its_fields(gym, play):
+    rows = [row() | {"solution": "1 + 2"}, row() | {"expected_answer": "3"}]
+    rollouts = play([bump(3), "."], rows)
+    assert [(r.reward, r.task.answer) for r in rollouts] == [(1, None), (1, "3")]
+
+
+@pytest.mark.parametrize("write", [json.dumps, yaml.safe_dump])
+def test_a_head_may_offer_only_its_config(write, gym, play):
+    place = {"host": "127.0.0.1", "port": gym.port}
+    config = {"policy_api_key": "hidden", "mine": {"resources_servers": {"count": place}}}
+    with standing_in() as head:
+        head.canned["/global_config_dict_yaml"] = 200, write(config)
+        for name in ("mine", "count"):
+            assert play([bump(3), "."], None, f"{name}@{head.url}")[0].reward == 1
+        head.canned["/global_config_dict_yaml"] = 200, "policy_api_key: [hidden"
+        with pytest.raises(pg.RunError, match=r"cannot be read as YAML\.$"):
+            pg.load_environment(f"nemo-gym:{head.url}")
 
 
 def test_a_head_finds_a_server_by_name_and_keeps_its_token(gym, play, monkeypatch):

@@ -247,6 +247,7 @@ async def test_a_model_of_its_own_gets_top_p_and_its_key_is_never_shown(serve, t
         config = await (await it.http.get("/global_config_dict_yaml")).json()
     assert result["reward"] == 2.2 and "token_ids" not in json.dumps(result)
     assert [request["top_p"] for request in it.policy.requests] == [0.5, 0.5]
+    assert "no token ids" in it.said[-1]
     assert config == (tmp_path / "gym.yaml").read_text() and "policy_model" not in config
     assert not any("hidden" in file.read_text() for file in tmp_path.rglob("*.*"))
 
@@ -257,7 +258,7 @@ async def test_sessions_have_their_own_state_and_are_scored_on_the_whole_transcr
         a, b = [await it.post("/seed_session", row) for row in it.rows]
         results = [await it.post("/increase", {"by": 2}, jar) for jar in (a, b, a)]
         assert results == ["2", "2", "4"] and await it.post("/run", {}, a) == "ran"
-        assert "wrong arguments" in await it.post("/increase", {"by": "x"}, a)
+        assert "increase: by: " in await it.post("/increase", {"by": "x"}, a, 422)
         assert "unknown tool 'close'" in await it.post("/close", {}, a, 404)
         # Gym's agent lets the policy call /verify, but the policy has no row.
         await it.post("/verify", {"response": {"output": []}}, a, 422)
@@ -276,17 +277,84 @@ async def test_verify_needs_no_session(serve):
     async with serve() as it:
         row, cut = it.rows[0], {"incomplete_details": {"reason": "max_output_tokens"}}
         bodies = [said(row, DONE), said(row, *calls(3)), said(row, calls(3)[0], **cut), said(row)]
+        bodies.append(said(row, calls(3)[0], DONE))  # with no result
         results = [await it.post("/verify", body) for body in bodies]
     assert [(r["reward"], r["rollout_status"]) for r in results] == [
         (0.1, "finished"),
         (3.1, "out_of_turns"),
         (0.1, "out_of_tokens"),
         (0.0, "out_of_context"),
+        (3.1, "finished"),
     ]
 
 
 @in_a_loop
-async def test_an_abandoned_session_expires_and_makes_room(serve, monkeypatch):
+async def test_one_cookie_jar_can_serve_one_row_after_another(serve):
+    jar = aiohttp.CookieJar(unsafe=True)  # which takes cookies from an IP address
+    async with serve() as it, aiohttp.ClientSession(it.url, cookie_jar=jar) as http:
+        await post(http, "/seed_session", it.rows[0])
+        await post(http, "/increase", {"by": 2})
+        results = [await post(http, "/verify", said(it.rows[n], DONE)) for n in (0, 1, 0)]
+    assert [result["reward"] for result in results] == [2.1, 0.1, 0.1]
+
+
+@in_a_loop
+async def test_the_head_and_health_routes(serve):
+    async with serve() as it:
+        paths = ("/", "/health", "/healthz", "/livez", "/readyz", "/reverify_mode")
+        assert {(await it.http.get(path)).status for path in paths} == {200}
+        config = yaml.safe_load(await (await it.http.get("/global_config_dict_yaml")).json())
+        instances = await (await it.http.get("/server_instances")).json()
+    assert len(instances) == 2 and instances[1]["name"] == it.rows[0]["agent_ref"]["name"]
+    for instance in instances:
+        (place,) = config[instance["config_path"]][instance["server_type"]].values()
+        assert "http://{host}:{port}".format(**place) == instance["url"] == it.url
+
+
+@pytest.mark.parametrize(("given", "served"), [("", "/v1"), ("/gym/v1", "/gym/v1")])
+@in_a_loop
+async def test_the_policys_url_keeps_its_path(given, served, serve):
+    async with (
+        listen({f"{served}/chat/completions": Policy().handle}, Access()) as url,
+        serve(base_url=url + given) as it,
+    ):
+        assert (await it.post("/run", it.rows[0]))["reward"] == 2.2
+
+
+@pytest.mark.parametrize("api", ["chat", "tokens"])
+def test_a_local_or_token_level_model_gives_the_ids_that_it_sampled(api, serve):
+    from inference_server import InferenceServer
+    from tiny_models import folder_of, plain_logprobs
+
+    from pentagym.models.local.policy import load_policy
+
+    async def talk(episode):
+        reply = await episode.chat("Hi")
+        await episode.chat([Message("user", "Hi"), reply, Message("user", "More")])
+
+    async def run_twice(url):
+        env = pg.Environment(TASKS, harness=talk, reward=lambda r: 1)
+        async with serve(env, model=model, base_url=url, api=api) as it:
+            row = it.rows[0] | {"responses_create_params": {"top_p": 0.9}}
+            assert "top_p must be 1" in (await it.post("/run", row, status=422))["detail"]
+            row["responses_create_params"] = {"temperature": 0.8, "max_output_tokens": 4}
+            return [(await it.post("/run", row))["response"]["output"] for _ in range(2)]
+
+    with InferenceServer(model := folder_of("llama")).running() as server:
+        (first, _, last), again = asyncio.run(run_twice(server.url if api == "tokens" else None))
+    assert first["generation_token_ids"] != again[0]["generation_token_ids"]
+    ids = last["prompt_token_ids"] + last["generation_token_ids"]
+    expected = plain_logprobs(load_policy(model), ids, 0.8).tolist()
+    for item in (first, last):
+        prompt, sampled = item["prompt_token_ids"], item["generation_token_ids"]
+        end = len(prompt) + len(sampled)
+        assert ids[:end] == prompt + sampled
+        wanted = expected[len(prompt) - 1 : end - 1]
+        assert item["generation_log_probs"] == pytest.approx(wanted, abs=1e-3)
+
+
+@in_a_loop
+async def test_an_abandoned_session_expires_and_makes_room(serve, monkeypatch, caplog):
     monkeypatch.setattr("pentagym.bridges.serving.sessions.MAX_SESSIONS", 1)
     monkeypatch.setattr(resources, "_POLL_SECONDS", 0.01)
     Counter.closed.clear()
@@ -296,6 +364,7 @@ async def test_an_abandoned_session_expires_and_makes_room(serve, monkeypatch):
         await it.post("/increase", {"by": 1}, jar, 410)
         assert is_masked(await it.post("/verify", said(it.rows[0], DONE), jar))
     assert Counter.closed == [0, 0] and it.ended == []
+    assert "Every session is taken" in caplog.text
 
 
 @in_a_loop
@@ -314,10 +383,15 @@ async def test_malformed_requests_name_the_field(serve):
             ("/verify", row | {"response": {"output": [{"type": "function_call"}]}}, "output"),
             ("/aggregate_metrics", {}, "verify_responses"),
             ("/aggregate_metrics", {"verify_responses": [{}]}, "reward"),
+            ("/aggregate_metrics", {"verify_responses": [{"reward": 10**400}]}, "reward"),
         ]:
             assert field in (await it.post(path, body, status=422))["detail"]
         assert "cookie" in (await it.post("/increase", {}, status=400))["detail"]
+        assert "no POST /verfy" in (await it.post("/verfy", row, status=404))["detail"]
         assert (await it.http.post("/run", data=b"\xff{")).status == 422
+        async with aiohttp.ClientSession(it.url, headers={"Content-Encoding": "gzip"}) as other:
+            await post(other, "/run", row, status=400)
+        await it.post("/aggregate_metrics", {"verify_responses": [{"reward": 1e308}] * 2})
         deep = json.dumps(said(row, DONE, x="X")).replace('"X"', "[" * 1000 + "]" * 1000)
         assert (await it.http.post("/verify", data=deep)).status == 422
         results = [{"reward": 1}, {"reward": 0.5}, {"reward": 0, "mask_sample": True}]
@@ -373,6 +447,7 @@ def test_the_command_serves_both_splits(tmp_path):
     with subprocess.Popen([*command, "--port=0"], cwd=tmp_path, stderr=subprocess.PIPE) as server:
         first = server.stderr.readline()
         server.terminate()
+        server.communicate()  # it has more lines to write
     assert first.startswith(b"Serving at http://127.0.0.1:") and server.returncode == 0
     env, folder = pg.load_environment("calculator"), tmp_path / "runs/nemo-gym/pentagym_calculator"
     for name, tasks in {"train": env.tasks, "validation": env.eval_tasks}.items():

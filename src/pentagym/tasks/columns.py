@@ -84,7 +84,11 @@ class Columns:
             return [NEMO_GYM_REQUEST]
         taken = {fold(name) for name in (self.prompt, self.answer) if name is not None}
         usual = [name for name in USUAL_NAMES[role] if name not in taken]
-        return (role in usual and _named(names, [role])) or _named(names, usual)
+        found = (role in usual and _named(names, [role])) or _named(names, usual)
+        if len(found) > 1 and NEMO_GYM_REQUEST in names:
+            # Such a row is its verifier's to read, so it is not refused for what its fields mean.
+            return [name for name in found if name == "expected_answer"]
+        return found
 
 
 @lru_cache(maxsize=256)

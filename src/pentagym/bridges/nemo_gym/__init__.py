@@ -7,16 +7,13 @@ from pathlib import Path
 
 from pentagym.bridges.nemo_gym.client import Client
 from pentagym.bridges.nemo_gym.finding import locate, parse_address
-from pentagym.bridges.nemo_gym.playing import StepLoop, ToolLoop, Verify, step_total
+from pentagym.bridges.nemo_gym.playing import Loop, nemo_gym_reward
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_count
 from pentagym.environment import Environment
 from pentagym.rollout.event_loop import run_sync
 from pentagym.tasks.rows import Located
 from pentagym.tasks.source import TaskSource, as_source
-
-_MAX_TOOL_TURNS = 50  # Gym's own agent has no limit, unless its config sets one
-_MAX_STEPS = 10  # as in Gym's gymnasium_agent
 
 
 def find(address: str) -> Callable[..., Environment]:
@@ -39,10 +36,8 @@ def _environment(
     return Environment(
         TaskSource("a NeMo Gym server", _no_tasks) if tasks is None else as_source(tasks, here),
         eval_tasks=None if eval_tasks is None else as_source(eval_tasks, here),
-        harness=StepLoop(client, max_turns or _MAX_STEPS)
-        if stepped
-        else ToolLoop(client, max_turns or _MAX_TOOL_TURNS),
-        reward=step_total if stepped else Verify(),
+        harness=Loop(client, stepped, max_turns),
+        reward=nemo_gym_reward,
     )
 
 

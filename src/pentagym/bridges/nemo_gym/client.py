@@ -23,6 +23,10 @@ class Reply(NamedTuple):
     status: int
     body: bytes
 
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
     def parsed(self) -> Any:
         """None if it is not JSON."""
         try:
@@ -71,10 +75,9 @@ class Client:
                 jar[name] = value
         return reply
 
-    async def ask(self, path: str, body: Json, jar: Jar) -> Json:
-        """The object that a POST gets back. Anything else is a Failure."""
-        reply = await self.send(path, jsonio.dumps(body), jar)
-        if reply.status != 200 or not isinstance(found := reply.parsed(), dict):
+    def read(self, path: str, reply: Reply) -> Json:
+        """The object in a reply. Anything else is a Failure."""
+        if not reply.ok or not isinstance(found := reply.parsed(), dict):
             raise Failure(self.complaint(path, reply))
         return found
 

@@ -1,13 +1,16 @@
 """From an address to a resources server, by way of a head server if need be."""
 
 import asyncio
+import importlib
 import re
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
 from yarl import URL
 
 from pentagym.bridges.nemo_gym.client import Client, Reply
+from pentagym.core import jsonio
 from pentagym.core.errors import Failure, InputError, RunError
 from pentagym.models.address import _is_loopback
 
@@ -29,16 +32,49 @@ def parse_address(address: str) -> tuple[str | None, str]:
 
 
 async def locate(given: Client, name: str | None) -> tuple[Client, bool]:
-    """The resources server, and whether it is of the reset/step kind."""
-    # Not the head's whole config, which holds its API keys.
-    instances = (await _get(given, "/server_instances")).parsed()
-    if isinstance(instances, list):
+    """The resources server, and whether it shows itself to be of the reset/step kind."""
+    if (instances := await _instances(given)) is not None:
         client = _client_for(_choose(instances, name, given), given)
     elif name is None:
         client = given
     else:
         raise InputError(f"{given} is not a head server, so it cannot look up {name}.")
     return client, await _is_stepped(client)
+
+
+async def _instances(head: Client) -> list[Any] | None:
+    """None if it is no head. Its whole config is the last resort, as that holds its API keys."""
+    if isinstance(listed := (await _get(head, "/server_instances")).parsed(), list):
+        return listed
+    reply = await _get(head, "/global_config_dict_yaml")
+    if not (reply.ok and isinstance(text := reply.parsed(), str)):
+        return None
+    return [
+        place | {"config_path": instance, "name": name, "server_type": "resources_servers"}
+        for instance, kinds in _mappings(_read_config(text, head))
+        for name, place in _mappings(kinds.get("resources_servers"))
+    ]
+
+
+def _read_config(text: str, head: Client) -> Any:
+    with suppress(ValueError):
+        return jsonio.loads(text)
+    try:
+        yaml = importlib.import_module("yaml")
+    except ModuleNotFoundError:
+        raise InputError(
+            f"{head} names its servers only in YAML. Give the resources server's own URL, or run: "
+            "pip install pyyaml"
+        ) from None
+    try:
+        return yaml.load(text, yaml.SafeLoader)
+    except (yaml.YAMLError, ValueError, RecursionError):  # whose words would quote the config
+        raise RunError(f"{head} has a config that cannot be read as YAML.") from None
+
+
+def _mappings(value: Any) -> list[tuple[Any, dict[str, Any]]]:
+    items = value.items() if isinstance(value, dict) else ()
+    return [(key, inner) for key, inner in items if isinstance(inner, dict)]
 
 
 def _choose(instances: list[Any], name: str | None, head: Client) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Play a data row against a resources server, as NeMo Gym's own two agents do."""
 
 import json
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
 
-from pentagym.bridges.nemo_gym.client import Client, Jar
+from pentagym.bridges.nemo_gym.client import Client, Jar, Reply
 from pentagym.bridges.nemo_gym.transcript import write_response
-from pentagym.core import dialect, responses
+from pentagym.core import dialect, jsonio, responses, secrets
 from pentagym.core.clock import TimeLimit
 from pentagym.core.dialect import Ask, Json
 from pentagym.core.errors import Failure, InputError, LimitReached, RewardFailure
@@ -24,6 +25,8 @@ from pentagym.tasks.columns import NEMO_GYM_REQUEST
 
 # A 500 is how Gym's servers show the model a tool's exception. These come from a proxy instead.
 _SERVER_GONE = (502, 503, 504)
+_MAX_TOOL_TURNS = 50  # Gym's own agent has no limit, unless its config sets one
+_MAX_STEPS = 10  # as in Gym's gymnasium_agent
 
 
 @dataclass
@@ -32,105 +35,119 @@ class Visit:
 
     client: Client
     row: Json
+    seconds: float
     jar: Jar = field(default_factory=dict)
-    total: float = 0.0
-    """Of the steps' rewards."""
+    total: float | None = None
+    """Of the steps' rewards, if the server is of that kind."""
 
-    async def ask(self, path: str, body: Json, seconds: float) -> Json:
+    async def post(self, path: str, body: Json) -> Reply:
         try:
-            async with TimeLimit(seconds):
-                return await self.client.ask(path, body, self.jar)
+            async with TimeLimit(self.seconds):
+                return await self.client.send(path, jsonio.dumps(body), self.jar)
         except TimeoutError:
-            late = f"{self.client} took over {seconds:g} s to answer {path} (--tool-timeout)."
+            late = f"{self.client} took over {self.seconds:g} s to answer {path} (--tool-timeout)."
             raise Failure(late) from None
 
+    async def close(self) -> None:
+        """The steps have been paid by now, so trouble here does not cost the reward."""
+        try:
+            if not (reply := await self.post("/close", {})).ok:
+                raise Failure(self.client.complaint("/close", reply))
+        except Failure as error:
+            logging.getLogger("pentagym").warning("%s", error)
 
-class _Loop:
-    def __init__(self, client: Client, max_turns: int) -> None:
+    def read(self, reader: Callable[[Any], Any], raw: Any) -> Any:
+        try:
+            return reader(raw)
+        except ValueError as error:
+            raise Failure(f"{self.client} sent a step that cannot be read: {error}.") from None
+
+
+class Loop:
+    def __init__(self, client: Client, stepped: bool, max_turns: int | None) -> None:
         self._client = client
+        self._stepped = stepped
         self._max_turns = max_turns
 
     async def close(self) -> None:
         await self._client.close()
 
-    def _begin(self, episode: Episode) -> tuple[Visit, Ask]:
-        ask = _read_row(episode.task)
-        episode.state = visit = Visit(self._client, dict(episode.task.data))
-        return visit, ask
-
-
-class ToolLoop(_Loop):
-    """Seed a session, then post each tool call to the route of its name."""
-
     async def __call__(self, episode: Episode) -> None:
-        visit, ask = self._begin(episode)
-        await visit.ask("/seed_session", visit.row, episode._limits.tool_timeout)
-        toolbox = Toolbox({spec.name: _Route(spec) for spec in ask.tools}.values(), in_order=True)
-        messages, results = list(ask.messages), []
-        for _ in range(self._max_turns):
-            said = await _call(episode, ask, messages)
-            if said.stop != "end" or not said.reply.tool_calls:
-                return
-            results = [
-                Message("tool", await toolbox.run(episode, c.name, c.arguments), tool_call_id=c.id)
-                for c in said.reply.tool_calls
-            ]
-            messages += said.reply, *results
-        episode._rollout.tail = tuple(results)
-        raise LimitReached(Status.OUT_OF_TURNS)
+        ask, row = _read_row(episode.task), dict(episode.task.data)
+        episode.state = visit = Visit(self._client, row, episode._limits.tool_timeout)
+        path, reply = await self._begin(visit)
+        if path == "/reset":
+            start = self._client.read(path, reply)
+            await _take_steps(episode, visit, ask, start, self._max_turns or _MAX_STEPS)
+        elif reply.ok:
+            await _call_tools(episode, ask, self._max_turns or _MAX_TOOL_TURNS)
+        else:
+            raise Failure(self._client.complaint(path, reply))
+
+    async def _begin(self, visit: Visit) -> tuple[str, Reply]:
+        """A server that is not built on Gym's classes may show its kind only now."""
+        if self._stepped:
+            return "/reset", await visit.post("/reset", visit.row)
+        seeded = await visit.post("/seed_session", visit.row)
+        if seeded.status == 404 and (reset := await visit.post("/reset", visit.row)).status != 404:
+            return "/reset", reset
+        return "/seed_session", seeded
 
 
-class StepLoop(_Loop):
-    """Reset, then send each reply as a step, until the server ends the episode."""
-
-    async def __call__(self, episode: Episode) -> None:
-        (visit, ask), seconds = self._begin(episode), episode._limits.tool_timeout
-        start = await visit.ask("/reset", visit.row, seconds)
-        if isinstance(info := start.get("info"), dict) and info.get("supports_explicit_close"):
-            episode.resources.push_async_callback(visit.ask, "/close", {}, seconds)
-        messages = [*ask.messages, *self._read(_observed, start)]
-        for _ in range(self._max_turns):
-            said = await _call(episode, ask, messages)
-            response = write_response(episode._rollout.turns[-1:], (), tokens=False)
-            step = await visit.ask("/step", visit.row | {"response": response}, seconds)
-            visit.total += self._read(_number, step.get("reward", 0.0))
-            episode._rollout.tail = observed = self._read(_observed, step)
-            if step.get("terminated"):
-                return
-            if step.get("truncated"):
-                break
-            messages += said.reply, *observed
-        raise LimitReached(Status.OUT_OF_TURNS)
-
-    def _read(self, reader: Callable[[Any], Any], raw: Any) -> Any:
-        try:
-            return reader(raw)
-        except ValueError as error:
-            raise Failure(f"{self._client} sent a step that cannot be read: {error}.") from None
+async def _call_tools(episode: Episode, ask: Ask, max_turns: int) -> None:
+    """Post each tool call to the route of its name."""
+    toolbox = Toolbox({spec.name: _Route(spec) for spec in ask.tools}.values(), in_order=True)
+    messages, results = list(ask.messages), []
+    for _ in range(max_turns):
+        said = await _call(episode, ask, messages)
+        if said.stop != "end" or not said.reply.tool_calls:
+            return
+        results = [
+            Message("tool", await toolbox.run(episode, c.name, c.arguments), tool_call_id=c.id)
+            for c in said.reply.tool_calls
+        ]
+        messages += said.reply, *results
+    episode._rollout.tail = tuple(results)
+    raise LimitReached(Status.OUT_OF_TURNS)
 
 
-class Verify:
-    """The reward that the server's /verify gives."""
+async def _take_steps(episode: Episode, visit: Visit, ask: Ask, start: Json, most: int) -> None:
+    """Send each reply as a step, until the server ends the episode."""
+    if isinstance(info := start.get("info"), dict) and info.get("supports_explicit_close"):
+        episode.resources.push_async_callback(visit.close)
+    messages, visit.total = [*ask.messages, *visit.read(_observed, start)], 0.0
+    for _ in range(most):
+        said = await _call(episode, ask, messages)
+        body = visit.row | {
+            "response": write_response(episode._rollout.turns[-1:], (), tokens=False)
+        }
+        step = visit.client.read("/step", await visit.post("/step", body))
+        visit.total += visit.read(_number, step.get("reward", 0.0))
+        episode._rollout.tail = observed = visit.read(_observed, step)
+        if step.get("terminated"):
+            return
+        if step.get("truncated"):
+            break
+        messages += said.reply, *observed
+    raise LimitReached(Status.OUT_OF_TURNS)
 
-    __name__ = "verify"
 
-    async def __call__(self, rollout: Rollout) -> Score:
-        visit: Visit = rollout.state
-        response = write_response(rollout.turns, rollout.tail, tokens=False)
-        result = await visit.client.ask("/verify", visit.row | {"response": response}, visit.jar)
-        if _is_masked(result):
-            why = visit.client.address.quote(str(result.get("failure_reason") or "no reason given"))
-            raise RewardFailure(f"{visit.client} could not score this rollout: {why}")
-        try:
-            parts = dialect.optional(result, "reward_components", dict) or {}
-            return Score(_number(result.get("reward")), {n: _number(v) for n, v in parts.items()})
-        except ValueError as error:
-            raise RewardFailure(f"{visit.client} answered /verify, but {error}.") from None
-
-
-async def step_total(rollout: Rollout) -> float:
+async def nemo_gym_reward(rollout: Rollout) -> Score:
+    """The sum of the steps' rewards, or else what the server's /verify gives."""
     visit: Visit = rollout.state
-    return visit.total
+    if visit.total is not None:
+        return Score(visit.total)
+    client, response = visit.client, write_response(rollout.turns, rollout.tail, tokens=False)
+    body = jsonio.dumps(visit.row | {"response": response})
+    result = client.read("/verify", await client.send("/verify", body, visit.jar))
+    if _is_masked(result):
+        why = client.address.quote(str(result.get("failure_reason") or "no reason given"))
+        raise RewardFailure(f"{client} could not score this rollout: {why}")
+    try:
+        parts = dialect.optional(result, "reward_components", dict) or {}
+        return Score(_number(result.get("reward")), {n: _number(v) for n, v in parts.items()})
+    except ValueError as error:
+        raise RewardFailure(f"{client} answered /verify, but {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -147,7 +164,7 @@ class _Route:
         reply = await state.client.send(path, body, state.jar)
         if reply.status in _SERVER_GONE:
             raise Failure(state.client.complaint(path, reply))
-        return reply.body.decode(errors="replace")
+        return _hidden(reply.body.decode(errors="replace"))
 
 
 def _read_row(task: Task) -> Ask:
@@ -172,7 +189,13 @@ def _observed(step: Json) -> tuple[Message, ...]:
     outputs = dialect.objects(dialect.optional(step, "info", dict) or {}, "tool_outputs")
     results = [responses.read_item(output | {"type": "function_call_output"}) for output in outputs]
     text = dialect.optional(step, "observation", str)
-    return (*results, Message("user", text)) if text else tuple(results)
+    shown = [*results, Message("user", text)] if text else results
+    return tuple(replace(message, content=_hidden(message.content)) for message in shown)
+
+
+def _hidden(text: str) -> str:
+    """Before the model sees it, since a secret would then be stored as its token ids."""
+    return secrets.redact_text(text)
 
 
 def _number(value: Any) -> float:

@@ -1,6 +1,7 @@
 """Gym's resources server: the client runs the loop, and we hold the tools, state and reward."""
 
 import asyncio
+import logging
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +26,7 @@ from pentagym.tasks.columns import NEMO_GYM_REQUEST
 
 LOST = "The session has expired, or has been verified already."
 _POLL_SECONDS = 0.05
+_FULL = "Every session is taken. New ones wait until one is verified, or passes --idle-timeout."
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,7 @@ class Resources:
         env = _relayed(served.env)
         self._sessions = Sessions(env, (), served.limits, served.idle_timeout, served.on_end)
         self._catalog = catalog
+        self._warned = False
 
     async def seed(self, row: Json) -> str:
         session = await self._open(self._catalog.task(row))
@@ -101,6 +104,9 @@ class Resources:
                 f"the task that {KEY} names has a harness of its own or a simulated user, which "
                 "Gym's agent cannot stand in for. Send the row to /run"
             )
+        if self._sessions.full and not self._warned:
+            self._warned = True
+            logging.getLogger("pentagym").warning(_FULL)
         while self._sessions.full:  # Gym would take a refusal as the end of its whole run
             await asyncio.sleep(_POLL_SECONDS)
         return self._sessions.open(task)
@@ -153,11 +159,10 @@ async def _call(attempt: Attempt, call: ToolCall) -> str:
 
 
 async def _replay(attempt: Attempt, transcript: _Transcript) -> None:
-    answered = {message.tool_call_id for message in transcript.messages}
-    for message in transcript.messages:
+    """A client need not send the results. The calls of a reply that was cut off never ran."""
+    for message in transcript.messages[: -1 if transcript.cut_off else None]:
         for call in message.tool_calls:
-            if call.id in answered:
-                await attempt.act(Message("assistant", tool_calls=(call,)))
+            await attempt.act(Message("assistant", tool_calls=(call,)))
 
 
 def _read_transcript(response: Json) -> _Transcript:

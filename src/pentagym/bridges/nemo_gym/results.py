@@ -1,7 +1,8 @@
 """What /run, /verify and /aggregate_metrics reply."""
 
+import sys
 from collections import defaultdict
-from statistics import fmean
+from statistics import mean
 from typing import Any
 
 from pentagym.bridges.nemo_gym.transcript import token_fields, write_response
@@ -74,10 +75,15 @@ def aggregate(body: Json) -> Json:
 
 
 def _reward(found: Json) -> float:
-    if not isinstance(reward := found.get("reward"), int | float):
-        raise ValueError("each of verify_responses needs a number as its reward")
+    reward = found.get("reward")
+    if not (isinstance(reward, int | float) and abs(reward) <= sys.float_info.max):
+        raise ValueError("each of verify_responses needs a finite number as its reward")
     return reward
 
 
 def _figures(rewards: list[float]) -> dict[str, Any]:
-    return {"mean/reward": fmean(rewards), "min/reward": min(rewards), "max/reward": max(rewards)}
+    return {
+        "mean/reward": float(mean(rewards)),
+        "min/reward": min(rewards),
+        "max/reward": max(rewards),
+    }

@@ -11,6 +11,7 @@ from pentagym.bridges.nemo_gym.agent import Agent
 from pentagym.bridges.nemo_gym.configs import Configs
 from pentagym.bridges.nemo_gym.resources import LOST, Resources
 from pentagym.bridges.nemo_gym.rows import KEY
+from pentagym.bridges.serving.attempt import has_wrong_arguments
 from pentagym.core import jsonio, secrets
 from pentagym.core.dialect import Json
 from pentagym.core.errors import RunError
@@ -24,8 +25,9 @@ _PREFIX = re.compile(r"/(ng-rollout/[^/]+/)?")
 
 
 class Routes:
-    def __init__(self, name: str, agent: Agent, resources: Resources) -> None:
+    def __init__(self, name: str, agent: Agent, resources: Resources, tools: set[str]) -> None:
         self._name = name
+        self._tools = tools
         self._agent = agent
         self._resources = resources
         self._posts: dict[str, _Post] = {
@@ -42,7 +44,10 @@ class Routes:
         try:
             if request.method != "POST":
                 return self._get(path, request)
-            return await self._post(path, await request.read(), request.cookies.get(self._name))
+            cookie = request.cookies.get(self._name) or None
+            return await self._post(path, await request.read(), cookie)
+        except web.RequestPayloadError:
+            return _error(400, "the body does not match its Content-Encoding or its length.")
         except ValueError as error:
             return _error(422, f"{error}.")
         except RecursionError:
@@ -57,11 +62,14 @@ class Routes:
             return _json({"status": "ok"})
         if path == "global_config_dict_yaml":
             return _json(Configs(self._name, url).gym())
+        if path == "reverify_mode":
+            return _json("unknown")  # Gym's default: a tool may change things outside its session
         if path == "server_instances":
             place = {"host": url.host, "port": url.port, "url": str(url), "status": "success"}
             kinds = {self._name: "resources_servers", f"{self._name}_agent": "responses_api_agents"}
+            names = ("config_path", "process_name", "name")
             return _json(
-                [{"config_path": n, "name": n, "server_type": k} | place for n, k in kinds.items()]
+                [dict.fromkeys(names, n) | {"server_type": k} | place for n, k in kinds.items()]
             )
         return _error(405 if path in self._posts else 404, f"There is no GET /{path}.")
 
@@ -71,11 +79,16 @@ class Routes:
         if cookie and path in (tools or ()) and not (path in self._posts and KEY.encode() in body):
             text = await self._resources.call(cookie, path, body.decode(errors="replace"))
             shown = secrets.redact(text.encode(errors="replace"))
-            return web.Response(body=shown, content_type="text/plain", charset="utf-8")
+            status = 422 if has_wrong_arguments(text, path) else 200
+            return web.Response(
+                body=shown, status=status, content_type="text/plain", charset="utf-8"
+            )
         if path in self._posts:
             return await self._posts[path](_read_object(body), cookie)
         if tools is not None:
             return web.Response(status=404, text=refusal(path, tools))
+        if path not in self._tools:
+            return _error(404, f"There is no POST /{path}.")
         if cookie is not None:
             return _error(410, LOST)
         return _error(400, "The cookie is missing: a tool needs the one from /seed_session.")
@@ -89,7 +102,10 @@ class Routes:
         return response
 
     async def _verify(self, row: Json, cookie: str | None) -> web.Response:
-        return _json(await self._resources.verify(row, cookie))
+        response = _json(await self._resources.verify(row, cookie))
+        if cookie is not None:  # or a client that keeps its jar would have its next row refused
+            response.del_cookie(self._name)
+        return response
 
     async def _aggregate(self, body: Json, cookie: str | None) -> web.Response:
         return _json(results.aggregate(body))

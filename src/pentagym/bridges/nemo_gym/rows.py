@@ -31,13 +31,12 @@ class Catalog:
         self.splits = {name: {_key(t): t for t in tasks} for name, tasks in splits.items()}
 
     def task(self, row: Json) -> Task:
-        key = dialect.required(row, KEY, str)
+        key = dialect.optional(row, KEY, str)
         for tasks in self.splits.values():
             if key in tasks:
                 return tasks[key]
-        raise ValueError(
-            f"{KEY} names none of the tasks served here. Use the rows that this server wrote"
-        )
+        problem = "is missing" if key is None else "names none of the tasks served here"
+        raise ValueError(f"{KEY} {problem}. Use the rows that this server wrote into its --out")
 
     def part(self, task: Task) -> Environment:
         """The environment whose harness plays this task."""

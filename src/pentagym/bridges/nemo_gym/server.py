@@ -23,6 +23,7 @@ from pentagym.core.errors import InputError
 from pentagym.core.messages import ToolSpec
 from pentagym.harness.listening import Access, Handler, listen
 from pentagym.harness.tool_loop import ToolLoop
+from pentagym.models.endpoint import Endpoint
 from pentagym.models.named import open_model
 from pentagym.models.protocols import ChatModel
 from pentagym.models.throttle import socket_allowance
@@ -52,7 +53,8 @@ async def serving(
         stack.push_async_callback(agent.close)
         stack.push_async_callback(resources.close)
         tools = await _tools(catalog, resources)
-        routes: dict[str, Handler] = {"/{path:.*}": Routes(name, agent, resources).handle}
+        names = {tool.name for specs in tools.values() for tool in specs}
+        routes: dict[str, Handler] = {"/{path:.*}": Routes(name, agent, resources, names).handle}
         url = await stack.enter_async_context(listen(routes, access))
         configs = Configs(name, URL(url))
         policy = URL(model.address.base_url) if isinstance(model, Client) else None
@@ -61,6 +63,8 @@ async def serving(
         say(f"Serving at {url}")
         for line in _advice(configs, folder, files, kept, policy, access):
             say(line)
+        if isinstance(model, Endpoint):
+            say("/run returns no token ids from this API. They need --api tokens, or no --model.")
         yield url
 
 
@@ -77,8 +81,9 @@ def _model(setup: Setup, sessions: Sessions) -> ChatModel | Client:
         return open_model(setup.model, setup.base_url, setup.api_key, timeout, setup.api)
     if setup.api_key is not None or setup.api != "chat":
         raise InputError("--api and --api-key-env go with --model.")
-    given = Client(setup.base_url or _POLICY_URL).address.base_url
-    return Client(str(URL(given).with_path("/v1")))
+    given = Client(url := setup.base_url or _POLICY_URL)
+    has_path = URL(given.address.base_url).path != "/"
+    return given if has_path else Client(str(URL(url.strip()).with_path("/v1")))
 
 
 async def _tools(catalog: Catalog, resources: Resources) -> dict[ToolLoop, tuple[ToolSpec, ...]]:

@@ -112,6 +112,11 @@ class _Seat:
         self._asked.popleft()[1].set_result(reply)
 
 
+def has_wrong_arguments(result: str, tool: str) -> bool:
+    """Whether this is a harness's refusal of a call's arguments, which protocols mark."""
+    return result.startswith(f"Error: wrong arguments for {tool}: ")
+
+
 def transcript(messages: Sequence[Message]) -> str:
     if len(messages) == 1 and messages[0].role in ("user", "tool"):
         return messages[0].content
