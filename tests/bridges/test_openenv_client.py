@@ -5,6 +5,7 @@ import socket
 from contextlib import suppress
 
 import pytest
+from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 from openenv_servers import Guessing, error, in_thread, step
@@ -142,6 +143,31 @@ def test_a_task_file_gives_prompts_and_reset_arguments(play, game, tmp_path):
     assert game.resets == [{"level": 2, "seed": 4}]
 
 
+def test_a_row_with_no_reset_gives_its_other_fields(play, game):
+    [rollout] = play([guess("4")], tasks=[{"id": "a", "prompt": "Go.", "seed": 4}])
+    assert (rollout.reward, game.resets) == (1, [{"seed": 4}])
+
+
+def test_a_task_api_may_be_partial():
+    async def page(request):
+        body = pages.get(request.path, 501)
+        return web.Response(status=body) if isinstance(body, int) else web.json_response(body)
+
+    def count(**arguments):
+        return len(list(pg.load_environment(f"openenv:{url}", **arguments).tasks))
+
+    pages = {"/schema": {"action": {}}, "/list_environments": ["e"]}
+    pages["/e/splits"] = [{"name": "train", "type": "train"}]
+    with in_thread(listen({"/{path:.*}": page}, Access())) as url:
+        with pytest.raises(RunError, match="seeds=N"):
+            count()
+        assert count(seeds=7) == 7
+        pages["/e/tasks"] = {"tasks": [{}] * 3}
+        assert count() == 3
+        pages["/list_environments"] = 426
+        assert count() == 100
+
+
 def test_held_out_seeds_are_apart_and_the_environment_survives_a_move(game):
     env = pg.load_environment(f"openenv:{game.url}", seeds="10")
     seeds = [{task.data["reset"]["seed"] for task in s} for s in (env.tasks, env.eval_tasks)]
@@ -180,10 +206,14 @@ def test_a_wrong_address_is_explained():
         pg.load_environment(f"openenv:127.0.0.1:{unheard.getsockname()[1]}")
 
 
-def test_an_mcp_server_that_lists_no_tools_is_a_failure():
+def test_an_mcp_server_lists_its_tools_in_either_way_or_fails():
     class Listing:
-        def __init__(self, data):
-            self.data = data
+        def __init__(self, data, stepped=None):
+            self.data, self.stepped = data, stepped
+
+        async def ask(self, kind, data):
+            assert (kind, data) == ("step", {"type": "list_tools"})
+            return Answer("observation", {"observation": {"tools": self.stepped}})
 
         async def rpc(self, method):
             return Answer("mcp", self.data)
@@ -195,6 +225,9 @@ def test_an_mcp_server_that_lists_no_tools_is_a_failure():
     tools = {"result": {"tools": [{"name": "files.read", "inputSchema": {}}]}}
     [action] = asyncio.run(actions_of(Listing(tools), schema)).values()
     assert (action.spec.name, action.payload({})["tool_name"]) == ("files_read", "files.read")
+    assert "files_read" in asyncio.run(actions_of(Listing(tools), {"properties": {"type": {}}}))
+    by_step = Listing({"error": {"code": -32603}}, [{"name": "add", "input_schema": {}}])
+    assert list(asyncio.run(actions_of(by_step, schema))) == ["add"]
     with pytest.raises(Failure, match="lists no tools"):
         asyncio.run(actions_of(Listing({"error": {"code": -32603}}), schema))
 

@@ -148,6 +148,36 @@ def test_a_malformed_message_names_the_field_and_costs_nothing():
     asyncio.run(play())
 
 
+def test_failed_calls_and_malformed_messages_have_openenvs_fields():
+    async def play():
+        async with serving() as (_, connect):
+            client, kinds = await connect(), []
+            for name, by in [("increase", 1), ("increase", "x"), ("decrease", 1)]:
+                await client.reset()
+                error = (await client.call(name, by=by))["observation"]["error"]
+                kinds.append(error and error["error_type"])
+            assert kinds == [None, "invalid_args", "tool_not_found"]
+            problem = {"loc": ["tool_name"], "msg": "is missing"}
+            assert (await client.send("step", {}))["errors"] == [problem]
+            action = '{"tool_name": "increase", "arguments": {"by": %s}}' % ("[" * 999 + "]" * 999)
+            await client.socket.send_str(f'{{"type": "step", "data": {action}}}')
+            assert "nested too deeply" in (await client.receive())["message"]
+
+    asyncio.run(play())
+
+
+def test_two_resets_at_once_leave_no_episode_open():
+    async def play():
+        served = sessions.Sessions(ENV, ENV.tasks, pg.Limits(), 60, print)
+        session = served.open()
+        await session.attempt()
+        await asyncio.gather(session.restart(None), session.restart(None))
+        await served.close()
+        assert sorted(task for task, _ in closed.queue) == ["a", "b", "c"]
+
+    asyncio.run(play())
+
+
 def test_every_random_message_is_answered():
     chance = random.Random(0)
     words = [

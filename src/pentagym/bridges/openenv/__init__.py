@@ -52,8 +52,8 @@ def _environment(
     if seeds and split:
         raise InputError("Give seeds or split, not both.")
     address = _address(url, key_env)
-    offer = run_sync(discover(address))
-    if split or (offer.splits and not seeds):
+    offer = run_sync(discover(address, with_tasks=not seeds))
+    if split or offer.splits:
         tasks, eval_tasks = _from_splits(offer.splits, split)
     else:
         tasks, eval_tasks = _from_seeds(seeds or _SEEDS)

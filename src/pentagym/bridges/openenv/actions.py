@@ -27,12 +27,16 @@ class Action:
 async def actions_of(connection: Connection, schema: dict[str, Any]) -> dict[str, Action]:
     """Ask after the reset: a task can bring tools of its own."""
     fields = set(schema.get("properties", ()))
-    if "tool_name" in fields or fields <= _OF_MCP_ACTIONS - {"type", "arguments"}:
+    if "tool_name" in fields or fields <= _OF_MCP_ACTIONS:
         answer = await connection.rpc("tools/list")
         match answer.data:
             case {"result": {"tools": list(tools)}} if tools:
                 return _listed(connection, tools)
         if "tool_name" in fields and fields <= _OF_MCP_ACTIONS:
+            # An environment that answers MCP's actions by hand has no JSON-RPC. This is a step.
+            match (await connection.ask("step", {"type": "list_tools"})).data:
+                case {"observation": {"tools": list(tools)}} if tools:
+                    return _listed(connection, tools)
             raise connection.failure("lists no tools:", answer.data.get("error") or answer.data)
     return {TOOL: Action(_from_schema(schema))}
 

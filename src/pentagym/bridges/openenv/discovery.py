@@ -11,7 +11,7 @@ from pentagym.core.errors import InputError, RunError, describe
 from pentagym.models.address import Address
 
 _SECONDS = 300.0  # counting a split can mean that the server downloads it
-_ABSENT = (404, 405, 501)
+_ABSENT = (400, 404, 405, 426, 501)  # a bare websocket server gives 400 or 426 for any other page
 
 
 class Split(NamedTuple):
@@ -26,12 +26,12 @@ class Offer(NamedTuple):
     """Empty where it has no task API."""
 
 
-async def discover(address: Address) -> Offer:
+async def discover(address: Address, *, with_tasks: bool) -> Offer:
     timeout = aiohttp.ClientTimeout(total=_SECONDS, connect=30)
     async with aiohttp.ClientSession(headers=address.headers, timeout=timeout) as http:
         match await _get(http, address, "/schema"):
             case {"action": dict(action)}:
-                return Offer(action, await _splits(http, address))
+                return Offer(action, await _splits(http, address) if with_tasks else [])
     raise InputError(f"{address.base_url} is not an OpenEnv server: it has no action in /schema.")
 
 
@@ -43,12 +43,24 @@ async def _splits(http: aiohttp.ClientSession, address: Address) -> list[Split]:
     listed = await _get(http, address, f"{path}/splits")
     for split in listed if isinstance(listed, list) else []:
         name = split.get("name") if isinstance(split, dict) else None
-        match name and await _get(http, address, f"{path}/num_tasks", {"split": name}):
-            case {"num_tasks": int(size)}:
-                found.append(Split(str(name), split.get("type") == "train", size))
-            case _:
-                raise RunError(f"{address.base_url} lists a split, but does not count its tasks.")
+        if not name or (size := await _size(http, address, path, name)) is None:
+            raise RunError(
+                f"{address.base_url} lists a split, but does not count its tasks. To use seeds "
+                "instead, pass --arg seeds=N."
+            )
+        found.append(Split(str(name), split.get("type") == "train", size))
     return [split for split in found if split.size > 0]
+
+
+async def _size(http: aiohttp.ClientSession, address: Address, path: str, name: Any) -> int | None:
+    """Each method of the task API is optional."""
+    match await _get(http, address, f"{path}/num_tasks", {"split": name}):
+        case {"num_tasks": int(size)}:
+            return size
+    match await _get(http, address, f"{path}/tasks", {"split": name}):
+        case {"tasks": list(tasks)}:
+            return len(tasks)
+    return None
 
 
 async def _get(

@@ -178,7 +178,8 @@ def _problems(error: dict[str, Any]) -> str:
 
 
 def _reset_arguments(task: Task) -> dict[str, Any]:
-    given = task.data.get("reset") or {}
+    """Its `reset`, or else all its other fields, as TRL passes a row."""
+    given = task.data.get("reset", dict(task.data)) or {}
     if isinstance(given, str):  # as in a CSV file
         with suppress(ValueError):
             given = jsonio.loads_exact(given.encode(errors="replace"))

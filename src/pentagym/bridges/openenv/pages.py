@@ -23,7 +23,12 @@ _FIELDS = {
         "tool_name": _TEXT,
         "arguments": _OBJECT,
     },
-    "observation": {"tool_name": _TEXT, "result": _OBJECT, "metadata": _OBJECT},
+    "observation": {
+        "tool_name": _TEXT,
+        "result": _OBJECT,
+        "error": {"type": ["object", "null"]},
+        "metadata": _OBJECT,
+    },
     "reset_observation": {"messages": {"type": "array", "items": _OBJECT}, "metadata": _OBJECT},
     "state": {
         "episode_id": {"type": ["string", "null"]},
@@ -77,6 +82,13 @@ def read_object(text: str | bytes) -> Json:
     return parsed
 
 
+async def read_body(request: web.Request) -> Json:
+    try:
+        return read_object(await request.read())
+    except web.RequestPayloadError:
+        raise ValueError("the body does not match its Content-Encoding or its length") from None
+
+
 async def _get(page: Any, request: web.Request) -> web.Response:
     if request.method != "GET":
         raise web.HTTPMethodNotAllowed(request.method, ["GET"])
@@ -89,7 +101,7 @@ async def _post(
     if request.method != "POST":
         raise web.HTTPMethodNotAllowed(request.method, ["POST"])
     try:
-        body = read_object(await request.read())
+        body = await read_body(request)
         required(body, "split", str)
         check_split(sessions, body)
         return response(answer(sessions, body))

@@ -1,10 +1,9 @@
 """What one OpenEnv client does with a served environment: reset, step and list its tools."""
 
-from collections.abc import Sequence
 from secrets import token_hex
 from typing import Any
 
-from pentagym.bridges.serving.attempt import FAILED, REPLY, Attempt, transcript
+from pentagym.bridges.serving.attempt import FAILED, REPLY, Attempt, has_wrong_arguments, transcript
 from pentagym.bridges.serving.sessions import Session, Sessions
 from pentagym.core import jsonio
 from pentagym.core.chat_completions import write_message
@@ -47,9 +46,10 @@ class Player:
         reply = _reply(name, optional(request, "arguments", dict) or {})
         if (attempt := self._attempt) is None:
             raise Refused("There is no episode. Send reset first.")
+        known = name in [tool.name for tool in (*attempt.tools, REPLY)]
         if (following := await attempt.act(reply)) is None:
             raise Refused("This episode is over. Send reset for another.")
-        observation = {"tool_name": name, "result": _tool_result(following), "error": None}
+        observation = _observation(name, known, transcript(following))
         if not attempt.over:
             return _result(observation)
         # Not a null reward, which most clients would turn into a zero.
@@ -125,16 +125,24 @@ def _offered(attempt: Attempt) -> list[ToolSpec]:
 def _reply(name: str, arguments: Json) -> Message:
     """A call of an unknown tool goes to the harness too, and costs what it would in `eval`."""
     if name != REPLY.name:
-        call = ToolCall(f"call_{token_hex(6)}", name, jsonio.dumps(arguments).decode())
-        return Message("assistant", tool_calls=(call,))
+        try:
+            text = jsonio.dumps(arguments).decode()
+        except RecursionError:
+            raise ValueError("arguments is nested too deeply") from None
+        return Message("assistant", tool_calls=(ToolCall(f"call_{token_hex(6)}", name, text),))
     _only(arguments, "text")
     return Message("assistant", required(arguments, "text", str))
 
 
-def _tool_result(following: Sequence[Message]) -> Json:
-    text = transcript(following)
-    content = [{"type": "text", "text": text}]
-    return {"content": content, "data": text, "is_error": text.startswith("Error: ")}
+def _observation(name: str, known: bool, text: str) -> Json:
+    """OpenEnv's clients look for a failed call in `error`, and MCP's in `is_error`."""
+    failed, error = text.startswith("Error: "), None
+    if failed and name != REPLY.name:
+        kind = "invalid_args" if has_wrong_arguments(text, name) else "execution_error"
+        error = {"error_type": kind if known else "tool_not_found", "message": text}
+    result = {"content": [{"type": "text", "text": text}], "data": text, "is_error": failed}
+    result |= {"structured_content": {"result": text}, "meta": None}
+    return {"tool_name": name, "result": result, "error": error}
 
 
 def _result(observation: Json, reward: float | None = None, metadata: Json | None = None) -> Json:

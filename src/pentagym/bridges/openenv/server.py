@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 
 from pentagym.bridges.openenv.frames import Frames
-from pentagym.bridges.openenv.pages import encoded, pages, read_object, response
+from pentagym.bridges.openenv.pages import encoded, pages, read_body, read_object, response
 from pentagym.bridges.openenv.player import Json, Player, Refused
 from pentagym.bridges.serving.sessions import MAX_SESSIONS, Sessions
 from pentagym.core.dialect import optional, required
@@ -48,7 +48,7 @@ class _Server:
         if request.method != "POST":
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         try:
-            body = read_object(await request.read())
+            body = await read_body(request)
         except ValueError as error:
             return response(_rpc_error(None, _PARSE_ERROR, error))
         return response(await self._rpc(body, None))
@@ -105,7 +105,8 @@ class _Server:
                 case "close":
                     return None
         except ValueError as error:
-            return _error("VALIDATION_ERROR", error)
+            field, _, problem = str(error).partition(" ")  # each begins with the field's name
+            return _error("VALIDATION_ERROR", error, errors=[{"loc": [field], "msg": problem}])
         except Refused as error:
             return _error("EXECUTION_ERROR", error)
         return _error("UNKNOWN_TYPE", "type must be one of: reset, step, state, mcp, close")

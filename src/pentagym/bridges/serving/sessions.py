@@ -26,6 +26,7 @@ class Session:
         self._begin = begin
         self._task = task
         self._attempt: Attempt | None = None
+        self._restarting = asyncio.Lock()
 
     async def attempt(self) -> Attempt:
         """Begun at first need, so a client that only connects takes no task and no state."""
@@ -39,10 +40,11 @@ class Session:
 
     async def restart(self, task: Task | None) -> Attempt:
         """Give up the present attempt, if there is one, and begin on this task or the next."""
-        if self._attempt is not None:
-            await self._attempt.close()
-        self._attempt, self._task = None, task
-        return await self.attempt()
+        async with self._restarting:  # or the first of two at once would never be closed
+            if self._attempt is not None:
+                await self._attempt.close()
+            self._attempt, self._task = None, task
+            return await self.attempt()
 
     async def close(self) -> None:
         self.ended.set()
