@@ -72,6 +72,13 @@ def test_claims_stand_beside_the_code_and_the_last_years_commits(repo):
     assert "rewards and a trainer" in found.stages["trainer"].claim
 
 
+def test_a_commit_with_an_old_date_hides_none_before_it(repo):
+    commit(repo, {"rewards.py": CODE})
+    commit(repo, {"tasks.py": CODE}, date=LONG_AGO)
+    found = surveyed(repo)
+    assert (found.commits, found.stages["reward"].commits) == (1, 1)
+
+
 def test_code_named_for_training_is_no_trainer_without_a_gradient_step(repo):
     commit(repo, {"README": "Train anything.", "train.py": CODE, "examples/train.py": TRAINS})
     found = surveyed(repo)

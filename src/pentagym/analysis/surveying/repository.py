@@ -56,10 +56,15 @@ class Repository:
                 at += size + 2
 
     def commits(self, since: datetime) -> Iterator[Commit]:
+        # Not --since, which stops at the first older commit, though dates can be out of order.
+        dated = map(str.split, self._line("rev-list", "--timestamp", "HEAD", "--").splitlines())
+        recent = "".join(f"{name}\n" for at, name in dated if int(at) >= since.timestamp())
+        if not recent:
+            return
         # No field and no path can be empty or hold a NUL, so two NULs start a commit.
         options = ["-z", "--no-merges", "--root", "--no-renames", "--name-only", "-O/dev/null"]
-        options += [f"--since={since.isoformat()}", "--format=%x00.%an%x00.%ae%x00.%P"]
-        for entry in _text(b"\0" + self._git(*_LOG, *options, "HEAD", "--")).split("\0\0")[1:]:
+        options += ["--no-walk", "--stdin", "--format=%x00.%an%x00.%ae%x00.%P"]
+        for entry in _text(b"\0" + self._git(*_LOG, *options, given=recent)).split("\0\0")[1:]:
             author, email, parents, *paths = entry.rstrip("\0").split("\0")
             paths[:1] = [path.removeprefix("\n") for path in paths[:1]]
             yield Commit(author[1:], email[1:], parents == ".", paths)
