@@ -75,23 +75,12 @@ def run(
 
 
 def venv_of(name: str, python: str | Path | None = None, *, with_pentagym: bool = False) -> Path:
-    needs = table().environments[name]
-    return peer_venv(needs.folder, needs.install, python, with_pentagym=with_pentagym)
+    """The folder of this environment of compat.toml's, built on first use.
 
-
-def peer_venv(
-    name: str,
-    requirements: Sequence[str],
-    python: str | Path | None = None,
-    *,
-    with_pentagym: bool = False,
-) -> Path:
-    """The folder of a virtual environment with these requirements, built on first use.
-
-    They are installed one after another, so an early one can settle what a later one would
-    otherwise choose, such as which build of torch. `with_pentagym` adds this checkout, editable.
+    `with_pentagym` adds this checkout, editable.
     """
-    folder, needs = PEERS / name, []
+    listed = table().environments[name]
+    folder, requirements, needs = PEERS / listed.folder, listed.install, []
     if with_pentagym:
         requirements = [*requirements, f"--editable={ROOT}"]
         needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

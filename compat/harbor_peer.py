@@ -11,9 +11,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from bench.common import INSTALL_TIMEOUT, PEERS, ROOT, BenchError, peer_venv, run
-
-REQUIREMENTS = ["harbor==0.26.0"]
+from bench.common import INSTALL_TIMEOUT, PEERS, ROOT, BenchError, run, venv_of
 
 # Named as Harbor's template and our export name them, in a store of the tests' own.
 UBUNTU, PYTHON = "docker.io/library/ubuntu:24.04", "docker.io/library/python:3.12-slim"
@@ -24,7 +22,7 @@ UNUSED = re.compile(r"/(test|tests|config-.*|idlelib|lib2to3|pydoc_data|distutil
 
 @cache
 def venv():
-    return peer_venv("harbor-0.26.0", REQUIREMENTS, _python())
+    return venv_of("harbor", _python())
 
 
 def _python():

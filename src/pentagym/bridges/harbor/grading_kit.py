@@ -85,7 +85,7 @@ def kit_for(env: Environment, address: str, arguments: dict[str, str]) -> Kit:
     if inspect.isfunction(env.reward) and env.reward.__module__ == _UNIT_TESTS:
         settings = dict(inspect.getclosurevars(env.reward).nonlocals)
         return ExamKit(settings, shared | {"pentagym.zip": _zipped(_FOR_EXAMS)})
-    shared["pentagym.zip"] = _zipped(["**/*.py"])
+    shared["pentagym.zip"] = _zipped(["**/*.py", "bridges/compat.toml"])
     needs = {_name_in(line) for line in _requirements()}
     file, colon, name = (address, "", "") if address.endswith(".py") else address.rpartition(":")
     if file.endswith(".py"):

@@ -11,10 +11,10 @@ from pathlib import Path
 from pentagym.core.errors import InputError
 from pentagym.harness.presets.installing import installed, run
 from pentagym.harness.presets.preset import Preset, Variables
+from pentagym.peers import table, version_of
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.bubblewrap import SYSTEM_PATH
 
-_LITELLM = "litellm==1.114.2"
 _VARIABLES = {
     "MSWEA_CONFIGURED": "true",
     "MSWEA_SILENT_STARTUP": "1",
@@ -34,7 +34,7 @@ _VERSION = "from importlib.metadata import version; print(version('mini-swe-agen
 @dataclass(frozen=True)
 class MiniSweAgent(Preset):
     name: str = "mini-swe-agent"
-    version: str = "2.4.6"
+    version: str = version_of("mini-swe-agent")
     memory_mb: int = 512
     processes: int = 16
 
@@ -66,7 +66,7 @@ class MiniSweAgent(Preset):
             install = ["uv", "pip", "install", *target, "--compile-bytecode", "--link-mode=copy"]
         else:
             raise InputError(f"The {self.name} harness needs pip or uv to install it.")
-        run([*install, "--quiet", f"{self.name}=={self.version}", _LITELLM])
+        run([*install, "--quiet", *table().environments[self.name].install])
 
 
 @cache

@@ -14,6 +14,7 @@ from typing import Any
 from pentagym.core.errors import InputError
 from pentagym.harness.presets.installing import installed, run
 from pentagym.harness.presets.preset import Preset, Variables
+from pentagym.peers import version_of
 from pentagym.sandbox import Sandbox
 
 _OFF = (
@@ -33,7 +34,7 @@ _LIMITS = {"context": 1_000_000, "output": 4096}
 @dataclass(frozen=True)
 class OpenCode(Preset):
     name: str = "opencode"
-    version: str = "1.19.5"
+    version: str = version_of("opencode")
     memory_mb: int = 1024
     processes: int = 64
     reserve_mb: int = 16_384  # with little, it takes four times the processor time
