@@ -4,6 +4,7 @@ import re
 import socket
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from harbor_tasks import (
@@ -21,13 +22,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pentagym as pg
-from pentagym.bridges.harbor import config, host_image, rewards
+from pentagym.bridges.harbor import config, engines, host_image, rewards
 from pentagym.bridges.harbor.plans import read_plan
 from pentagym.core.errors import RewardFailure
 from pentagym.rollout.identity import describe_environment
 from pentagym.rollout.swapping import with_harness
 
 SEPARATE = 'artifacts = ["/app"]\n[verifier]\nenvironment_mode = "separate"\n'
+BARE = {"environment/Dockerfile": None}
 
 
 def only(folder, **arguments):
@@ -213,7 +215,7 @@ def test_variables_and_the_network_need_the_users_leave(tmp_path, monkeypatch, c
         with pytest.raises(pg.InputError, match="variables=JUDGE_KEY"):
             on_host(tmp_path)
         denied = only(tmp_path / "open", variables="JUDGE_KEY")
-        assert "have none here" in caplog.text
+        assert "have none here" in caplog.text and "--arg variables=REGION\n" in caplog.text
         allowed = play(on_host(tmp_path, variables="JUDGE_KEY,REGION", network="all"))
     assert outputs(denied) == ["1 none"] and denied.score.reasons["tests"].endswith("15 [redacted]")
     assert outputs(allowed["open"])[0].startswith("0 ") and outputs(allowed["shut"]) == ["1"]
@@ -223,6 +225,10 @@ def test_variables_and_the_network_need_the_users_leave(tmp_path, monkeypatch, c
     ("settings", "files", "message"),
     [
         ("", {"environment/Dockerfile": "FROM a\nRUN pip install \\\n b"}, "`RUN pip install  b`"),
+        ('environment.docker_image = "a"', {"environment/Dockerfile": "FROM a\nRUN b"}, "`RUN b`"),
+        ("", BARE | {"environment/Dockerfile.txt": ""}, "has environment/Dockerfile.txt"),
+        ("", BARE | {"environment/docker-compose.yml": ""}, "has environment/docker-compose.yml"),
+        ("", BARE | {"Dockerfile": ""}, "has Dockerfile, and Harbor builds only"),
         ("", {"environment/Dockerfile": "FROM a\nFROM b"}, "`FROM b` needs Podman"),
         ("", {"environment/docker-compose.yaml": ""}, "needs Docker Compose"),
         ("", {"trajectory.json": "{}"}, "trajectory.json"),
@@ -256,12 +262,60 @@ def test_unsupported_tasks_can_be_left_out_by_name(tmp_path, caplog):
     assert "gpu cannot run here" in caplog.text and "verifier.timeout_secs" in caplog.text
 
 
-def test_a_dockerfile_with_no_engine_is_not_ignored(tmp_path, monkeypatch):
-    on_host(make_task(tmp_path))  # finds bubblewrap
-    monkeypatch.setattr("pentagym.sandbox.rooted.problem", lambda with_image: None)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(pg.InputError, match=r"podman: not installed.*docker: not.*images=host"):
+@pytest.fixture
+def no_engine(monkeypatch):
+    monkeypatch.setattr(engines, "shutil", SimpleNamespace(which=lambda name: None))
+    # Whatever the kernel's version: these tests mount no image.
+    monkeypatch.setattr("pentagym.sandbox.rooted._OLDEST_FOR_IMAGES", (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("settings", "files", "named"),
+    [("", {}, "environment/Dockerfile"), ('environment.docker_image = "a:1"', BARE, "image a:1")],
+)
+def test_an_image_with_no_engine_is_not_ignored(tmp_path, no_engine, settings, files, named):
+    make_task(tmp_path, config=settings, files=files)
+    with pytest.raises(pg.InputError, match=f"{named}.*podman: not.*docker: not.*images=host"):
         pg.load_environment(f"harbor:{tmp_path}")
+
+
+def test_a_task_with_no_image_needs_no_engine(tmp_path, no_engine, caplog):
+    make_task(tmp_path, "cp given answer.txt", files=BARE | {"environment/given": "42"})
+    (rollout,) = play(pg.load_environment(f"harbor:{tmp_path}")).values()
+    assert rollout.reward == 1 and "use this machine's programs" in caplog.text
+
+
+def test_a_dockerfile_that_is_not_built_is_named(tmp_path, no_engine, monkeypatch, caplog):
+    monkeypatch.setattr("pentagym.bridges.harbor.find_engine", lambda *_: "podman")
+    make_task(tmp_path / "built", config=SEPARATE, files={"tests/Dockerfile": "FROM a"})
+    pg.load_environment(f"harbor:{tmp_path}")
+    assert "will not be built" not in caplog.text
+    make_task(tmp_path / "named", config='environment.docker_image = "a"')
+    make_task(tmp_path / "shared", files={"tests/Dockerfile": "FROM a"})
+    pg.load_environment(f"harbor:{tmp_path}")
+    assert "named/environment/Dockerfile and 1 more will not be built" in caplog.text
+
+
+@pytest.mark.parametrize("line", ["add \\\n http://127.0.0.1/a /a", "RUN --network=host true"])
+def test_a_dockerfile_cannot_take_the_network_unasked(tmp_path, no_engine, line):
+    make_task(tmp_path, files={"environment/Dockerfile": f"FROM a\n{line}\n"})
+    with pytest.raises(pg.InputError, match=r"uses the network.*network=build"):
+        pg.load_environment(f"harbor:{tmp_path}")
+    with pytest.raises(pg.InputError, match="podman: not installed"):
+        pg.load_environment(f"harbor:{tmp_path}", network="build")
+
+
+def test_copy_puts_a_file_into_a_folder_that_is_there(tmp_path):
+    dockerfile = "FROM a\nCOPY a /data/\nCOPY b /data\nCOPY a /tmp\nCOPY b /c\n"
+    files = {"environment/Dockerfile": dockerfile, "environment/a": "1", "environment/b": "2"}
+    make_task(tmp_path, "cat /data/a /data/b /tmp/a /c", files=files)
+    assert outputs(only(tmp_path)) == ["1212"]
+
+
+def test_a_task_that_the_sandbox_would_show_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("pentagym.sandbox.bubblewrap._BASE", (str(tmp_path.resolve()),))
+    with pytest.raises(pg.InputError, match="where the policy can read it"):
+        on_host(make_task(tmp_path / "task"))
 
 
 @pytest.mark.parametrize("name", ["instruction.md", "tests/data", "environment/Dockerfile"])

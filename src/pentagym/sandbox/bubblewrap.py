@@ -94,6 +94,12 @@ def base(under: str = "") -> list[str]:
     return flags
 
 
+def shows(path: Path) -> bool:
+    """Whether a sandbox with this machine's programs can read it."""
+    inside = path.resolve().is_relative_to
+    return any(map(inside, _BASE)) and not any(map(inside, _PRIVATE))
+
+
 def _find(name: str) -> str:
     return shutil.which(name) or name
 

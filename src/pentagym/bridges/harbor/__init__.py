@@ -1,6 +1,6 @@
 """`harbor:DIR`: Harbor's task folders, in our sandbox and with any harness."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from pentagym.bridges.harbor import datasets
 from pentagym.bridges.harbor.agents import shell_loop
 from pentagym.bridges.harbor.engines import Engine, find_engine
 from pentagym.bridges.harbor.options import Images, Network, Options
+from pentagym.bridges.harbor.plans import Plan
 from pentagym.bridges.harbor.starting import Sites
 from pentagym.bridges.harbor.trials import Trials, verifier
 from pentagym.core.errors import InputError
@@ -64,7 +65,8 @@ def _environment(
     )
     splits = datasets.read_splits(folder, options, skip_unsupported=skip_unsupported)
     plans = datasets.by_name(plan for each in splits for plan in each)
-    trials = Trials(plans, _sites(options), harness or shell_loop(system or None, max_turns))
+    sites = _sites(options, plans.values())
+    trials = Trials(plans, sites, harness or shell_loop(system or None, max_turns))
     datasets.warn_of_differences(list(plans.values()), options)
     sides: list[Any] = [list(map(datasets.task_of, each)) for each in splits]
     if held_out and sides[1:]:
@@ -73,12 +75,15 @@ def _environment(
     return Environment(tasks, eval_tasks=next(iter(unseen), None), harness=trials, reward=verifier)
 
 
-def _sites(options: Options) -> Sites:
-    if problem := rooted.problem(with_image=options.images != "host"):
+def _sites(options: Options, plans: Iterable[Plan]) -> Sites:
+    imaged = (place for plan in plans for place in plan.places() if place.has_image)
+    first = None if options.images == "host" else next(imaged, None)
+    if problem := rooted.problem(with_image=first is not None):
         raise InputError(f"There is no sandbox for Harbor tasks: {problem}.")
-    if options.images == "host":
+    if first is None:
         return Sites(options, None)
-    return Sites(options, Engine(find_engine(options.images), online=options.network != "none"))
+    engine = find_engine(options.images, first)
+    return Sites(options, Engine(engine, online=options.network != "none"))
 
 
 def _check_harness(harness: Any) -> None:

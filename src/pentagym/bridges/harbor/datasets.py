@@ -8,7 +8,7 @@ from pentagym.bridges.harbor import folders
 from pentagym.bridges.harbor.config import unknown_keys
 from pentagym.bridges.harbor.options import Options, Unsupported
 from pentagym.bridges.harbor.plans import Plan, read_plan
-from pentagym.bridges.harbor.support import check_supported
+from pentagym.bridges.harbor.support import check_supported, unused_build_files
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError
 from pentagym.core.task import Task
@@ -47,6 +47,22 @@ def warn_of_differences(plans: list[Plan], options: Options) -> None:
         log.warning("These keys in task.toml are unknown, and have no effect: %s.", ", ".join(keys))
     if options.images == "host":
         log.warning("images=host: this machine's programs stand in for the tasks' base images.")
+    elif bare := sum(not plan.place.has_image for plan in plans):
+        log.warning(
+            "%d of %d tasks have no environment/Dockerfile and no docker_image, so they use this "
+            "machine's programs.",
+            bare,
+            len(plans),
+        )
+    if unused := [path for plan in plans for path in unused_build_files(plan, options)]:
+        log.warning(
+            "%s%s will not be built. As in Harbor, a docker_image takes the place of "
+            "environment/Dockerfile, and only a separate verifier uses tests/Dockerfile.",
+            unused[0],
+            f" and {len(unused) - 1} more" if unused[1:] else "",
+        )
+    if names := ",".join(sorted({name for plan in plans for name in _withheld(plan, options)})):
+        log.warning("Defaults stand in for your variables. To pass them: --arg variables=%s", names)
     online = sum(
         any({step.network, step.verification.network} != {"no-network"} for step in plan.steps)
         for plan in plans
@@ -58,6 +74,12 @@ def warn_of_differences(plans: list[Plan], options: Options) -> None:
             online,
             len(plans),
         )
+
+
+def _withheld(plan: Plan, options: Options) -> set[str]:
+    tables = [place.machine.env for place in plan.places()]
+    tables += [step.verification.variables for step in plan.steps]
+    return {name for table in tables for name in options.withheld(table)}
 
 
 def _read(folder: Path, options: Options, skip_unsupported: bool) -> list[Plan]:

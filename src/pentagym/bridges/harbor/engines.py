@@ -29,7 +29,7 @@ _OFFLINE = "It had no network. If it needs one to pull or to build, pass --arg n
 _one_build = threading.Lock()
 
 
-def find_engine(wanted: Images) -> str:
+def find_engine(wanted: Images, place: Place) -> str:
     problems = []
     for name in _ENGINES if wanted == "auto" else (wanted,):
         if not shutil.which(name):
@@ -38,8 +38,9 @@ def find_engine(wanted: Images) -> str:
             problems.append(f"{name}: {said.removesuffix('.')}.")
         else:
             return name
+    what = place.dockerfile or f"The docker_image {place.image} of {place.folder.parent}"
     raise InputError(
-        f"These tasks have images, and there is nothing to build them with. {' '.join(problems)} "
+        f"{what} needs Podman, buildah or Docker. {' '.join(problems)} "
         "Install one (apt-get install podman). Tasks with no RUN in their Dockerfile can use this "
         "machine's programs instead: --arg images=host."
     )

@@ -1,4 +1,4 @@
-"""`images=host`: this machine's programs stand in for a base image.
+"""This machine's programs stand in for a base image: with `images=host`, or where there is none.
 
 The rest of a Dockerfile is carried out if that takes no build, and is otherwise refused.
 """
@@ -18,7 +18,8 @@ _NOT_PLAIN = re.compile(r"[$*?\[\0]|<<|(^|\s)--")
 
 
 def image_of(place: Place, task: Path) -> Image:
-    if (dockerfile := place.dockerfile) is None:
+    # Also beside a docker_image, as it then tells what that image holds.
+    if not (dockerfile := place.folder / "Dockerfile").is_file():
         if place.has_tests:
             raise Unsupported(f"its tests are in the image {place.image}, so not with images=host")
         return Image(None, "/app")
@@ -53,7 +54,7 @@ def _apply(image: Image, verb: str, rest: str, context: Path, task: Path) -> boo
         image.variables |= dict(word.split("=", 1) for word in words)
     elif verb == "COPY" and len(words) > 1:
         target = posixpath.normpath(posixpath.join(image.workdir, words[-1]))
-        into = words[-1].endswith("/") or target in (image.workdir, "/tmp", "/root", "/")
+        into = words[-1].endswith("/") or target == image.workdir
         for word in words[:-1]:
             source = context / posixpath.normpath(f"/{word}").lstrip("/")
             check_inside(source, task)

@@ -30,6 +30,11 @@ class Options:
     command_timeout: float
     disk_mb: int
 
+    def withheld(self, variables: Mapping[str, str]) -> set[str]:
+        """The user's variables that Harbor would fill in, and that were not allowed."""
+        wanted = filter(None, map(_HOST_VARIABLE.fullmatch, variables.values()))
+        return {each[1] for each in wanted if each[1] in os.environ} - set(self.variables)
+
     def expand(self, variables: Mapping[str, str]) -> dict[str, str]:
         return {name: self._value(text) for name, text in variables.items()}
 

@@ -40,6 +40,10 @@ class Place:
         return path if self.image is None and path.is_file() else None
 
     @property
+    def has_image(self) -> bool:
+        return bool(self.image or self.dockerfile)
+
+    @property
     def is_uploaded(self) -> bool:
         """Whether the folder's files go to the work folder."""
         return self.folder.is_dir() and not (self.has_tests or _is_buildable(self.folder))

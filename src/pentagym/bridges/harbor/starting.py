@@ -1,6 +1,7 @@
 """Make a task's sandbox, and get it ready for each step."""
 
 import asyncio
+import posixpath
 import shlex
 import time
 from collections.abc import Iterable
@@ -39,7 +40,7 @@ class Site:
     async def start(self) -> None:
         await self.sandbox.start()
         for source, path in self.image.copies:
-            await self.upload(source, path)
+            await self._copy(source, path)
         if self.place.is_uploaded:
             await self.upload(self.place.folder, self.sandbox.workdir)
         self.own_tests = await self.sandbox.read("/tests")
@@ -70,6 +71,12 @@ class Site:
             await self.sandbox.write(path, entries)
         except OSError as error:
             raise SandboxFailure(f"Cannot copy {source} to {path}: {error.strerror}.") from None
+
+    async def _copy(self, source: Path, path: str) -> None:
+        """As COPY does: a file goes into a folder that is there, and does not replace it."""
+        there = await self.sandbox.run(f"test -d {shlex.quote(path)}")
+        into = source.is_file() and not there.exit_code
+        await self.upload(source, posixpath.join(path, source.name) if into else path)
 
     async def _await_health(self, check: Healthcheck | None) -> None:
         if check is None:
@@ -107,7 +114,8 @@ class Sites:
         return Site(sandbox, place, image, task)
 
     def _image(self, place: Place, task: Path) -> Image:
-        image = self.engine.image_of(place) if self.engine else host_image.image_of(place, task)
+        engine = self.engine if place.has_image else None
+        image = engine.image_of(place) if engine else host_image.image_of(place, task)
         try:
             check_user(image.user, self.options)
         except Unsupported as reason:

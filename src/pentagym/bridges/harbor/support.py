@@ -1,8 +1,19 @@
 """Refuse a task that would not run here as its author meant."""
 
+import re
+from pathlib import Path
+
 from pentagym.bridges.harbor import host_image
+from pentagym.bridges.harbor.folders import read_text
 from pentagym.bridges.harbor.options import Options, Unsupported
 from pentagym.bridges.harbor.plans import COMPOSE, Place, Plan
+from pentagym.sandbox import bubblewrap
+
+_BUILD_FILE = re.compile(r"(docker|container)file(\..*)?|(docker-)?compose\.ya?ml", re.IGNORECASE)
+# An engine carries these out even when told to build with no network.
+_FETCHES = re.compile(
+    r"^[ \t]*(ADD\s.*(://|git@)|RUN\s+(--\S+\s+)*--network=host).*", re.IGNORECASE | re.MULTILINE
+)
 
 
 def check_supported(plan: Plan, options: Options) -> None:
@@ -31,6 +42,19 @@ def check_user(user: str | int | None, options: Options) -> None:
         )
 
 
+def unused_build_files(plan: Plan, options: Options) -> list[Path]:
+    """Harbor passes over them too, but their author may not know that."""
+    places = list(plan.places())
+    used = {p.folder / "Dockerfile" for p in places if p.dockerfile or options.images == "host"}
+    searched = {plan.folder, *(folder for step in plan.steps for folder in step.verification.tests)}
+    searched |= {place.folder for place in places if not place.is_uploaded}
+    return sorted({path for folder in searched for path in _build_files(folder)} - used)
+
+
+def _build_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if _BUILD_FILE.fullmatch(path.name))
+
+
 def _check_place(plan: Plan, place: Place, options: Options) -> None:
     machine = place.machine
     needs = {
@@ -43,12 +67,22 @@ def _check_place(plan: Plan, place: Place, options: Options) -> None:
     if need := next((name for name, needed in needs.items() if needed), None):
         raise Unsupported(f"it needs {need}")
     options.expand(machine.env)
-    if options.images == "host":
+    if not place.has_image and (stray := _build_files(place.folder) + _build_files(plan.folder)):
+        name = stray[0].relative_to(plan.folder)
+        raise Unsupported(f"it has {name}, and Harbor builds only environment/Dockerfile")
+    if options.images == "host" or not place.has_image:
         host_image.image_of(place, plan.folder)
-    elif not (place.image or place.dockerfile):
+        if bubblewrap.shows(plan.folder):
+            raise Unsupported("it lies among this machine's programs, where the policy can read it")
+    elif place.dockerfile and options.network == "none":
+        _check_offline(place.dockerfile)
+
+
+def _check_offline(dockerfile: Path) -> None:
+    if line := _FETCHES.search(re.sub(r"\\[ \t]*\n", "", read_text(dockerfile))):
         raise Unsupported(
-            "it has no environment/Dockerfile and no docker_image. To use this machine's "
-            "programs, pass --arg images=host"
+            f"its Dockerfile's `{line[0].strip():.60}` uses the network. To allow that, pass "
+            "--arg network=build"
         )
 
 
