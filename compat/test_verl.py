@@ -73,3 +73,8 @@ def test_the_default_trainers_worker_leaves_a_failure_out(ran):
     assert rewards == {"a_0_0": 10, "a_2_0": 12, "b_0_0": 10, "b_2_0": 12}
     assert ran["v1"]["statuses"] == {"a": "finished", "b": "finished"}
     assert all(row["min_global_steps"] == row["max_global_steps"] == 7 for row in rows.values())
+
+
+def test_a_lone_survivor_is_validated_but_not_trained_against_a_baseline_of_zero(ran):
+    assert list(ran["lone"]["rows"]) == ["b_0_0"]  # b is the held-out task
+    assert ran["lone"]["statuses"] == {"a": "failure", "b": "finished"}

@@ -90,6 +90,7 @@ async def main(steady, flaky):
         "short": await legacy(f"{steady} data.max_response_length=40"),
         "long_prompt": await legacy(f"{steady} data.max_prompt_length=50"),
         "v1": await v1(f"{flaky} actor_rollout_ref.rollout.n=3"),
+        "lone": await v1(f"{flaky} actor_rollout_ref.rollout.n=2"),
         "ray_started": ray.is_initialized(),
     }
 

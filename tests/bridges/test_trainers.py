@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace as Fields
 
 import pyarrow.parquet
@@ -18,10 +19,10 @@ import pentagym as pg
 from pentagym.bridges import trl, unsloth, verl
 from pentagym.bridges.trainers import versions
 from pentagym.bridges.trainers.catalog import Catalog
-from pentagym.bridges.trainers.rows import Room, RowSampler, flatten, renderer_for
+from pentagym.bridges.trainers.rows import Room, RowSampler, renderer_for
 from pentagym.core import secrets
 from pentagym.core.errors import LimitReached
-from pentagym.core.rollout import Tokens, Turn
+from pentagym.harness.final_turn import move_last
 from pentagym.models.protocols import Sampling
 from pentagym.peers import version_of
 from pentagym.reward.group import score_together
@@ -83,6 +84,12 @@ def installed(monkeypatch):
     return found
 
 
+def settings(**changes):
+    usual = {"temperature": 0.8, "top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
+    vllm = {"vllm_structured_outputs_regex": None, "vllm_importance_sampling_correction": True}
+    return Fields(**usual | vllm | {"use_vllm": False, "generation_kwargs": None} | changes)
+
+
 class Trainer:
     """What the bridge uses of GRPOTrainer."""
 
@@ -90,11 +97,12 @@ class Trainer:
         config = Fields(get_text_config=lambda: Fields(max_position_embeddings=context))
         self.model, self.state = Fields(training=True, config=config), Fields(global_step=0)
         self.accelerator = Fields(process_index=0, num_processes=1, unwrap_model=lambda m: m)
-        self.args = Fields(top_p=1.0, top_k=0, min_p=None)
+        self.args = settings()
         self.generation_config = Fields(max_new_tokens=999, eos_token_id=[])
         self.processing_class, self.eos_token_ids = TOKENIZER, [TOKENIZER.eos_token_id]
         self.tools = self.environment_factories = self.chat_template_kwargs = None
-        self.reward_funcs, self.use_vllm, self.max_completion_length = [None], False, 999
+        self.reward_funcs = [trl.Bridge(env_of()).reward]
+        self.use_vllm, self.max_completion_length = False, 999
         self.num_generations, self.context, self.batches = 2, context, []
         vars(self).update(changes)
 
@@ -172,11 +180,53 @@ def test_a_branched_rollout_is_refused(harness):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"tools": [add]}, "ignores the bridge's mask"), ({"reward_funcs": [1, 2]}, "pg.Rubric")],
+    [
+        ({"tools": [add]}, "ignores the bridge's mask"),
+        ({"reward_funcs": [correct, correct]}, "pg.Rubric"),
+        ({"reward_funcs": [correct]}, "pg.Rubric"),
+        ({"args": settings(use_vllm=True, vllm_structured_outputs_regex="5")}, "structured"),
+    ],
 )
 def test_settings_that_would_train_wrongly_are_refused(changes, message):
     with pytest.raises(pg.InputError, match=message):
         roll(env_of(), Trainer(**changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "warned"),
+    [
+        ({"top_k": -1, "generation_kwargs": {"temperature": 0.8}}, []),
+        ({"top_p": 0.9, "repetition_penalty": 1.1}, ["top_p=0.9,", "repetition_penalty=1.1,"]),
+        ({"generation_kwargs": {"temperature": 1, "top_k": 5}}, ["temperature=1,", "top_k=5,"]),
+    ],
+)
+def test_sampling_that_trl_does_not_score_gets_a_warning(changes, warned, caplog):
+    roll(env_of(), Trainer(args=settings(**changes)))
+    assert [message.split()[1] for message in caplog.messages] == warned
+
+
+def test_an_agent_that_answers_with_an_earlier_reply_is_still_one_row():
+    async def checks_its_answer(episode):
+        first = await episode.chat("One question.")
+        await episode.chat(
+            [pg.Message("user", "One question."), first, pg.Message("user", "Sure?")]
+        )
+        move_last(episode._rollout, 0)  # as when a program prints its first reply
+
+    out = roll(env_of(checks_its_answer))
+    assert out["env_mask"][0][:3] == [1, 1, 0] and sum(out["env_mask"][0]) == 4
+
+
+def test_a_training_row_never_plays_a_held_out_task_that_hashes_the_same():
+    train, held_out = ([pg.Task("Play.", data={"game": lambda n=n: n})] for n in (1, 2))
+    env = pg.Environment(train, eval_tasks=held_out, reward=lambda r: r.task.data["game"]())
+    assert roll(env)["rewards"] == [1, 1]
+
+
+def test_the_example_holds_its_tasks_out():
+    env = pg.load_environment(Path(__file__).parents[2] / "examples/trainers/one_word.py")
+    trained, held_out = ({task.prompt for task in tasks} for tasks in (env.tasks, env.eval_tasks))
+    assert len(held_out) == 48 and not trained & held_out
 
 
 def test_a_full_row_ends_the_rollout_on_the_models_turn(caplog):
@@ -185,11 +235,23 @@ def test_a_full_row_ends_the_rollout_on_the_models_turn(caplog):
     assert caplog.text.count("filled the trainer's response length") == 1
 
 
-def test_prompts_near_the_end_of_the_context_get_a_round_of_their_own():
+def test_prompts_near_the_end_of_the_context_still_share_a_batch():
     env = pg.Environment(["a", "a" * 60, "a" * 200], reward=lambda rollout: 1)
     out = roll(env, trainer := Trainer(context=150))
-    assert out["rewards"] == [1, 1, 1, 1, None, None] and len(trainer.batches) == 2
+    assert out["rewards"] == [1, 1, 1, 1, None, None] and len(trainer.batches) == 1
     assert "the model's context allows 149" in out["pentagym"][4]["error"]
+
+
+def test_a_reply_that_the_batchs_limit_cuts_off_goes_on_in_the_next_round():
+    def count_on(prompts, *_):
+        limit = trainer.generation_config.max_new_tokens
+        assert max(map(len, prompts)) + limit <= 150
+        return [[at % 7 for at in range(len(p), len(p) + limit)] for p in prompts], None
+
+    trainer = Trainer(context=150, _generate_single_turn=count_on)
+    out = roll(pg.Environment(["a", "a" * 60], reward=lambda rollout: 1), trainer)
+    for prompt, ids in zip(out["prompt_ids"], out["completion_ids"], strict=True):
+        assert ids == [at % 7 for at in range(len(prompt), 150)]
 
 
 def test_an_environment_stays_open_between_steps_and_cleans_up_if_the_generator_fails():
@@ -243,28 +305,27 @@ IDS = st.lists(st.integers(0, 5), min_size=1, max_size=8)
 
 @given(st.lists(st.tuples(IDS, IDS), min_size=1, max_size=5), st.integers(1, 30), st.integers(1, 9))
 def test_a_row_fits_and_holds_exactly_what_was_sampled(script, length, max_tokens):
-    replies, rollout, ids, drawn = iter(script), pg.Rollout(TASKS[0]), [], []
+    replies, ids, drawn = iter(script), [], []
 
     async def generate(prompt, limit):
         reply = next(replies)[1]
         return reply, [-1.0 - id_ for id_ in reply]
 
+    sampler = RowSampler(generate, Room(32, 8, length, ""), TASKS[0])
+
     async def play():
-        sampler = RowSampler(generate, Room(32, 8, length, ""), rollout.task)
-        for at, (new, _) in enumerate(script):
+        for new, _ in script:
             try:
                 got = await sampler.sample(ids + new, Sampling(max_tokens), frozenset([0]))
             except LimitReached:
                 return
             assert len(got.ids) <= max_tokens and 0 not in got.ids[:-1]
             assert (got.stop == "end") == (got.ids[-1] == 0)
-            tokens = Tokens(new, got.ids, got.logprobs)
-            rollout.turns.append(Turn(at - 1 if at else None, (), None, tokens=tokens))
             ids.extend(new + got.ids)
             drawn.extend(got.ids)
 
     asyncio.run(play())
-    row = flatten(rollout)
+    row = sampler.row()
     assert row.prompt_ids + row.response_ids == ids and row.mask[-1] == 1
     assert len(row.response_ids) <= length and len(ids) <= 32
     pairs = list(zip(row.response_ids, row.mask, strict=True))
@@ -328,6 +389,10 @@ def test_a_plain_reward_scores_the_rollout_that_the_harness_would_have_had():
     assert rewards == [3, 1, 2, 2, 0, 2]
 
 
+def test_a_plain_reward_reads_no_further_than_the_end_of_the_turn():
+    assert plain_rewards(env_of(), ["5<|im_end|>\nmore</s>", "5<|im_end|>6"])[1] == [1, 1, 0, 0]
+
+
 def test_a_plain_reward_gives_a_failure_its_groups_mean_and_takes_group_rewards():
     assert plain_rewards(env_of(reward=fails_on_sample_1), "abc")[1] == [10, 11, 12] * 2
     assert plain_rewards(env_of(reward=Ranked()), "abc")[1] == [30, 31, 32] * 2
@@ -352,7 +417,7 @@ ENV_FILE = """
 import pentagym as pg
 from pentagym.peers import version_of
 
-def env(word="hi", failures=0, grouped=False):
+def env(word="hi", failures=0, grouped=False, api_key=None):
     left = [failures]
 
     def reward(rollout):
@@ -372,22 +437,32 @@ def exported(tmp_path, monkeypatch):
         sys.modules, verl._AGENT_LOOP, Fields(AgentLoopOutput=Fields, AgentLoopMetrics=dict)
     )
 
-    def export(stop_reason="completed", **arguments):
+    def export(stop_reason="completed", tokenizer=TOKENIZER, reply=reply_to, **arguments):
         async def generate(request_id, *, prompt_ids, sampling_params):
-            ids = reply_to(prompt_ids)
+            ids = reply(prompt_ids)
             return Fields(token_ids=ids, log_probs=None, stop_reason=stop_reason, extra_fields={})
 
         verl.write("it.py", arguments, "out")
         monkeypatch.chdir("out")  # a worker starts somewhere else
         (entry,) = yaml.safe_load((tmp_path / "out/agent_loop.yaml").read_text())
-        (row,) = pyarrow.parquet.read_table("train.parquet").to_pylist()
         lengths = Fields(prompt_length=200, response_length=50, max_model_len=None)
         config = Fields(config=Fields(data={}, actor_rollout_ref=Fields(rollout=lengths)))
         server = Fields(generate=generate)
-        loop = verl.AgentLoop(
-            **entry, trainer_config=config, server_manager=server, tokenizer=TOKENIZER
-        )
-        return entry, lambda **more: asyncio.run(loop.run({}, **row, **more))
+        given = entry | {"trainer_config": config, "server_manager": server, "tokenizer": tokenizer}
+
+        async def sessions(count, row):
+            """As the default trainer's worker runs a prompt."""
+            runs = [
+                verl.AgentLoop(**given).run({}, **row, uid="a", session_id=n) for n in range(count)
+            ]
+            return await asyncio.gather(*runs, return_exceptions=True)
+
+        def run(count=None, split="train"):
+            (row,) = pyarrow.parquet.read_table(f"{split}.parquet").to_pylist()
+            work = sessions(count, row) if count else verl.AgentLoop(**given).run({}, **row)
+            return asyncio.run(work)
+
+        return entry, run
 
     return export
 
@@ -403,7 +478,27 @@ def test_arguments_reach_verls_workers_as_text(exported):
 
 def test_verls_default_trainer_is_given_nothing_for_a_failure(exported):
     _, run = exported(failures=1)
-    assert run(session_id=0) == [] and run(session_id=1).reward_score == 1
+    assert [output and output.reward_score for output in run(3)] == [[], 1, 1]
+    assert run(1)[0].reward_score == 1
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_group_with_no_baseline_left_fails_as_a_whole(exported, failures):
+    error, *others = exported(failures=failures)[1](3)
+    assert f"{3 - failures} of 3 rollouts" in str(error) and others == [[], []]
+
+
+def test_a_held_out_rollout_needs_no_baseline(exported):
+    outputs = exported(failures=2)[1](3, "eval")
+    assert [output and output.reward_score for output in outputs] == [[], [], 1]
+
+
+def test_a_reply_that_ends_on_a_stop_id_of_the_models_is_whole(exported, tmp_path):
+    tokenizer = make_tokenizer(template_of("hermes"))
+    tokenizer.name_or_path = str(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": encode("[INST]")}))
+    _, run = exported(tokenizer=tokenizer, reply=lambda _: encode("5[INST]"))
+    assert run().extra_fields["reward_extra_info"] == {"cut_short": 0}
 
 
 def test_verls_older_trainer_gets_a_retry_and_then_an_error_but_never_a_zero(exported):
@@ -414,7 +509,8 @@ def test_verls_older_trainer_gets_a_retry_and_then_an_error_but_never_a_zero(exp
 
 
 def test_an_aborted_request_is_a_failure(exported):
-    assert exported("aborted")[1](session_id=0) == []
+    with pytest.raises(pg.RunError, match="aborted the request"):
+        exported("aborted")[1]()
 
 
 def test_what_verl_cannot_take_is_refused_before_anything_is_written(exported, tmp_path):
@@ -422,6 +518,8 @@ def test_what_verl_cannot_take_is_refused_before_anything_is_written(exported, t
     for arguments, message in [
         ({"grouped": True}, "compares a task's samples"),
         ({"word": "sk-trainers-0123456789"}, "API key"),
+        ({"word": "http://me:hunter2@127.0.0.1/"}, "password"),
+        ({"api_key": "never-given-to-pentagym"}, "API key"),
         ({"word": object()}, "must be JSON"),
     ]:
         with pytest.raises(pg.InputError, match=message):

@@ -1,5 +1,6 @@
 """Train on any environment with TRL's GRPOTrainer. See docs/trainers.md."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
@@ -10,7 +11,7 @@ from typing import Any
 from pentagym.bridges.trainers.background import Background
 from pentagym.bridges.trainers.catalog import KEY, Catalog, Split, key_of, shown, storable
 from pentagym.bridges.trainers.playing import Player, cause, cut_short, log
-from pentagym.bridges.trainers.rows import Row, RowSampler, flatten, renderer_for
+from pentagym.bridges.trainers.rows import Row, RowSampler, renderer_for
 from pentagym.bridges.trainers.trl_generator import Generator
 from pentagym.bridges.trainers.versions import check_version
 from pentagym.core.errors import InputError, require
@@ -48,7 +49,7 @@ class Bridge:
     def dataset(self, split: Split = "train") -> Any:
         """A `datasets.Dataset` with a row for each task. It may be filtered or shuffled."""
         rows = [
-            {"prompt": _prompt(task), "task_id": storable(task.id)}
+            {"prompt": _prompt(task, split), "task_id": storable(task.id)}
             for task in self._catalog.tasks(split)
         ]
         return require("datasets", "data").Dataset.from_list(rows)
@@ -59,17 +60,19 @@ class Bridge:
             self._prepared = trainer, self._prepare(trainer)
         renderer = self._prepared[1]
         generator = Generator(trainer, renderer.stop_ids)
+        groups = self._groups(prompts, trainer)
+        rollouts = [rollout for group in groups for rollout in group]
+        samplers = {id(r): RowSampler(generator, generator.room, r.task) for r in rollouts}
 
         def model_for(rollout: Rollout) -> TokenModel:
-            return TokenModel("trl", renderer, RowSampler(generator, generator.room, rollout.task))
+            return TokenModel("trl", renderer, samplers[id(rollout)])
 
-        groups = self._groups(prompts, trainer)
         with self._background.start(self._player.play_groups(groups, model_for)) as work:
             generator.serve(self._background, work)
-        rollouts = [rollout for group in groups for rollout in group]
         # TRL needs a row even for a failure. With no reward and a mask of 0, it teaches nothing.
         stop = [min(renderer.stop_ids)]
-        rows = [Row(stop, stop, [0], [0.0]) if r.status.failed else flatten(r) for r in rollouts]
+        nothing = Row(stop, stop, [0], [0.0])
+        rows = [nothing if r.status.failed else samplers[id(r)].row() for r in rollouts]
         return {
             "prompt_ids": [row.prompt_ids for row in rows],
             "completion_ids": [row.response_ids for row in rows],
@@ -102,17 +105,13 @@ class Bridge:
                 "With `tools` or `environment_factory`, TRL ignores the bridge's mask. Give the "
                 "tools to the environment's harness instead."
             )
-        if len(trainer.reward_funcs) != 1:
+        rewards = [getattr(inspect.unwrap(f), "__func__", None) for f in trainer.reward_funcs]
+        if rewards != [type(self).reward]:
             raise InputError(
-                "Beside other reward functions, TRL would count a failed rollout's reward as 0. "
+                "With another reward function, a failed rollout would be scored as an empty reply. "
                 "Pass only the bridge's, and combine rewards in the environment with pg.Rubric."
             )
-        args = trainer.args
-        if args.top_p < 1 or (args.top_k or 0) > 0 or args.min_p:
-            log.warning(
-                "With top_p, top_k or min_p, tokens are drawn from a cut distribution, and TRL "
-                "cannot correct for that in a rollout_func. Leave them off for an unbiased update."
-            )
+        _check_sampling(trainer.args)
         renderer = renderer_for(
             trainer.processing_class, trainer.eos_token_ids, trainer.chat_template_kwargs
         )
@@ -137,9 +136,31 @@ class Bridge:
         ]
 
 
-def _prompt(task: Task) -> list[dict[str, str]]:
+def _check_sampling(args: Any) -> None:
+    """From a `rollout_func`, TRL scores each token over the whole vocabulary at its temperature."""
+    more = args.generation_kwargs or {}
+    structured = args.vllm_structured_outputs_regex is not None or "structured_outputs" in more
+    if structured and args.use_vllm and args.vllm_importance_sampling_correction:
+        raise InputError(
+            "With structured outputs, TRL's importance ratio for a rollout_func is near 0, so "
+            "nothing would be learnt. Set vllm_importance_sampling_correction=False."
+        )
+    neutral = {"temperature": args.temperature, "top_p": 1, "repetition_penalty": 1}
+    neutral |= {"top_k": 0, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+    for name, plain in neutral.items():
+        value = more.get(name, getattr(args, name, None))
+        if value not in (None, plain) and (name, value) != ("top_k", -1):
+            log.warning(
+                "With %s=%s, tokens are not drawn from the distribution that TRL scores, and it "
+                "cannot correct for that in a rollout_func. Leave it off for an unbiased update.",
+                name,
+                value,
+            )
+
+
+def _prompt(task: Task, split: Split) -> list[dict[str, str]]:
     """Only this column reaches a `rollout_func`, so the key rides in it. The text is for logs."""
-    return [message | {KEY: key_of(task)} for message in shown(task.messages)]
+    return [message | {KEY: key_of(task, split)} for message in shown(task.messages)]
 
 
 def _key(prompt: Any) -> object:

@@ -10,14 +10,15 @@ import re
 import shlex
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pentagym.bridges.packaged import Packaged
-from pentagym.bridges.trainers.catalog import KEY, Catalog, key_of, shown, storable
+from pentagym.bridges.trainers.catalog import KEY, Catalog, Split, key_of, shown, split_of, storable
 from pentagym.bridges.trainers.playing import Player, cause, cut_short
-from pentagym.bridges.trainers.rows import Generated, Room, RowSampler, flatten, renderer_for
+from pentagym.bridges.trainers.rows import Generated, Room, Row, RowSampler, renderer_for
 from pentagym.bridges.trainers.versions import check_version
 from pentagym.core import defaults, secrets
 from pentagym.core.errors import InputError, ModelFailure, RunError, require
@@ -35,6 +36,8 @@ __all__ = ["AgentLoop", "write"]
 
 _AGENT_LOOP = "verl.experimental.agent_loop.agent_loop"
 _ATTEMPTS = 3
+_URL_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
+_SECRET_NAME = re.compile(r"(\w+_)?(api_?key|password|secret|(api|auth|access|hf)_token)", re.I)
 _YAML = """\
 - name: pentagym
   _target_: pentagym.bridges.verl.AgentLoop
@@ -53,16 +56,15 @@ def write(
         raise InputError(f"{folder} is already there. Remove it, or name another folder.")
     environment = _describe(address, arguments or {})
     catalog = _load(environment)
-    if secrets.redact_text(environment) != environment:
-        raise InputError("That would write an API key to a file. Read it from a variable instead.")
-    splits = {"train": catalog.tasks("train")}
+    _check_no_secret(address, arguments or {})
+    splits: dict[Split, list[Task]] = {"train": catalog.tasks("train")}
     if catalog.env.eval_tasks is not None:
         splits["eval"] = catalog.tasks("eval")
     arrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
     with atomic_folder(folder) as draft:
         draft.mkdir(parents=True)
         for split, tasks in splits.items():
-            rows = [_row(index, task) for index, task in enumerate(tasks)]
+            rows = [_row(index, task, split) for index, task in enumerate(tasks)]
             parquet.write_table(arrow.Table.from_pylist(rows), draft / f"{split}.parquet")
         quoted = environment.replace("'", "''")
         text = _YAML.format(environment=quoted, concurrency=defaults.TRAIN_CONCURRENCY)
@@ -99,21 +101,45 @@ class AgentLoop:
         self._room = Room(context, prompt, response, "data.max_prompt_length")
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
-        task = self._worker.catalog.find((row.get("extra_info") or {}).get(KEY))
+        key: Any = (row.get("extra_info") or {}).get(KEY)
+        task, phase = self._worker.catalog.find(key), split_of(key)
         # Only the V1 trainer's worker numbers its sessions, and only it can do without one.
-        for _ in range(1 if "session_id" in row else _ATTEMPTS):
-            rollout = Rollout(task, int(row.get("session_id", 0)), phase="train")
-            await self._play(rollout, sampling_params)
-            if not rollout.status.failed:
-                return self._output(rollout)
         if "session_id" in row:
-            return []
+            rollout = Rollout(task, int(row["session_id"]), phase=phase)
+            return await self._in_group(row["uid"], rollout, sampling_params)
+        for _ in range(_ATTEMPTS):
+            rollout = Rollout(task, phase=phase)
+            if tokens := await self._play(rollout, sampling_params):
+                return self._output(rollout, tokens)
         raise RunError(
             f"Task {task.id} failed {_ATTEMPTS} times, and this trainer could only count that as "
             f"0. With trainer.use_v1=True it would be left out. {cause(rollout)}"
         )
 
-    async def _play(self, rollout: Rollout, params: dict[str, Any]) -> None:
+    async def _in_group(self, uid: str, rollout: Rollout, params: dict[str, Any]) -> Any:
+        """verl gives a lone sample a baseline of 0, as if the failures had scored that.
+
+        A prompt's sessions start together in one worker, so all have joined when the first plays.
+        """
+        group = self._worker.groups.setdefault(uid, [])
+        group.append(own := asyncio.create_task(self._play(rollout, params)))
+        try:
+            tokens = await own
+            await asyncio.wait(group)
+        finally:
+            self._worker.groups.pop(uid, None)
+        scored = sum(not (t.cancelled() or t.exception() or t.result() is None) for t in group)
+        if scored >= (min(2, len(group)) if rollout.phase == "train" else 1):
+            return self._output(rollout, tokens) if tokens else []
+        if own is not group[0]:
+            return []
+        # Only an error has verl mark the group as failed, which its filter and its refill need.
+        raise RunError(
+            f"Task {rollout.task.id} is left out: {scored} of {len(group)} rollouts were scored."
+        )
+
+    async def _play(self, rollout: Rollout, params: dict[str, Any]) -> Row | None:
+        """None if the rollout failed."""
         stops = sorted({*self._renderer.stop_ids, *(params.get("stop_token_ids") or ())})
 
         async def generate(prompt: list[int], limit: int) -> Generated:
@@ -126,12 +152,13 @@ class AgentLoop:
             return list(got.token_ids), list(got.log_probs or ())
 
         self._steps.clear()
-        model = TokenModel("verl", self._renderer, RowSampler(generate, self._room, rollout.task))
+        sampler = RowSampler(generate, self._room, rollout.task)
         async with self._worker.slots:
-            await self._worker.player.play(rollout, model)
+            await self._worker.player.play(rollout, TokenModel("verl", self._renderer, sampler))
+        return None if rollout.status.failed else sampler.row()
 
-    def _output(self, rollout: Rollout) -> Any:
-        verl, row = importlib.import_module(_AGENT_LOOP), flatten(rollout)
+    def _output(self, rollout: Rollout, row: Row) -> Any:
+        verl = importlib.import_module(_AGENT_LOOP)
         return verl.AgentLoopOutput(
             prompt_ids=row.prompt_ids,
             response_ids=row.response_ids,
@@ -157,6 +184,7 @@ class _Worker:
         self.catalog = _load(environment)
         self.player = Player(self.catalog.env, limits, concurrency)
         self.slots = asyncio.Semaphore(self.player.concurrency)
+        self.groups: dict[str, list[asyncio.Task[Row | None]]] = {}
 
 
 _worker = cache(_Worker)
@@ -164,7 +192,14 @@ _worker = cache(_Worker)
 
 @cache
 def _renderer(tokenizer: Any, options: str) -> Renderer:
-    return renderer_for(tokenizer, options=json.loads(options))
+    from transformers import GenerationConfig
+
+    ends = None  # the server stops at these too, and such a reply is whole
+    if tokenizer.name_or_path:
+        with suppress(OSError):  # not every model has a generation config
+            ends = GenerationConfig.from_pretrained(tokenizer.name_or_path).eos_token_id
+    stop_ids = [ends] if isinstance(ends, int) else ends or []
+    return renderer_for(tokenizer, stop_ids, json.loads(options))
 
 
 def _describe(address: str | Path, arguments: Mapping[str, Any]) -> str:
@@ -183,6 +218,16 @@ def _describe(address: str | Path, arguments: Mapping[str, Any]) -> str:
     return text.replace("$", "\\u0024")  # OmegaConf would evaluate ${...}
 
 
+def _check_no_secret(address: str | Path, arguments: Mapping[str, Any]) -> None:
+    given = json.dumps([str(address), dict(arguments)])
+    named = any(_SECRET_NAME.fullmatch(name) and value for name, value in arguments.items())
+    if named or _URL_PASSWORD.search(given) or secrets.redact_text(given) != given:
+        raise InputError(
+            "That would write an API key or a password to a file. Have the environment read it "
+            "from a variable instead."
+        )
+
+
 def _load(environment: str) -> Catalog:
     spec = json.loads(environment)
     env = load_environment(spec["address"], **spec["arguments"])
@@ -194,14 +239,14 @@ def _load(environment: str) -> Catalog:
     return Catalog(env)
 
 
-def _row(index: int, task: Task) -> dict[str, Any]:
+def _row(index: int, task: Task, split: Split) -> dict[str, Any]:
     return {
         "data_source": share_of(task).name or "pentagym",  # verl validates each on its own
         "agent_name": "pentagym",
         "prompt": shown(task.messages),
         # verl's logs read this column. The reward is the environment's.
         "reward_model": {"style": "rule", "ground_truth": ""},
-        "extra_info": {"index": index, "task_id": storable(task.id), KEY: key_of(task)},
+        "extra_info": {"index": index, "task_id": storable(task.id), KEY: key_of(task, split)},
     }
 
 

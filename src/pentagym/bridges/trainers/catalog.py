@@ -14,6 +14,7 @@ from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.tasks.fingerprint import task_bytes
+from pentagym.tasks.stream import TaskSource
 
 Split = Literal["train", "eval"]
 
@@ -24,12 +25,17 @@ _MAX_REPEATS = 10_000_000
 class Catalog:
     def __init__(self, env: Environment | str | Path) -> None:
         self.env = env if isinstance(env, Environment) else load_environment(env)
-        self._splits: dict[str, list[Task]] = {}
-        for split, source in (("train", self.env.tasks), ("eval", self.env.eval_tasks)):
+        self._splits: dict[Split, list[Task]] = {}
+        sources: dict[Split, TaskSource | None] = {
+            "train": self.env.tasks,
+            "eval": self.env.eval_tasks,
+        }
+        self._by_key: dict[str, Task] = {}
+        for split, source in sources.items():
             if source is not None:
                 source.scan()
                 self._splits[split] = list(source)
-        self._by_key = {key_of(task): task for tasks in self._splits.values() for task in tasks}
+                self._by_key |= {key_of(task, split): task for task in self._splits[split]}
 
     def tasks(self, split: Split) -> list[Task]:
         """One for each row."""
@@ -50,9 +56,16 @@ class Catalog:
         return self._by_key[key]
 
 
-def key_of(task: Task) -> str:
-    """Of the content: an id that is a position would silently name another task after an edit."""
-    return hashlib.sha256(task_bytes(task)).hexdigest()[:24]
+def key_of(task: Task, split: Split) -> str:
+    """Of the content: an id that is a position would silently name another task after an edit.
+
+    With the split, since two splits' tasks may differ only in objects that no hash sees into.
+    """
+    return f"{split}/{hashlib.sha256(task_bytes(task)).hexdigest()[:24]}"
+
+
+def split_of(key: str) -> Split:
+    return "eval" if key.startswith("eval/") else "train"
 
 
 def shown(messages: Iterable[Message]) -> list[dict[str, str]]:

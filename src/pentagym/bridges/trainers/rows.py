@@ -8,7 +8,7 @@ from typing import Any
 
 from pentagym.core.clock import queued
 from pentagym.core.errors import InputError, LimitReached, ModelFailure
-from pentagym.core.rollout import Rollout, Stop
+from pentagym.core.rollout import Stop
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.models.protocols import Sample, Sampling
@@ -43,28 +43,23 @@ class Room:
     """What the trainer's users call the limit on the prompt."""
 
 
-def flatten(rollout: Rollout) -> Row:
-    if len(rollout.leaves()) > 1:
-        raise _branched(rollout.task)
-    turns = [turn.tokens for turn in rollout.turns if turn.tokens is not None]
-    ids: list[int] = []
-    mask: list[int] = []
-    logprobs: list[float] = []
-    for at, turn in enumerate(turns):
-        given = turn.prompt_ids if at else []
-        ids += given + turn.sampled_ids
-        mask += [0] * len(given) + [1] * len(turn.sampled_ids)
-        logprobs += [0.0] * len(given) + turn.logprobs
-    return Row(turns[0].prompt_ids, ids, mask, logprobs if len(logprobs) == len(ids) else None)
-
-
 class RowSampler:
-    """One rollout's sampler. It stops when the row is full, so that nothing is cut afterwards."""
+    """One rollout's sampler. It stops when the row is full, so that nothing is cut afterwards.
+
+    It keeps the row itself, since a rollout's turns are rearranged to put the agent's answer last.
+    """
 
     def __init__(self, generate: Generate, room: Room, task: Task) -> None:
         self._generate, self._room, self._task = generate, room, task
         self._so_far: list[int] = []
+        self._mask: list[int] = []
+        self._logprobs: list[float] = []
         self._end = 0
+
+    def row(self) -> Row:
+        start = self._mask.index(1)
+        logprobs = self._logprobs[start:] if len(self._logprobs) == len(self._mask) else None
+        return Row(self._so_far[:start], self._so_far[start:], self._mask[start:], logprobs)
 
     async def sample(
         self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
@@ -81,7 +76,10 @@ class RowSampler:
         stop: Stop = "end"
         if ids[-1] not in stop_ids:
             stop = "token_limit" if len(ids) == sampling.max_tokens else "context_limit"
+        given = self._count_new(prompt)  # again, as another call may have ended meanwhile
         self._so_far = prompt + ids
+        self._mask += [0] * given + [1] * len(ids)
+        self._logprobs += [0.0] * given + logprobs[: len(ids)]
         return Sample(ids, logprobs[: len(ids)], stop)
 
     async def close(self) -> None:
@@ -89,6 +87,7 @@ class RowSampler:
 
     def _left(self, prompt: list[int]) -> int:
         room = self._room
+        self._count_new(prompt)
         if not self._so_far:
             # With no token sampled there is nothing to score, so this is not the policy's doing.
             if len(prompt) > (most := min(room.prompt, room.context - 1)):
@@ -97,11 +96,15 @@ class RowSampler:
                     f"The prompt has {len(prompt):,} tokens, and {setting} allows {most:,}."
                 )
             self._end = min(room.context, len(prompt) + room.response)
-        elif prompt[: len(self._so_far)] != self._so_far:
-            raise _branched(self._task)
         if len(prompt) >= self._end:
             raise LimitReached(Status.OUT_OF_CONTEXT)
         return self._end - len(prompt)
+
+    def _count_new(self, prompt: list[int]) -> int:
+        """Raises if the prompt does not extend the row."""
+        if prompt[: len(self._so_far)] != self._so_far:
+            raise _branched(self._task)
+        return len(prompt) - len(self._so_far)
 
 
 def renderer_for(
@@ -117,7 +120,8 @@ def renderer_for(
 
 def _branched(task: Task) -> InputError:
     return InputError(
-        f"A rollout of task {task.id} branched: the harness rewrote its history, changed its tools "
-        "or began a second conversation. This trainer takes one token sequence for each rollout. "
-        "Make each call extend the last, or use `pentagym train`, which trains every branch."
+        f"A rollout of task {task.id} branched: the harness rewrote its history, changed its "
+        "tools, went on after a stop sequence or began a second conversation. This trainer takes "
+        "one token sequence for each rollout. Make each call extend the last, or use "
+        "`pentagym train`, which trains every branch."
     )

@@ -59,7 +59,7 @@ class SingleTurn:
             {
                 "prompt": shown(probes[task.id].turns[0].inputs),
                 "task_id": storable(task.id),
-                KEY: key_of(task),
+                KEY: key_of(task, split),
                 "pentagym_row": row,
             }
             for row, task in enumerate(tasks)
@@ -88,7 +88,9 @@ class SingleTurn:
 
     def _read(self, prompt: Prompt, ids: list[int]) -> Completion:
         messages = [Message(message["role"], message["content"]) for message in prompt]
-        ended = bool(ids) and ids[-1] in self._renderer.stop_ids
+        # These releases stop only at the tokenizer's end of text, which may not be the turn's.
+        ended = next((at for at, id_ in enumerate(ids, 1) if id_ in self._renderer.stop_ids), None)
+        ids = ids[:ended]
         reply = self._renderer.parse(ids, self._renderer.prompt_ids(messages), cut=not ended)
         return Completion(reply, "end" if ended else "token_limit")
 

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pentagym.bridges.trainers.background import Background
@@ -19,11 +19,13 @@ _QUIET_SECONDS = 0.02
 _DEFAULT_CONTEXT = 32_768
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Call:
     prompt: list[int]
     limit: int
     answer: asyncio.Future[Generated]
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
 
 class Generator:
@@ -45,14 +47,24 @@ class Generator:
             calls = background.run(self._waiting())
             if done := work.done():
                 work.result()
-            states = self._from_all((done, max((call.limit for call in calls), default=0)))
-            if all(done for done, _ in states):
+            prompts = [call.prompt + call.ids for call in calls]
+            wanted = max((call.limit - len(call.ids) for call in calls), default=0)
+            states = self._from_all((done, wanted, max(map(len, prompts), default=0)))
+            ended, limits, lengths = zip(*states, strict=True)
+            if all(ended):
                 return
-            if limit := max(limit for _, limit in states):
-                # One limit holds for a batch. A prompt with no room for it waits for a later round.
-                calls = [call for call in calls if len(call.prompt) + limit <= self.room.context]
-                answers = self._generate([call.prompt for call in calls], limit)
-                background.run(_deliver(calls, answers))
+            # One limit holds for a batch. A call that it cuts off goes on in the next round.
+            if limit := min(max(limits), self.room.context - max(lengths)):
+                background.run(self._deliver(calls, self._generate(prompts, limit), limit))
+
+    async def _deliver(self, calls: list[_Call], answers: list[Generated], limit: int) -> None:
+        for call, (ids, logprobs) in zip(calls, answers, strict=True):
+            call.ids += ids
+            call.logprobs += logprobs
+            stopped = len(ids) < limit or not {*ids}.isdisjoint(self._stop_ids)
+            # Its rollout may have been cancelled.
+            if (stopped or len(call.ids) >= call.limit) and not call.answer.done():
+                call.answer.set_result((call.ids, call.logprobs))
 
     async def _waiting(self) -> list[_Call]:
         count = -1
@@ -94,12 +106,6 @@ class Generator:
         from accelerate.utils import gather_object
 
         return list(gather_object([value]))
-
-
-async def _deliver(calls: list[_Call], answers: list[Generated]) -> None:
-    for call, answer in zip(calls, answers, strict=True):
-        if not call.answer.done():  # its rollout may have been cancelled
-            call.answer.set_result(answer)
 
 
 def _context_of(trainer: Any) -> int:
