@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 
 import pytest
 from runs import call
@@ -117,9 +118,22 @@ def test_legacy_errors_are_failures_and_an_empty_reply_is_not(tmp_path):
     assert ours["outage"].status == "harness_failed" and "is gone" in ours["outage"].error
 
 
+def test_legacy_errors_that_are_caught_are_failures_too(tmp_path):
+    with served(sayer) as judge, socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        given = {"judge": judge, "dead": f"http://127.0.0.1:{unheard.getsockname()[1]}"}
+        env = pg.load_environment(f"verifiers:{PROGRAMS}/legacy_group.py", word="17", **given)
+        rollouts = evaluate(env, sayer, tmp_path, concurrency=1)
+    ours = [rollouts[str(n)] for n in range(6)]
+    assert [r.reward for r in ours] == [1, 1, None, None, None, None], ours[0].error
+    causes = ["its judge failed", "Math verification failed", "no reward function", "TimeoutError"]
+    assert all(cause in r.error for cause, r in zip(causes, ours[2:], strict=True))
+
+
 def test_a_task_sets_errors_are_failures(tmp_path):
     words = ["hello", "more", "raise", "nan", "stall", "outage"]
     given = {"select.limit": "6", "env.agent.max_turns": "2", "env.agent.timeout.scoring": "2"}
+    given["env.agent.retries.max_retries"] = "1"
     env = pg.load_environment(CURRENT_MOODS, words=json.dumps(words), **given)
     rollouts = evaluate(env, sayer, tmp_path, concurrency=1)
     ours = {word: rollouts[str(n)] for n, word in enumerate(words)}
@@ -127,7 +141,14 @@ def test_a_task_sets_errors_are_failures(tmp_path):
     statuses = ["finished", "out_of_turns", *["reward_failed"] * 3, "harness_failed"]
     assert [r.status for r in ours.values()] == statuses
     assert "no such answer" in ours["raise"].error and "scoring_timeout" in ours["stall"].error
-    assert "is gone" in ours["outage"].error
+    assert "is gone" in ours["outage"].error and ours["outage"].error.count("is gone") == 1
+
+
+def test_the_key_for_prime_goes_to_no_other_address(tmp_path):
+    shutil.copyfile(PROGRAMS / "current_keys.py", file := tmp_path / "My-Keys.py")
+    env = pg.load_environment(f"verifiers:{file}", **{"task.judge.base_url": "http://127.0.0.1/v1"})
+    assert [task.messages[0].content for task in env.tasks] == ["PENTAGYM_NO_KEY"]
+    env.harness.close()
 
 
 def test_a_legacy_group_reward_sees_all_samples(tmp_path):
@@ -144,6 +165,7 @@ def test_a_legacy_group_reward_sees_all_samples(tmp_path):
     [
         ({"env.agent.harness.id": "bash"}, "would run the model's commands on this machine"),
         ({"env.id": "user-sim"}, r"exactly one of its agents \(assistant, user\)"),
+        ({"env.agent.runtime.image": "x"}, "need --arg env.agent.runtime.type"),
         ({"colour": "red"}, "taskset.colour: Extra inputs"),
     ],
 )

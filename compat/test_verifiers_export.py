@@ -61,6 +61,13 @@ def test_vf_eval_gets_our_rewards(tmp_path):
     assert [ours[f"program/{n}"] for n in range(2)] == [1, 0]
 
 
+def test_settings_that_would_change_the_environment_are_refused(tmp_path):
+    write(str(TOOLS), {}, out := tmp_path / "tools")
+    peer("current", "python", PROGRAMS / "refusals.py", "got.json", cwd=tmp_path, path=out)
+    harness, runtime, prompt = json.loads((tmp_path / "got.json").read_text())
+    assert "no harness id" in harness and "no runtime type" in runtime and "system prompt" in prompt
+
+
 class Engine:
     """vLLM's token route. It spells "he" as two ids, which tokenizing its text would make one."""
 
@@ -131,7 +138,8 @@ def test_prime_rl_gets_exact_tokens_and_no_false_zeros(generation, tmp_path):
     assert [got[n]["ok"] for n in "012345"] == [True] * 4 + [False] * 2, got["0"]["error"]
     assert [got[n]["rewards"]["reward"] for n in "0123"] == [1.25, 0.25, 0.125, 0.375]
     assert [got[n]["status"] for n in "23"] == ["out_of_context", "out_of_turns"]
-    assert "grader is down" in got["4"]["error"] and "500" in got["5"]["error"]
+    outage = "fell off the bus" if generation == "current" else "500"  # its body, or its status
+    assert "grader is down" in got["4"]["error"] and outage in got["5"]["error"]
     assert not any(got["4"]["rewards"].values()) and not any(got["5"]["rewards"].values())
     assert engine.limits == {200} and len(engine.calls["0"]) == 3
     for n in "0123":

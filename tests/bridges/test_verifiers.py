@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -75,6 +77,21 @@ def test_a_call_that_hangs_holds_up_no_other_and_can_be_cancelled(process):
     assert hanging.cancel() and process.ask("state").result()["cancelled"]
 
 
+def test_a_process_that_is_stuck_is_replaced(monkeypatch):
+    monkeypatch.setattr(pipes, "_STUCK_SECONDS", 0.01)
+    stuck = (started := child()).running()
+    stuck.ask("echo", value=1).result()
+    stuck._outbox.put({"id": -1, "method": "block", "arguments": {}})
+    # A line is read before the call on the line before it has begun, so one may still be answered.
+    with pytest.raises(pipes.Problem, match="was stuck"):
+        while True:
+            stuck.ask("hang").cancel()
+            with suppress(TimeoutError):
+                stuck.ask("echo", value=1).result(0.1)
+    assert started.running().ask("echo", value=2).result() == 2
+    started.close()
+
+
 def test_closing_ends_the_process_and_a_copy_starts_its_own():
     first = child()
     pid = first.running().ask("state").result()["pid"]
@@ -106,6 +123,11 @@ def test_errors_are_failures_and_the_run_outlives_a_crash(load, tmp_path):
     assert raised.status == nan.status == "reward_failed"
     assert "status 7" in crash.error and "last words" in crash.error
     assert "is gone" in outage.error and "no such answer" in raised.error
+
+
+def test_a_time_limit_before_any_reply_is_not_the_policys_doing(load, tmp_path):
+    late, _ = evaluate(load(words=["late", "hello"]), tmp_path, concurrency=1)
+    assert (late.status, late.reward) == ("harness_failed", None) and "first reply" in late.error
 
 
 def test_an_error_after_a_reply_that_was_cut_off_is_still_a_failure(load, tmp_path):
@@ -183,6 +205,7 @@ def test_a_name_is_found_where_vf_init_puts_it(tmp_path, monkeypatch):
         (".", {"pyproject.toml": "[project"}, "Cannot read .*pyproject.toml"),
         (".", {"pyproject.toml": '[project]\ndependencies = "x"'}, "a list of texts"),
         (".", {"pyproject.toml": PROJECT}, "has no my_env.py"),
+        (".", {"pyproject.toml": PROJECT + '[tool.uv.sources]\nNLTK.path = "x"'}, "nltk @ URL"),
         (
             ".",
             {"pyproject.toml": PROJECT.replace("nltk", "PentaGym"), "a.py": LEGACY},
@@ -200,6 +223,16 @@ def test_bad_input_is_refused_before_any_install(address, files, message, tmp_pa
     monkeypatch.delattr(installing.installing, "installed")
     with pytest.raises(pg.InputError, match=message):
         pg.load_environment(f"verifiers:{address}")
+
+
+def test_the_commands_of_a_dependency_work_once_it_is_installed(tmp_path, monkeypatch):
+    def install(python, options, wanted):
+        (command := python.with_name("grade")).write_text(f"#!{python}\nprint(1)")
+        command.chmod(0o755)
+
+    monkeypatch.setenv("PENTAGYM_CACHE", str(tmp_path))
+    monkeypatch.setattr(installing, "_install", install)
+    assert subprocess.check_output([installing.python_for("9.9", []).with_name("grade")]) == b"1\n"
 
 
 def test_our_verifiers_replaces_the_packages_and_keeps_its_extras(caplog):

@@ -16,7 +16,7 @@ from pentagym.bridges.verifiers.packaging import write
 ENVIRONMENTS = """
 import pentagym as pg
 
-def plain(answer: str = "SECRET-ANSWER", max_tokens: int = 9):
+def plain(answer: str = "SECRET-ANSWER", max_tokens: int = 9, judge_api_key: str = ""):
     tasks = [{"prompt": "Say it", "answer": answer}]
     return pg.Environment(tasks, reward=lambda r: 1 / len(r.reply or "...."), max_tokens=max_tokens)
 
@@ -38,6 +38,7 @@ REPLY = 200, {"choices": [{"message": {"content": "ab"}, "finish_reason": "stop"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JUDGE_KEY", "0123456789abcdef")
     monkeypatch.setattr(hosting.random, "uniform", lambda *_: 0)
     (tmp_path / "My envs.py").write_text(ENVIRONMENTS)
     return tmp_path
@@ -104,6 +105,11 @@ def test_prime_rl_gets_a_mixtures_weights_limits_and_held_out_tasks(folder):
     [
         ("grouped", {}, "out", "scores each one alone"),
         ("plain", {"answer": "https://me:hunter2@127.0.0.1"}, "out", "key or password"),
+        ("plain", {"answer": "https://ghp123@127.0.0.1"}, "out", "key or password"),
+        ("plain", {"answer": "http://127.0.0.1/?token=abc"}, "out", "key or password"),
+        ("plain", {"answer": '{"api_key": "abc"}'}, "out", "key or password"),
+        ("plain", {"answer": "0123456789abcdef"}, "out", "key or password"),
+        ("plain", {"judge_api_key": "abc"}, "out", "key or password"),
         ("plain", {}, ".", "already exists"),
         ("plain", {}, "My envs.py", "already exists"),
         ("plain", {}, "My envs.py/out", "Cannot write"),

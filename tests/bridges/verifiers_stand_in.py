@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import sys
+import time
 import urllib.request
 from contextlib import nullcontext
 
@@ -31,6 +32,9 @@ class Service:
         finally:
             self.cancelled = True
 
+    async def block(self):
+        time.sleep(3600)
+
     async def state(self):
         await asyncio.sleep(0)
         return {"cancelled": self.cancelled, "held": len(self.replies), "pid": os.getpid()}
@@ -41,6 +45,8 @@ class Service:
         return {"train": rows, "eval": None, "notes": [], **flags}
 
     async def play(self, handle, row, own, url, key):
+        if row["prompt"] == "late":
+            return "out_of_time"
         body = json.dumps({"messages": [{"role": "user", "content": row["prompt"]}]}).encode()
         request = urllib.request.Request(f"{url}/chat/completions", body, {"x-api-key": key})
         answer = json.load(await asyncio.to_thread(urllib.request.urlopen, request))

@@ -20,7 +20,7 @@ def python_for(version: str, requires: Sequence[str]) -> Path:
     """A Python with that verifiers and these requirements, whichever verifiers they ask for."""
     wanted = requirements(version, requires)
     name = f"verifiers-{version}-{_digest(*wanted, sys.base_prefix)}"
-    return installing.installed(name, partial(_make, wanted)) / "bin" / "python"
+    return installing.installed(name, partial(_make, wanted, name)) / "bin" / "python"
 
 
 def requirements(version: str, requires: Sequence[str]) -> list[str]:
@@ -52,9 +52,17 @@ def unpacked(requirement: str, revision: str = "") -> Path:
     return installing.installed(f"verifiers-package-{_digest(requirement, revision)}", unpack)
 
 
-def _make(wanted: list[str], folder: Path) -> None:
+def _make(wanted: list[str], name: str, folder: Path) -> None:
     installing.run([sys.executable, "-I", "-m", "venv", "--without-pip", folder])
     _install(folder / "bin" / "python", [], wanted)
+    # The folder is about to get its name, and each command names the Python in it by its path.
+    for command in (folder / "bin").iterdir():
+        if not command.is_symlink() and command.is_file():
+            with command.open("rb") as stream:
+                script = stream.read() if stream.read(2) == b"#!" else b""
+            if bytes(folder) in script:
+                final = bytes(folder.with_name(name))
+                command.write_bytes(b"#!" + script.replace(bytes(folder), final))
 
 
 def _install(python: Path, options: list[str], wanted: list[str]) -> None:

@@ -85,15 +85,28 @@ def _folder(folder: Path) -> Package:
         entry = folder / "__init__.py"
         return Package(entry if entry.is_file() else _entry(folder, folder.name))
     try:
-        project = tomllib.loads(file.read_text("utf-8-sig")).get("project", {})
+        tables = tomllib.loads(file.read_text("utf-8-sig"))
+        project = tables.get("project", {})
         if not project or "dependencies" in project.get("dynamic", ()):
             return _built(folder)
         name, requires = project.get("name", ""), project.get("dependencies", [])
         if not isinstance(requires, list) or not all(isinstance(t, str) for t in [name, *requires]):
             raise ValueError("the name must be text, and the dependencies a list of texts")
+        _check_sources(requires, tables.get("tool", {}).get("uv", {}).get("sources", {}))
     except (ValueError, AttributeError, TypeError) as error:
         raise InputError(f"Cannot read {file}: {error}") from None
     return Package(_entry(folder, name), tuple(requires))
+
+
+def _check_sources(requires: list[str], sources: dict[str, object]) -> None:
+    """The installer would take such a name from the index, where it may be a stranger's."""
+    elsewhere = {installing.split(name)[0] for name in sources} - {"verifiers"}
+    for name, _, allowed in map(installing.split, requires):
+        if name in elsewhere and not allowed.startswith("@"):
+            raise InputError(
+                f"It takes {name} from [tool.uv.sources], which is not read. Write that "
+                f'dependency as "{name} @ URL", or remove the source to use the index.'
+            )
 
 
 def _built(path: Path) -> Package:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -25,6 +26,11 @@ from pentagym.tasks.fingerprint import task_bytes
 from pentagym.tasks.stream import TaskSource
 
 _OUTSIDE = Path(__file__).with_name("outside")
+_SECRET_ARGUMENT = re.compile(
+    r"(api.?key|secret|password|(\b|access.|api.|auth.|hf.)token)\"?[=:]"
+    r"|https?://[^/\s]*@|://[^/\s]*:[^/\s]*@",
+    re.IGNORECASE,
+)
 _PROJECT = """\
 [project]
 name = "{name}"
@@ -51,8 +57,7 @@ def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged
     if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise InputError(f"{out} already exists. Remove it, or choose another --out.")
     env = exportable(address, arguments)
-    given = " ".join([address, *arguments.values()])
-    if secrets.redact_text(given) != given or re.search(r"://[^/\s]*:[^/\s]*@", given):
+    if _holds_secret(address, arguments):
         raise InputError(
             "The address or an --arg holds a key or password, which would be written into the "
             "package. Have the environment read it from a variable."
@@ -91,6 +96,14 @@ def splits_of(env: Environment) -> dict[str, TaskSource]:
 
 def digest_of(task: Task) -> str:
     return hashlib.sha256(task_bytes(task)).hexdigest()[:16]
+
+
+def _holds_secret(address: str, arguments: dict[str, str]) -> bool:
+    """An export calls no model, so that few keys are known to `secrets`."""
+    given = " ".join([address, *(f"{name}={text}" for name, text in arguments.items() if text)])
+    keys = (v for n, v in os.environ.items() if n.endswith(("_KEY", "_TOKEN")) and len(v) >= 16)
+    known = secrets.redact_text(given) != given or any(key in given for key in keys)
+    return known or _SECRET_ARGUMENT.search(given) is not None
 
 
 def _name(text: str) -> str:

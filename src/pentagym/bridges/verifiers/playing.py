@@ -56,6 +56,8 @@ class PackageHarness:
                 ending = await _play(episode, played)
             except Problem as problem:
                 raise Failure(str(problem)) from None
+        if ending == Status.OUT_OF_TIME.value and not episode._rollout.turns:
+            raise Failure("The package's time limit ran out before the model's first reply.")
         if ending is not None:
             raise LimitReached(Status(ending))
 

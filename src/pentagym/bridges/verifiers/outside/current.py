@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import pydantic
@@ -23,12 +25,14 @@ _ENDINGS = {
     "max_input_tokens": "out_of_context",
     "agent_timeout": "out_of_time",
 }
+_NO_KEY = "PENTAGYM_NO_KEY"
 _CONTAINER = "Pass --arg env.{}.runtime.type=docker (or podman)"
 
 
 class Service:
     def __init__(self, module: str, arguments: dict[str, str], unsafe: bool) -> None:
-        importlib.import_module(module)  # verifiers would report a missing import as no task set
+        # verifiers would report a missing import as no task set, and looks for this spelling.
+        sys.modules.setdefault(module.replace("-", "_").lower(), importlib.import_module(module))
         self._notes: list[str] = []
         given = _nested(arguments)
         try:
@@ -37,6 +41,7 @@ class Service:
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise Problem("; ".join(faults)) from None
+        _withhold_key(self._config, " ".join(arguments.values()))
         self._roles = agent_config_fields(self._config)
         self._policy = _policy_role(self._roles)
         self._env = vf.load_environment(self._config)
@@ -58,7 +63,7 @@ class Service:
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
         url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
         # With its own variable named, it would send the user's key to Prime's service here.
-        self._client = vf.EvalClientConfig(base_url=url, api_key_var="PENTAGYM_NO_KEY")
+        self._client = vf.EvalClientConfig(base_url=url, api_key_var=_NO_KEY)
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
         )
@@ -75,7 +80,7 @@ class Service:
             "train": [_described(task) for task in self._listed],
             "eval": None,
             "grouped": False,
-            "uses_model": len(self._roles) > 1 or any(_judges(task_config)),
+            "uses_model": len(self._roles) > 1 or any(_within(task_config, vf.JudgeConfig)),
             "starts_processes": harness.__module__.startswith("verifiers.")
             or bool(self._env.taskset.task_type().toolsets(task_config)),
             "notes": self._notes,
@@ -125,10 +130,14 @@ class Service:
         config = vf.resolve_env_config(json.loads(json.dumps(given)))
         for name, role in agent_config_fields(config).items():
             changes: Json = {}
-            if "runtime" not in given.get(name, {}) and not vf.runtimes.runtime_is_local(
-                role.runtime
-            ):
+            runtime = given.get(name, {}).get("runtime", {})
+            if "type" not in runtime and not vf.runtimes.runtime_is_local(role.runtime):
+                if runtime:
+                    raise Problem(f"its runtime's options need --arg env.{name}.runtime.type=...")
                 changes["runtime"] = vf.SubprocessConfig()
+            if role.client is None and role.retries != vf.RetryConfig():
+                changes["retries"] = vf.RetryConfig()
+                self._notes.append(f"its {name} is not retried: two attempts are not one rollout.")
             on_host = changes.get("runtime", role.runtime).type == "subprocess"
             if on_host and role.harness is None and loaders.default_harness_id(module) == "bash":
                 changes["harness"] = loaders.harness_config_type("null")(id="null")
@@ -185,12 +194,21 @@ def _policy_role(roles: Json) -> str:
     return free[0]
 
 
-def _judges(value: Any) -> Iterator[bool]:
-    if isinstance(value, vf.JudgeConfig):
-        yield True
+def _withhold_key(config: Any, given: str) -> None:
+    """Unless another variable is named, verifiers sends the user's key for Prime to any address."""
+    for client in _within(config, vf.BaseClientConfig):
+        foreign = not f".{urlsplit(client.base_url).hostname}".endswith(".pinference.ai")
+        unnamed = client.api_key_var == "PRIME_API_KEY" and client.api_key_var not in given
+        if foreign and unnamed and client.base_url in given:
+            client.api_key_var = _NO_KEY
+
+
+def _within(value: Any, kind: type) -> Iterator[Any]:
+    if isinstance(value, kind):
+        yield value
     elif isinstance(value, pydantic.BaseModel | list):
         for item in value if isinstance(value, list) else dict(value).values():
-            yield from _judges(item)
+            yield from _within(item, kind)
 
 
 def _row(task: Any) -> Json:

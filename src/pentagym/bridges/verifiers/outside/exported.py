@@ -30,6 +30,8 @@ def _child() -> Child:
     command = [python, "-P", "-m", "pentagym.bridges.verifiers.hosting"]
     path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
     folder = os.environ.get("PENTAGYM_FOLDER") or _EXPORT["folder"]
+    if not Path(folder).is_dir():
+        raise RuntimeError(f"There is no {folder}. Set PENTAGYM_FOLDER to the environment's.")
     return Child(command, {"PATH": path}, folder, _EXPORT["environment"])
 
 

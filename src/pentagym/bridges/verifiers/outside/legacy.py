@@ -1,10 +1,11 @@
 """Plays and scores the rollouts of a package with a `load_environment` function."""
 
 import copy
-import functools
 import importlib
 import inspect
 import json
+import re
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import openai
 import verifiers as vf  # type: ignore[import-not-found]
 
+from . import faults
 from .pipes import Json, Problem, explain, serve
 
 _ENDINGS = {
@@ -19,7 +21,6 @@ _ENDINGS = {
     "max_total_completion_tokens_reached": "out_of_tokens",
     "timeout_reached": "out_of_time",
 }
-_FAULTS = "pentagym_faults"
 
 
 class _Client(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
@@ -38,10 +39,15 @@ class _Client(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
 class Service:
     def __init__(self, module: str, arguments: dict[str, str], unsafe: bool) -> None:
         load = importlib.import_module(module).load_environment
-        self._env = vf.load_environment(module, **_converted(load, arguments))
+        given = _converted(load, arguments)
+        # Not vf.load_environment, which calls any import that fails a package that is not there.
+        env = self._env = load(**given)
+        if not isinstance(env, vf.Environment):
+            raise Problem(f"load_environment returned a {type(env).__name__}.")
+        env.env_id, env.env_args = env.env_id or module, env.env_args or given
         self._sets = self._env.build_dataset(), self._env.build_eval_dataset()
         self._states: dict[str, Any] = {}
-        _notice_faults()
+        faults.notice()
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -65,21 +71,28 @@ class Service:
     async def play(self, handle: str, row: Json, own: bool, url: str, key: str) -> str | None:
         client = _Client(self._openai.with_options(base_url=url, api_key=key))
         sampling = copy.deepcopy(self._env.sampling_args)
-        row = row if own else self._completed(row)
-        state = self._states[handle] = await self._env.rollout(row, client, "policy", sampling)
+        env, row = _routed(self._env, row)
+        started = time.monotonic()
+        state = await env.rollout(row if own else _completed(env, row), client, "policy", sampling)
+        self._states[handle] = env, state
         error = state.get("error")
         # A call that cannot be read is the policy's doing, so it is scored.
         if error is not None and not isinstance(error, vf.ToolParseError):
             raise Problem(explain(error))
         ending = _ENDINGS.get(state.get("stop_condition"))
-        return None if ending == "out_of_turns" and self._was_done(state) else ending
+        # verifiers takes any TimeoutError, a sandbox's too, for the end of the policy's time.
+        if ending == "out_of_time" and not _is_late(env, time.monotonic() - started):
+            raise Problem("The environment raised a TimeoutError before its time limit.")
+        return None if ending == "out_of_turns" and _was_done(env, state) else ending
 
     async def score(self, handles: list[str]) -> list[Json]:
-        states = [self._states[handle] for handle in handles]
-        await self._env.rubric.score_group(states)
+        rubric, states = self._states[handles[0]][0].rubric, [self._states[h][1] for h in handles]
+        if not any(map(_gives_reward, _rubrics(rubric))):
+            raise Problem("Its rubric has no reward function with a weight.")
+        await rubric.score_group(states)
         return [
-            {"error": "; ".join(state[_FAULTS])}
-            if state.get(_FAULTS)
+            {"error": "; ".join(state[faults.FAULTS])}
+            if state.get(faults.FAULTS)
             else {
                 "value": float(state["reward"]),
                 "parts": {name: float(value) for name, value in (state["metrics"] or {}).items()},
@@ -88,23 +101,44 @@ class Service:
         ]
 
     async def release(self, handle: str) -> None:
-        if (state := self._states.pop(handle, None)) is not None:
-            await self._env.rubric.cleanup(state)
+        if handle in self._states:
+            env, state = self._states.pop(handle)
+            await env.rubric.cleanup(state)
 
-    def _was_done(self, state: Any) -> bool:
-        """To verifiers, a final answer on the last turn has run into the limit too."""
-        if isinstance(self._env, vf.ToolEnv):
-            return not state["trajectory"][-1]["completion"][-1].get("tool_calls")
-        return bool(self._env.max_turns == 1)
 
-    def _completed(self, row: Json) -> Json:
-        """A task of the user's gets what verifiers adds to a data set's question."""
-        prompt, system = row["prompt"], self._env.system_prompt
-        if isinstance(prompt, str):
-            prompt = [*(self._env.few_shot or ()), {"role": "user", "content": prompt}]
-        if system and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": system}, *prompt]
-        return {"example_id": 0, **row, "prompt": prompt}
+def _routed(env: Any, row: Json) -> tuple[Any, Json]:
+    """As under `vf-eval`. A group's own rubric gives 0 to the tasks of a group within it."""
+    while isinstance(env, vf.EnvGroup):
+        name, row, _ = env._route_child_input(row)
+        env = env.get_env_for_name(name)
+    return env, row
+
+
+def _is_late(env: Any, seconds: float) -> bool:
+    limit = getattr(env, "timeout_seconds", None)
+    return limit is not None and seconds >= limit
+
+
+def _was_done(env: Any, state: Any) -> bool:
+    """To verifiers, a final answer on the last turn has run into the limit too."""
+    if isinstance(env, vf.ToolEnv):
+        return not state["trajectory"][-1]["completion"][-1].get("tool_calls")
+    return bool(env.max_turns == 1)
+
+
+def _gives_reward(rubric: Any) -> bool:
+    stock = (vf.Rubric.score_group, vf.RubricGroup.score_group)
+    return any(rubric._get_reward_weights()) or type(rubric).score_group not in stock
+
+
+def _completed(env: Any, row: Json) -> Json:
+    """A task of the user's gets what verifiers adds to a data set's question."""
+    prompt, system = row["prompt"], env.system_prompt
+    if isinstance(prompt, str):
+        prompt = [*(env.few_shot or ()), {"role": "user", "content": prompt}]
+    if system and prompt[0]["role"] != "system":
+        prompt = [{"role": "system", "content": system}, *prompt]
+    return {"example_id": 0, **row, "prompt": prompt}
 
 
 def _converted(load: Callable[..., Any], arguments: dict[str, str]) -> Json:
@@ -119,12 +153,17 @@ def _converted(load: Callable[..., Any], arguments: dict[str, str]) -> Json:
 
 
 def _value(parameter: inspect.Parameter | None, text: str) -> Any:
-    if parameter and (isinstance(parameter.default, str) or parameter.annotation in (str, "str")):
+    if parameter and (isinstance(parameter.default, str) or _is_text(parameter.annotation)):
         return text
     try:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
         return text
+
+
+def _is_text(annotation: Any) -> bool:
+    words = set(re.findall(r"\w+", inspect.formatannotation(annotation)))
+    return words - {"typing", "Optional", "Union", "None"} == {"str"}
 
 
 def _described(rows: Any) -> list[Json]:
@@ -143,33 +182,6 @@ def _rubrics(rubric: Any) -> Iterator[Any]:
     routed = [env.rubric for env in getattr(rubric, "env_map", {}).values()]
     for inner in [*getattr(rubric, "rubrics", ()), *routed]:
         yield from _rubrics(inner)
-
-
-def _notice_faults() -> None:
-    """A rubric turns the error of a reward function into 0, and leaves only a line in its log."""
-    for name in ("_call_individual_reward_func", "_call_group_reward_func"):
-        setattr(vf.Rubric, name, _noticing(getattr(vf.Rubric, name)))
-
-
-def _noticing(call: Callable[..., Any]) -> Callable[..., Any]:
-    async def call_watched(rubric: Any, func: Callable[..., Any], state: Any) -> Any:
-        group = isinstance(state, list)
-        weights = [w for f, w in zip(rubric.funcs, rubric.weights, strict=True) if f is func]
-
-        @functools.wraps(func)
-        async def watched(**arguments: Any) -> Any:
-            try:
-                result = func(**arguments)
-                result = await result if inspect.isawaitable(result) else result
-                return result if group else float(result)
-            except Exception as error:
-                for member in (state if group else [state]) if any(weights) else ():
-                    member.setdefault(_FAULTS, []).append(f"{watched.__name__}: {explain(error)}")
-                raise
-
-        return await call(rubric, watched, state)
-
-    return call_watched
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ from typing import IO, Any
 Json = dict[str, Any]
 
 _CLOSING_SECONDS = 20.0
+_STUCK_SECONDS = 120.0
 _SHOWN_LINES = 10
 
 
@@ -50,6 +51,8 @@ class Process:
         self._waiting: dict[int, Future[Any]] = {}
         self._outbox: SimpleQueue[Json | None] = SimpleQueue()
         self._said: deque[bytes] = deque(maxlen=_SHOWN_LINES)
+        self._heard, self._stuck = 0, False
+        self._watch: threading.Timer | None = None
         self._outbox.put(settings)
         self._listener = _thread(self._said.extend, self._child.stderr)
         self._reaper = _thread(self._reap)
@@ -82,7 +85,23 @@ class Process:
         with self._lock:
             del self._waiting[number]
         if future.cancelled():
+            self._expect_a_word()
             self._outbox.put({"id": number})
+
+    def _expect_a_word(self) -> None:
+        """Code that never returns, in one rollout, would make every later one time out too."""
+        heard = self._heard
+
+        def check() -> None:
+            self._watch = None
+            if self._heard == heard and self.ended is None:
+                self._stuck = True
+                self._child.kill()
+
+        if heard and self._watch is None:  # before its first word, it is still loading
+            watch = self._watch = threading.Timer(_STUCK_SECONDS, check)
+            watch.daemon = True
+            watch.start()
 
     def _write(self, stream: IO[bytes]) -> None:
         with suppress(OSError), stream:
@@ -97,6 +116,7 @@ class Process:
                 reason = reply.get("fatal")
             except (ValueError, AttributeError):  # printed as Python started, or cut off by a crash
                 continue
+            self._heard += 1
             if reason is not None:
                 self._outbox.put(None)  # so that it ends, even if a thread of its own is stuck
             elif future := self._waiting.get(reply.get("id")):
@@ -117,6 +137,8 @@ class Process:
             os.killpg(self._child.pid, signal.SIGKILL)
 
     def _last_words(self) -> str:
+        if self._stuck:
+            return f"The environment's process was stuck for {_STUCK_SECONDS:g} s, and was ended."
         said = b"".join(list(self._said)).decode(errors="replace").strip()[-1000:]
         ending = f"The environment's process ended with status {self._child.returncode}"
         return f"{ending}: {said}" if said else f"{ending}."
@@ -203,8 +225,11 @@ async def _serve(service: Any, inbox: SimpleQueue[bytes], replies: IO[bytes]) ->
             if "method" in request:
                 calls[number] = asyncio.create_task(_answer(service, request, replies))
                 calls[number].add_done_callback(partial(forget, number))
-            elif number in calls:
+                continue
+            if number in calls:
                 calls[number].cancel()
+            with suppress(OSError):
+                _send(replies, {})  # shows that it is not stuck
         for call in calls.values():
             call.cancel()
         await asyncio.gather(*calls.values(), return_exceptions=True)

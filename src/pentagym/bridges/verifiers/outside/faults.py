@@ -1,0 +1,95 @@
+"""Notices the errors that the legacy API, or a reward on top of it, would turn into a 0."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import openai
+import verifiers as vf  # type: ignore[import-not-found]
+
+from .pipes import explain
+
+FAULTS = "pentagym_faults"
+"""The key of a rollout's state under which they are listed."""
+
+_MATH_FAULTS = ("Math verification failed", "Math verification hit hard timeout")
+# Within one call of a reward function: what was tried, and how it failed.
+_caught: ContextVar[dict[str, str]] = ContextVar("caught")
+
+
+def notice() -> None:
+    for name in ("_call_individual_reward_func", "_call_group_reward_func"):
+        setattr(vf.Rubric, name, _noticing(getattr(vf.Rubric, name)))
+    _watch_judges(openai.OpenAI, openai.AsyncOpenAI)
+    logging.getLogger(f"{vf.Rubric.__module__}.MathRubric").addFilter(_math_fault)
+
+
+def _noticing(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A rubric turns the error of a reward function into 0, and leaves only a line in its log."""
+
+    async def call_watched(rubric: Any, func: Callable[..., Any], state: Any) -> Any:
+        group = isinstance(state, list)
+        weights = [w for f, w in zip(rubric.funcs, rubric.weights, strict=True) if f is func]
+
+        @functools.wraps(func)
+        async def watched(**arguments: Any) -> Any:
+            caught: dict[str, str] = {}
+            token = _caught.set(caught)
+            try:
+                result = func(**arguments)
+                result = await result if inspect.isawaitable(result) else result
+                return result if group else float(result)
+            except Exception as error:
+                caught = {"": explain(error)}
+                raise
+            finally:
+                _caught.reset(token)
+                faults = [f"{watched.__name__}: {fault}" for fault in caught.values()]
+                for member in (state if group else [state]) if faults and any(weights) else ():
+                    member.setdefault(FAULTS, []).extend(faults)
+
+        return await call(rubric, watched, state)
+
+    return call_watched
+
+
+def _watch_judges(client: Any, async_client: Any) -> None:
+    """Rewards often catch their judge's errors, so that an outage looks like wrong answers."""
+    request, async_request = client.request, async_client.request
+
+    def watched(self: Any, cast_to: Any, options: Any, **others: Any) -> Any:
+        with _asking(options.json_data):
+            return request(self, cast_to, options, **others)
+
+    async def async_watched(self: Any, cast_to: Any, options: Any, **others: Any) -> Any:
+        with _asking(options.json_data):
+            return await async_request(self, cast_to, options, **others)
+
+    client.request, async_client.request = watched, async_watched
+
+
+@contextmanager
+def _asking(body: Any) -> Iterator[None]:
+    """A later answer to the same question, from any model, makes up for an error."""
+    caught = _caught.get({})
+    question = body.get("messages") or body.get("input") if isinstance(body, dict) else body
+    try:
+        yield
+    except openai.BadRequestError:
+        raise  # a reply that is too long to judge must not escape its penalty
+    except openai.APIError as error:
+        caught[repr(question)] = f"its judge failed: {explain(error)}"
+        raise
+    if caught:
+        caught.pop(repr(question), None)
+
+
+def _math_fault(record: logging.LogRecord) -> bool:
+    """Once MathRubric's worker has died, it gives every answer a 0 and a warning."""
+    if (message := record.getMessage()).startswith(_MATH_FAULTS):
+        _caught.get({})["math"] = message.partition(" response=")[0]
+    return True
