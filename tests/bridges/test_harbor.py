@@ -318,13 +318,49 @@ def test_a_task_that_the_sandbox_would_show_is_refused(tmp_path, monkeypatch):
         on_host(make_task(tmp_path / "task"))
 
 
-@pytest.mark.parametrize("name", ["instruction.md", "tests/data", "environment/Dockerfile"])
+@pytest.mark.parametrize(
+    "name", ["instruction.md", "tests/data", "solution/data", "environment/Dockerfile"]
+)
 def test_a_link_cannot_bring_in_a_file_of_this_machine(tmp_path, name):
     task = make_task(tmp_path / "task", files={name: None})
     (task / name).parent.mkdir(exist_ok=True)
     (task / name).symlink_to(write_files(tmp_path, {"private": "FROM a"}) / "private")
     with pytest.raises(pg.InputError, match="leads out of its task's folder"):
-        play(on_host(task))
+        on_host(task)
+
+
+@pytest.mark.parametrize("dockerfile", [None, "FROM a\nCOPY . /app"])
+@pytest.mark.parametrize("target", ["../tests", "../solution/solve.sh"])
+def test_a_link_cannot_show_the_policy_the_tests_or_solution(tmp_path, dockerfile, target):
+    make_task(tmp_path, files={"environment/Dockerfile": dockerfile, "environment/given": ""})
+    (tmp_path / "environment" / "hint").symlink_to(target)
+    with pytest.raises(pg.InputError, match="hint is a link that would show"):
+        on_host(tmp_path)
+
+
+def test_tasks_are_held_out_by_share_or_by_folder(tmp_path):
+    for name in ("train/a", "train/b", "eval/c"):
+        make_task(tmp_path / name, name)
+    env, halved = on_host(tmp_path), on_host(tmp_path / "train", held_out="0.5")
+    assert [[task.id for task in side] for side in (env.tasks, env.eval_tasks)] == [
+        ["a", "b"],
+        ["c"],
+    ]
+    assert {task.id for task in halved.tasks} ^ {task.id for task in halved.eval_tasks} == {
+        "a",
+        "b",
+    }
+    assert len(list(halved.eval_tasks)) == 1
+    with pytest.raises(pg.InputError, match="held_out does not apply"):
+        on_host(tmp_path, held_out="0.5")
+
+
+def test_collect_hooks_storage_and_another_user(tmp_path):
+    settings = 'agent.user = "alice"\nenvironment.storage_mb = 1\n'
+    settings += f'{SEPARATE}collect = [{{command = "{RIGHT}"}}]'
+    make_task(tmp_path, "id -u; head -c 2M /dev/zero > big; rm big", config=settings)
+    rollout = only(tmp_path, as_root="true")
+    assert rollout.reward == 1 and re.match("(?s)0\n.*No space left", outputs(rollout)[0])
 
 
 def test_files_saved_on_windows_and_ignore_rules(tmp_path):

@@ -98,6 +98,11 @@ def test_what_harbor_could_not_run_is_refused_and_leaves_nothing(tmp_path, parts
     assert not list(tmp_path.glob("new/*"))
 
 
+def test_harbors_own_tasks_need_no_export(tmp_path):
+    with pytest.raises(pg.InputError, match="in Harbor's format already"):
+        write(f"harbor:{tmp_path}", {}, tmp_path / "out")
+
+
 def test_a_folder_of_the_users_is_not_replaced(tmp_path):
     with pytest.raises(pg.InputError, match="exists already"):
         write("code-repair", {}, write_files(tmp_path, {"mine": "kept"}))

@@ -31,16 +31,25 @@ def read_text(path: Path) -> str:
 
 def entries(source: Path, task: Path, *, ignoring: bool = False) -> list[Entry]:
     """A file or folder of the task's, for a sandbox. `ignoring` applies its ignore files."""
+    found = []
+    with _reading(source):
+        for path in listing(source, task, ignoring=ignoring):
+            name = b"" if path == source else os.fsencode(path.relative_to(source))
+            found.append(Entry(trees.FOLDER, name) if path.is_dir() else _file(path, name))
+    return found
+
+
+def listing(source: Path, task: Path, *, ignoring: bool = False) -> list[Path]:
+    """What `entries` would read. Raises InputError if that cannot go to a sandbox."""
     found, size = [], 0
     with _reading(source):
         for path in _walk(source, task.resolve(), () if ignoring else None, ()):
-            name = b"" if path == source else os.fsencode(path.relative_to(source))
             if (size := size + path.stat().st_size) > trees.MAX_BYTES:
                 raise InputError(
                     f"{source} is over the limit of {trees.MAX_BYTES >> 20} MiB. Put large files "
                     "in the image."
                 )
-            found.append(Entry(trees.FOLDER, name) if path.is_dir() else _file(path, name))
+            found.append(path)
     return found
 
 

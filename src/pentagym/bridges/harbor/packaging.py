@@ -57,6 +57,8 @@ tar -xf /solution/work.tar -C /work --no-same-owner
 
 
 def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged:
+    if address.startswith("harbor:"):
+        raise InputError(f"{address} is in Harbor's format already.")
     env = load_environment(address, **arguments)
     stem = Path(address.rpartition(".py")[0] or address).name
     out = (out or Path(f"{Names().make(stem)}-harbor")).expanduser()

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from pentagym.bridges.harbor import host_image
-from pentagym.bridges.harbor.folders import read_text
+from pentagym.bridges.harbor import folders, host_image
 from pentagym.bridges.harbor.options import Options, Unsupported
 from pentagym.bridges.harbor.plans import COMPOSE, Place, Plan
+from pentagym.core.errors import InputError
 from pentagym.sandbox import bubblewrap
 
 _BUILD_FILE = re.compile(r"(docker|container)file(\..*)?|(docker-)?compose\.ya?ml", re.IGNORECASE)
@@ -32,6 +32,7 @@ def check_supported(plan: Plan, options: Options) -> None:
         raise Unsupported("it starts from the conversation in a trajectory.json")
     if options.network == "all":
         _check_network(plan)
+    _check_uploads(plan, options)
 
 
 def check_user(user: str | int | None, options: Options) -> None:
@@ -79,11 +80,25 @@ def _check_place(plan: Plan, place: Place, options: Options) -> None:
 
 
 def _check_offline(dockerfile: Path) -> None:
-    if line := _FETCHES.search(re.sub(r"\\[ \t]*\n", "", read_text(dockerfile))):
+    if line := _FETCHES.search(re.sub(r"\\[ \t]*\n", "", folders.read_text(dockerfile))):
         raise Unsupported(
             f"its Dockerfile's `{line[0].strip():.60}` uses the network. To allow that, pass "
             "--arg network=build"
         )
+
+
+def _check_uploads(plan: Plan, options: Options) -> None:
+    """Now, and not when a long run comes to this task."""
+    hidden = {f for s in plan.steps for f in (*s.verification.tests, s.solution) if f}
+    for folder in hidden:
+        folders.listing(folder, plan.folder, ignoring=True)
+    shown = [step.files for step in plan.steps if step.files]
+    shown += [plan.place.folder] if plan.place.is_uploaded else []
+    if options.images == "host":
+        shown += [source for source, _ in host_image.image_of(plan.place, plan.folder).copies]
+    for path in (path for source in shown for path in folders.listing(source, plan.folder)):
+        if any(path.resolve().is_relative_to(folder.resolve()) for folder in hidden):
+            raise InputError(f"{path} is a link that would show the policy the tests or solution.")
 
 
 def _check_network(plan: Plan) -> None:
