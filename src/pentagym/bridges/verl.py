@@ -15,12 +15,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pentagym.bridges.packaged import Packaged
+from pentagym.bridges.packaged import Packaged, refuse_secrets
 from pentagym.bridges.trainers.catalog import KEY, Catalog, Split, key_of, shown, split_of, storable
 from pentagym.bridges.trainers.playing import Player, cause, cut_short
 from pentagym.bridges.trainers.rows import Generated, Room, Row, RowSampler, renderer_for
 from pentagym.bridges.trainers.versions import check_version
-from pentagym.core import defaults, secrets
+from pentagym.core import defaults
 from pentagym.core.errors import InputError, ModelFailure, RunError, require
 from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
@@ -36,8 +36,6 @@ __all__ = ["AgentLoop", "write"]
 
 _AGENT_LOOP = "verl.experimental.agent_loop.agent_loop"
 _ATTEMPTS = 3
-_URL_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
-_SECRET_NAME = re.compile(r"(\w+_)?(api_?key|password|secret|(api|auth|access|hf)_token)", re.I)
 _YAML = """\
 - name: pentagym
   _target_: pentagym.bridges.verl.AgentLoop
@@ -56,7 +54,7 @@ def write(
         raise InputError(f"{folder} is already there. Remove it, or name another folder.")
     environment = _describe(address, arguments or {})
     catalog = _load(environment)
-    _check_no_secret(address, arguments or {})
+    refuse_secrets(address, arguments or {})
     splits: dict[Split, list[Task]] = {"train": catalog.tasks("train")}
     if catalog.env.eval_tasks is not None:
         splits["eval"] = catalog.tasks("eval")
@@ -216,16 +214,6 @@ def _describe(address: str | Path, arguments: Mapping[str, Any]) -> str:
     except TypeError as error:
         raise InputError(f"The arguments go into a file, so must be JSON: {error}.") from None
     return text.replace("$", "\\u0024")  # OmegaConf would evaluate ${...}
-
-
-def _check_no_secret(address: str | Path, arguments: Mapping[str, Any]) -> None:
-    given = json.dumps([str(address), dict(arguments)])
-    named = any(_SECRET_NAME.fullmatch(name) and value for name, value in arguments.items())
-    if named or _URL_PASSWORD.search(given) or secrets.redact_text(given) != given:
-        raise InputError(
-            "That would write an API key or a password to a file. Have the environment read it "
-            "from a variable instead."
-        )
 
 
 def _load(environment: str) -> Catalog:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import shlex
 import shutil
@@ -12,10 +11,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import IO
 
-from pentagym.bridges.packaged import Packaged
+from pentagym.bridges.packaged import Packaged, refuse_secrets
 from pentagym.bridges.verifiers import prime_rl
 from pentagym.bridges.verifiers.versions import VERSIONS
-from pentagym.core import secrets
 from pentagym.core.errors import InputError
 from pentagym.core.shares import Share, share_of
 from pentagym.core.task import Task
@@ -26,11 +24,6 @@ from pentagym.tasks.fingerprint import task_bytes
 from pentagym.tasks.stream import TaskSource
 
 _OUTSIDE = Path(__file__).with_name("outside")
-_SECRET_ARGUMENT = re.compile(
-    r"(api.?key|secret|password|(\b|access.|api.|auth.|hf.)token)\"?[=:]"
-    r"|https?://[^/\s]*@|://[^/\s]*:[^/\s]*@",
-    re.IGNORECASE,
-)
 _PROJECT = """\
 [project]
 name = "{name}"
@@ -57,11 +50,7 @@ def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged
     if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise InputError(f"{out} already exists. Remove it, or choose another --out.")
     env = exportable(address, arguments)
-    if _holds_secret(address, arguments):
-        raise InputError(
-            "The address or an --arg holds a key or password, which would be written into the "
-            "package. Have the environment read it from a variable."
-        )
+    refuse_secrets(address, arguments)
     counts = [tasks.scan().count for tasks in splits_of(env).values()]
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -96,14 +85,6 @@ def splits_of(env: Environment) -> dict[str, TaskSource]:
 
 def digest_of(task: Task) -> str:
     return hashlib.sha256(task_bytes(task)).hexdigest()[:16]
-
-
-def _holds_secret(address: str, arguments: dict[str, str]) -> bool:
-    """An export calls no model, so that few keys are known to `secrets`."""
-    given = " ".join([address, *(f"{name}={text}" for name, text in arguments.items() if text)])
-    keys = (v for n, v in os.environ.items() if n.endswith(("_KEY", "_TOKEN")) and len(v) >= 16)
-    known = secrets.redact_text(given) != given or any(key in given for key in keys)
-    return known or _SECRET_ARGUMENT.search(given) is not None
 
 
 def _name(text: str) -> str:
