@@ -517,9 +517,9 @@ def test_what_verl_cannot_take_is_refused_before_anything_is_written(exported, t
     secrets.remember("sk-trainers-0123456789")
     for arguments, message in [
         ({"grouped": True}, "compares a task's samples"),
-        ({"word": "sk-trainers-0123456789"}, "API key"),
+        ({"word": "sk-trainers-0123456789"}, "key or password"),
         ({"word": "http://me:hunter2@127.0.0.1/"}, "password"),
-        ({"api_key": "never-given-to-pentagym"}, "API key"),
+        ({"api_key": "never-given-to-pentagym"}, "key or password"),
         ({"word": object()}, "must be JSON"),
     ]:
         with pytest.raises(pg.InputError, match=message):
