@@ -40,7 +40,7 @@ bench: install
 
 # Writes the levels in compat.toml, and the tables. `make compat PEER=trl` runs one peer's tests.
 compat: install
-	$(BIN)/pytest -q compat --continue-on-collection-errors --record-levels --peer="$$PEER"
+	$(BIN)/pytest -q -rfEs compat --continue-on-collection-errors --record-levels --peer="$$PEER"
 
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9]*$$//' > constraints.txt
