@@ -16,7 +16,7 @@ from bench.common import ROOT
 
 pytest.importorskip("ray")
 
-STEPS = 14
+STEPS = 20
 ENV = """
 import asyncio, os, pathlib
 import pentagym as pg
@@ -38,7 +38,7 @@ def low_ids(rollout):
     return pg.Score(-sum(ids) / len(ids) / 300, parts)
 
 tasks = [f"task {n}" for n in range(9)]
-held_out = [{"id": c, "prompt": c} for c in "abcd"]
+held_out = [{"id": f"held {n}", "prompt": f"task {n}"} for n in range(10, 26)]
 env = pg.Environment(tasks, eval_tasks=held_out, harness=harness, reward=low_ids)
 """
 
@@ -58,7 +58,7 @@ def test_training_on_ray_waits_out_a_killed_server_and_learns(tmp_path):
     out, servers = tmp_path / "run", [start_server(port)]
     command = [sys.executable, "-m", "pentagym", "train", tmp_path / "env.py", "--out", out]
     command += ["--model", folder_of("llama"), "--base-url", f"http://127.0.0.1:{port}"]
-    command += f"--steps {STEPS} --tasks-per-step 3 --samples 6 --max-tokens 2 --lr 1e-2".split()
+    command += f"--steps {STEPS} --tasks-per-step 3 --samples 16 --max-tokens 2 --lr 1e-2".split()
     command += ["--overlap", "--max-staleness", "2", "--json", "--ray"]
     try:
         with ThreadPoolExecutor(1) as pool:
