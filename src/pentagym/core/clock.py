@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Self
@@ -111,3 +111,14 @@ def queued() -> Iterator[None]:
     finally:
         for limit in limits:
             limit.resume()
+
+
+@asynccontextmanager
+async def holding(places: asyncio.Semaphore | asyncio.Lock) -> AsyncIterator[None]:
+    """Take a place. The wait for it is `queued`."""
+    with queued():
+        await places.acquire()
+    try:
+        yield
+    finally:
+        places.release()

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from pentagym.core.clock import queued
+from pentagym.core.clock import holding, queued
 from pentagym.core.rollout import Rollout, Score
 
 Scorer = Callable[[list[Rollout]], Awaitable[Sequence[Score]]]
@@ -90,16 +90,13 @@ class _Round:
         self._outcome: Sequence[Score] | Exception | None = None
 
     async def score_of(self, rollout: Rollout) -> Score:
-        with queued():
-            await self._lock.acquire()
-        try:
-            if self._outcome is None:
-                self._outcome = TimeoutError("scoring the group ran out of time")
-                self._outcome = await self._scorer(self._rollouts)
-        except Exception as error:
-            self._outcome = error
-        finally:
-            self._lock.release()
+        async with holding(self._lock):
+            try:
+                if self._outcome is None:
+                    self._outcome = TimeoutError("scoring the group ran out of time")
+                    self._outcome = await self._scorer(self._rollouts)
+            except Exception as error:
+                self._outcome = error
         if isinstance(self._outcome, Exception):
             raise self._outcome
         pairs = zip(self._rollouts, self._outcome, strict=True)

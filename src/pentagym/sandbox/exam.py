@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
-from pentagym.core.clock import queued
+from pentagym.core.clock import holding
 from pentagym.core.errors import RewardFailure, SandboxFailure
 from pentagym.sandbox.box import Result, Sandbox
 from pentagym.sandbox.program import Program, program
@@ -80,12 +80,8 @@ async def _a_core() -> AsyncIterator[None]:
     """With hundreds of exams at once, a correct solution would run out of time in the crowd."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = _cores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(count or 1))
-    with queued():
-        await cores.acquire()
-    try:
+    async with holding(cores):
         yield
-    finally:
-        cores.release()
 
 
 def _modules(files: Mapping[str, bytes]) -> list[str]:

@@ -13,7 +13,7 @@ from secrets import token_hex
 from pentagym.bridges.verifiers.outside.pipes import Child, Json, Problem, Process
 from pentagym.core import jsonio
 from pentagym.core.chat_completions import write_message
-from pentagym.core.clock import queued
+from pentagym.core.clock import holding
 from pentagym.core.errors import Failure, LimitReached, RewardFailure
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
@@ -139,12 +139,8 @@ async def _release(played: Played) -> None:
 async def _place() -> AsyncIterator[None]:
     """Each such rollout starts Pythons of its own, and a run's worth would swamp the machine."""
     places = _places(asyncio.get_running_loop())
-    with queued():
-        await places.acquire()
-    try:
+    async with holding(places):
         yield
-    finally:
-        places.release()
 
 
 @lru_cache(maxsize=8)

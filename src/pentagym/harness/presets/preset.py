@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from pentagym.core import threads
-from pentagym.core.clock import queued
+from pentagym.core.clock import holding, queued
 from pentagym.sandbox import Sandbox, hosting
 from pentagym.sandbox.launch import MB
 
@@ -37,12 +37,8 @@ class Preset(ABC):
     async def place(self) -> AsyncIterator[None]:
         """Wait for room on this machine: a run's usual concurrency would fill its memory."""
         places = _places(asyncio.get_running_loop(), self.memory_mb)
-        with queued():
-            await places.acquire()
-        try:
+        async with holding(places):
             yield
-        finally:
-            places.release()
 
     async def furnish(self, sandbox: Sandbox) -> str | None:
         """Put it in a sandbox that has yet to start. Returns its folder in there."""
