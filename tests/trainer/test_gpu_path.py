@@ -1,6 +1,7 @@
 """What a GPU would use, as far as a CPU can run it."""
 
 import warnings
+from functools import cache
 from random import Random
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import plain_logprobs, trainable_policy
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local import attention, flex
 from pentagym.models.local import policy as policies
@@ -90,7 +92,14 @@ def test_a_flex_kernel_is_used_only_if_it_agrees_with_dense_attention(
         return dense(query, keys, values, mask, **options) * (1 + error)
 
     monkeypatch.setattr(flex, "_kernel", lambda: kernel)
-    assert flex.works.__wrapped__(CPU, torch.float32, 4, 2, 16) is usable
+    works, inputs = cache(flex.works.__wrapped__), torch.ones(3, requires_grad=True)
+
+    def layer(values):  # the first call may come from a layer that is computed again
+        assert works(CPU, torch.float32, 4, 2, 16) is usable
+        return values.exp().sum()
+
+    checkpoint(layer, inputs, use_reentrant=False).backward()
+    torch.testing.assert_close(inputs.grad, inputs.exp())
     assert ("Training without FlexAttention" in caplog.text) is not usable
 
 

@@ -288,3 +288,15 @@ def test_a_sequence_that_never_fits_is_an_error(monkeypatch):
     with pytest.raises(pg.RunError, match="out of memory, even with one sequence"):
         Learner(policy, 1e-3).update(make_groups(policy), 1.0)
     assert policy.version == 1
+
+
+def test_a_good_checkpoint_is_not_called_damaged_for_want_of_memory(tmp_path, monkeypatch):
+    checkpoints = Checkpoints(tmp_path, Learner(trainable_policy("llama"), 1e-3))
+    checkpoints.save(1)
+
+    def load(_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(checkpoints, "_load", load)
+    with pytest.raises(pg.RunError, match="out of memory"):
+        checkpoints.restore()

@@ -105,3 +105,15 @@ def test_a_plan_holds_each_sequence_once_and_keeps_to_the_capacity(seed, capacit
 
     visit(plan_batches(sequences, capacity), [])
     assert sorted(map(id, planned)) == sorted(map(id, sequences))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_inputs_that_just_fit_are_one_pass_as_sharded_training_assumes(family):
+    sequences, passes = [Sequence([n] * 11, [10], [], 1.0) for n in range(7)], []
+
+    def loss(batch, scored):
+        passes.append(len(batch))
+        return scored.logprobs.sum()
+
+    accumulate_gradients(trainable_policy(family), sequences, loss, 1.0, 70)
+    assert passes == [7]

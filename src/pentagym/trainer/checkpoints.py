@@ -10,10 +10,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from pentagym.core.errors import InputError, describe
+from pentagym.core.errors import InputError, RunError, describe
 from pentagym.models.local.policy import Policy
 from pentagym.rollout.files import atomic, atomic_folder
 from pentagym.trainer.learner import Learner
+from pentagym.trainer.replica import out_of_memory
 
 _SAVING_SHARE = 0.03
 
@@ -58,6 +59,8 @@ class Checkpoints:
         try:
             self._load(load_file(steps[max(steps)]))
         except (SafetensorError, KeyError, RuntimeError) as error:
+            if out_of_memory(error):
+                raise RunError("The device is out of memory for the checkpoint.") from None
             raise InputError(f"{steps[max(steps)]} is damaged ({describe(error)}).") from None
         return max(steps)
 

@@ -153,7 +153,7 @@ class _TreePass:
 def _padded_batches(sequences: list[Sequence], capacity: int) -> Iterator[list[Sequence]]:
     rest = sorted(sequences, key=lambda sequence: -len(sequence.ids))
     while rest:
-        count = max(1, capacity // len(rest[0].ids))
+        count = max(1, capacity // len(rest[0].inputs))
         yield rest[:count]
         rest = rest[count:]
 

@@ -69,7 +69,8 @@ class Replica:
     def _shrink(self, sequences: list[Sequence]) -> None:
         lengths = [len(sequence.ids) for sequence in sequences]
         tried = min(self._capacity or pass_capacity(self.policy.network), sum(lengths))
-        if tried <= min(len(sequence.trained) for sequence in sequences):
+        alone = tried <= min(len(sequence.trained) for sequence in sequences)
+        if alone and tried * 2 < min(lengths):  # and so checkpointed too
             self._capacity = None
             raise RunError(
                 "The device is out of memory, even with one sequence at a time. The longest has "

@@ -66,7 +66,11 @@ def _kernel() -> Callable[..., Any]:
 def works(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, dim: int) -> bool:
     """Try it once for this shape: it needs a compiler at run time, and not every GPU takes it."""
     try:
-        _compare_with_dense(device, dtype, heads, key_heads, dim)
+        # The first call may come from a checkpointed layer, which must not see the trial's tensors.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            _compare_with_dense(device, dtype, heads, key_heads, dim)
+    except torch.OutOfMemoryError:
+        raise  # it says nothing of the kernel, and the step is tried again
     except Exception as error:  # compilers fail in many ways; whatever it is, masks still work
         cause = describe(error).partition("\n")[0]
         logging.getLogger("pentagym").warning("Training without FlexAttention: %s", cause)

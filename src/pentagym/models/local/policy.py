@@ -106,7 +106,7 @@ def _widen_head(head: Any) -> None:
 
 
 def _fast_in_bf16(device: str) -> bool:
-    return device == "cuda" and torch.cuda.is_bf16_supported()
+    return device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _pick_device() -> str:

@@ -26,7 +26,8 @@ class TreeEngine:
         self.computed = 0
         self._policy = policy
         self._network = merged.decoding_twin(policy.network)
-        self._capacity = capacity or cache_capacity(policy.network)
+        self._fixed_capacity = capacity
+        self._capacity = 0
         self._version: int | None = None
         self.release()
 
@@ -43,6 +44,8 @@ class TreeEngine:
         if self._version != self._policy.version:
             self.release()
             self._version = self._policy.version
+            # Measured anew, since an optimiser or a teacher may have taken memory meanwhile.
+            self._capacity = self._fixed_capacity or cache_capacity(self._policy.network)
         self._recent.extend(path for job, path in self._running.items() if job.done)
         self._running = {job: self._running[job] for job in jobs if job in self._running}
         waiting = [job for job in jobs if job not in self._running]
