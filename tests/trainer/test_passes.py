@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import ON_TREE, PLAIN, plain_logprobs, trainable_policy
 
+from pentagym.models.local import attention
 from pentagym.models.tree import TokenTree
 from pentagym.trainer.passes import accumulate_gradients
 from pentagym.trainer.sequences import Sequence, Trunk, plan_batches
@@ -117,3 +118,15 @@ def test_inputs_that_just_fit_are_one_pass_as_sharded_training_assumes(family):
 
     accumulate_gradients(trainable_policy(family), sequences, loss, 1.0, 70)
     assert passes == [7]
+
+
+@pytest.mark.parametrize("threads", [4, 6, 16])
+def test_rows_that_are_split_among_threads_give_the_same_gradient(threads, monkeypatch):
+    parts, real = [], attention._parts
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(attention, "_PART_ROWS", 8)
+    monkeypatch.setattr(attention, "_parts", lambda *a: parts.append(real(*a)) or parts[-1])
+    monkeypatch.setattr("pentagym.models.tree._DEEP", 60)
+    monkeypatch.setattr("pentagym.models.tree._MAX_RUN", 24)
+    check_against_plain(trainable_policy("llama"), random_tree(threads), 200)
+    assert max(parts) > 1

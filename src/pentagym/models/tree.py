@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 Path: TypeAlias = "array[int]"
 """A sequence's nodes, from the root down."""
 
-_MAX_RUN = 256
+# Half of a run's attention to itself is masked. Far down a path that is little, and a longer run
+# makes larger products.
+_MAX_RUN, _DEEP, _MAX_DEEP_RUN = 256, 1024, 512
 # Gathering one key costs about as much as attending to it from this many rows.
 _GATHER_ROWS = 8
 # Keys this dense in their span are read in place, masked, instead of being gathered.
@@ -102,8 +104,9 @@ class TokenTree:
     def _runs(self, start: int, stop: int) -> Iterator["_Run"]:
         while start < stop:
             path, depth, end = self._paths[start], self.depths[start], start + 1
+            longest = _MAX_RUN if depth < _DEEP else _MAX_DEEP_RUN
             while (
-                end < min(stop, start + _MAX_RUN)
+                end < min(stop, start + longest)
                 and self._paths[end] is path
                 and self.depths[end] == depth + end - start
             ):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 # What starting one more attention call costs, in row-key pairs.
 _CPU_OVERHEAD = 8_000
 _GPU_OVERHEAD = 4_000_000
+_PART_ROWS = 384  # with fewer, the products are too small to run at full speed
 
 
 def tree_forward(
@@ -119,9 +121,21 @@ def _attend_block(
 ) -> Tensor:
     """Query heads that share a key head run as more rows of one: fewer, larger products."""
     _, heads, rows, dim = query.shape
-    folded = query.reshape(1, keys.shape[1], -1, dim)
+    key_heads = keys.shape[1]
+    parts = _parts(key_heads, len(mask)) if query.is_cpu else 1
+    if parts > 1:
+        keys, values = keys.expand(parts, -1, -1, -1), values.expand(parts, -1, -1, -1)
+        mask = mask.view(parts, 1, -1, mask.shape[1])
+    folded = query.reshape(key_heads, parts, -1, dim).transpose(0, 1)
     output = functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
-    return output.reshape(1, heads, rows, -1).transpose(1, 2)
+    return output.transpose(0, 1).reshape(1, heads, rows, -1).transpose(1, 2)
+
+
+def _parts(key_heads: int, rows: int) -> int:
+    """Going back, a CPU thread takes whole heads. Rows are split so that no thread is idle."""
+    threads = torch.get_num_threads()
+    parts = gcd(threads // gcd(threads, key_heads), rows)
+    return max(n for n in range(1, max(1, min(parts, rows // _PART_ROWS)) + 1) if parts % n == 0)
 
 
 class _Spread(torch.autograd.Function):
