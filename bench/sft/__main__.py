@@ -15,6 +15,7 @@ TARGET = 1.3
 
 def measure(python: Path | str, side: str, *arguments: str | Path) -> dict[str, float]:
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+    quiet["THP_MEM_ALLOC_ENABLE"] = "1"  # Pentagym asks for huge pages, so TRL gets them too
     done = run([python, "-m", f"bench.sft.{side}", *arguments], timeout=7200, env=quiet, cwd=ROOT)
     return json.loads(done.stdout.splitlines()[-1]) | {"gigabytes": done.peak_mb / 1000}
 

@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 from random import Random
 
@@ -17,15 +18,18 @@ from pentagym.models.local.policy import TORCH_THREAD
 from pentagym.trainer.demonstrations import Demonstrations
 from pentagym.trainer.learner import Learner
 
+LONGEST = 6000  # with longer conversations, TRL can run out of 24 GB
+
 
 def main(logs: str, count: int, rows: Path) -> None:
     with tempfile.TemporaryDirectory() as out:
         pg.import_traces(logs, out=out)
-        rollouts = Random(0).sample(list(pg.read_rollouts(out)), count)
+        rollouts = list(pg.read_rollouts(out))
+    Random(0).shuffle(rollouts)
     model = LocalModel(workload.MODEL, lora_rank=workload.LORA_RANK)
-    sequences = Demonstrations(rollouts, model.renderer, model.policy.context).sequences(
-        range(count)
-    )
+    shown = (Demonstrations([r], model.renderer, model.policy.context) for r in rollouts)
+    whole = (each.sequences([0])[0] for each in shown if not each.left_out)
+    sequences = list(islice((s for s in whole if len(s.ids) <= LONGEST), count))
     rows.write_text(json.dumps([{"ids": s.ids, "trained": s.trained} for s in sequences]))
     learner, started = Learner(model.policy, workload.LR), time.perf_counter()
     update = TORCH_THREAD.submit(learner.imitate, sequences).result()
