@@ -67,19 +67,21 @@ def tool_turns(shape: workload.Shape, prompts: list[Any], trainer: GRPOTrainer) 
     result = tokenizer.encode(
         f"<|im_end|>\n<|im_start|>user\n{workload.TOOL_RESULT}<|im_end|>\n<|im_start|>assistant\n"
     )
-    ids, mask = torch.tensor(opening), []
+    padded = tokenizer.pad({"input_ids": opening}, padding_side="left", return_tensors="pt")
+    ids, real, mask = padded["input_ids"], padded["attention_mask"], []
+    width = ids.shape[1]
     for turn in range(shape.turns):
         if turn:
             ids = torch.cat([ids, torch.tensor([result] * len(ids))], 1)
             mask += [0] * len(result)
         ids = trainer.model.generate(
             input_ids=ids,
-            attention_mask=torch.ones_like(ids),
+            attention_mask=torch.nn.functional.pad(real, (0, ids.shape[1] - width), value=1),
             past_key_values=cache,
             generation_config=trainer.generation_config,
         )
         mask += [1] * shape.new_tokens
-    written = ids[:, len(opening[0]) :].tolist()
+    written = ids[:, width:].tolist()
     masks = [mask] * len(ids)
     return {"prompt_ids": opening, "completion_ids": written, "logprobs": None, "env_mask": masks}
 
