@@ -16,8 +16,6 @@ Path: TypeAlias = "array[int]"
 _MAX_RUN, _DEEP, _MAX_DEEP_RUN = 256, 1024, 512
 # Gathering one key costs about as much as attending to it from this many rows.
 _GATHER_ROWS = 8
-# Keys this dense in their span are read in place, masked, instead of being gathered.
-_DENSE = 0.75
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,10 +128,11 @@ def _cost(rows: int, keys: int) -> int:
 def _block(runs: list[_Run]) -> Block:
     keys = np.unique(np.concatenate([run.keys for run in runs]))
     low, high = int(keys[0]), int(keys[-1]) + 1
-    dense = len(keys) >= _DENSE * (high - low)
+    rows = sum(run.rows for run in runs)
+    dense = rows * (high - low) <= _cost(rows, len(keys))  # so read in place, masked
     if dense:
         keys = np.arange(low, high)
-    mask = np.zeros((sum(run.rows for run in runs), len(keys)), dtype=np.bool_)
+    mask = np.zeros((rows, len(keys)), dtype=np.bool_)
     row = 0
     for run in runs:
         causal = np.tri(run.rows, len(run.keys), len(run.keys) - run.rows, dtype=np.bool_)

@@ -1,74 +1,78 @@
-"""A twin of the network that decodes faster on a CPU."""
+"""Linear layers and their adapters as single matrix products, for decoding on a CPU."""
 
-import copy
-from itertools import chain
 from typing import Any
 
 import torch
 from peft.tuners import lora
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from pentagym.models.local.adapters import is_ordinary
 
 
 class MergedLinear(nn.Module):
-    """A linear layer and its adapter as one matrix product, for inference."""
+    """One or more layers that read the same input. Their outputs come end to end."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, *sources: Any) -> None:
         super().__init__()
-        self._source = source
-        self.bias = source.bias
+        self._sources = sources
         self._weight: Tensor | None = None
+        self._bias: Tensor | None = None
 
     @property
     def weight(self) -> Tensor:
         """Some architectures read their layers' weights, if only for the dtype."""
         if self._weight is None:
-            self._weight = _merged_weight(self._source)
+            self._weight, self._bias = _weights(self._sources), _biases(self._sources)
         return self._weight
 
+    @property
+    def bias(self) -> Tensor | None:
+        return _biases(self._sources)
+
     def forget(self) -> None:
-        self._weight = None
+        self._weight = self._bias = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # With few rows, BLAS is much faster when the weight is the left operand.
-        outputs = torch.mm(self.weight, inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous()
-        if self.bias is not None:
-            outputs += self.bias
-        return outputs.view(*inputs.shape[:-1], -1)
+        outputs = self.columns(inputs.reshape(-1, inputs.shape[-1]).T)
+        return outputs.T.contiguous().view(*inputs.shape[:-1], -1)
+
+    def columns(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
+        """From [inputs, tokens] to [outputs, tokens], which are added to `onto` if it is given.
+
+        With few tokens, BLAS is much faster when the weight is the left operand.
+        """
+        weight = self.weight
+        outputs = torch.mm(weight, inputs) if onto is None else onto.addmm_(weight, inputs)
+        return outputs if self._bias is None else outputs.add_(self._bias[:, None])
 
 
-def decoding_twin(network: Any) -> Any:
-    """The same modules over the same tensors, but with merged linear layers.
-
-    Other devices decode with the network itself: a second copy of the weights would take the
-    memory that the cache needs, and merging in bf16 would round small updates away.
-    """
-    if network.device.type != "cpu":
-        return network
-    replaced: dict[int, Any] = {id(t): t for t in chain(network.parameters(), network.buffers())}
-    # An adapter that cannot be merged is shared as it is, along with the layers inside it.
-    replaced |= {id(m): m for m in network.modules() if isinstance(m, BaseTunerLayer)}
-    replaced |= {id(m): MergedLinear(m) for m in network.modules() if _mergeable(m)}
-    return copy.deepcopy(network, replaced)
-
-
-def forget(twin: Any) -> None:
-    """Free the merged weights. They are made again, from the newest, when next used."""
-    for module in twin.modules():
-        if isinstance(module, MergedLinear):
-            module.forget()
-
-
-def _merged_weight(layer: Any) -> Tensor:
-    weight: Tensor = layer.weight
-    if not isinstance(layer, lora.Linear):
-        return weight.detach()
-    (name,) = layer.active_adapters
-    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-    return torch.addmm(weight, up, down, alpha=layer.scaling[name])
-
-
-def _mergeable(module: Any) -> bool:
+def mergeable(module: Any) -> bool:
     return type(module) is nn.Linear or is_ordinary(module)
+
+
+@torch.no_grad()
+def _weights(layers: tuple[Any, ...]) -> Tensor:
+    first: Tensor = layers[0].weight
+    if len(layers) == 1 and not isinstance(layers[0], lora.Linear):
+        return first.detach()
+    sizes = [len(layer.weight) for layer in layers]
+    joined = first.new_empty(sum(sizes), first.shape[1])
+    for layer, part in zip(layers, joined.split(sizes), strict=True):
+        part.copy_(layer.weight)
+        if isinstance(layer, lora.Linear):
+            (name,) = layer.active_adapters
+            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+            part.addmm_(up, down, alpha=layer.scaling[name])
+    return joined
+
+
+@torch.no_grad()
+def _biases(layers: tuple[Any, ...]) -> Tensor | None:
+    if all(layer.bias is None for layer in layers):
+        return None
+    return torch.cat(
+        [
+            each.weight.new_zeros(len(each.weight)) if each.bias is None else each.bias
+            for each in layers
+        ]
+    )

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 
 import torch
 
-from pentagym.models.local import merged
+from pentagym.models.local import twin
 from pentagym.models.local.attention import head_logits, tree_forward
 from pentagym.models.local.cache import NodeCache
 from pentagym.models.local.jobs import Job, draw
@@ -25,14 +25,14 @@ class TreeEngine:
     def __init__(self, policy: Policy, capacity: int | None = None) -> None:
         self.computed = 0
         self._policy = policy
-        self._network = merged.decoding_twin(policy.network)
+        self._network = twin.decoding_twin(policy.network)
         self._fixed_capacity = capacity
         self._capacity = 0
         self._version: int | None = None
         self.release()
 
     def release(self) -> None:
-        merged.forget(self._network)
+        twin.forget(self._network)
         self._tree = TokenTree()
         self._cache = NodeCache()
         self._running: dict[Job, Path] = {}
