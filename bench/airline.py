@@ -1,11 +1,10 @@
 """Distil from real GPT-4o airline logs, and report agreement with held-out turns. No target."""
 
 import argparse
-import sys
 from pathlib import Path
 
 import pentagym as pg
-from bench.common import ROOT, BenchError, airline_logs
+from bench.common import ROOT, airline_logs, launch
 from bench.training.workload import MODEL
 from pentagym.models.local.chat import LocalModel
 from pentagym.trainer.demonstrations import Demonstrations
@@ -36,7 +35,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchError, pg.InputError, pg.RunError) as error:
-        sys.exit(str(error))
+    launch(main)

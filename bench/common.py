@@ -10,10 +10,11 @@ import tempfile
 import threading
 import time
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pentagym.core.errors import PentagymError
 from pentagym.peers import table
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -35,6 +36,17 @@ class Finished:
     started: float  # by time.time(), so that it can be compared with another process's clock
     seconds: float
     peak_mb: float  # resident memory of its largest process, in millions of bytes
+
+
+def launch(main: Callable[[], int | None]) -> None:
+    """Exit with its status. SIGTERM unwinds as Ctrl-C does, so that what it started is stopped."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except (BenchError, PentagymError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def run(
@@ -98,7 +110,10 @@ def venv_of(name: str, python: str | Path | None = None, *, with_pentagym: bool 
 
 def airline_logs() -> Path:
     """tau-bench's GPT-4o airline runs, which are not part of this project."""
-    name = "traces/tau-airline-gpt-4o.json"
+    return public_data("traces/tau-airline-gpt-4o.json")
+
+
+def public_data(name: str) -> Path:
     path = Path(os.environ.get("PENTAGYM_TEST_DATA", ROOT / ".cache/data"), name)
     if not path.is_file():
         raise BenchError(f"Set PENTAGYM_TEST_DATA to a folder with {name}: see docs/benchmarks.md.")

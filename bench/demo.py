@@ -3,11 +3,10 @@
 import argparse
 import json
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
 
-from bench.common import ROOT, BenchError, run
+from bench.common import ROOT, launch, run
 from bench.table import HEADER, Row
 
 TARGET = 0.8
@@ -60,7 +59,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except BenchError as error:
-        sys.exit(str(error))
+    launch(main)

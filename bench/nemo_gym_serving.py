@@ -5,18 +5,17 @@ goes straight to the agent, which spares Gym the relay through its environment s
 """
 
 import argparse
-import signal
 import sys
 from collections.abc import Iterator
 from statistics import median
 
-from bench.common import BenchError
+from bench.common import launch
 from bench.rollouts.local import PENTAGYM
 from bench.rollouts.nemo_gym import ROWS, add3_servers
 from bench.rollouts.processes import free_port, service
-from bench.rollouts.sections import ROLLOUTS, not_run
+from bench.rollouts.sections import ROLLOUTS
 from bench.rollouts.trial import CONCURRENCY, PROGRAMS, Job, Outcome, attempt, read_rows
-from bench.table import HEADER, Row
+from bench.table import Row, report
 from pentagym.peers import version_of
 
 TIMES_NEMO_GYM = 5
@@ -63,19 +62,9 @@ def main() -> int:
     rollouts = parser.parse_args().rollouts
     if rollouts < 1:
         parser.error("--rollouts must be at least 1")
-    # Unwind as on Ctrl-C, so that the servers that we started are stopped.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print(f"add3 over /run: {rollouts:,} rollouts, concurrency {CONCURRENCY}\n{HEADER}", flush=True)
-    try:
-        rows = list(measure(rollouts))
-    except (BenchError, OSError) as error:
-        rows = [not_run("Pentagym / NeMo Gym", error)]
-    print(*rows, sep="\n")
-    return 0 if all(row.met for row in rows) else 1
+    title = f"add3 over /run: {rollouts:,} rollouts, concurrency {CONCURRENCY}"
+    return report(title, measure(rollouts))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except KeyboardInterrupt:
-        sys.exit(130)
+    launch(main)

@@ -15,7 +15,7 @@ from copy import copy
 from pathlib import Path
 
 import pentagym as pg
-from bench.table import HEADER, Row
+from bench.table import Row, report
 from pentagym.trainer import TrainResult
 
 TARGET = 1.5
@@ -78,8 +78,7 @@ def main() -> int:
         Row("overlap: groups too stale to use", f"{lost} of {args.steps * args.tasks_per_step}"),
         Row("overlap against taking turns", f"{gain:.2f}x", f"{TARGET}x or more", gain >= TARGET),
     ]
-    print(HEADER, *rows, sep="\n")
-    return int(not all(row.met for row in rows))
+    return report(f"Overlap: {args.model}, {args.steps} steps", rows)
 
 
 if __name__ == "__main__":

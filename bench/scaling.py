@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-from bench.common import BenchError
-from bench.table import HEADER, Row
+from bench.common import launch
+from bench.table import Row, report
 from bench.training import workload
 from bench.training.__main__ import measure
 
@@ -46,16 +46,8 @@ def compare() -> Iterator[Row]:
 
 
 def main() -> int:
-    print(f"Growth: {workload.MODEL}, {os.cpu_count()} cores\n{HEADER}", flush=True)
-    met = True
-    for row in compare():
-        print(row, flush=True)
-        met &= row.met
-    return int(not met)
+    return report(f"Growth: {workload.MODEL}, {os.cpu_count()} cores", compare())
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except BenchError as error:
-        sys.exit(str(error))
+    launch(main)

@@ -1,5 +1,6 @@
 """The lines that the benchmark prints."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -20,3 +21,13 @@ def _columns(name: str, measured: str, target: str, verdict: str) -> str:
 
 
 HEADER = _columns("", "measured", "target", "")
+
+
+def report(title: str, rows: Iterable[Row]) -> int:
+    """Print each row as it is measured. Returns the exit status: 1 if a target was missed."""
+    print(title, HEADER, sep="\n", flush=True)
+    met = True
+    for row in rows:
+        print(row, flush=True)
+        met &= row.met
+    return int(not met)

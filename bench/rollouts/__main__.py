@@ -2,14 +2,12 @@
 
 import argparse
 import os
-import signal
-import sys
 from collections.abc import Iterator
 
-from bench.common import BenchError
+from bench.common import BenchError, launch
 from bench.rollouts.sections import ROLLOUTS, SECTIONS, not_run
 from bench.rollouts.trial import CONCURRENCY
-from bench.table import HEADER, Row
+from bench.table import Row, report
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,21 +39,11 @@ def measure(sections: list[str], rollouts: int) -> Iterator[Row]:
 
 def main() -> int:
     args = parse_arguments()
-    # Unwind as on Ctrl-C, so that the servers that we started are stopped.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print(f"add3: {args.rollouts:,} rollouts, concurrency {CONCURRENCY}, {os.cpu_count()} cores")
+    title = f"add3: {args.rollouts:,} rollouts, concurrency {CONCURRENCY}, {os.cpu_count()} cores"
     if args.rollouts != ROLLOUTS:
-        print(f"The targets are meant for {ROLLOUTS:,} rollouts.")
-    print(HEADER, flush=True)
-    met = True
-    for row in measure(args.sections or list(SECTIONS), args.rollouts):
-        print(row, flush=True)
-        met &= row.met
-    return 0 if met else 1
+        title += f"\nThe targets are meant for {ROLLOUTS:,} rollouts."
+    return report(title, measure(args.sections or list(SECTIONS), args.rollouts))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except KeyboardInterrupt:
-        sys.exit(130)
+    launch(main)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.common import ROOT, BenchError, airline_logs, run, venv_of
+from bench.common import ROOT, BenchError, airline_logs, launch, run, venv_of
 from bench.table import HEADER, Row
 
 TARGET = 1.3
@@ -44,7 +44,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except BenchError as error:
-        sys.exit(str(error))
+    launch(main)

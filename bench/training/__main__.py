@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from bench.common import ROOT, BenchError, run, venv_of
-from bench.table import HEADER, Row
+from bench.common import ROOT, BenchError, launch, run, venv_of
+from bench.table import Row, report
 from bench.training import workload
 
 # Speed-up to reach, and the largest share of TRL's memory.
@@ -40,11 +40,15 @@ def measure(python: Path | str, side: str, shape: str, steps: int, *more: str) -
 
 
 def compare(shape: str, steps: int, micro_batch: int) -> Iterator[Row]:
-    ours = measure(sys.executable, "with_pentagym", shape, steps)
-    yield Row(f"{shape}: Pentagym", str(ours))
+    """Ours is short, so it runs before and after TRL's: a shared machine's speed drifts."""
+    first = measure(sys.executable, "with_pentagym", shape, steps)
+    yield Row(f"{shape}: Pentagym", str(first))
     trl = measure(venv_of("trl") / "bin/python", "with_trl", shape, steps, str(micro_batch))
     yield Row(f"{shape}: TRL, micro-batches of {micro_batch}", str(trl))
-    speed, memory = trl.seconds / ours.seconds, ours.gigabytes / trl.gigabytes
+    again = measure(sys.executable, "with_pentagym", shape, steps)
+    yield Row(f"{shape}: Pentagym again", str(again))
+    speed = trl.seconds / fmean([first.seconds, again.seconds])
+    memory = max(first.gigabytes, again.gigabytes) / trl.gigabytes
     least, most = TARGETS[shape]
     yield Row(f"{shape}: speed against TRL", f"{speed:.1f}x", f"{least:g}x or more", speed >= least)
     yield Row(
@@ -58,17 +62,13 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=3, help="of which the first is not timed")
     parser.add_argument("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16])
     args = parser.parse_args()
-    print(f"GRPO steps: {workload.MODEL}, {os.cpu_count()} cores\n{HEADER}", flush=True)
-    met = True
-    for shape in [args.shape] if args.shape else TARGETS:
-        for row in compare(shape, args.steps, args.trl_micro_batch or TRL_MICRO_BATCH[shape]):
-            print(row, flush=True)
-            met &= row.met
-    return 0 if met else 1
+    rows = (
+        row
+        for shape in ([args.shape] if args.shape else TARGETS)
+        for row in compare(shape, args.steps, args.trl_micro_batch or TRL_MICRO_BATCH[shape])
+    )
+    return report(f"GRPO steps: {workload.MODEL}, {os.cpu_count()} cores", rows)
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except BenchError as error:
-        sys.exit(str(error))
+    launch(main)

@@ -15,6 +15,18 @@ from trl import GRPOConfig, GRPOTrainer
 
 from bench.training import workload
 
+# Off: checkpointing of activations, bf16, the reference model, saving and reporting.
+SPARING = {
+    "model_init_kwargs": {"dtype": "float32"},
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "beta": 0.0,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
 
 class Stopwatch(TrainerCallback):
     def __init__(self) -> None:
@@ -36,7 +48,6 @@ def lora() -> LoraConfig:
 
 
 def config(shape: workload.Shape, steps: int, micro_batch: int, out: str) -> GRPOConfig:
-    """Off: checkpointing of activations, bf16, the reference model, saving and reporting."""
     return GRPOConfig(
         output_dir=out,
         max_steps=steps,
@@ -46,14 +57,7 @@ def config(shape: workload.Shape, steps: int, micro_batch: int, out: str) -> GRP
         max_completion_length=shape.new_tokens,
         generation_kwargs={"min_new_tokens": shape.new_tokens},
         learning_rate=workload.LR,
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        beta=0.0,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **SPARING,
     )
 
 
