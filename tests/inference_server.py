@@ -72,7 +72,7 @@ class InferenceServer:
         if "no lora" not in self.flaws:
             routes[f"{prefix}/load_lora_adapter"] = self.load
             routes[f"{prefix}/unload_lora_adapter"] = self.unload
-        handlers = {path: handler(function) for path, function in routes.items()}
+        handlers = {path: handler(function, self.flaws) for path, function in routes.items()}
         async with listen(handlers, Access(port=self.port)) as url:
             self.port = int(url.rpartition(":")[2])
             yield
@@ -160,6 +160,7 @@ class InferenceServer:
             ids.append(int(drawn))
             shown = torch.log_softmax(logits, -1) if "raw logprobs" in self.flaws else scaled
             noise = 0.03 * torch.randn((), generator=generator) if "bf16" in self.flaws else 0
+            noise -= float("wrong when long" in self.flaws and len(prompt) > 200)
             logprobs.append(float(shown[ids[-1]] + noise))
             if ids[-1] in stops:
                 break
@@ -167,8 +168,10 @@ class InferenceServer:
         return ids, logprobs[: -1 if "short logprobs" in self.flaws else None], finish
 
 
-def handler(function):
+def handler(function, flaws):
     async def handle(request):
+        while "hangs" in flaws:
+            await asyncio.sleep(0.01)
         try:
             reply = function(await request.json() if request.method == "POST" else None)
         except Refused as refusal:

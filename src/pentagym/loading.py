@@ -93,9 +93,9 @@ def _find(address: str) -> Any:
         return importlib.import_module(_SCHEMES[scheme]).find(rest)
     file, _, name = address.rpartition(":")
     if address.endswith(".py"):
-        return _pick(_import_file(Path(address)), address, None)
+        return _pick(import_file(Path(address)), address, None)
     if file.endswith(".py"):
-        return _pick(_import_file(Path(file)), file, name)
+        return _pick(import_file(Path(file)), file, name)
     if colon:
         hint = _near_miss(scheme, _SCHEMES) or f"The schemes are: {', '.join(_SCHEMES)}."
         raise InputError(f"There is no scheme {scheme!r}. {hint}")
@@ -126,7 +126,7 @@ def _near_miss(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else ""
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     # A name of its own, so that a file called math.py does not replace the real module.

@@ -87,7 +87,7 @@ def test_a_flex_kernel_is_used_only_if_it_agrees_with_dense_attention(
 ):
     def kernel(query, keys, values, block_mask, **options):
         nodes = torch.arange(keys.shape[2])
-        mask = block_mask.mask_mod(0, 0, nodes[:, None], nodes)
+        mask = block_mask.mask_mod(0, 0, nodes[: query.shape[2], None], nodes)
         dense = torch.nn.functional.scaled_dot_product_attention
         return dense(query, keys, values, mask, **options) * (1 + error)
 

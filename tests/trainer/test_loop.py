@@ -152,12 +152,12 @@ def test_solved_tasks_are_retired_also_across_a_resume(tmp_path, updates):
     assert column(tmp_path, "retired")[-1] == 2
 
 
-@pytest.mark.parametrize(("reward", "steps"), [(1, 2), (0, 4)])
-def test_a_run_ends_when_every_task_is_solved(reward, steps, tmp_path):
+@pytest.mark.parametrize(("reward", "after", "retired"), [(1, None, 1), (0, None, 0), (1, 0, 0)])
+def test_retirement_is_the_default_and_leaves_a_steps_tasks(reward, after, retired, tmp_path):
     env = pg.Environment(TASKS[:4], reward=lambda rollout: reward)
-    for _ in range(2):
-        result = train(tmp_path, env, steps=4, retire_after=1)
-        assert (result.steps, result.stopped) == (steps, "every task is solved" if reward else None)
+    assert train(tmp_path, env, steps=6, retire_after=after).steps == 6
+    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (last.get("retired", 0), last["groups"]) == (retired, 3)
 
 
 def best_at_step_2(rollout):
@@ -212,7 +212,7 @@ def test_a_teacher_alone_means_distillation_from_one_sample(tmp_path):
         ({"overlap": True, "max_staleness": 10**9}, "at most 64"),
         ({"eval_every": 2}, "has no eval_tasks"),
         ({"max_minutes": float("nan")}, "max_minutes must be more than 0"),
-        ({"retire_after": 0}, "retire_after must be more than 0"),
+        ({"retire_after": -1}, "retire_after must be more than 0"),
         ({"retire_after": 1, "teacher": "other"}, "does not go with --teacher"),
         ({"log": "mlflow"}, "tensorboard or wandb"),
         ({"algorithm": "distillation"}, "needs a --teacher"),

@@ -155,19 +155,31 @@ def test_a_server_that_comes_back_wrong_or_never_stops_the_run_before_that_step(
         assert all(rollout.reward is not None for rollout in pg.read_rollouts(out))
 
 
-def test_an_agent_that_gives_up_in_an_outage_gets_no_reward(tmp_path):
+def test_a_gap_that_only_long_prompts_show_is_warned_of_once(tmp_path):
+    env = pg.Environment([task + " x" * 120 for task in TASKS], reward=low_ids)
+    with serving("vllm", "wrong when long") as served:
+        train(served.url, tmp_path, env, steps=2)
+    first, second = metrics(tmp_path)
+    assert "are 1 a token from the trainer's" in first["warning"] and "warning" not in second
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_an_agent_that_gives_up_in_an_outage_gets_no_reward(hangs, tmp_path):
     async def impatient(episode):
         await episode.chat("one")
         if episode.task.id == "0":
             served.adapters, held = {}, served.adapters
+            served.flaws |= {"hangs"} if hangs else set()
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.5):
                     await episode.chat("two")
             served.adapters = held
+            served.flaws.clear()
 
     env = pg.Environment(TASKS[:2], harness=impatient, reward=low_ids)
     with serving() as served, pytest.MonkeyPatch.context() as patch:
         patch.setattr(server, "POLL_SECONDS", 600)  # so that nothing mends it meanwhile
+        patch.setattr(sampler, "PATIENCE", 0.2 if hangs else 600)
         train(served.url, tmp_path, env, steps=1, samples=2, concurrency=1)
     outcomes = {(r.task.id, r.status, r.reward is None) for r in pg.read_rollouts(tmp_path)}
     assert outcomes == {("0", "model_failed", True), ("1", "out_of_tokens", False)}

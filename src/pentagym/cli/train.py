@@ -35,7 +35,11 @@ Teacher = Annotated[
 ]
 RetireAfter = Annotated[
     int | None,
-    Option(metavar="N", help="Retire a task once every sample has solved it N times in a row."),
+    Option(
+        metavar="N",
+        help="Retire a task once every sample has solved it N times in a row; 0 for never. "
+        f"[default: {defaults.RETIRE_AFTER}]",
+    ),
 ]
 EvalEvery = Annotated[
     int | None, Option(metavar="N", help="Evaluate every N steps, and keep the best in best/.")
@@ -50,7 +54,11 @@ Log = Annotated[
 Overlap = Annotated[bool, Option("--overlap", help="Go on sampling while the weights are updated.")]
 MaxStaleness = Annotated[
     int | None,
-    Option(metavar="N", help="With --overlap: updates that a rollout may lag by. [default: 4]"),
+    Option(
+        metavar="N",
+        help="With --overlap: updates that a rollout may lag by. "
+        f"[default: {defaults.MAX_STALENESS}]",
+    ),
 ]
 Servers = Annotated[
     list[str] | None,

@@ -60,7 +60,7 @@ class Address:
 
         parts = urlsplit(self.base_url)
         proxy = getproxies_environment().get("https")
-        if not proxy or parts.scheme != "https" or _is_loopback(parts.hostname or ""):
+        if not proxy or parts.scheme != "https" or is_loopback(parts.hostname or ""):
             return None
         if proxy_bypass(parts.netloc):
             return None
@@ -124,7 +124,7 @@ def _check_key(key: str) -> str:
     return key
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -62,7 +62,7 @@ class Connection:
                     proxy=self._proxy,
                 ) as response,
             ):
-                data = await _read_bounded(response.content)
+                data = await read_bounded(response.content)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise self._explain(error) from None
         if response.status != 200:
@@ -105,7 +105,7 @@ class Connection:
         return Fault(Kind.PASSING, self._address.quote(cause))
 
 
-async def _read_bounded(stream: aiohttp.StreamReader) -> bytes:
+async def read_bounded(stream: aiohttp.StreamReader) -> bytes:
     chunks, size = [], 0
     while not stream.at_eof():
         chunks.append(await stream.readany())

@@ -69,7 +69,7 @@ async def collect(
         for attempts in queue:
             unit = [recall(attempt) for attempt in attempts]
             fresh = [at for at, rollout in enumerate(unit) if rollout.score is None]
-            unit = await _run_apart(executor, unit) if fresh else unit
+            unit = await run_apart(executor, unit) if fresh else unit
             for at in fresh:
                 folder.append(unit[at])
                 on_result(unit[at])
@@ -85,7 +85,7 @@ def workers_for(executor: Executor, concurrency: int, tasks: int, samples: int) 
     return max(1, rollouts // samples) if executor.grouped else rollouts
 
 
-async def _run_apart(executor: Executor, unit: list[Rollout]) -> list[Rollout]:
+async def run_apart(executor: Executor, unit: list[Rollout]) -> list[Rollout]:
     """A tool that changes its task's data must change no other sample's, nor what is saved."""
     tasks = [rollout.task for rollout in unit]
     for rollout, task in zip(unit, tasks, strict=True):

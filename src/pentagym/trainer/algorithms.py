@@ -12,7 +12,7 @@ from pentagym.core.errors import InputError, PentagymError
 from pentagym.core.limits import check_not_negative
 from pentagym.core.rollout import Rollout
 from pentagym.core.tracebacks import with_own_frames
-from pentagym.loading import _import_file
+from pentagym.loading import import_file
 from pentagym.rollout.identity import digest
 from pentagym.trainer import losses
 from pentagym.trainer.advantages import (
@@ -126,7 +126,7 @@ def _from_file(address: str, role: str) -> object:
     if not file.endswith(".py") or not name:
         raise InputError(f"Give the {role} function as file.py:name, not {address!r}.")
     try:
-        module = _import_file(Path(file))
+        module = import_file(Path(file))
     except PentagymError:
         raise
     except (Exception, SystemExit) as error:

@@ -37,7 +37,7 @@ class Checkpoints:
             state = learner.state(name)
             tensors |= {f"{key}/{name}": value.cpu().contiguous() for key, value in state.items()}
         path = self._folder / f"step-{step:06}.safetensors"
-        with atomic(path) as draft, _as_os_error():
+        with atomic(path) as draft, as_os_error():
             self._folder.mkdir(exist_ok=True)
             save_file(tensors, draft)
         # This also clears away drafts that a kill left behind.
@@ -79,12 +79,12 @@ class Checkpoints:
 
 def save_model(policy: Policy, folder: Path) -> None:
     """Write `model/`. It is whole or absent, and the checkpoint can always make it again."""
-    with atomic_folder(folder / "model") as draft, _as_os_error():
+    with atomic_folder(folder / "model") as draft, as_os_error():
         policy.save(draft)
 
 
 @contextmanager
-def _as_os_error() -> Iterator[None]:
+def as_os_error() -> Iterator[None]:
     """safetensors reports a full disk with an error of its own."""
     try:
         yield

@@ -21,16 +21,12 @@ class Curriculum:
         self._settings, self._folder = settings, folder / "checkpoints"
         steps = schedule(listed, settings.tasks_per_step, settings.seed)
         self._stream: Iterator[Task] = chain.from_iterable(steps)
-        self._full_size = min(settings.tasks_per_step, len(listed))
+        self.size = min(settings.tasks_per_step, len(listed))
+        """Tasks in a step. So many are never retired."""
         self._drawn = 0
         self._owed: deque[Task] = deque()
         self._streaks: dict[str, int] = {}
         self.retired: set[str] = set()
-
-    @property
-    def size(self) -> int:
-        """Tasks in a step. 0 once all are retired."""
-        return min(self._full_size, len(self._tasks) - len(self.retired))
 
     def draw(self) -> Task:
         while True:
@@ -48,7 +44,8 @@ class Curriculum:
             self._streaks.pop(task, None)
             return
         self._streaks[task] = self._streaks.get(task, 0) + 1
-        if self._streaks[task] >= self._settings.retire_after:
+        spare = len(self._tasks) - len(self.retired) > self.size
+        if spare and self._streaks[task] >= self._settings.retire_after:
             self.retired.add(task)
 
     def save(self, step: int, unfinished: Iterable[Task]) -> None:
@@ -59,7 +56,7 @@ class Curriculum:
             "streaks": self._streaks,
             "retired": sorted(self.retired),
         }
-        if state == {"drawn": step * self._full_size, "owed": [], "streaks": {}, "retired": []}:
+        if state == {"drawn": step * self.size, "owed": [], "streaks": {}, "retired": []}:
             self._path(step).unlink(missing_ok=True)
             return
         with atomic(self._path(step)) as draft:
@@ -72,7 +69,7 @@ class Curriculum:
                 path.unlink()
 
     def restore(self, step: int) -> None:
-        path, self._drawn = self._path(step), step * self._full_size
+        path, self._drawn = self._path(step), step * self.size
         try:
             if path.exists():
                 state = jsonio.loads_exact(path.read_bytes())

@@ -11,7 +11,7 @@ from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import say
 from pentagym.rollout.runner import Executor
 from pentagym.rollout.summary import Summary
-from pentagym.trainer.checkpoints import _as_os_error
+from pentagym.trainer.checkpoints import as_os_error
 from pentagym.trainer.settings import Sitting
 from pentagym.trainer.trackers import Trackers
 
@@ -66,5 +66,5 @@ class Examiner:
         self.folder.save(evaluations=history, best=best)
 
     def _keep_model(self) -> None:
-        with atomic_folder(self.folder.path / "best") as draft, _as_os_error():
+        with atomic_folder(self.folder.path / "best") as draft, as_os_error():
             self.policy.save(draft)

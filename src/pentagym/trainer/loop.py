@@ -72,13 +72,11 @@ class Loop:
         with closing(MetricsLog(self._folder.path, self._done)) as metrics:
             async with aclosing(self._gatherer):
                 # A sitting takes at least one step, however short its time.
-                over = self._done == self._sitting.steps or not self._curriculum.size
+                over = self._done == self._sitting.steps
                 while not over:
                     await examiner.if_due(self._done)
                     over = await self._stretch(metrics, trackers)
-        if self._done == self._sitting.steps:
-            return None
-        return "out of time" if self._curriculum.size else "every task is solved"
+        return None if self._done == self._sitting.steps else "out of time"
 
     async def _stretch(self, metrics: MetricsLog, trackers: Trackers) -> bool:
         """Steps up to the next held-out evaluation. Returns whether the run is over."""
@@ -91,7 +89,7 @@ class Loop:
                 # The line goes first: a spare line is dropped on resuming, a missing one is lost.
                 metrics.append(row)
                 trackers.log(step, row)
-                over = step == sitting.steps or sitting.out_of_time or not self._curriculum.size
+                over = step == sitting.steps or sitting.out_of_time
                 pause = over or step % (sitting.eval_every or math.inf) == 0
                 if over:
                     self._gatherer.check_failures()

@@ -29,12 +29,12 @@ def export_model(run: str | Path, out: str | Path | None = None) -> ExportedMode
     record = read_run(source.parent)
 
     from pentagym.models.local.policy import TORCH_THREAD
-    from pentagym.trainer.checkpoints import _as_os_error
+    from pentagym.trainer.checkpoints import as_os_error
 
     model, tokenizer, base = TORCH_THREAD.submit(_merged, source).result()
     with writing(target):
         target.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with atomic_folder(target.resolve()) as draft, _as_os_error():
+    with atomic_folder(target.resolve()) as draft, as_os_error():
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         card = model_card(record, target.resolve().name, base, best=source.name == "best")

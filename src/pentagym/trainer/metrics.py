@@ -14,7 +14,10 @@ from pentagym.trainer.learner import Update
 
 Row = dict[str, Any]
 
-_COLLAPSE_STEPS = 3
+GAP_TOLERANCE = 0.1
+"""What bf16 may put between a sampler's logprobs and the trainer's, in nats for each token."""
+
+_COLLAPSE_STEPS, _QUIET_STEPS = 3, 20
 _STALE_STEPS, _STALE_SHARE = 10, 0.1
 _EXTRAS = (
     ("kl", "kl", ".3g"),
@@ -106,10 +109,20 @@ class MetricsLog:
 def warning(rows: list[Row]) -> Row:
     """What to add to the last of these rows, if anything."""
     useless = _useless_streak(rows)
-    due = useless == _COLLAPSE_STEPS or (useless and useless % 20 == 0)
+    due = useless == _COLLAPSE_STEPS or (useless and useless % _QUIET_STEPS == 0)
     if due:
         return {"warning": _collapse(useless, rows[-1]["reward"])}
+    if _has_gap(rows[-1]) and not any(map(_has_gap, rows[-_QUIET_STEPS:-1])):
+        return {
+            "warning": f"The sampler's logprobs are {rows[-1]['logprob_gap']:.2g} a token from the "
+            "trainer's, which is more than rounding. If a server samples, check its quantisation "
+            "and its settings for long contexts."
+        }
     return _too_stale(rows[-_STALE_STEPS:]) if len(rows) % _STALE_STEPS == 0 else {}
+
+
+def _has_gap(row: Row) -> bool:
+    return bool((row.get("logprob_gap") or 0) > GAP_TOLERANCE)
 
 
 def _too_stale(rows: list[Row]) -> Row:

@@ -32,7 +32,7 @@ def accumulate_gradients(
     entropy_gradient: bool = False,
 ) -> int:
     """Add the loss's gradient to the weights' `.grad`. Returns how many tokens were computed."""
-    longest = capacity * 3 // 2 if capacity else longest_held(policy.network)
+    longest = longest_held(policy.network, capacity)
     capacity = capacity or pass_capacity(policy.network)
     if policy.on_tree:
         walk = _TreePass(policy.network, loss, temperature, entropy_gradient, longest)

@@ -9,7 +9,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor
 
 from pentagym.core.errors import RunError
-from pentagym.models.local.memory import pass_capacity
+from pentagym.models.local.memory import longest_held, pass_capacity
 from pentagym.models.local.policy import Policy
 from pentagym.rollout.progress import say
 from pentagym.trainer.logprobs import Scored
@@ -70,7 +70,8 @@ class Replica:
         lengths = [len(sequence.ids) for sequence in sequences]
         tried = min(self._capacity or pass_capacity(self.policy.network), sum(lengths))
         alone = tried <= min(len(sequence.trained) for sequence in sequences)
-        if alone and tried * 2 < min(lengths):  # and so checkpointed too
+        checkpointed = longest_held(self.policy.network, tried) < min(lengths) - 1
+        if alone and checkpointed:
             self._capacity = None
             raise RunError(
                 "The device is out of memory, even with one sequence at a time. The longest has "

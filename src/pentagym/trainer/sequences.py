@@ -63,7 +63,7 @@ def plan_batches(sequences: list[Sequence], capacity: int) -> list[Batch]:
     A single sequence is never split, so one that is longer than `capacity` runs alone.
     """
     ordered = sorted(sequences, key=lambda sequence: sequence.inputs)
-    shared = [0] + [_shared(a.inputs, b.inputs) for a, b in pairwise(ordered)]
+    shared = [0] + [common_length(a.inputs, b.inputs) for a, b in pairwise(ordered)]
     return _Planner(ordered, shared, capacity).plan(0, len(ordered), 0) if ordered else []
 
 
@@ -94,6 +94,6 @@ class _Planner:
         return high - low == 1 or nodes <= self.capacity
 
 
-def _shared(a: list[int], b: list[int]) -> int:
+def common_length(a: list[int], b: list[int]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))

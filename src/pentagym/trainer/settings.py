@@ -7,7 +7,6 @@ from typing import Any
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_count, check_positive
 
-MAX_STALENESS = 4
 _MOST_STALENESS = 64
 
 

@@ -25,7 +25,7 @@ from pentagym.trainer.algorithms import Algorithm, choose_algorithm
 from pentagym.trainer.devices import join_devices
 from pentagym.trainer.losses import TokenLoss
 from pentagym.trainer.served import find_servers
-from pentagym.trainer.settings import MAX_STALENESS, Settings, Sitting
+from pentagym.trainer.settings import Settings, Sitting
 from pentagym.trainer.trackers import check_trackers
 
 
@@ -109,12 +109,10 @@ def train(
         lora_rank=None if full else lora_rank,
         seed=seed,
         eval_limit=eval_limit,
-        retire_after=retire_after,
+        retire_after=_retirement(retire_after, teacher),
     )
     if samples < 2 and teacher is None and advantage is None:
         raise InputError("samples must be 2 or more: a step learns by comparing a task's samples.")
-    if retire_after and teacher is not None:
-        raise InputError("--retire-after does not go with --teacher: a solved task still teaches.")
     identity = _describe_tasks(env) | describe_environment(env) | asdict(settings)
     identity |= method.describe() | _describe_teacher(teacher)
     held_out = _held_out(env, settings, sitting)
@@ -147,7 +145,13 @@ def _listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
 def _staleness(overlap: bool, most: int | None) -> int | None:
     if most is not None and not overlap:
         raise InputError("--max-staleness goes with --overlap. Without it, nothing is stale.")
-    return MAX_STALENESS if overlap and most is None else most
+    return defaults.MAX_STALENESS if overlap and most is None else most
+
+
+def _retirement(after: int | None, teacher: object) -> int | None:
+    if after and teacher is not None:
+        raise InputError("--retire-after does not go with --teacher: a solved task still teaches.")
+    return defaults.RETIRE_AFTER if after is None and teacher is None else after or None
 
 
 def _check_models(model: object, teacher: object, method: Algorithm) -> None:

@@ -9,7 +9,7 @@ from pentagym.core import jsonio
 from pentagym.core.dialect import Json
 from pentagym.core.errors import Failure, InputError, describe
 from pentagym.models.address import Address
-from pentagym.models.connection import _read_bounded
+from pentagym.models.connection import read_bounded
 from pentagym.models.faults import Fault
 from pentagym.models.throttle import socket_allowance
 
@@ -64,7 +64,7 @@ class Client:
                 headers=headers,
                 allow_redirects=False,
             ) as response:
-                reply = Reply(response.status, await _read_bounded(response.content))
+                reply = Reply(response.status, await read_bounded(response.content))
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, Fault) as error:
             cause = self.address.quote(describe(error))
             raise Failure(f"{self} did not answer {path}: {cause}") from None

@@ -11,7 +11,7 @@ from pentagym.environment import Environment
 from pentagym.harness import shared_gateway
 from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.reward.group import needs_group, run_group
-from pentagym.rollout.collect import FailureWatch, _run_apart
+from pentagym.rollout.collect import FailureWatch, run_apart
 from pentagym.rollout.event_loop import run_workers
 from pentagym.rollout.runner import Runner
 
@@ -32,7 +32,7 @@ class Player:
     async def play(self, rollout: Rollout, model: ChatModel) -> None:
         env = self._env
         sampling = Sampling(env.max_tokens)
-        await _run_apart(Runner(env.harness, env.reward, model, sampling, self._limits), [rollout])
+        await run_apart(Runner(env.harness, env.reward, model, sampling, self._limits), [rollout])
         if not rollout.turns and not rollout.status.failed:
             rollout.error = f"It ended ({rollout.status}) before the model had replied."
             rollout.status, rollout.score = Status.HARNESS_FAILED, None

@@ -59,7 +59,9 @@ def attend(
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
+    # Past torch's usual limit of 8 variants it would run uncompiled, with a dense score matrix.
+    options: dict[str, Any] = {"dynamic": True, "recompile_limit": 64}
+    return torch.compile(flex_attention, **options)
 
 
 @cache
@@ -68,7 +70,8 @@ def works(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, 
     try:
         # The first call may come from a checkpointed layer, which must not see the trial's tensors.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            _compare_with_dense(device, dtype, heads, key_heads, dim)
+            for start in (0, 200):  # without a held prefix, and with one
+                _compare_with_dense(device, dtype, heads, key_heads, dim, start)
     except torch.OutOfMemoryError:
         raise  # it says nothing of the kernel, and the step is tried again
     except Exception as error:  # compilers fail in many ways; whatever it is, masks still work
@@ -80,17 +83,17 @@ def works(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, 
 
 @torch.enable_grad()
 def _compare_with_dense(
-    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, dim: int
+    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, dim: int, start: int
 ) -> None:
     tree, generator = TokenTree(), torch.Generator(device).manual_seed(0)
     for branch in range(3):
         tree.add([0] * 200 + [branch + 1] * 150)
-    mask = block_mask(tree, 0, len(tree), device)
+    mask = block_mask(tree, start, len(tree), device)
     nodes = torch.arange(len(tree), device=device)
-    dense = mask.mask_mod(nodes, nodes, nodes[:, None], nodes)
+    dense = mask.mask_mod(nodes, nodes, nodes[: len(tree) - start, None], nodes)
     query, keys, values = inputs = [
         torch.randn(shape, generator=generator, device=device, dtype=dtype, requires_grad=True)
-        for shape in [(1, heads, len(tree), dim), *[(key_heads, len(tree), dim)] * 2]
+        for shape in [(1, heads, len(tree) - start, dim), *[(key_heads, len(tree), dim)] * 2]
     ]
     expected = functional.scaled_dot_product_attention(
         query, keys[None], values[None], dense, enable_gqa=True

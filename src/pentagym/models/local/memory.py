@@ -29,9 +29,13 @@ def pass_capacity(network: Any) -> int:
     return max(1, int(_budget(network, _CPU_PASS_BYTES) // _pass_bytes(network)))
 
 
-def longest_held(network: Any) -> int:
-    """A sequence is never split. Past this many tokens, its activations are not kept either."""
-    return int(_budget(network, _machine_bytes() // 3) // _pass_bytes(network) * 3 // 2)
+def longest_held(network: Any, capacity: int | None = None) -> int:
+    """A sequence is never split. Past this many tokens, its activations are not kept either.
+
+    `capacity` is a micro-batch's size where that has been found by running out of memory.
+    """
+    fitting = capacity or _budget(network, _machine_bytes() // 3) // _pass_bytes(network)
+    return int(fitting * 3 // 2)
 
 
 def _pass_bytes(network: Any) -> int:

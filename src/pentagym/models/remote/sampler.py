@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from pentagym.models.remote.kinds import Answer, Order
 from pentagym.models.remote.server import Server
 
 BACKOFFS = (0.1, 0.5, 2.0, 5.0)
+PATIENCE = 5.0
+"""Seconds. A caller that hangs up sooner no longer wanted its reply; later, it tired of waiting."""
 
 
 @dataclass
@@ -25,7 +28,7 @@ class RemoteSampler:
     """Each call names it, so a server that has lost it fails rather than use other weights."""
     version: int = 0
     unanswered: int = 0
-    """Calls that met a fault and got no answer in the end, as when their caller gave up."""
+    """Calls that met a fault, or a server that hung, and got no answer in the end."""
 
     async def sample(
         self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
@@ -75,8 +78,12 @@ class RemoteSampler:
 
     async def _draw(self, order: Order) -> Answer:
         """Any fault may be a restart, so the weights are waited for before each new try."""
+        started = time.monotonic()
         try:
             return await self._try(order)
+        except asyncio.CancelledError:
+            self.unanswered += time.monotonic() - started >= PATIENCE
+            raise
         except Fault as first:
             fault = first
         self.unanswered += 1

@@ -20,14 +20,14 @@ from pentagym.models.protocols import Sampling
 from pentagym.models.remote.sampler import RemoteSampler
 from pentagym.models.remote.server import Server
 from pentagym.models.rendering import Renderer
+from pentagym.trainer.metrics import GAP_TOLERANCE
 from pentagym.trainer.passes import score
 from pentagym.trainer.sequences import Sequence
 from pentagym.trainer.served.supply import Adapter
 
 _PROBE = [Message("user", "Write an unusual story about a lighthouse, with some numbers in it.")]
 _SAMPLES, _TOKENS = 4, 24
-# Mean absolute differences, in nats for each token.
-_ROUNDING, _TOLERANCE = 1e-4, 0.1
+_ROUNDING = 1e-4  # in fp32, in nats for each token
 _FAR_BETTER = 4
 _ENOUGH_TOKENS = 16
 
@@ -78,7 +78,7 @@ class Agreement:
             other_gap, cause = min(self._explanations(server, sequences))
             if other_gap * _FAR_BETTER < gap:
                 return f"{said} {cause}"
-        if gap <= _TOLERANCE:
+        if gap <= GAP_TOLERANCE:
             return None
         return f"{said} It may serve another model than --model, or a coarsely quantised one."
 

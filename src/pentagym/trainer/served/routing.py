@@ -36,7 +36,7 @@ class RoutedRunner(Runner):
             # An outside agent has a time limit of its own, and may end without its reply.
             if sampler.unanswered and not rollout.status.failed:
                 rollout.status, rollout.score = Status.MODEL_FAILED, None
-                rollout.error = f"A call was given up while {sampler.server} was out of service."
+                rollout.error = f"A call was given up while {sampler.server} was not answering."
         return unit
 
     async def close(self) -> None:
