@@ -58,10 +58,10 @@ class Algorithm:
         return any(value or self.needs_teacher for _, value in self.advantages(group))
 
     def describe(self) -> dict[str, Any]:
-        """What a resumed run must agree on. Defaults are left out, as earlier runs lack them."""
+        """What a resumed run must agree on. Parts that are the preset's own are left out."""
         preset = PRESETS[self.name]
         described = {
-            "algorithm": self.name != GRPO.name and self.name,
+            "algorithm": self.name,
             "advantage": self.advantage is not preset.advantage and _label(self.advantage),
             "loss": self.loss is not preset.loss and _label(self.loss),
             "kl": self.kl,

@@ -27,15 +27,15 @@ class _Cutter:
         if on_tree:
             self._ordered = sorted(sequences, key=lambda sequence: sequence.inputs)
             pairs = pairwise(sequence.inputs for sequence in self._ordered)
-            self.common_length = [0] + [common_length(*pair) for pair in pairs]
+            self._shared = [0] + [common_length(*pair) for pair in pairs]
         else:
             self._ordered = sorted(sequences, key=lambda sequence: -len(sequence.ids))
-            self.common_length = [0] * len(sequences)
+            self._shared = [0] * len(sequences)
 
     def cut(self, limit: int) -> list[list[Sequence]]:
         parts: list[list[Sequence]] = []
         cost = 0
-        for sequence, shared in zip(self._ordered, self.common_length, strict=False):
+        for sequence, shared in zip(self._ordered, self._shared, strict=False):
             widest = parts[-1][0] if self._padded and parts else sequence
             cost += len(widest.ids) - 1 - shared
             if not parts or cost > limit:

@@ -18,7 +18,7 @@ def model_card(run: dict[str, Any], name: str, base: str | None, *, best: bool) 
     base = base or str(settings.get("model", ""))
     header = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [pentagym]"]
     header += [f"base_model: {json.dumps(base)}"] if _HUB_ID.fullmatch(base) else []
-    method = "supervised" if run["kind"] == "sft" else settings.get("algorithm", "grpo")
+    method = "supervised" if run["kind"] == "sft" else settings.get("algorithm")
     steps = (results.get("best") or {}).get("step") if best else results.get("steps")
     rows = {"method": method, "teacher": settings.get("teacher"), "steps": steps}
     rows |= {key: settings.get(key) for key in _SETTINGS}
