@@ -9,7 +9,6 @@ from pentagym.core import dialect, jsonio
 from pentagym.core.dialect import Json
 from pentagym.core.messages import Message, ToolCall
 
-_LONGEST_CALL_ID = 64
 _SIGNATURE = "unsigned"  # Clients drop a thinking block whose signature is empty.
 
 
@@ -81,12 +80,11 @@ def write_reply(reply: Message) -> list[Json]:
 
 def _write_blocks(message: Message) -> list[Json]:
     if message.role == "tool":
-        call_id = dialect.short_id(message.tool_call_id or "", _LONGEST_CALL_ID)
+        call_id = dialect.short_id(message.tool_call_id or "")
         return [{"type": "tool_result", "tool_use_id": call_id, "content": message.content}]
     # The API refuses a text block that is blank.
     text = [{"type": "text", "text": message.content}] if message.content.strip() else []
-    calls = message.tool_calls
-    return text + [_write_call(call, dialect.short_id(call.id, _LONGEST_CALL_ID)) for call in calls]
+    return text + [_write_call(call, dialect.short_id(call.id)) for call in message.tool_calls]
 
 
 def _write_call(call: ToolCall, id_: str) -> Json:

@@ -7,10 +7,9 @@ from typing import Any
 
 from pentagym.core import chat_completions, dialect, jsonio
 from pentagym.core.anthropic_blocks import read_blocks as read_blocks
-from pentagym.core.anthropic_blocks import read_messages as read_messages
+from pentagym.core.anthropic_blocks import read_messages, write_messages, write_reply
 from pentagym.core.anthropic_blocks import read_reply as read_reply
 from pentagym.core.anthropic_blocks import read_text as read_text
-from pentagym.core.anthropic_blocks import write_messages, write_reply
 from pentagym.core.dialect import NO_CONTROLS, Answer, Ask, Controls, Event, Json, Problem, Response
 from pentagym.core.messages import Message, ToolSpec
 
@@ -170,10 +169,7 @@ def write_models(name: str) -> Json:
 
 def read_response(raw: Any) -> Response:
     """A response that is not streamed."""
-    if not isinstance(raw, dict):
-        raise ValueError("the response is not a JSON object")
-    if raw.get("error"):
-        raise ValueError("the response holds an error")
+    dialect.check_response(raw)
     if raw.get("content") is None:
         raise ValueError("the response has no content")
     reason = dialect.optional(raw, "stop_reason", str)

@@ -6,9 +6,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from pentagym.core import dialect, jsonio
-from pentagym.core.dialect import NO_CONTROLS, Answer, Ask, Controls, Event, Json, Problem
-from pentagym.core.dialect import Response as Response
+from pentagym.core import dialect
+from pentagym.core.dialect import NO_CONTROLS, Answer, Ask, Controls, Event, Json, Problem, Response
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 
 PATH = "/chat/completions"
@@ -80,8 +79,8 @@ def between_parts(role: Any) -> str:
     return "" if role == "assistant" else "\n\n"
 
 
-def write_message(message: Message) -> dict[str, Any]:
-    raw: dict[str, Any] = {"role": message.role, "content": message.content}
+def write_message(message: Message) -> Json:
+    raw: Json = {"role": message.role, "content": message.content}
     if message.tool_calls:
         raw["content"] = message.content or None
         raw["tool_calls"] = [_write_call(call) for call in message.tool_calls]
@@ -102,7 +101,7 @@ def read_tool(raw: ToolSpec | Mapping[str, Any]) -> ToolSpec:
     return ToolSpec(function["name"], function.get("description") or "", parameters)
 
 
-def write_tool(tool: ToolSpec) -> dict[str, Any]:
+def write_tool(tool: ToolSpec) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
@@ -115,9 +114,9 @@ def write_request(
     max_tokens: int | None = None,
     temperature: float | None = None,
     controls: Controls = NO_CONTROLS,
-) -> dict[str, Any]:
+) -> Json:
     """What is unset is left out, as servers refuse nulls and empty tool lists."""
-    raw: dict[str, Any] = {"model": model, "messages": [write_message(m) for m in messages]}
+    raw: Json = {"model": model, "messages": [write_message(m) for m in messages]}
     if tools:
         raw["tools"] = [write_tool(tool) for tool in tools]
     if max_tokens is not None:
@@ -235,13 +234,12 @@ def write_models(name: str) -> Json:
 
 def read_response(raw: Any) -> Response:
     """The first choice of a response that is not streamed."""
-    if not isinstance(raw, dict):
-        raise ValueError("the response is not a JSON object")
+    dialect.check_response(raw)
     choices = raw.get("choices")
     choice = choices[0] if isinstance(choices, list) and choices else {}
     if not isinstance(choice, dict):
         raise ValueError("the response's choice is not an object")
-    if raw.get("error") or choice.get("error"):
+    if choice.get("error"):
         raise ValueError("the response holds an error")
     if not choice:
         raise ValueError("the response has no choices")
@@ -324,14 +322,13 @@ def _read_call(raw: Any, index: int) -> ToolCall:
     function = raw.get("function") if isinstance(raw, _OBJECT) else None
     if not isinstance(function, _OBJECT):
         raise ValueError("a tool call must hold a function object")
-    arguments = function.get("arguments")
-    if not isinstance(arguments, str):
-        arguments = "" if arguments is None else jsonio.dumps(arguments).decode()
     return ToolCall(
-        str(raw.get("id") or f"call_{index}"), str(function.get("name") or ""), arguments
+        str(raw.get("id") or f"call_{index}"),
+        str(function.get("name") or ""),
+        dialect.arguments_text(function.get("arguments")),
     )
 
 
-def _write_call(call: ToolCall) -> dict[str, Any]:
+def _write_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
+from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolSpec
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ Json = dict[str, Any]
 Event = tuple[str | None, Json | str]
 """A server-sent event: its name, if the dialect names them, and its data."""
 
-_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]+")
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _KINDS: dict[type, str] = {
     str: "text",
     bool: "true or false",
@@ -148,6 +149,13 @@ def check_fields(raw: Any, known: Collection[str], only: Mapping[str, tuple[Any,
     return raw
 
 
+def check_response(raw: Any) -> None:
+    if not isinstance(raw, dict):
+        raise ValueError("the response is not a JSON object")
+    if raw.get("error"):
+        raise ValueError("the response holds an error")
+
+
 def optional(raw: Mapping[str, Any], name: str, kind: type[T]) -> T | None:
     value = raw.get(name)
     if value is not None and type(value) is not kind:
@@ -205,12 +213,19 @@ def token_counts(usage: Any, prompt: str, completion: str) -> tuple[int, int] | 
     return None
 
 
+def arguments_text(arguments: Any) -> str:
+    """A call's arguments should be JSON text, but are often given parsed."""
+    if isinstance(arguments, str):
+        return arguments
+    return "" if arguments is None else jsonio.dumps(arguments).decode()
+
+
 def new_id(prefix: str) -> str:
     return prefix + os.urandom(12).hex()
 
 
-def short_id(id_: str, limit: int) -> str:
+def short_id(id_: str) -> str:
     """An id that strict providers take. A call and its result get the same stand-in."""
-    if len(id_) <= limit and _PLAIN_ID.fullmatch(id_):
+    if _PLAIN_ID.fullmatch(id_):
         return id_
     return "call_" + hashlib.sha256(id_.encode(errors="surrogatepass")).hexdigest()[:24]

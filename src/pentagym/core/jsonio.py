@@ -1,6 +1,7 @@
 """Fast JSON that still carries what orjson refuses: lone surrogates and very large integers."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import orjson
@@ -27,6 +28,18 @@ def loads(text: bytes | str) -> Any:
 def loads_exact(text: bytes) -> Any:
     """As `loads`, but integers of any size stay exact."""
     return _loads_slowly(text) if b"0" * 19 in text.translate(_DIGITS_AS_ZERO) else loads(text)
+
+
+def is_deeper(value: Any, levels: int) -> bool:
+    """Whether lists and objects nest more deeply than this. It does not recurse."""
+    level: Iterable[Any] = [value]
+    for _ in range(levels + 1):
+        # Keyed by identity, so that a list that holds itself twice does not double each time.
+        containers = {id(v): v for v in level if isinstance(v, dict | list | tuple)}.values()
+        if not containers:
+            return False
+        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
+    return True
 
 
 def _loads_slowly(text: bytes | str) -> Any:

@@ -23,7 +23,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name in ("call_timeout", "tool_timeout", "reward_timeout", "rollout_timeout"):
-            check_positive(**{name: getattr(self, name)})
+            check_seconds(**{name: getattr(self, name)})
         if not (isinstance(self.max_failures, Real) and 0 <= self.max_failures <= 1):
             raise InputError(f"max_failures is a share from 0 to 1, not {self.max_failures!r}.")
 
@@ -39,6 +39,14 @@ def check_positive(**settings: float | None) -> None:
     for name, value in _numbers(settings):
         if not 0 < value < float("inf"):
             raise InputError(f"{name} must be more than 0, not {value}.")
+
+
+def check_seconds(**settings: float) -> None:
+    """For time limits that cannot be left unset."""
+    for name, value in settings.items():
+        if value is None:
+            raise InputError(f"{name} must be a number of seconds, not None.")
+    check_positive(**settings)
 
 
 def check_not_negative(**settings: float | None) -> None:

@@ -9,7 +9,7 @@ from pentagym.core.dialect import NO_CONTROLS, Answer, Ask, Controls, Event, Jso
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.responses_items import read_item as read_item
 from pentagym.core.responses_items import read_items as read_items
-from pentagym.core.responses_items import write_items as write_items
+from pentagym.core.responses_items import write_items
 from pentagym.core.responses_items import write_output as write_output
 
 PATH = "/responses"
@@ -134,10 +134,7 @@ def write_error_event(problem: Problem) -> Event:
 
 def read_response(raw: Any) -> Response:
     """A response that is not streamed, and whose output is one assistant turn."""
-    if not isinstance(raw, dict):
-        raise ValueError("the response is not a JSON object")
-    if raw.get("error"):
-        raise ValueError("the response holds an error")
+    dialect.check_response(raw)
     if (status := raw.get("status")) not in (None, "completed", "incomplete"):
         raise ValueError(f"the response's status is {status!r}")
     reply, *more = read_items(dialect.required(raw, "output", list)) or [Message("assistant")]

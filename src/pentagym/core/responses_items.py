@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from pentagym.core import chat_completions, dialect, jsonio
+from pentagym.core import chat_completions, dialect
 from pentagym.core.dialect import Json
 from pentagym.core.messages import Message, ToolCall
-
-_LONGEST_CALL_ID = 64
 
 
 def read_items(items: Any) -> list[Message]:
@@ -48,14 +46,13 @@ def write_items(messages: Sequence[Message]) -> list[Json]:
     items: list[Json] = []
     for message in messages:
         if message.role == "tool":
-            call_id = dialect.short_id(message.tool_call_id or "", _LONGEST_CALL_ID)
+            call_id = dialect.short_id(message.tool_call_id or "")
             result = {"call_id": call_id, "output": message.content}
             items.append({"type": "function_call_output"} | result)
         elif message.content or not message.tool_calls:
             items.append({"type": "message", "role": message.role, "content": message.content})
         for call in message.tool_calls:
-            short = dialect.short_id(call.id, _LONGEST_CALL_ID)
-            items.append(_write_call(call) | {"call_id": short})
+            items.append(_write_call(call) | {"call_id": dialect.short_id(call.id)})
     return items
 
 
@@ -87,9 +84,7 @@ def _write_call(call: ToolCall) -> Json:
 
 
 def _read_call(item: Json) -> ToolCall:
-    arguments = item.get("arguments")
-    if not isinstance(arguments, str):
-        arguments = "" if arguments is None else jsonio.dumps(arguments).decode()
+    arguments = dialect.arguments_text(item.get("arguments"))
     name = dialect.required(item, "name", str)
     return ToolCall(dialect.required(item, "call_id", str), name, arguments)
 

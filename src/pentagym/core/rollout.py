@@ -1,6 +1,6 @@
 """The one record: an attempt at a task, as a tree of model calls."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from pentagym.core.errors import InputError
@@ -61,12 +61,15 @@ class Score:
 
 @dataclass(slots=True)
 class Rollout:
+    """One attempt at a task, as a reward gets it and as `read_rollouts` gives it back."""
+
     task: Task
     sample: int = 0
     turns: list[Turn] = field(default_factory=list)
     tail: tuple[Message, ...] = ()
     """Messages after the last turn that the model never answered, such as final tool results."""
     status: Status = Status.FINISHED
+    _: KW_ONLY
     ending: Status | None = None
     """Where it was the reward that failed: how the policy had ended."""
     score: Score | None = None

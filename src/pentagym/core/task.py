@@ -1,6 +1,6 @@
 """One problem for the policy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -22,13 +22,16 @@ class Task:
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
-            object.__setattr__(self, "prompt", tuple(map(read_message, self.prompt)))
+            object.__setattr__(self, "prompt", _read_messages(self.prompt))
         if isinstance(self.answer, bool):
             object.__setattr__(self, "answer", str(self.answer).lower())
         elif not isinstance(self.answer, str) and isinstance(self.answer, Number):
             object.__setattr__(self, "answer", str(self.answer))
         if not isinstance(self.id, str):
-            object.__setattr__(self, "id", str(self.id))
+            object.__setattr__(self, "id", "" if self.id is None else str(self.id))
+        # dict first, as the test for a Mapping is ten times slower
+        if not isinstance(self.data, (dict, Mapping)):
+            raise ValueError(f"a task's data must be a dict, not {type(self.data).__name__}")
 
     @property
     def messages(self) -> list[Message]:
@@ -36,3 +39,10 @@ class Task:
         if isinstance(self.prompt, str):
             return [Message("user", self.prompt)]
         return [read_message(message) for message in self.prompt]
+
+
+def _read_messages(prompt: Any) -> tuple[Message, ...]:
+    if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
+        kind = type(prompt).__name__
+        raise ValueError(f"a task's prompt must be text or a list of messages, not {kind}")
+    return tuple(map(read_message, prompt))
