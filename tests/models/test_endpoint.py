@@ -236,7 +236,12 @@ def test_a_malformed_url_is_refused_without_being_repeated(url):
         {"api_key": "clé"},
         {"timeout": 0},
         {"timeout": float("nan")},
+        {"timeout": None},
+        {"timeout": "60"},
         {"model": ""},
+        {"model": None},
+        {"base_url": None},
+        {"api_key": 12345678},
     ],
 )
 def test_other_malformed_settings_are_refused(options):

@@ -92,5 +92,9 @@ def test_evaluate_takes_an_api(tmp_path):
 def test_a_wrong_api_is_refused():
     with pytest.raises(pg.InputError, match="chat, responses, anthropic"):
         pg.Endpoint("m", "http://localhost/v1", api="claude")
+    with pytest.raises(pg.InputError, match=r"Did you mean anthropic\?"):
+        pg.Endpoint("m", "http://localhost/v1", api="antropic")
+    with pytest.raises(pg.InputError, match=r"Did you mean tokens\?"):
+        open_model("m", "http://localhost/v1", None, 10, "token")
     with pytest.raises(pg.InputError, match="--base-url"):
         open_model("m", None, None, 10, "anthropic")

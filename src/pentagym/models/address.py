@@ -125,6 +125,7 @@ def _check_key(key: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
+    """Whether a client that calls it reaches this machine. Not for listeners: 0.0.0.0 counts."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -2,19 +2,21 @@
 
 import asyncio
 import math
-import re
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
-from pentagym.core import anthropic_messages, chat_completions, jsonio, responses
+from pentagym.core import anthropic_messages, chat_completions, defaults, jsonio, responses
 from pentagym.core.dialect import NO_CONTROLS, Controls, Dialect, Response
 from pentagym.core.errors import InputError, LimitReached, ModelFailure
+from pentagym.core.limits import check_seconds
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Stop, Usage
 from pentagym.core.status import Status
+from pentagym.core.suggest import unknown
 from pentagym.models.address import Address
 from pentagym.models.protocols import Completion, Request
+from pentagym.models.refusals import room_left, unsupported_fields
 from pentagym.models.steering import Stopped, Unsupported, cut_at_stop
 from pentagym.models.transport import Refusal, Transport
 
@@ -28,18 +30,6 @@ _DIALECTS: dict[str, Dialect] = {
     "anthropic": anthropic_messages,
 }
 _CANARY = Request([Message("user", "Reply with OK.")])
-_UNSUPPORTED = re.compile(r"unsupported|not (supported|permitted|allowed)|instead", re.IGNORECASE)
-# `max_tokens` is given up only for a server that names its successor, or it would go unenforced.
-_OPTIONAL_FIELDS = {"max_tokens": "max_completion_tokens", "reasoning_content": "reasoning_content"}
-_CONTEXT_SIZE = re.compile(r"maximum context length (?:is|of) (\d+)")
-_PROMPT_SIZE = re.compile(
-    r"(?<!least )(?<!bound for )\b(\d+) (?:in the messages|input tokens|tokens from the in)"
-)
-_BOTH_SIZES = (
-    re.compile(r"exceed context limit: (?P<prompt>\d+) \+ \d+ > (?P<context>\d+)"),  # Anthropic
-    re.compile(r"must be <= (?P<context>\d+)\. Given: (?P<prompt>\d+) `inputs`"),  # TGI
-)
-_ALL_AND_OUTPUT = re.compile(r"requested about (\d+) tokens \(.*?(\d+) in the output")  # OpenRouter
 
 
 class _Overflow(Exception):
@@ -61,14 +51,17 @@ class Endpoint:
         *,
         api: Api = "chat",
         api_key: str | None = None,
-        timeout: float = 600.0,
+        timeout: float = defaults.CALL_TIMEOUT,
     ) -> None:
+        if not isinstance(model, str) or not isinstance(base_url, str):
+            raise InputError("An Endpoint needs the model's name and its base URL, both as text.")
+        if not isinstance(api_key, str | None):
+            raise InputError(f"The API key must be text, not {type(api_key).__name__}.")
         if not model.strip():
             raise InputError("The model name is empty.")
-        if not 0 < timeout < math.inf:
-            raise InputError(f"The timeout must be a positive number of seconds, not {timeout}.")
+        check_seconds(timeout=timeout)
         if api not in _DIALECTS:
-            raise InputError(f"The api must be one of {', '.join(_DIALECTS)}, not {api!r}.")
+            raise InputError(unknown("api", api, _DIALECTS))
         self._model = model
         self._api = api
         self._address = Address(base_url, api_key, _DIALECTS[api].PATH)
@@ -112,7 +105,8 @@ class Endpoint:
             except Refusal as refusal:
                 if refusal.overflow:
                     raise _Overflow(str(refusal)) from None
-                if self._api != "chat" or not (fields := _unsupported_fields(refusal) - left_out):
+                fields = unsupported_fields(str(refusal)) - left_out
+                if self._api != "chat" or not fields:
                     raise
                 self._unsupported |= fields
 
@@ -120,7 +114,7 @@ class Endpoint:
         self, request: Request, max_tokens: int | None, controls: Controls, refusal: str
     ) -> Completion:
         """Servers word a long prompt and a high limit alike, and only the first is to be scored."""
-        if 0 < (room := _room_left(refusal)) < (max_tokens or math.inf):
+        if 0 < (room := room_left(refusal)) < (max_tokens or math.inf):
             with suppress(_Overflow):
                 return _completion(await self._post(request, room, controls), "context_limit")
         try:
@@ -190,23 +184,3 @@ def _completion(said: Reply, cut_off: Stop) -> Completion:
     elif finish in ("model_length", "model_context_window_exceeded"):
         stop = "context_limit"
     return Completion(reply, stop, usage)
-
-
-def _unsupported_fields(refusal: Refusal) -> set[str]:
-    """Those that the server refuses and that we can do without."""
-    if not _UNSUPPORTED.search(str(refusal)):
-        return set()
-    return {field for field, sign in _OPTIONAL_FIELDS.items() if sign in str(refusal)}
-
-
-def _room_left(refusal: str) -> int:
-    """How many tokens would still fit after the prompt, where the server gave exact counts."""
-    for pattern in _BOTH_SIZES:
-        if both := pattern.search(refusal):
-            return int(both["context"]) - int(both["prompt"])
-    if not (context := _CONTEXT_SIZE.search(refusal)):
-        return 0
-    if asked := _ALL_AND_OUTPUT.search(refusal):
-        return int(context[1]) - int(asked[1]) + int(asked[2])
-    prompt = _PROMPT_SIZE.search(refusal)
-    return int(context[1]) - int(prompt[1]) if prompt else 0

@@ -2,15 +2,17 @@
 
 import hashlib
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from pentagym.core.errors import InputError
+from pentagym.core.suggest import unknown
 from pentagym.models.endpoint import Api, Endpoint
 from pentagym.models.protocols import ChatModel
 
 Access = Api | Literal["tokens"]
 """How a base URL is spoken to. `tokens` renders here, and sends ids to an inference server."""
 
+_ACCESSES = (*get_args(Api), "tokens")
 _SAMPLED_BYTES = 1 << 20
 
 
@@ -21,6 +23,8 @@ def open_model(
     timeout: float,
     api: Access = "chat",
 ) -> ChatModel:
+    if api not in _ACCESSES:
+        raise InputError(unknown("api", api, _ACCESSES))
     if api != "chat" and base_url is None:
         raise InputError("--api needs --base-url, to say which endpoint speaks it.")
     if not isinstance(model, str | Path):

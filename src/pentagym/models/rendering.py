@@ -31,7 +31,6 @@ class Renderer:
         readers = reply_readers(tokenizer)
         self._traits = find_traits(self._template, self._text, eos_ids, readers)
         self.stop_ids: frozenset[int] = self._traits.stop_ids
-        self.tool_format: str = self._traits.tool_format or "plain"
         self._read = readers[self._traits.tool_format or "hermes"]
         self._warn_of_plain = self._traits.shows_tools and self._traits.tool_format is None
         # The samples of one task arrive close together, so a small cache is enough.

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pentagym.core import jsonio, threads
-from pentagym.core.errors import ModelFailure
+from pentagym.core import threads
+from pentagym.core.dialect import arguments_text
+from pentagym.core.errors import InputError, ModelFailure
 from pentagym.core.messages import Message, ToolCall
 from pentagym.models.protocols import Completion, Request
 
@@ -14,14 +15,18 @@ Reply = str | Call | Sequence[Call] | Message
 
 
 class ScriptedModel:
-    """
+    """Stands in for a real model in tests.
+
     `script` is a list of replies, one for each turn of a conversation, or a function that takes
     the messages so far and returns the next reply. A reply is text, a tool call such as
     `{"name": "add", "arguments": {"a": 1, "b": 2}}`, or a list of such calls.
+    Assistant messages in a task's prompt count as turns.
     """
 
-    def __init__(self, script: Sequence[Reply] | Callable[[list[Message]], Any]) -> None:
+    def __init__(self, script: str | Sequence[Reply] | Callable[[list[Message]], Any]) -> None:
         self._script = [script] if isinstance(script, str) else script
+        if not callable(self._script):
+            _check(self._script)
 
     def describe(self) -> dict[str, str]:
         return {"model": "scripted"}
@@ -32,7 +37,10 @@ class ScriptedModel:
         if callable(self._script):
             return Completion(_message(await threads.call(self._script, messages), turn))
         if turn >= len(self._script):
-            raise ModelFailure(f"The script has no reply for turn {turn + 1}.")
+            raise ModelFailure(
+                f"The script has no reply for turn {turn + 1}. Every assistant message so far "
+                "counts as a turn, those in the prompt too."
+            )
         await asyncio.sleep(0)  # as any real model does, let other rollouts and time limits run
         return Completion(_message(self._script[turn], turn))
 
@@ -40,20 +48,34 @@ class ScriptedModel:
         """There is nothing to release."""
 
 
-def _message(reply: Reply, turn: int) -> Message:
-    if isinstance(reply, Message):
-        return reply
+def _check(script: object) -> None:
+    if not isinstance(script, Sequence):
+        raise InputError(f"A script must be a list of replies or a function, not {script!r:.80}.")
+    for turn, reply in enumerate(script):
+        try:
+            _message(reply, turn)
+        except ModelFailure as error:
+            raise InputError(str(error)) from None
+
+
+def _message(reply: Any, turn: int) -> Message:
     if isinstance(reply, str):
         return Message("assistant", reply)
-    calls = [reply] if isinstance(reply, Mapping) else reply
-    return Message(
-        "assistant",
-        tool_calls=tuple(
-            ToolCall(f"call_{turn}_{index}", call["name"], _json(call.get("arguments", {})))
-            for index, call in enumerate(calls)
-        ),
+    if isinstance(reply, Message):
+        return reply
+    calls = reply if isinstance(reply, list | tuple) else [reply]
+    if not all(map(_is_call, calls)):
+        raise ModelFailure(
+            f"The script's reply for turn {turn + 1} is {reply!r:.80}. A reply is text, a call "
+            'such as {"name": "add", "arguments": {"a": 1}}, or a list of calls.'
+        )
+    tool_calls = (
+        ToolCall(f"call_{turn}_{index}", call["name"], arguments_text(call.get("arguments", {})))
+        for index, call in enumerate(calls)
     )
+    return Message("assistant", tool_calls=tuple(tool_calls))
 
 
-def _json(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else jsonio.dumps(arguments).decode()
+def _is_call(call: object) -> bool:
+    """Arguments under another key, such as `args`, would be lost without a word."""
+    return isinstance(call, Mapping) and "name" in call and ("arguments" in call or len(call) == 1)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from pentagym.core import jsonio
 from pentagym.core.messages import ToolCall, ToolSpec
 
 Reader = Callable[[str, Sequence[ToolSpec]], tuple[str, list[ToolCall]]]
@@ -111,14 +112,9 @@ def _load(text: str) -> Any:
         value = json.loads(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
-    level = [value]
-    for _ in range(_MAX_DEPTH):
-        nested = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        if not (level := [item for items in nested for item in items]):
-            return value
-    raise ValueError("nested too deeply")
+    if jsonio.is_deeper(value, _MAX_DEPTH):
+        raise ValueError("nested too deeply")
+    return value
 
 
 def _read_tagged(
