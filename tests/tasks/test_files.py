@@ -111,3 +111,10 @@ def test_a_file_that_is_swapped_during_a_run_is_read_as_it_was(save):
 def test_a_column_that_is_nearly_the_answer_is_pointed_out_once(header, warnings, save, caplog):
     from_file(save("t.csv", f"prompt,{header}\na,1\nb,2\n")).scan()
     assert caplog.text.count(f"has no answer but has '{header.lower()}'") == warnings
+
+
+def test_a_mistyped_file_or_column_gets_a_suggestion(save, refusal):
+    path = save("tasks.csv", "prompt,category\na,b\n")
+    assert refusal(path, answer="catgory").endswith("Did you mean category?")
+    assert refusal(path.with_name("task.csv")).endswith("Did you mean tasks.csv?")
+    assert refusal(path.parent / "absent" / "tasks.csv").endswith("No such file or directory")

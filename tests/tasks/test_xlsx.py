@@ -75,6 +75,7 @@ def test_two_sheets_of_tasks_need_a_choice(save, refusal):
     path = save("t.xlsx", packed(workbook(Train=ROWS, Test=[["prompt"], ["c"]])))
     assert "more than one sheet holds tasks: 'Train', 'Test'" in refusal(path)
     assert "no sheet 'Dev'; found 'Train', 'Test'" in refusal(path, sheet="Dev")
+    assert refusal(path, sheet="train").endswith("Did you mean Train?")
     assert [task.prompt for task in from_file(path, sheet="Test")] == ["c"]
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from pentagym.core.suggest import did_you_mean
+
 NEMO_GYM_REQUEST = "responses_create_params"
 
 # The first name of each role wins outright. Two of the others together are ambiguous.
@@ -71,8 +73,9 @@ class Columns:
                 f"more than one column could be the {role}: {_listed(found)}. {_hint(role)}"
             )
         if not found and chosen is not None:
+            advice = did_you_mean(chosen, names) or _hint(role)
             raise ValueError(
-                f"no column {chosen!r} to use as the {role}; found {_listed(names)}. {_hint(role)}"
+                f"no column {chosen!r} to use as the {role}; found {_listed(names)}. {advice}"
             )
         return found[0] if found else None
 

@@ -1,5 +1,6 @@
 """Tasks from a Hugging Face data set."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def from_hub(
 
 def _load(name: str, config: str | None, split: str, base: Path | None) -> Any:
     datasets = require("datasets", "data")
-    folder = (base or Path()) / name
+    folder = (base or Path()) / os.path.expanduser(name)  # noqa: PTH111 (as in from_file)
     try:
         return datasets.load_dataset(str(folder) if folder.is_dir() else name, config, split=split)
     except Exception as error:  # datasets raises a dozen unrelated types

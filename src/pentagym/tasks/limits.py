@@ -1,7 +1,8 @@
 """Sizes far beyond any real task, past which a file is refused before it can exhaust memory."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
+
+from pentagym.core import jsonio
 
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 100
@@ -12,11 +13,5 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 def check_depth(value: Any) -> None:
-    level: Iterable[Any] = [value]
-    for _ in range(MAX_DEPTH + 1):
-        # Keyed by identity, so that a list that holds itself twice does not double each time.
-        containers = {id(v): v for v in level if isinstance(v, dict | list | tuple)}.values()
-        if not containers:
-            return
-        level = [v for c in containers for v in (c.values() if isinstance(c, Mapping) else c)]
-    raise ValueError(f"the row is {TOO_DEEP}")
+    if jsonio.is_deeper(value, MAX_DEPTH):
+        raise ValueError(f"the row is {TOO_DEEP}")

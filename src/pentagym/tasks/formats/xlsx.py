@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from pentagym.core.errors import InputError, describe, require
+from pentagym.core.suggest import did_you_mean
 from pentagym.tasks.columns import Columns
 from pentagym.tasks.formats import table
 from pentagym.tasks.formats.table import Record
@@ -82,7 +83,8 @@ class _Sheet:
 def _choose(sheets: dict[str, _Sheet], name: str, columns: Columns, title: str | None) -> _Sheet:
     if title is not None:
         if title not in sheets:
-            raise InputError(f"{name}: no sheet {title!r}; found {', '.join(map(repr, sheets))}")
+            listed = f"{', '.join(map(repr, sheets))}. {did_you_mean(title, sheets)}".rstrip()
+            raise InputError(f"{name}: no sheet {title!r}; found {listed}")
         return sheets[title]
     heads = {title: sheet.head() for title, sheet in sheets.items() if sheet.visible}
     found = [title for title, head in heads.items() if table.find_header(head, columns) is not None]
