@@ -103,6 +103,15 @@ async def test_a_sandbox_that_dies_is_a_failure(sandbox):
         await sandbox.run("sleep 60")
 
 
+@in_sandbox()
+async def test_a_wrong_type_is_named_and_does_no_harm(sandbox):
+    with pytest.raises(TypeError, match="must be text, not list"):
+        await sandbox.run(["ls", "-l"])
+    with pytest.raises(TypeError, match="must be text or bytes, not dict"):
+        await sandbox.put("a.json", {})
+    assert (await sandbox.run("echo fine")).stdout == "fine\n"
+
+
 def test_closing_leaves_no_process_or_descriptor():
     sleep, command_line = unique_sleep()
 
@@ -121,7 +130,15 @@ def test_closing_leaves_no_process_or_descriptor():
 
 @pytest.mark.parametrize(
     "options",
-    [{"timeout": 0}, {"disk_mb": 0}, {"memory_mb": 0.5}, {"files": ["a"]}, {"files": {"a": 1}}],
+    [
+        {"timeout": 0},
+        {"disk_mb": 0},
+        {"memory_mb": 0.5},
+        {"files": ["a"]},
+        {"files": {"a": 1}},
+        {"timeout": None},
+        {"processes": True},
+    ],
 )
 def test_bad_settings_are_named(options):
     with pytest.raises(InputError, match=next(iter(options))):

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from pentagym.core.errors import InputError, SandboxFailure
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import check_positive, check_seconds
 from pentagym.sandbox.backends import choose
 from pentagym.sandbox.connection import Connection
+from pentagym.sandbox.fields import encoded, file_reply, without_null
 from pentagym.sandbox.launch import MB, Backend, Settings
 
 _NO_TIME_LIMIT = 10**7
@@ -51,7 +52,7 @@ class Sandbox:
         disk_mb: int = 256,
         output_bytes: int = 16_000,
     ) -> None:
-        check_positive(timeout=timeout)
+        check_seconds(timeout=timeout)
         self._timeout = timeout
         self._image = image
         self._files = _checked_files({} if files is None else files)
@@ -74,7 +75,7 @@ class Sandbox:
         self, command: str, *, stdin: str | bytes = b"", timeout: float | None = None
     ) -> Result:
         """Run a command line in a new shell, in the work folder."""
-        result, _ = await self._execute(b"run", command, _bytes(stdin), timeout)
+        result, _ = await self._execute(b"run", command, encoded(stdin), timeout)
         return result
 
     async def shell(self, command: str, *, timeout: float | None = None) -> Result:
@@ -84,18 +85,18 @@ class Sandbox:
         """
         # With eval, a syntax error or an open quote ends this command and not the shell.
         line = f"command eval {shlex.quote(command)} </dev/null 3>&-; command echo $? >&3\n"
-        result, answer = await self._ask('exec "$0"', _without_null(line), timeout)
+        result, answer = await self._ask('exec "$0"', without_null(line), timeout)
         status = answer.strip()[-3:]
         return replace(result, exit_code=int(status)) if status.isdigit() else result
 
     async def put(self, path: str, content: str | bytes) -> None:
         """Write a file in the work folder or /tmp, making its folders. Raises OSError."""
-        _file_reply(await self._request([b"put", _without_null(path), _bytes(content), b""]), path)
+        file_reply(await self._request([b"put", without_null(path), encoded(content), b""]), path)
 
     async def get(self, path: str, *, max_bytes: int = 16 * MB) -> bytes:
         """Read a regular file in the work folder or /tmp. Raises OSError, also if it is too big."""
-        reply = await self._request([b"get", _without_null(path), b"", b"%d" % max_bytes])
-        return _file_reply(reply, path)[0]
+        reply = await self._request([b"get", without_null(path), b"", b"%d" % max_bytes])
+        return file_reply(reply, path)[0]
 
     async def close(self) -> None:
         """End its processes and discard its files."""
@@ -113,13 +114,13 @@ class Sandbox:
     ) -> tuple[Result, bytes]:
         check_positive(timeout=timeout)
         seconds = timeout or self._timeout
-        fields = [verb, _without_null(command), data, b"%f" % seconds]
+        fields = [verb, without_null(command), data, b"%f" % seconds]
         return _outcome(await self._request(fields, seconds))
 
     async def _run_agent(self, command: str, stdin: str, variables: Mapping[str, str]) -> Result:
         """With no time limit. Cancelling it kills every process, but keeps the files."""
         await self._set_variables(variables)
-        fields = [b"run", _without_null(command), _bytes(stdin), b"%f" % _NO_TIME_LIMIT]
+        fields = [b"run", without_null(command), encoded(stdin), b"%f" % _NO_TIME_LIMIT]
         async with self._turn:
             connection = await self._connect()
             return _outcome(await connection.request_stoppable(fields, _NO_TIME_LIMIT))[0]
@@ -127,7 +128,7 @@ class Sandbox:
     async def _set_variables(self, variables: Mapping[str, str]) -> None:
         """They hold keys, and any user of the host can read a command line."""
         for name, value in variables.items():
-            await self._request([b"env", _without_null(name), _without_null(value), b""])
+            await self._request([b"env", without_null(name), without_null(value), b""])
 
     async def _ask_python(self, command: str, data: bytes, timeout: float) -> tuple[Result, bytes]:
         """As `_ask`, for a program of ours that needs python3. It replaces an earlier one."""
@@ -152,8 +153,8 @@ class Sandbox:
     async def _put_starting_files(self, connection: Connection) -> None:
         try:
             for path, content in self._files.items():
-                reply = await connection.request([b"put", _bytes(path), _bytes(content), b""])
-                _file_reply(reply, path)
+                reply = await connection.request([b"put", encoded(path), encoded(content), b""])
+                file_reply(reply, path)
         except OSError as error:
             await self.close()
             raise InputError(
@@ -172,7 +173,7 @@ def _checked_files(files: Mapping[str, str | bytes]) -> dict[str, str | bytes]:
 
 def _checked_settings(**limits: int) -> Settings:
     for name, value in limits.items():
-        if not isinstance(value, int) or value < 1:
+        if type(value) is not int or value < 1:
             raise InputError(f"{name} must be a whole number of 1 or more, not {value!r}.")
     return Settings(**limits, mounts=())
 
@@ -181,19 +182,3 @@ def _outcome(reply: list[bytes]) -> tuple[Result, bytes]:
     took, code, *streams, limit, answer = reply
     stdout, stderr = (stream.decode(errors="replace") for stream in streams)
     return Result(int(code or 0), stdout, stderr, limit.decode() or None, float(took)), answer
-
-
-def _file_reply(reply: list[bytes], path: str) -> list[bytes]:
-    if reply[0] == b"error":
-        raise OSError(int(reply[1]), reply[2].decode(errors="replace"), path)
-    return reply[1:]
-
-
-def _bytes(content: str | bytes) -> bytes:
-    return content.encode(errors="replace") if isinstance(content, str) else content
-
-
-def _without_null(text: str) -> bytes:
-    if "\0" in text:
-        raise ValueError("a command or path cannot hold a null character")
-    return _bytes(text)

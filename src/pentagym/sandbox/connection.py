@@ -65,14 +65,12 @@ class Connection:
         return connection
 
     async def request(self, fields: list[bytes], seconds: float = 0) -> list[bytes]:
-        if self._ending:
-            raise SandboxFailure("The sandbox has stopped.")
+        self._check_running()
         return await self._exchange(pack(fields), seconds, "died")
 
     async def request_stoppable(self, fields: list[bytes], seconds: float) -> list[bytes]:
         """Cancelling this kills every process, but leaves the sandbox open, with its files."""
-        if self._ending:
-            raise SandboxFailure("The sandbox has stopped.")
+        self._check_running()
         await self._exchange(pack(fields), 0, "died", replies=False)
         reply = asyncio.create_task(self._exchange(b"", seconds, "died"))
         try:
@@ -89,6 +87,10 @@ class Connection:
     async def close(self) -> str:
         """Returns once all of it is gone, with its last words."""
         return await asyncio.shield(self._hang_up())
+
+    def _check_running(self) -> None:
+        if self._ending:
+            raise SandboxFailure("The sandbox has stopped.")
 
     async def _exchange(
         self, data: bytes, seconds: float, mishap: str, *, replies: bool = True

@@ -6,7 +6,6 @@ We carry the tests' calls across and the answers back. The verdict comes from th
 import asyncio
 import json
 import os
-import shlex
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
@@ -14,7 +13,8 @@ from weakref import WeakValueDictionary
 from pentagym.core.clock import holding
 from pentagym.core.errors import RewardFailure, SandboxFailure
 from pentagym.sandbox.box import Result, Sandbox
-from pentagym.sandbox.program import Program, program
+from pentagym.sandbox.launch import last_line
+from pentagym.sandbox.program import program
 
 _SETUP_SECONDS = 60.0
 _SECONDS_PER_CALL = 0.0005  # at least, so that an endless run of quick calls also ends in time
@@ -29,7 +29,7 @@ async def examine(
     async with _a_core(), make() as ours, make() as theirs:
         solution = _Solution(theirs, seconds)
         await solution.start(files)
-        data, command = examiner.source, _command(examiner)
+        data, command = examiner.source, examiner.command()
         while True:
             result, line = await ours._ask(command, data, seconds + _SETUP_SECONDS)
             if not line:
@@ -49,7 +49,7 @@ class _Solution:
         self._sandbox = sandbox
         self._seconds = self._left = seconds
         self._program = program(["values", "solution"])
-        self._command = _command(self._program)
+        self._command = self._program.command()
 
     async def start(self, files: Mapping[str, bytes]) -> None:
         """None of the solution has run yet, so a failure here is not its doing."""
@@ -89,10 +89,6 @@ def _modules(files: Mapping[str, bytes]) -> list[str]:
     return [path.removesuffix("/__init__").replace("/", ".") for path in paths]
 
 
-def _command(inner: Program) -> str:
-    return shlex.join(["exec", "python3", *inner.flags])
-
-
 def _gone(reason: str) -> bytes:
     return json.dumps({"gone": reason}).encode() + b"\n"
 
@@ -100,5 +96,4 @@ def _gone(reason: str) -> bytes:
 def _fate(result: Result) -> str:
     if result.limit:
         return f"passed the limit on {result.limit}."
-    last_words = result.stderr.strip().rpartition("\n")[2]
-    return f"exited with status {result.exit_code}. {last_words:.300}".strip()
+    return f"exited with status {result.exit_code}. {last_line(result.stderr):.300}".strip()

@@ -1,7 +1,6 @@
 """What running a whole agent needs: its files and sockets in a sandbox, or no sandbox at all."""
 
 import os
-import shlex
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from pentagym.core.errors import InputError, SandboxFailure
 from pentagym.sandbox.box import Sandbox
-from pentagym.sandbox.launch import MB, Backend, Launch, Settings
+from pentagym.sandbox.launch import MB, Backend, Launch, Settings, last_line
 from pentagym.sandbox.program import program
 
 _SHARED = "/opt/pentagym"
@@ -84,9 +83,8 @@ async def share_socket(sandbox: Sandbox, path: Path) -> str:
 async def relay(sandbox: Sandbox, sockets: Sequence[str]) -> list[str]:
     """An HTTP address in the sandbox for each of these shared Unix sockets."""
     script = program(["relay"], *sockets)
-    command = shlex.join(["exec", "python3", "-S", *script.flags])
-    result, answer = await sandbox._ask_python(command, script.source, _RELAY_SECONDS)
+    result, answer = await sandbox._ask_python(script.command("-S"), script.source, _RELAY_SECONDS)
     if len(ports := answer.split()) != len(sockets):
-        cause = result.stderr.strip().rpartition("\n")[2] or f"over its limit on {result.limit}"
+        cause = last_line(result.stderr) or f"over its limit on {result.limit}"
         raise SandboxFailure(f"The sandbox could not be connected to the gateway: {cause}")
     return [f"http://127.0.0.1:{int(port)}" for port in ports]

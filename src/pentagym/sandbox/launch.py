@@ -70,5 +70,6 @@ def complaint(command: list[str], descriptors: list[int]) -> str | None:
     return (last_line(done.stderr) or f"status {done.returncode}") if done.returncode else None
 
 
-def last_line(text: bytes) -> str:
-    return text.decode(errors="replace").strip().rpartition("\n")[2]
+def last_line(output: str | bytes) -> str:
+    text = output if isinstance(output, str) else output.decode(errors="replace")
+    return text.strip().rpartition("\n")[2]

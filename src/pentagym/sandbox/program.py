@@ -1,5 +1,6 @@
 """Send Python modules to an interpreter in a sandbox, where Pentagym is not installed."""
 
+import shlex
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,10 @@ class Program:
     @property
     def flags(self) -> list[str]:
         return ["-I", "-c", f"import sys; exec(sys.stdin.buffer.read({len(self.source)}))"]
+
+    def command(self, *options: str) -> str:
+        """A command line that turns a sandbox's shell into the interpreter."""
+        return shlex.join(["exec", "python3", *options, *self.flags])
 
 
 def program(modules: list[str], *arguments: object) -> Program:

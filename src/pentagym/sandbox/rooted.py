@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from pentagym.core import threads
 from pentagym.core.errors import InputError
 from pentagym.sandbox import bubblewrap
-from pentagym.sandbox.box import Result, Sandbox, _bytes, _file_reply, _without_null
+from pentagym.sandbox.box import Result, Sandbox
+from pentagym.sandbox.fields import encoded, file_reply, without_null
 from pentagym.sandbox.inside.frames import HEADER, pack
 from pentagym.sandbox.inside.rooted import IMAGE, ROOT, SEALED
 from pentagym.sandbox.inside.trees import FILE
@@ -102,12 +103,12 @@ class RootedSandbox(Sandbox):
 
     async def read(self, path: str, excluded: Iterable[str] = ()) -> list[Entry]:
         """A folder or a file. Nothing, if it is not there. Raises OSError."""
-        fields = await self._files_request(b"read", path, list(map(_bytes, excluded)))
+        fields = await self._files_request(b"read", path, list(map(encoded, excluded)))
         return [Entry(*fields[at : at + 3]) for at in range(0, len(fields), 3)]
 
     async def identify(self, programs: Collection[str]) -> dict[str, bytes]:
         """A digest of what each of these names or paths would run, if anything."""
-        names = list(map(_bytes, programs))
+        names = list(map(encoded, programs))
         digests = await self._files_request(b"identify", self._variables["PATH"], names)
         return {name: digest for name, digest in zip(programs, digests, strict=True) if digest}
 
@@ -145,13 +146,13 @@ class RootedSandbox(Sandbox):
     async def _move(self, place: str, variables: Mapping[str, str]) -> None:
         """Choose where the next commands start, and with which further variables."""
         pairs = (self._variables | dict(variables)).items()
-        packed = _packed([_without_null(text) for pair in pairs for text in pair])
+        packed = _packed([without_null(text) for pair in pairs for text in pair])
         folder = "/" if place == "outside" else self.workdir
-        await self._request([b"site", place.encode(), packed, _without_null(folder)])
+        await self._request([b"site", place.encode(), packed, without_null(folder)])
 
     async def _files_request(self, verb: bytes, path: str, fields: list[bytes]) -> list[bytes]:
-        reply = await self._request([verb, _without_null(path), _packed(fields), b""])
-        return _file_reply(reply, path)
+        reply = await self._request([verb, without_null(path), _packed(fields), b""])
+        return file_reply(reply, path)
 
     async def _backend(self) -> Backend:
         if said := await threads.call(self._rooted.problem):
