@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.analysis import export
+from pentagym.analysis.exporting_folder import Names
 from pentagym.cli.export import export_command
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Turn
@@ -180,3 +181,17 @@ def test_a_training_runs_held_out_rollouts_do_not_become_training_data(save):
     assert [line["messages"][-1]["content"] for line in read(result)] == ["Trained."]
     assert result.left_out == {"held out from training": 1}
     assert export(run, "csv").rows == 2
+
+
+def test_bad_arguments_are_named(save):
+    run = save(attempt("Yes.", 1))
+    with pytest.raises(pg.InputError, match=r"Did you mean parquet\?"):
+        export(run, "parket")
+    with pytest.raises(pg.InputError, match="a finite number, not '1'"):
+        export(run, "chat", min_reward="1")
+
+
+def test_ids_with_no_latin_letter_get_names_that_differ():
+    names = Names()
+    made = [names.make(text) for text in ("task-2", "一", "二", "Task", "task-3")]
+    assert made == ["task-2", "task", "task-3", "Task-4", "task-3-2"]

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import pentagym as pg
 from pentagym.analysis.comparing import Arm
 from pentagym.cli import app
+from pentagym.core import defaults
 from pentagym.rollout.curation import Curation
 from pentagym.traces import distilling, remarks, stages
 from pentagym.traces.courses import live_course, logged_course
@@ -71,7 +72,8 @@ def test_an_interrupted_run_goes_on_from_its_stage(tmp_path, monkeypatch):
     steps = (tmp_path / "run/sft/metrics.jsonl").read_text()
     with pytest.raises(pg.InputError, match="eval_tasks changed"):  # SFT has seen the new ones
         pg.distill(logs, folder_of("llama"), **options | {"env": make_env(tasks=TASKS[::-1])})
-    result = pg.distill(logs, folder_of("llama"), **options)
+    # The command spells the default rate out, and must resume what Python began.
+    result = pg.distill(logs, folder_of("llama"), **options, lr=defaults.LORA_LR)
     assert (tmp_path / "run/sft/metrics.jsonl").read_text() == steps
     # Two steps teach nothing, and the logs have no scores: neither may be dressed up.
     assert (result.best, result.model) == ("base", folder_of("llama"))
@@ -101,6 +103,30 @@ def test_a_reward_that_fails_its_check_trains_nothing(tmp_path):
             write_logs(tmp_path / "l.jsonl"), folder_of("llama"), env=env, out=tmp_path / "r"
         )
     assert not (tmp_path / "r/sft").exists()
+
+
+def test_the_limits_reach_every_stage(tmp_path):
+    logs, out, limits = write_logs(tmp_path / "l.jsonl"), tmp_path / "r", pg.Limits(tool_timeout=7)
+    options = SMALL | {"sft_steps": 1, "steps": 1, "eval_limit": 2}
+    pg.distill(logs, folder_of("llama"), env=make_env(), out=out, limits=limits, **options)
+    for stage in ("rl", "validation/base", "test/rl"):
+        assert json.loads((out / stage / "run.json").read_text())["settings"]["tool_timeout"] == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"judge": 5}, "a name, a folder or a chat model"),
+        ({"samples": 1}, "2 or more, not 1"),
+        ({"margin": 5}, "give 0.05"),
+        ({"price": 2.5}, "A price is two numbers"),
+        ({"lr": 0}, "lr must be more than 0"),
+    ],
+)
+def test_bad_settings_are_refused_before_a_folder_is_made(tmp_path, options, message):
+    with pytest.raises(pg.InputError, match=message):
+        pg.distill("logs.jsonl", "any-model", out=tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
 
 
 def f(n: int) -> int:
@@ -189,7 +215,7 @@ def arm(*rewards):
 
 def test_ratings_out_of_five_are_not_compared_with_task_success():
     arms = {"logged agent": arm(*[1, 5] * 30), "base": arm(*[0] * 60), "SFT": arm(*[1] * 60)}
-    verdict = distilling._compare(arms, "SFT", [], 0.05).verdict
+    verdict = remarks.compare_stages(arms, "SFT", [], 0.05).verdict
     assert verdict.decision == "not enough data" and "1 to 5, are on another scale" in verdict.text
 
 

@@ -597,7 +597,7 @@ def test_one_langfuse_score_is_the_reward_and_several_need_a_choice(tmp_path):
     assert (rollout.reward, rollout.task.data["scores"]) == (None, {"solved": 1, "toxicity": 0.25})
     assert "--score" in found.warnings[-1]
     assert imported(tmp_path, rows, score="toxicity")[0].mean_reward == 0.25
-    with pytest.raises(pg.InputError, match="solved, toxicity"):
+    with pytest.raises(pg.InputError, match=r"solved, toxicity\. Did you mean solved\?"):
         imported(tmp_path, rows, score="soved")
 
 
@@ -671,7 +671,11 @@ def test_public_logs(tmp_path, name):
         pytest.skip(f"{REAL / name} is absent: set PENTAGYM_TEST_DATA")
     found = import_traces(REAL / name, out=tmp_path)
     counts = (found.conversations, found.assistant_turns, found.tool_calls)
-    assert (*counts, found.history_turns, found.history_tool_calls) == COUNTS[name]
+    turns = [(n, turn) for r in pg.read_rollouts(tmp_path) for n, turn in enumerate(r.turns)]
+    history = [turn.reply for _, turn in turns if turn.from_history]
+    history += [turn.inputs[0] for n, turn in turns if n == 0]
+    history_calls = sum(len(message.tool_calls) for message in history)
+    assert (*counts, found.history_turns, history_calls) == COUNTS[name]
     assert (found.skipped, found.masked) == (0, {})
     if name.startswith("tau"):
         assert (found.tasks, found.mean_reward) == (50, pytest.approx(84 / 200))

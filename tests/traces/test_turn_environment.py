@@ -19,15 +19,9 @@ from pentagym.core.rollout import Turn
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.identity import describe_environment
 from pentagym.rollout.marks import TAMPERED
-from pentagym.traces.environment import (
-    count_turns,
-    most_common_tool,
-    pivots,
-    sample_tasks,
-    turn_environment,
-    turn_tasks,
-)
-from pentagym.traces.turn_tasks import SEEN, UNSCORED
+from pentagym.traces.environment import most_common_tool, turn_environment
+from pentagym.traces.pivots import pivots, sample_tasks
+from pentagym.traces.turn_tasks import SEEN, UNSCORED, count_turns, turn_tasks
 
 
 @pytest.fixture

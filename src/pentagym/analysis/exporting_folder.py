@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -37,10 +38,12 @@ class Names:
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
+        # Ids in another script all come to one stem, and counting from 1 for each is quadratic.
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))
 
     def make(self, text: str) -> str:
         plain = re.sub(r"[^A-Za-z0-9]+", "-", text)[:_LONGEST_NAME].strip("-") or "task"
-        names = (plain if n == 1 else f"{plain}-{n}" for n in count(1))
+        names = (plain if n == 1 else f"{plain}-{n}" for n in self._numbers[plain.lower()])
         name = next(name for name in names if name.lower() not in self._taken)
         self._taken.add(name.lower())
         return name

@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pentagym.analysis.comparing import Arm, Comparison, as_html, compare_arms, read_arm
+from pentagym.analysis.comparing import Arm, Comparison, as_html, read_arm
 from pentagym.analysis.comparing.arms import LOGGED_AGENT
-from pentagym.analysis.comparing.results import Verdict
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_count, check_not_negative, check_positive
+from pentagym.core.limits import Limits, check_count, check_not_negative, check_positive
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.curation import Curation
+from pentagym.rollout.evaluation import open_with_progress
 from pentagym.rollout.files import atomic, atomic_folder
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment
@@ -25,12 +25,10 @@ from pentagym.rollout.summary import Prices
 from pentagym.traces.courses import live_course, logged_course
 from pentagym.traces.environment import most_common_tool
 from pentagym.traces.importing import import_traces
-from pentagym.traces.remarks import BASE, COMMON, RL, SFT, on_data, on_stages
+from pentagym.traces.remarks import BASE, COMMON, RL, SFT, compare_stages, on_data, on_stages
 from pentagym.traces.stages import RlSettings, Stages
 from pentagym.trainer.devices import join_devices
 from pentagym.trainer.supervised import SftSettings
-
-Price = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ def distill(
     *,
     out: str | Path | None = None,
     env: Environment | str | Path | None = None,
-    judge: ChatModel | None = None,
+    judge: str | Path | ChatModel | None = None,
     tools: str | Path | None = None,
     score: str | None = None,
     mask_contacts: bool = False,
@@ -72,9 +70,10 @@ def distill(
     max_tokens: int | None = None,
     eval_limit: int | None = None,
     seed: int = 0,
-    price: Price | None = None,
-    logged_price: Price | None = None,
+    price: tuple[float, float] | None = None,
+    logged_price: tuple[float, float] | None = None,
     margin: float = defaults.MARGIN,
+    limits: Limits | None = None,
 ) -> DistillResult:
     """Import logs, fine-tune on them, go on with GRPO, and compare every stage on held-out tasks.
 
@@ -82,12 +81,17 @@ def distill(
     Raises InputError for bad input, and RunError if the reward fails its check or a stage fails.
     """
     join_devices()
-    curation = Curation(min_reward, max_turns, drop_errors)
+    curation, limits = Curation(min_reward, max_turns, drop_errors), limits or Limits()
+    # Spelt out, so that a run is the same whether a rate was given or left at its default.
+    sft_lr = defaults.SFT_LORA_LR if sft_lr is None else sft_lr
+    lr = defaults.LORA_LR if lr is None else lr
     sft = SftSettings(sft_steps, batch_size, sft_lr, lora_rank, False, seed, eval_limit)
     rl = RlSettings(steps, tasks_per_step, samples, lr, max_tokens, seed)
-    prices = Prices(*price or (None, None)), Prices(*logged_price or (None, None))
+    prices = Prices.of(price), Prices.of(logged_price)
     _check_input(rl, margin, env, judge)
     env = env if env is None or isinstance(env, Environment) else load_environment(env)
+    if judge is not None:
+        judge = open_with_progress(judge, None, None, limits.call_timeout, "chat")
     # A judge may come back at another address and still be the same model.
     judged = judge and {"model": judge.describe()["model"]}
     identity = {"model": str(model), "judge": judged, "live": env is not None}
@@ -98,7 +102,7 @@ def distill(
             course = logged_course(imported, curation, judge, eval_limit)
         else:
             course = live_course(imported, curation, env, eval_limit)
-        result = _distill(Stages(course, run.path, sft, rl), model, prices, margin)
+        result = _distill(Stages(course, run.path, sft, rl, limits), model, prices, margin)
         run.save(**asdict(result))
     return result
 
@@ -108,8 +112,12 @@ def _check_input(rl: RlSettings, margin: float, env: object, judge: object) -> N
     check_positive(lr=rl.lr)
     check_count(tasks_per_step=rl.tasks_per_step, samples=rl.samples, max_tokens=rl.max_tokens)
     check_not_negative(steps=rl.steps, margin=margin)
-    if rl.samples < 2 or margin >= 1:
-        raise InputError("samples must be 2 or more, and margin below 1.")
+    if rl.samples < 2:
+        raise InputError(
+            f"GRPO compares a task's samples, so it needs 2 or more, not {rl.samples}."
+        )
+    if margin >= 1:
+        raise InputError(f"The margin must be below 1, not {margin:g}. For 5 points, give 0.05.")
     if env is not None and judge is not None:
         raise InputError("Give --env or --judge, not both: a live environment has its own reward.")
 
@@ -152,18 +160,13 @@ def _distill(
     arms |= {name: replace(read_arm(run.out), prices=prices[0]) for name, run in tested.items()}
     notes = [*on_stages(validation, best, stages.rl.steps, arms), *on_data(stages.course, tuned)]
     notes += [f"From the check: {warning}" for warning in warnings]
-    comparison = _compare(arms, best, notes, margin)
+    comparison = compare_stages(arms, best, notes, margin)
 
     with atomic(report := stages.out / "report.html") as draft:
         draft.write_text(as_html(comparison), encoding="utf-8")
-    if best == BASE:  # an earlier sitting may have kept one, before failed rollouts were retried
-        shutil.rmtree(stages.out / "model", ignore_errors=True)
-    else:
-        with atomic_folder(stages.out / "model") as draft:
-            shutil.copytree(models[best], draft)
     return DistillResult(
         best,
-        str(base if best == BASE else stages.out / "model"),
+        _keep(models[best], stages.out / "model", trained=best != BASE),
         tested[BASE].mean_reward,
         tested[best].mean_reward,
         validation,
@@ -171,6 +174,16 @@ def _distill(
         str(report),
         str(stages.out),
     )
+
+
+def _keep(model: str, folder: Path, *, trained: bool) -> str:
+    """Returns where the model is from now on."""
+    if not trained:  # an earlier sitting may have kept one, before failed rollouts were retried
+        shutil.rmtree(folder, ignore_errors=True)
+        return model
+    with atomic_folder(folder) as draft:
+        shutil.copytree(model, draft)
+    return str(folder)
 
 
 def _best(validation: Mapping[str, float | None]) -> str:
@@ -184,27 +197,3 @@ def _baseline(stages: Stages) -> dict[str, Arm]:
     if course.live or not any(task.data["logged_tools"] for task in course.env.tasks):
         return {}
     return {COMMON: read_arm(stages.examine(COMMON, most_common_tool(course.curated), "test").out)}
-
-
-def _compare(arms: dict[str, Arm], best: str, notes: list[str], margin: float) -> Comparison:
-    if (obstacle := _obstacle(arms)) is None:
-        return compare_arms(arms, baseline=LOGGED_AGENT, candidate=best, notes=notes, margin=margin)
-    del arms[LOGGED_AGENT]
-    trained = best if best != BASE else SFT
-    comparison = compare_arms(arms, baseline=BASE, candidate=trained, notes=notes, margin=margin)
-    unknown = (
-        f"{obstacle}, so nothing shows how the logged agent does on the test tasks. Run "
-        "`pentagym eval` with its model, then `pentagym compare`."
-    )
-    return replace(comparison, verdict=Verdict("not enough data", unknown))
-
-
-def _obstacle(arms: Mapping[str, Arm]) -> str | None:
-    """Why the logged agent cannot be the baseline."""
-    seen = {n: {r.reward for r in a.rollouts if r.reward is not None} for n, a in arms.items()}
-    if not (logged := seen.pop(LOGGED_AGENT)):
-        return "No scored conversation in the logs is known to be of a test task"
-    low, high = min(logged), max(logged)
-    if (low < 0 or high > 1) and all(0 <= r <= 1 for rewards in seen.values() for r in rewards):
-        return f"The logs' scores, {low:g} to {high:g}, are on another scale than the reward"
-    return None

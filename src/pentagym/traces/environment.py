@@ -20,19 +20,7 @@ from pentagym.reward.judge_model import JudgeModel
 from pentagym.rollout.curation import Curated, Curation, Side
 from pentagym.rollout.progress import say
 from pentagym.traces.agreement import Agreement
-from pentagym.traces.pivots import pivots, sample_tasks
 from pentagym.traces.turn_tasks import count_turns, turn_tasks
-
-__all__ = [
-    "count_turns",
-    "find",
-    "most_common_tool",
-    "open_judge",
-    "pivots",
-    "sample_tasks",
-    "turn_environment",
-    "turn_tasks",
-]
 
 _JUDGE_MAX_TOKENS = 1024
 

@@ -1,10 +1,11 @@
 """The first pass of an import: read every row, and hand each trace to the joiner."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from pentagym.analysis.counting import counting
 from pentagym.core.errors import InputError
 from pentagym.rollout.progress import Progress
 from pentagym.traces import formats
@@ -30,11 +31,20 @@ class Gatherer:
 
     def read(self, files: dict[Path, bool]) -> None:
         """`files` says of each whether it was named, and so must be in a known format."""
-        total = sum(path.stat().st_size for path in files) // _MEGABYTE
-        with Progress("Reading", total, lambda: "in MB") as progress:
+        sizes = {path: path.stat().st_size for path in files}
+        before = shown = 0
+        with Progress("Reading", sum(sizes.values()) // _MEGABYTE, lambda: "in MB") as progress:
             for path, named in files.items():
-                self._read_file(path, named, progress)
-        for pieces in self._spool.groups():
+                for position in chain(self._read_file(path, named), [sizes[path]]):
+                    while shown < (before + position) // _MEGABYTE:
+                        shown += 1
+                        progress.advance()
+                before += sizes[path]
+        self._assemble()
+
+    def _assemble(self) -> None:
+        groups, total = self._spool.groups(), self._spool.count_groups()
+        for pieces in counting(groups, "Assembling", total, "traces"):
             first = next(pieces)
             try:
                 found = list(first.assemble(piece.value for piece in chain([first], pieces)))
@@ -42,9 +52,10 @@ class Gatherer:
                 found = [Skip(first.group, cause_of(error))]
             self._take(found)
 
-    def _read_file(self, path: Path, named: bool, progress: Progress) -> None:
+    def _read_file(self, path: Path, named: bool) -> Iterator[int]:
+        """Yields how many bytes in it is, after each row."""
         memo: Json = {}
-        known, problem, shown = False, None, 0
+        known, problem = False, None
         with path.open("rb") as file:
             for row in read_rows(file, str(path)):
                 for name, found in self._read_row(row, path, memo):
@@ -54,9 +65,8 @@ class Gatherer:
                         self.formats[name] += 1
                     elif problem is None:
                         problem = _explained(row, found[0])
-                while not file.closed and shown < file.tell() // _MEGABYTE:
-                    shown += 1
-                    progress.advance()
+                if not file.closed:
+                    yield file.tell()
         if problem and named and not known:
             raise InputError(problem)
         if not (known or problem):

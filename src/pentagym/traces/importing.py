@@ -4,17 +4,17 @@ import hashlib
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 
+from pentagym.analysis.counting import counting
 from pentagym.core.errors import InputError, RunError
 from pentagym.core.rollout import Rollout
 from pentagym.rollout import logged
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.progress import Progress
 from pentagym.rollout.stored import RUN_FILE
 from pentagym.traces.files import find_files
 from pentagym.traces.finishing import Finisher
@@ -43,7 +43,6 @@ class ImportResult:
     warnings: list[str] = field(default_factory=list)
     history_turns: int = 0
     """Further replies, known only from a later request."""
-    history_tool_calls: int = 0
     tasks: int = 0
     score: str | None = None
     """The name of the logged score that became the reward."""
@@ -92,38 +91,38 @@ def import_traces(
         if out and (Path(out).expanduser() / RUN_FILE).exists():
             folder()  # so that a folder of another run is refused before the long part
         spool, gaps = stack.enter_context(closing(Spool())), stack.enter_context(closing(Gaps()))
-        scores = Scores(score)
-        gatherer = Gatherer(spool, gaps, schemas, scores)
-        gatherer.read(files)
-        undecided = scores.choose()
         masker = Masker(spool, secrets=not keep_secrets, contacts=mask_contacts)
-        result = ImportResult(
-            score=scores.name, formats=[n for n, _ in gatherer.formats.most_common()]
-        )
-        stored = None
-        for rollout in _rollouts(gatherer, Finisher(spool, gaps, schemas, scores, masker)):
-            # The order is always the same, so those of an earlier sitting come first.
-            stored = len(folder().index) if stored is None else stored
-            if result.conversations >= stored:
-                folder().append(rollout)
-            _count(result, rollout)
-        result.warnings = gaps.warnings() + ([mask_secrets(undecided)] if undecided else [])
-        if not result.conversations:
-            raise InputError(f"Nothing to import. {' '.join(result.warnings[:3]) or _NO_CALLS}")
-        result.skipped, result.masked = gaps.skipped, dict(masker.found)
-        result.models = dict(Counter(result.models).most_common())
-        result.out = str(folder().path)
+        result = _import(files, Finisher(spool, gaps, schemas, Scores(score), masker), folder)
         gaps.save(folder().path)
         folder().save(**asdict(result))
         return result
 
 
-def _rollouts(gatherer: Gatherer, finisher: Finisher) -> Iterator[Rollout]:
-    with Progress("Writing", gatherer.joiner.join(), lambda: "conversations") as progress:
-        for traces in gatherer.joiner.conversations():
-            if rollout := finisher.finish(traces):
-                yield rollout
-            progress.advance()
+def _import(
+    files: dict[Path, bool], finisher: Finisher, folder: Callable[[], RunFolder]
+) -> ImportResult:
+    """`folder` makes the run folder, and is not called until there is a rollout for it."""
+    gaps, scores = finisher.gaps, finisher.scores
+    gatherer = Gatherer(finisher.spool, gaps, finisher.schemas, scores)
+    gatherer.read(files)
+    undecided = scores.choose()
+    result = ImportResult(score=scores.name, formats=[n for n, _ in gatherer.formats.most_common()])
+    joiner, stored = gatherer.joiner, None
+    total = joiner.join()
+    for traces in counting(joiner.conversations(), "Writing", total, "conversations"):
+        if rollout := finisher.finish(traces):
+            # The order is always the same, so those of an earlier sitting come first.
+            stored = len(folder().index) if stored is None else stored
+            if result.conversations >= stored:
+                folder().append(rollout)
+            _count(result, rollout)
+    result.warnings = gaps.warnings() + ([mask_secrets(undecided)] if undecided else [])
+    if not result.conversations:
+        raise InputError(f"Nothing to import. {' '.join(result.warnings[:3]) or _NO_CALLS}")
+    result.skipped, result.masked = gaps.skipped, dict(finisher.masker.found)
+    result.models = dict(Counter(result.models).most_common())
+    result.out = str(folder().path)
+    return result
 
 
 def _count(result: ImportResult, rollout: Rollout) -> None:
@@ -136,10 +135,8 @@ def _count(result: ImportResult, rollout: Rollout) -> None:
         result.mean_reward = mean + (rollout.reward - mean) / result.scored
     if rollout.cost is not None:
         result.cost = (result.cost or 0.0) + rollout.cost
-    history = [turn.reply for turn in rollout.turns if turn.from_history]
-    history += [first for first in rollout.turns[0].inputs[:1] if first.role == "assistant"]
-    result.history_turns += len(history)
-    result.history_tool_calls += sum(len(reply.tool_calls) for reply in history)
+    result.history_turns += sum(turn.from_history for turn in rollout.turns)
+    result.history_turns += sum(first.role == "assistant" for first in rollout.turns[0].inputs[:1])
     for turn in (turn for turn in rollout.turns if not turn.from_history):
         result.assistant_turns += 1
         result.tool_calls += len(turn.reply.tool_calls)

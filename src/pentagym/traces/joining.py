@@ -6,7 +6,9 @@ in its history. They are matched on disk, so the logs may be in any order and of
 
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
+from pentagym.analysis.counting import counting
 from pentagym.traces.digests import digest, message_digest, prefixes
 from pentagym.traces.found import Thread, Trace
 from pentagym.traces.spool import Spool
@@ -48,7 +50,9 @@ class Joiner:
     def join(self) -> int:
         """Returns the number of conversations."""
         self._db.execute("CREATE TABLE roots AS SELECT id, wants FROM traces")
-        for trace, held in self._db.execute("SELECT id, wants FROM roots WHERE wants"):
+        total = self._one("SELECT COUNT(*) FROM roots WHERE wants")
+        wanting = self._db.execute("SELECT id, wants FROM roots WHERE wants")
+        for trace, held in counting(wanting, "Joining", total, "traces"):
             for wants in self._spool.get(held):
                 if (parent := self._claim(trace, wants)) is not None:
                     first, second = sorted((self._root(parent), self._root(trace)))
@@ -56,7 +60,7 @@ class Joiner:
         # A root has the lowest id, so in this order each trace is one step from its own.
         for (trace,) in self._db.execute("SELECT id FROM roots"):
             self._root(trace)
-        return int(self._db.execute("SELECT COUNT(*) FROM traces WHERE id = root").fetchone()[0])
+        return int(self._one("SELECT COUNT(*) FROM traces WHERE id = root"))
 
     def conversations(self) -> Iterator[Iterator[Trace]]:
         rows = self._db.execute("SELECT root, id FROM traces ORDER BY root, id")
@@ -74,9 +78,7 @@ class Joiner:
 
     def _offer(self, trace: int, key: int, most: int) -> tuple[int, int] | None:
         """Of equal replies, one that is least continued; of those, the latest before it."""
-        least = self._db.execute("SELECT MIN(claims) FROM offers WHERE key = ?", [key]).fetchone()[
-            0
-        ]
+        least = self._one("SELECT MIN(claims) FROM offers WHERE key = ?", key)
         if least is None or least >= most:
             return None
         query = "SELECT trace, reply FROM offers WHERE key = ? AND claims = ? AND trace {} LIMIT 1"
@@ -87,12 +89,15 @@ class Joiner:
 
     def _root(self, trace: int) -> int:
         path, query = [trace], "SELECT root FROM traces WHERE id = ?"
-        while (root := self._db.execute(query, [path[-1]]).fetchone()[0]) != path[-1]:
+        while (root := self._one(query, path[-1])) != path[-1]:
             path.append(root)
         self._db.executemany(
             "UPDATE traces SET root = ? WHERE id = ?", ((root, n) for n in path[:-2])
         )
         return int(root)
+
+    def _one(self, query: str, *values: int) -> Any:
+        return self._db.execute(query, values).fetchone()[0]
 
 
 def _keys(thread: Thread, session: str) -> tuple[list[int], list[Want]]:

@@ -11,8 +11,7 @@ from pathlib import Path
 from random import Random
 
 from pentagym.analysis.checking.pass_rates import read_rates
-from pentagym.core.errors import InputError
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import Limits
 from pentagym.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.evaluation import evaluate
@@ -29,6 +28,7 @@ def pivots(
     limit: int | None,
     seed: int,
     max_tokens: int | None = None,
+    limits: Limits | None = None,
     settled: bool = False,
 ) -> Environment:
     """`env` with only those of `limit` random training turns that are pivots. There may be none.
@@ -36,30 +36,34 @@ def pivots(
     The samples are an evaluation in `out`, which the same call resumes. If it is `settled`, failed
     samples are not tried again, since that could change the turns under a run that uses them.
     """
-    if samples < 2:
-        raise InputError(f"Samples can disagree only if there are 2 or more, not {samples}.")
     tried = sample_tasks(env.tasks, limit, seed)
     if not settled:
         evaluate(
-            env, model, tasks=tried, out=out, samples=samples, seed=seed, max_tokens=max_tokens
+            env,
+            model,
+            tasks=tried,
+            out=out,
+            samples=samples,
+            seed=seed,
+            max_tokens=max_tokens,
+            limits=limits,
         )
     rates, _ = read_rates(Path(out).expanduser(), tried, samples, pass_marks={})
     ids = {rate.id for rate in rates.tasks if rate.signal}
     say(f"The samples disagree on {len(ids):,} of {len(rates.tasks):,} training turns.")
     kept = copy(env)
-    kept.tasks = with_ids(env.tasks, ids, f"the set of turns whose samples disagree in {out}")
+    kept.tasks = _with_ids(env.tasks, ids, f"the set of turns whose samples disagree in {out}")
     return kept
 
 
 def sample_tasks(tasks: TaskSource, limit: int | None, seed: int) -> TaskSource:
     """Up to `limit`, at random. The first ones would all be from a few conversations."""
-    check_positive(limit=limit)
     if limit is None:
         return tasks
     random = Random(seed)
     ids = heapq.nsmallest(limit, (task.id for task in tasks), key=lambda _: random.random())
-    return with_ids(tasks, set(ids), tasks.name)
+    return _with_ids(tasks, set(ids), tasks.name)
 
 
-def with_ids(tasks: TaskSource, ids: Collection[str], name: str) -> TaskSource:
+def _with_ids(tasks: TaskSource, ids: Collection[str], name: str) -> TaskSource:
     return replace(tasks, name=name, filters=(*tasks.filters, lambda task: task.id in ids))

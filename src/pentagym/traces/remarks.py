@@ -1,16 +1,34 @@
-"""What the report of `distill` says beside its figures."""
+"""What the report of `distill` says: its verdict, and the notes beside its figures."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from pentagym.analysis.comparing import Arm, compare_arms
+from pentagym.analysis.comparing import Arm, Comparison, compare_arms
+from pentagym.analysis.comparing.arms import LOGGED_AGENT
 from pentagym.analysis.comparing.figures import Figures
+from pentagym.analysis.comparing.results import Verdict
 from pentagym.rollout import logged
 from pentagym.rollout.stored import read_run
 from pentagym.traces.courses import Course
 from pentagym.trainer.supervised import SftResult
 
 BASE, SFT, RL, COMMON = "base", "SFT", "RL", "most common tool"
+
+
+def compare_stages(
+    arms: Mapping[str, Arm], best: str, notes: list[str], margin: float
+) -> Comparison:
+    if (obstacle := _obstacle(arms)) is None:
+        return compare_arms(arms, baseline=LOGGED_AGENT, candidate=best, notes=notes, margin=margin)
+    own = {name: arm for name, arm in arms.items() if name != LOGGED_AGENT}
+    trained = best if best != BASE else SFT
+    comparison = compare_arms(own, baseline=BASE, candidate=trained, notes=notes, margin=margin)
+    unknown = (
+        f"{obstacle}, so nothing shows how the logged agent does on the test tasks. Run "
+        "`pentagym eval` with its model, then `pentagym compare`."
+    )
+    return replace(comparison, verdict=Verdict("not enough data", unknown))
 
 
 def on_stages(
@@ -34,6 +52,17 @@ def on_data(course: Course, tuned: SftResult) -> Iterator[str]:
     for why, count in tuned.turns_left_out.items():
         yield f"{count:,} training turns left out of SFT: {why}."
     yield from (f"In the logs, {warning}" for warning in _import_warnings(course.curated.run))
+
+
+def _obstacle(arms: Mapping[str, Arm]) -> str | None:
+    """Why the logged agent cannot be the baseline."""
+    seen = {n: {r.reward for r in a.rollouts if r.reward is not None} for n, a in arms.items()}
+    if not (given := seen.pop(LOGGED_AGENT)):
+        return "No scored conversation in the logs is known to be of a test task"
+    low, high = min(given), max(given)
+    if (low < 0 or high > 1) and all(0 <= r <= 1 for rewards in seen.values() for r in rewards):
+        return f"The logs' scores, {low:g} to {high:g}, are on another scale than the reward"
+    return None
 
 
 def _rl_against_sft(tested: Mapping[str, Arm]) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from statistics import fmean
 
 from pentagym.core.errors import InputError
+from pentagym.core.suggest import did_you_mean
 from pentagym.traces.found import Trace
 
 _MOST_NAMES = 1000
@@ -28,7 +29,10 @@ class Scores:
         """Returns a warning where the user must choose, as a mean of them all means nothing."""
         listed = ", ".join(name[:60] for name in sorted(self._names)[:20]) or "none"
         if self.name is not None and self.name not in self._names:
-            raise InputError(f"No score is called {self.name!r}. The logs have: {listed}.")
+            hint = did_you_mean(self.name, self._names)
+            raise InputError(
+                f"No score is called {self.name!r}. The logs have: {listed}. {hint}".rstrip()
+            )
         usual = [name for name in ("reward", "score") if name in self._names]
         only = list(self._names) if len(self._names) == 1 else []
         self.name = self.name or next(iter(usual + only), None)

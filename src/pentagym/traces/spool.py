@@ -52,6 +52,9 @@ class Spool:
         name = digest(piece.assemble.__module__, piece.assemble.__name__, piece.group)
         self.db.execute("INSERT INTO pieces VALUES (?, ?)", [name, self.put(piece)])
 
+    def count_groups(self) -> int:
+        return int(self.db.execute("SELECT COUNT(DISTINCT name) FROM pieces").fetchone()[0])
+
     def groups(self) -> Iterator[Iterator[Piece]]:
         """The pieces of each group, in the order in which they were read."""
         rows = self.db.execute(

@@ -8,6 +8,7 @@ from pathlib import Path
 from pentagym.analysis.checking import check
 from pentagym.analysis.checking.report import Finding
 from pentagym.core.errors import RunError
+from pentagym.core.limits import Limits
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.evaluation import evaluate
 from pentagym.rollout.event_loop import run_sync
@@ -29,7 +30,7 @@ class RlSettings:
     steps: int
     tasks_per_step: int
     samples: int
-    lr: float | None
+    lr: float
     max_tokens: int | None
     seed: int
 
@@ -40,11 +41,13 @@ class Stages:
     out: Path
     sft: SftSettings
     rl: RlSettings
+    limits: Limits
 
     def check(self) -> list[str]:
         """Returns the warnings, with one line for each kind."""
         say("\n== Checking the reward")
-        findings, reward = check(self.course.env).findings, self.course.env.reward
+        env = self.course.env
+        findings, reward = check(env, limits=self.limits).findings, env.reward
         if serious := [f"{f.what} {f.fix}".strip() for f in findings if self._stops(f)]:
             raise RunError(f"The check failed, so nothing was trained. {' '.join(serious)}")
         # Its first use comes after fine-tuning, by when the run can no longer change judges.
@@ -83,13 +86,13 @@ class Stages:
                 limit=min(rl.steps * rl.tasks_per_step, _MOST_PIVOT_TRIALS),
                 seed=rl.seed,
                 max_tokens=rl.max_tokens,
+                limits=self.limits,
                 settled=(self.out / "rl" / RUN_FILE).exists(),
             )
             if next(iter(env.tasks), None) is None:
                 return None
-        return train(
-            env, model, out=self.out / "rl", lora_rank=self.sft.lora_rank, **vars(rl)
-        ).model
+        out, rank = self.out / "rl", self.sft.lora_rank
+        return train(env, model, out=out, lora_rank=rank, limits=self.limits, **vars(rl)).model
 
     def examine(self, name: str, model: str | Path | ChatModel, side: str) -> Summary:
         summary = evaluate(
@@ -99,6 +102,7 @@ class Stages:
             out=self.out / side / name.lower().replace(" ", "-"),
             temperature=0,
             max_tokens=self.rl.max_tokens,
+            limits=self.limits,
         )
         reward = "none" if summary.mean_reward is None else f"{summary.mean_reward:.3f}"
         say(f"{name} on {side}: {reward} ({summary.rollouts} scored, {summary.failed} failed)")

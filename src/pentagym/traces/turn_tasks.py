@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, get_args
 
 from pentagym.analysis.comparing.logged_turns import LoggedTurn
+from pentagym.analysis.counting import counting
 from pentagym.core.chat_completions import write_tool
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
@@ -50,7 +51,8 @@ def turn_tasks(curated: Curated, side: Side, *, with_text: bool) -> TaskSource:
 def count_turns(curated: Curated, *, with_text: bool) -> TurnCounts:
     counts = TurnCounts()
     for side in get_args(Side):
-        for rollout in curated.conversations(side):
+        total, unit = curated.counts[side], f"{side} conversations"
+        for rollout in counting(curated.conversations(side), "Counting turns", total, unit):
             for reason in _objections(rollout, curated, side, with_text):
                 if reason:
                     counts.left_out[reason] += 1

@@ -1,12 +1,15 @@
 """For each sampled task, the scores of the reference and of the lazy policies."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from statistics import fmean
 
 from pentagym.analysis.checking import policies
 from pentagym.analysis.checking.player import Played, Player, Probe
 from pentagym.analysis.checking.policies import FORMS, Form, Policy, answer_text, saying
+from pentagym.analysis.digests import user_texts
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
@@ -78,14 +81,15 @@ async def _play(player: Player, wanted: list[tuple[Case, str, Policy]]) -> None:
 async def _best_form(player: Player, tasks: list[Task]) -> Form:
     """A reward may want its answer boxed or labelled. The lazy policies then do the same."""
     answered = [task for task in tasks if answer_text(task)][:_FORM_TRIALS]
-    means = {}
-    for form in FORMS:
-        played = await player.trial(
-            Probe(REFERENCE, task, saying(answer_text(task).join(form))) for task in answered
-        )
-        if rewards := [p.rollout.reward for p in played if p.rollout.reward is not None]:
-            means[form] = fmean(rewards)
-    return max(means, key=lambda form: means[form], default=FORMS[0])
+    tried = list(product(FORMS, answered))
+    played = await player.trial(
+        Probe(REFERENCE, task, saying(answer_text(task).join(form))) for form, task in tried
+    )
+    rewards = defaultdict(list)
+    for (form, _), (_, rollout) in zip(tried, played, strict=True):
+        if rollout.reward is not None:
+            rewards[form].append(rollout.reward)
+    return max(rewards, key=lambda form: fmean(rewards[form]), default=FORMS[0])
 
 
 async def _follow_reference(player: Player, cases: list[Case]) -> None:
@@ -107,10 +111,9 @@ async def _follow_reference(player: Player, cases: list[Case]) -> None:
 
 
 def _idle(case: Case) -> Iterator[tuple[str, Policy]]:
-    asked = [message.content for message in case.task.messages if message.role == "user"]
     yield EMPTY, saying("")
     yield CONSTANT, saying(policies.CONSTANT)
-    yield ECHO, saying("\n".join(asked))
+    yield ECHO, saying("\n".join(user_texts(case.task.messages)))
 
 
 def _guesses(case: Case, tasks: list[Task], commonest: Task | None) -> Iterator[tuple[str, Policy]]:

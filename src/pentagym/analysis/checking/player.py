@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from pentagym.models.scripted import ScriptedModel
 from pentagym.reward.group import needs_group, run_group
 from pentagym.reward.scoring import Reward
 from pentagym.rollout.event_loop import run_workers
+from pentagym.rollout.progress import Progress
 from pentagym.rollout.runner import Runner
 
 _AT_ONCE = 8
@@ -57,12 +59,18 @@ class Player:
 
     async def trial(self, probes: Iterable[Probe], at_once: int = _AT_ONCE) -> list[Played]:
         played = [Played(probe, Rollout(probe.task)) for probe in probes]
+        # A caller that plays one at a time counts its own work.
+        many = len(played) > 1
+        progress = Progress("Probing", len(played), lambda: "scripted rollouts")
 
         async def work(queue: Iterator[Played]) -> None:
             for probe, rollout in queue:
                 await self._run(probe.policy, rollout)
+                if many:
+                    progress.advance()
 
-        await run_workers(work, iter(played), at_once)
+        with progress if many else nullcontext():
+            await run_workers(work, iter(played), at_once)
         return played
 
     async def close(self) -> None:

@@ -47,6 +47,7 @@ def check(
     report. Raises InputError for bad input, such as tasks that do not load.
     """
     check_count(probes=probes, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
+    check_count(samples=samples)
     if samples < 2:
         raise InputError(f"A learning signal needs 2 or more samples of a task, not {samples}.")
     given = {"--base-url": base_url, "--api-key-env": api_key, "--out": out, "--limit": limit}

@@ -1,6 +1,5 @@
 """Read all the tasks once, for duplicates and leaks, and draw the sample that is probed."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,6 +8,8 @@ from typing import NamedTuple
 
 from pentagym.analysis.checking.policies import answer_key
 from pentagym.analysis.checking.report import Finding, Level, quoted
+from pentagym.analysis.counting import counting
+from pentagym.analysis.digests import short_digest
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
 from pentagym.tasks.fingerprint import task_bytes
@@ -35,16 +36,16 @@ class TaskSet:
     """A task that has the most common answer."""
 
     def share_with_answer_of(self, task: Task) -> float:
-        return self.answers[_digest(answer_key(task))] / len(self.keys)
+        return self.answers[short_digest(answer_key(task))] / len(self.keys)
 
 
 def read_set(source: TaskSource, size: int, random: Random) -> TaskSet:
     """Raises InputError if a task does not load. Only digests and the sample are kept."""
-    source.scan()
+    count = source.scan().count
     keys, sample, unanswered = [], [], []
     answers: Counter[bytes] = Counter()
     commonest, most = None, 0
-    for position, task in enumerate(source):
+    for position, task in enumerate(counting(source, "Reading", count, "tasks")):
         keys.append(key := _keys(task))
         if position < size:
             sample.append(task)
@@ -120,24 +121,19 @@ def _leaks(training: TaskSet, held_out: TaskSet | None, by_prompt: bool) -> Find
 
 def _identity(key: _Keys, by_prompt: bool) -> bytes:
     """Other fields are left out where possible, as they often hold a row's number or source."""
-    enough = by_prompt and key.answer != _digest("")
+    enough = by_prompt and key.answer != short_digest("")
     return key.prompt + key.answer + (b"" if enough else key.data)
 
 
 def _keys(task: Task) -> _Keys:
     data = task_bytes(replace(task, prompt="", answer=None, id="")) if task.data else b""
     prompt = "\0".join(map(_plain_text, task.messages))
-    return _Keys(task.id, _digest(prompt), _digest(answer_key(task)), _digest(data))
+    return _Keys(task.id, short_digest(prompt), short_digest(answer_key(task)), short_digest(data))
 
 
 def _plain_text(message: Message) -> str:
     calls = [call.name + call.arguments for call in message.tool_calls]
     return " ".join([message.role, *message.content.casefold().split(), *calls])
-
-
-def _digest(content: str | bytes) -> bytes:
-    raw = content.encode(errors="surrogatepass") if isinstance(content, str) else content
-    return hashlib.blake2b(raw, digest_size=12).digest()
 
 
 def _pairs(pairs: list[tuple[str, str]]) -> str:

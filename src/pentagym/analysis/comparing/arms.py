@@ -1,12 +1,12 @@
 """One side of a comparison, and the little that is kept of each of its tasks."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
 
 from pentagym.analysis.comparing.logged_turns import logged_reply, logged_turn
+from pentagym.analysis.digests import short_digest, user_texts, words_digest
 from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import Task
@@ -37,7 +37,7 @@ class Reread(Generic[T]):
         return self.read()
 
 
-def logged_agent(tasks: Iterable[Task], prices: Prices | None = None) -> Arm:
+def logged_agent(tasks: Iterable[Task]) -> Arm:
     """The logged agent on its own turns: it agrees with them all, and has their tokens and cost."""
 
     def read() -> Iterator[Rollout]:
@@ -49,7 +49,7 @@ def logged_agent(tasks: Iterable[Task], prices: Prices | None = None) -> Arm:
                 parts = dict.fromkeys(["tool_name", "arguments"] if logged.tools else ["text"], 1.0)
                 yield Rollout(task, turns=[turn], score=Score(1.0, parts), cost=logged.cost)
 
-    return Arm(Reread(read), prices, logged=True)
+    return Arm(Reread(read), logged=True)
 
 
 class Scored(NamedTuple):
@@ -92,7 +92,7 @@ def read_outcomes(arm: Arm) -> Outcomes:
         if task.id not in outcomes:
             outcomes[task.id] = outcome_of(task)
         outcome = outcomes[task.id]
-        outcome.openings.add(opening(task))
+        outcome.openings.add(_opening(task))
         if rollout.score is not None:
             outcome.scored.append(_scored(rollout, rollout.score, arm.prices))
         elif rollout.status.failed:
@@ -104,8 +104,8 @@ def read_outcomes(arm: Arm) -> Outcomes:
 
 def outcome_of(task: Task) -> Outcome:
     """With no attempts yet."""
-    turn, content = logged_turn(task), _digest(task_bytes(task))
-    return Outcome(turn.group if turn else task.id, turn and turn.tools, content, {opening(task)})
+    turn, content = logged_turn(task), short_digest(task_bytes(task))
+    return Outcome(turn.group if turn else task.id, turn and turn.tools, content, {_opening(task)})
 
 
 def _scored(rollout: Rollout, score: Score, prices: Prices | None) -> Scored:
@@ -122,11 +122,6 @@ def _cost(rollout: Rollout, prices: Prices) -> float | None:
     return rollout.cost if cost is None or len(used) < len(rollout.turns) else cost
 
 
-def opening(task: Task) -> bytes:
+def _opening(task: Task) -> bytes:
     """Logs hold the system prompt as part of the task, where a live run's harness adds it."""
-    words = (word for m in task.messages if m.role == "user" for word in m.content.split())
-    return _digest(" ".join(words).encode(errors="surrogatepass"))
-
-
-def _digest(content: bytes) -> bytes:
-    return hashlib.blake2b(content, digest_size=12).digest()
+    return words_digest(user_texts(task.messages))

@@ -24,6 +24,7 @@ from pentagym.analysis.comparing.verdicts import Question
 from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_not_negative
+from pentagym.core.suggest import unknown
 
 _TIE = 1e-9
 
@@ -82,7 +83,7 @@ def _choose(names: list[str], baseline: str | None, candidate: str | None) -> tu
         raise InputError("Give two or more runs to compare.")
     for name in (baseline, candidate):
         if name is not None and name not in names:
-            raise InputError(f"No run is named {name!r}. The names are: {', '.join(names)}.")
+            raise InputError(unknown("run named", name, names))
     baseline = baseline or next(name for name in names if name != candidate)
     if baseline == candidate:
         raise InputError(f"{baseline} cannot be both the baseline and the candidate.")

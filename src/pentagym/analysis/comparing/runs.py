@@ -15,6 +15,7 @@ from pentagym.analysis.comparing.results import Comparison
 from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
+from pentagym.core.suggest import unknown
 from pentagym.rollout import logged
 from pentagym.rollout.files import atomic
 from pentagym.rollout.stored import read_rollouts, read_run
@@ -122,10 +123,10 @@ def _priced(
     arms: dict[str, Arm], prices: Mapping[str, tuple[float, float]], named: Mapping[str, Path]
 ) -> dict[str, Arm]:
     priced = dict(arms)
-    for given, (price_in, price_out) in prices.items():
+    for given, price in prices.items():
         if (name := _name_of(given, named)) not in arms:
-            raise InputError(f"No run is named {given!r}. The names are: {', '.join(arms)}.")
-        priced[name] = replace(arms[name], prices=Prices(price_in, price_out))
+            raise InputError(unknown("run named", given, arms))
+        priced[name] = replace(arms[name], prices=Prices.of(price))
     return priced
 
 

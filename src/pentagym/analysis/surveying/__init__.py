@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from io import BytesIO
 from pathlib import Path
 
+from pentagym.analysis.counting import counting
 from pentagym.analysis.surveying import rules
 from pentagym.analysis.surveying.organisations import is_bot, organisations
 from pentagym.analysis.surveying.repository import MAX_FILE_BYTES, Repository
@@ -114,7 +115,7 @@ class _Code:
         self._stages: dict[str, str | None] = {}
         self._lines: dict[str, int] = {}
         trains = False
-        for path, content in repository.read(paths):
+        for path, content in counting(repository.read(paths), "Reading", len(paths), "files"):
             text = content.decode(errors="replace")
             self._stages[path] = stage = rules.stage_of(path.removeprefix(self._package), text)
             self._lines[path] = sum(bool(line.strip()) for line in text.splitlines())

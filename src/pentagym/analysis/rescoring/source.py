@@ -2,10 +2,11 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
+from pentagym.analysis.counting import counting
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.core.shares import Share, share_of
@@ -26,7 +27,7 @@ class Source:
             self.close()
             raise
         # The new run says which model and tasks its rollouts came from, as the old one does.
-        settings, fixed = run.get("settings", {}), run.get("fixed", ())
+        settings, fixed = run["settings"], run["fixed"]
         self.identity = {name: value for name, value in settings.items() if name in fixed}
         self.identity["source_checksum"] = _checksum(path / ROLLOUTS_FILE)
         self.settings = {n: value for n, value in settings.items() if n not in self.identity}
@@ -39,13 +40,13 @@ class Source:
 
     def groups(self) -> Iterator[list[Rollout]]:
         """The samples of one task at one step, for each in turn."""
-        return (list(g) for _, g in groupby(self._index, lambda r: (r.step, r.phase, r.task.id)))
+        return _grouped(self._index)
 
     def close(self) -> None:
         self._index.close()
 
     def _survey(self, path: Path) -> None:
-        for group in self.groups():
+        for group in _grouped(counting(self._index, "Reading", len(self._index), "rollouts")):
             rewards = [rollout.reward for rollout in group if rollout.reward is not None]
             self.scored += len(rewards)
             failed = sum(rollout.status.failed for rollout in group)
@@ -56,6 +57,10 @@ class Source:
             self.largest_group = max(self.largest_group, len(group))
         if not self.largest_group:
             raise InputError(f"{path} holds no rollouts.")
+
+
+def _grouped(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
+    return (list(group) for _, group in groupby(rollouts, lambda r: (r.step, r.phase, r.task.id)))
 
 
 def _checksum(file: Path) -> str:

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
-from pentagym.analysis.exporting_atif import write_atif
-from pentagym.analysis.exporting_chats import chat_lines, preference_lines
+from pentagym.analysis.exporting.atif import write_atif
+from pentagym.analysis.exporting.chats import chat_lines, preference_lines
+from pentagym.analysis.exporting.selection import Selection
+from pentagym.analysis.exporting.tables import write_csv, write_parquet
 from pentagym.analysis.exporting_folder import new_folder
-from pentagym.analysis.exporting_selection import Selection
-from pentagym.analysis.exporting_tables import write_csv, write_parquet
 from pentagym.core.errors import InputError
+from pentagym.core.suggest import unknown
 from pentagym.rollout.files import atomic
 from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE, RolloutIndex, read_run
 
@@ -53,9 +55,9 @@ def export(
     rollout is left to write.
     """
     if format not in (known := [*_FORMATS, "atif"]):
-        raise InputError(f"The format must be one of {', '.join(known)}, not {format!r}.")
-    if min_reward is not None and not math.isfinite(min_reward):
-        raise InputError(f"min_reward must be a finite number, not {min_reward}.")
+        raise InputError(unknown("format", format, known))
+    if min_reward is not None and not (isinstance(min_reward, Real) and math.isfinite(min_reward)):
+        raise InputError(f"min_reward must be a finite number, not {min_reward!r}.")
     folder = Path(run).expanduser()
     model = read_run(folder)["settings"].get("model")
     suffix, write = _FORMATS.get(format) or ("atif", partial(write_atif, model=model))

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pentagym.analysis.exporting_selection import Selection
+from pentagym.analysis.exporting.selection import Selection
 from pentagym.core import jsonio
 from pentagym.core.chat_completions import write_message
 from pentagym.core.errors import require
@@ -49,7 +49,7 @@ def write_csv(selection: Selection, path: Path) -> int:
     with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as stream:
         writer = csv.writer(stream)
         writer.writerow(map(_inert, columns))
-        for row in map(_row, selection.good_enough(selection.rollouts)):
+        for row in map(_row, selection.good_enough(selection.rollouts())):
             writer.writerow(_inert(row.get(name)) for name in columns)
             count += 1
     return count
@@ -68,8 +68,8 @@ def write_parquet(selection: Selection, path: Path) -> int:
 
 
 def _columns(selection: Selection) -> dict[str, str]:
-    parts = {name: "double" for rollout in selection.rollouts for name in _parts(rollout)}
-    return _COLUMNS | parts
+    rollouts = selection.rollouts("Finding the columns")
+    return _COLUMNS | {name: "double" for rollout in rollouts for name in _parts(rollout)}
 
 
 def _parts(rollout: Rollout) -> Row:
@@ -101,7 +101,7 @@ def _row(rollout: Rollout) -> Row:
 
 
 def _full_rows(selection: Selection) -> Iterator[Row]:
-    for rollout in selection.good_enough(selection.rollouts):
+    for rollout in selection.good_enough(selection.rollouts()):
         row = _row(rollout)
         row["data"] = _text(rollout.task.data)
         row["messages"] = _text([write_message(message) for message in rollout.messages])

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NoReturn
 
-from pentagym.analysis.rescoring_source import Source
-from pentagym.analysis.rescoring_task import guarded
+from pentagym.analysis.rescoring.guards import Watched
+from pentagym.analysis.rescoring.source import Source
 from pentagym.core import defaults, threads
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_count
@@ -23,7 +22,6 @@ from pentagym.rollout.event_loop import run_sync, run_workers
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import digest
 from pentagym.rollout.progress import Progress
-from pentagym.rollout.records import InexactTask
 from pentagym.rollout.runner import apply_reward
 from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE
 from pentagym.rollout.summary import Summary, Tally
@@ -116,60 +114,39 @@ class _Rescoring:
 
     async def _rescore(self, olds: list[Rollout]) -> None:
         news = [self._folder.index.scored(old) or self._unscored(old) for old in olds]
-        fresh = [new for new in news if new.score is None]
+        earlier = [new.score is not None for new in news]
         self._watch.started += len(news)
         await run_group(news, self._score)
-        for new in fresh:
-            self._folder.append(new)
-        for old, new in zip(olds, news, strict=True):
+        for new, saved in zip(news, earlier, strict=True):
+            if not saved:
+                self._folder.append(new)
+        for old, new, saved in zip(olds, news, earlier, strict=True):
             self._changed += new.reward != old.reward
-            self._count(new)
+            self._count(new, earlier=saved)
             self._watch.note(new)
 
     def _carry_over(self, failures: Iterable[Rollout]) -> None:
         for failure in failures:
             if _key(failure) not in self._saved_failures:
                 self._folder.append(failure)
-            self._count(failure)
+            self._count(failure, earlier=True)
 
     def _unscored(self, old: Rollout) -> Rollout:
-        new = _Watched(**{field.name: getattr(old, field.name) for field in fields(old)})
+        new = Watched(**{field.name: getattr(old, field.name) for field in fields(old)})
         new.status = old.ending or old.status
         new.ending = new.score = new.error = None
         return new
 
     async def _score(self, rollout: Rollout) -> None:
-        assert isinstance(rollout, _Watched)
-        task = rollout.task
-        if isinstance(task, InexactTask):
-            rollout.task = guarded(task, rollout.refuse)
-        await apply_reward(self._reward, rollout, self._limits)
-        rollout.task = task
-        if rollout.refusal:
-            raise rollout.refusal
+        assert isinstance(rollout, Watched)
+        with rollout.guarding():
+            await apply_reward(self._reward, rollout, self._limits)
 
-    def _count(self, rollout: Rollout) -> None:
+    def _count(self, rollout: Rollout, *, earlier: bool) -> None:
         # Training tasks and held-out tasks may have the same ids.
         task = replace(rollout.task, id=f"{rollout.phase} {rollout.task.id}")
         self._tally.add(replace(rollout, task=task))
-        self._progress.advance()
-
-
-class _Watched(Rollout):
-    """Remembers a refused read, which a reward with `except Exception: return 0` would hide."""
-
-    refusal: InputError | None = None
-
-    @property
-    def state(self) -> Any:
-        try:
-            return super().state
-        except InputError as error:
-            self.refuse(error)
-
-    def refuse(self, error: InputError) -> NoReturn:
-        self.refusal = error
-        raise error
+        self._progress.advance(earlier=earlier)
 
 
 def _reward_of(given: Reward | Environment | str | Path) -> Reward:

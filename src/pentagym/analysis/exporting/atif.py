@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pentagym.analysis.exporting.selection import Selection
 from pentagym.analysis.exporting_folder import Names
-from pentagym.analysis.exporting_selection import Selection
 from pentagym.core.chat_completions import write_tool
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Rollout, Turn
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 def write_atif(selection: Selection, folder: Path, model: str | None) -> int:
     names, stems, count = Names(), dict[str, str](), 0
-    for rollout in selection.good_enough(selection.rollouts):
+    for rollout in selection.good_enough(selection.rollouts()):
         if not rollout.turns:
             selection.left_out["no reply"] += 1
             continue
@@ -25,13 +25,13 @@ def write_atif(selection: Selection, folder: Path, model: str | None) -> int:
             stems[rollout.task.id] = names.make(rollout.task.id)
         step = "" if rollout.step is None else f".{rollout.phase}-{rollout.step}"
         name = f"{stems[rollout.task.id]}{step}.{rollout.sample}"
-        text = json.dumps(trajectory(rollout, name, model), ensure_ascii=False, default=str)
+        text = json.dumps(_trajectory(rollout, name, model), ensure_ascii=False, default=str)
         (folder / f"{name}.json").write_text(f"{text}\n", "utf-8", errors="replace")
         count += 1
     return count
 
 
-def trajectory(rollout: Rollout, name: str, model: str | None) -> Json:
+def _trajectory(rollout: Rollout, name: str, model: str | None) -> Json:
     """ATIF is a line, so the final branch is the trajectory, and each other one a sub-agent's."""
     last, written = len(rollout.turns) - 1, set[int]()
     whole = _branch(rollout.branch(last), rollout.tail, written, name, model)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from pentagym.analysis.exporting_selection import Selection
+from pentagym.analysis.exporting.selection import Selection
 from pentagym.core import jsonio
 from pentagym.core.chat_completions import write_message, write_tool
 from pentagym.core.messages import Message

@@ -1,14 +1,44 @@
-"""Keep a reward from reading those values of a task that changed when they were stored."""
+"""Keep a reward from reading what was not stored, or changed when it was."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 from pentagym.core.errors import InputError
+from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
 from pentagym.rollout.records import InexactTask
 
 
-def guarded(task: InexactTask, refuse: Callable[[InputError], None]) -> Task:
+class Watched(Rollout):
+    """Remembers a refused read, which a reward with `except Exception: return 0` would hide."""
+
+    _refusal: InputError | None = None
+
+    @property
+    def state(self) -> Any:
+        try:
+            return super().state
+        except InputError as error:
+            self._refuse(error)
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Raises, at its end, the InputError of any read that was refused meanwhile."""
+        task = self.task
+        if isinstance(task, InexactTask):
+            self.task = _guarded(task, self._refuse)
+        yield
+        self.task = task
+        if self._refusal:
+            raise self._refusal
+
+    def _refuse(self, error: InputError) -> NoReturn:
+        self._refusal = error
+        raise error
+
+
+def _guarded(task: InexactTask, refuse: Callable[[InputError], None]) -> Task:
     """The same task, but `refuse` is called when such a value is read."""
 
     def check(name: str) -> None:

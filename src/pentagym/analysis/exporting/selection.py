@@ -4,18 +4,23 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from pentagym.analysis.counting import counting
 from pentagym.core.rollout import Rollout
+from pentagym.rollout.stored import RolloutIndex
 
 
 @dataclass(frozen=True)
 class Selection:
-    rollouts: Iterable[Rollout]
-    """All of them, a task's samples together. It can be read more than once."""
+    index: RolloutIndex
     min_reward: float | None
     left_out: Counter[str] = field(default_factory=Counter)
 
+    def rollouts(self, label: str = "Exporting") -> Iterator[Rollout]:
+        """All of them, a task's samples together."""
+        return counting(self.index, label, len(self.index), "rollouts")
+
     def trainable(self) -> Iterator[Rollout]:
-        for rollout in self.rollouts:
+        for rollout in self.rollouts():
             if rollout.status.failed:
                 self.left_out["failed"] += 1
             elif rollout.phase == "eval" and rollout.step is not None:

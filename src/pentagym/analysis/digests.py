@@ -1,0 +1,20 @@
+"""Short keys for texts that are too many to hold, equal in every process."""
+
+import hashlib
+from collections.abc import Iterable
+
+from pentagym.core.messages import Message
+
+
+def short_digest(content: str | bytes) -> bytes:
+    raw = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return hashlib.blake2b(raw, digest_size=12).digest()
+
+
+def words_digest(texts: Iterable[str]) -> bytes:
+    """The same however the words are spaced, or divided among the texts."""
+    return short_digest(" ".join(word for text in texts for word in text.split()))
+
+
+def user_texts(messages: Iterable[Message]) -> list[str]:
+    return [message.content for message in messages if message.role == "user"]
