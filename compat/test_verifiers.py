@@ -167,12 +167,18 @@ def test_a_legacy_group_reward_sees_all_samples(tmp_path):
         ({"env.id": "user-sim"}, r"exactly one of its agents \(assistant, user\)"),
         ({"env.agent.runtime.image": "x"}, "need --arg env.agent.runtime.type"),
         ({"colour": "red"}, "taskset.colour: Extra inputs"),
+        ({"num_task": "3"}, "Did you mean num_tasks"),
     ],
 )
 def test_what_cannot_be_run_is_refused(taskset, given, message, monkeypatch):
     monkeypatch.delenv("PENTAGYM_UNSAFE_HOST", raising=False)
     with pytest.raises(pg.InputError, match=message):
         pg.load_environment(f"verifiers:{taskset}", **given)
+
+
+def test_a_mistyped_legacy_argument_gets_a_suggestion(legacy):
+    with pytest.raises(pg.InputError, match="Did you mean size"):
+        pg.load_environment(f"verifiers:{legacy}", sise="3")
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ def in_thread(serving):
 
 @asynccontextmanager
 async def ours(env, token=None, idle_timeout=60, on_end=lambda rollout: None):
-    sessions = Sessions(env, env.eval_tasks or env.tasks, pg.Limits(), idle_timeout, on_end)
+    tasks, held_out = env.eval_tasks or env.tasks, env.eval_tasks is not None
+    sessions = Sessions(env, tasks, pg.Limits(), idle_timeout, on_end, held_out=held_out)
     try:
         async with server.routes(sessions) as routes, listen(routes, Access(token=token)) as url:
             yield url

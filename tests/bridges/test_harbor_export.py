@@ -98,6 +98,15 @@ def test_what_harbor_could_not_run_is_refused_and_leaves_nothing(tmp_path, parts
     assert not list(tmp_path.glob("new/*"))
 
 
+def test_an_argument_that_holds_a_key_is_not_written_for_the_verifier(tmp_path):
+    address = environment(tmp_path, "own")
+    with (tmp_path / "env.py").open("a") as file:
+        file.write("def keyed(api_key: str): return env\n")
+    with pytest.raises(pg.InputError, match="key or password"):
+        write(f"{address}:keyed", {"api_key": "never-given-to-pentagym"}, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_harbors_own_tasks_need_no_export(tmp_path):
     with pytest.raises(pg.InputError, match="in Harbor's format already"):
         write(f"harbor:{tmp_path}", {}, tmp_path / "out")

@@ -259,6 +259,8 @@ def test_a_head_finds_a_server_by_name_and_keeps_its_token(gym, play, monkeypatc
         for address, problem in [(head.url, "several"), (f"agent@{head.url}", "named agent")]:
             with pytest.raises(pg.InputError, match=f"{problem}.*count_server, other"):
                 pg.load_environment(f"nemo-gym:{address}")
+        with pytest.raises(pg.InputError, match="Did you mean count_server"):
+            pg.load_environment(f"nemo-gym:count_servr@{head.url}")
 
 
 def test_bad_input_names_its_cause(gym, play):

@@ -368,6 +368,14 @@ async def test_an_abandoned_session_expires_and_makes_room(serve, monkeypatch, c
 
 
 @in_a_loop
+async def test_a_rollout_that_changes_its_task_leaves_the_next_ones_alone(serve):
+    tasks = [{"prompt": "Go.", "left": [1, 2]}]
+    async with serve(pg.Environment(tasks, reward=lambda r: r.task.data["left"].pop())) as it:
+        for path in ("/run", "/run", "/verify", "/verify"):
+            assert (await it.post(path, said(it.rows[0], DONE)))["reward"] == 2
+
+
+@in_a_loop
 async def test_malformed_requests_name_the_field(serve):
     async with serve() as it:
         row, request = it.rows[0], "responses_create_params"

@@ -187,6 +187,8 @@ def test_held_out_seeds_are_apart_and_the_environment_survives_a_move(game):
         ({"seeds": "10000001"}, "which is the limit"),
         ({"key_env": "NO_SUCH_VARIABLE"}, "that one is not set"),
         ({"reply": "guess"}, "reply must be one of act.guess"),
+        ({"reply": "act.gess"}, "Did you mean act.guess"),
+        ({"fields": "hints"}, "Did you mean hint"),
         ({"fields": "question"}, "It has: hint, metadata.secret"),
         ({"tasks": [{"prompt": "Go.", "reset": 3}]}, "reset must be an object"),
     ],

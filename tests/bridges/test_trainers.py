@@ -20,6 +20,7 @@ from pentagym.bridges import trl, unsloth, verl
 from pentagym.bridges.trainers import versions
 from pentagym.bridges.trainers.catalog import Catalog
 from pentagym.bridges.trainers.rows import Room, RowSampler, renderer_for
+from pentagym.bridges.verl import agent_loop
 from pentagym.core import secrets
 from pentagym.core.errors import LimitReached
 from pentagym.harness.final_turn import move_last
@@ -223,6 +224,14 @@ def test_a_training_row_never_plays_a_held_out_task_that_hashes_the_same():
     assert roll(env)["rewards"] == [1, 1]
 
 
+@pytest.mark.parametrize("make", [trl.Bridge, lambda env: unsloth.SingleTurn(env, TOKENIZER)])
+def test_held_out_tasks_that_are_trained_on_get_a_warning(make, caplog):
+    for held_out, warnings in [(["What is 4 + 4?"], 0), (TASKS[1:], 1)]:
+        gym = make(env_of(eval_tasks=held_out))
+        gym.dataset(), gym.dataset("eval"), gym.close()
+        assert caplog.text.count("are held-out tasks too") == warnings
+
+
 def test_the_example_holds_its_tasks_out():
     env = pg.load_environment(Path(__file__).parents[2] / "examples/trainers/one_word.py")
     trained, held_out = ({task.prompt for task in tasks} for tasks in (env.tasks, env.eval_tasks))
@@ -284,6 +293,8 @@ def test_rows_from_elsewhere_are_refused():
         gym.reward(log_metric=print, completions=["5"])
     with pytest.raises(pg.InputError, match="no eval_tasks"):
         gym.dataset("eval")
+    with pytest.raises(pg.InputError, match="Did you mean eval"):
+        gym.dataset("evals")
 
 
 def test_a_mixtures_weights_become_its_share_of_the_rows():
@@ -434,7 +445,7 @@ def exported(tmp_path, monkeypatch):
     (tmp_path / "it.py").write_text(ENV_FILE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(
-        sys.modules, verl._AGENT_LOOP, Fields(AgentLoopOutput=Fields, AgentLoopMetrics=dict)
+        sys.modules, agent_loop._AGENT_LOOP, Fields(AgentLoopOutput=Fields, AgentLoopMetrics=dict)
     )
 
     def export(stop_reason="completed", tokenizer=TOKENIZER, reply=reply_to, **arguments):
@@ -474,6 +485,22 @@ def test_arguments_reach_verls_workers_as_text(exported):
     assert json.loads(entry["environment"])["arguments"] == {"word": word}
     output = run()
     assert word in TOKENIZER.decode(output.prompt_ids) and output.response_logprobs is None
+
+
+def test_a_mistyped_limit_in_verls_yaml_gets_a_suggestion():
+    given = {"trainer_config": Fields(config=Fields(data={})), "limits": {"tool_timout": 1}}
+    with pytest.raises(pg.InputError, match="Did you mean tool_timeout"):
+        verl.AgentLoop(environment="", server_manager=None, tokenizer=None, **given)
+
+
+def test_verls_export_counts_a_repeated_task_once(tmp_path):
+    (tmp_path / "it.py").write_text(
+        "import pentagym as pg\n"
+        "part = pg.Environment(['a'], reward=lambda rollout: 1)\n"
+        "env = pg.mix({'a': part, 'b': part}, {'a': 3})\n"
+    )
+    assert verl.write(tmp_path / "it.py", out=tmp_path / "out").tasks == 2
+    assert pyarrow.parquet.read_table(tmp_path / "out/train.parquet").num_rows == 4
 
 
 def test_verls_default_trainer_is_given_nothing_for_a_failure(exported):
@@ -526,6 +553,6 @@ def test_what_verl_cannot_take_is_refused_before_anything_is_written(exported, t
             exported(**arguments)
     with pytest.raises(pg.InputError, match="give its address"):
         verl.write(env_of())
-    with pytest.raises(pg.InputError, match="already there"):
+    with pytest.raises(pg.InputError, match="exists already"):
         verl.write("it.py", out=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["it.py"]

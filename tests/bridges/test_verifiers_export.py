@@ -23,6 +23,13 @@ def plain(answer: str = "SECRET-ANSWER", max_tokens: int = 9, judge_api_key: str
 def broken():
     return pg.Environment(["Say it"], reward=lambda rollout: {}["grader"])
 
+def using_up():
+    tasks = [{"prompt": "Say it", "left": [1, 2]}]
+    return pg.Environment(tasks, reward=lambda rollout: rollout.task.data["left"].pop())
+
+def leaky():
+    return pg.Environment(["Say it"], eval_tasks=["Say it"], reward=lambda rollout: 1)
+
 def ranked(rollout):
     return 0
 
@@ -48,7 +55,7 @@ def error(status, message):
     return status, {"error": {"message": message}}
 
 
-def hosted(folder, name, replies, **changed):
+def hosted(folder, name, replies, times=1, **changed):
     """Export, then play the task as the package would. Returns the result and the requests."""
     write(f"My envs.py:{name}", {}, folder / "out")
     row = json.loads((folder / "out/pentagym_out/tasks.jsonl").read_text())
@@ -64,7 +71,9 @@ def hosted(folder, name, replies, **changed):
         (app := web.Application()).router.add_post("/v1/chat/completions", answer)
         async with Server(app) as server, service.serving():
             task = row["split"], row["id"], row["digest"]
-            return await service.run(task, str(server.make_url("/v1")), "key", renders=True)
+            for _ in range(times):
+                result = await service.run(task, str(server.make_url("/v1")), "key", renders=True)
+            return result
 
     return asyncio.run(play()), requests
 
@@ -153,6 +162,15 @@ def test_a_limit_is_scored_and_a_fault_is_not(folder, replies, status, reward):
 def test_a_reward_that_raises_is_an_error(folder):
     result, _ = hosted(folder, "broken", [REPLY])
     assert result["reward"] is None and "KeyError: 'grader'" in result["error"]
+
+
+def test_a_rollout_that_changes_its_task_leaves_the_next_ones_alone(folder):
+    assert hosted(folder, "using_up", [REPLY] * 2, times=2)[0]["reward"] == 2
+
+
+def test_held_out_tasks_that_are_trained_on_get_a_warning(caplog):
+    write("My envs.py:leaky", {}, None)
+    assert "are held-out tasks too" in caplog.text
 
 
 def test_a_task_that_changed_after_the_export_is_refused(folder):

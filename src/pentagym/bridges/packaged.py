@@ -1,5 +1,6 @@
 """What every export of an environment to another framework shares."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -40,3 +41,8 @@ def refuse_secrets(address: str | Path, arguments: Mapping[str, Any]) -> None:
             "The address or an --arg holds a key or password, which would be written to a file. "
             "Have the environment read it from a variable."
         )
+
+
+def toml_value(value: object) -> str:
+    """JSON's text and numbers are TOML's too, but for this one control character."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

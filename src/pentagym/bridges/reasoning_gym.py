@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import difflib
 import importlib.metadata
 import inspect
 import json
@@ -22,6 +21,7 @@ from pentagym.bridges import reasoning_gym_process as process
 from pentagym.core.errors import InputError, RewardFailure, describe
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Score
+from pentagym.core.suggest import did_you_mean, unknown
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.harness.tool_loop import ToolLoop
@@ -74,7 +74,7 @@ def _environment(
     from reasoning_gym.utils import SYSTEM_PROMPTS
 
     if system not in SYSTEM_PROMPTS:
-        raise InputError(f"system must be one of: {', '.join(SYSTEM_PROMPTS)}.")
+        raise InputError(unknown("system prompt", system, SYSTEM_PROMPTS))
     settings = to_json(dict(sorted(config.items())) | {"seed": seed}).decode()
     try:
         process.dataset(name, settings)
@@ -119,8 +119,7 @@ def _check_name(name: str, names: list[str]) -> None:
     if name == "composite":
         raise InputError("reasoning-gym:composite is not a generator. Use a mixture of them.")
     if name not in names:
-        close = difflib.get_close_matches(name, names, 3)
-        hint = f"Did you mean {' or '.join(close)}?" if close else f"It has: {', '.join(names)}."
+        hint = did_you_mean(name, names) or f"It has: {', '.join(names)}."
         raise InputError(f"reasoning-gym has no generator {name!r}. {hint}")
     if name == "codeio" and not _unsafe():
         raise InputError(

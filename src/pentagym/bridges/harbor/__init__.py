@@ -68,11 +68,17 @@ def _environment(
     sites = _sites(options, plans.values())
     trials = Trials(plans, sites, harness or shell_loop(system or None, max_turns))
     datasets.warn_of_differences(list(plans.values()), options)
-    sides: list[Any] = [list(map(datasets.task_of, each)) for each in splits]
-    if held_out and sides[1:]:
+    tasks, eval_tasks = _tasks(folder, splits, held_out)
+    return Environment(tasks, eval_tasks=eval_tasks, harness=trials, reward=verifier)
+
+
+def _tasks(folder: Path, splits: list[list[Plan]], held_out: float) -> tuple[Any, Any]:
+    tasks, *unseen = (list(map(datasets.task_of, plans)) for plans in splits)
+    if not held_out:
+        return tasks, next(iter(unseen), None)
+    if unseen:
         raise InputError(f"held_out does not apply: {folder} has train/ and eval/ already.")
-    tasks, *unseen = split(sides[0], held_out) if held_out else sides
-    return Environment(tasks, eval_tasks=next(iter(unseen), None), harness=trials, reward=verifier)
+    return split(tasks, held_out)
 
 
 def _sites(options: Options, plans: Iterable[Plan]) -> Sites:

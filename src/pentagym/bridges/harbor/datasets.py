@@ -13,7 +13,7 @@ from pentagym.core import jsonio
 from pentagym.core.errors import InputError
 from pentagym.core.task import Task
 
-SPLITS = ("train", "eval")
+_SPLITS = ("train", "eval")
 
 log = logging.getLogger("pentagym")
 
@@ -22,7 +22,7 @@ def read_splits(folder: Path, options: Options, *, skip_unsupported: bool) -> li
     """One list, or two where the folder has train/ and eval/."""
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}. Give a Harbor task, or a folder of them.")
-    halves = [folder / name for name in SPLITS]
+    halves = [folder / name for name in _SPLITS]
     is_split = all(half.is_dir() and not _is_task(half) for half in halves) and not _is_task(folder)
     return [_read(part, options, skip_unsupported) for part in (halves if is_split else [folder])]
 

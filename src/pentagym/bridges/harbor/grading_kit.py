@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pentagym import loading
+from pentagym.bridges.packaged import refuse_secrets
 from pentagym.core.chat_completions import write_message
 from pentagym.core.errors import InputError, RewardFailure
 from pentagym.core.task import Task
@@ -85,6 +86,7 @@ def kit_for(env: Environment, address: str, arguments: dict[str, str]) -> Kit:
     if inspect.isfunction(env.reward) and env.reward.__module__ == _UNIT_TESTS:
         settings = dict(inspect.getclosurevars(env.reward).nonlocals)
         return ExamKit(settings, shared | {"pentagym.zip": _zipped(_FOR_EXAMS)})
+    refuse_secrets(address, arguments)
     shared["pentagym.zip"] = _zipped(["**/*.py", "bridges/compat.toml"])
     needs = {_name_in(line) for line in _requirements()}
     file, colon, name = (address, "", "") if address.endswith(".py") else address.rpartition(":")

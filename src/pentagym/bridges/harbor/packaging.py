@@ -13,9 +13,9 @@ from pathlib import Path
 from pentagym.analysis.checking.player import Player, Probe
 from pentagym.analysis.exporting_folder import Names, new_folder
 from pentagym.bridges.harbor import workspaces
-from pentagym.bridges.harbor.datasets import SPLITS
 from pentagym.bridges.harbor.grading_kit import CodeKit, Files, Kit, kit_for
-from pentagym.bridges.packaged import Packaged
+from pentagym.bridges.packaged import Packaged, toml_value
+from pentagym.bridges.splits import splits_of, warn_of_leak
 from pentagym.core import defaults, threads
 from pentagym.core.errors import InputError, PentagymError, SandboxFailure
 from pentagym.core.limits import Limits
@@ -66,10 +66,11 @@ def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged
         workspaces.check_exportable(env.harness, env.reward)
     except InputError as reason:
         raise InputError(f"{address} cannot become Harbor tasks: {reason}") from None
-    sources = {"": env.tasks}
-    if env.eval_tasks is not None:
-        sources = dict(zip(SPLITS, (env.tasks, env.eval_tasks), strict=True))
+    kit = kit_for(env, address, arguments)
+    # Without held-out tasks, the task folders lie directly in `out`.
+    sources = {"" if env.eval_tasks is None else n: tasks for n, tasks in splits_of(env).items()}
     count = sum(source.scan().count for source in sources.values())
+    warn_of_leak(env)
     with new_folder(out) as draft:
         names = Names()
         jobs = (
@@ -77,7 +78,7 @@ def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged
             for split, source in sources.items()
             for task in source
         )
-        run_sync(_Exporter(env, kit_for(env, address, arguments)).write_all(jobs))
+        run_sync(_Exporter(env, kit).write_all(jobs))
     folder = shlex.quote(str(out / list(sources)[-1]))
     agent = "oracle" if env.reference else "terminus-2 -m MODEL"
     return Packaged(str(out), count, f"harbor run -p {folder} -a {agent}")
@@ -122,7 +123,7 @@ class _Exporter:
     def _description(self, task: Task) -> Files:
         seconds = getattr(getattr(self.env.harness, "_budget", None), "max_seconds", None)
         config = _CONFIG.format(
-            id=json.dumps(task.id, ensure_ascii=False).replace("\x7f", "\\u007f"),
+            id=toml_value(task.id),
             agent_seconds=float(seconds or defaults.ROLLOUT_TIMEOUT),
             verifier_seconds=defaults.REWARD_TIMEOUT,
         )

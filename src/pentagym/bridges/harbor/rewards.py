@@ -7,6 +7,7 @@ from statistics import fmean
 
 from pentagym.core.errors import RewardFailure
 from pentagym.core.rollout import Score
+from pentagym.core.suggest import did_you_mean
 
 Rewards = dict[str, float]
 
@@ -46,7 +47,7 @@ def combine(verdicts: dict[str, Verdict], strategy: str, chosen: str | None) -> 
     if whole and key not in whole:
         raise RewardFailure(
             f"The tests gave no reward named {key!r}, only {', '.join(whole):.200}. Choose one "
-            "with --arg reward=NAME."
+            f"with --arg reward=NAME. {did_you_mean(key, whole):.200}".rstrip()
         )
     parts = {name: value for name, value in whole.items() if name != key}
     parts |= {f"step {name}": v.rewards.get(key, 0.0) for name, v in verdicts.items() if name}

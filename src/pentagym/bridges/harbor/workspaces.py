@@ -52,7 +52,7 @@ async def make_state(harness: Any, task: Task) -> Any:
     """What the reward finds in `rollout.state`. Its sandbox has yet to start."""
     if isinstance(harness, ToolLoop):
         assert harness._state_class is not None
-        return await threads.call(harness._state_class, *[task][: harness._takes_task])
+        return await threads.call(harness._state_class, *([task] if harness._takes_task else []))
     made = await threads.call(harness._sandbox if callable(harness._sandbox) else Workspace, task)
     if not isinstance(made, Sandbox | Workspace):
         raise InputError(f"The sandbox function must return a pg.Sandbox, not {made!r:.60}.")

@@ -16,6 +16,7 @@ from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
 from pentagym.harness import shared_gateway
 from pentagym.models.protocols import ChatModel, Sampling
+from pentagym.rollout.collect import run_apart
 from pentagym.rollout.runner import Runner
 from pentagym.tasks.columns import NEMO_GYM_REQUEST
 
@@ -44,7 +45,7 @@ class Agent:
         rollout = Rollout(task, dialect.optional(row, "_ng_rollout_index", int) or 0)
         try:
             async with self._room:
-                await runner.run([rollout])
+                await run_apart(runner, [rollout])
         except PentagymError as error:
             rollout.status, rollout.score, rollout.error = Status.HARNESS_FAILED, None, str(error)
             self._sessions.on_end(rollout)

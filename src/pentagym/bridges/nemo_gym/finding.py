@@ -12,6 +12,7 @@ from yarl import URL
 from pentagym.bridges.nemo_gym.client import Client, Reply
 from pentagym.core import jsonio
 from pentagym.core.errors import Failure, InputError, RunError
+from pentagym.core.suggest import did_you_mean
 from pentagym.models.address import is_loopback
 
 _USUAL_HEAD = "http://127.0.0.1:11000"
@@ -93,7 +94,9 @@ def _choose(instances: list[Any], name: str | None, head: Client) -> dict[str, A
         raise InputError(f"{head} is a head server that lists no resources server.")
     problem = "several resources servers" if found else f"no resources server named {name}"
     names = head.address.quote(", ".join(found or servers))
-    raise InputError(f"{head} has {problem}. Write nemo-gym:NAME@URL, with one of: {names}.")
+    hint = "" if found else head.address.quote(did_you_mean(name, servers))
+    advice = f"Write nemo-gym:NAME@URL, with one of: {names}. {hint}"
+    raise InputError(f"{head} has {problem}. {advice}".rstrip())
 
 
 def _client_for(server: dict[str, Any], head: Client) -> Client:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pentagym import mixture
+from pentagym.bridges.keys import KEY
 from pentagym.bridges.nemo_gym import results
-from pentagym.bridges.nemo_gym.rows import KEY, Catalog, plain_loop
+from pentagym.bridges.nemo_gym.rows import Catalog, plain_loop
 from pentagym.bridges.serving.attempt import FAILED, Attempt
 from pentagym.bridges.serving.sessions import Session, Sessions
 from pentagym.core import dialect, responses

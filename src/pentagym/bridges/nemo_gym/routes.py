@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from aiohttp import web
 
+from pentagym.bridges.keys import KEY
 from pentagym.bridges.nemo_gym import results
 from pentagym.bridges.nemo_gym.agent import Agent
 from pentagym.bridges.nemo_gym.configs import Configs
 from pentagym.bridges.nemo_gym.resources import LOST, Resources
-from pentagym.bridges.nemo_gym.rows import KEY
 from pentagym.bridges.serving.attempt import has_wrong_arguments
-from pentagym.core import jsonio, secrets
+from pentagym.bridges.serving.bodies import read_object, response
+from pentagym.core import secrets
 from pentagym.core.dialect import Json
 from pentagym.core.errors import RunError
 from pentagym.harness.toolbox import refusal
@@ -59,16 +59,17 @@ class Routes:
         """The head names this server as the client does, which holds behind a tunnel too."""
         url = request.url.origin()
         if path in _HEALTH:
-            return _json({"status": "ok"})
+            return response({"status": "ok"})
         if path == "global_config_dict_yaml":
-            return _json(Configs(self._name, url).gym())
+            return response(Configs(self._name, url).gym())
         if path == "reverify_mode":
-            return _json("unknown")  # Gym's default: a tool may change things outside its session
+            # Gym's default: a tool may change things outside its session.
+            return response("unknown")
         if path == "server_instances":
             place = {"host": url.host, "port": url.port, "url": str(url), "status": "success"}
             kinds = {self._name: "resources_servers", f"{self._name}_agent": "responses_api_agents"}
             names = ("config_path", "process_name", "name")
-            return _json(
+            return response(
                 [dict.fromkeys(names, n) | {"server_type": k} | place for n, k in kinds.items()]
             )
         return _error(405 if path in self._posts else 404, f"There is no GET /{path}.")
@@ -84,7 +85,7 @@ class Routes:
                 body=shown, status=status, content_type="text/plain", charset="utf-8"
             )
         if path in self._posts:
-            return await self._posts[path](_read_object(body), cookie)
+            return await self._posts[path](read_object(body), cookie)
         if tools is not None:
             return web.Response(status=404, text=refusal(path, tools))
         if path not in self._tools:
@@ -94,37 +95,22 @@ class Routes:
         return _error(400, "The cookie is missing: a tool needs the one from /seed_session.")
 
     async def _run(self, row: Json, cookie: str | None) -> web.Response:
-        return _json(await self._agent.run(row))
+        return response(await self._agent.run(row))
 
     async def _seed(self, row: Json, cookie: str | None) -> web.Response:
-        response = _json({})
-        response.set_cookie(self._name, await self._resources.seed(row), httponly=True)
-        return response
+        seeded = response({})
+        seeded.set_cookie(self._name, await self._resources.seed(row), httponly=True)
+        return seeded
 
     async def _verify(self, row: Json, cookie: str | None) -> web.Response:
-        response = _json(await self._resources.verify(row, cookie))
+        verified = response(await self._resources.verify(row, cookie))
         if cookie is not None:  # or a client that keeps its jar would have its next row refused
-            response.del_cookie(self._name)
-        return response
+            verified.del_cookie(self._name)
+        return verified
 
     async def _aggregate(self, body: Json, cookie: str | None) -> web.Response:
-        return _json(results.aggregate(body))
-
-
-def _read_object(body: bytes) -> Json:
-    try:
-        found = jsonio.loads(body)
-    except ValueError:
-        raise ValueError("the body is not JSON") from None
-    if not isinstance(found, dict):
-        raise ValueError("the body must be a JSON object")
-    return found
-
-
-def _json(value: Any, status: int = 200) -> web.Response:
-    body = secrets.redact(jsonio.dumps(value))
-    return web.Response(body=body, status=status, content_type="application/json")
+        return response(results.aggregate(body))
 
 
 def _error(status: int, text: str) -> web.Response:
-    return _json({"detail": text}, status)
+    return response({"detail": text}, status)

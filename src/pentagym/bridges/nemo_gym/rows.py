@@ -1,10 +1,10 @@
 """Our tasks as NeMo Gym's data rows, and back. A row holds no answer: only a key to its task."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
 from pentagym import mixture
+from pentagym.bridges.keys import KEY, digest_of
 from pentagym.bridges.nemo_gym.transcript import write_inputs
 from pentagym.core import dialect, responses
 from pentagym.core.dialect import Json
@@ -15,9 +15,6 @@ from pentagym.environment import Environment
 from pentagym.harness.episode import Episode
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.tasks.columns import NEMO_GYM_REQUEST
-from pentagym.tasks.fingerprint import task_bytes
-
-KEY = "pentagym_task"
 
 
 class Catalog:
@@ -28,7 +25,7 @@ class Catalog:
 
     def __init__(self, env: Environment, splits: Mapping[str, Iterable[Task]]) -> None:
         self._env = env
-        self.splits = {name: {_key(t): t for t in tasks} for name, tasks in splits.items()}
+        self.splits = {name: {digest_of(t): t for t in tasks} for name, tasks in splits.items()}
 
     def task(self, row: Json) -> Task:
         key = dialect.optional(row, KEY, str)
@@ -63,7 +60,3 @@ def plain_loop(env: Environment) -> ToolLoop | None:
     """Its harness, if Gym's own agent does the same: a prompt, tool calls and one reply."""
     loop = env.harness
     return loop if type(loop) is ToolLoop and loop._user is None else None
-
-
-def _key(task: Task) -> str:
-    return hashlib.sha256(task_bytes(task)).hexdigest()[:24]

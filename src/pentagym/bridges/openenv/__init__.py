@@ -13,6 +13,7 @@ from pentagym.bridges.openenv.connection import Server
 from pentagym.bridges.openenv.discovery import Split, discover
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_count, check_not_negative
+from pentagym.core.suggest import unknown
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.models.address import Address
@@ -86,8 +87,9 @@ def _from_splits(splits: list[Split], name: str | None) -> tuple[TaskSource, Tas
         for split in splits:
             if split.name == name:
                 return _source(split.name, range(split.size)), None
-        names = ", ".join(split.name for split in splits) or "none"
-        raise InputError(f"The server has no split {name!r}. It has: {names}.")
+        if not splits:
+            raise InputError(f"The server has no split {name!r}, as it lists none.")
+        raise InputError(unknown("split", name, (split.name for split in splits)))
     training = [_source(s.name, range(s.size)) for s in splits if s.for_training]
     held_out = [_source(s.name, range(s.size)) for s in splits if not s.for_training]
     if not training:

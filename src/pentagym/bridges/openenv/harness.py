@@ -18,6 +18,7 @@ from pentagym.core.errors import InputError, LimitReached, RewardFailure
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
+from pentagym.core.suggest import did_you_mean
 from pentagym.core.task import Task
 from pentagym.harness.episode import Episode
 from pentagym.harness.toolbox import refusal
@@ -195,7 +196,8 @@ def _reply_target(target: str, actions: dict[str, Action]) -> tuple[Action, str]
         for argument in action.spec.parameters["properties"]
     }
     if target not in known:
-        raise InputError(f"reply must be one of {', '.join(known) or 'none'}, not {target!r}.")
+        problem = f"reply must be one of {', '.join(known) or 'none'}, not {target!r}."
+        raise InputError(f"{problem} {did_you_mean(target, known)}".rstrip())
     return known[target]
 
 

@@ -8,6 +8,7 @@ from pentagym.core import jsonio
 from pentagym.core.chat_completions import read_message
 from pentagym.core.errors import InputError
 from pentagym.core.messages import Message
+from pentagym.core.suggest import did_you_mean
 
 _BOOKKEEPING = ("metadata", "reward", "done")
 _OF_A_CALL = ("tool_name", "result", "error")
@@ -20,7 +21,7 @@ def opening(observation: Mapping[str, Any], fields: Sequence[str]) -> list[Messa
         known = [*_own(observation), *(f"metadata.{name}" for name in _metadata(observation))]
         raise InputError(
             f"The first observation has none of the fields {', '.join(fields)}. "
-            f"It has: {', '.join(known) or 'none'}."
+            f"It has: {', '.join(known) or 'none'}. {did_you_mean(fields[0], known)}".rstrip()
         )
     return _conversation(shown) or ([Message("user", _text(shown))] if shown else [])
 

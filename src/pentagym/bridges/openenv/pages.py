@@ -6,11 +6,11 @@ from typing import Any
 
 from aiohttp import web
 
-from pentagym.bridges.openenv.player import Json, check_split, split_of, task_at
+from pentagym.bridges.openenv.player import check_split, split_of, task_at
 from pentagym.bridges.serving.attempt import REPLY
+from pentagym.bridges.serving.bodies import read_body, response
 from pentagym.bridges.serving.sessions import Sessions
-from pentagym.core import jsonio, secrets
-from pentagym.core.dialect import optional, required
+from pentagym.core.dialect import Json, optional, required
 from pentagym.core.version import __version__
 from pentagym.harness.listening import Handler
 
@@ -62,31 +62,6 @@ def pages(sessions: Sessions) -> dict[str, Handler]:
         **{path: partial(_post, sessions, answer) for path, answer in posts.items()},
         **dict.fromkeys(("/reset", "/step", "/state"), _stateless),
     }
-
-
-def encoded(message: Any) -> str:
-    return secrets.redact(jsonio.dumps(message)).decode()
-
-
-def response(body: Any, status: int = 200) -> web.Response:
-    return web.Response(text=encoded(body), status=status, content_type="application/json")
-
-
-def read_object(text: str | bytes) -> Json:
-    try:
-        parsed = jsonio.loads_exact(text.encode() if isinstance(text, str) else text)
-    except ValueError:
-        raise ValueError("the request is not valid JSON") from None
-    if not isinstance(parsed, dict):
-        raise ValueError("the request must be a JSON object")
-    return parsed
-
-
-async def read_body(request: web.Request) -> Json:
-    try:
-        return read_object(await request.read())
-    except web.RequestPayloadError:
-        raise ValueError("the body does not match its Content-Encoding or its length") from None
 
 
 async def _get(page: Any, request: web.Request) -> web.Response:

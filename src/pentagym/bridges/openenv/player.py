@@ -1,17 +1,14 @@
 """What one OpenEnv client does with a served environment: reset, step and list its tools."""
 
 from secrets import token_hex
-from typing import Any
 
 from pentagym.bridges.serving.attempt import FAILED, REPLY, Attempt, has_wrong_arguments, transcript
-from pentagym.bridges.serving.sessions import Session, Sessions
+from pentagym.bridges.serving.sessions import Sessions
 from pentagym.core import jsonio
 from pentagym.core.chat_completions import write_message
-from pentagym.core.dialect import optional, required
+from pentagym.core.dialect import Json, new_id, optional, required
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.task import Task
-
-Json = dict[str, Any]
 
 
 class Refused(Exception):
@@ -20,7 +17,7 @@ class Refused(Exception):
 
 class Player:
     def __init__(self, sessions: Sessions) -> None:
-        self.session: Session = sessions.open()
+        self.session = sessions.open()
         self._sessions = sessions
         self._attempt: Attempt | None = None
         self._episode_id: str | None = None
@@ -129,7 +126,7 @@ def _reply(name: str, arguments: Json) -> Message:
             text = jsonio.dumps(arguments).decode()
         except RecursionError:
             raise ValueError("arguments is nested too deeply") from None
-        return Message("assistant", tool_calls=(ToolCall(f"call_{token_hex(6)}", name, text),))
+        return Message("assistant", tool_calls=(ToolCall(new_id("call_"), name, text),))
     _only(arguments, "text")
     return Message("assistant", required(arguments, "text", str))
 

@@ -8,16 +8,16 @@ from typing import Any
 from aiohttp import web
 
 from pentagym.bridges.openenv.frames import Frames
-from pentagym.bridges.openenv.pages import encoded, pages, read_body, read_object, response
-from pentagym.bridges.openenv.player import Json, Player, Refused
-from pentagym.bridges.serving.sessions import MAX_SESSIONS, Sessions
-from pentagym.core.dialect import optional, required
+from pentagym.bridges.openenv.pages import pages
+from pentagym.bridges.openenv.player import Player, Refused
+from pentagym.bridges.serving.bodies import encoded, read_body, read_object, response
+from pentagym.bridges.serving.sessions import FULL, MAX_SESSIONS, Sessions
+from pentagym.core.dialect import Json, optional, required
 from pentagym.harness.listening import MAX_BODY_BYTES, Handler
 
 PATH = ""
 
 _CLOSING_SECONDS = 1.0
-_FULL = f"{MAX_SESSIONS} sessions are open, which is the limit."
 _ENDED = "session_id names no open session"
 _PARSE_ERROR, _NO_METHOD, _INVALID, _SERVER_ERROR = -32700, -32601, -32602, -32000
 
@@ -57,7 +57,7 @@ class _Server:
         """Returns why the server is hanging up, if it is the server that does."""
         if session_id is None and self._sessions.full:
             counts = {"active_sessions": MAX_SESSIONS, "max_sessions": MAX_SESSIONS}
-            return _error("CAPACITY_REACHED", _FULL, **counts)
+            return _error("CAPACITY_REACHED", FULL, **counts)
         if not (player := Player(self._sessions) if session_id is None else self._find(session_id)):
             return _error("SESSION_ERROR", _ENDED)
         frames = Frames(socket)
@@ -152,7 +152,7 @@ class _Server:
 
     def _create(self) -> Player:
         if self._sessions.full:
-            raise Refused(_FULL)
+            raise Refused(FULL)
         self._created = {id_: p for id_, p in self._created.items() if self._sessions.find(id_)}
         player = Player(self._sessions)
         self._created[player.session.id] = player

@@ -17,6 +17,7 @@ from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.models.protocols import Completion, Request, Sampling
+from pentagym.rollout.collect import run_apart
 from pentagym.rollout.runner import Runner
 
 REPLY = ToolSpec(
@@ -76,7 +77,7 @@ class Attempt:
 
     async def _run(self, runner: Runner, on_end: Callable[[Rollout], None]) -> None:
         try:
-            await runner.run([self.rollout])
+            await run_apart(runner, [self.rollout])
         except PentagymError as error:  # it would stop a run, but other clients can go on
             self.rollout.status, self.rollout.error = Status.HARNESS_FAILED, str(error)
             self.rollout.score = None

@@ -3,14 +3,15 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from secrets import token_hex
 from typing import Any, TextIO, cast
 
 from aiohttp import web
 
 from pentagym.bridges.serving.attempt import FAILED, REPLY, Attempt, transcript
-from pentagym.bridges.serving.sessions import MAX_SESSIONS, Session, Sessions
-from pentagym.core import jsonio, threads
+from pentagym.bridges.serving.bodies import read_object
+from pentagym.bridges.serving.sessions import FULL, Session, Sessions
+from pentagym.core import threads
+from pentagym.core.dialect import Json, new_id
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.version import __version__
 from pentagym.harness.listening import Handler
@@ -79,35 +80,32 @@ async def _open(
     if request.method != "POST":
         return await responder.respond(request)
     if _parsed(await request.read()).get("method") != "initialize":
-        # Later versions have no sessions. Clients that speak both fall back on this answer.
-        versions = {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS)}
-        if (asked := request.headers.get("MCP-Protocol-Version")) not in (
-            None,
-            *versions["supported"],
-        ):
-            text = (
-                f"This server needs sessions: use protocol {versions['supported'][-1]} or --stdio."
-            )
-            return _error(
-                400, text, types.UNSUPPORTED_PROTOCOL_VERSION, versions | {"requested": asked}
-            )
-        return _error(400, f"Send initialize first, and then its {_SESSION_HEADER} header.")
+        return _not_initialized(request.headers.get("MCP-Protocol-Version"))
     response = await responder.respond(request)
     if not isinstance(response.body, bytes) or "result" not in _parsed(response.body):
         return response
     if sessions.full:
-        return _error(503, f"{MAX_SESSIONS} sessions are open, which is the limit.")
+        return _error(503, FULL)
     with sessions.in_use(session := sessions.open()):
         response.headers[_SESSION_HEADER] = session.id
     return response
 
 
-def _parsed(body: bytes) -> dict[str, Any]:
+def _not_initialized(asked: str | None) -> web.Response:
+    supported = list(HANDSHAKE_PROTOCOL_VERSIONS)
+    if asked is None or asked in supported:
+        return _error(400, f"Send initialize first, and then its {_SESSION_HEADER} header.")
+    # Later versions have no sessions. Clients that speak both fall back on this answer.
+    text = f"This server needs sessions: use protocol {supported[-1]} or --stdio."
+    versions = {"supported": supported, "requested": asked}
+    return _error(400, text, types.UNSUPPORTED_PROTOCOL_VERSION, versions)
+
+
+def _parsed(body: bytes) -> Json:
     try:
-        message = jsonio.loads(body)
+        return read_object(body)
     except ValueError:
         return {}
-    return message if isinstance(message, dict) else {}
 
 
 def _error(
@@ -148,7 +146,7 @@ async def _call(attempt: Attempt, call: types.CallToolRequestParams) -> types.Ca
     if call.name == _TASK.name:
         return types.CallToolResult(content=[mcp_http.text_content(transcript(attempt.opening))])
     if call.name != REPLY.name:
-        made = ToolCall(f"call_{token_hex(6)}", call.name, mcp_http.arguments_of(call))
+        made = ToolCall(new_id("call_"), call.name, mcp_http.arguments_of(call))
         reply = Message("assistant", tool_calls=(made,))
     elif isinstance(text := (call.arguments or {}).get("text"), str):
         reply = Message("assistant", text)

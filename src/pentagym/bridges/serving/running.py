@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from pentagym.bridges.serving import PROTOCOLS, Setup
 from pentagym.bridges.serving.sessions import Sessions
+from pentagym.bridges.splits import warn_of_leak
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_positive
 from pentagym.core.rollout import Rollout
@@ -35,19 +36,17 @@ def serve(
     limits: Limits,
     idle_timeout: float,
     say: Callable[[str], None],
-    setup: Setup | None = None,
+    setup: Setup,
 ) -> None:
     check_positive(idle_timeout=idle_timeout)
-    if protocol not in PROTOCOLS:
-        raise InputError(f"--protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}.")
     if needs_group(env.reward):
         raise InputError("This reward compares a task's samples, but a session has only one.")
     tasks = _tasks(env, split, task_id)
     module = importlib.import_module(PROTOCOLS[protocol])
-    sessions = Sessions(env, tasks, limits, idle_timeout, partial(_report, say))
-    setup = setup or Setup("")
+    held_out = split != "train" and env.eval_tasks is not None
+    sessions = Sessions(env, tasks, limits, idle_timeout, partial(_report, say), held_out=held_out)
     if isinstance(where, Access) and hasattr(module, "over_http"):
-        splits = _splits(env, split, task_id, tasks)
+        splits = _splits(sessions, tasks, chosen=split is not None or task_id is not None)
         work = module.over_http(sessions, where, replace(setup, splits=splits), say)
     elif setup != Setup(setup.address) and not hasattr(module, "over_http"):
         raise InputError(f"--out, --model and the endpoint's options do not go with {protocol}.")
@@ -70,15 +69,15 @@ def _tasks(env: Environment, split: str | None, task_id: str | None) -> Iterable
     raise InputError(f"No task in {source.name} has the id {task_id!r}.")
 
 
-def _splits(
-    env: Environment, split: str | None, task_id: str | None, chosen: Iterable[Task]
-) -> dict[str, Iterable[Task]]:
+def _splits(sessions: Sessions, tasks: Iterable[Task], chosen: bool) -> dict[str, Iterable[Task]]:
     """A trainer needs both, so it gets both unless the user has chosen."""
-    if split == "train" or env.eval_tasks is None:
-        return {"train": chosen}
-    if split is not None or task_id is not None:
-        return {"validation": chosen}
-    return {"train": _tasks(env, "train", None), "validation": chosen}
+    if not sessions.held_out:
+        return {"train": tasks}
+    if chosen:
+        return {"validation": tasks}
+    train = _tasks(sessions.env, "train", None)
+    warn_of_leak(sessions.env)
+    return {"train": train, "validation": tasks}
 
 
 def _report(say: Callable[[str], None], rollout: Rollout) -> None:

@@ -15,6 +15,7 @@ from pentagym.core.task import Task
 from pentagym.environment import Environment
 
 MAX_SESSIONS = 1000
+FULL = f"{MAX_SESSIONS} sessions are open, which is the limit."
 
 
 class Session:
@@ -60,11 +61,14 @@ class Sessions:
         limits: Limits,
         idle_timeout: float,
         on_end: Callable[[Rollout], None],
+        *,
+        held_out: bool = False,
     ) -> None:
         self.env = env
         self.limits = limits
         self.idle_timeout = idle_timeout
         self.on_end = on_end
+        self.held_out = held_out
         self._source = tasks
         self._in_turn = _endless(tasks)
         self._open: dict[str, Session] = {}
@@ -73,10 +77,6 @@ class Sessions:
     @property
     def full(self) -> bool:
         return len(self._open) >= MAX_SESSIONS
-
-    @property
-    def held_out(self) -> bool:
-        return self._source is self.env.eval_tasks
 
     @cached_property
     def tasks(self) -> list[Task]:

@@ -1,24 +1,21 @@
 """Tasks as rows of a trainer's data set. A row holds only a key: the task itself stays here."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Literal
+from typing import get_args
 
+from pentagym.bridges.keys import KEY, digest_of
+from pentagym.bridges.splits import Split, splits_of, warn_of_leak
 from pentagym.core.errors import InputError
 from pentagym.core.messages import Message
 from pentagym.core.shares import Share, interleave, share_of
+from pentagym.core.suggest import unknown
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
-from pentagym.tasks.fingerprint import task_bytes
-from pentagym.tasks.stream import TaskSource
 
-Split = Literal["train", "eval"]
-
-KEY = "pentagym_task"
 _MAX_REPEATS = 10_000_000
 
 
@@ -26,24 +23,22 @@ class Catalog:
     def __init__(self, env: Environment | str | Path) -> None:
         self.env = env if isinstance(env, Environment) else load_environment(env)
         self._splits: dict[Split, list[Task]] = {}
-        sources: dict[Split, TaskSource | None] = {
-            "train": self.env.tasks,
-            "eval": self.env.eval_tasks,
-        }
         self._by_key: dict[str, Task] = {}
-        for split, source in sources.items():
-            if source is not None:
-                source.scan()
-                self._splits[split] = list(source)
-                self._by_key |= {key_of(task, split): task for task in self._splits[split]}
+        for split, source in splits_of(self.env).items():
+            source.scan()
+            self._splits[split] = list(source)
+            self._by_key |= {key_of(task, split): task for task in self._splits[split]}
 
     def tasks(self, split: Split) -> list[Task]:
         """One for each row."""
-        if split not in ("train", "eval"):
-            raise InputError(f"The split is 'train' or 'eval', not {split!r}.")
+        if split not in get_args(Split):
+            raise InputError(unknown("split", split, get_args(Split)))
         if split not in self._splits:
             raise InputError("This environment has no eval_tasks.")
-        return list(_weighted(self._splits[split]) if split == "train" else self._splits[split])
+        if split == "train":
+            return list(_weighted(self._splits[split]))
+        warn_of_leak(self.env)
+        return list(self._splits[split])
 
     def find(self, key: object) -> Task:
         if not isinstance(key, str):
@@ -57,11 +52,8 @@ class Catalog:
 
 
 def key_of(task: Task, split: Split) -> str:
-    """Of the content: an id that is a position would silently name another task after an edit.
-
-    With the split, since two splits' tasks may differ only in objects that no hash sees into.
-    """
-    return f"{split}/{hashlib.sha256(task_bytes(task)).hexdigest()[:24]}"
+    """With the split: two splits' tasks may differ only in objects that no hash sees into."""
+    return f"{split}/{digest_of(task)}"
 
 
 def split_of(key: str) -> Split:

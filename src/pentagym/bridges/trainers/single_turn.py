@@ -7,8 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pentagym.bridges.keys import KEY
+from pentagym.bridges.splits import Split
 from pentagym.bridges.trainers.background import Background
-from pentagym.bridges.trainers.catalog import KEY, Catalog, Split, key_of, shown, storable
+from pentagym.bridges.trainers.catalog import Catalog, key_of, shown, storable
 from pentagym.bridges.trainers.playing import Player, cause
 from pentagym.bridges.trainers.rows import renderer_for
 from pentagym.core.errors import InputError, RunError, require

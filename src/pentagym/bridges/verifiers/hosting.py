@@ -1,4 +1,8 @@
-"""The process in which an exported environment runs, with verifiers in the model's place."""
+"""The process in which an exported environment runs, with verifiers in the model's place.
+
+Packages that users have exported start this module by name and call `Service`, with their own copy
+of `pipes`. So its name, the methods and their arguments and results may only be added to.
+"""
 
 import asyncio
 import random
@@ -8,16 +12,20 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from pentagym.bridges.keys import digest_of
+from pentagym.bridges.splits import splits_of
 from pentagym.bridges.verifiers.outside.pipes import Json, Problem, serve
-from pentagym.bridges.verifiers.packaging import digest_of, exportable, splits_of
+from pentagym.bridges.verifiers.packaging import exportable
 from pentagym.core import chat_completions, jsonio, secrets, threads
 from pentagym.core.dialect import NO_CONTROLS, Controls
 from pentagym.core.errors import LimitReached, ModelFailure, PentagymError, describe
 from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
+from pentagym.core.task import Task
 from pentagym.models import endpoint, faults
 from pentagym.models.protocols import Completion, Request, Sampling
+from pentagym.rollout.collect import run_apart
 from pentagym.rollout.runner import Runner
 
 _ATTEMPTS = 3
@@ -100,7 +108,9 @@ class Service:
         try:
             self._env = exportable(address, arguments)
             splits = splits_of(self._env).items()
-            self._tasks = {(split, t.id, digest_of(t)): t for split, tasks in splits for t in tasks}
+            self._tasks: dict[tuple[str, str, str], Task] = {
+                (split, t.id, digest_of(t)): t for split, tasks in splits for t in tasks
+            }
         except PentagymError as error:
             raise Problem(secrets.redact_text(str(error))) from None
 
@@ -122,11 +132,9 @@ class Service:
             raise Problem(f"The {split} task {id_} has changed or gone. Export it again.")
         model = (Rendered if renders else Relayed)(self._http, url, key)
         sampling = Sampling(self._env.max_tokens, seed=random.getrandbits(62))
-        rollout = Rollout(found)
+        runner = Runner(self._env.harness, self._env.reward, model, sampling, Limits())
         try:
-            await Runner(self._env.harness, self._env.reward, model, sampling, Limits()).run(
-                [rollout]
-            )
+            (rollout,) = await run_apart(runner, [Rollout(found)])
         except PentagymError as error:
             raise Problem(secrets.redact_text(describe(error))) from None
         failure = f"{rollout.status.value}: {rollout.error}" if rollout.score is None else ""

@@ -1,6 +1,5 @@
 """`export ENV --format verifiers`: a package for `vf-eval` and prime-rl."""
 
-import hashlib
 import json
 import re
 import shlex
@@ -11,17 +10,16 @@ from collections import defaultdict
 from pathlib import Path
 from typing import IO
 
+from pentagym.bridges.keys import digest_of
 from pentagym.bridges.packaged import Packaged, refuse_secrets
+from pentagym.bridges.splits import splits_of, warn_of_leak
 from pentagym.bridges.verifiers import prime_rl
 from pentagym.bridges.verifiers.versions import VERSIONS
 from pentagym.core.errors import InputError
 from pentagym.core.shares import Share, share_of
-from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.reward.group import needs_group
-from pentagym.tasks.fingerprint import task_bytes
-from pentagym.tasks.stream import TaskSource
 
 _OUTSIDE = Path(__file__).with_name("outside")
 _PROJECT = """\
@@ -45,13 +43,14 @@ artifacts = ["{module}/*.json", "{module}/*.jsonl"]
 
 
 def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged:
-    name = _name(out.resolve().name if out else address)
-    out = out or Path(name)
+    name = _name(out.expanduser().resolve().name if out else address)
+    out = (out or Path(name)).expanduser()
     if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise InputError(f"{out} already exists. Remove it, or choose another --out.")
     env = exportable(address, arguments)
     refuse_secrets(address, arguments)
     counts = [tasks.scan().count for tasks in splits_of(env).values()]
+    warn_of_leak(env)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         # It gets its name last, so that half a package is never taken for a whole one.
@@ -77,14 +76,6 @@ def exportable(address: str, arguments: dict[str, str]) -> Environment:
             "scores each one alone."
         )
     return env
-
-
-def splits_of(env: Environment) -> dict[str, TaskSource]:
-    return {"train": env.tasks} | ({} if env.eval_tasks is None else {"eval": env.eval_tasks})
-
-
-def digest_of(task: Task) -> str:
-    return hashlib.sha256(task_bytes(task)).hexdigest()[:16]
 
 
 def _name(text: str) -> str:

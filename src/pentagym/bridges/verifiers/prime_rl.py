@@ -1,7 +1,6 @@
 """The config with which prime-rl trains on an exported environment."""
 
-import json
-
+from pentagym.bridges.packaged import toml_value
 from pentagym.core import defaults
 from pentagym.core.shares import Share
 from pentagym.environment import Environment
@@ -44,9 +43,5 @@ def _source(package: str, env: Environment, split: str, share: Share) -> str:
         "env.taskset.split": split,
         "env.taskset.part": share.name if env.parts else None,
     }
-    lines = [f"{key} = {_toml(value)}" for key, value in settings.items() if value is not None]
+    lines = [f"{key} = {toml_value(value)}" for key, value in settings.items() if value is not None]
     return "\n".join([f"[[orchestrator.{split}.source]]", *lines, ""])
-
-
-def _toml(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

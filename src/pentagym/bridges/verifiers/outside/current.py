@@ -1,5 +1,6 @@
 """Plays and scores the episodes of a verifiers task set."""
 
+import difflib
 import importlib
 import json
 import sys
@@ -40,7 +41,7 @@ class Service:
             self._config = self._configure(module, given.get("env", {}))
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            raise Problem("; ".join(faults)) from None
+            raise Problem("; ".join(faults) + _near_miss(module, error)) from None
         _withhold_key(self._config, " ".join(arguments.values()))
         self._roles = agent_config_fields(self._config)
         self._policy = _policy_role(self._roles)
@@ -178,6 +179,17 @@ def _nested(arguments: dict[str, str]) -> Json:
                 value = json.loads(text)
         node[last] = value
     return tree
+
+
+def _near_miss(module: str, error: pydantic.ValidationError) -> str:
+    """For a mistyped option of the task set's."""
+    for fault in error.errors():
+        match fault["type"], fault["loc"]:
+            case "extra_forbidden", ("taskset", str(name)):
+                known = [*loaders.taskset_config_type(module).model_fields, "held_out"]
+                for near in difflib.get_close_matches(name, known):
+                    return f". Did you mean {near}?"
+    return ""
 
 
 def _policy_role(roles: Json) -> str:

@@ -1,6 +1,7 @@
 """Plays and scores the rollouts of a package with a `load_environment` function."""
 
 import copy
+import difflib
 import importlib
 import inspect
 import json
@@ -148,8 +149,14 @@ def _converted(load: Callable[..., Any], arguments: dict[str, str]) -> Json:
         signature.bind(**given)
     except TypeError as error:
         takes = ", ".join(signature.parameters) or "none"
-        raise Problem(f"{error}. Its arguments (--arg NAME=VALUE): {takes}.") from None
+        hint = _near_miss(given, [*signature.parameters, "held_out"])
+        raise Problem(f"{error}.{hint} Its arguments (--arg NAME=VALUE): {takes}.") from None
     return {name: _value(signature.parameters.get(name), text) for name, text in given.items()}
+
+
+def _near_miss(given: dict[str, str], known: list[str]) -> str:
+    close = (near for n in given if n not in known for near in difflib.get_close_matches(n, known))
+    return next((f" Did you mean {near}?" for near in close), "")
 
 
 def _value(parameter: inspect.Parameter | None, text: str) -> Any:

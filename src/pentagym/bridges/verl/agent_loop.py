@@ -1,73 +1,30 @@
-"""Train on any environment with verl: an agent loop, its YAML, and the data set.
-
-See docs/trainers.md. Only running the loop needs verl.
-"""
+"""One of verl's rollouts, played by the environment's harness on verl's server."""
 
 import asyncio
 import importlib
 import json
-import re
-import shlex
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import fields
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from pentagym.bridges.packaged import Packaged, refuse_secrets
-from pentagym.bridges.trainers.catalog import KEY, Catalog, Split, key_of, shown, split_of, storable
+from pentagym.bridges.keys import KEY
+from pentagym.bridges.trainers.catalog import split_of
 from pentagym.bridges.trainers.playing import Player, cause, cut_short
 from pentagym.bridges.trainers.rows import Generated, Room, Row, RowSampler, renderer_for
 from pentagym.bridges.trainers.versions import check_version
-from pentagym.core import defaults
-from pentagym.core.errors import InputError, ModelFailure, RunError, require
+from pentagym.bridges.verl import recipe
+from pentagym.core.errors import InputError, ModelFailure, RunError
 from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
-from pentagym.core.shares import share_of
-from pentagym.core.task import Task
-from pentagym.loading import load_environment
+from pentagym.core.suggest import unknown
 from pentagym.models.rendering import Renderer
 from pentagym.models.token_model import TokenModel
-from pentagym.reward.group import needs_group
-from pentagym.rollout.files import atomic_folder
-
-__all__ = ["AgentLoop", "write"]
 
 _AGENT_LOOP = "verl.experimental.agent_loop.agent_loop"
 _ATTEMPTS = 3
-_YAML = """\
-- name: pentagym
-  _target_: pentagym.bridges.verl.AgentLoop
-  environment: '{environment}'
-  concurrency: {concurrency}  # rollouts at once, in each agent loop worker
-  limits: {{}}  # as for pg.Limits, such as {{rollout_timeout: 600}}
-"""
-
-
-def write(
-    address: str | Path, arguments: Mapping[str, Any] | None = None, out: str | Path | None = None
-) -> Packaged:
-    """Write `train.parquet`, `agent_loop.yaml`, and `eval.parquet` if there are held-out tasks."""
-    folder = Path(out or "verl-data").expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is already there. Remove it, or name another folder.")
-    environment = _describe(address, arguments or {})
-    catalog = _load(environment)
-    refuse_secrets(address, arguments or {})
-    splits: dict[Split, list[Task]] = {"train": catalog.tasks("train")}
-    if catalog.env.eval_tasks is not None:
-        splits["eval"] = catalog.tasks("eval")
-    arrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
-    with atomic_folder(folder) as draft:
-        draft.mkdir(parents=True)
-        for split, tasks in splits.items():
-            rows = [_row(index, task, split) for index, task in enumerate(tasks)]
-            parquet.write_table(arrow.Table.from_pylist(rows), draft / f"{split}.parquet")
-        quoted = environment.replace("'", "''")
-        text = _YAML.format(environment=quoted, concurrency=defaults.TRAIN_CONCURRENCY)
-        (draft / "agent_loop.yaml").write_text(text, encoding="ascii")
-    return Packaged(str(folder), sum(map(len, splits.values())), _command(folder, "eval" in splits))
 
 
 class AgentLoop:
@@ -89,7 +46,7 @@ class AgentLoop:
     ) -> None:
         config = trainer_config.config
         options = config.data.get("apply_chat_template_kwargs") or {}
-        self._worker = _worker(environment, concurrency, Limits(**limits or {}))
+        self._worker = _worker(environment, concurrency, _limits(limits or {}))
         self._renderer = _renderer(tokenizer, json.dumps(dict(options)))
         self._server, self._id = server_manager, uuid.uuid4().hex  # one id keeps to one server
         self._steps: list[int] = []
@@ -179,13 +136,21 @@ class _Worker:
 
     def __init__(self, environment: str, concurrency: int | None, limits: Limits) -> None:
         check_version("verl")
-        self.catalog = _load(environment)
+        self.catalog = recipe.load(environment)
         self.player = Player(self.catalog.env, limits, concurrency)
         self.slots = asyncio.Semaphore(self.player.concurrency)
         self.groups: dict[str, list[asyncio.Task[Row | None]]] = {}
 
 
 _worker = cache(_Worker)
+
+
+def _limits(given: Mapping[str, float]) -> Limits:
+    names = [field.name for field in fields(Limits)]
+    for name in given:
+        if name not in names:
+            raise InputError(f"In agent_loop.yaml: {unknown('limit', name, names)}")
+    return Limits(**given)
 
 
 @cache
@@ -198,59 +163,3 @@ def _renderer(tokenizer: Any, options: str) -> Renderer:
             ends = GenerationConfig.from_pretrained(tokenizer.name_or_path).eos_token_id
     stop_ids = [ends] if isinstance(ends, int) else ends or []
     return renderer_for(tokenizer, stop_ids, json.loads(options))
-
-
-def _describe(address: str | Path, arguments: Mapping[str, Any]) -> str:
-    """How a worker, whatever its working directory, loads the environment."""
-    if not isinstance(address, str | Path):
-        raise InputError("verl's workers load the environment themselves, so give its address.")
-    file, colon, name = str(address).rpartition(":")
-    if Path(address).suffix == ".py" and Path(address).is_file():
-        address = Path(address).resolve()
-    elif file.endswith(".py") and Path(file).is_file():
-        address = f"{Path(file).resolve()}{colon}{name}"
-    try:
-        text = json.dumps({"address": str(address), "arguments": dict(arguments)})
-    except TypeError as error:
-        raise InputError(f"The arguments go into a file, so must be JSON: {error}.") from None
-    return text.replace("$", "\\u0024")  # OmegaConf would evaluate ${...}
-
-
-def _load(environment: str) -> Catalog:
-    spec = json.loads(environment)
-    env = load_environment(spec["address"], **spec["arguments"])
-    if needs_group(env.reward):
-        raise InputError(
-            "This reward compares a task's samples with each other, but verl runs and scores each "
-            "by itself. Use a reward of one rollout, or train with TRL or `pentagym train`."
-        )
-    return Catalog(env)
-
-
-def _row(index: int, task: Task, split: Split) -> dict[str, Any]:
-    return {
-        "data_source": share_of(task).name or "pentagym",  # verl validates each on its own
-        "agent_name": "pentagym",
-        "prompt": shown(task.messages),
-        # verl's logs read this column. The reward is the environment's.
-        "reward_model": {"style": "rule", "ground_truth": ""},
-        "extra_info": {"index": index, "task_id": storable(task.id), KEY: key_of(task, split)},
-    }
-
-
-def _command(folder: Path, held_out: bool) -> str:
-    paths = {
-        "data.train_files": "train.parquet",
-        "data.val_files": "eval.parquet" if held_out else "train.parquet",  # verl insists on one
-        "actor_rollout_ref.rollout.agent.agent_loop_config_path": "agent_loop.yaml",
-    }
-    words = ["python", "-m", "verl.trainer.main_ppo", "algorithm.adv_estimator=grpo"]
-    words += [f"{key}={_hydra_text(str(folder / name))}" for key, name in paths.items()]
-    words += [] if held_out else ["trainer.val_before_train=False", "trainer.test_freq=-1"]
-    return shlex.join([*words, "actor_rollout_ref.rollout.n=8"])
-
-
-def _hydra_text(text: str) -> str:
-    if re.fullmatch(r"[\w/.-]+", text, re.ASCII):
-        return text
-    return '"' + text.replace('"', '\\"').replace("${", "\\${") + '"'
