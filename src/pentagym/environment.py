@@ -1,9 +1,7 @@
 """Tasks, a harness and a reward: all that is needed to evaluate or train a model."""
 
 import inspect
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from pentagym.core.errors import InputError
@@ -12,12 +10,14 @@ from pentagym.core.messages import Message
 from pentagym.core.task import Task
 from pentagym.harness.episode import Harness
 from pentagym.harness.tool_loop import ToolLoop
+from pentagym.harness.user_files import calling_file
 from pentagym.reward.scoring import Reward, check_called
 from pentagym.tasks.source import as_source
 
 
 class Environment:
-    """
+    """Tasks, a harness and a reward. Each argument is kept as an attribute of the same name.
+
     Args:
         tasks: A file path, relative to the file that makes this environment; a list of dicts or
             of `Task`; or a source from `pentagym.tasks`.
@@ -40,9 +40,9 @@ class Environment:
         reference: Callable[[Task, list[Message]], Any] | None = None,
     ) -> None:
         check_count(max_tokens=max_tokens)
-        file = sys._getframe(1).f_globals.get("__file__")
-        base = Path(file).resolve().parent if file else None
-        self._file_name = Path(file).stem if file else ""
+        file = calling_file()
+        base = file.parent if file else None
+        self._file_name = file.stem if file else ""
         self.tasks = as_source(tasks, base)
         self.eval_tasks = None if eval_tasks is None else as_source(eval_tasks, base)
         self.harness = ToolLoop() if harness is None else harness

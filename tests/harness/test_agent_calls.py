@@ -16,6 +16,8 @@ import pentagym as pg
 from pentagym.core.clock import queued
 from pentagym.core.errors import LimitReached, ModelFailure
 from pentagym.core.status import Status
+from pentagym.harness.agent_calls import Budget
+from pentagym.harness.agent_link import connect
 from pentagym.models.protocols import Completion
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -26,12 +28,13 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def agent(body, **budget):
+def agent(body, prefix="", **budget):
     """`body` gets a function that sends messages and returns the reply as a dict."""
 
     async def harness(episode):
+        linked = connect(episode, Budget(**budget), prefix) if prefix else episode.connect(**budget)
         async with (
-            episode.connect(**budget) as link,
+            linked as link,
             openai.AsyncOpenAI(base_url=link.base_url, api_key=link.api_key) as client,
         ):
 
@@ -232,6 +235,19 @@ def test_the_turn_budget_stops_an_agent_that_ignores_errors():
     assert rollout.tail == (pg.Message("user", "More"),)
 
 
+def test_calls_within_the_turn_budget_are_answered_though_one_beside_them_is_over_it():
+    class Slow(pg.ScriptedModel):
+        async def complete(self, request):
+            await asyncio.sleep(0.2)
+            return await super().complete(request)
+
+    async def body(ask):
+        await asyncio.gather(*(ask(user(text)) for text in "abc"), return_exceptions=True)
+
+    rollout = run_one(Slow(["a"]), agent(body, max_turns=2))
+    assert (rollout.status, rollout.reward, parents(rollout)) == ("out_of_turns", 1, [None, None])
+
+
 def test_the_token_budget_is_exact():
     rollout, sampler = sampled(["abc"] * 3, agent(endless, max_sampled_tokens=10))
     assert (rollout.status, rollout.reward) == ("out_of_tokens", 1)
@@ -302,8 +318,8 @@ def test_an_agent_that_gives_up_on_its_next_call_has_failed(choice, said, has_an
         assert said in rollout.error
 
 
-@pytest.mark.parametrize("again", [False, True])
-def test_an_agent_that_ends_on_unsupported_content_has_failed(again):
+@pytest.mark.parametrize(("again", "prefix"), [(False, ""), (True, ""), (False, "ours_")])
+def test_an_agent_that_ends_on_unsupported_content_has_failed(again, prefix):
     async def body(ask):
         reply = await ask(user("Hi"))
         with pytest.raises(openai.BadRequestError):
@@ -311,7 +327,7 @@ def test_an_agent_that_ends_on_unsupported_content_has_failed(again):
         if again:
             await ask(user("Hi"), reply, user("In words"))
 
-    rollout = run_one(["a", "b"], agent(body))
+    rollout = run_one(["a", "b"], agent(body, prefix))
     assert rollout.reward == (1 if again else None)
     assert again or "'image_url' is not supported" in rollout.error
 

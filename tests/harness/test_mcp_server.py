@@ -34,10 +34,14 @@ class Ledger:
         return self.total()
 
 
+def bearer(offered):
+    return {"Authorization": f"Bearer {offered.token}"}
+
+
 @asynccontextmanager
 async def connect(offered, mode="auto", **options):
     async with (
-        httpx2.AsyncClient(headers=offered.headers, trust_env=False, **options) as http,
+        httpx2.AsyncClient(headers=bearer(offered), trust_env=False, **options) as http,
         Client(streamable_http_client(offered.url, http_client=http), mode=mode) as client,
     ):
         yield client
@@ -105,10 +109,10 @@ def test_only_this_rollouts_token_works_and_only_while_it_runs():
         async with offer(episode, loop) as mine, offer(episode, loop) as other:
             offers.append(mine)
             extras = [{}, {"Host": "site.test"}, {"Origin": "http://site.test"}, {"Origin": "null"}]
-            for headers in [{}, other.headers, *(mine.headers | extra for extra in extras)]:
+            for headers in [{}, bearer(other), *(bearer(mine) | extra for extra in extras)]:
                 statuses.append(await status(mine.url, headers))
         with pytest.raises(aiohttp.ClientConnectorError):
-            await status(mine.url, mine.headers)
+            await status(mine.url, bearer(mine))
 
     assert run_one(["ok"], harness).reward == 1
     assert statuses == [401, 401, 200, 421, 403, 403]

@@ -217,3 +217,12 @@ def test_an_instance_in_place_of_its_class_is_refused():
 
     with pytest.raises(pg.InputError, match="not an instance"):
         pg.ToolLoop(Box())
+
+
+@pytest.mark.parametrize("make", [pg.ToolLoop, lambda **given: pg.Command(["a"], **given)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("max_turns", None), ("max_turns", True), ("system", ["Be brief."])]
+)
+def test_a_bad_setting_is_named_before_any_rollout(make, name, value):
+    with pytest.raises(pg.InputError, match=f"{name} must be"):
+        make(**{name: value})

@@ -6,12 +6,12 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pentagym.core.clock import TimeLimit
 from pentagym.core.dialect import NO_CONTROLS, Controls
 from pentagym.core.errors import InputError, LimitReached
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import check_count, check_positive
 from pentagym.core.status import Status
 from pentagym.models import steering
 from pentagym.models.protocols import Completion, Request, Sampling
@@ -34,14 +34,15 @@ class Budget:
     max_seconds: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("max_turns", "max_sampled_tokens"):
-            if not isinstance(value := getattr(self, name), int | None):
-                raise InputError(f"{name} must be a whole number, not {value!r}.")
-        check_positive(
-            max_turns=self.max_turns or 0,
-            max_sampled_tokens=self.max_sampled_tokens,
-            max_seconds=self.max_seconds,
-        )
+        check_turns(self.max_turns)
+        check_count(max_sampled_tokens=self.max_sampled_tokens)
+        check_positive(max_seconds=self.max_seconds)
+
+
+def check_turns(max_turns: int | None) -> None:
+    if max_turns is None:
+        raise InputError("max_turns must be a whole number, not None: every rollout has to end.")
+    check_count(max_turns=max_turns)
 
 
 @dataclass(slots=True)
@@ -79,6 +80,7 @@ class AgentCalls:
         # With the rollout's time limits in it, which must stand still while a call is queued.
         self._context = contextvars.copy_context()
         self._calls: dict[bytes, _Call] = {}
+        self._under_way: set[asyncio.Task[Any]] = set()
 
     def describe(self) -> dict[str, str]:
         return self._episode._model.describe()
@@ -116,7 +118,7 @@ class AgentCalls:
         if controls.tool_choice == "none" and not hasattr(self._episode._model, "complete_with"):
             request = replace(request, tools=())
         async with self._one_at_a_time:
-            self._take_turn(request)
+            await self._take_turn(request)
             try:
                 with self._waiting_for(request):
                     result = await self._episode._call(
@@ -153,7 +155,10 @@ class AgentCalls:
             if self._clock is not None:
                 self._clock.resume()
 
-    def _take_turn(self, request: Request) -> None:
+    async def _take_turn(self, request: Request) -> None:
+        # Ending the agent now would throw away turns that were within its budget.
+        while self._turns_left < 1 and self._under_way:
+            await asyncio.wait(self._under_way)
         no_tokens = self._tokens_left is not None and self._tokens_left < 1
         if self.spent is None and (no_tokens or self._turns_left < 1):
             self.spent = Status.OUT_OF_TOKENS if no_tokens else Status.OUT_OF_TURNS
@@ -162,6 +167,9 @@ class AgentCalls:
         if self.spent is not None:
             raise LimitReached(self.spent)
         self._turns_left -= 1
+        if call := asyncio.current_task():
+            self._under_way.add(call)
+            call.add_done_callback(self._under_way.discard)
 
     def _sampling(self, asked: Sampling) -> Sampling:
         """The run's settings come first. The agent may lower the limit, and fill in the rest."""

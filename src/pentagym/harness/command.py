@@ -1,14 +1,11 @@
 """Any program as the harness. It reaches the model through the gateway."""
 
-import hashlib
-import os
 import shlex
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlsplit
 
 from pentagym.core import threads
@@ -19,13 +16,13 @@ from pentagym.harness.agent_calls import MAX_TURNS, Budget
 from pentagym.harness.agent_link import connect
 from pentagym.harness.episode import Episode
 from pentagym.harness.mcp_server import offer
-from pentagym.harness.mcp_tools import MCP
-from pentagym.harness.presets import Preset, find_preset
-from pentagym.harness.tool_loop import ToolLoop
+from pentagym.harness.presets import find_preset
+from pentagym.harness.presets.preset import Preset
+from pentagym.harness.tool_loop import ToolLoop, Tools, check_settings
+from pentagym.harness.user_files import calling_file, script_digests
 from pentagym.harness.workspace import Workspace
 from pentagym.sandbox import Result, Sandbox, hosting
 
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 _SHOWN_CHARACTERS = 1000
 _NOT_RUNNABLE = (126, 127)  # a shell's exit statuses
 
@@ -77,22 +74,22 @@ class Command:
         command: Sequence[str | Path],
         *,
         sandbox: SandboxChoice = False,
-        tools: Iterable[Callable[..., Any] | MCP] | Callable[..., Any] | MCP = (),
+        tools: Tools = (),
         system: str | None = None,
         env: Mapping[str, str] | None = None,
         max_turns: int = MAX_TURNS,
         max_sampled_tokens: int | None = None,
         max_seconds: float | None = None,
     ) -> None:
-        file = sys._getframe(1).f_globals.get("__file__")
-        self._folder = Path(file).resolve().parent if file else Path.cwd()
+        check_settings(system, max_turns)
+        self._folder = file.parent if (file := calling_file()) else Path.cwd()
         if not (isinstance(sandbox, bool) or callable(sandbox)):
             raise InputError(
                 "sandbox must be True, a pg.Workspace class, or make a new Sandbox for each "
                 "rollout, as `lambda task: pg.Sandbox(...)` does."
             )
         self._command = _checked_command(command)
-        self._scripts = () if sandbox else _digests(self._command, self._folder)
+        self._scripts = () if sandbox else script_digests(self._command, self._folder)
         self._sandbox = sandbox
         # A scratch sandbox starts empty, and the reward does not get to see it.
         self._scratch = False
@@ -105,18 +102,39 @@ class Command:
         self._preset: Preset | None = None
 
     @classmethod
-    def preset(cls, name: str, *, sandbox: SandboxChoice = True, **options: Any) -> Self:
-        """`opencode` or `mini-swe-agent`, installed on first use. The options are as above."""
+    def preset(
+        cls,
+        name: str,
+        *,
+        sandbox: SandboxChoice = True,
+        tools: Tools = (),
+        system: str | None = None,
+        env: Mapping[str, str] | None = None,
+        max_turns: int = MAX_TURNS,
+        max_sampled_tokens: int | None = None,
+        max_seconds: float | None = None,
+    ) -> Self:
+        """`opencode` or `mini-swe-agent`, installed on first use. It always runs in a sandbox."""
         preset = find_preset(name)
         if not sandbox:
             raise InputError(f"{name} runs whatever the model writes, so it needs a sandbox.")
-        command = cls([name], sandbox=sandbox, **options)
+        command = cls(
+            [name],
+            sandbox=sandbox,
+            tools=tools,
+            system=system,
+            env=env,
+            max_turns=max_turns,
+            max_sampled_tokens=max_sampled_tokens,
+            max_seconds=max_seconds,
+        )
         if command._tools is not None and not preset.takes_tools:
             raise InputError(f"{name} can use only a shell, so it takes no tools.")
         command._preset = preset
         return command
 
     async def close(self) -> None:
+        """Called when a run ends."""
         await threads.close(self._tools)
 
     async def __call__(self, episode: Episode) -> None:
@@ -236,10 +254,3 @@ def _checked_command(command: Sequence[str | Path]) -> tuple[str, ...]:
             f'A Command takes a list of words, as in ["python", "agent.py"], not {command!r:.80}.'
         )
     return tuple(map(str, parts))
-
-
-def _digests(command: Sequence[str], folder: Path) -> tuple[str, ...]:
-    """Of the scripts that it names, so that a resumed run notices an edited agent."""
-    files = [folder / part for part in command if part.endswith(_SCRIPTS)]
-    readable = [file for file in files if os.access(file, os.R_OK) and file.is_file()]
-    return tuple(hashlib.sha256(file.read_bytes()).hexdigest() for file in readable)

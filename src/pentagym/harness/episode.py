@@ -27,7 +27,7 @@ from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
 
 Harness = Callable[["Episode"], Awaitable[object]]
 
-_STATUS: dict[Stop, Status] = {
+STATUS_AFTER: dict[Stop, Status] = {
     "end": Status.FINISHED,
     "token_limit": Status.OUT_OF_TOKENS,
     "context_limit": Status.OUT_OF_CONTEXT,
@@ -36,7 +36,7 @@ _NO_REPLY = Message("none")
 
 
 class Episode:
-    """One rollout while it runs. A harness is an async function that takes one."""
+    """One rollout while it runs. A harness is an async function that is given one."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Episode:
         return [replace(t, reply=_NO_REPLY) if t.tokens in self._overrun else t for t in turns]
 
     def _follow_last_turn(self) -> None:
-        self._rollout.tail, self._rollout.status = (), _STATUS[self._rollout.turns[-1].stop]
+        self._rollout.tail, self._rollout.status = (), STATUS_AFTER[self._rollout.turns[-1].stop]
 
     def _next_sampling(self) -> Sampling:
         self._calls += 1

@@ -26,10 +26,6 @@ class Offer:
     """On a Unix socket this is http://localhost/mcp. Any loopback host and port may stand in."""
     token: str = field(repr=False)
 
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.token}"}
-
 
 @asynccontextmanager
 async def offer(

@@ -8,12 +8,12 @@ from typing import Any
 
 from pentagym.core import secrets
 from pentagym.core.errors import InputError
+from pentagym.harness.user_files import scripts_in
 from pentagym.models.address import Address
 
 _SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh")
 
 
 class Remote:
@@ -59,7 +59,7 @@ class Program:
     @property
     def name(self) -> str:
         """Other arguments are left out, as any of them could be a password."""
-        scripts = [word for word in self.command[1:] if word.endswith(_SCRIPTS)]
+        scripts = scripts_in(self.command[1:])
         return " ".join(["MCP server", *(Path(w).name for w in [self.command[0], *scripts[:1]])])
 
     def remember_secrets(self) -> None:

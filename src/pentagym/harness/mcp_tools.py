@@ -1,7 +1,6 @@
 """An MCP server's tools, for a ToolLoop. The SDK is imported only once one is made."""
 
 import asyncio
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from pentagym.core.errors import InputError, require
 from pentagym.harness.episode import Episode
 from pentagym.harness.mcp_target import Program, Remote
 from pentagym.harness.toolbox import Runnable
+from pentagym.harness.user_files import calling_file
 
 if TYPE_CHECKING:
     from pentagym.harness.mcp_connection import Connection
@@ -18,7 +18,8 @@ START_SECONDS = 60.0
 
 
 class MCP:
-    """
+    """An MCP server's tools, to list among those of a `ToolLoop` or a `Command`.
+
     Args:
         server: A streamable HTTP URL, or a command that serves on standard input and output. A
             command runs on this machine, in the folder of the file that makes this object.
@@ -38,11 +39,11 @@ class MCP:
         env: Mapping[str, str] | None = None,
         shared: bool = False,
     ) -> None:
-        file = sys._getframe(1).f_globals.get("__file__")
+        file = calling_file()
         self._target: Remote | Program = (
             Remote(server, headers or {})
             if isinstance(server, str)
-            else Program(server, env or {}, Path(file).resolve().parent if file else None)
+            else Program(server, env or {}, file.parent if file else None)
         )
         if env if isinstance(server, str) else headers:
             raise InputError("In pg.MCP, headers go with a URL, and env with a command.")

@@ -8,14 +8,16 @@ from typing import Any
 from pentagym.core import threads
 from pentagym.core.dialect import NO_CONTROLS
 from pentagym.core.errors import InputError, LimitReached
-from pentagym.core.limits import check_count
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.status import Status
+from pentagym.harness.agent_calls import check_turns
 from pentagym.harness.episode import Episode
 from pentagym.harness.mcp_tools import MCP
 from pentagym.harness.simulated_user import SimulatedUser
 from pentagym.harness.toolbox import Toolbox
 from pentagym.harness.tools import Tool, tools_of
+
+Tools = Iterable[Callable[..., Any] | MCP] | Callable[..., Any] | MCP
 
 
 class ToolLoop:
@@ -32,13 +34,13 @@ class ToolLoop:
 
     def __init__(
         self,
-        tools: Iterable[Callable[..., Any] | MCP] | Callable[..., Any] | MCP = (),
+        tools: Tools = (),
         *,
         system: str | None = None,
         max_turns: int = 10,
         user: SimulatedUser | None = None,
     ) -> None:
-        check_count(max_turns=max_turns)
+        check_settings(system, max_turns)
         if not isinstance(user, SimulatedUser | None):
             raise InputError(f"user must be a pg.SimulatedUser(model), not {user!r}.")
         listed: list[Any] = [tools]
@@ -60,14 +62,16 @@ class ToolLoop:
     @property
     def uses_model(self) -> bool:
         """Whether it calls a model other than the policy."""
-        return self._user is not None and self._user.uses_model
+        return self._user is not None and not self._user._is_scripted
 
     async def close(self) -> None:
-        await asyncio.gather(threads.close(self._user), *(s._close() for s in self._servers))
+        """Called when a run ends."""
+        users = [] if self._user is None else [self._user]
+        await asyncio.gather(*(u._close() for u in users), *(s._close() for s in self._servers))
 
     async def __call__(self, episode: Episode) -> None:
         if self._user is not None:
-            self._user.scenario(episode.task)  # a task without one fails before any model call
+            self._user._scenario(episode.task)  # a task without one fails before any model call
         toolbox = await self._open(episode)
         messages = self._opening(episode)
         results: list[Message] = []
@@ -103,7 +107,7 @@ class ToolLoop:
             return await _run_all(episode, toolbox, messages[-1].tool_calls)
         if self._user is None:
             return []
-        said = await self._user.respond(episode.task, messages, episode._sampling.seed)
+        said = await self._user._respond(episode.task, messages, episode._sampling.seed)
         return [] if said is None else [said]
 
     def _opening(self, episode: Episode) -> list[Message]:
@@ -121,6 +125,12 @@ class ToolLoop:
         close = getattr(episode.state, "close", None)
         if callable(close) and "close" not in self._toolbox.tools:
             episode.resources.push_async_callback(threads.call, close)
+
+
+def check_settings(system: str | None, max_turns: int) -> None:
+    if not isinstance(system, str | None):
+        raise InputError(f"system must be text, not {system!r:.80}.")
+    check_turns(max_turns)
 
 
 async def _run_all(

@@ -20,6 +20,12 @@ class Unprefixed:
     def describe(self) -> dict[str, str]:
         return self.calls.describe()
 
+    def note_unread(self, reason: str) -> None:
+        self.calls.note_unread(reason)
+
+    async def count_tokens(self, request: Request) -> int:
+        return await self.calls.count_tokens(request)
+
     async def complete(self, request: Request) -> Completion:
         return await self.complete_with(request, NO_CONTROLS)
 

@@ -21,7 +21,7 @@ _MARK = "__pentagym_tool__"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-def tool(method: F) -> F:
+def tool(method: F, /) -> F:
     """Mark a method of a tool class as one that the model may call."""
     setattr(method, _MARK, True)
     return method

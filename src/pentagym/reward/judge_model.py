@@ -1,17 +1,12 @@
 """Put one question to a judge's model."""
 
-import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-from pentagym.core import defaults, threads
-from pentagym.core.clock import queued
-from pentagym.core.errors import InputError, LimitReached, ModelFailure, RewardFailure
-from pentagym.core.limits import check_not_negative, check_positive
+from pentagym.core.errors import LimitReached, ModelFailure, RewardFailure
 from pentagym.core.messages import Message
-from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
+from pentagym.models.protocols import Completion, Request, Sampling
+from pentagym.models.side_model import SideModel
 from pentagym.reward.transcripts import Section, fenced, key_for
 from pentagym.reward.verdicts import Form, Scale
 
@@ -24,30 +19,13 @@ _BRIEFING = (
 _SECOND_TRY = "\n\nKeep your reasons to one sentence. Your reply must end with the lines above."
 _TOO_LONG = "The transcript is too long for the judge. Use a judge with a longer context."
 
-# By name, so that judges share one copy of the weights, and hold nothing that cannot be pickled.
-_local: dict[str, ChatModel] = {}
-_loading = threading.Lock()
-
 
 class Ruling(NamedTuple):
     verdicts: list[float]
     reasons: str
 
 
-@dataclass(frozen=True)
-class JudgeModel:
-    model: str | Path | ChatModel
-    max_tokens: int
-    temperature: float | None
-
-    def __post_init__(self) -> None:
-        check_positive(max_tokens=self.max_tokens)
-        check_not_negative(temperature=self.temperature)
-        if not isinstance(self.model, str | Path | ChatModel) or self.model == "":
-            raise InputError(
-                f"A judge is a chat model or a local model's name, not {self.model!r}."
-            )
-
+class JudgeModel(SideModel):
     async def ask(
         self, material: Sequence[Section], question: str, count: int, scale: Scale
     ) -> Ruling:
@@ -64,20 +42,8 @@ class JudgeModel:
                 return Ruling(verdicts, form.reasons(reply))
         raise self._failure(completion)
 
-    async def close(self) -> None:
-        model = self.model
-        opened = _local.pop(str(model), None) if isinstance(model, str | Path) else model
-        if opened is not None:
-            await opened.close()
-
     async def _complete(self, prompt: str) -> Completion:
-        model = self.model
-        if isinstance(model, str | Path):
-            with queued():
-                chat: ChatModel = _local.get(str(model)) or await threads.call(_open, str(model))
-        else:
-            chat = model
-        sampling = Sampling(self.max_tokens, self.temperature)
+        chat, sampling = await self.opened(), Sampling(self.max_tokens, self.temperature)
         try:
             return await chat.complete(Request([Message("user", prompt)], sampling=sampling))
         except LimitReached:  # the judge's limit, not the policy's
@@ -92,12 +58,3 @@ class JudgeModel:
             return RewardFailure(f"The judge was cut off at max_tokens={self.max_tokens}.")
         ending = last.reply.content[-200:]
         return RewardFailure(f"The judge gave no readable verdict. Its reply ended: {ending!r}")
-
-
-def _open(name: str) -> ChatModel:
-    from pentagym.models.named import open_model  # it imports the HTTP client, which is slow
-
-    with _loading:
-        if name not in _local:
-            _local[name] = open_model(name, None, None, defaults.CALL_TIMEOUT)
-        return _local[name]

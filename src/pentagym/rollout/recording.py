@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pentagym.core.rollout import Rollout, Turn
-from pentagym.core.status import Status
 from pentagym.harness.echoes import match_history
+from pentagym.harness.episode import STATUS_AFTER
 from pentagym.models.protocols import Completion, Request
 from pentagym.rollout import logged
 from pentagym.rollout.folder import RunFolder
@@ -17,12 +17,6 @@ from pentagym.rollout.stored import ROLLOUTS_FILE
 
 MOST_BRANCHES = 16
 """A rollout is written out at each call, so a common opening must not gather every session."""
-
-_STATUS = {
-    "end": Status.FINISHED,
-    "token_limit": Status.OUT_OF_TOKENS,
-    "context_limit": Status.OUT_OF_CONTEXT,
-}
 
 
 class Recording:
@@ -59,7 +53,7 @@ class Recording:
             result.usage,
         )
         rollout = self._continued(conversation, turn) or self._begun(turn)
-        rollout.status = _STATUS[result.stop]
+        rollout.status = STATUS_AFTER[result.stop]
         rollout.seconds += seconds
         self._rollouts.put(rollout)
         self._index.add((rollout.task.id, rollout.sample), before, result.reply)

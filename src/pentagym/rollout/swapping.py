@@ -7,7 +7,8 @@ from pentagym.core.errors import InputError
 from pentagym.environment import Environment
 from pentagym.harness.command import Command
 from pentagym.harness.episode import Harness
-from pentagym.harness.presets import Preset, find_preset
+from pentagym.harness.presets import find_preset
+from pentagym.harness.presets.preset import Preset
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.harness.toolbox import Toolbox
 from pentagym.harness.tools import tools_of

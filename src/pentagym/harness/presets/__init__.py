@@ -5,8 +5,6 @@ from pentagym.harness.presets.mini_swe_agent import MiniSweAgent
 from pentagym.harness.presets.opencode import OpenCode
 from pentagym.harness.presets.preset import Preset
 
-__all__ = ["PRESETS", "Preset", "find_preset"]
-
 PRESETS: dict[str, Preset] = {preset.name: preset for preset in (OpenCode(), MiniSweAgent())}
 
 
