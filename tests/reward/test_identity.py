@@ -30,7 +30,7 @@ def rewards():
         *(r.length_penalty(), r.length_penalty(free=1, limit=10), r.turn_penalty()),
         *(r.judge_reference(model), r.judge_reference(model, max_tokens=9)),
         *(r.judge_rubric(model, c) for c in ("Right", "Kind", {"Right": 2})),
-        *(r.judge_group(model), r.judge_group(model, "Be brief.")),
+        *(r.judge_group(model), r.judge_group(model, goal="Be brief.")),
         *(pg.Rubric({r.judge_rubric(model, c): 1}) for c in ("Right", "Kind")),
     ]
 

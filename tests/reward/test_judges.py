@@ -182,7 +182,7 @@ def test_a_named_model_is_opened_once_on_first_use_and_closed(monkeypatch):
         lambda: judge_reference("m", max_tokens=0),
         lambda: judge_rubric("m", []),
         lambda: judge_rubric("m", {"Is right": -1}),
-        lambda: judge_group("m", ""),
+        lambda: judge_group("m", goal=""),
     ],
 )
 def test_bad_settings_are_refused_at_once(make):

@@ -46,6 +46,11 @@ def own_words(rollout: Rollout) -> str:
     return reply.strip()
 
 
+def after_reasoning(reply: str) -> str:
+    """Without a block that opens the reply. A tag elsewhere may be a quote, or part of code."""
+    return reply.partition("</think>")[2].strip() if reply.lstrip().startswith("<think>") else reply
+
+
 def find_claims(text: str) -> list[Claim]:
     """In order. A passing "the answer is" counts as working if a firmer claim comes later."""
     claims = sorted([*_boxes(text), *_phrases(text)], key=lambda claim: claim.start)

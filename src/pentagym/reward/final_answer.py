@@ -24,6 +24,8 @@ _ASSIGNMENT = re.compile(r"[A-Za-z] ?= ?-?[\d.]+")
 _BULLET = re.compile(r"^(?:[-*•]|\d{1,3}\)) +")
 _LISTED_BEFORE = re.compile(rf"({NUMBER.pattern})[ $]*(?:,? or|,)[ $]*$")
 _LISTED_AFTER = re.compile(rf"[\s$,]*(?:and )?(-?(?:{NUMBER.pattern}))[$.]*(?:$|[\n,])")
+_THAN = r"(?i:\b(?:more|greater|larger|bigger|higher|less|fewer|smaller|lower) than)\W{1,8}"
+_NEGATION = re.compile(r"(?i:\b(?:no|not|cannot|never|without)\b|n['’]t\b)")
 
 
 def offered_by(rollout: Rollout) -> list[str]:
@@ -56,7 +58,7 @@ def _marked(claims: list[Claim], text: str, given: frozenset[str]) -> list[str]:
     offers = []
     for claim in claims:
         if claim.kind == "box":
-            offers += quantities(claim.text) or [claim.text]
+            offers += _unless_bounds(quantities(claim.text), claim.text) or [claim.text]
         else:
             sentence = _first_sentence(claim.text)
             offers += _in_sentence(sentence, given) + _hedges(claim.text[len(sentence) :], given)
@@ -82,6 +84,19 @@ def _unmarked(text: str, given: frozenset[str]) -> list[str]:
 
 
 def _in_sentence(sentence: str, given: frozenset[str]) -> list[str]:
+    return _unless_bounds(_candidates(sentence, given), sentence)
+
+
+def _unless_bounds(offers: list[str], sentence: str) -> list[str]:
+    """An empty offer voids them all: "more than 18" is not 18, though "no more than 18" may be."""
+    for offer in offers[:_MAX_OFFERS] if " than" in sentence else ():
+        bound = re.search(rf"{_THAN}{re.escape(offer)}(?![.,]?\d)", sentence)
+        if bound and not _NEGATION.search(sentence, 0, bound.start()):
+            return [""]
+    return offers
+
+
+def _candidates(sentence: str, given: frozenset[str]) -> list[str]:
     found = quantities(sentence)
     if _HEDGE.search(sentence):
         return found

@@ -43,8 +43,8 @@ def judge_reference(
 
 def judge_group(
     model: str | Path | ChatModel,
-    goal: str = "Do what the user asked, correctly and completely.",
     *,
+    goal: str = "Do what the user asked, correctly and completely.",
     max_tokens: int = _MAX_TOKENS,
     temperature: float | None = 0.0,
 ) -> Reward:

@@ -17,6 +17,7 @@ _CHECKS = "pentagym.reward.symbolic"
 _OPERATOR = r"[-+*×·÷x]|\\(?:times|cdot|div)"
 _ARITHMETIC = re.compile(rf"(?:[\d.,/() ]|{_OPERATOR})+")
 _OPERATION = re.compile(rf"[\d)] ?(?:{_OPERATOR}) ?[-\d(]")
+_FORMULA = re.compile(r"[\w)}][-+*/^!({]|\\[a-z]+[{_]")
 
 
 def math_equal(rollout: Rollout) -> float:
@@ -85,9 +86,7 @@ def _spell(quantity: str) -> str:
 def _restates(offer: str, expected: str, task: Task) -> bool:
     """Whether it is a formula copied from the question, where the answer has another form."""
     copied = "".join(offer.split())
-    if not re.search(r"[\w)}][-+*/^!({]|\\[a-z]+[{_]", copied) or _symbols(offer) == _symbols(
-        expected
-    ):
+    if not _FORMULA.search(copied) or _symbols(offer) == _symbols(expected):
         return False
     return any(copied in "".join(message.content.split()) for message in task.messages)
 

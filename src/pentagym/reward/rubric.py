@@ -47,6 +47,7 @@ class Rubric:
         )
 
     async def close(self) -> None:
+        """Called when a run ends."""
         await threads.close(*self._parts.values())
 
     def _add(self, part: Reward) -> str:

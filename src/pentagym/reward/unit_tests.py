@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import PurePosixPath
 
 from pentagym.core.errors import InputError, RewardFailure
-from pentagym.core.limits import check_positive
+from pentagym.core.limits import check_seconds
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.task import Task
+from pentagym.reward.claims import after_reasoning
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.exam import examine
 
@@ -41,7 +42,7 @@ def unit_tests(
         partial_credit: Pay the share of the tests that pass.
         sandbox: Makes a sandbox, to choose an image or limits.
     """
-    check_positive(timeout=timeout)
+    check_seconds(timeout=timeout)
     paths = _checked_paths([files] if isinstance(files, str) else files)
     if not (tests is None or isinstance(tests, str) or callable(tests)):
         raise InputError(f"tests must be Python source or a function of the task, not {tests!r}.")
@@ -94,8 +95,7 @@ async def _solution(rollout: Rollout, paths: tuple[str, ...]) -> dict[str, bytes
 
 def _code(reply: str) -> str:
     """One block only, so that listing several tries earns nothing. Examples often come last."""
-    if reply.lstrip().startswith("<think>"):  # elsewhere, the tag may be part of the code
-        reply = reply.partition("</think>")[2].strip()
+    reply = after_reasoning(reply)
     blocks = [
         textwrap.dedent(code)
         for language, code in _BLOCK.findall(reply)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pentagym.reward.claims import after_reasoning
+
 
 @dataclass(frozen=True)
 class Scale:
@@ -33,7 +35,7 @@ class Form:
     def read(self, reply: str) -> list[float] | None:
         """None unless every item has one verdict, on the scale."""
         found: dict[int, set[float | None]] = {}
-        for number, text in self._line().findall(_without_reasoning(reply)):
+        for number, text in self._line().findall(after_reasoning(reply)):
             word = text.strip(" \t\r*_`<>.\"'").casefold()
             if word != self.scale.wording:  # the blank form, copied out
                 found.setdefault(int(number), set()).add(self.scale.values.get(word))
@@ -43,13 +45,8 @@ class Form:
         return None if None in verdicts else [value for value in verdicts if value is not None]
 
     def reasons(self, reply: str) -> str:
-        return self._line().sub("", _without_reasoning(reply)).strip()
+        return self._line().sub("", after_reasoning(reply)).strip()
 
     def _line(self) -> re.Pattern[str]:
         line = rf"^[ \t*_`#-]{{0,8}}VERDICT {self.key} (\d{{1,4}})[*_]{{0,2}}:(.*)$"
         return re.compile(line, re.MULTILINE | re.IGNORECASE)
-
-
-def _without_reasoning(reply: str) -> str:
-    """Only a block that opens the reply: a closing tag elsewhere is a quote."""
-    return reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
