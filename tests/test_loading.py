@@ -106,6 +106,16 @@ def test_unknown_addresses(address, expected):
     assert expected in refusal(address)
 
 
+def test_a_mistyped_file_name_or_argument_gets_a_suggestion(file):
+    path = file(FACTORY + "easy = make(1)", "sums.py")
+    assert "Did you mean sums.py?" in refusal(path.replace("sums.py", "sum.py"))
+    assert f"Did you mean {path}?" in refusal(path.removesuffix(".py"))
+    assert "has no eazy. Did you mean easy?" in refusal(f"{path}:eazy")
+    assert "has no envs. Did you mean env?" in refusal(f"{path}:envs")
+    assert "no argument 'sise'. Did you mean size?" in refusal(path, sise="1")
+    assert "write harbor:ADDRESS" in refusal("harbor")
+
+
 def test_installed_names(install):
     code = "env = make('plain')\ndef sized(size: int): return make(size)"
     install("quiz", "riddle = quiz\nsized = quiz:sized\nbroken = not a module!", code)

@@ -28,7 +28,9 @@ def parts():
 
 
 def test_each_environment_keeps_its_own_stages_and_is_reported_alone(tmp_path):
-    summary = pg.evaluate(pg.mix(parts(), {"right": 3}), pg.ScriptedModel(["ok"]), out=tmp_path)
+    summary = pg.evaluate(
+        pg.mix(parts(), weights={"right": 3}), pg.ScriptedModel(["ok"]), out=tmp_path
+    )
     figures = {n: (p.rollouts, p.failed, p.mean_reward) for n, p in summary.environments.items()}
     assert figures == {"right": (4, 0, 1), "wrong": (11, 1, 0)}
     assert summary.interval[0] < summary.mean_reward == 0.75 < summary.interval[1]
@@ -36,13 +38,13 @@ def test_each_environment_keeps_its_own_stages_and_is_reported_alone(tmp_path):
 
 
 def test_a_limit_is_shared_out_by_weight(tmp_path):
-    env, model = pg.mix(parts(), {"right": 3}), pg.ScriptedModel(["ok"])
+    env, model = pg.mix(parts(), weights={"right": 3}), pg.ScriptedModel(["ok"])
     summary = pg.evaluate(env, model, split="train", limit=20, out=tmp_path)
     assert [part.rollouts for part in summary.environments.values()] == [15, 5]
 
 
 def test_training_draws_by_weight_and_reports_each_environment(tmp_path):
-    env = pg.mix(parts(), {"right": 3})
+    env = pg.mix(parts(), weights={"right": 3})
     result = pg.train(env, folder_of("llama"), out=tmp_path, steps=2, tasks_per_step=4, samples=2)
     trained = [r for r in pg.read_rollouts(tmp_path) if r.phase == "train"]
     lengths = Counter((r.task.id[:5], len(r.turns[0].tokens.sampled_ids)) for r in trained)
@@ -65,10 +67,16 @@ def test_an_address_names_a_mixture():
 @pytest.mark.parametrize(
     ("make", "said"),
     [
-        (lambda: pg.mix(parts(), {"rigth": 2}), "rigth, which is not in the mixture"),
-        (lambda: pg.mix(parts(), {"right": 0}), "weight of right must be more than 0"),
+        (
+            lambda: pg.mix(parts(), weights={"rigth": 2}),
+            "rigth, which is not in the mixture. Did you mean right",
+        ),
+        (lambda: pg.mix(parts(), weights={"right": 0}), "weight of right must be more than 0"),
         (lambda: pg.mix(list(parts().values())), "names"),
         (lambda: pg.mix({"inner": pg.mix(parts())}), "another mixture"),
+        (lambda: pg.mix("order-number"), "a list of addresses"),
+        (lambda: pg.mix(["order-number", "order-number"]), "twice"),
+        (lambda: pg.mix(parts(), weights=[3, 1]), "weights go by name"),
         (lambda: mixture.find("order-number=lots"), "not a number"),
         (lambda: mixture.find("order-number,order-number"), "twice"),
     ],

@@ -1,12 +1,11 @@
 """Find the environment that an ENV address names."""
 
-import difflib
 import importlib
 import importlib.util
 import inspect
 import pkgutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 
 from pentagym.core.errors import InputError, PentagymError
+from pentagym.core.suggest import did_you_mean
 from pentagym.core.tracebacks import with_own_frames
 from pentagym.environment import Environment
 
@@ -97,7 +97,7 @@ def _find(address: str) -> Any:
     if file.endswith(".py"):
         return _pick(import_file(Path(file)), file, name)
     if colon:
-        hint = _near_miss(scheme, _SCHEMES) or f"The schemes are: {', '.join(_SCHEMES)}."
+        hint = did_you_mean(scheme, _SCHEMES) or f"The schemes are: {', '.join(_SCHEMES)}."
         raise InputError(f"There is no scheme {scheme!r}. {hint}")
     named = _by_name(address)
     return attrgetter(named.attribute)(importlib.import_module(named.module))
@@ -112,23 +112,25 @@ def _by_name(address: str) -> Named:
         # Letting one win would let an install or an upgrade change what a command measures.
         choices = " or ".join(named.full_name for named in found)
         raise InputError(f"{len(found)} environments are named {address!r}. Use {choices}.")
-    hint = _near_miss(
-        address, [named.full_name if "/" in address else named.name for named in known]
-    )
-    if not hint and address and Path(address).is_dir():
-        hint = "That is a folder: give a .py file in it, or install it with `pentagym add`."
-    hint = hint or "Give a .py file, or a name from `pentagym list`."
-    raise InputError(f"There is no environment named {address!r}. {hint}")
+    raise InputError(f"There is no environment named {address!r}. {_name_hint(address, known)}")
 
 
-def _near_miss(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), 1)
-    return f"Did you mean {close[0]}?" if close else ""
+def _name_hint(address: str, known: list[Named]) -> str:
+    if Path(f"{address}.py").is_file():
+        return f"Did you mean {address}.py?"
+    if address in _SCHEMES:
+        return f"That is a scheme: write {address}:ADDRESS."
+    if close := did_you_mean(address, (n.full_name if "/" in address else n.name for n in known)):
+        return close
+    if address and Path(address).is_dir():
+        return "That is a folder: give a .py file in it, or install it with `pentagym add`."
+    return "Give a .py file, or a name from `pentagym list`."
 
 
 def import_file(path: Path) -> ModuleType:
     if not path.is_file():
-        raise InputError(f"There is no file {path}.")
+        close = did_you_mean(path.name, (file.name for file in path.parent.glob("*.py")))
+        raise InputError(f"There is no file {path}. {close}".rstrip())
     # A name of its own, so that a file called math.py does not replace the real module.
     name = f"pentagym_env_{path.stem.replace('.', '_')}"
     spec = importlib.util.spec_from_file_location(name, path.resolve())
@@ -142,16 +144,18 @@ def import_file(path: Path) -> ModuleType:
 
 
 def _pick(module: ModuleType, file: str, name: str | None) -> Any:
-    if hasattr(module, name or "env"):
-        return getattr(module, name or "env")
-    found = [key for key, value in vars(module).items() if isinstance(value, Environment)]
+    wanted, members = name or "env", vars(module)
+    if hasattr(module, wanted):
+        return getattr(module, wanted)
+    found = [key for key, value in members.items() if isinstance(value, Environment)]
     if name is None and len(found) == 1:
-        return getattr(module, found[0])
+        return members[found[0]]
+    functions = [key for key, value in members.items() if inspect.isfunction(value)]
+    hint = did_you_mean(wanted, found + functions)
     if found:
-        raise InputError(
-            f"{file} has no {name or 'env'}. Use {file}:NAME with one of: {', '.join(found)}."
-        )
-    raise InputError(f"{file} has no {name or 'env'}. Add: {name or 'env'} = pg.Environment(...)")
+        hint += f" Use {file}:NAME with one of: {', '.join(found)}."
+    hint = hint.lstrip() or f"Add: {wanted} = pg.Environment(...)"
+    raise InputError(f"{file} has no {wanted}. {hint}")
 
 
 def _build(found: Any, address: str, arguments: Mapping[str, Any]) -> Environment:
@@ -170,13 +174,22 @@ def _converted(function: Any, address: str, arguments: Mapping[str, Any]) -> dic
         signature.bind(**arguments)
     except TypeError as error:
         takes = ", ".join(signature.parameters) or "none"
+        problem = _misspelt(arguments, signature.parameters) or f"{error}."
         raise InputError(
-            f"{address}: {error}. Its arguments (--arg NAME=VALUE): {takes}."
+            f"{address}: {problem} Its arguments (--arg NAME=VALUE): {takes}."
         ) from None
     return {
         name: _convert(address, signature.parameters.get(name), value)
         for name, value in arguments.items()
     }
+
+
+def _misspelt(given: Iterable[str], known: Collection[str]) -> str:
+    """Python would name the argument that is missing, and not the typo that stands for it."""
+    for name in given:
+        if name not in known and (close := did_you_mean(name, known)):
+            return f"there is no argument {name!r}. {close}"
+    return ""
 
 
 def _convert(address: str, parameter: inspect.Parameter | None, value: Any) -> Any:

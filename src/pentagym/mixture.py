@@ -11,6 +11,7 @@ from pentagym.core.errors import InputError
 from pentagym.core.limits import check_positive
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.shares import Share, interleave, share_of, tagged, untagged
+from pentagym.core.suggest import did_you_mean
 from pentagym.core.task import Task
 from pentagym.core.threads import close
 from pentagym.environment import Environment
@@ -33,11 +34,12 @@ def mix(
     A weight is an environment's share of the training tasks and of the mean reward. Each keeps
     its own harness, reward and token limit, and is reported on its own too.
     """
-    given = environments if isinstance(environments, Mapping) else {e: e for e in environments}
-    if not given or not all(isinstance(name, str) for name in given):
-        raise InputError('mix takes a list of addresses, or names as in {"maths": env, ...}.')
+    given = _by_name(environments)
+    if not isinstance(weights, Mapping | None):
+        raise InputError(f'weights go by name, as in {{"{next(iter(given))}": 3}}.')
     if unknown := set(weights or ()) - set(given):
-        raise InputError(f"There is a weight for {min(unknown)}, which is not in the mixture.")
+        problem = f"There is a weight for {min(unknown)}, which is not in the mixture."
+        raise InputError(f"{problem} {did_you_mean(min(unknown), given)}".rstrip())
     shares = [Share(name, (weights or {}).get(name, 1.0)) for name in given]
     check_positive(**{f"The weight of {share.name}": share.weight for share in shares})
     parts = {n: e if isinstance(e, Environment) else load_environment(e) for n, e in given.items()}
@@ -53,18 +55,29 @@ def mix(
     return mixed
 
 
+def _by_name(
+    environments: Mapping[str, Environment | str] | Iterable[str],
+) -> Mapping[str, Environment | str]:
+    listed = isinstance(environments, Iterable) and not isinstance(environments, str)
+    names = list(environments) if listed else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError('mix takes a list of addresses, or names as in {"maths": env, ...}.')
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{twice[0]} is in the mixture twice.")
+    return environments if isinstance(environments, Mapping) else {name: name for name in names}
+
+
 def find(address: str) -> Environment:
     """The address `mix:ENV[=WEIGHT],...`."""
-    weights: dict[str, float] = {}
+    names, weights = [], {}
     for item in address.split(","):
         name, equals, weight = item.strip().partition("=")
-        if name in weights:
-            raise InputError(f"{name} is in the mixture twice.")
+        names.append(name)
         try:
             weights[name] = float(weight) if equals else 1.0
         except ValueError:
             raise InputError(f"The weight of {name} is {weight!r}, not a number.") from None
-    return mix(list(weights), weights)
+    return mix(names, weights=weights)
 
 
 def _held_out(parts: dict[str, Environment], shares: list[Share]) -> TaskSource | None:
