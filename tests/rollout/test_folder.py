@@ -221,3 +221,10 @@ def test_a_run_file_that_lacks_a_field_is_named(field, tmp_path):
 def test_a_setting_of_the_wrong_kind_is_named(setting, tmp_path):
     with pytest.raises(pg.InputError, match=f"{min(setting)} must be"):
         evaluate(tmp_path, **setting)
+
+
+def test_a_run_in_the_home_folder_is_read_by_the_name_that_wrote_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    env = pg.Environment(["Hi"], reward=lambda rollout: 1)
+    pg.evaluate(env, pg.ScriptedModel(["Hello"]), out="~/run")
+    assert [rollout.reply for rollout in pg.read_rollouts("~/run")] == ["Hello"]

@@ -35,10 +35,11 @@ def read_run(folder: Path) -> dict[str, Any]:
     return run
 
 
-def read_rollouts(folder: str | Path) -> Iterator[Rollout]:
+def read_rollouts(run: str | Path) -> Iterator[Rollout]:
     """Stream a run's rollouts, a task's samples together. A retry replaces what it retried."""
-    read_run(Path(folder))
-    with closing(RolloutIndex(Path(folder))) as index:
+    folder = Path(run).expanduser()
+    read_run(folder)
+    with closing(RolloutIndex(folder)) as index:
         yield from index
 
 
@@ -58,7 +59,7 @@ class RolloutIndex:
         except BaseException:
             self.close()
             raise
-        self._any_scored = bool(self._db.execute("SELECT 1 FROM lines WHERE scored").fetchone())
+        self.any_scored = bool(self._db.execute("SELECT 1 FROM lines WHERE scored").fetchone())
 
     def __iter__(self) -> Iterator[Rollout]:
         places = self._db.execute(
@@ -70,13 +71,9 @@ class RolloutIndex:
     def __len__(self) -> int:
         return int(self._db.execute("SELECT COUNT(*) FROM lines").fetchone()[0])
 
-    @property
-    def any_scored(self) -> bool:
-        return self._any_scored
-
     def scored(self, attempt: Rollout) -> Rollout | None:
         """The stored rollout for the same attempt, if there is one with a reward."""
-        if not self._any_scored:
+        if not self.any_scored:
             return None
         place = self._db.execute(
             "SELECT start, number FROM lines"
