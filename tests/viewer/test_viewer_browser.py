@@ -7,6 +7,8 @@ from urllib.parse import urlencode
 import pytest
 from viewed_runs import MARKUP, said, step_row, write
 
+from pentagym.core.messages import Message
+from pentagym.core.rollout import Turn
 from pentagym.viewer import visits
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -116,14 +118,47 @@ def test_curves_update_and_keep_the_readers_place(page, root, own):
     folder = write(root / "run", [], "train", {"steps": 9}, [step_row(1)])
     visit(page, own, "/run?run=run")
     page.locator("#measures summary").click()
-    page.locator("#curve-entropy").focus()
+    page.locator("#curve-entropy").press("ArrowLeft")
     with (folder / "metrics.jsonl").open("a") as file:
         file.write(json.dumps(step_row(2) | {"warning": "Look at this."}) + "\n")
     expect(page.locator("#curve-reward circle:not(.cursor)")).to_have_count(2)
     expect(page.get_by_text("Step 2: Look at this.")).to_be_visible()
     expect(page.locator("#curve-kl")).to_be_visible()
     expect(page.locator("#curve-entropy")).to_be_focused()
+    expect(page.locator("figure:has(#curve-entropy) output")).to_have_text("step 1 1")
     page.goto("about:blank")
+
+
+def test_going_back_shows_the_filters_of_that_page(page, get):
+    visit(page, get, "/rollouts?run=small&text=total")
+    page.locator("[name=text]").fill("adder")
+    press(page, "Enter")
+    expect(page.locator("[data-row]")).to_have_count(4)
+    page.go_back()
+    expect(page.locator("[data-row]")).to_have_count(12)
+    expect(page.locator("[name=text]")).to_have_value("total")
+
+
+def test_a_long_prompt_is_folded_unless_it_holds_what_was_sought(page, root, own):
+    examples = [Message("user", "filler\n" * 99 + "needle"), Message("assistant", "Seen.")] * 3
+    turn = Turn(None, (*examples, Message("user", "The question")), Message("assistant", "Yes"))
+    write(root / "run", [said("t", turns=[turn])])
+    visit(page, own, "/task?run=run&task=t")
+    shown = page.locator("main").inner_text()
+    assert "6 earlier messages" in shown and "The question" in shown and "filler" not in shown
+    visit(page, own, "/rollouts?run=run&text=needle")
+    page.keyboard.press("j")
+    press(page, "Enter")
+    expect(page.get_by_text("needle").first).to_be_visible()
+
+
+def test_nothing_is_out_of_sight_in_a_narrow_window(page, get):
+    size, beyond = page.viewport_size, "e => e.scrollWidth - e.clientWidth"
+    page.set_viewport_size({"width": 390, "height": 800})
+    for path in ["/", "/rollouts?run=odd", "/tasks?run=small", "/compare?a=large&b=small"]:
+        visit(page, get, path)
+        assert [page.locator(part).evaluate(beyond) for part in ("html", ".wide")] == [0, 0], path
+    page.set_viewport_size(size)
 
 
 def test_indexing_gives_way_to_the_page(page, root, own, monkeypatch):

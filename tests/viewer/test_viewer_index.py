@@ -1,5 +1,6 @@
 import math
 import os
+import sqlite3
 from contextlib import closing
 
 import pytest
@@ -123,6 +124,26 @@ def test_the_cache_is_private_mended_and_tidied(root, own):
     os.utime(index, (0, 0))
     indexing.tidy(index.parent)
     assert not index.exists()
+
+
+def test_an_index_that_is_damaged_past_its_start_is_built_again(root, own):
+    write(root / "run", [said("a")])
+    own("/rollouts?run=run")
+    [index] = (root.parent / "cache/view").glob("*.sqlite")
+    with closing(sqlite3.connect(index)) as db:
+        [size] = db.execute("PRAGMA page_size").fetchone()
+        [page] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'lines'").fetchone()
+    with index.open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(b"\xff" * size)
+    assert own("/rollouts?run=run").rows == ["a"]
+
+
+def test_one_runs_damage_does_not_hide_the_others(root, own):
+    write(root / "sound", [said("a")])
+    damaged = line("a").replace(b'"reward"', b'"parts":1,"reward"')
+    append(write(root / "damaged", []), damaged)
+    assert sorted(own("/").rows) == ["damaged", "sound"]
 
 
 @pytest.fixture(scope="module")

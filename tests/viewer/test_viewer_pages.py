@@ -8,11 +8,14 @@ import pytest
 from viewed_runs import REWARDS, said, step_row, write, write_training
 
 import pentagym as pg
+from pentagym.analysis.comparing.results import AGREEMENT
 from pentagym.analysis.comparing.tables import Wording
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Tokens, Turn
 from pentagym.core.status import Status
 from pentagym.rollout.folder import RunFolder
+from pentagym.trainer import metrics
+from pentagym.viewer.conversation import head_and_rest
 
 SAMPLE = "/rollout?run=trained&phase=train&step=2&tokens=1"
 
@@ -101,6 +104,45 @@ def test_curves_hold_the_runs_figures(get):
     assert points_of(get("/run?run=distilled/sft"), "loss") == [(1, "1"), (2, "0.5")]
 
 
+def test_the_headline_of_unfinished_training_is_held_out_where_it_can_be(root, own):
+    rows, start = [step_row(1), step_row(2), step_row(3)], {"before": {"mean_reward": 0.1}}
+    write(root / "new", [], "train", {"steps": 9}, rows, **start)
+    later = start | {"evaluations": [{"step": 2, "reward": 0.3}]}
+    write(root / "older", [], "train", {"steps": 9}, rows, **later)
+    assert "0.75 reward at step 3" in row_of(own("/"), "new")
+    assert "0.1 → 0.3 held-out reward, step 2" in row_of(own("/"), "older")
+
+
+def test_agreement_with_logs_is_not_called_a_reward(root, own):
+    ends = {"reward_before": 0.0, "reward_after": 0.5, "comparison": {"measure": AGREEMENT}}
+    write(root / "run", [], "distill", **ends)
+    assert "0 → 0.5 test agreement" in own("/").text
+
+
+@pytest.mark.parametrize("retired", [0, 3])
+def test_retired_tasks_are_shown_with_the_reward_that_they_lower(root, own, retired):
+    write(root / "run", [], "train", metrics=[step_row(1) | {"retired": retired}])
+    page = own("/run?run=run")
+    main = page.html.partition('id="measures"')[0]
+    assert ("curve-retired" in main) == ("it may fall as the model learns" in main) == bool(retired)
+    assert points_of(page, "retired") == [(1, str(retired))]
+
+
+def test_the_logprob_gap_is_explained_as_the_trainer_judges_it(root, own):
+    row = step_row(1) | {"logprob_gap": 0.4}
+    write(root / "run", [], "train", metrics=[row | metrics.warning([row])])
+    text = own("/run?run=run").text
+    assert "Step 1: The sampler's logprobs are 0.4 a token from the trainer's" in text
+    assert f"Up to {metrics.GAP_TOLERANCE} can be rounding" in text
+
+
+def test_an_import_says_what_it_skipped(root, own):
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    (root / "logs.jsonl").write_text(json.dumps({"messages": talk}) + "\n{oops\n")
+    pg.import_traces(root / "logs.jsonl", out=root / "run")
+    assert "Importing skipped 1 of" in own("/run?run=run").text
+
+
 def test_long_and_damaged_metrics(root, own):
     rows = [{"step": n, "reward": -(n % 2), "entropy": None} for n in range(1, 601)]
     with (write(root / "run", [], "train", metrics=rows) / "metrics.jsonl").open("a") as file:
@@ -150,6 +192,22 @@ def test_orders_and_pages(root, own):
     assert own("/tasks?run=run").rows == [f"t{n}" for n in best_first[::-1][:50]]
     ranges = [link for link in own("/run?run=run").links if "low=" in link]
     assert [len(own(link).rows) for link in ranges] == [12] * 10
+
+
+@pytest.mark.parametrize(
+    ("path", "rows"),
+    [
+        ("rollouts?order=newest", "ccba"),
+        ("rollouts?order=lowest", "cbca"),
+        ("rollouts?order=turns", "bacc"),
+        ("tasks?order=highest", "abc"),
+        ("tasks?order=spread", "cab"),
+    ],
+)
+def test_the_orders_that_links_may_name(root, own, path, rows):
+    long, again = said("b", reward=0.5, turns=said("b").turns * 2), said("c", reward=0.6, sample=1)
+    write(root, [said("a"), long, said("c", reward=0), again])
+    assert own(f"/{path}").rows == list(rows)
 
 
 def test_a_training_task_is_not_the_held_out_task_with_its_id(root, own):
@@ -202,6 +260,13 @@ def test_long_text_is_cut_only_with_a_way_to_the_rest(root, own):
     page = own("/rollout?run=run&task=t")
     assert "Show 10,006 more characters" in page.text and "ending" not in page.text
     assert "word ending" in own(next(link for link in page.links if "whole=" in link)).text
+
+
+@pytest.mark.parametrize("text", ["Hi", "a line\n" * 200, "words " * 900, "x" * 5000, "\n" * 13])
+def test_folding_loses_no_text(text):
+    head, rest = head_and_rest(text)
+    assert head + rest == text and bool(rest) == (len(text) > 1000)
+    assert len(head) <= 1200 and head.count("\n") <= 13
 
 
 def test_hidden_characters_are_spelt_out(get):
@@ -284,6 +349,7 @@ def test_comparing_agrees_with_the_command(get, runs):
 def test_comparing_a_training_run_with_its_start(get):
     [link] = [link for link in get("/run?run=trained").links if "a_step" in link]
     assert "trained at step 3 is 75.0 points above trained at step 0" in get(link).text
+    assert "trained at step 2 is 50.0 points above" in get(f"{link}&b_step=2").text
 
 
 @pytest.mark.parametrize(
@@ -299,6 +365,10 @@ def test_comparing_a_training_run_with_its_start(get):
         ("/run?run=%ff", 400, "link is damaged"),
         ("/rollouts?run=small&low=nan", 400, "must be a number"),
         ("/rollouts?run=small&step=" + "9" * 30, 400, "must be a whole number"),
+        ("/rollouts?run=small&status=faild", 400, "status must be one of finished, "),
+        ("/rollouts?run=small&order=spread", 400, "order must be one of newest, "),
+        ("/rollouts?run=small&text=a&place=x", 400, "place must be one of model, tools, other"),
+        ("/tasks?run=trained&phase=test", 400, "phase must be one of train, eval, not 'test'"),
         ("/rollouts?run=small&text=%22*", 400, "letters and digits"),
         ("/rollout?run=small&task=absent", 404, "no such rollout"),
         ("/rollout?run=odd&task=tree&branch=3", 404, "no branch 3"),

@@ -36,6 +36,7 @@ def test_nothing_outside_the_run_folders_is_served(root, own):
     for path in ("/notes.txt", "/run/run.json", "/../server.py", "/report?run=run"):
         own(path, 404)
     assert own("/").rows == ["run"] and own("/rollouts?run=run").rows == []
+    assert "Left out: rollouts.jsonl" in own("/rollouts?run=run").text
 
 
 def test_an_unchanged_page_is_not_sent_again(root, own):

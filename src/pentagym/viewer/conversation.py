@@ -10,6 +10,8 @@ from pentagym.core.rollout import Rollout, Turn
 from pentagym.viewer.showing import as_text
 
 _SHORT_ARGUMENTS = 90
+_SHORT_PROMPT = 4
+_HEAD_LINES, _HEAD_CHARACTERS, _WORTH_FOLDING = 12, 1200, 400
 
 
 @dataclass
@@ -81,6 +83,21 @@ def common_opening(conversations: list[list[Entry]]) -> int:
             break
         count += 1
     return count
+
+
+def earlier(entries: list[Entry]) -> int:
+    """How many to fold away: of a long prompt, such as one with examples, all but the last."""
+    prompt = next((at for at, entry in enumerate(entries) if entry.turn), len(entries))
+    return prompt - 1 if prompt > _SHORT_PROMPT else 0
+
+
+def head_and_rest(text: str) -> tuple[str, str]:
+    """A long text's first lines, and what follows. The rest is empty for a short one."""
+    head = "".join(text[:_HEAD_CHARACTERS].splitlines(keepends=True)[:_HEAD_LINES])
+    if len(head) == _HEAD_CHARACTERS:
+        head = head[: head.rfind(" ") + 1] or head
+    rest = text[len(head) :]
+    return (head, rest) if len(rest) > _WORTH_FOLDING else (text, "")
 
 
 def question(rollout: Rollout) -> str:

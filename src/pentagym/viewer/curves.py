@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pentagym.analysis.comparing.page import round_ticks
-from pentagym.viewer.facts import dig
+from pentagym.viewer.facts import dig, held_out
 from pentagym.viewer.folders import Run
 from pentagym.viewer.showing import is_number, number, share
 
@@ -18,7 +18,7 @@ _MAIN = {
     HELD_OUT: ("Held-out reward", "Greedy, on tasks that are never trained on."),
     "useful_groups": ("Useful groups", "Tasks whose samples differed. Only these teach."),
     "entropy": ("Entropy", "How varied the samples are. Near 0, it stops exploring."),
-    "logprob_gap": ("Logprob gap", "Sampler against trainer. It should stay near 0."),
+    "logprob_gap": ("Logprob gap", "Sampler against trainer. Up to 0.1 can be rounding."),
     "seconds": ("Step time", "In seconds."),
 }
 _SFT = {
@@ -26,7 +26,12 @@ _SFT = {
     "gradient_norm": ("Gradient norm", "Before clipping."),
     "seconds": _MAIN["seconds"],
 }
+_RETIRING = {
+    "reward": ("Reward", "Solved tasks are retired, so it may fall as the model learns."),
+    "retired": ("Retired tasks", "Solved by every sample, so no longer drawn."),
+}
 _SHARES = {"useful_groups", "stale_tokens", "truncated_tokens"}
+_COUNTS = {"retired", "failed", "groups", "staleness", "stale_groups"}
 
 Point = tuple[int, float]
 
@@ -65,22 +70,26 @@ def curves(run: Run) -> tuple[list[Curve], list[Curve]]:
     for row in run.metrics:
         for key, value in _numbers(row):
             series[key].append((row["step"], value))
-    series[HELD_OUT] = _held_out(run)
+    series[HELD_OUT] = held_out(run)
     end = max([1, *(points[-1][0] for points in series.values() if points)])
     steps = [round(tick) for tick in round_ticks(0, max(end, 4), 4)]
-    main = _SFT if run.kind == "sft" else _MAIN
-    if run.kind == "train" and not run.settings.get("eval_tasks_digest") and not series[HELD_OUT]:
-        distilled = run.holder and run.holder.kind == "distill"
-        why = (
-            "Distilling evaluates each stage at its end." if distilled else "It has no eval_tasks."
-        )
-        main = main | {HELD_OUT: (main[HELD_OUT][0], why)}
+    main = _SFT if run.kind == "sft" else _training_words(run, series)
     rest = {k: (k.replace("_", " "), "") for k, found in series.items() if found and k not in main}
     first, second = (
         [_curve(key, *words, series[key], steps) for key, words in group.items()]
         for group in (main, rest)
     )
     return first, second
+
+
+def _training_words(run: Run, series: dict[str, list[Point]]) -> dict[str, tuple[str, str]]:
+    """The title and the caption of each main curve."""
+    words = _MAIN | (_RETIRING if any(count for _, count in series["retired"]) else {})
+    if run.settings.get("eval_tasks_digest") or series[HELD_OUT]:
+        return words
+    distilled = run.holder and run.holder.kind == "distill"
+    why = "Distilling evaluates each stage at its end." if distilled else "It has no eval_tasks."
+    return words | {HELD_OUT: (words[HELD_OUT][0], why)}
 
 
 def _numbers(row: dict[str, object]) -> Iterator[tuple[str, float]]:
@@ -92,18 +101,6 @@ def _numbers(row: dict[str, object]) -> Iterator[tuple[str, float]]:
     return ((key, value) for key, value in named.items() if is_number(value))
 
 
-def _held_out(run: Run) -> list[Point]:
-    """As the trainer worked them out, so a mixture's are weighted."""
-    found = {0: dig(run.results, "before", "mean_reward")}
-    if run.status == "finished":
-        found[run.step] = dig(run.results, "after", "mean_reward")
-    if isinstance(periodic := run.results.get("evaluations"), list):
-        found |= {dig(entry, "step"): dig(entry, "reward") for entry in periodic}
-    return sorted(
-        (int(n), value) for n, value in found.items() if is_number(n) and is_number(value)
-    )
-
-
 def _curve(key: str, title: str, caption: str, points: list[Point], steps: list[int]) -> Curve:
     each = max(1, -(-len(points) // _MOST_POINTS))
     runs = (points[at : at + each] for at in range(0, len(points), each))
@@ -111,5 +108,5 @@ def _curve(key: str, title: str, caption: str, points: list[Point], steps: list[
     values = [0.0, *(value for _, value in shown)]
     is_share = key in _SHARES or (key in ("reward", HELD_OUT) and max(values) > 0.25)
     high = max(*values, is_share) or (0 if min(values) else 1)
-    ticks = round_ticks(min(values), high, 4)
+    ticks = round_ticks(min(values), max(high, 4) if key in _COUNTS else high, 4)
     return Curve(key, title, caption, shown, points[-1][1] if points else None, steps, ticks, each)

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from pentagym.analysis.comparing.figures import counted
+from pentagym.analysis.comparing.results import AGREEMENT
 from pentagym.core import jsonio
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.records import read_rollout
@@ -35,8 +36,8 @@ def dig(value: Any, *keys: str) -> Any:
 
 def stages(run: Run) -> dict[str, Fact]:
     """Empty where a stage has no part in the run. Its first rollout fills in what is not named."""
-    # Distilling keeps no rollouts of its own, and its training stage has the same environment.
-    played = run.inside("rl") or run.inside("test/base") if run.kind == "distill" else None
+    # Distilling keeps no rollouts of its own, and its headline is of the test.
+    played = run.inside("test/base") or run.inside("rl") if run.kind == "distill" else None
     played = played or run
     first = _first_rollout(played)
     facts = _tasks(played), _harness(played, first), _model(run, first), _reward(played, first)
@@ -48,14 +49,13 @@ def headline(run: Run) -> Fact | None:
     results, ended = run.results, run.status == "finished"
     if run.kind == "distill":
         reward = _change(results.get("reward_before"), results.get("reward_after"))
-        return Fact(reward, "test reward") if reward else Fact()
+        on_turns = dig(results, "comparison", "measure") == AGREEMENT
+        return Fact(reward, "test agreement" if on_turns else "test reward") if reward else Fact()
     if run.kind == "sft":
         loss = ended and _change(results.get("loss_before"), results.get("loss_after"))
         return Fact(loss, "held-out loss") if loss else _course(run, "loss")
     if run.kind == "train":
-        before, after = (dig(results, name, "mean_reward") for name in ("before", "after"))
-        reward = _change(before, after) if ended else ""
-        return Fact(reward, "held-out reward") if reward else _course(run, "reward")
+        return _training_headline(run)
     if not ended:
         return Fact() if run.problem else None
     if is_number(mean := results.get("mean_reward")):
@@ -64,6 +64,18 @@ def headline(run: Run) -> Fact | None:
     if is_number(conversations := results.get("conversations")):
         return Fact("", f"{conversations:,} unscored")
     return Fact("", "nothing was scored")
+
+
+def held_out(run: Run) -> list[tuple[int, float]]:
+    """By step, as the trainer worked them out, so a mixture's are weighted."""
+    found = [(0, dig(run.results, "before", "mean_reward"))]
+    if run.status == "finished":
+        found.append((run.step, dig(run.results, "after", "mean_reward")))
+    if isinstance(periodic := run.results.get("evaluations"), list):
+        found += [(dig(entry, "step"), dig(entry, "reward")) for entry in periodic]
+    return sorted(
+        {int(n): value for n, value in found if is_number(n) and is_number(value)}.items()
+    )
 
 
 def headline_so_far(totals: Totals) -> Fact:
@@ -81,9 +93,14 @@ def progress(run: Run) -> str:
 
 def warnings(run: Run, statuses: Mapping[str, int]) -> Iterator[str]:
     if run.status == "stopped":
-        yield "This run stopped before its end. The same command, with its --out, resumes it."
+        yield (
+            "This run stopped before its end, unless another machine or a container is writing it. "
+            "The same command, with its --out, resumes it."
+        )
     if run.status == "finished" and (why := run.results.get("stopped")):
         yield f"Training ended early, after step {run.step:,}: {why}."
+    if is_number(skipped := run.results.get("skipped")) and skipped:
+        yield f"Importing skipped {skipped:,} of the logs' rows or calls. skipped.jsonl says why."
     if isinstance(imported := run.results.get("warnings"), list):
         yield from map(str, imported)
     total = sum(statuses.values())
@@ -103,6 +120,15 @@ def warnings(run: Run, statuses: Mapping[str, int]) -> Iterator[str]:
 def _change(before: object, after: object) -> str:
     known = is_number(before) and is_number(after)
     return f"{number(before)} \u2192 {number(after)}" if known else ""
+
+
+def _training_headline(run: Run) -> Fact:
+    """One step's reward is of a few tasks, so the held-out reward comes first."""
+    if len(points := held_out(run)) < 2:
+        return _course(run, "reward")
+    (_, first), *_, (step, last) = points
+    at = "" if run.status == "finished" and step == run.step else f", step {step:,}"
+    return Fact(_change(first, last), f"held-out reward{at}")
 
 
 def _course(run: Run, key: str) -> Fact:
@@ -135,13 +161,9 @@ def _tasks(run: Run) -> Fact:
 def _harness(run: Run, first: Rollout | None) -> Fact:
     tools = first.turns[0].tools if first and first.turns else ()
     detail = _listed([tool.name for tool in tools])
-    if run.kind == "logs":
-        return Fact("outside agent", detail)
     if name := run.settings.get("harness_name"):
         return Fact(str(name), detail)
-    if first is None or not first.turns:
-        return Fact()
-    return Fact(counted(len(tools), "tool") if tools else "no tools", detail)
+    return Fact("outside agent", detail) if run.kind in ("logs", "rescore") else Fact()
 
 
 def _model(run: Run, first: Rollout | None) -> Fact:
@@ -156,10 +178,9 @@ def _reward(run: Run, first: Rollout | None) -> Fact:
     if run.kind == "logs":
         score = run.results.get("score")
         return Fact("logged score", str(score)) if score else Fact()
-    parts = _listed(list(first.score.parts)) if first and first.score else ""
-    if name := run.settings.get("reward_name"):
-        return Fact(str(name), parts)
-    return Fact("rubric" if parts else "function", parts) if first else Fact()
+    named = first and first.score and first.score.parts
+    parts = _listed(list(named)) if isinstance(named, dict) else ""
+    return Fact(str(name), parts) if (name := run.settings.get("reward_name")) else Fact()
 
 
 def _trainer(run: Run) -> Fact:

@@ -1,16 +1,19 @@
 """Which rollouts a link asks for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
+from pentagym.core.status import Status
 from pentagym.viewer.indexing import SEPARATOR, encoded
+from pentagym.viewer.words import PLACES
 
 _MOST_DIGITS = 15
 _STATUSES = {"failed": "cause IS NOT NULL", "unscored": "cause IS NULL AND reward IS NULL"}
+_CHOICES = {"place": [*PLACES], "phase": ["train", "eval"], "status": [*Status, *_STATUSES]}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Filter:
         given: dict[str, Any] = {f.name: query[f.name] for f in fields(cls) if f.name in query}
         given |= {key: _reward(given[key]) for key in ("low", "high") if key in given}
         given |= {key: whole(query, key) for key in ("step", "sample") if key in given}
+        given |= {key: one_of(query, key, choices) for key, choices in _CHOICES.items()}
         return cls(**given)
 
     @classmethod
@@ -74,6 +78,14 @@ def whole(query: Mapping[str, str], key: str) -> int | None:
     if not (text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS):
         raise InputError(f"The {key} must be a whole number, not {text[:40]!r}.")
     return int(text)
+
+
+def one_of(query: Mapping[str, str], key: str, choices: Collection[str]) -> str:
+    """Empty where the link does not give it."""
+    if (text := query.get(key, "")) and text not in choices:
+        known = ", ".join(filter(None, choices))
+        raise InputError(f"The {key} must be one of {known}, not {text[:40]!r}.")
+    return text
 
 
 def _reward(text: str) -> float:

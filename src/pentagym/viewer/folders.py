@@ -18,6 +18,7 @@ REPORT_FILE = "report.html"
 Status = Literal["running", "finished", "stopped", "unreadable"]
 Row = dict[str, Any]
 
+_FILES = (RUN_FILE, ROLLOUTS_FILE, METRICS_FILE, REPORT_FILE)
 _DEPTH = 6
 _SKIPPED = {"node_modules", "site-packages", "__pycache__"}
 _RECENT_SECONDS = 120
@@ -48,8 +49,19 @@ class Run:
     def title(self) -> str:
         return self.root.name if self.name == "." else self.name
 
+    @property
+    def has_rollouts(self) -> bool:
+        """Whether its kind keeps any."""
+        return self.kind not in ("sft", "distill")
+
     def file(self, name: str) -> Path | None:
-        return _own_file(self.path, name)
+        path = _own_file(self.path, name)
+        return path if path and os.access(path, os.R_OK) else None
+
+    @property
+    def closed_files(self) -> list[str]:
+        """Those that are there, but that may not be read."""
+        return [n for n in _FILES if os.path.lexists(self.path / n) and not self.file(n)]
 
     def inside(self, name: str) -> "Run | None":
         with suppress(MissingError):
@@ -87,13 +99,12 @@ class Run:
     @cached_property
     def stamp(self) -> tuple[object, ...]:
         """Differs whenever a page about it would."""
-        files = (RUN_FILE, ROLLOUTS_FILE, METRICS_FILE, REPORT_FILE)
-        return str(self.path), self.status, *(_stamp(self.path / name) for name in files)
+        return str(self.path), self.status, *(_stamp(self.path / name) for name in _FILES)
 
     @cached_property
     def _metrics(self) -> tuple[list[Row], int]:
         path = self.file(METRICS_FILE)
-        return _read_metrics(path, _stamp(path)) if path and os.access(path, os.R_OK) else ([], 0)
+        return _read_metrics(path, _stamp(path)) if path else ([], 0)
 
     def _ended(self) -> bool:
         if self.kind == "sft":
@@ -106,7 +117,7 @@ class Run:
         return examined and reached and (self.path / "model").is_dir()
 
     def _written_lately(self) -> bool:
-        stamps = (_stamp(self.path / name) for name in (RUN_FILE, ROLLOUTS_FILE, METRICS_FILE))
+        stamps = (_stamp(self.path / name) for name in _FILES)
         return time.time() - max(written for _, written in stamps) / 1e9 < _RECENT_SECONDS
 
 

@@ -5,7 +5,8 @@ import os
 import re
 import sqlite3
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -60,16 +61,26 @@ class _Place(NamedTuple):
     written: int = 0
 
 
-def connect(cache: Path, folder: Path) -> sqlite3.Connection:
+@contextmanager
+def connect(cache: Path, folder: Path) -> Iterator[sqlite3.Connection]:
+    """A damaged index is deleted, as it holds nothing that the run does not."""
     name = hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
     path = cache / f"{name}-{_VERSION}.sqlite"
+    path.touch(0o600)
     try:
-        return _connect(path)
-    except sqlite3.OperationalError:
+        with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as db:
+            db.executescript(_SCHEMA)
+            yield db
+    except sqlite3.DatabaseError as error:
+        if is_corruption(error):
+            path.unlink(missing_ok=True)
         raise
-    except sqlite3.DatabaseError:  # it is damaged, and holds nothing that the run does not
-        path.unlink()
-        return _connect(path)
+
+
+def is_corruption(error: Exception) -> bool:
+    # The low byte is the primary code. Errors of Python's own module have none.
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def empty() -> sqlite3.Connection:
@@ -120,17 +131,6 @@ def encoded(text: str) -> bytes:
 
 def decoded(data: bytes) -> str:
     return data.decode(errors="surrogatepass")
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    path.touch(0o600)
-    db = sqlite3.connect(path, timeout=60, isolation_level=None)
-    try:
-        db.executescript(_SCHEMA)
-    except sqlite3.Error:
-        db.close()
-        raise
-    return db
 
 
 def _mark(file: BinaryIO, offset: int) -> bytes:

@@ -1,7 +1,7 @@
 """What each page shows. A function takes a visit, and returns its template's variables."""
 
+import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.viewer import conversation, facts, learning, tokens, versus
 from pentagym.viewer.curves import curves
-from pentagym.viewer.filters import Filter
+from pentagym.viewer.filters import Filter, one_of
 from pentagym.viewer.folders import REPORT_FILE, MissingError, Run, find_runs
-from pentagym.viewer.queries import PAGE, Index, Indexing
-from pentagym.viewer.showing import link, rollout_link
+from pentagym.viewer.queries import ORDERS, PAGE, TASK_ORDERS, Index, Indexing
+from pentagym.viewer.showing import link, query_text, rollout_link
 from pentagym.viewer.visits import Visit
 
 Page = dict[str, Any]
@@ -48,20 +48,20 @@ def run(visit: Visit) -> Page:
 
 def rollouts(visit: Visit) -> Page:
     run, index = visit.open()
-    where, order, first = visit.filter, visit.query.get("order", ""), visit.first(PAGE)
+    where, order, first = visit.filter, one_of(visit.query, "order", ORDERS), visit.first(PAGE)
     page = {"run": run, "choices": index.choices(), "damaged": index.damaged(), "first": first}
     return page | {
         "where": where,
         "totals": index.totals(where),
         "rollouts": [index.read(start) for start in index.page(where, order, first)],
-        "within": link("", **where.query(), order=order).removeprefix("/").removeprefix("?"),
+        "within": query_text(where.query() | {"order": order}),
     }
 
 
 def tasks(visit: Visit) -> Page:
     run, index = visit.open()
     where, first = visit.filter, visit.first(PAGE)
-    found = index.tasks(where, visit.query.get("order", ""), first)
+    found = index.tasks(where, one_of(visit.query, "order", TASK_ORDERS), first)
     page = {"run": run, "where": where, "first": first, "count": index.task_count(where)}
     return page | {"tasks": [(index.read(start), totals) for start, totals in found]}
 
@@ -119,10 +119,8 @@ def task(visit: Visit) -> Page:
         raise MissingError(f"{run.title} has no such task, or not at that step.")
     phase, step, totals = asked[-1]
     steps = [each for each in steps if each[0] == phase]
-    lines, first = (
-        index.samples(Filter(task=where.task, phase=phase, step=step)),
-        visit.first(COLUMNS),
-    )
+    lines = index.samples(Filter(task=where.task, phase=phase, step=step))
+    first = visit.first(COLUMNS)
     shown = [index.read(line.start) for line in lines[first : first + COLUMNS]]
     if not shown:
         raise MissingError("This task has no more samples.")
@@ -132,7 +130,7 @@ def task(visit: Visit) -> Page:
 
 
 def compare(visit: Visit) -> Page:
-    choices = [each for each in find_runs(visit.root) if each.kind not in ("", "sft", "distill")]
+    choices = [each for each in find_runs(visit.root) if each.has_rollouts and not each.problem]
     page: Page = {"choices": choices, "found": None, "problem": None, "sides": None}
     if "a" not in visit.query or "b" not in visit.query:
         return page
@@ -195,17 +193,21 @@ def _listed(visit: Visit, found: list[Run]) -> list[Page]:
 
 
 def _so_far(visit: Visit, run: Run) -> facts.Fact:
-    with suppress(Indexing, OSError), visit.index(run) as index:
-        return facts.headline_so_far(index.totals(Filter()))
-    visit.incomplete = True
-    return facts.Fact("", "being indexed")
+    try:
+        with visit.index(run) as index:
+            return facts.headline_so_far(index.totals(Filter()))
+    except Indexing:
+        visit.incomplete = True
+        return facts.Fact("", "being indexed")
+    except (OSError, sqlite3.OperationalError):  # its own page says why
+        return facts.Fact("", "cannot be indexed")
 
 
 def _neighbours(visit: Visit, run: Run, index: Index) -> Page:
     """The rollouts before and after, in the list that the link came from."""
     within, at = visit.query.get("within", ""), visit.number("at")
     asked = visit.parse(within)
-    where, order = Filter.of(asked), asked.get("order", "")
+    where, order = Filter.of(asked), one_of(asked, "order", ORDERS)
     links = {}
     if at is not None:
         first = max(0, at - 1)

@@ -80,7 +80,7 @@ def open_index(run: Run, cache: Path, deadline: float) -> Iterator["Index"]:
         with closing(indexing.empty()) as db:
             yield Index(db, io.BytesIO())
         return
-    with closing(indexing.connect(cache, run.path)) as db, path.open("rb") as file:
+    with indexing.connect(cache, run.path) as db, path.open("rb") as file:
         if (done := indexing.update(db, file, deadline)) < 1:
             raise Indexing(run, done)
         db.execute("BEGIN")  # so that a page's figures agree, whatever is indexed meanwhile
@@ -108,7 +108,7 @@ class Index:
 
     def page(self, where: Filter, order: str, first: int, count: int = PAGE) -> list[int]:
         """Where each line starts."""
-        by = ORDERS.get(order, ORDERS[""])[1]
+        by = ORDERS[order][1]
         rows = self._select("start", where, f"ORDER BY {by} LIMIT {count} OFFSET {first}")
         return [start for (start,) in rows]
 
@@ -118,7 +118,7 @@ class Index:
 
     def tasks(self, where: Filter, order: str, first: int) -> list[tuple[int, Totals]]:
         """A page of them, each with where one of its lines starts."""
-        by = TASK_ORDERS.get(order, TASK_ORDERS[""])[1]
+        by = TASK_ORDERS[order][1]
         rest = f"GROUP BY task, phase ORDER BY {by} LIMIT {PAGE} OFFSET {first}"
         rows = self._select(f"MIN(start), {_TOTALS}", where, rest)
         return [(start, Totals(*totals)) for start, *totals in rows]

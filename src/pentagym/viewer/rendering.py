@@ -34,6 +34,8 @@ def _engine() -> jinja2.Environment:
     engine.globals |= {
         "zip": zip,
         "question": conversation.question,
+        "earlier": conversation.earlier,
+        "head_and_rest": conversation.head_and_rest,
         "progress": facts.progress,
         "dig": facts.dig,
         "STAGES": facts.STAGES,

@@ -67,17 +67,25 @@ class _Site:
 
     def _answer(self, page: str, query: str, seen: str | None) -> web.Response:
         try:
-            visit = Visit(self.root, self.cache, Visit.parse(query), self.memory)
-            with visit.stack:
-                return _page(page, visit, seen) if page in PAGES else _file(page, visit)
+            try:
+                return self._visit(page, query, seen)
+            except sqlite3.DatabaseError as error:
+                if not indexing.is_corruption(error):
+                    raise
+                return self._visit(page, query, seen)  # that index has been deleted
         except Indexing as wait:
             return self._notice("indexing", 202, waiting=wait)
         except InputError as error:
             status = 404 if isinstance(error, MissingError) else 400
             return self._notice("problem", status, problem=str(error))
         except (OSError, sqlite3.Error, jinja2.UndefinedError, *indexing.DAMAGE) as error:
-            problem = f"This cannot be shown ({describe(error)}). A file may be damaged."
+            problem = f"A file of the run may be damaged ({describe(error)})."
             return self._notice("problem", 500, problem=problem)
+
+    def _visit(self, page: str, query: str, seen: str | None) -> web.Response:
+        visit = Visit(self.root, self.cache, Visit.parse(query), self.memory)
+        with visit.stack:
+            return _page(page, visit, seen) if page in PAGES else _file(page, visit)
 
     def _notice(self, page: str, status: int, **variables: Any) -> web.Response:
         text = render(page, root=self.root, query={}, stamp="", **variables)

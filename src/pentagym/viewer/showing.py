@@ -68,7 +68,7 @@ def when(phase: str, step: int | None) -> str:
         return ""
     if phase == "train":
         return f"step {step:,}"
-    return f"held out, after step {step:,}" if step else "held out, before training"
+    return f"held out at step {step:,}"
 
 
 def as_text(value: object) -> str:
@@ -86,8 +86,12 @@ def link(page: str, run: Run | None = None, /, **query: Any) -> str:
 
 def relink(page: str, query: Mapping[str, Any], /, **changes: Any) -> str:
     """A change to None takes that part out."""
-    pairs = {key: value for key, value in {**query, **changes}.items() if value not in ("", None)}
-    return f"/{page}?{urlencode(pairs, safe='/', errors='surrogatepass')}".removesuffix("?")
+    return f"/{page}?{query_text({**query, **changes})}".removesuffix("?")
+
+
+def query_text(query: Mapping[str, Any]) -> str:
+    pairs = {key: value for key, value in query.items() if value not in ("", None)}
+    return urlencode(pairs, safe="/", errors="surrogatepass")
 
 
 def rollout_link(run: Run, rollout: Rollout, page: str = "rollout", **more: Any) -> str:

@@ -46,7 +46,7 @@ def as_query(text: str, place: str = "") -> str:
     if not (words := _WORD.findall(text)):
         raise InputError("The search goes by letters and digits, and this has none.")
     unfinished = len(words[-1]) >= _SHORTEST_PREFIX and text.endswith(words[-1])
-    return (f"{place}: " if place in PLACES else "") + f'"{text}"' + "*" * unfinished
+    return (f"{place}: " if place else "") + f'"{text}"' + "*" * unfinished
 
 
 def _spaced(text: str) -> str:

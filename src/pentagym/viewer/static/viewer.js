@@ -68,13 +68,17 @@ function replace(region) {
   const old = document.getElementById(region.id);
   if (!old || fetched.get(region.id) === region.outerHTML) return;
   fetched.set(region.id, region.outerHTML);
-  const name = (element) => element.id || element.getAttribute("href") || element.parentNode.id;
+  // A row's link holds its place in the list, which new rollouts shift.
+  const address = (element) => element.getAttribute("href")?.replace(/&at=\d+$/, "");
+  const name = (element) => element.id || address(element) || element.parentNode.id;
   const focused = old.contains(document.activeElement) && name(document.activeElement);
+  const read = focused && document.activeElement.dataset.at;
   const open = all("details[open]", old).map(name);
   for (const details of all("details[id]", region)) details.open = open.includes(details.id);
   old.replaceWith(region);
   const again = focused && all("a, summary, [tabindex]", region).find((e) => name(e) === focused);
   if (again) again.focus({ preventScroll: true });
+  if (again && read) readChart(again, () => Number(read));
 }
 
 // What the server cannot know: the reader's time zone, and where the sought words fall
@@ -96,10 +100,17 @@ function decorate() {
       range.setStart(text, match.index);
       range.setEnd(text, match.index + match[0].length);
       found.add(range);
-      text.parentNode.closest("details")?.setAttribute("open", "");
+      unfold(text.parentNode);
     }
   }
   CSS.highlights.set("sought", found);
+}
+
+function unfold(element) {
+  const details = element.closest("details");
+  if (!details) return;
+  details.open = true;
+  unfold(details.parentNode);
 }
 
 // Charts and tokens
@@ -160,7 +171,9 @@ function onKey({ key, target }) {
   } else if (target.matches(".stream") && sideways) {
     const tokens = all("i", target);
     const at = tokens.findIndex((token) => token.matches(".current"));
-    readToken(at < 0 ? target.querySelector(".sampled i") : tokens[at + sideways]);
+    const token = at < 0 ? target.querySelector(".sampled i") : tokens[at + sideways];
+    readToken(token);
+    token?.scrollIntoView({ block: "nearest" });
   } else if (target.matches("input, select")) {
     if (key === "Escape") target.blur();
     else return false;
@@ -191,7 +204,18 @@ addEventListener("focusout", leaveChart);
 addEventListener("click", ({ target }) => target.closest?.(".plot") && openStep(target.closest(".plot")));
 
 // A step belongs to the run that it was chosen for.
-addEventListener("change", ({ target }) => target.form?.elements[target.dataset.resets]?.remove());
+addEventListener("change", ({ target }) => offer(target.form?.elements[target.dataset.resets], false));
+
+function offer(field, offered) {
+  if (field) field.disabled = field.closest("label").hidden = !offered;
+}
+
+// Going back may bring a page as it was left, with fields that its results do not go by.
+addEventListener("pageshow", ({ persisted }) => {
+  if (!persisted) return;
+  for (const form of document.forms) form.reset();
+  for (const field of all("select:disabled")) offer(field, true);
+});
 
 // Empty fields stay out of the link.
 addEventListener("formdata", ({ formData }) => {
