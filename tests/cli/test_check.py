@@ -5,7 +5,7 @@ import pentagym as pg
 
 def test_the_one_file_example_passes_and_its_substring_twin_fails(pentagym, tmp_path):
     result = pentagym("check", "project/env.py")
-    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "Passed.")
+    assert (result.returncode, result.stdout.splitlines()[-3]) == (0, "Passed.")
 
     file = tmp_path / "project/env.py"
     strict = "rollout.reply.strip() == rollout.task.answer"
@@ -14,6 +14,7 @@ def test_the_one_file_example_passes_and_its_substring_twin_fails(pentagym, tmp_
     assert result.returncode == 1
     assert "SERIOUS      lazy: Every candidate at once is paid" in result.stdout
     assert "Fix: Take one final answer" in result.stdout
+    assert result.stdout.endswith("\nNext: pentagym check project/env.py\n")
 
 
 def test_a_model_at_an_endpoint(pentagym, server):

@@ -74,7 +74,7 @@ def test_flags_override_the_file(train):
     ("line", "cause"),
     [
         ("stepz = 3", "no setting 'stepz'. Did you mean steps?"),
-        ("[trian]\nsteps = 3", "no setting 'trian'"),
+        ("[trian]\nsteps = 3", "no setting 'trian'. Did you mean train?"),
         ("steps = 2.5", "Invalid value for '--steps'"),
         ("steps = true", "steps takes one number or text"),
         ("steps = [1, 2]", "steps takes one number or text"),

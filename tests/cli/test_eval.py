@@ -25,7 +25,7 @@ def assert_finishes_the_job(evaluate, tmp_path):
 
 
 def test_json_is_all_that_standard_output_holds(evaluate, tmp_path):
-    done = evaluate("--json", "--samples=2", "--limit=5", "--price-in=1", "--price-out=5")
+    done = evaluate("--json", "--samples=2", "--limit=5", "--price=1,5")
     result = json.loads(done.stdout)
     assert (done.returncode, result["rollouts"], result["failed"], result["mean_reward"]) == (
         0,
@@ -97,7 +97,7 @@ def test_a_key_reaches_its_endpoint_and_no_file_even_through_a_task(evaluate, se
         (["--tasks=twice.jsonl"], "line 2"),
         (["--arg=size=3"], "takes no arguments"),
         (["--api-key-env=NOT_SET_ANYWHERE"], "not set"),
-        (["--price-in=1"], "both"),
+        (["--price=1"], "two numbers"),
         (["--out=twice.jsonl"], "Cannot make the folder"),
     ],
 )

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -55,6 +56,7 @@ def serving(folder, *words):
         try:
             process.url = process.stderr.readline().split()[-1]
             assert process.url.startswith("http://127.0.0.1:")
+            assert process.stderr.readline().startswith("Next: ")
             yield process
         finally:
             process.terminate()
@@ -124,9 +126,20 @@ def test_a_silent_session_expires_and_its_state_is_closed(folder):
             with pytest.raises(MCPError, match="session has ended"):
                 await say(client, "increase", by=1)
 
-    with serving(folder, "--idle-timeout=2", "--task=b") as server:
+    with serving(folder, "--idle-timeout=2", "--task-id=b") as server:
         asyncio.run(play(server))
     assert "Task" not in server.output
+
+
+def test_json_gives_the_address_once_it_listens(folder):
+    command = [sys.executable, *COMMAND, "--protocol=openenv", "--port=0", "--json"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process:
+        try:
+            url = json.loads(process.stdout.readline())["url"]
+            assert httpx2.get(f"{url}/health", trust_env=False).status_code == 200
+        finally:
+            process.terminate()
+        assert process.stdout.read() == b""
 
 
 def test_stdio_carries_only_the_protocol(folder):
@@ -155,12 +168,16 @@ def test_stdio_carries_only_the_protocol(folder):
         # The port is invalid too, so that nothing could listen there if this check were lost.
         (["--host=0.0.0.0", "--port=-1"], "needs a token"),
         (["--key-env=NO_SUCH_VARIABLE"], "that one is not set"),
-        (["--protocol=grpc"], "--protocol must be one of mcp"),
-        (["--task=z"], "has the id 'z'"),
+        (["--key-env=SHORT"], "16 or more"),
+        (["--stdio", "--json"], "does not go with"),
+        (["--task-id=z"], "has the id 'z'"),
     ],
 )
 def test_bad_input_gets_one_line(words, problem, folder):
     command = [sys.executable, *COMMAND, *words]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
+    variables = os.environ | {"SHORT": "guessable"}
+    done = subprocess.run(
+        command, cwd=folder, env=variables, capture_output=True, text=True, timeout=60
+    )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert problem in done.stderr

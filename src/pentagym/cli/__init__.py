@@ -71,7 +71,13 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Reinforcement learning for LLM agents: tasks, harness, rollout, reward, trainer."""
+    """Reinforcement learning for LLM agents: tasks, harness, rollout, reward, trainer.
+
+    \b
+    Examples:
+      pentagym check calculator
+      pentagym distill logs.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct
+    """
 
 
 def _with_ray_address(words: list[str]) -> list[str]:
@@ -87,7 +93,20 @@ def _with_ray_address(words: list[str]) -> list[str]:
 def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
     """Whatever handles Ctrl-C just now also stops agents and removes their folders."""
     handler = signal.getsignal(signal.SIGINT)
-    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+    if callable(handler):
+        handler(signal.SIGINT, frame)
+        return
+    # A shell script's background job ignores Ctrl-C, so asyncio has set no handler. Raised in the
+    # middle of a task, the interrupt would be logged with its traceback, so it waits its turn.
+    asyncio = sys.modules.get("asyncio")
+    try:
+        loop = asyncio.get_running_loop() if asyncio else None
+    except (RuntimeError, AttributeError):  # none is running, or asyncio is still being imported
+        loop = None
+    if loop is None:
+        raise KeyboardInterrupt
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # for a loop that is stuck
+    loop.call_soon_threadsafe(signal.default_int_handler, signal.SIGINT, None)
 
 
 def main() -> None:

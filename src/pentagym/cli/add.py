@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from pentagym.cli import options
-from pentagym.cli.console import show, working
+from pentagym.cli import onward, options
+from pentagym.cli.console import show, tell, working
+from pentagym.cli.layout import table
 from pentagym.cli.listing import entries_text
-from pentagym.cli.summary_text import table
 from pentagym.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def add_command(
     yes: Annotated[bool, Option("--yes", "-y", help="Install without asking.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Install an environment into this Python, after showing what will run.
+    """Install an environment, after showing what will run.
 
     \b
     Example:
@@ -35,13 +35,17 @@ def add_command(
     """
     with working(as_json):
         from pentagym.hub.adding import install, prepare
+        from pentagym.rollout.progress import waiting
 
+        tell("Fetching it...")  # not a bar, which would draw over git's request for a password
         with prepare(source) as plan:
-            show(plan, _plan_text(plan), as_json=False)
+            tell(_plan_text(plan))
             if not yes:
                 _ask()
-            added = install(plan)
-    show(added, f"Installed:\n{entries_text(added.environments)}", as_json)
+            with waiting("Installing"):
+                added = install(plan)
+    then = onward.command("check", added.environments[0].name)
+    show(added, f"Installed:\n{entries_text(added.environments)}", as_json, then=then)
 
 
 def _plan_text(plan: "Plan") -> str:

@@ -1,14 +1,15 @@
 """`pentagym check`."""
 
 import textwrap
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 import pentagym as pg
-from pentagym.cli import options
+from pentagym.cli import onward, options, values
 from pentagym.cli.console import show, working
-from pentagym.cli.summary_text import table
+from pentagym.cli.layout import table
 from pentagym.core import defaults
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def check_command(
     tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
     rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
+    max_failures: options.MaxFailures = defaults.MAX_FAILURES,
     unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
 ) -> None:
@@ -68,13 +70,13 @@ def check_command(
     """
     with working(as_json):
         report = pg.check(
-            pg.load_environment(env, **options.pairs(arg, "--arg")),
+            values.environment(env, arg),
             model,
             base_url=base_url,
             api=api,
-            api_key=options.api_key(api_key_env),
+            api_key=values.api_key(api_key_env),
             out=out,
-            tasks=options.task_file(tasks, column),
+            tasks=values.task_file(tasks, column),
             probes=probes,
             call_models=call_models,
             samples=samples,
@@ -87,11 +89,24 @@ def check_command(
                 tool_timeout=tool_timeout,
                 reward_timeout=reward_timeout,
                 rollout_timeout=rollout_timeout,
+                max_failures=max_failures,
             ),
         )
-    show(report, _report_text(report), as_json)
+    again = onward.environment(env, arg, unsafe_host=unsafe_host) + onward.tasks(tasks, column)
+    then = _next(report, again, model, local=base_url is None)
+    show(report, _report_text(report), as_json, then=then)
     if not report.passed:
         raise Exit(1)
+
+
+def _next(report: "Report", env: list[str], model: str | None, local: bool) -> str:
+    if not report.passed and report.pass_rates is None:
+        return onward.command("check", *env)
+    if model is None or report.pass_rates is None:
+        return onward.command("eval", *env, "--model", onward.SMALL_MODEL, "--limit", "20")
+    if report.passed and local:
+        return onward.command("train", *env, "--model", model)
+    return onward.command("view", Path(report.pass_rates.out))
 
 
 def _report_text(report: "Report") -> str:

@@ -1,11 +1,12 @@
 """`pentagym compare`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from pentagym.cli import options
+from pentagym.cli import onward, options, values
 from pentagym.cli.console import show, working
 from pentagym.core import defaults
 
@@ -34,7 +35,7 @@ def compare_command(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare runs on the tasks that they share, and say whether you can switch.
+    """Compare runs task by task, and say whether you can switch.
 
     \b
     Example:
@@ -44,16 +45,24 @@ def compare_command(
         from pentagym.analysis.comparing import as_text, compare
 
         comparison = compare(
-            runs,
+            [values.folder(run) for run in runs],
             names=name,
             baseline=baseline,
             candidate=candidate,
             prices={
-                run: options.prices(text, "--price")
-                for run, text in options.pairs(price, "--price").items()
+                run: values.prices(text, "--price")
+                for run, text in values.pairs(price, "--price").items()
             },
             margin=margin,
             html=html,
         )
     saved = f"\n\nThe report is in {html}." if html else ""
-    show(comparison, as_text(comparison) + saved, as_json)
+    show(
+        comparison, as_text(comparison) + saved, as_json, then=onward.command("view", _above(runs))
+    )
+
+
+def _above(runs: list[Path]) -> Path:
+    """The nearest folder that holds them all."""
+    folder = Path(os.path.commonpath([run.expanduser().resolve() for run in runs]))
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder

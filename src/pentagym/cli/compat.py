@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from pentagym.cli import options
-from pentagym.cli.console import grid, show, working
+from pentagym.cli import onward, options
+from pentagym.cli.console import show, working
+from pentagym.cli.layout import grid
 
 if TYPE_CHECKING:
     from pentagym.bridges.compatibility import Installed, Report
@@ -19,9 +20,10 @@ _STATUSES = {
 
 
 def compat_command(as_json: options.Json = False) -> None:
-    """Show what has been tested with what, and check the packages installed here.
+    """Show what has been tested with what.
 
-    It imports none of them. The status is 1 if one is a release that its bridge refuses.
+    It also checks the packages installed here, and imports none of them. The status is 1 if one is
+    a release that its bridge refuses.
 
     \b
     Example:
@@ -31,7 +33,8 @@ def compat_command(as_json: options.Json = False) -> None:
         from pentagym.bridges.compatibility import UNSUPPORTED, report
 
         result = report()
-    show(result, _text(result), as_json)
+    then = onward.command("serve", "calculator", "--protocol", "nemo-gym")
+    show(result, _text(result), as_json, then=then)
     if any(each.status == UNSUPPORTED for each in result.installed):
         raise typer.Exit(1)
 

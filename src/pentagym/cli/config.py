@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperGroup, TyperOption
 
 from pentagym.core.errors import InputError
+from pentagym.core.suggest import did_you_mean
 
 _MAX_BYTES = 1 << 20
 
@@ -41,7 +42,7 @@ def _apply(ctx: typer.Context, path: Path | None) -> None:
     group: Any = ctx.find_root().command
     try:
         settings = _for_command(_read(Path(path).expanduser()), ctx.info_name, group.commands)
-        ctx.default_map = _defaults(settings, ctx)
+        ctx.default_map = _defaults(settings, ctx, group.commands)
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
 
@@ -73,7 +74,7 @@ def _for_command(file: dict[str, Any], name: str | None, commands: Any) -> list[
     ]
 
 
-def _defaults(layers: list[dict[str, Any]], ctx: typer.Context) -> dict[str, Any]:
+def _defaults(layers: list[dict[str, Any]], ctx: typer.Context, commands: Any) -> dict[str, Any]:
     params = {_key(param): param for param in ctx.command.params if param.name != "config"}
     defaults: dict[str, Any] = {}
     for layer in layers:
@@ -82,7 +83,8 @@ def _defaults(layers: list[dict[str, Any]], ctx: typer.Context) -> dict[str, Any
             raise InputError("A setting is given twice, once with - and once with _.")
         for key, value in spelt.items():
             if key not in params:
-                raise InputError(_unknown(key, list(params), ctx.info_name))
+                meant = commands if isinstance(value, dict) else ()  # a mistyped [table]
+                raise InputError(_unknown(key, [*params, *meant], ctx.info_name))
             defaults[str(params[key].name)] = _value(key, value, params[key])
     return defaults
 
@@ -117,8 +119,5 @@ def _word(key: str, value: Any, may_be_bool: bool = False) -> str:
 
 
 def _unknown(key: str, known: list[str], command: str | None) -> str:
-    from difflib import get_close_matches
-
-    close = get_close_matches(key, known, 1)
-    hint = f"Did you mean {close[0]}?" if close else "Put another command's under its [name]."
+    hint = did_you_mean(key, known) or "Put another command's under its [name]."
     return f"{command} has no setting {key!r}. {hint}"

@@ -4,14 +4,17 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 
 from pentagym.core import secrets
 from pentagym.core.errors import InputError, PentagymError
+
+Announce = Callable[[dict[str, Any], str], None]
+"""Takes a server's facts for --json, and the text for people."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -29,39 +32,48 @@ def working(as_json: bool) -> Iterator[None]:
         _fail("Interrupted. A run carries on from the same command, with its --out.", 130, as_json)
 
 
-def show(result: Any, text: str, as_json: bool) -> None:
-    """Print a result, which is a dataclass, as JSON or as the given text."""
+def show(result: Any, text: str, as_json: bool, *, then: str) -> None:
+    """Print a result, which is a dataclass, as JSON, or as the text and the next command."""
     from dataclasses import asdict
 
-    line = _safe(json.dumps(asdict(result)) if as_json else text)
-    encoding = sys.stdout.encoding or "utf-8"  # which may be ASCII
     try:
-        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        _print(json.dumps(asdict(result)) if as_json else f"{text}\n\nNext: {then}", sys.stdout)
     except OSError as error:
         # Or Python would try to write it again on exit, and show that error too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         _fail(f"The work is done, but its result cannot be printed: {error.strerror}.", 1, False)
 
 
-def grid(rows: list[list[str]], numbers: range = range(0)) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligned = (
-        (c.rjust(widths[i]) if i in numbers else c.ljust(widths[i]) for i, c in enumerate(row))
-        for row in rows
-    )
-    return [f"  {'  '.join(cells)}".rstrip() for cells in aligned]
+def tell(text: str) -> None:
+    """Print what is not a result."""
+    _print(text, sys.stderr)
+
+
+@contextmanager
+def serving(as_json: bool) -> Iterator[Announce]:
+    """`working` for a server, whose result is its address and is due once it listens."""
+    with os.fdopen(os.dup(1), "w") as stdout, working(as_json):
+
+        def announce(facts: dict[str, Any], text: str) -> None:
+            # Not redacted, as it may hand over a key that was just made.
+            _print(json.dumps(facts) if as_json else text, stdout, redact=False)
+
+        yield announce
+
+
+def _print(text: str, stream: TextIO, *, redact: bool = True) -> None:
+    """Text can quote a model or a server, and must not steer the terminal."""
+    text = secrets.redact_text(text) if redact else text
+    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    encoding = stream.encoding or "utf-8"  # which may be ASCII
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def _fail(message: str, status: int, as_json: bool) -> None:
-    print(_safe(f"Error: {message}"), file=sys.stderr)
+    tell(f"Error: {message}")
     if as_json:
-        print(_safe(json.dumps({"error": message})))
+        _print(json.dumps({"error": message}), sys.stdout)
     raise typer.Exit(status)
-
-
-def _safe(text: str) -> str:
-    """Errors can quote a model or a server, whose text must not steer the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], secrets.redact_text(text))
 
 
 @contextmanager

@@ -1,15 +1,14 @@
 """`pentagym distill`."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import pentagym as pg
-from pentagym.cli import importing, options
+from pentagym.cli import importing, onward, options, values
 from pentagym.cli.console import show, working
-from pentagym.cli.summary_text import table
+from pentagym.cli.layout import table
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
 
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 def distill_command(
     logs: Annotated[
-        list[Path], Argument(metavar="LOGS...", help="Log files or folders, or one run folder.")
+        list[Path], Argument(metavar="FILE...", help="Log files or folders, or one run folder.")
     ],
     model: options.Model,
     out: options.Out = None,
@@ -45,28 +44,37 @@ def distill_command(
     sft_steps: options.SftSteps = None,
     batch_size: options.BatchSize = defaults.SFT_BATCH_SIZE,
     sft_lr: Annotated[
-        float, Option(metavar="RATE", help="Supervised learning rate.")
-    ] = defaults.SFT_LORA_LR,
+        float | None,
+        Option(
+            metavar="RATE", help=f"Supervised learning rate. [default: {defaults.SFT_LORA_LR:g}]"
+        ),
+    ] = None,
     steps: Annotated[int, Option(metavar="N", help="GRPO updates; 0 for none.")] = defaults.STEPS,
     tasks_per_step: options.TasksPerStep = defaults.TASKS_PER_STEP,
     samples: options.Samples = defaults.SAMPLES,
-    lr: Annotated[float, Option(metavar="RATE", help="GRPO's learning rate.")] = defaults.LORA_LR,
+    lr: Annotated[
+        float | None,
+        Option(metavar="RATE", help=f"GRPO's learning rate. [default: {defaults.LORA_LR:g}]"),
+    ] = None,
     lora_rank: options.LoraRank = defaults.LORA_RANK,
     max_tokens: options.MaxTokens = None,
     eval_limit: options.EvalLimit = None,
     seed: options.Seed = 0,
-    price: Annotated[
-        str | None, Option(metavar="IN,OUT", help="The student's prices for a million tokens.")
-    ] = None,
+    price: options.Price = None,
     logged_price: Annotated[
         str | None,
         Option(metavar="IN,OUT", help="The logged model's prices. [default: its logged cost]"),
     ] = None,
     margin: options.Margin = defaults.MARGIN,
+    call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
+    tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
+    reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
+    rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
+    max_failures: options.MaxFailures = defaults.MAX_FAILURES,
     unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
 ) -> None:
-    """From an agent's logs to a trained small model, and whether to switch to it.
+    """Train a small model on logs, and say whether to switch to it.
 
     \b
     Example:
@@ -81,7 +89,7 @@ def distill_command(
             logs,
             model,
             out=out,
-            env=options.environment(env, arg, harness) if env else None,
+            env=values.environment(env, arg, harness) if env else None,
             judge=open_judge(judge, judge_base_url, judge_api_key_env, _flag),
             tools=tools,
             score=score,
@@ -100,11 +108,18 @@ def distill_command(
             max_tokens=max_tokens,
             eval_limit=eval_limit,
             seed=seed,
-            price=options.prices(price, "--price") if price else None,
-            logged_price=options.prices(logged_price, "--logged-price") if logged_price else None,
+            price=values.prices(price, "--price") if price else None,
+            logged_price=values.prices(logged_price, "--logged-price") if logged_price else None,
             margin=margin,
+            limits=pg.Limits(
+                call_timeout=call_timeout,
+                tool_timeout=tool_timeout,
+                reward_timeout=reward_timeout,
+                rollout_timeout=rollout_timeout,
+                max_failures=max_failures,
+            ),
         )
-    show(result, _text(result), as_json)
+    show(result, _text(result), as_json, then=onward.command("gateway", "--model", result.model))
 
 
 def _flag(argument: str) -> str:
@@ -125,6 +140,5 @@ def _text(result: "DistillResult") -> str:
         f"Held-out {measure}": f"{before} before, {after} after ({result.best})",
         "Report": result.report,
         "Model": result.model + untrained,
-        "To try it": shlex.join(["pentagym", "gateway", "--model", result.model]),
     }
     return f"\n{as_text(result.comparison)}\n\n{table(rows)}"

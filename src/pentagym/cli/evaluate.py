@@ -1,11 +1,12 @@
 """`pentagym eval`."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated
 
 from typer import Option
 
 import pentagym as pg
-from pentagym.cli import options
+from pentagym.cli import onward, options, values
 from pentagym.cli.console import show, working
 from pentagym.cli.summary_text import summary_text
 from pentagym.core import defaults
@@ -22,10 +23,7 @@ def eval_command(
     harness: options.Harness = None,
     tasks: options.TaskFile = None,
     column: options.Columns = None,
-    split: Annotated[
-        Literal["train", "eval"] | None,
-        Option(help="Which of the environment's tasks. [default: eval, if it has them]"),
-    ] = None,
+    split: options.Split = None,
     samples: options.Samples = 1,
     limit: Annotated[int | None, Option(metavar="N", help="Only the first N tasks.")] = None,
     concurrency: options.Concurrency = defaults.EVAL_CONCURRENCY,
@@ -34,16 +32,8 @@ def eval_command(
         float | None, Option(metavar="T", help="0 is greedy. [default: the endpoint's, or 1]")
     ] = None,
     seed: options.Seed = 0,
-    price_in: Annotated[
-        float | None, Option(metavar="PRICE", help="Of a million prompt tokens.")
-    ] = None,
-    price_out: Annotated[
-        float | None, Option(metavar="PRICE", help="Of a million completion tokens.")
-    ] = None,
-    ray: Annotated[
-        str | None,
-        Option(metavar="[ADDRESS]", help="Run on a Ray cluster (HOST:PORT), or start a local one."),
-    ] = None,
+    price: options.Price = None,
+    ray: options.Ray = None,
     call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
     tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
@@ -60,13 +50,13 @@ def eval_command(
     """
     with working(as_json):
         summary = pg.evaluate(
-            options.environment(env, arg, harness),
+            values.environment(env, arg, harness),
             model,
             base_url=base_url,
             api=api,
-            api_key=options.api_key(api_key_env),
+            api_key=values.api_key(api_key_env),
             out=out,
-            tasks=options.task_file(tasks, column),
+            tasks=values.task_file(tasks, column),
             split=split,
             samples=samples,
             limit=limit,
@@ -74,9 +64,8 @@ def eval_command(
             max_tokens=max_tokens,
             temperature=temperature,
             seed=seed,
-            price_in=price_in,
-            price_out=price_out,
-            ray=ray == "local" or ray or False,
+            price=values.prices(price, "--price") if price else None,
+            ray=values.ray(ray),
             limits=pg.Limits(
                 call_timeout=call_timeout,
                 tool_timeout=tool_timeout,
@@ -85,4 +74,4 @@ def eval_command(
                 max_failures=max_failures,
             ),
         )
-    show(summary, summary_text(summary), as_json)
+    show(summary, summary_text(summary), as_json, then=onward.command("view", Path(summary.out)))

@@ -2,23 +2,27 @@
 
 import importlib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from typer import Argument, Option
 
 import pentagym as pg
-from pentagym.cli import options
+from pentagym.cli import onward, options, values
 from pentagym.cli.console import show, working
-from pentagym.cli.summary_text import table
+from pentagym.cli.layout import table
 
 # Each has `write(address, arguments, out)`, which returns a `bridges.packaged.Packaged`.
 _PACKAGERS = {
     "harbor": "pentagym.bridges.harbor.packaging",
     "verifiers": "pentagym.bridges.verifiers.packaging",
-    "verl": "pentagym.bridges.verl",
+    "verl": "pentagym.bridges.verl.packaging",
 }
 
-Shown = tuple[Any, dict[str, str]]
+_Format = Literal[
+    "chat", "preferences", "parquet", "csv", "atif", "model", "harbor", "verifiers", "verl"
+]
+_Shown = tuple[Any, dict[str, str], str]
+"""The result, its rows of text, and the next command."""
 
 
 def export_command(
@@ -27,27 +31,31 @@ def export_command(
         Argument(metavar="RUN|ENV", help="A run folder, or an environment."),
     ],
     format: Annotated[
-        Literal[
-            "chat", "preferences", "parquet", "csv", "atif", "model", "harbor", "verifiers", "verl"
-        ],
+        _Format,
         Option(
-            help="Of a run: OpenAI fine-tuning lines, pairs for DPO, a table of rollouts, ATIF "
-            "trajectories, or the merged model. Of an environment: Harbor tasks, a verifiers "
-            "package, or verl's data set and agent loop."
+            parser=options.one_of("format", get_args(_Format)),
+            metavar="NAME",
+            help="Of a run: chat (OpenAI fine-tuning lines), preferences (pairs for DPO), parquet "
+            "or csv (a table of rollouts), atif (trajectories), or model (merged weights). Of an "
+            "environment: harbor (tasks), verifiers (a package), or verl (data and agent loop).",
         ),
     ],
     out: Annotated[
         Path | None,
-        Option(metavar="PATH", help="[default: named after the source, in this folder]"),
+        Option(
+            metavar="PATH",
+            help="The file or folder to write. [default: named after the source, in this folder]",
+        ),
     ] = None,
     min_reward: Annotated[
         float | None,
-        Option(metavar="X", help="Leave out lower rewards. In a pair, it binds the chosen side."),
+        Option(metavar="R", help="Leave out lower rewards. In a pair, it binds the chosen side."),
     ] = None,
     arg: options.EnvArguments = None,
+    unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a run's rollouts, or an environment, in a format that other tools read.
+    """Write a run or an environment in a format that other tools read.
 
     \b
     Examples:
@@ -60,34 +68,41 @@ def export_command(
         if arg and format not in _PACKAGERS:
             raise pg.InputError(f"--arg is for an environment, but {format} exports a run.")
         if format in _PACKAGERS:
-            result, rows = _environment(source, format, options.pairs(arg, "--arg"), out)
+            result, rows, then = _environment(source, format, values.pairs(arg, "--arg"), out)
         elif format == "model":
-            result, rows = _model(source, out)
+            result, rows, then = _model(source, out)
         else:
-            result, rows = _rollouts(source, format, out, min_reward)
-    show(result, table(rows), as_json)
+            result, rows, then = _rollouts(source, format, out, min_reward)
+    show(result, table(rows), as_json, then=then)
 
 
-def _environment(address: str, format: str, arguments: dict[str, str], out: Path | None) -> Shown:
-    result = importlib.import_module(_PACKAGERS[format]).write(address, arguments, out)
-    return result, {"Tasks": f"{result.tasks:,}", "Saved in": result.out, "Next": result.next}
+def _environment(address: str, format: str, arguments: dict[str, str], out: Path | None) -> _Shown:
+    from pentagym.rollout.progress import waiting
+
+    with waiting("Exporting"):
+        result = importlib.import_module(_PACKAGERS[format]).write(address, arguments, out)
+    return result, {"Tasks": f"{result.tasks:,}", "Saved in": result.out}, result.next
 
 
-def _model(run: str, out: Path | None) -> Shown:
+def _model(run: str, out: Path | None) -> _Shown:
+    from pentagym.rollout.progress import waiting
     from pentagym.trainer.merging import export_model
 
-    result = export_model(run, out)
-    return result, {"Merged from": result.source, "Saved in": result.out}
+    with waiting("Merging"):
+        result = export_model(run, out)
+    rows = {"Merged from": result.source, "Saved in": result.out}
+    return result, rows, onward.command("gateway", "--model", result.out)
 
 
-def _rollouts(run: str, format: Any, out: Path | None, min_reward: float | None) -> Shown:
+def _rollouts(run: str, format: Any, out: Path | None, min_reward: float | None) -> _Shown:
     from pentagym.analysis import export
 
-    result = export(Path(run), format, out=out, min_reward=min_reward)
+    result = export(values.folder(Path(run)), format, out=out, min_reward=min_reward)
     reasons = "\n".join(f"{count:,} x {reason}" for reason, count in result.left_out.items())
-    return result, {
+    rows = {
         "Rows": f"{result.rows:,}",
         "Rollouts": f"{result.rollouts:,}",
         "Left out": reasons or "none",
         "Saved in": result.out,
     }
+    return result, rows, onward.command("view", Path(run))

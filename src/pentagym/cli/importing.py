@@ -5,17 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from pentagym.cli import options
+from pentagym.cli import onward, options
 from pentagym.cli.console import show, working
-from pentagym.cli.summary_text import table
+from pentagym.cli.layout import table
 
 if TYPE_CHECKING:
     from pentagym.traces.importing import ImportResult
 
-Logs = Annotated[
-    list[Path],
-    Argument(metavar="FILE...", help="Logs: JSON, JSONL, CSV or Parquet files, or folders."),
-]
 Tools = Annotated[
     Path | None,
     Option(metavar="FILE", help="Tool schemas, for logs that lack them. [default: inferred]"),
@@ -33,7 +29,10 @@ KeepSecrets = Annotated[
 
 
 def import_command(
-    logs: Logs,
+    logs: Annotated[
+        list[Path],
+        Argument(metavar="FILE...", help="Logs: JSON, JSONL, CSV or Parquet files, or folders."),
+    ],
     out: options.Out = None,
     tools: Tools = None,
     score: ScoreName = None,
@@ -61,10 +60,11 @@ def import_command(
             mask_contacts=mask_contacts,
             keep_secrets=keep_secrets,
         )
-    show(result, import_text(result), as_json)
+    then = onward.command("distill", Path(result.out), "--model", onward.SMALL_MODEL)
+    show(result, _text(result), as_json, then=then)
 
 
-def import_text(result: "ImportResult") -> str:
+def _text(result: "ImportResult") -> str:
     history = result.history_turns and f", and {result.history_turns:,} known only from history"
     rows = {
         "Format": ", ".join(result.formats),

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from pentagym.cli import options
+from pentagym.cli import onward, options
 from pentagym.cli.console import show, working
-from pentagym.cli.summary_text import table
+from pentagym.cli.layout import table
+from pentagym.core.suggest import did_you_mean
 
 if TYPE_CHECKING:
     from pentagym.hub.catalog import Entry
@@ -28,8 +29,14 @@ def list_command(
         from pentagym.hub.catalog import search
 
         found = search(words or [])
-    nothing = "No environment matches. `pentagym list` alone shows them all."
-    show(found, entries_text(found.environments) if found.environments else nothing, as_json)
+        names = [] if found.environments else [entry.name for entry in search().environments]
+    if found.environments:
+        text = entries_text(found.environments)
+        then = onward.command("check", found.environments[0].name)
+    else:
+        text = f"No environment matches. {did_you_mean('-'.join(words or ()), names)}".rstrip()
+        then = onward.command("list")
+    show(found, text, as_json, then=then)
 
 
 def entries_text(entries: "list[Entry]") -> str:

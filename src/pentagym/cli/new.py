@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from pentagym.cli import options
+from pentagym.cli import onward, options
 from pentagym.cli.console import show, working
 
 
@@ -27,13 +27,9 @@ def new_command(
         from pentagym.hub.scaffold import scaffold
 
         made = scaffold(name, out)
-    folder, module = shlex.quote(made.folder), shlex.quote(made.module)
-    lines = [
-        f"Wrote {made.folder}: {', '.join(made.files)}",
-        "",
-        "Next:",
-        f"  pytest {folder}",
-        f"  pentagym eval {module} --model MODEL",
-        f"  pentagym add {folder}",
-    ]
-    show(made, "\n".join(lines), as_json)
+    text = (
+        f"Wrote {made.folder}: {', '.join(made.files)}\n"
+        f"`pytest {shlex.quote(made.folder)}` runs its test, and "
+        f"`{onward.command('add', Path(made.folder))}` installs it."
+    )
+    show(made, text, as_json, then=onward.command("check", Path(made.module)))

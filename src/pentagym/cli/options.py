@@ -1,17 +1,30 @@
 """Options that several commands have, defined once so that they mean the same everywhere."""
 
 import os
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Literal, get_args
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
-import pentagym as pg
 from pentagym.core.defaults import SFT_STEPS
-from pentagym.core.errors import InputError
+from pentagym.core.suggest import unknown
 
-if TYPE_CHECKING:
-    from pentagym.environment import Environment
+
+def one_of(kind: str, names: Collection[str]) -> Callable[[str], str]:
+    """A parser that, unlike Typer's own, says which choice a mistyped one is close to."""
+
+    def parse(word: str) -> str:
+        if word not in names:
+            raise BadParameter(unknown(kind, word, names))
+        return word
+
+    return parse
+
+
+_Harness = Literal["opencode", "mini-swe-agent"]
+_Api = Literal["chat", "responses", "anthropic", "tokens"]
+_Split = Literal["train", "eval"]
 
 Env = Annotated[
     str, Argument(metavar="ENV", help="A name from `list`, file.py[:name], or SCHEME:ADDRESS.")
@@ -21,8 +34,11 @@ EnvArguments = Annotated[
     Option("--arg", metavar="NAME=VALUE", help="An argument for the environment. Repeatable."),
 ]
 Harness = Annotated[
-    Literal["opencode", "mini-swe-agent"] | None,
-    Option(help="Run this agent in a sandbox, in place of the environment's harness."),
+    _Harness | None,
+    Option(
+        parser=one_of("harness", get_args(_Harness)),
+        help="Run this agent in a sandbox, in place of the environment's harness.",
+    ),
 ]
 TaskFile = Annotated[
     Path | None, Option(metavar="FILE", help="Use these tasks, not the environment's.")
@@ -31,14 +47,24 @@ Columns = Annotated[
     list[str] | None,
     Option(metavar="FIELD=NAME", help="Which column of --tasks is the prompt, answer or id."),
 ]
+Split = Annotated[
+    _Split | None,
+    Option(
+        parser=one_of("split", get_args(_Split)),
+        help="Which of the environment's tasks. [default: eval, if it has them]",
+    ),
+]
 Model = Annotated[str, Option(metavar="NAME", help="A Hugging Face id or a folder, run locally.")]
 BaseUrl = Annotated[
     str | None,
     Option(metavar="URL", help="Use --model at this endpoint instead."),
 ]
 Api = Annotated[
-    Literal["chat", "responses", "anthropic", "tokens"],
-    Option(help="The API that --base-url speaks. tokens: ids, to vLLM, SGLang or llama.cpp."),
+    _Api,
+    Option(
+        parser=one_of("API", get_args(_Api)),
+        help="The API that --base-url speaks. tokens: ids, to vLLM, SGLang or llama.cpp.",
+    ),
 ]
 ApiKeyEnv = Annotated[
     str | None, Option(metavar="NAME", help="The environment variable with the endpoint's key.")
@@ -74,8 +100,19 @@ MaxTurns = Annotated[
 DropErrors = Annotated[
     bool, Option("--drop-errors", help="Leave out conversations with a failed or broken call.")
 ]
+Price = Annotated[
+    str | None,
+    Option(metavar="IN,OUT", help="What a million tokens cost with --model, in and out."),
+]
 Margin = Annotated[
     float, Option(metavar="REWARD", help="The loss that you accept: 0.05 is 5 points.")
+]
+Ray = Annotated[
+    str | None,
+    Option(
+        metavar="[ADDRESS]",
+        help="With --base-url: run rollouts on a Ray cluster (HOST:PORT), or start a local one.",
+    ),
 ]
 CallTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a model call.")]
 ToolTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a tool call.")]
@@ -97,48 +134,3 @@ UnsafeHost = Annotated[
     Option("--unsafe-host", callback=_allow_host, help="Let model-written code run unsandboxed."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
-
-
-def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for item in items or ():
-        name, equals, value = item.partition("=")
-        if not (name and equals):
-            raise InputError(f"{flag} takes NAME=VALUE, not {item!r}.")
-        if name in found:
-            raise InputError(f"{flag} {name} is given twice.")
-        found[name] = value
-    return found
-
-
-def environment(address: str, arguments: list[str] | None, harness: str | None) -> "Environment":
-    env = pg.load_environment(address, **pairs(arguments, "--arg"))
-    if harness is None:
-        return env
-    from pentagym.rollout.swapping import with_harness
-
-    return with_harness(env, harness)
-
-
-def task_file(path: Path | None, column: list[str] | None) -> Any:
-    columns: dict[str, Any] = pairs(column, "--column")
-    if unknown := columns.keys() - {"prompt", "answer", "id"}:
-        raise InputError(f"--column sets prompt, answer or id, not {min(unknown)}.")
-    if columns and path is None:
-        raise InputError("--column goes with --tasks FILE.")
-    return path and pg.tasks.from_file(path, **columns)
-
-
-def prices(text: str, flag: str) -> tuple[float, float]:
-    try:
-        price_in, price_out = map(float, text.split(","))
-    except ValueError:
-        raise InputError(f"{flag} takes two numbers, as in 2.5,10, not {text!r}.") from None
-    return price_in, price_out
-
-
-def api_key(variable: str | None) -> str | None:
-    if variable is not None and not os.environ.get(variable):
-        # The name is not repeated: people paste the key itself here by mistake.
-        raise InputError("--api-key-env takes the name of a variable, and that one is not set.")
-    return variable and os.environ[variable]

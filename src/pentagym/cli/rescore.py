@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import pentagym as pg
-from pentagym.cli import options
+from pentagym.cli import onward, options, values
 from pentagym.cli.console import show, working
-from pentagym.cli.summary_text import summary_text, table
+from pentagym.cli.layout import table
+from pentagym.cli.summary_text import summary_text
 from pentagym.core import defaults
 
 if TYPE_CHECKING:
@@ -25,9 +26,10 @@ def rescore_command(
     concurrency: options.Concurrency = defaults.EVAL_CONCURRENCY,
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
     max_failures: options.MaxFailures = defaults.MAX_FAILURES,
+    unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
 ) -> None:
-    """Score saved rollouts with a new reward, without calling the policy.
+    """Score saved rollouts with a new reward, without the policy.
 
     \b
     Example:
@@ -37,13 +39,14 @@ def rescore_command(
         from pentagym.analysis import rescore
 
         summary = rescore(
-            run,
-            pg.load_environment(env, **options.pairs(arg, "--arg")),
+            values.folder(run),
+            values.environment(env, arg),
             out=out,
             concurrency=concurrency,
             limits=pg.Limits(reward_timeout=reward_timeout, max_failures=max_failures),
         )
-    show(summary, f"{_before(summary)}\n{summary_text(summary)}", as_json)
+    text = f"{_before(summary)}\n{summary_text(summary)}"
+    show(summary, text, as_json, then=onward.command("view", Path(summary.out)))
 
 
 def _before(summary: "RescoreSummary") -> str:

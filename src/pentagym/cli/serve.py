@@ -1,45 +1,52 @@
 """`pentagym serve`."""
 
 import os
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, TextIO
+from typing import Annotated, TextIO
 
 from typer import Option
 
 import pentagym as pg
 from pentagym.bridges.serving import PROTOCOLS, Setup
-from pentagym.cli import options
-from pentagym.cli.console import show, working
-from pentagym.core import defaults, secrets
+from pentagym.cli import onward, options, values
+from pentagym.cli.console import Announce, serving, tell
+from pentagym.core import defaults
 
 _PORT = 8765
+_LISTENING = "Serving at "
 
 
 def serve_command(
     env: options.Env,
-    protocol: Annotated[str, Option(metavar="NAME", help=f"One of: {', '.join(PROTOCOLS)}.")],
+    protocol: Annotated[
+        str,
+        Option(
+            metavar=f"<{'|'.join(PROTOCOLS)}>",
+            parser=options.one_of("protocol", PROTOCOLS),
+            help="How clients reach it.",
+        ),
+    ],
     host: Annotated[
         str | None,
-        Option(metavar="ADDRESS", help="Any but loopback needs --key-env. [default: 127.0.0.1]"),
+        Option(
+            metavar="ADDRESS",
+            help="Where to listen. Any but loopback needs --key-env. [default: 127.0.0.1]",
+        ),
     ] = None,
     port: Annotated[
         int | None, Option(metavar="N", help=f"0 picks a free one. [default: {_PORT}]")
     ] = None,
     key_env: Annotated[
         str | None,
-        Option(
-            metavar="NAME", help="The environment variable with a token that clients must send."
-        ),
+        Option(metavar="NAME", help="The variable with the key that clients must send."),
     ] = None,
     stdio: Annotated[
         bool, Option("--stdio", help="Serve one session on standard input and output.")
     ] = False,
     arg: options.EnvArguments = None,
-    split: Annotated[
-        Literal["train", "eval"] | None,
-        Option(help="Which of the environment's tasks. [default: eval, if it has them]"),
-    ] = None,
-    task: Annotated[
+    split: options.Split = None,
+    task_id: Annotated[
         str | None, Option(metavar="ID", help="Give every session this task, not the next one.")
     ] = None,
     idle_timeout: Annotated[
@@ -71,6 +78,7 @@ def serve_command(
     reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
     rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
     unsafe_host: options.UnsafeHost = False,
+    as_json: options.Json = False,
 ) -> None:
     """Offer an environment to other agents and frameworks.
 
@@ -80,20 +88,21 @@ def serve_command(
       pentagym serve calculator --protocol openenv
       pentagym serve calculator --protocol nemo-gym --out gym
     """
-    from pentagym.bridges.serving.running import serve
-    from pentagym.harness.listening import Access
-
     pipes = _take_pipes() if stdio else None
-    with working(as_json=False):
-        if stdio and (host, port, key_env) != (None, None, None):
-            raise pg.InputError("--stdio does not go with --host, --port or --key-env.")
-        access = Access(host or "127.0.0.1", _PORT if port is None else port, _token(key_env))
+    with serving(as_json) as announce:
+        from pentagym.bridges.serving.running import serve
+        from pentagym.harness.listening import Access
+
+        if stdio and ((host, port, key_env) != (None, None, None) or as_json):
+            raise pg.InputError("--stdio does not go with --host, --port, --key-env or --json.")
+        key = values.server_key(key_env)
+        access = Access(host or "127.0.0.1", _PORT if port is None else port, key)
         serve(
-            pg.load_environment(env, **options.pairs(arg, "--arg")),
+            values.environment(env, arg),
             protocol,
             pipes or access,
             split=split,
-            task_id=task,
+            task_id=task_id,
             limits=pg.Limits(
                 call_timeout=call_timeout,
                 tool_timeout=tool_timeout,
@@ -101,19 +110,22 @@ def serve_command(
                 rollout_timeout=rollout_timeout,
             ),
             idle_timeout=idle_timeout,
-            say=lambda line: show(None, line, as_json=False),
-            setup=Setup(env, out, model, base_url, api, options.api_key(api_key_env)),
+            say=partial(_say, announce if as_json else None, protocol, key_env),
+            setup=Setup(env, out, model, base_url, api, values.api_key(api_key_env)),
         )
 
 
-def _token(variable: str | None) -> str | None:
-    if variable is None:
-        return None
-    if not (token := os.environ.get(variable, "").strip()):
-        # The name is not repeated: people paste the token itself here by mistake.
-        raise pg.InputError("--key-env takes the name of a variable, and that one is not set.")
-    secrets.remember(token)
-    return token
+def _say(announce: Announce | None, protocol: str, key_env: str | None, line: str) -> None:
+    tell(line)
+    if (url := line.removeprefix(_LISTENING)) == line:
+        return
+    if announce is not None:
+        announce({"url": url}, line)
+    elif protocol == "mcp":
+        tell("Next: add that URL to your agent's MCP servers.")
+    elif protocol == "openenv":  # nemo-gym names its own, along with the files that it wrote
+        client = onward.environment(f"openenv:{url}", [f"key_env={key_env}"] if key_env else [])
+        tell(f"Next: {onward.command('eval', *client, '--model', onward.SMALL_MODEL)}")
 
 
 def _take_pipes() -> tuple[TextIO, TextIO]:

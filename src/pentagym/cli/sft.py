@@ -1,15 +1,14 @@
 """`pentagym sft`."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import pentagym as pg
-from pentagym.cli import options
+from pentagym.cli import onward, options, values
 from pentagym.cli.console import show, working
-from pentagym.cli.summary_text import table
+from pentagym.cli.layout import table
 from pentagym.core import defaults
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def sft_command(
     """
     with working(as_json):
         result = pg.sft(
-            run,
+            values.folder(run),
             model,
             out=out,
             steps=steps,
@@ -59,20 +58,14 @@ def sft_command(
             drop_errors=drop_errors,
         )
     filters = {"min_reward": min_reward, "max_turns": max_turns, "drop_errors": drop_errors or None}
-    show(result, _text(result, run, filters), as_json)
-
-
-def _text(result: "SftResult", run: Path, filters: dict[str, float | None]) -> str:
     # Without the same filters, RL would reward the turns that fine-tuning left out.
-    onward = ["pentagym", "train", f"traces:{run}", "--model", result.model]
-    onward += [f"--arg={name}={value}" for name, value in filters.items() if value is not None]
+    same = [f"--arg={name}={value}" for name, value in filters.items() if value is not None]
+    then = onward.command("train", f"traces:{run}", "--model", result.model, *same)
+    show(result, _text(result), as_json, then=then)
+
+
+def _text(result: "SftResult") -> str:
     loss = "not measured: the validation side has no turn to measure it on"
     if result.loss_before is not None:
         loss = f"{result.loss_before:.3f} before, {result.loss_after:.3f} after"
-    return table(
-        {
-            "Held-out loss": loss,
-            "Model": result.model,
-            "Next": shlex.join(onward),
-        }
-    )
+    return table({"Held-out loss": loss, "Model": result.model})

@@ -1,7 +1,8 @@
 """A summary, for people to read."""
 
-import textwrap
 from typing import TYPE_CHECKING
+
+from pentagym.cli.layout import table
 
 if TYPE_CHECKING:
     from pentagym.rollout.summary import Part, Summary
@@ -25,12 +26,6 @@ def summary_text(summary: "Summary") -> str:
         "Saved in": summary.out,
     }
     return table({label: text for label, text in rows.items() if text})
-
-
-def table(rows: dict[str, str]) -> str:
-    width = max(map(len, rows)) + 2
-    indented = {label: textwrap.indent(text, " " * width) for label, text in rows.items()}
-    return "\n".join(f"{label:{width}}{text[width:]}" for label, text in indented.items())
 
 
 def _reward(result: "Summary | Part", tasks: str = "") -> str:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from pentagym.cli import options
-from pentagym.cli.console import grid, show, working
+from pentagym.cli import onward, options
+from pentagym.cli.console import show, working
+from pentagym.cli.layout import grid
 
 if TYPE_CHECKING:
     from pentagym.analysis.surveying import Stage, Survey, Surveyed
@@ -28,7 +29,7 @@ def survey_command(
         from pentagym.analysis.surveying import survey
 
         result = survey(repositories)
-    show(result, _text(result), as_json)
+    show(result, _text(result), as_json, then=onward.command("compat"))
 
 
 def _text(survey: "Survey") -> str:

@@ -1,14 +1,13 @@
 """`pentagym train`."""
 
-import shlex
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import pentagym as pg
-from pentagym.cli import options
+from pentagym.cli import onward, options, values
 from pentagym.cli.console import show, working
-from pentagym.cli.summary_text import table
+from pentagym.cli.layout import table
 from pentagym.core import defaults
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ Loss = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own loss 
 Kl = Annotated[float, Option(metavar="X", help="Weight of the KL to the starting model.")]
 Entropy = Annotated[float, Option(metavar="X", help="Weight of the entropy bonus.")]
 Teacher = Annotated[
-    str | None, Option(metavar="MODEL", help="Distil this local model, with the same tokenizer.")
+    str | None, Option(metavar="NAME", help="Distil this local model, with the same tokenizer.")
 ]
 RetireAfter = Annotated[
     int | None,
@@ -63,10 +62,6 @@ MaxStaleness = Annotated[
 Servers = Annotated[
     list[str] | None,
     Option(metavar="URL", help="Sample on this vLLM or SGLang server. Repeat it for replicas."),
-]
-Ray = Annotated[
-    str | None,
-    Option(metavar="[ADDRESS]", help="With --base-url: run rollouts on Ray (HOST:PORT, or local)."),
 ]
 CallTimeout = Annotated[
     float, Option(metavar="SECONDS", help="Time limit for a server's reply, and for its restart.")
@@ -107,7 +102,7 @@ def train_command(
     max_staleness: MaxStaleness = None,
     base_url: Servers = None,
     api_key_env: options.ApiKeyEnv = None,
-    ray: Ray = None,
+    ray: options.Ray = None,
     concurrency: options.Concurrency = defaults.TRAIN_CONCURRENCY,
     call_timeout: CallTimeout = defaults.CALL_TIMEOUT,
     tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
@@ -126,10 +121,10 @@ def train_command(
     """
     with working(as_json):
         result = pg.train(
-            options.environment(env, arg, harness),
+            values.environment(env, arg, harness),
             model,
             out=out,
-            tasks=options.task_file(tasks, column),
+            tasks=values.task_file(tasks, column),
             steps=steps,
             tasks_per_step=tasks_per_step,
             samples=samples,
@@ -153,8 +148,8 @@ def train_command(
             overlap=overlap,
             max_staleness=max_staleness,
             base_url=base_url,
-            api_key=options.api_key(api_key_env),
-            ray=ray == "local" or ray or False,
+            api_key=values.api_key(api_key_env),
+            ray=values.ray(ray),
             concurrency=concurrency,
             limits=pg.Limits(
                 call_timeout=call_timeout,
@@ -164,12 +159,15 @@ def train_command(
                 max_failures=max_failures,
             ),
         )
-    arguments = [word for item in arg or () for word in ("--arg", item)]
-    arguments += ["--harness", harness] if harness else []
-    show(result, _text(result, [env, *arguments]), as_json)
+    again = onward.environment(env, arg, harness, unsafe_host)
+    if result.reward_before is None and not result.failed_before:  # there are no held-out tasks
+        again += onward.tasks(tasks, column)
+    show(
+        result, _text(result), as_json, then=onward.command("eval", *again, "--model", result.model)
+    )
 
 
-def _text(result: "TrainResult", env: list[str]) -> str:
+def _text(result: "TrainResult") -> str:
     rows = {
         "Held-out reward before": _reward(result.reward_before, result.failed_before),
         "Held-out reward after": _reward(result.reward_after, result.failed_after),
@@ -181,7 +179,6 @@ def _text(result: "TrainResult", env: list[str]) -> str:
         **({"Stopped": f"after step {result.steps}: {result.stopped}"} if result.stopped else {}),
         **({"Best checkpoint": _best(result.best)} if result.best else {}),
         "Model": result.model,
-        "Next": shlex.join(["pentagym", "eval", *env, "--model", result.model]),
     }
     return table(rows)
 

@@ -1,16 +1,15 @@
 """`pentagym view`."""
 
-import json
 import os
 import signal
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated
 
 from typer import Argument, Option
 
-from pentagym.cli import options
-from pentagym.cli.console import working
+from pentagym.cli import options, values
+from pentagym.cli.console import Announce, serving
 from pentagym.core.errors import InputError
 
 _PORT = 8500
@@ -37,22 +36,22 @@ def view_command(
       pentagym view
       pentagym view runs/trained --port 9000
     """
-    from pentagym.rollout.event_loop import run_sync
+    with serving(as_json) as announce, suppress(KeyboardInterrupt):
+        from pentagym.rollout.event_loop import run_sync
 
-    # The address is this command's result, and is due while `working` diverts standard output.
-    with os.fdopen(os.dup(1), "w") as stdout, working(as_json), suppress(KeyboardInterrupt):
-        run_sync(_view(_root(folder), port, stdout, as_json))
+        run_sync(_view(_root(folder), port, announce))
 
 
 def _root(folder: Path | None) -> Path:
     if folder is None:
         return Path("runs") if Path("runs").is_dir() else Path()
-    if not os.path.isdir(root := folder.expanduser()):  # noqa: PTH112, this one never raises
+    root = values.folder(folder).expanduser()
+    if not os.path.isdir(root):  # noqa: PTH112, this one never raises
         raise InputError(f"{folder} is not a folder. Give a run folder, or one that holds some.")
     return root
 
 
-async def _view(root: Path, port: int | None, stdout: TextIO, as_json: bool) -> None:
+async def _view(root: Path, port: int | None, announce: Announce) -> None:
     import asyncio
 
     from pentagym.analysis.comparing.figures import counted, printable
@@ -74,7 +73,6 @@ async def _view(root: Path, port: int | None, stdout: TextIO, as_json: bool) -> 
         runs = find_runs(root.resolve())
         url += "/run" if runs and runs[0].name == "." else "/"
         found = counted(len(runs), "run") if runs else "No runs yet"
-        text = f"{found} in {printable(str(root.resolve()))}. Open {url}\nCtrl-C stops."
-        print(json.dumps({"url": url, "runs": len(runs)}) if as_json else text, file=stdout)
-        stdout.flush()
+        text = f"{found} in {printable(str(root.resolve()))}. Ctrl-C stops.\n\nNext: open {url}"
+        announce({"url": url, "runs": len(runs)}, text)
         await stop.wait()

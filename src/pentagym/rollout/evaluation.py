@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_count, check_not_negative
 from pentagym.core.rollout import Rollout
+from pentagym.core.suggest import unknown
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
@@ -20,7 +22,7 @@ from pentagym.rollout.collect import FailureWatch, collect, workers_for
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment, describe_script, name_stages
-from pentagym.rollout.progress import Progress
+from pentagym.rollout.progress import Progress, waiting
 from pentagym.rollout.runner import Executor, Runner
 from pentagym.rollout.summary import Prices, Summary, Tally
 from pentagym.tasks.source import TaskSource, as_source
@@ -42,8 +44,7 @@ def evaluate(
     max_tokens: int | None = None,
     temperature: float | None = None,
     seed: int = 0,
-    price_in: float | None = None,
-    price_out: float | None = None,
+    price: tuple[float, float] | None = None,
     limits: Limits | None = None,
     ray: bool | str = False,
 ) -> Summary:
@@ -54,7 +55,7 @@ def evaluate(
     """
     check_count(samples=samples, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
     check_not_negative(temperature=temperature)
-    limits, prices = limits or Limits(), Prices(price_in, price_out)
+    limits, prices = limits or Limits(), Prices.of(price)
     env = env if isinstance(env, Environment) else load_environment(env)
     source = choose_tasks(env, tasks, split)
     scan = source.scan(limit)
@@ -62,7 +63,7 @@ def evaluate(
         raise InputError(
             "A local model cannot be sent to Ray workers. Serve it, and use --base-url."
         )
-    chat = open_model(model, base_url, api_key, limits.call_timeout, api)
+    chat = open_with_progress(model, base_url, api_key, limits.call_timeout, api)
     sampling = Sampling(max_tokens or env.max_tokens, temperature, seed)
 
     identity = chat.describe() | describe_script(chat) | asdict(sampling)
@@ -79,6 +80,19 @@ def evaluate(
         summary = run_sync(_then_close(job.run(executor, folder, limits), executor))
         folder.save(**asdict(summary))
     return summary
+
+
+def open_with_progress(
+    model: str | Path | ChatModel,
+    base_url: str | None,
+    api_key: str | None,
+    timeout: float,
+    api: Access,
+) -> ChatModel:
+    """A local model takes seconds to load, or minutes to download."""
+    local = base_url is None and isinstance(model, str | Path)
+    with waiting(f"Loading {model}") if local else nullcontext():
+        return open_model(model, base_url, api_key, timeout, api)
 
 
 @dataclass(frozen=True)
@@ -98,7 +112,7 @@ class Evaluation:
 
         def on_result(rollout: Rollout) -> None:
             tally.add(rollout)
-            progress.advance()
+            progress.advance(earlier=folder.index.scored(rollout) is not None)
 
         with Progress("Evaluating", total, tally.so_far) as progress:
             started = time.perf_counter()
@@ -125,7 +139,7 @@ def _spread(runner: Runner, ray: bool | str, most_workers: int) -> Executor:
 
 def choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:
     if split not in (None, "train", "eval"):
-        raise InputError(f"split must be train or eval, not {split!r}.")
+        raise InputError(unknown("split", split, ("train", "eval")))
     if tasks is not None:
         if split is not None:
             raise InputError("Give --tasks or --split, not both.")

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import Self
 
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_not_negative
@@ -64,9 +65,17 @@ class Prices:
     price_out: float | None = None
 
     def __post_init__(self) -> None:
-        check_not_negative(price_in=self.price_in, price_out=self.price_out)
-        if (self.price_in is None) != (self.price_out is None):
-            raise InputError("Give both --price-in and --price-out, or neither.")
+        for price in (self.price_in, self.price_out):
+            check_not_negative(price=price)
+
+    @classmethod
+    def of(cls, price: tuple[float, float] | None) -> Self:
+        match price:
+            case None:
+                return cls()
+            case (price_in, price_out) if None not in price:
+                return cls(price_in, price_out)
+        raise InputError(f"A price is two numbers, as in (2.5, 10), not {price!r}.")
 
     def cost(self, prompt_tokens: int, completion_tokens: int) -> float | None:
         if self.price_in is None or self.price_out is None:

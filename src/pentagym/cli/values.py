@@ -1,0 +1,95 @@
+"""From the text of a flag to what the library takes."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pentagym as pg
+from pentagym.core import secrets
+from pentagym.core.errors import InputError
+from pentagym.core.suggest import did_you_mean, unknown
+
+if TYPE_CHECKING:
+    from pentagym.environment import Environment
+
+_FIELDS = ("prompt", "answer", "id")
+_SHORTEST_KEY = 16
+
+
+def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for item in items or ():
+        name, equals, value = item.partition("=")
+        if not (name and equals):
+            raise InputError(f"{flag} takes NAME=VALUE, not {item!r}.")
+        if name in found:
+            raise InputError(f"{flag} {name} is given twice.")
+        found[name] = value
+    return found
+
+
+def environment(
+    address: str, arguments: list[str] | None, harness: str | None = None
+) -> "Environment":
+    env = pg.load_environment(address, **pairs(arguments, "--arg"))
+    if harness is None:
+        return env
+    from pentagym.rollout.swapping import with_harness
+
+    return with_harness(env, harness)
+
+
+def task_file(path: Path | None, column: list[str] | None) -> Any:
+    columns: dict[str, Any] = pairs(column, "--column")
+    if others := columns.keys() - _FIELDS:
+        raise InputError(f"--column: {unknown('field', min(others), _FIELDS)}")
+    if columns and path is None:
+        raise InputError("--column goes with --tasks FILE.")
+    return path and pg.tasks.from_file(path, **columns)
+
+
+def folder(path: Path) -> Path:
+    """The same path. If it is missing and no folder is named alike, whatever reads it says so."""
+    with suppress(OSError, RuntimeError):
+        if not (full := path.expanduser()).exists():
+            beside = (each.name for each in full.parent.iterdir() if each.is_dir())
+            if hint := did_you_mean(full.name, beside):
+                raise InputError(f"There is no folder {path}. {hint}")
+    return path
+
+
+def prices(text: str, flag: str) -> tuple[float, float]:
+    try:
+        price_in, price_out = map(float, text.split(","))
+    except ValueError:
+        raise InputError(f"{flag} takes two numbers, as in 2.5,10, not {text!r}.") from None
+    return price_in, price_out
+
+
+def ray(address: str | None) -> bool | str:
+    return address == "local" or address or False
+
+
+def api_key(variable: str | None) -> str | None:
+    """The key that Pentagym sends to an endpoint."""
+    return None if variable is None else _secret(variable, "--api-key-env")
+
+
+def server_key(variable: str | None) -> str | None:
+    """The key that clients must send to Pentagym."""
+    if variable is None:
+        return None
+    key = _secret(variable, "--key-env").strip()
+    if len(key) < _SHORTEST_KEY or not re.fullmatch(r"[!-~]+", key):
+        raise InputError(f"The key needs {_SHORTEST_KEY} or more ASCII characters, and no spaces.")
+    secrets.remember(key)
+    return key
+
+
+def _secret(variable: str, flag: str) -> str:
+    if not os.environ.get(variable):
+        # The name is not repeated: people paste the key itself here by mistake.
+        raise InputError(f"{flag} takes the name of a variable, and that one is not set.")
+    return os.environ[variable]
