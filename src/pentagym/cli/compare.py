@@ -13,7 +13,7 @@ from pentagym.core import defaults
 
 def compare_command(
     runs: Annotated[
-        list[Path], Argument(metavar="RUN...", help="Evaluations, training runs or scored logs.")
+        list[Path], Argument(metavar="RUN", help="Evaluations, training runs or scored logs.")
     ],
     name: Annotated[
         list[str] | None,

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def distill_command(
     logs: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Log files or folders, or one run folder.")
+        list[Path], Argument(metavar="FILE", help="Log files or folders, or one run folder.")
     ],
     model: options.Model,
     out: options.Out = None,

@@ -31,7 +31,7 @@ KeepSecrets = Annotated[
 def import_command(
     logs: Annotated[
         list[Path],
-        Argument(metavar="FILE...", help="Logs: JSON, JSONL, CSV or Parquet files, or folders."),
+        Argument(metavar="FILE", help="Logs: JSON, JSONL, CSV or Parquet files, or folders."),
     ],
     out: options.Out = None,
     tools: Tools = None,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def list_command(
     words: Annotated[
-        list[str] | None, Argument(metavar="[WORDS]", help="Show those that match every word.")
+        list[str] | None, Argument(metavar="WORD", help="Show those that match every word.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:

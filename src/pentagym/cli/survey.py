@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def survey_command(
-    repositories: Annotated[list[Path], Argument(metavar="REPO...", help="Git checkouts.")],
+    repositories: Annotated[list[Path], Argument(metavar="REPO", help="Git checkouts.")],
     as_json: options.Json = False,
 ) -> None:
     """Estimate which stages a framework's code really covers.

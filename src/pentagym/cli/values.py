@@ -56,7 +56,7 @@ def folder(path: Path) -> Path:
         if not (full := path.expanduser()).exists():
             beside = (each.name for each in full.parent.iterdir() if each.is_dir())
             if hint := did_you_mean(full.name, beside):
-                raise InputError(f"There is no folder {path}. {hint}")
+                raise InputError(f"{path} is not a run folder: it does not exist. {hint}")
     return path
 
 
