@@ -15,7 +15,7 @@ async def harness(episode):
     if episode.task.id == "forks":
         await episode.chat(
             [*episode._rollout.messages[:-1], {"role": "user", "content": "Sure?"}],
-            episode._rollout.turns[0].tools,
+            tools=episode._rollout.turns[0].tools,
         )
 
 

@@ -136,7 +136,9 @@ def write_every_kind(root):
     limits = pg.Limits(max_failures=1)
     pg.evaluate(sums(), adder(wrong=[0]), out=root / "large", samples=2)
     pg.evaluate(sums(), adder([3, 5], broken=[6, 7]), out=root / "small", samples=2, limits=limits)
-    pg.evaluate(pg.mix({"one": sums(), "two": sums()}, {"two": 3}), adder([1]), out=root / "mixed")
+    pg.evaluate(
+        pg.mix({"one": sums(), "two": sums()}, weights={"two": 3}), adder([1]), out=root / "mixed"
+    )
     pg.rescore(root / "large", judged, out=root / "rescored")
     write_training(root / "trained")
 

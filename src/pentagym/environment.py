@@ -49,7 +49,7 @@ class Environment:
         self.reward = reward
         self.max_tokens = max_tokens
         self.reference = reference
-        self.parts: dict[str, Environment] = {}
+        self._parts: dict[str, Environment] = {}
         """For a mixture, the environments in it."""
         _check_one_argument(self.harness, "harness", "async def harness(episode)")
         _check_async(self.harness)

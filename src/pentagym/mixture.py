@@ -27,6 +27,7 @@ log = logging.getLogger("pentagym")
 
 def mix(
     environments: Mapping[str, Environment | str] | Iterable[str],
+    *,
     weights: Mapping[str, float] | None = None,
 ) -> Environment:
     """Mix environments, given by address or under names of your own. A missing weight is 1.
@@ -43,7 +44,7 @@ def mix(
     shares = [Share(name, (weights or {}).get(name, 1.0)) for name in given]
     check_positive(**{f"The weight of {share.name}": share.weight for share in shares})
     parts = {n: e if isinstance(e, Environment) else load_environment(e) for n, e in given.items()}
-    if any(part.parts for part in parts.values()):
+    if any(part._parts for part in parts.values()):
         raise InputError("A mixture cannot hold another mixture. List its environments instead.")
     mixed = Environment(
         _source({share: parts[share.name].tasks for share in shares}),
@@ -51,7 +52,7 @@ def mix(
         harness=_Harness(parts),
         reward=_Reward(parts),
     )
-    mixed.parts = parts
+    mixed._parts = parts
     return mixed
 
 
@@ -141,7 +142,7 @@ class _Harness:
 class _Reward:
     def __init__(self, parts: dict[str, Environment]) -> None:
         self._parts = parts
-        self.needs_group = any(needs_group(part.reward) for part in parts.values())
+        self._needs_group = any(needs_group(part.reward) for part in parts.values())
         self.uses_model = any(uses_model(part.reward) for part in parts.values())
 
     async def __call__(self, rollout: Rollout) -> Score:

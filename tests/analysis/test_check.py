@@ -212,7 +212,7 @@ def test_tools_without_usable_schemas():
     async def by_hand(episode):
         schema = {"type": "object", "properties": {"n": {"type": "int"}}}
         tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
-        await episode.chat(episode.task.messages, [tool])
+        await episode.chat(episode.task.messages, tools=[tool])
 
     assert "schema is invalid" in said(check(harness=by_hand), "serious", "tools")
 

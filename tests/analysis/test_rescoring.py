@@ -136,7 +136,7 @@ def test_a_group_is_one_task_at_one_step_without_its_failures(tmp_path):
     async def reward(rollout):
         return await score_together(size, rollout)
 
-    reward.needs_group = True
+    reward._needs_group = True
     attempts = [("a", sample, 0, "train", 1) for sample in range(3)]
     attempts += [("a", 0, 0, "train", 2), ("a", 1, None, "train", 2), ("a", 2, 0, "train", 2)]
     run = save(tmp_path / "old", *attempts, ("a", 0, 0, "eval", 2))
@@ -196,7 +196,7 @@ def test_the_same_reward_gives_a_mixture_the_same_mean_before_and_after(tmp_path
         "solved": pg.Environment(["a"], reward=lambda rollout: 1),
         "unsolved": pg.Environment(["a", "b", "c"], reward=lambda rollout: 0),
     }
-    env = pg.mix(parts, {"solved": 3})
+    env = pg.mix(parts, weights={"solved": 3})
     pg.evaluate(env, pg.ScriptedModel("Hi."), out=tmp_path / "old")
     summary = rescore(tmp_path / "old", env, out=tmp_path / "new")
     assert (summary.old_mean_reward, summary.mean_reward) == (0.75, 0.75)

@@ -49,7 +49,7 @@ def fails_on_sample_1(rollout):
 
 
 class Ranked:
-    needs_group = True
+    _needs_group = True
 
     async def __call__(self, rollout):
         return await score_together(self.score, rollout)
@@ -299,10 +299,10 @@ def test_rows_from_elsewhere_are_refused():
 
 def test_a_mixtures_weights_become_its_share_of_the_rows():
     parts = {"a": env_of(), "b": pg.Environment(list("uvwxyz"), reward=correct)}
-    ids = [task.id for task in Catalog(pg.mix(parts, {"a": 2})).tasks("train")]
+    ids = [task.id for task in Catalog(pg.mix(parts, weights={"a": 2})).tasks("train")]
     assert Counter(id_[0] for id_ in ids) == {"a": 12, "b": 6} and len(set(ids)) == 8
     with pytest.raises(pg.InputError, match="Bring the weights closer"):
-        Catalog(pg.mix(parts, {"b": 1e-9})).tasks("train")
+        Catalog(pg.mix(parts, weights={"b": 1e-9})).tasks("train")
 
 
 def test_the_trainers_template_options_reach_the_prompt():
@@ -435,7 +435,7 @@ def env(word="hi", failures=0, grouped=False, api_key=None):
         left[0] -= 1
         return 1 / (left[0] < 0)
 
-    reward.needs_group = grouped
+    reward._needs_group = grouped
     return pg.Environment([word], eval_tasks=["held \\ud800 out"], reward=reward)
 """
 
@@ -497,7 +497,7 @@ def test_verls_export_counts_a_repeated_task_once(tmp_path):
     (tmp_path / "it.py").write_text(
         "import pentagym as pg\n"
         "part = pg.Environment(['a'], reward=lambda rollout: 1)\n"
-        "env = pg.mix({'a': part, 'b': part}, {'a': 3})\n"
+        "env = pg.mix({'a': part, 'b': part}, weights={'a': 3})\n"
     )
     assert verl.write(tmp_path / "it.py", out=tmp_path / "out").tasks == 2
     assert pyarrow.parquet.read_table(tmp_path / "out/train.parquet").num_rows == 4

@@ -33,11 +33,11 @@ def leaky():
 def ranked(rollout):
     return 0
 
-ranked.needs_group = True
+ranked._needs_group = True
 grouped = pg.Environment(["Say it"], reward=ranked)
 ODD = 'a "b"\\n\\x7f\\U0001f600'
 held = pg.Environment(["Train"], eval_tasks=["Test"], reward=lambda rollout: 1)
-mixed = pg.mix({ODD: plain(), "held": held}, {ODD: 3})
+mixed = pg.mix({ODD: plain(), "held": held}, weights={ODD: 3})
 """
 REPLY = 200, {"choices": [{"message": {"content": "ab"}, "finish_reason": "stop"}]}
 

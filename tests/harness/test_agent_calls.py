@@ -454,7 +454,7 @@ def test_in_any_tree_each_sampled_token_is_trained_once_whichever_turn_is_final(
         async with episode.connect() as link:
             for number, (pick, with_tools) in enumerate(steps):
                 messages = [*histories[pick % len(histories)], user(f"step {number}")]
-                reply = await episode.chat(messages, TOOLS if with_tools else ())
+                reply = await episode.chat(messages, tools=TOOLS if with_tools else ())
                 histories.append([*messages, reply])
             link.output = script[final % len(steps)]
 

@@ -100,7 +100,7 @@ def test_bad_arguments():
     with pytest.raises(InputError, match=r"generate\(<lambda>\), task 0: .* not NoneType"):
         generate(lambda rng: None, 1).scan()
     with pytest.raises(InputError, match="between 0 and 1"):
-        split(["a"], 20)
+        split(["a"], held_out=20)
 
 
 def test_a_split_keeps_ids_and_never_parts_equal_prompts():

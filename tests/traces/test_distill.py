@@ -228,7 +228,7 @@ def test_rl_that_won_on_validation_is_still_held_against_sft(wins, shown):
 
 def test_a_mixture_is_distilled_after_a_mistyped_model_is_put_right(tmp_path):
     others = [replace(task, prompt=f"Now {task.prompt}") for task in TASKS]
-    env = pg.mix({"one": make_env(), "two": make_env(tasks=others)}, {"one": 3})
+    env = pg.mix({"one": make_env(), "two": make_env(tasks=others)}, weights={"one": 3})
     options = SMALL | {"env": env, "out": tmp_path / "run", "sft_steps": 1, "eval_limit": 6}
     logs = write_logs(tmp_path / "logs.jsonl")
     with pytest.raises(pg.InputError, match="nowhere"):

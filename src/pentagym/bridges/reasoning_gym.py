@@ -84,7 +84,7 @@ def _environment(
         logging.getLogger("pentagym").warning("The scorer of %s %s.", name, _FLAWS[name])
     # By question: task i of seed s is task 0 of seed s + i, so two seeds would share tasks.
     tasks, eval_tasks = split(
-        TaskSource(f"reasoning-gym:{name}", partial(_read, name, settings)), held_out
+        TaskSource(f"reasoning-gym:{name}", partial(_read, name, settings)), held_out=held_out
     )
     return Environment(
         tasks,

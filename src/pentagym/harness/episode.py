@@ -72,6 +72,7 @@ class Episode:
     async def chat(
         self,
         messages: str | Iterable[Message | Mapping[str, Any]],
+        *,
         tools: Iterable[ToolSpec | Mapping[str, Any]] = (),
     ) -> Message:
         """Get the next assistant message. Messages and tools may be OpenAI-style dicts.

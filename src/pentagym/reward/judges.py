@@ -106,7 +106,7 @@ class _ReferenceJudge(_Judge):
 @dataclass(frozen=True, eq=False)
 class _GroupJudge(_Judge):
     goal: str
-    needs_group = True
+    _needs_group = True
     __name__ = "judge_group"
 
     async def __call__(self, rollout: Rollout) -> Score:

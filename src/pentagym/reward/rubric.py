@@ -28,7 +28,7 @@ class Rubric:
         self._parts: dict[str, Reward] = {}
         self._weights = {self._add(part): _weight(part, weight) for part, weight in weighted}
         self._gates = [self._add(gate) for gate in gates]
-        self.needs_group = any(map(needs_group, self._parts.values()))
+        self._needs_group = any(map(needs_group, self._parts.values()))
         self.uses_model = any(map(uses_model, self._parts.values()))
         self._uses_sandbox = any(map(uses_sandbox, self._parts.values()))
 

@@ -35,12 +35,12 @@ def describe_environment(env: Environment) -> dict[str, str]:
 
 def name_stages(env: Environment, tasks: TaskSource) -> dict[str, str]:
     """For people to read. Unlike the digests, these may change when a run is resumed."""
-    parts = list(env.parts.values()) or [env]
+    parts = list(env._parts.values()) or [env]
     harnesses: list[Any] = [part.harness for part in parts]
     # Tasks that code makes have no name but that of their environment's file.
     made = tasks.name.startswith(("the task list", "generate("))
     return {
-        "tasks_name": ", ".join(env.parts) or (made and env._file_name) or tasks.name,
+        "tasks_name": ", ".join(env._parts) or (made and env._file_name) or tasks.name,
         "harness_name": ", ".join(dict.fromkeys(map(name_of, harnesses))),
         "reward_name": ", ".join(dict.fromkeys(name_of(part.reward) for part in parts)),
     }

@@ -23,9 +23,9 @@ def with_harness(env: Environment, name: str) -> Environment:
 def _swap(env: Environment, preset: Preset, label: str) -> Environment:
     swapped = copy.copy(env)
     swapped.reference = None  # it calls the old harness's tools
-    if env.parts:
-        swapped.parts = {name: _swap(part, preset, name) for name, part in env.parts.items()}
-        swapped.harness = mixture._Harness(swapped.parts)
+    if env._parts:
+        swapped._parts = {name: _swap(part, preset, name) for name, part in env._parts.items()}
+        swapped.harness = mixture._Harness(swapped._parts)
         return swapped
     try:
         swapped.harness = _replacement(env.harness, preset)

@@ -10,7 +10,7 @@ from pentagym.tasks.source import Tasks, as_source
 from pentagym.tasks.stream import TaskSource
 
 
-def split(tasks: Tasks, held_out: float = 0.2, *, seed: int = 0) -> tuple[TaskSource, TaskSource]:
+def split(tasks: Tasks, *, held_out: float = 0.2, seed: int = 0) -> tuple[TaskSource, TaskSource]:
     """Training tasks, and about `held_out` of the tasks kept apart from them.
 
     A hash of the prompt picks the side, so equal prompts stay together, and no task changes

@@ -63,8 +63,8 @@ def live_course(logs: Path, curation: Curation, given: Environment, limit: int |
     """Logs of a held-out task are known by how they open, and are kept out of fine-tuning."""
     env = copy(given)
     if env.eval_tasks is None:
-        env.tasks, env.eval_tasks = split(env.tasks, 0.2)
-    env.tasks, held_back = split(env.tasks, 0.1)
+        env.tasks, env.eval_tasks = split(env.tasks, held_out=0.2)
+    env.tasks, held_back = split(env.tasks, held_out=0.1)
     sides: dict[Side, TaskSource]
     sides = {"train": env.tasks, "validation": held_back, "test": env.eval_tasks}
     for side, tasks in sides.items():
@@ -88,7 +88,7 @@ def _live_notes(env: Environment, curated: Curated, known: Recogniser) -> Iterat
             f"{unknown:,} conversations for SFT open like none of the environment's tasks. If some "
             "are held-out tasks in other words, the figures for SFT and RL are too high."
         )
-    if env.parts:
+    if env._parts:
         yield "The mixture's weights count in choosing a stage. Here every task counts the same."
 
 

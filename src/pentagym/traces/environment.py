@@ -78,7 +78,7 @@ def most_common_tool(curated: Curated) -> ScriptedModel:
 
 
 async def _one_turn(episode: Episode) -> None:
-    await episode.chat(episode.task.messages, episode.task.data.get("tools", ()))
+    await episode.chat(episode.task.messages, tools=episode.task.data.get("tools", ()))
 
 
 def _as_logged(task: Task, messages: list[Message]) -> Message:

@@ -42,8 +42,8 @@ class Probing:
     limits: Limits
 
     def run(self, env: Environment) -> Probed:
-        if env.parts:
-            return _joined({name: self.run(part) for name, part in env.parts.items()})
+        if env._parts:
+            return _joined({name: self.run(part) for name, part in env._parts.items()})
         random = Random(self.seed)
         brief = self.size is None and uses_sandbox(env.reward)
         size = self.size or (_BRIEF_SIZE if brief else _SIZE)

@@ -92,7 +92,7 @@ def check(
 
 
 def _with_tasks(env: Environment, tasks: Any) -> Environment:
-    if env.parts:
+    if env._parts:
         raise InputError("--tasks does not go with a mixture, whose parts have their own tasks.")
     other = copy(env)
     other.tasks = as_source(tasks, None)

@@ -38,7 +38,7 @@ def plain_reward(reward: Reward, stand_in: float = 0.0) -> Reward:
         name: plain_reward(part, 1.0 if name in reward._gates else stand_in)
         for name, part in reward._parts.items()
     }
-    plain.uses_model, plain.needs_group = False, any(map(needs_group, plain._parts.values()))
+    plain.uses_model, plain._needs_group = False, any(map(needs_group, plain._parts.values()))
     return plain
 
 

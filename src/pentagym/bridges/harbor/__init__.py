@@ -78,7 +78,7 @@ def _tasks(folder: Path, splits: list[list[Plan]], held_out: float) -> tuple[Any
         return tasks, next(iter(unseen), None)
     if unseen:
         raise InputError(f"held_out does not apply: {folder} has train/ and eval/ already.")
-    return split(tasks, held_out)
+    return split(tasks, held_out=held_out)
 
 
 def _sites(options: Options, plans: Iterable[Plan]) -> Sites:

@@ -117,8 +117,8 @@ def _relayed(env: Environment) -> Environment:
     """Its harness and reward have nothing to close: the originals are closed once, elsewhere."""
     other = copy(env)
     other.reward = partial(score, env.reward)
-    if env.parts:
-        other.harness = mixture._Harness({name: _relayed(p) for name, p in env.parts.items()})
+    if env._parts:
+        other.harness = mixture._Harness({name: _relayed(p) for name, p in env._parts.items()})
     else:
         other.harness = partial(_relay, plain_loop(env))
     return other
@@ -132,7 +132,7 @@ async def _relay(loop: ToolLoop | None, episode: Episode) -> None:
     assert loop is not None
     toolbox, opening = await loop._open(episode), loop._opening(episode)
     messages = opening
-    while not isinstance(said := await episode.chat(messages, toolbox.specs), _Transcript):
+    while not isinstance(said := await episode.chat(messages, tools=toolbox.specs), _Transcript):
         (call,) = said.tool_calls
         text = await toolbox.run(episode, call.name, call.arguments)
         messages = [*messages, said, Message("tool", text, tool_call_id=call.id)]

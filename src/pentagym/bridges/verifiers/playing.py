@@ -65,12 +65,12 @@ class PackageHarness:
 class PackageReward:
     def __init__(self, name: str, needs_group: bool) -> None:
         self.__name__ = name
-        self.needs_group = needs_group
+        self._needs_group = needs_group
 
     async def __call__(self, rollout: Rollout) -> Score:
         if not isinstance(rollout.state, Played):
             raise RewardFailure("A verifiers package scores only what its own harness has played.")
-        if self.needs_group:
+        if self._needs_group:
             score = await score_together(_scores, rollout)
         else:
             (score,) = await _scores([rollout])

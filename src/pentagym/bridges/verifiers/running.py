@@ -98,7 +98,7 @@ def _tasks(
     if (only := train or unseen) is None:
         raise InputError("It has no tasks.")
     if held_out is not None:
-        return split(only, held_out)
+        return split(only, held_out=held_out)
     if unseen:
         log.warning(
             "%s has only an evaluation set, which training would use up. To keep some of it apart, "
