@@ -10,17 +10,19 @@ from pathlib import Path
 from random import Random
 
 import pentagym as pg
-from pentagym.envs import support_desk as desk
 
 MISTAKES = 0.25
+ACTIONS = {"pending": "cancel", "shipped": "recall", "delivered": "refund"}
+
+desk = pg.load_environment("support-desk")
 
 
 def careless(messages: list[pg.Message]) -> object:
     """Now and then it takes a wrong action. The same request always gets the same treatment."""
     request = next(message.content for message in messages if message.role == "user")
     reply, random = desk.reference(pg.Task(request), messages), Random(request)
-    if messages[-1].content in desk.ACTIONS and random.random() < MISTAKES:
-        wrong = [action for action in desk.ACTIONS.values() if action != reply["name"]]
+    if messages[-1].content in ACTIONS and random.random() < MISTAKES:
+        wrong = [action for action in ACTIONS.values() if action != reply["name"]]
         return reply | {"name": random.choice(wrong)}
     return reply
 
@@ -28,9 +30,7 @@ def careless(messages: list[pg.Message]) -> object:
 def log_rows(tasks: list[pg.Task], *, reviewed: bool) -> list[dict]:
     """OpenAI chat rows. As in production, only those that were reviewed have a score."""
     with tempfile.TemporaryDirectory() as folder:
-        run = pg.evaluate(
-            desk.env, pg.ScriptedModel(careless), tasks=tasks, out=f"{folder}/run"
-        ).out
+        run = pg.evaluate(desk, pg.ScriptedModel(careless), tasks=tasks, out=f"{folder}/run").out
         lines = (
             Path(pg.export(run, "chat", out=f"{folder}/chat.jsonl").out).read_text().splitlines()
         )
@@ -41,7 +41,9 @@ def log_rows(tasks: list[pg.Task], *, reviewed: bool) -> list[dict]:
 
 
 if __name__ == "__main__":
-    rows = log_rows(desk.TRAINING, reviewed=False) + log_rows(desk.HELD_OUT, reviewed=True)
+    rows = log_rows(list(desk.tasks), reviewed=False) + log_rows(
+        list(desk.eval_tasks), reviewed=True
+    )
     path = Path(sys.argv[1])
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(sorted(f"{json.dumps(row)}\n" for row in rows)))
