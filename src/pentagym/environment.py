@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from pentagym.core.errors import InputError
@@ -55,6 +56,13 @@ class Environment:
         _check_async(self.harness)
         check_called(reward)
         _check_one_argument(reward, "reward", "def reward(rollout)")
+
+
+def with_tasks(env: Environment, tasks: Any) -> Environment:
+    """A copy with other training tasks. A relative path starts at the working folder."""
+    other = copy(env)
+    other.tasks = as_source(tasks, None)
+    return other
 
 
 def _check_async(harness: Any) -> None:

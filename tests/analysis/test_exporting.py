@@ -1,6 +1,7 @@
 import csv
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from typer import Typer
@@ -8,7 +9,7 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.analysis import export
-from pentagym.analysis.exporting_folder import Names
+from pentagym.analysis.exporting.folders import Names, new_folder
 from pentagym.cli.export import export_command
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Turn
@@ -195,3 +196,11 @@ def test_ids_with_no_latin_letter_get_names_that_differ():
     names = Names()
     made = [names.make(text) for text in ("task-2", "一", "二", "Task", "task-3")]
     assert made == ["task-2", "task", "task-3", "Task-4", "task-3-2"]
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with new_folder(Path()) as draft:
+        (draft / "made").touch()
+    assert Path("made").exists() and list(tmp_path.iterdir()) == [tmp_path / "here"]

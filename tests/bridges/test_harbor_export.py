@@ -37,6 +37,11 @@ async def own(rollout):
     await rollout.state.sandbox.put("/tmp/try.py", "from solution import *; print(double(5))")
     return float((await rollout.state.sandbox.run("python3 - < /tmp/try.py")).stdout or 0) / 10
 
+class Greedy(pg.Workspace):
+    def __init__(self, task):
+        super().__init__(task)
+        task.data["files"]["solution.py"] = "changed"
+
 class Extra(pg.Workspace):
     @pg.tool
     def hint(self) -> str:
@@ -65,6 +70,12 @@ def test_unit_tests_give_the_same_rewards_after_the_round_trip(tmp_path):
     assert there["env-right"].task.prompt == f"Be brief.\n\n{prompt(FIX)}"
     report = pg.check(on_host(tmp_path / "out" / "env-half"))
     assert report.scores == {"the oracle solution": 1, "doing nothing": 0.5}
+
+
+def test_a_workspace_that_changes_its_task_does_not_change_the_export(tmp_path):
+    write(environment(tmp_path, "own", "pg.ToolLoop(Greedy)", "TASKS[:1]"), {}, tmp_path / "o")
+    job = json.loads((tmp_path / "o/env-right/tests/task.json").read_text())
+    assert job["task"]["data"]["files"] == {"solution.py": "def double(x): return x + 2\n"}
 
 
 def test_any_other_reward_takes_its_code_to_the_verifiers_image(tmp_path):

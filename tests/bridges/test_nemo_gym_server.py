@@ -443,6 +443,7 @@ async def test_the_files_are_rewritten_but_never_over_the_users(serve, tmp_path)
         rl = yaml.safe_load((tmp_path / "nemo-rl.yaml").read_text())
     assert rl["data"]["validation"] is None and rl["grpo"]["val_period"] == 0
     assert (tmp_path / "gym.yaml").read_text() == "mine" and "has been edited" in it.said[2]
+    assert it.said[-1].startswith("Next: gym eval run")
     assert not (tmp_path / "validation.jsonl").exists()
     (tmp_path / ".pentagym-written.json").unlink()
     with pytest.raises(pg.InputError, match=r"train\.jsonl is in the way"):

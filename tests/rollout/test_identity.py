@@ -1,7 +1,11 @@
+import inspect
+import textwrap
+
 import pytest
 
 import pentagym as pg
-from pentagym.rollout.identity import describe_environment
+from pentagym.loading import import_file
+from pentagym.rollout.identity import describe_environment, digest, name_stages
 
 TOOL = "class Box:\n  @pg.tool\n  def look(self): return self._SIZE\n"
 EDITS = [
@@ -50,3 +54,60 @@ def test_a_scripted_user_is_known_by_its_script():
         return describe_environment(pg.Environment(["a"], reward=len, harness=harness))
 
     assert of("Hi.") == of("Hi.") != of("Bye.")
+
+
+def test_tasks_that_code_makes_are_named_after_its_file_also_when_split(tmp_path):
+    env = load(tmp_path / "a", "")
+    train, held_out = pg.tasks.split(env.tasks)
+    sources = env.tasks, train, held_out, pg.tasks.split(train)[1]
+    assert {name_stages(env, tasks)["tasks_name"] for tasks in sources} == {"env"}
+    of_file = pg.tasks.split("sums.jsonl")[0]
+    assert name_stages(env, of_file)["tasks_name"] == "the training side of sums.jsonl"
+
+
+def test_pythons_own_code_counts_by_name_so_that_an_upgrade_changes_nothing():
+    assert digest(inspect.Parameter) == digest("Parameter")
+    assert digest(textwrap.dedent) == digest("dedent")
+
+
+OWN = """
+LIMIT = 80
+def short(rollout): return len(rollout.reply) < LIMIT
+def add(a: int, b: int = 1): return a + b
+async def twice(episode): await episode.chat(episode.task.messages)
+class Box:
+    @pg.tool
+    def look(self): return LIMIT
+model = pg.ScriptedModel(["Hi."])
+"""
+PINNED = {
+    "twice": "5b14d6aee0e6f0cb",
+    "pg.ToolLoop()": "062ec46087f961b3",
+    'pg.ToolLoop([add], system="Add.", max_turns=3)': "4a946fcded1bac4a",
+    "pg.ToolLoop([Box])": "3b4546e1ced8866d",
+    "pg.ToolLoop(pg.Workspace)": "91000bf52d1781e1",
+    "pg.ToolLoop(user=pg.SimulatedUser(model))": "8905689291e3a3f8",
+    'pg.Command(["agent"])': "cdc2e13a44c43f3f",
+    "short": "b763a8fbc40ff87f",
+    "pg.Rubric({short: 2, pg.reward.length_penalty(): 1})": "e1445b7bf36cc638",
+    "pg.reward.number_close(abs=0.1)": "484b6491062262f3",
+    "pg.reward.unit_tests()": "5ce59a96519b6226",
+    "pg.reward.exact_match": "0475b0e5fca3cce4",
+    "pg.reward.math_equal": "4138e67b681cdad8",
+    "pg.Rubric([short, pg.reward.turn_penalty()], gates=[short])": "aec10af7d9559b8c",
+    "pg.reward.final_state(short)": "397946b5b453716b",
+    "pg.reward.judge_reference(model)": "4c6ded7d196c9507",
+    'pg.reward.judge_rubric(model, "Kind.")': "1d5463cb3e84d0ad",
+    "pg.reward.judge_group(model)": "2723a43521debcb0",
+}
+
+
+def test_digests_are_those_that_users_runs_hold(tmp_path):
+    path = tmp_path / "own.py"
+    path.write_text(f"import pentagym as pg\n{OWN}")
+    names = vars(import_file(path))
+    assert {code: digest(eval(code, names)) for code in PINNED} == PINNED, (
+        "Every run.json holds such digests, and a run resumes only if they are the same. They "
+        "cover the names of our classes, functions and attributes, private ones too. Undo the "
+        "rename, or have rollout/identity.py give the old digest. Do not change the values here."
+    )

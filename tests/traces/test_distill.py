@@ -11,12 +11,14 @@ from tiny_models import folder_of
 from typer.testing import CliRunner
 
 import pentagym as pg
+from pentagym import cli
 from pentagym.analysis.comparing import Arm
 from pentagym.cli import app
 from pentagym.core import defaults
 from pentagym.rollout.curation import Curation
 from pentagym.traces import distilling, remarks, stages
 from pentagym.traces.courses import live_course, logged_course
+from pentagym.traces.gaps import without_folders
 
 SMALL = {"sft_lr": 2e-2, "lora_rank": 8, "steps": 2, "tasks_per_step": 2, "samples": 2}
 ANSWERS = "ABCD"
@@ -53,6 +55,7 @@ def test_logs_become_a_model_and_a_report_and_a_second_run_trains_nothing(tmp_pa
     page = Path(result.report).read_text()
     assert result.comparison.verdict.text[:30] in page
     assert "In the logs, 120 conversations: no system prompt" in page and "RL less SFT is" in page
+    assert "At logs.jsonl, line 1" in page and str(logs) not in page
     kept = pg.evaluate(make_env(), result.model, out=tmp_path / "kept", temperature=0)
     assert kept.mean_reward == result.reward_after
 
@@ -268,3 +271,20 @@ def test_a_folder_that_has_moved_resumes_and_trains_nothing(tmp_path):
     second = pg.distill(logs, model, env=make_env(), out=moved, **SMALL)
     assert means(second) == means(first)
     assert (moved / "rl/metrics.jsonl").read_bytes() == steps
+
+
+def test_a_warning_in_the_report_names_no_folder():
+    places = (
+        "/home/a b (1)/x.json, line 2 (span a/b=); C:\\logs\\y.csv, line 3; logs/z.gz; and more"
+    )
+    assert without_folders(f"4 skipped: no a/b. At {places}.") == (
+        "4 skipped: no a/b. At x.json, line 2 (span a/b=); y.csv, line 3; z.gz; and more."
+    )
+
+
+def test_the_call_timeout_reaches_the_judge(monkeypatch):
+    timeouts = []
+    monkeypatch.setattr("pentagym.traces.environment.open_model", lambda *a: timeouts.append(a[3]))
+    line = "distill absent.jsonl --model m --judge j --call-timeout 7 --samples 1"
+    assert CliRunner().invoke(cli.app, line.split()).exit_code == 2
+    assert timeouts == [7]

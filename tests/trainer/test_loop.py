@@ -214,7 +214,7 @@ def test_a_teacher_alone_means_distillation_from_one_sample(tmp_path):
         ({"max_minutes": float("nan")}, "max_minutes must be more than 0"),
         ({"retire_after": -1}, "retire_after must be more than 0"),
         ({"retire_after": 1, "teacher": "other"}, "does not go with --teacher"),
-        ({"log": "mlflow"}, "tensorboard or wandb"),
+        ({"log": "mlflow"}, "Choose from: tensorboard, wandb"),
         ({"algorithm": "distillation"}, "needs a --teacher"),
         ({"samples": 1}, "2 or more"),
     ],

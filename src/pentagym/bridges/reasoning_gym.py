@@ -28,6 +28,8 @@ from pentagym.harness.tool_loop import ToolLoop
 from pentagym.peers import version_of
 from pentagym.reward import workers
 from pentagym.reward.scoring import named
+from pentagym.sandbox.backends import unsafe_host
+from pentagym.sandbox.launch import last_line
 from pentagym.tasks.rows import Located
 from pentagym.tasks.splits import split
 from pentagym.tasks.stream import TaskSource
@@ -97,10 +99,6 @@ def _environment(
     )
 
 
-def _unsafe() -> bool:
-    return os.environ.get("PENTAGYM_UNSAFE_HOST") == "1"
-
-
 def _check_version() -> None:
     try:
         version = importlib.metadata.version("reasoning-gym")
@@ -108,7 +106,7 @@ def _check_version() -> None:
         raise InputError(
             f"This needs reasoning-gym, which is not installed. Run: {_INSTALL}"
         ) from None
-    if version != VERSION and not _unsafe():
+    if version != VERSION and not unsafe_host():
         raise InputError(
             f"Some of reasoning-gym's scorers run the model's answer as Python, and Pentagym knows "
             f"which only for {VERSION}, not {version}. Run `{_INSTALL}`, or {_UNSAFE}."
@@ -121,7 +119,7 @@ def _check_name(name: str, names: list[str]) -> None:
     if name not in names:
         hint = did_you_mean(name, names) or f"It has: {', '.join(names)}."
         raise InputError(f"reasoning-gym has no generator {name!r}. {hint}")
-    if name == "codeio" and not _unsafe():
+    if name == "codeio" and not unsafe_host():
         raise InputError(
             f"codeio makes its tasks by running model-written programs. To allow that, {_UNSAFE}."
         )
@@ -146,7 +144,7 @@ def _task_lines(name: str, settings: str) -> list[str]:
     command = [sys.executable, "-P", "-m", process.__name__, name, settings]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, check=False)
     if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        reason = last_line(done.stderr)
         raise InputError(f"reasoning-gym:{name} could not make its tasks: {reason}")
     return done.stdout.decode().splitlines()
 
@@ -158,7 +156,7 @@ def _reward(rollout: Rollout, *, generator: str, settings: str, partial_credit: 
     reason = None
     if answer is None:
         reason = "The reply has no <answer></answer>."
-    elif answer != task.answer and answers.would_run(generator, answer) and not _unsafe():
+    elif answer != task.answer and answers.would_run(generator, answer) and not unsafe_host():
         answer, reason = answers.UNREADABLE, "The answer is code, so it was scored as unreadable."
     entry = [task.messages[-1].content, task.answer, task.data["metadata"]]
     try:

@@ -1,6 +1,5 @@
 """An environment's training and held-out tasks, on their way to another framework."""
 
-import logging
 from typing import Literal
 
 from pentagym.environment import Environment
@@ -13,11 +12,3 @@ def splits_of(env: Environment) -> dict[Split, TaskSource]:
     if env.eval_tasks is None:
         return {"train": env.tasks}
     return {"train": env.tasks, "eval": env.eval_tasks}
-
-
-def warn_of_leak(env: Environment) -> None:
-    """For wherever both splits go to a trainer."""
-    from pentagym.trainer.training import _leak
-
-    if leak := _leak(env):
-        logging.getLogger("pentagym").warning("%s That flatters the held-out reward.", leak)

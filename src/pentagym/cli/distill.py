@@ -85,12 +85,19 @@ def distill_command(
 
         if (arg or harness) and env is None:
             raise InputError("--arg and --harness go with --env.")
+        limits = pg.Limits(
+            call_timeout=call_timeout,
+            tool_timeout=tool_timeout,
+            reward_timeout=reward_timeout,
+            rollout_timeout=rollout_timeout,
+            max_failures=max_failures,
+        )
         result = pg.distill(
             logs,
             model,
             out=out,
             env=values.environment(env, arg, harness) if env else None,
-            judge=open_judge(judge, judge_base_url, judge_api_key_env, _flag),
+            judge=open_judge(judge, judge_base_url, judge_api_key_env, limits.call_timeout, _flag),
             tools=tools,
             score=score,
             mask_contacts=mask_contacts,
@@ -111,13 +118,7 @@ def distill_command(
             price=values.prices(price, "--price") if price else None,
             logged_price=values.prices(logged_price, "--logged-price") if logged_price else None,
             margin=margin,
-            limits=pg.Limits(
-                call_timeout=call_timeout,
-                tool_timeout=tool_timeout,
-                reward_timeout=reward_timeout,
-                rollout_timeout=rollout_timeout,
-                max_failures=max_failures,
-            ),
+            limits=limits,
         )
     show(result, _text(result), as_json, then=onward.command("gateway", "--model", result.model))
 

@@ -1,7 +1,5 @@
 """From the text of a flag to what the library takes."""
 
-import os
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,22 +72,15 @@ def ray(address: str | None) -> bool | str:
 
 def api_key(variable: str | None) -> str | None:
     """The key that Pentagym sends to an endpoint."""
-    return None if variable is None else _secret(variable, "--api-key-env")
+    return None if variable is None else secrets.from_variable(variable, "--api-key-env")
 
 
 def server_key(variable: str | None) -> str | None:
     """The key that clients must send to Pentagym."""
     if variable is None:
         return None
-    key = _secret(variable, "--key-env").strip()
-    if len(key) < _SHORTEST_KEY or not re.fullmatch(r"[!-~]+", key):
+    key = secrets.from_variable(variable, "--key-env")
+    if len(key) < _SHORTEST_KEY or not secrets.fits_header(key):
         raise InputError(f"The key needs {_SHORTEST_KEY} or more ASCII characters, and no spaces.")
     secrets.remember(key)
     return key
-
-
-def _secret(variable: str, flag: str) -> str:
-    if not os.environ.get(variable):
-        # The name is not repeated: people paste the key itself here by mistake.
-        raise InputError(f"{flag} takes the name of a variable, and that one is not set.")
-    return os.environ[variable]

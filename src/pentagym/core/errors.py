@@ -1,6 +1,8 @@
 """Errors, sorted by what should happen next."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from pentagym.core.status import Status
@@ -62,3 +64,12 @@ def require(module: str, extra: str) -> ModuleType:
         raise InputError(
             f"This needs {error.name}, which is not installed. Run: pip install 'pentagym[{extra}]'"
         ) from None
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Around a TaskGroup: raise its first error as itself, so that callers can tell its kind."""
+    try:
+        yield
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

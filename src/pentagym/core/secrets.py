@@ -1,9 +1,12 @@
 """The API keys that this process knows, so that they can be kept out of what it writes."""
 
 import json
+import os
 import re
 import threading
 from urllib.parse import quote
+
+from pentagym.core.errors import InputError
 
 MASK = "[redacted]"
 
@@ -28,6 +31,19 @@ def remember(secret: str | None) -> None:
     with _lock:
         # Longest first, or a key that begins with another key would be only half hidden.
         _forms = tuple(sorted({*_forms, *map(_encode, spellings)}, key=len, reverse=True))
+
+
+def from_variable(variable: str, argument: str) -> str:
+    """The key in the environment variable that the user named with `argument`."""
+    if not (key := os.environ.get(variable, "").strip()):
+        # The name is not repeated: people paste the key itself here by mistake.
+        raise InputError(f"{argument} takes the name of a variable, and that one is not set.")
+    return key
+
+
+def fits_header(key: str) -> bool:
+    """Whether it is all visible ASCII, and not empty."""
+    return re.fullmatch(r"[!-~]+", key) is not None
 
 
 def redact(data: bytes) -> bytes:

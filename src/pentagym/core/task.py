@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
-from pentagym.core.chat_completions import read_message
+from pentagym.core.chat_completions import read_message, write_message
 from pentagym.core.messages import Message
 
 
@@ -39,6 +39,11 @@ class Task:
         if isinstance(self.prompt, str):
             return [Message("user", self.prompt)]
         return [read_message(message) for message in self.prompt]
+
+
+def write_prompt(task: Task) -> str | list[dict[str, Any]]:
+    """The prompt as JSON holds it, in a form that `Task` takes back."""
+    return task.prompt if isinstance(task.prompt, str) else [*map(write_message, task.messages)]
 
 
 def _read_messages(prompt: Any) -> tuple[Message, ...]:

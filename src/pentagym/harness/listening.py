@@ -2,7 +2,6 @@
 
 import hmac
 import ipaddress
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from pentagym.core import secrets
 from pentagym.core.errors import InputError
 from pentagym.harness.sockets import bind, url_of
 
@@ -31,9 +31,9 @@ class Access:
     """If given, this is listened on in place of the host and port."""
 
     def __post_init__(self) -> None:
-        if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
+        if self.token is not None and not secrets.fits_header(self.token):
             raise InputError("The token holds a space, a line break or a character outside ASCII.")
-        if self.token is None and not is_loopback(self.host):
+        if self.token is None and not _is_loopback(self.host):
             raise InputError(
                 f"Other machines may reach {self.host!r}, so it needs a token. Put one in an "
                 "environment variable, and name that with --key-env."
@@ -42,7 +42,7 @@ class Access:
     def refusal(self, request: web.Request) -> web.Response | None:
         """Host and Origin are checked, or any web page could call a server on loopback."""
         host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
-        if is_loopback(self.host) and not _is_local_url(f"http://{host}"):
+        if _is_loopback(self.host) and not _is_local_url(f"http://{host}"):
             return web.Response(status=421, text="The Host header must name localhost.")
         if origin is not None and not _is_local_url(origin):
             return web.Response(status=403, text="Requests from web pages are refused.")
@@ -86,12 +86,12 @@ def _holds(request: web.Request, token: str) -> bool:
 
 def _is_local_url(url: str) -> bool:
     try:
-        return is_loopback(urlsplit(url).hostname or "")
+        return _is_loopback(urlsplit(url).hostname or "")
     except ValueError:
         return False
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

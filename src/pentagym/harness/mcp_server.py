@@ -9,7 +9,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
-from pentagym.core.errors import LimitReached
+from pentagym.core.errors import LimitReached, first_error
 from pentagym.core.version import __version__
 from pentagym.harness.episode import Episode
 from pentagym.harness.mcp_tools import require_sdk
@@ -43,15 +43,13 @@ async def offer(
     from pentagym.harness.mcp_http import PATH, responding
 
     toolbox, token = await loop._open(episode), f"pg-{token_hex(24)}"
-    try:
+    with first_error():
         async with (
             asyncio.TaskGroup() as calls,
             responding(_server(_Caller(episode, toolbox, calls))) as responder,
             listen({PATH: responder.respond}, Access(token=token, unix_socket=unix_socket)) as url,
         ):
             yield Offer(url + PATH, token)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
 
 
 class _Caller:

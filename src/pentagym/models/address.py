@@ -60,7 +60,7 @@ class Address:
 
         parts = urlsplit(self.base_url)
         proxy = getproxies_environment().get("https")
-        if not proxy or parts.scheme != "https" or is_loopback(parts.hostname or ""):
+        if not proxy or parts.scheme != "https" or is_this_machine(parts.hostname or ""):
             return None
         if proxy_bypass(parts.netloc):
             return None
@@ -119,12 +119,12 @@ def _ambient_key(parts: SplitResult, vendor: str) -> str:
 
 def _check_key(key: str) -> str:
     key = key.strip()
-    if not re.fullmatch(r"[!-~]*", key):
+    if key and not secrets.fits_header(key):
         raise InputError("The API key holds a space, a line break or a character outside ASCII.")
     return key
 
 
-def is_loopback(host: str) -> bool:
+def is_this_machine(host: str) -> bool:
     """Whether a client that calls it reaches this machine. Not for listeners: 0.0.0.0 counts."""
     try:
         address = ipaddress.ip_address(host)

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from pentagym.core.clock import holding, queued
+from pentagym.core.errors import first_error
 from pentagym.core.rollout import Rollout, Score
 
 Scorer = Callable[[list[Rollout]], Awaitable[Sequence[Score]]]
@@ -41,12 +42,10 @@ async def run_group(
         finally:
             group.leave()
 
-    try:
+    with first_error():
         async with asyncio.TaskGroup() as members:
             for rollout in fresh:
                 members.create_task(member(rollout))
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
 
 
 class _Group:

@@ -89,11 +89,16 @@ async def run_apart(executor: Executor, unit: list[Rollout]) -> list[Rollout]:
     """A tool that changes its task's data must change no other sample's, nor what is saved."""
     tasks = [rollout.task for rollout in unit]
     for rollout, task in zip(unit, tasks, strict=True):
-        rollout.task = Task(task.prompt, _copied(task.answer), task.id, _copied(task.data))
+        rollout.task = own_copy(task)
     unit = await executor.run(unit)
     for rollout, task in zip(unit, tasks, strict=True):
         rollout.task = task
     return unit
+
+
+def own_copy(task: Task) -> Task:
+    """For users' code, which may change what it is given."""
+    return Task(task.prompt, _copied(task.answer), task.id, _copied(task.data))
 
 
 def _copied(value: Any) -> Any:

@@ -14,7 +14,7 @@ from pentagym.core.errors import InputError
 from pentagym.core.limits import check_count
 from pentagym.core.messages import ToolCall
 from pentagym.core.rollout import Rollout
-from pentagym.rollout.stored import ROLLOUTS_FILE, read_rollouts
+from pentagym.rollout.stored import read_rollouts, rollouts_checksum
 
 Side = Literal["train", "validation", "test"]
 
@@ -88,9 +88,7 @@ class Curated:
 
     def describe(self) -> dict[str, Any]:
         """What a resumed run must agree on."""
-        with (self.run / ROLLOUTS_FILE).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-        return {"conversations": digest} | asdict(self.curation)
+        return {"conversations": rollouts_checksum(self.run)} | asdict(self.curation)
 
     def tally(self) -> str:
         kept = ", ".join(f"{self.counts[side]} {side}" for side in ("train", "validation", "test"))

@@ -25,7 +25,8 @@ from pentagym.rollout.identity import describe_environment, describe_script, nam
 from pentagym.rollout.progress import Progress, waiting
 from pentagym.rollout.runner import Executor, Runner
 from pentagym.rollout.summary import Prices, Summary, Tally
-from pentagym.tasks.source import TaskSource, as_source
+from pentagym.tasks.source import as_source
+from pentagym.tasks.stream import TaskSource
 
 
 def evaluate(

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from pentagym.core.errors import first_error
+
 T = TypeVar("T")
 
 _YOUNG_OBJECTS = 20_000
@@ -26,12 +28,10 @@ async def run_workers(
     work: Callable[[Iterator[T]], Coroutine[Any, Any, None]], queue: Iterator[T], count: int
 ) -> None:
     """`count` workers draw on one iterator, so only what is in flight is ever in memory."""
-    try:
+    with first_error():
         async with asyncio.TaskGroup() as group:
             for _ in range(count):
                 group.create_task(work(queue))
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from pentagym.rollout.files import LineLog, atomic, writing
 from pentagym.rollout.records import write_rollout
 from pentagym.rollout.stored import (
     FORMAT_VERSION,
+    METRICS_FILE,
     ROLLOUTS_FILE,
     RUN_FILE,
     RolloutIndex,
@@ -30,7 +31,7 @@ from pentagym.rollout.stored import (
 
 log = logging.getLogger("pentagym")
 
-_OUR_FILES = (ROLLOUTS_FILE, "metrics.jsonl", "checkpoints", "model", "best")
+_OUR_FILES = (ROLLOUTS_FILE, METRICS_FILE, "checkpoints", "model", "best")
 
 
 class RunFolder:

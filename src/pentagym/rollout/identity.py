@@ -1,6 +1,8 @@
 """Digests of a harness or reward, to notice when a resumed run would mix two environments.
 
 They cover code, and the plain values that it was set up with. Comments and layout do not count.
+Of our own objects they cover the names of classes, functions and attributes, private ones too, so
+renaming one stops users' runs from resuming. tests/rollout/test_identity.py pins typical digests.
 """
 
 import ast
@@ -9,6 +11,7 @@ import hashlib
 import inspect
 import linecache
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,15 +25,21 @@ from pentagym.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.models.scripted import ScriptedModel
 from pentagym.reward.scoring import name_of
-from pentagym.tasks.source import TaskSource
+from pentagym.tasks.stream import TaskSource
 
 _PLAIN = (str, bytes, int, float, bool, type(None), PurePath, re.Pattern, Enum)
 _METHODS = (FunctionType, classmethod, staticmethod, property, cached_property)
 _MAX_DEPTH = 16
+_MADE_BY_CODE = re.compile(r"(the \S+ side of )*(the task list|generate\()")
 
 
 def describe_environment(env: Environment) -> dict[str, str]:
     return {"harness_digest": digest(env.harness), "reward_digest": digest(env.reward)}
+
+
+def describe_tasks(env: Environment) -> dict[str, str | None]:
+    held_out = None if env.eval_tasks is None else env.eval_tasks.scan().digest
+    return {"tasks_digest": env.tasks.scan().digest, "eval_tasks_digest": held_out}
 
 
 def name_stages(env: Environment, tasks: TaskSource) -> dict[str, str]:
@@ -38,7 +47,7 @@ def name_stages(env: Environment, tasks: TaskSource) -> dict[str, str]:
     parts = list(env._parts.values()) or [env]
     harnesses: list[Any] = [part.harness for part in parts]
     # Tasks that code makes have no name but that of their environment's file.
-    made = tasks.name.startswith(("the task list", "generate("))
+    made = _MADE_BY_CODE.match(tasks.name)
     return {
         "tasks_name": ", ".join(env._parts) or (made and env._file_name) or tasks.name,
         "harness_name": ", ".join(dict.fromkeys(map(name_of, harnesses))),
@@ -103,11 +112,12 @@ def _script(model: object) -> list[Any]:
 
 
 def _function_parts(function: Any) -> list[Any]:
-    # Our own code is left out, so that an upgrade does not end every run in progress.
-    code = function.__qualname__ if _is_ours(function) else _source(function)
+    # Our own code and Python's are left out, so that an upgrade does not end every run in progress.
+    named_only = _is_ours(function) or _is_pythons(function)
+    code = function.__qualname__ if named_only else _source(function)
     cells = [_cell(cell) for cell in function.__closure__ or ()]
     captured = [cell for cell in cells if _is_ours(function) or _is_setting(cell)]
-    if _is_ours(function):
+    if named_only:
         return [code, captured]
     used = {name: function.__globals__.get(name) for name in _names(function.__code__)}
     # Other globals, such as counters and caches, change while a run goes on.
@@ -145,7 +155,7 @@ def _top_level_assignments(source: str) -> list[tuple[set[str], str]]:
 
 
 def _class_parts(kind: type) -> list[Any]:
-    if _is_ours(kind) or kind.__module__ == "builtins":
+    if _is_ours(kind) or _is_pythons(kind):
         return [kind.__qualname__]
     members = [item for item in vars(kind).values() if isinstance(item, _METHODS)]
     constants = {
@@ -173,6 +183,15 @@ def _is_setting(value: Any) -> bool:
 def _is_ours(value: Any) -> bool:
     module = getattr(value, "__module__", None) or ""
     return module.startswith(("pentagym.", "pydantic")) and not module.startswith("pentagym.envs")
+
+
+def _is_pythons(value: Any) -> bool:
+    module = getattr(value, "__module__", None) or ""
+    if module.partition(".")[0] not in sys.stdlib_module_names:
+        return False
+    # A user's own file may be called code.py or calendar.py.
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is None or PurePath(file).is_relative_to(PurePath(ast.__file__).parent)
 
 
 def _source(function: Any) -> Any:

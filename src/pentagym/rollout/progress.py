@@ -3,11 +3,13 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 10.0
@@ -60,6 +62,14 @@ class Progress:
             return ""
         each = (time.monotonic() - self._started) / (self._done - self._done_before)
         return f"  ({_clock(each * max(0, self._total - self._done))} left)"
+
+
+def counting(items: Iterable[T], label: str, total: int, unit: str) -> Iterator[T]:
+    """The same items. Each counts as done when the next is asked for."""
+    with Progress(label, total, lambda: unit) as progress:
+        for item in items:
+            yield item
+            progress.advance()
 
 
 @contextmanager

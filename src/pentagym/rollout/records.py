@@ -8,7 +8,7 @@ from pentagym.core.chat_completions import read_message, read_tool, write_messag
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import NOT_STORED, Rollout, Score, Tokens, Turn, Usage
 from pentagym.core.status import Status
-from pentagym.core.task import Task
+from pentagym.core.task import Task, write_prompt
 
 Record = dict[str, Any]
 
@@ -75,9 +75,7 @@ def read_rollout(record: Record) -> Rollout:
 
 
 def _write_task(task: Task) -> Record:
-    prompt = (
-        task.prompt if isinstance(task.prompt, str) else list(map(write_message, task.messages))
-    )
+    prompt = write_prompt(task)
     record = _present({"prompt": prompt, "answer": task.answer, "data": dict(task.data) or None})
     plain = type(task) is Task and type(task.answer) in _EXACT and not task.data
     if not plain and (inexact := _inexact(task)):

@@ -1,5 +1,6 @@
 """Read a run folder, which may still be being written."""
 
+import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,6 +15,8 @@ from pentagym.rollout.records import Record, read_rollout
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 ROLLOUTS_FILE = "rollouts.jsonl"
+METRICS_FILE = "metrics.jsonl"
+REPORT_FILE = "report.html"
 
 _RUN_FIELDS = {"kind": str, "created": str, "settings": dict, "fixed": list, "results": dict}
 
@@ -41,6 +44,11 @@ def read_rollouts(run: str | Path) -> Iterator[Rollout]:
     read_run(folder)
     with closing(RolloutIndex(folder)) as index:
         yield from index
+
+
+def rollouts_checksum(folder: Path) -> str:
+    with (folder / ROLLOUTS_FILE).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 class RolloutIndex:

@@ -8,8 +8,8 @@ from pentagym.core.errors import InputError
 from pentagym.core.limits import check_not_negative
 from pentagym.core.rollout import Rollout
 from pentagym.core.shares import WHOLE, Share, share_of
-from pentagym.core.task import Task
 from pentagym.rollout.estimates import TaskStatistics, weighted_mean
+from pentagym.rollout.logged_turns import logged_turn
 
 _MAX_CAUSES = 20
 
@@ -117,8 +117,8 @@ class Tally:
                 self._part_counts[name] += 1
         task = share_of(rollout.task), rollout.task.id
         self._open[task].append(rollout.reward)
-        if (group := _logged_task_of(rollout.task)) is not None:
-            self._turn_of[task] = group
+        if logged := logged_turn(rollout.task):
+            self._turn_of[task] = logged.group
         if len(self._open[task]) == self._samples:
             self._close(task)
 
@@ -183,8 +183,3 @@ class Tally:
         cause = f"{rollout.status}: {rollout.error}"
         known = cause in self._causes or len(self._causes) < _MAX_CAUSES
         self._causes[cause if known else "other causes"] += 1
-
-
-def _logged_task_of(task: Task) -> str | None:
-    """The turns that `traces:` cuts from one logged task are not independent of each other."""
-    return str(task.data["group"]) if {"group", "logged_tools"} <= task.data.keys() else None

@@ -42,8 +42,13 @@ async def choose(image: str | None) -> Backend:
     return known or await asyncio.to_thread(_first_working, candidates)
 
 
+def unsafe_host() -> bool:
+    """Whether the user lets a model's code run on this machine with no protection."""
+    return os.environ.get("PENTAGYM_UNSAFE_HOST") == "1"
+
+
 def _candidates(image: str | None) -> dict[str, Backend]:
-    if os.environ.get("PENTAGYM_UNSAFE_HOST") == "1":
+    if unsafe_host():
         return {"host": Host()}
     found: dict[str, Backend] = {} if image else {"bubblewrap": Bubblewrap()}
     found |= {engine: Container(engine, image or DEFAULT_IMAGE) for engine in ("podman", "docker")}

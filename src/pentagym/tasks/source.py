@@ -8,7 +8,7 @@ from pathlib import Path
 from pentagym.core.errors import InputError
 from pentagym.tasks.files import from_file
 from pentagym.tasks.rows import Located, read_item, users_code
-from pentagym.tasks.stream import TaskSource as TaskSource
+from pentagym.tasks.stream import TaskSource
 
 Tasks = str | os.PathLike[str] | Iterable[object]
 """What users may pass as tasks: a file's path, or dicts, Tasks or prompts."""

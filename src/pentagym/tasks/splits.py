@@ -1,11 +1,12 @@
 """Holding tasks out of training."""
 
 import hashlib
+import logging
 from dataclasses import replace
 
 from pentagym.core.errors import InputError
 from pentagym.core.task import Task
-from pentagym.tasks.fingerprint import prompt_bytes
+from pentagym.tasks.fingerprint import prompt_bytes, task_bytes
 from pentagym.tasks.source import Tasks, as_source
 from pentagym.tasks.stream import TaskSource
 
@@ -31,3 +32,18 @@ def split(tasks: Tasks, *, held_out: float = 0.2, seed: int = 0) -> tuple[TaskSo
         return replace(source, name=f"the {name} side of {source.name}", filters=filters)
 
     return side("training", False), side("held-out", True)
+
+
+def find_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> str | None:
+    """A sentence on the tasks that are on both sides, if any are."""
+    held_out = {task_bytes(replace(task, id="")) for task in eval_tasks or ()}
+    leaked = [t.id for t in tasks if held_out and task_bytes(replace(t, id="")) in held_out]
+    if not leaked:
+        return None
+    return f"{len(leaked):,} of the training tasks, such as {leaked[0]!r}, are held-out tasks too."
+
+
+def warn_of_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> None:
+    """For wherever both sides go to a trainer."""
+    if leak := find_leak(tasks, eval_tasks):
+        logging.getLogger("pentagym").warning("%s That flatters the held-out reward.", leak)

@@ -18,9 +18,9 @@ from pentagym.rollout.curation import Curation
 from pentagym.rollout.evaluation import open_with_progress
 from pentagym.rollout.files import atomic, atomic_folder
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.identity import describe_environment, describe_tasks
 from pentagym.rollout.progress import say
-from pentagym.rollout.stored import RUN_FILE
+from pentagym.rollout.stored import REPORT_FILE, RUN_FILE
 from pentagym.rollout.summary import Prices
 from pentagym.traces.courses import live_course, logged_course
 from pentagym.traces.environment import most_common_tool
@@ -124,9 +124,7 @@ def _check_input(rl: RlSettings, margin: float, env: object, judge: object) -> N
 
 def _describe(env: Environment) -> dict[str, str | None]:
     """Its tasks decide which logs are fine-tuned on, so other tasks could be tested once seen."""
-    held_out = None if env.eval_tasks is None else env.eval_tasks.scan().digest
-    tasks = {"tasks_digest": env.tasks.scan().digest, "eval_tasks_digest": held_out}
-    return tasks | describe_environment(env)
+    return describe_tasks(env) | describe_environment(env)
 
 
 def _import(logs: str | Path | Sequence[str | Path], out: Path, **reading: Any) -> Path:
@@ -162,7 +160,7 @@ def _distill(
     notes += [f"From the check: {warning}" for warning in warnings]
     comparison = compare_stages(arms, best, notes, margin)
 
-    with atomic(report := stages.out / "report.html") as draft:
+    with atomic(report := stages.out / REPORT_FILE) as draft:
         draft.write_text(as_html(comparison), encoding="utf-8")
     return DistillResult(
         best,

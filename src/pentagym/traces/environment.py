@@ -1,13 +1,11 @@
 """`traces:RUN`: each logged assistant turn is a task, and no tool is ever run."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Literal
 
-from pentagym.analysis.comparing.logged_turns import logged_reply
-from pentagym.core import defaults
+from pentagym.core import defaults, secrets
 from pentagym.core.errors import InputError
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
@@ -18,6 +16,7 @@ from pentagym.models.protocols import ChatModel
 from pentagym.models.scripted import ScriptedModel
 from pentagym.reward.judge_model import JudgeModel
 from pentagym.rollout.curation import Curated, Curation, Side
+from pentagym.rollout.logged_turns import logged_reply
 from pentagym.rollout.progress import say
 from pentagym.traces.agreement import Agreement
 from pentagym.traces.turn_tasks import count_turns, turn_tasks
@@ -86,7 +85,11 @@ def _as_logged(task: Task, messages: list[Message]) -> Message:
 
 
 def open_judge(
-    name: str | None, base_url: str | None, variable: str | None, spell: Callable[[str], str] = str
+    name: str | None,
+    base_url: str | None,
+    variable: str | None,
+    timeout: float = defaults.CALL_TIMEOUT,
+    spell: Callable[[str], str] = str,
 ) -> ChatModel | None:
     """`spell` turns an argument's name into what the user wrote, for the errors."""
     judge, url, key = map(spell, ("judge", "judge_base_url", "judge_api_key_env"))
@@ -96,7 +99,5 @@ def open_judge(
         if base_url is not None:
             raise InputError(f"{url} goes with {judge}, the name of the judge's model.")
         return None
-    if variable is not None and not os.environ.get(variable):
-        # The name is not repeated: people paste the key itself here by mistake.
-        raise InputError(f"{key} takes the name of a variable, and that one is not set.")
-    return open_model(name, base_url, variable and os.environ[variable], defaults.CALL_TIMEOUT)
+    api_key = None if variable is None else secrets.from_variable(variable, key)
+    return open_model(name, base_url, api_key, timeout)

@@ -1,5 +1,6 @@
 """What the logs lack, and the rows that were skipped, gathered into warnings."""
 
+import re
 import shutil
 import tempfile
 from collections import Counter, defaultdict
@@ -19,6 +20,8 @@ SKIPPED_FILE = "skipped.jsonl"
 
 _MEDIA = (MEDIA, "@@@langfuseMedia:")
 _SHOWN_PLACES, _MOST_CAUSES = 3, 40
+# A place is a path, then perhaps a line or a row, then perhaps an id, which may hold a slash.
+_FOLDERS = re.compile(r"^.*?[/\\](?=[^/\\]*(, \w+ \d|$))")
 
 
 class Gaps:
@@ -65,6 +68,12 @@ class Gaps:
         counted = f"{count:,} {unit}{'' if count == 1 or unit == 'skipped' else 's'}"
         more = "; and more" if count > len(places) else ""
         return f"{counted}: {what}. At {'; '.join(places)}{more}."
+
+
+def without_folders(warning: str) -> str:
+    """The same warning for a report that may be shared: each place names only its file."""
+    what, at, places = warning.partition(". At ")
+    return what + at + "; ".join(_FOLDERS.sub("", place) for place in places.split("; "))
 
 
 def _lacks(rollout: Rollout) -> Iterator[str]:

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from pentagym.analysis.counting import counting
 from pentagym.core.errors import InputError
-from pentagym.rollout.progress import Progress
+from pentagym.rollout.progress import Progress, counting
 from pentagym.traces import formats
 from pentagym.traces.digests import digest, message_digest
 from pentagym.traces.files import read_rows

@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 
-from pentagym.analysis.counting import counting
 from pentagym.core.errors import InputError, RunError
 from pentagym.core.rollout import Rollout
 from pentagym.rollout import logged
 from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.progress import counting
 from pentagym.rollout.stored import RUN_FILE
 from pentagym.traces.files import find_files
 from pentagym.traces.finishing import Finisher

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from pentagym.analysis.counting import counting
+from pentagym.rollout.progress import counting
 from pentagym.traces.digests import digest, message_digest, prefixes
 from pentagym.traces.found import Thread, Trace
 from pentagym.traces.spool import Spool

@@ -11,6 +11,7 @@ from pentagym.analysis.comparing.results import Verdict
 from pentagym.rollout import logged
 from pentagym.rollout.stored import read_run
 from pentagym.traces.courses import Course
+from pentagym.traces.gaps import without_folders
 from pentagym.trainer.supervised import SftResult
 
 BASE, SFT, RL, COMMON = "base", "SFT", "RL", "most common tool"
@@ -51,7 +52,8 @@ def on_data(course: Course, tuned: SftResult) -> Iterator[str]:
     yield from course.notes
     for why, count in tuned.turns_left_out.items():
         yield f"{count:,} training turns left out of SFT: {why}."
-    yield from (f"In the logs, {warning}" for warning in _import_warnings(course.curated.run))
+    for warning in _import_warnings(course.curated.run):
+        yield f"In the logs, {without_folders(warning)}"
 
 
 def _obstacle(arms: Mapping[str, Arm]) -> str | None:

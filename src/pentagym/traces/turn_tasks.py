@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, get_args
 
-from pentagym.analysis.comparing.logged_turns import LoggedTurn
-from pentagym.analysis.counting import counting
 from pentagym.core.chat_completions import write_tool
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
 from pentagym.reward.json_reply import parse_json
 from pentagym.rollout.curation import Curated, Side
+from pentagym.rollout.logged_turns import LoggedTurn
 from pentagym.rollout.marks import TAMPERED, is_tampered
+from pentagym.rollout.progress import counting
 from pentagym.tasks.rows import Located
 from pentagym.tasks.stream import TaskSource
 from pentagym.traces.digests import digest, message_digest

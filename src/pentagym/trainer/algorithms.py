@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pentagym.core.errors import InputError, PentagymError
 from pentagym.core.limits import check_not_negative
 from pentagym.core.rollout import Rollout
+from pentagym.core.suggest import unknown
 from pentagym.core.tracebacks import with_own_frames
 from pentagym.loading import import_file
 from pentagym.rollout.identity import digest
@@ -96,7 +97,7 @@ def choose_algorithm(
     """A preset, with any of its parts replaced. A function may be given as `file.py:name`."""
     preset = PRESETS.get(str(name).lower().replace("_", "-"))
     if preset is None:
-        raise InputError(f"There is no algorithm {name!r}. Choose from: {', '.join(PRESETS)}.")
+        raise InputError(unknown("algorithm", name, PRESETS))
     check_not_negative(kl=kl, entropy=entropy)
     if advantage is not None:
         preset = replace(preset, advantage=_function(advantage, "advantage", "group"))

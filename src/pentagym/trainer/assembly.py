@@ -1,7 +1,7 @@
 """Make the two sides of a training run: what learns, and what samples. This imports torch."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from pentagym.models.protocols import Sampling
 from pentagym.models.remote.chat import RemoteModel
 from pentagym.models.remote.server import Server
 from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.progress import waiting
 from pentagym.rollout.ray_executor import RayExecutor
 from pentagym.rollout.runner import Runner
 from pentagym.trainer.algorithms import Algorithm
@@ -30,7 +31,8 @@ def make_learner(
         loaded = None if teacher is None else load_policy(local_name(teacher))
         return Learner(local.policy, settings.lr, algorithm=algorithm, teacher=loaded)
 
-    return TORCH_THREAD.submit(make).result()
+    with nullcontext() if teacher is None else waiting(f"Loading {teacher}"):
+        return TORCH_THREAD.submit(make).result()
 
 
 @contextmanager

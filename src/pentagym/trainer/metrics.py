@@ -9,6 +9,7 @@ from pentagym.core import jsonio
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.files import LineLog, atomic
+from pentagym.rollout.stored import METRICS_FILE
 from pentagym.rollout.summary import Tally
 from pentagym.trainer.learner import Update
 
@@ -87,7 +88,7 @@ def format_row(row: Row, steps: int) -> str:
 class MetricsLog:
     def __init__(self, folder: Path, steps_done: int) -> None:
         """Drops the lines of steps after `steps_done`, which are about to be taken again."""
-        path = folder / "metrics.jsonl"
+        path = folder / METRICS_FILE
         lines = path.read_bytes().splitlines(keepends=True)[:steps_done] if path.exists() else []
         lines = [line for line in lines if line.endswith(b"\n")]
         try:

@@ -9,7 +9,7 @@ from pentagym.core.errors import InputError
 from pentagym.core.limits import check_count, check_positive
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.progress import say
+from pentagym.rollout.progress import say, waiting
 from pentagym.rollout.stored import read_run
 from pentagym.trainer.demonstrations import Demonstrations
 from pentagym.trainer.devices import join_devices
@@ -91,7 +91,8 @@ def fine_tune(
 
     rank = None if settings.full else settings.lora_rank
     lr = settings.lr or (defaults.SFT_FULL_LR if settings.full else defaults.SFT_LORA_LR)
-    local = LocalModel(model, lora_rank=rank, full=settings.full, seed=settings.seed)
+    with waiting(f"Loading {model}"):
+        local = LocalModel(model, lora_rank=rank, full=settings.full, seed=settings.seed)
     reading = (local.renderer, local.policy.context)
     train = Demonstrations(curated.conversations("train"), *reading)
     held_out = Demonstrations(curated.sample("validation", settings.eval_limit), *reading)

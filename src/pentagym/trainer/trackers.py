@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pentagym.core import jsonio, secrets
 from pentagym.core.errors import InputError, describe, require
+from pentagym.core.suggest import unknown
 from pentagym.rollout.files import writing
 from pentagym.rollout.folder import RunFolder
 
@@ -17,7 +18,7 @@ _Write = Callable[[int, dict[str, float]], None]
 def check_trackers(names: Iterable[str]) -> None:
     for name in names:
         if name not in _OPENERS:
-            raise InputError(f"log takes {' or '.join(_OPENERS)}, not {name!r}.")
+            raise InputError(unknown("tracker", name, _OPENERS))
         if name == "wandb":  # its own telemetry, which it decides on when imported
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         require(name, name)

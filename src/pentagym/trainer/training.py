@@ -1,8 +1,6 @@
 """Train a model on an environment: `pentagym train`."""
 
-import logging
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,14 +10,14 @@ from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits
 from pentagym.core.task import Task
-from pentagym.environment import Environment
+from pentagym.environment import Environment, with_tasks
 from pentagym.loading import load_environment
 from pentagym.models.named import describe_local, local_name
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.identity import describe_environment, name_stages
-from pentagym.tasks.fingerprint import task_bytes
-from pentagym.tasks.source import as_source
+from pentagym.rollout.identity import describe_environment, describe_tasks, name_stages
+from pentagym.rollout.progress import waiting
+from pentagym.tasks.splits import find_leak, warn_of_leak
 from pentagym.trainer.advantages import Advantage
 from pentagym.trainer.algorithms import Algorithm, choose_algorithm
 from pentagym.trainer.devices import join_devices
@@ -99,7 +97,7 @@ def train(
     method = choose_algorithm(algorithm, advantage=advantage, loss=loss, kl=kl, entropy=entropy)
     _check_models(model, teacher, method)
     env = env if isinstance(env, Environment) else load_environment(env)
-    env = env if tasks is None else _with_tasks(env, tasks)
+    env = env if tasks is None else _with_unseen_tasks(env, tasks)
     settings = Settings(
         tasks_per_step=tasks_per_step,
         samples=samples,
@@ -113,7 +111,7 @@ def train(
     )
     if samples < 2 and teacher is None and advantage is None:
         raise InputError("samples must be 2 or more: a step learns by comparing a task's samples.")
-    identity = _describe_tasks(env) | describe_environment(env) | asdict(settings)
+    identity = describe_tasks(env) | describe_environment(env) | asdict(settings)
     identity |= method.describe() | _describe_teacher(teacher)
     held_out = _held_out(env, settings, sitting)
     check_trackers(sitting.log)
@@ -124,7 +122,8 @@ def train(
     from pentagym.trainer.assembly import make_learner, make_source
     from pentagym.trainer.loop import Loop
 
-    local = LocalModel(model, lora_rank=settings.lora_rank, full=full, seed=seed)
+    with waiting(f"Loading {model}"):
+        local = LocalModel(model, lora_rank=settings.lora_rank, full=full, seed=seed)
     if teacher is not None:  # every group has something to teach
         method = replace(method, resamples=False)
     learner = make_learner(local, settings, method, teacher)
@@ -162,8 +161,7 @@ def _check_models(model: object, teacher: object, method: Algorithm) -> None:
 
 
 def _held_out(env: Environment, settings: Settings, sitting: Sitting) -> list[Task]:
-    if leak := _leak(env):
-        logging.getLogger("pentagym").warning("%s That flatters the held-out reward.", leak)
+    warn_of_leak(env.tasks, env.eval_tasks)
     held_out = list(islice(env.eval_tasks or (), settings.eval_limit))
     if sitting.eval_every and not held_out:
         raise InputError(
@@ -172,25 +170,11 @@ def _held_out(env: Environment, settings: Settings, sitting: Sitting) -> list[Ta
     return held_out
 
 
-def _with_tasks(env: Environment, tasks: Any) -> Environment:
-    other = copy(env)
-    other.tasks = as_source(tasks, None)
-    if leak := _leak(other):
+def _with_unseen_tasks(env: Environment, tasks: Any) -> Environment:
+    other = with_tasks(env, tasks)
+    if leak := find_leak(other.tasks, other.eval_tasks):
         raise InputError(f"{leak} They may not be trained on.")
     return other
-
-
-def _leak(env: Environment) -> str | None:
-    held_out = {task_bytes(replace(task, id="")) for task in env.eval_tasks or ()}
-    leaked = [t.id for t in env.tasks if held_out and task_bytes(replace(t, id="")) in held_out]
-    if not leaked:
-        return None
-    return f"{len(leaked):,} of the training tasks, such as {leaked[0]!r}, are held-out tasks too."
-
-
-def _describe_tasks(env: Environment) -> dict[str, Any]:
-    held_out = None if env.eval_tasks is None else env.eval_tasks.scan().digest
-    return {"tasks_digest": env.tasks.scan().digest, "eval_tasks_digest": held_out}
 
 
 def _describe_teacher(teacher: str | Path | None) -> dict[str, str]:

@@ -9,10 +9,11 @@ from typing import Any
 from pentagym.analysis.comparing.tables import Wording
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
+from pentagym.rollout.stored import REPORT_FILE
 from pentagym.viewer import conversation, facts, learning, tokens, versus
 from pentagym.viewer.curves import curves
 from pentagym.viewer.filters import Filter, one_of
-from pentagym.viewer.folders import REPORT_FILE, MissingError, Run, find_runs
+from pentagym.viewer.folders import MissingError, Run, find_runs
 from pentagym.viewer.queries import ORDERS, PAGE, TASK_ORDERS, Index, Indexing
 from pentagym.viewer.showing import link, query_text, rollout_link
 from pentagym.viewer.visits import Visit

@@ -17,8 +17,9 @@ from pentagym.core import threads
 from pentagym.core.errors import InputError, describe
 from pentagym.harness.listening import Access, listen
 from pentagym.harness.presets.installing import cache_folder
+from pentagym.rollout.stored import REPORT_FILE
 from pentagym.viewer import indexing
-from pentagym.viewer.folders import REPORT_FILE, MissingError, find_runs
+from pentagym.viewer.folders import MissingError, find_runs
 from pentagym.viewer.pages import PAGES, find_line
 from pentagym.viewer.queries import Indexing
 from pentagym.viewer.rendering import render

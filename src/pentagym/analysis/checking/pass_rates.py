@@ -10,10 +10,9 @@ from statistics import fmean
 from pentagym.analysis.checking.cases import TIE
 from pentagym.analysis.checking.report import Finding, PassRates, TaskRate
 from pentagym.core import secrets
-from pentagym.core.chat_completions import write_message
 from pentagym.core.errors import InputError, RunError
 from pentagym.core.shares import share_of
-from pentagym.core.task import Task
+from pentagym.core.task import Task, write_prompt
 from pentagym.rollout.stored import read_rollouts
 from pentagym.tasks.files import from_file
 from pentagym.tasks.fingerprint import task_bytes
@@ -99,9 +98,7 @@ def _save_tasks(path: Path, tasks: list[Task]) -> str:
 
 
 def _row(task: Task) -> str:
-    prompt = (
-        task.prompt if isinstance(task.prompt, str) else list(map(write_message, task.messages))
-    )
+    prompt = write_prompt(task)
     # A null answer keeps a field such as `solution` from being read as the answer.
     return json.dumps({**task.data, "id": task.id, "prompt": prompt, "answer": task.answer})
 

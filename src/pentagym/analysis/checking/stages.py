@@ -1,6 +1,5 @@
 """The two stages of a check: scripted probes, and then a real model if one is given."""
 
-from copy import copy
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,11 @@ from pentagym.analysis.checking.report import LEVELS, Finding, Report
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_count
-from pentagym.environment import Environment
+from pentagym.environment import Environment, with_tasks
 from pentagym.loading import load_environment
 from pentagym.models.named import Access
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.evaluation import evaluate
-from pentagym.tasks.source import as_source
 
 _NOT_RUN = Finding(
     "unchecked", "signal", "The model was not run.", "Fix what is serious first, then check again."
@@ -54,7 +52,9 @@ def check(
     if model is None and (flags := [flag for flag in given if given[flag] is not None]):
         raise InputError(f"{flags[0]} goes with --model.")
     env = env if isinstance(env, Environment) else load_environment(env)
-    env = env if tasks is None else _with_tasks(env, tasks)
+    if tasks is not None and env._parts:
+        raise InputError("--tasks does not go with a mixture, whose parts have their own tasks.")
+    env = env if tasks is None else with_tasks(env, tasks)
     probed = Probing(probes, seed, call_models, limits or Limits()).run(env)
     findings, rates = probed.findings, None
     passed = all(finding.level != "serious" for finding in findings)
@@ -89,11 +89,3 @@ def check(
         findings,
         rates,
     )
-
-
-def _with_tasks(env: Environment, tasks: Any) -> Environment:
-    if env._parts:
-        raise InputError("--tasks does not go with a mixture, whose parts have their own tasks.")
-    other = copy(env)
-    other.tasks = as_source(tasks, None)
-    return other

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from pentagym.analysis.checking.policies import answer_key
 from pentagym.analysis.checking.report import Finding, Level, quoted
-from pentagym.analysis.counting import counting
 from pentagym.analysis.digests import short_digest
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
+from pentagym.rollout.progress import counting
 from pentagym.tasks.fingerprint import task_bytes
-from pentagym.tasks.source import TaskSource
+from pentagym.tasks.stream import TaskSource
 
 # A stray repeat in a large public data set barely moves a score.
 _SERIOUS_LEAK = 0.01

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
 
-from pentagym.analysis.comparing.logged_turns import logged_reply, logged_turn
 from pentagym.analysis.digests import short_digest, user_texts, words_digest
 from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import Task
+from pentagym.rollout.logged_turns import logged_reply, logged_turn
 from pentagym.rollout.summary import Prices
 from pentagym.tasks.fingerprint import task_bytes
 

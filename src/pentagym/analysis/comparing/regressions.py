@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from pentagym.analysis.comparing.arms import Arm
-from pentagym.analysis.comparing.logged_turns import logged_reply, logged_turn
 from pentagym.analysis.comparing.pairing import Paired
 from pentagym.analysis.comparing.results import Attempt, Regression
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
+from pentagym.rollout.logged_turns import logged_reply, logged_turn
 
 _SHOWN = 5
 _CHARACTERS = 600

@@ -9,7 +9,6 @@ from typing import Any
 
 from pentagym.analysis.comparing.arms import LOGGED_AGENT, Arm, Reread, logged_agent
 from pentagym.analysis.comparing.comparison import compare_arms
-from pentagym.analysis.comparing.logged_turns import logged_turn
 from pentagym.analysis.comparing.page import as_html
 from pentagym.analysis.comparing.results import Comparison
 from pentagym.core.defaults import MARGIN
@@ -18,6 +17,7 @@ from pentagym.core.rollout import Rollout
 from pentagym.core.suggest import unknown
 from pentagym.rollout import logged
 from pentagym.rollout.files import atomic
+from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.stored import read_rollouts, read_run
 from pentagym.rollout.summary import Prices
 

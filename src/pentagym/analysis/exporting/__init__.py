@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 from pentagym.analysis.exporting.atif import write_atif
 from pentagym.analysis.exporting.chats import chat_lines, preference_lines
+from pentagym.analysis.exporting.folders import new_folder
 from pentagym.analysis.exporting.selection import Selection
 from pentagym.analysis.exporting.tables import write_csv, write_parquet
-from pentagym.analysis.exporting_folder import new_folder
 from pentagym.core.errors import InputError
 from pentagym.core.suggest import unknown
 from pentagym.rollout.files import atomic
-from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE, RolloutIndex, read_run
+from pentagym.rollout.stored import METRICS_FILE, ROLLOUTS_FILE, RUN_FILE, RolloutIndex, read_run
 
 _Writer = Callable[[Selection, Path], int]
 """Returns how many rows it wrote."""
@@ -29,7 +29,7 @@ _FORMATS: dict[str, tuple[str, _Writer]] = {
     "parquet": ("parquet", write_parquet),
     "csv": ("csv", write_csv),
 }
-_A_RUNS_OWN = (RUN_FILE, ROLLOUTS_FILE, "metrics.jsonl", "checkpoints", "model", ".lock")
+_A_RUNS_OWN = (RUN_FILE, ROLLOUTS_FILE, METRICS_FILE, "checkpoints", "model", ".lock")
 
 
 @dataclass(frozen=True)

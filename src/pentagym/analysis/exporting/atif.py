@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pentagym.analysis.exporting.folders import Names
 from pentagym.analysis.exporting.selection import Selection
-from pentagym.analysis.exporting_folder import Names
 from pentagym.core.chat_completions import write_tool
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Rollout, Turn

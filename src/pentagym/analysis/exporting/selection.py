@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from pentagym.analysis.counting import counting
 from pentagym.core.rollout import Rollout
+from pentagym.rollout.progress import counting
 from pentagym.rollout.stored import RolloutIndex
 
 

@@ -12,6 +12,7 @@ from pentagym.core import jsonio
 from pentagym.core.chat_completions import write_message
 from pentagym.core.errors import require
 from pentagym.core.rollout import Rollout
+from pentagym.core.task import write_prompt
 
 Row = dict[str, Any]
 
@@ -80,7 +81,7 @@ def _parts(rollout: Rollout) -> Row:
 def _row(rollout: Rollout) -> Row:
     task, usages = rollout.task, [turn.usage for turn in rollout.turns if turn.usage]
     counted = len(usages) == len(rollout.turns)
-    prompt = task.prompt if isinstance(task.prompt, str) else [*map(write_message, task.messages)]
+    prompt = write_prompt(task)
     return {
         "task_id": task.id,
         "sample": rollout.sample,

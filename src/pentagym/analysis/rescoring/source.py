@@ -1,17 +1,16 @@
 """The run that is being rescored, as it was when it was opened."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
-from pentagym.analysis.counting import counting
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.core.shares import Share, share_of
 from pentagym.rollout.estimates import TaskStatistics, weighted_mean
-from pentagym.rollout.stored import ROLLOUTS_FILE, RolloutIndex, read_run
+from pentagym.rollout.progress import counting
+from pentagym.rollout.stored import RolloutIndex, read_run, rollouts_checksum
 
 
 class Source:
@@ -29,7 +28,7 @@ class Source:
         # The new run says which model and tasks its rollouts came from, as the old one does.
         settings, fixed = run["settings"], run["fixed"]
         self.identity = {name: value for name, value in settings.items() if name in fixed}
-        self.identity["source_checksum"] = _checksum(path / ROLLOUTS_FILE)
+        self.identity["source_checksum"] = rollouts_checksum(path)
         self.settings = {n: value for n, value in settings.items() if n not in self.identity}
         self.settings["source"] = str(path.resolve())
 
@@ -61,8 +60,3 @@ class Source:
 
 def _grouped(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
     return (list(group) for _, group in groupby(rollouts, lambda r: (r.step, r.phase, r.task.id)))
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()[:16]

@@ -8,11 +8,11 @@ from datetime import UTC, datetime, timedelta
 from io import BytesIO
 from pathlib import Path
 
-from pentagym.analysis.counting import counting
 from pentagym.analysis.surveying import rules
 from pentagym.analysis.surveying.organisations import is_bot, organisations
 from pentagym.analysis.surveying.repository import MAX_FILE_BYTES, Repository
 from pentagym.core.errors import InputError
+from pentagym.rollout.progress import counting
 from pentagym.tasks.formats.text import open_text
 
 CAVEAT = (

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shutil
-import subprocess
 import tempfile
 import threading
 from functools import partial
@@ -15,15 +14,14 @@ from pentagym.bridges.harbor import folders
 from pentagym.bridges.harbor.image import Image
 from pentagym.bridges.harbor.options import Images
 from pentagym.bridges.harbor.plans import Place
-from pentagym.core import secrets
 from pentagym.core.errors import InputError, SandboxFailure
+from pentagym.core.programs import output_of
 from pentagym.harness.presets.installing import installed
 from pentagym.sandbox import bubblewrap
 from pentagym.sandbox.launch import complaint
 
 _ENGINES = ("podman", "buildah", "docker")
 _COPY_SECONDS = 3600
-_SHOWN_CHARACTERS = 800
 _OFFLINE = "It had no network. If it needs one to pull or to build, pass --arg network=build."
 
 _one_build = threading.Lock()
@@ -149,19 +147,4 @@ def _run(
     command: list[str], seconds: float, stdin: IO[Any] | None = None, folder: Path | None = None
 ) -> str:
     name = "tar" if stdin else " ".join(command[:2])
-    try:
-        done = subprocess.run(
-            command,
-            stdin=stdin or subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            cwd=folder,
-            timeout=seconds,
-        )
-    except subprocess.TimeoutExpired:
-        raise SandboxFailure(f"`{name}` took over {seconds:g} s.") from None
-    if done.returncode:
-        said = " ".join(secrets.redact_text(done.stdout + done.stderr).split())
-        raise SandboxFailure(f"`{name}` failed: {said[-_SHOWN_CHARACTERS:].removesuffix('.')}.")
-    return done.stdout
+    return output_of(command, name, seconds, SandboxFailure, stdin=stdin, folder=folder)

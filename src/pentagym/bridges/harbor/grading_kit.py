@@ -16,9 +16,8 @@ from typing import Any
 
 from pentagym import loading
 from pentagym.bridges.packaged import refuse_secrets
-from pentagym.core.chat_completions import write_message
 from pentagym.core.errors import InputError, RewardFailure
-from pentagym.core.task import Task
+from pentagym.core.task import Task, write_prompt
 from pentagym.environment import Environment
 
 _PACKAGE = Path(loading.__file__).parent
@@ -66,9 +65,7 @@ class CodeKit:
         return workspace_image
 
     def job(self, task: Task) -> dict[str, Any]:
-        prompt = (
-            task.prompt if isinstance(task.prompt, str) else [*map(write_message, task.messages)]
-        )
+        prompt = write_prompt(task)
         fields = {"prompt": prompt, "answer": task.answer, "id": task.id, "data": dict(task.data)}
         try:
             if json.loads(json.dumps(fields)) == fields:

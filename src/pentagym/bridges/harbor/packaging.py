@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 
 from pentagym.analysis.checking.player import Player, Probe
-from pentagym.analysis.exporting_folder import Names, new_folder
+from pentagym.analysis.exporting.folders import Names, new_folder
 from pentagym.bridges.harbor import workspaces
 from pentagym.bridges.harbor.grading_kit import CodeKit, Files, Kit, kit_for
 from pentagym.bridges.packaged import Packaged, toml_value
-from pentagym.bridges.splits import splits_of, warn_of_leak
+from pentagym.bridges.splits import splits_of
 from pentagym.core import defaults, threads
 from pentagym.core.errors import InputError, PentagymError, SandboxFailure
 from pentagym.core.limits import Limits
@@ -25,10 +25,13 @@ from pentagym.core.tracebacks import with_own_frames
 from pentagym.environment import Environment
 from pentagym.harness.command import prompt_text
 from pentagym.loading import load_environment
+from pentagym.rollout.collect import own_copy
 from pentagym.rollout.event_loop import run_sync, run_workers
+from pentagym.rollout.progress import Progress
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.container import DEFAULT_IMAGE
 from pentagym.sandbox.launch import MB
+from pentagym.tasks.splits import warn_of_leak
 
 _AT_ONCE = 4
 _CONFIG = """\
@@ -70,7 +73,7 @@ def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged
     # Without held-out tasks, the task folders lie directly in `out`.
     sources = {"" if env.eval_tasks is None else n: tasks for n, tasks in splits_of(env).items()}
     count = sum(source.scan().count for source in sources.values())
-    warn_of_leak(env)
+    warn_of_leak(env.tasks, env.eval_tasks)
     with new_folder(out) as draft:
         names = Names()
         jobs = (
@@ -78,7 +81,7 @@ def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged
             for split, source in sources.items()
             for task in source
         )
-        run_sync(_Exporter(env, kit).write_all(jobs))
+        run_sync(_Exporter(env, kit).write_all(jobs, count))
     folder = shlex.quote(str(out / list(sources)[-1]))
     agent = "oracle" if env.reference else "terminus-2 -m MODEL"
     return Packaged(str(out), count, f"harbor run -p {folder} -a {agent}")
@@ -90,24 +93,27 @@ class _Exporter:
     kit: Kit
     tried: bool = False
 
-    async def write_all(self, jobs: Iterator[tuple[Task, Path]]) -> None:
+    async def write_all(self, jobs: Iterator[tuple[Task, Path]], count: int) -> None:
         async def work(queue: Iterator[tuple[Task, Path]]) -> None:
             for task, folder in queue:
                 _save(folder, await self._files(task))
+                progress.advance()
 
         try:
-            await run_workers(work, jobs, _AT_ONCE)
+            with Progress("Writing", count, lambda: "tasks") as progress:
+                await run_workers(work, jobs, _AT_ONCE)
         finally:
             await threads.close_or_warn(self.env.harness, self.env.reward)
 
     async def _files(self, task: Task) -> Files:
+        own = own_copy(task)  # a workspace may change its task, which is exported as it was
         try:
-            state = await workspaces.make_state(self.env.harness, task)
+            state = await workspaces.make_state(self.env.harness, own)
             try:
                 files = self._description(task) | self._images(state.sandbox)
                 if not self.tried:
                     self.tried = True
-                    await self._try_reward(task, state)
+                    await self._try_reward(own, state)
             finally:
                 await state.sandbox.close()
             tests = self.kit.shared | {"task.json": json.dumps(self.kit.job(task)).encode()}

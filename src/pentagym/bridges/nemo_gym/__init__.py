@@ -1,6 +1,5 @@
 """NeMo Gym's resources servers as environments. `server` offers ours to NeMo Gym."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -8,12 +7,14 @@ from pathlib import Path
 from pentagym.bridges.nemo_gym.client import Client
 from pentagym.bridges.nemo_gym.finding import locate, parse_address
 from pentagym.bridges.nemo_gym.playing import Loop, nemo_gym_reward
+from pentagym.core import secrets
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_count
 from pentagym.environment import Environment
 from pentagym.rollout.event_loop import run_sync
 from pentagym.tasks.rows import Located
-from pentagym.tasks.source import TaskSource, as_source
+from pentagym.tasks.source import as_source
+from pentagym.tasks.stream import TaskSource
 
 
 def find(address: str) -> Callable[..., Environment]:
@@ -31,7 +32,8 @@ def _environment(
     key_env: str | None = None,
 ) -> Environment:
     check_count(max_turns=max_turns)
-    client, stepped = run_sync(locate(Client(url, _token(key_env)), name))
+    token = "" if key_env is None else secrets.from_variable(key_env, "key_env")
+    client, stepped = run_sync(locate(Client(url, token), name))
     here = Path.cwd()
     return Environment(
         TaskSource("a NeMo Gym server", _no_tasks) if tasks is None else as_source(tasks, here),
@@ -46,12 +48,3 @@ def _no_tasks(base: Path | None) -> Iterator[Located]:
         "A NeMo Gym server holds no tasks. Give its data rows with --tasks FILE, or with "
         "--arg tasks=FILE."
     )
-
-
-def _token(variable: str | None) -> str:
-    if variable is None:
-        return ""
-    if not (token := os.environ.get(variable, "").strip()):
-        # The name is not repeated: people paste the token itself here by mistake.
-        raise InputError("key_env takes the name of a variable, and that one is not set.")
-    return token

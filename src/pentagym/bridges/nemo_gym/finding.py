@@ -13,7 +13,7 @@ from pentagym.bridges.nemo_gym.client import Client, Reply
 from pentagym.core import jsonio
 from pentagym.core.errors import Failure, InputError, RunError
 from pentagym.core.suggest import did_you_mean
-from pentagym.models.address import is_loopback
+from pentagym.models.address import is_this_machine
 
 _USUAL_HEAD = "http://127.0.0.1:11000"
 _NAMED = re.compile(r"(?P<name>[\w.-]+)(@(?P<url>https?://.*))?")
@@ -103,7 +103,7 @@ def _client_for(server: dict[str, Any], head: Client) -> Client:
     at, host, port = URL(head.address.base_url), server.get("host"), server.get("port")
     if not isinstance(host, str) or not isinstance(port, int):
         raise RunError(f"{head} lists a resources server with no host and port.")
-    host = (at.host or host) if is_loopback(host) else host  # which means the head's machine
+    host = (at.host or host) if is_this_machine(host) else host  # which means the head's machine
     # Credentials go only to the server that they were given for.
     if (host, port) == (at.host, at.port):
         return head

@@ -1,7 +1,6 @@
 """`openenv:URL`: the environment on a running OpenEnv server. The package itself is not needed."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any, Literal
 from pentagym.bridges.openenv import harness
 from pentagym.bridges.openenv.connection import Server
 from pentagym.bridges.openenv.discovery import Split, discover
+from pentagym.core import secrets
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_count, check_not_negative
 from pentagym.core.suggest import unknown
@@ -71,15 +71,13 @@ def _environment(
 
 
 def _address(url: str, key_env: str | None) -> Address:
-    if key_env is not None and not os.environ.get(key_env, "").strip():
-        # The name is not repeated: people paste the token itself here by mistake.
-        raise InputError("key_env takes the name of a variable, and that one is not set.")
+    key = "" if key_env is None else secrets.from_variable(key_env, "key_env")
     url = re.sub(r"^ws(s?://)", r"http\1", url if "://" in url else f"http://{url}")
     try:
         Address(url, "")
     except InputError:
         raise InputError("Give the server's URL, as in openenv:http://localhost:8000") from None
-    return Address(url, os.environ[key_env] if key_env else "", route="/ws")
+    return Address(url, key, route="/ws")
 
 
 def _from_splits(splits: list[Split], name: str | None) -> tuple[TaskSource, TaskSource | None]:

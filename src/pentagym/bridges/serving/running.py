@@ -12,7 +12,6 @@ from typing import Any, TextIO
 
 from pentagym.bridges.serving import PROTOCOLS, Setup
 from pentagym.bridges.serving.sessions import Sessions
-from pentagym.bridges.splits import warn_of_leak
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_positive
 from pentagym.core.rollout import Rollout
@@ -22,6 +21,7 @@ from pentagym.harness.listening import Access, listen
 from pentagym.reward.group import needs_group
 from pentagym.rollout.evaluation import choose_tasks
 from pentagym.rollout.event_loop import run_sync
+from pentagym.tasks.splits import warn_of_leak
 
 Pipes = tuple[TextIO, TextIO]
 
@@ -76,7 +76,7 @@ def _splits(sessions: Sessions, tasks: Iterable[Task], chosen: bool) -> dict[str
     if chosen:
         return {"validation": tasks}
     train = _tasks(sessions.env, "train", None)
-    warn_of_leak(sessions.env)
+    warn_of_leak(sessions.env.tasks, sessions.env.eval_tasks)
     return {"train": train, "validation": tasks}
 
 

@@ -5,14 +5,14 @@ import re
 import shlex
 import shutil
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import IO
 
+from pentagym.analysis.exporting.folders import check_new, new_folder
 from pentagym.bridges.keys import digest_of
 from pentagym.bridges.packaged import Packaged, refuse_secrets
-from pentagym.bridges.splits import splits_of, warn_of_leak
+from pentagym.bridges.splits import splits_of
 from pentagym.bridges.verifiers import prime_rl
 from pentagym.bridges.verifiers.versions import VERSIONS
 from pentagym.core.errors import InputError
@@ -20,6 +20,7 @@ from pentagym.core.shares import Share, share_of
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.reward.group import needs_group
+from pentagym.tasks.splits import warn_of_leak
 
 _OUTSIDE = Path(__file__).with_name("outside")
 _PROJECT = """\
@@ -45,24 +46,13 @@ artifacts = ["{module}/*.json", "{module}/*.jsonl"]
 def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged:
     name = _name(out.expanduser().resolve().name if out else address)
     out = (out or Path(name)).expanduser()
-    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-        raise InputError(f"{out} already exists. Remove it, or choose another --out.")
+    check_new(out)
     env = exportable(address, arguments)
     refuse_secrets(address, arguments)
     counts = [tasks.scan().count for tasks in splits_of(env).values()]
-    warn_of_leak(env)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        # It gets its name last, so that half a package is never taken for a whole one.
-        with tempfile.TemporaryDirectory(dir=out.resolve().parent) as work:
-            _fill(Path(work, name), env, address, arguments)
-            if out.exists():
-                for made in Path(work, name).iterdir():
-                    made.rename(out / made.name)
-            else:
-                Path(work, name).rename(out)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    warn_of_leak(env.tasks, env.eval_tasks)
+    with new_folder(out) as draft:
+        _fill(draft, name, env, address, arguments)
     install = shlex.join(["pip", "install", str(out.resolve())])
     run = f"vf-eval {name} --no-push --model NAME --client.base-url URL --client.api-key-var VAR"
     return Packaged(str(out), sum(counts), f"{install} && {run}")
@@ -85,8 +75,10 @@ def _name(text: str) -> str:
     return "-".join(["pentagym", *(words or ["env"])])
 
 
-def _fill(folder: Path, env: Environment, address: str, arguments: dict[str, str]) -> None:
-    module = folder / folder.name.replace("-", "_")
+def _fill(
+    folder: Path, name: str, env: Environment, address: str, arguments: dict[str, str]
+) -> None:
+    module = folder / name.replace("-", "_")
     module.mkdir(parents=True)
     shutil.copyfile(_OUTSIDE / "exported.py", module / "__init__.py")
     shutil.copyfile(_OUTSIDE / "pipes.py", module / "pipes.py")
@@ -100,10 +92,8 @@ def _fill(folder: Path, env: Environment, address: str, arguments: dict[str, str
     }
     files = {
         module / "export.json": json.dumps(export, indent=2) + "\n",
-        folder / "pyproject.toml": _PROJECT.format(
-            name=folder.name, module=module.name, **VERSIONS
-        ),
-        folder / "prime-rl.toml": prime_rl.config(folder.name, env, shares),
+        folder / "pyproject.toml": _PROJECT.format(name=name, module=module.name, **VERSIONS),
+        folder / "prime-rl.toml": prime_rl.config(name, env, shares),
     }
     for path, text in files.items():
         path.write_text(text, "utf-8")

@@ -16,6 +16,7 @@ from pentagym.core.errors import InputError
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.harness import agent_variables
+from pentagym.sandbox.backends import unsafe_host
 from pentagym.tasks.rows import Located
 from pentagym.tasks.splits import split
 from pentagym.tasks.stream import TaskSource
@@ -71,8 +72,7 @@ def _child(package: packages.Package, generation: str, arguments: dict[str, str]
     # In variables, since verifiers starts tool servers that import the package too.
     variables["PYTHONPATH"] = str(package.path.parent)
     variables["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-    unsafe = os.environ.get("PENTAGYM_UNSAFE_HOST") == "1"
-    settings = {"module": package.module, "arguments": arguments, "unsafe": unsafe}
+    settings = {"module": package.module, "arguments": arguments, "unsafe": unsafe_host()}
     command = [str(python), "-P", "-c", _START, generation, str(_OUTSIDE)]
     return Child(command, variables, str(Path.cwd()), settings)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pentagym.analysis.exporting_folder import new_folder
+from pentagym.analysis.exporting.folders import new_folder
 from pentagym.bridges.keys import KEY
 from pentagym.bridges.packaged import Packaged, refuse_secrets
 from pentagym.bridges.splits import Split, splits_of

@@ -3,15 +3,13 @@
 import logging
 import os
 import shutil
-import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pentagym.core import secrets
 from pentagym.core.errors import InputError
+from pentagym.core.programs import output_of
 
 _INSTALL_SECONDS = 1800
-_SHOWN_CHARACTERS = 600
 
 
 def cache_folder() -> Path:
@@ -46,23 +44,7 @@ def installed(name: str, install: Callable[[Path], None]) -> Path:
 def run(command: Sequence[str | Path]) -> str:
     """What an installer printed. Raises InputError with its last words if it fails."""
     name = " ".join(Path(part).name for part in command[:3])
-    try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            cwd="/",
-            timeout=_INSTALL_SECONDS,
-            umask=0o022,
-        )
-    except subprocess.TimeoutExpired:
-        raise InputError(f"`{name}` took over {_INSTALL_SECONDS} s.") from None
-    if done.returncode:
-        said = " ".join(secrets.redact_text(done.stderr or done.stdout).split())
-        raise InputError(f"`{name}` failed: {said[-_SHOWN_CHARACTERS:]}")
-    return done.stdout.strip()
+    return output_of(command, name, _INSTALL_SECONDS, InputError, folder="/", umask=0o022).strip()
 
 
 def _fill(folder: Path, install: Callable[[Path], None]) -> None:

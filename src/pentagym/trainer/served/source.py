@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from pentagym.core.errors import first_error
 from pentagym.core.rollout import Rollout
 from pentagym.models.local.policy import Policy, on_torch_thread
 from pentagym.models.remote import server as servers
@@ -51,12 +52,11 @@ class Served:
         try:
             self._newest = await on_torch_thread(self._write)
             await self._supply(self._newest)
-            async with asyncio.TaskGroup() as group:
-                watcher = group.create_task(self._watch())
-                yield
-                watcher.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            with first_error():
+                async with asyncio.TaskGroup() as group:
+                    watcher = group.create_task(self._watch())
+                    yield
+                    watcher.cancel()
         finally:
             await self.close()
 

@@ -14,21 +14,38 @@ from pentagym.core.errors import InputError
 _LONGEST_NAME = 60
 
 
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder to fill, which becomes `path` only once it is whole."""
-    try:
+def check_new(path: Path) -> None:
+    """An export overwrites nothing. An empty folder will do."""
+    with _refusals(path):
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path} exists already. Remove it, or give another --out.")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, whose files reach `path` only once all are written."""
+    check_new(path)
+    with _refusals(path):
         real = path.resolve()
         real.parent.mkdir(parents=True, exist_ok=True)
         holder = Path(tempfile.mkdtemp(prefix=".pentagym-", dir=real.parent))
         try:
-            (holder / "draft").mkdir()
-            yield holder / "draft"
-            (holder / "draft").replace(real)
+            (draft := holder / "draft").mkdir()
+            yield draft
+            if real.exists():  # it is kept, as a shell may be standing in it
+                check_new(path)
+                for made in list(draft.iterdir()):
+                    made.rename(real / made.name)
+            else:
+                draft.rename(real)
         finally:
             shutil.rmtree(holder, ignore_errors=True)
+
+
+@contextmanager
+def _refusals(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
