@@ -99,11 +99,11 @@ def _find(address: str) -> Any:
     if colon:
         hint = did_you_mean(scheme, _SCHEMES) or f"The schemes are: {', '.join(_SCHEMES)}."
         raise InputError(f"There is no scheme {scheme!r}. {hint}")
-    named = _by_name(address)
+    named = by_name(address)
     return attrgetter(named.attribute)(importlib.import_module(named.module))
 
 
-def _by_name(address: str) -> Named:
+def by_name(address: str) -> Named:
     known = named_environments()
     found = [named for named in known if address in (named.name, named.full_name)]
     if len(found) == 1:

@@ -49,8 +49,8 @@ def mix(
     mixed = Environment(
         _source({share: parts[share.name].tasks for share in shares}),
         eval_tasks=_held_out(parts, shares),
-        harness=_Harness(parts),
-        reward=_Reward(parts),
+        harness=MixedHarness(parts),
+        reward=MixedReward(parts),
     )
     mixed._parts = parts
     return mixed
@@ -106,7 +106,7 @@ def _tagged(source: TaskSource, share: Share) -> Iterator[Task]:
         raise InputError(f"{source.name}, in {share.name}, holds no tasks")
 
 
-def _part(parts: dict[str, Environment], task: Task) -> Environment:
+def part_of(parts: dict[str, Environment], task: Task) -> Environment:
     share = share_of(task)
     if share.name not in parts:
         raise InputError(f"Task {task.id} is from none of this mixture's environments.")
@@ -123,13 +123,13 @@ def _own_task(rollout: Rollout) -> Iterator[None]:
         rollout.task = task
 
 
-class _Harness:
+class MixedHarness:
     def __init__(self, parts: dict[str, Environment]) -> None:
         self._parts = parts
         self.uses_model = any(uses_model(part.harness) for part in parts.values())
 
     async def __call__(self, episode: Episode) -> None:
-        part = _part(self._parts, episode.task)
+        part = part_of(self._parts, episode.task)
         limit = episode._sampling.max_tokens or part.max_tokens
         episode._sampling = replace(episode._sampling, max_tokens=limit)
         with _own_task(episode._rollout):
@@ -139,14 +139,14 @@ class _Harness:
         await close(*(part.harness for part in self._parts.values()))
 
 
-class _Reward:
+class MixedReward:
     def __init__(self, parts: dict[str, Environment]) -> None:
         self._parts = parts
         self._needs_group = any(needs_group(part.reward) for part in parts.values())
         self.uses_model = any(uses_model(part.reward) for part in parts.values())
 
     async def __call__(self, rollout: Rollout) -> Score:
-        reward = _part(self._parts, rollout.task).reward
+        reward = part_of(self._parts, rollout.task).reward
         with _own_task(rollout):
             return await score(reward, rollout)
 

@@ -79,8 +79,11 @@ class Box:
     @pg.tool
     def look(self): return LIMIT
 model = pg.ScriptedModel(["Hi."])
+mixed = pg.mix({"one": pg.Environment(["a"], reward=short)})
 """
 PINNED = {
+    "mixed.harness": "6e9c83b7da1c9f72",
+    "mixed.reward": "091a5764cb24cc24",
     "twice": "5b14d6aee0e6f0cb",
     "pg.ToolLoop()": "062ec46087f961b3",
     'pg.ToolLoop([add], system="Add.", max_turns=3)': "4a946fcded1bac4a",

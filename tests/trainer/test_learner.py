@@ -208,8 +208,8 @@ def test_the_manuals_example_trains_from_the_command_line(tmp_path, monkeypatch)
     assert refused.exit_code == 2 and "loss was 'reinforce" in refused.output
 
 
-def test_only_what_differs_from_the_default_is_in_a_runs_identity():
-    assert choose_algorithm() == GRPO and GRPO.describe() == {}
+def test_a_runs_identity_holds_the_preset_and_what_differs_from_it():
+    assert choose_algorithm() == GRPO and GRPO.describe() == {"algorithm": "grpo"}
     assert choose_algorithm("Dr_GRPO", kl=1).describe() == {"algorithm": "dr-grpo", "kl": 1}
     assert [name for name, preset in PRESETS.items() if preset.resamples] == ["dapo"]
 

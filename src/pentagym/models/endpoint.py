@@ -86,7 +86,9 @@ class Endpoint:
         if max_tokens is None and self._api == "anthropic":
             max_tokens = anthropic_messages.DEFAULT_MAX_TOKENS
         try:
-            completion = _completion(await self._post(request, max_tokens, controls), "token_limit")
+            completion = completion_of(
+                await self._post(request, max_tokens, controls), "token_limit"
+            )
         except _Overflow as overflow:
             completion = await self._fit(request, max_tokens, controls, str(overflow))
         # The Responses API has no stop sequences.
@@ -116,7 +118,7 @@ class Endpoint:
         """Servers word a long prompt and a high limit alike, and only the first is to be scored."""
         if 0 < (room := room_left(refusal)) < (max_tokens or math.inf):
             with suppress(_Overflow):
-                return _completion(await self._post(request, room, controls), "context_limit")
+                return completion_of(await self._post(request, room, controls), "context_limit")
         try:
             # The Responses API takes no limit under 16.
             await self._post(request, 16 if self._api == "responses" else 1, NO_CONTROLS)
@@ -169,7 +171,7 @@ class Endpoint:
         return jsonio.dumps(raw)
 
 
-def _completion(said: Reply, cut_off: Stop) -> Completion:
+def completion_of(said: Reply, cut_off: Stop) -> Completion:
     (reply, finish, counts), sequence = said
     usage = Usage(*counts) if counts else None
     if finish == "content_filter":

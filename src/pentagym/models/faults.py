@@ -64,8 +64,8 @@ def from_status(address: Address, status: int, headers: Mapping[str, str], body:
         target = re.sub(r"(?<=//)[^/]*@|[?#].*", "", headers.get("Location", "nowhere"))
         message = f"HTTP {status}: a redirect to {address.quote(target)}, which is not followed"
         return Fault(Kind.BARRED, message, status)
-    words, codes = _read_error(body)
-    kind, advice = _classify(status, f"{words[:2000]} {codes}")
+    words, codes = read_error(body)
+    kind, advice = classify(status, f"{words[:2000]} {codes}")
     if status in (401, 403) and not address.has_credentials:
         advice = "no API key was sent; name the variable that holds it with --api-key-env NAME"
     message = f"HTTP {status}: {address.quote(words)}".removesuffix(": ")
@@ -76,13 +76,13 @@ def from_status(address: Address, status: int, headers: Mapping[str, str], body:
 
 def from_unusable(address: Address, problem: str, body: bytes) -> Fault:
     """For a 200 that holds no result. Gateways pass on the errors behind them this way."""
-    words, codes = _read_error(body)
+    words, codes = read_error(body)
     overflow = codes and _OVERFLOW.search(f"{words[:2000]} {codes}")
     message = address.quote(f"HTTP 200, but {problem}: {words}".removesuffix(": "))
     return Fault(Kind.OVERFLOW if overflow else Kind.PASSING, message, 200)
 
 
-def _classify(status: int, text: str) -> tuple[Kind, str]:
+def classify(status: int, text: str) -> tuple[Kind, str]:
     if status == 408 or status >= 500:
         return Kind.PASSING, ""
     if status == 402 or _NO_QUOTA.search(text):
@@ -99,7 +99,7 @@ def _classify(status: int, text: str) -> tuple[Kind, str]:
     return Kind.BARRED if status in (403, 407) else Kind.REFUSED, ""
 
 
-def _read_error(body: bytes) -> tuple[str, str]:
+def read_error(body: bytes) -> tuple[str, str]:
     """An error's message, and its code and type. Any other body comes back as plain text."""
     with suppress(ValueError):
         raw: Any = jsonio.loads(body)

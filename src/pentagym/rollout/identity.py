@@ -102,6 +102,9 @@ def _parts(value: Any) -> list[Any]:
         return _function_parts(value)
     if inspect.isclass(value):
         return _class_parts(value)
+    if isinstance(value, Environment):
+        # One of a mixture. Its tasks have their own digest, and where it lies does not count.
+        return [value.harness, value.reward, value.max_tokens]
     if hasattr(value, "describe") and hasattr(value, "complete"):  # a judge's or a user's model
         return [value.describe()["model"], *_script(value)]
     return [type(value), getattr(value, "__wrapped__", None), _settings(value)]

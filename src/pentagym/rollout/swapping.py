@@ -25,7 +25,7 @@ def _swap(env: Environment, preset: Preset, label: str) -> Environment:
     swapped.reference = None  # it calls the old harness's tools
     if env._parts:
         swapped._parts = {name: _swap(part, preset, name) for name, part in env._parts.items()}
-        swapped.harness = mixture._Harness(swapped._parts)
+        swapped.harness = mixture.MixedHarness(swapped._parts)
         return swapped
     try:
         swapped.harness = _replacement(env.harness, preset)

@@ -93,7 +93,7 @@ def kit_for(env: Environment, address: str, arguments: dict[str, str]) -> Kit:
         needs |= _packages_used(code)
         where = {"file": f"{Path(file).resolve().name}{colon}{name}"}
     else:
-        installed = loading._by_name(address).distribution
+        installed = loading.by_name(address).distribution
         needs |= {installed.name} if installed else set()
         where = {"name": address}
     pins = sorted(f"{package}=={importlib.metadata.version(package)}" for package in needs)

@@ -118,7 +118,7 @@ def _relayed(env: Environment) -> Environment:
     other = copy(env)
     other.reward = partial(score, env.reward)
     if env._parts:
-        other.harness = mixture._Harness({name: _relayed(p) for name, p in env._parts.items()})
+        other.harness = mixture.MixedHarness({name: _relayed(p) for name, p in env._parts.items()})
     else:
         other.harness = partial(_relay, plain_loop(env))
     return other

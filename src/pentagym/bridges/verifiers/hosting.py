@@ -78,8 +78,8 @@ class Rendered:
                 said = await reply.read()
             if reply.status == 200:
                 response = chat_completions.read_response(jsonio.loads(said))
-                return endpoint._completion((response, None), "token_limit")
-            words = faults._read_error(said)[0][:2000]
+                return endpoint.completion_of((response, None), "token_limit")
+            words = faults.read_error(said)[0][:2000]
             if not _passes(reply.status, words):
                 break
         raise ModelFailure(f"HTTP {reply.status}: {words}")
@@ -97,7 +97,7 @@ def _passes(status: int, words: str) -> bool:
     for start, ending in _STOPS.items():
         if words.startswith(start):
             raise LimitReached(ending)
-    kind = faults._classify(status, words)[0]
+    kind = faults.classify(status, words)[0]
     if kind is faults.Kind.OVERFLOW:
         raise LimitReached(Status.OUT_OF_CONTEXT)
     return kind in (faults.Kind.PASSING, faults.Kind.BUSY)
