@@ -1,9 +1,13 @@
 """Reinforcement learning for LLM agents: tasks, harness, rollout, reward, trainer."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from pentagym.core.version import __version__ as __version__
+
+# Hugging Face's libraries read this when they are first imported.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from pentagym import reward, tasks

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import logging
 import math
 from collections import Counter
@@ -177,4 +178,13 @@ def test_broken_weights_stop_the_run():
 
 def test_a_folder_that_is_no_model_is_bad_input(tmp_path):
     with pytest.raises(InputError, match="Cannot load the model"):
+        load_policy(str(tmp_path))
+
+
+def test_a_model_with_code_of_its_own_is_refused_without_a_question(tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    own = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": own}))
+    (tmp_path / "own.py").write_text("raise SystemExit('It ran.')")
+    with pytest.raises(InputError, match="custom code"):
         load_policy(str(tmp_path))

@@ -22,7 +22,6 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 @contextmanager
 def working(as_json: bool) -> Iterator[None]:
     """Wrap a command's work, but not the printing of its result."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         with _stdout_to_stderr():
             yield

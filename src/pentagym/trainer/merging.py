@@ -7,6 +7,7 @@ from typing import Any
 
 from pentagym.core.errors import InputError, describe
 from pentagym.models.named import describe_local
+from pentagym.models.pretrained import read_network, read_tokenizer
 from pentagym.rollout.files import atomic_folder, writing
 from pentagym.rollout.stored import RUN_FILE, read_run
 from pentagym.trainer.model_card import model_card
@@ -64,18 +65,16 @@ def _merged(source: Path) -> tuple[Any, Any, str | None]:
     """On the CPU and in fp32, as a merge in bf16 would round small updates away."""
     import peft
     import torch
-    import transformers
     from safetensors import SafetensorError
 
-    transformers.utils.logging.disable_progress_bar()
-    load, config = transformers.AutoModelForCausalLM.from_pretrained, source / "adapter_config.json"
+    config = source / "adapter_config.json"
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        tokenizer = read_tokenizer(source)
         if not config.exists():
-            return load(source, dtype=torch.float32), tokenizer, None
+            return read_network(source, torch.float32), tokenizer, None
         base = json.loads(config.read_bytes())["base_model_name_or_path"]
         adapted = peft.PeftModel.from_pretrained(
-            load(base, dtype=torch.float32), source, torch_device="cpu"
+            read_network(base, torch.float32), source, torch_device="cpu"
         )
         return adapted.merge_and_unload(safe_merge=True), tokenizer, base
     except (OSError, ValueError, KeyError, SafetensorError) as error:

@@ -15,6 +15,7 @@ import transformers
 from pentagym.core.errors import InputError
 from pentagym.models.local.adapters import fuse
 from pentagym.models.local.support import enable_tree
+from pentagym.models.pretrained import read_network, read_tokenizer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -116,17 +117,15 @@ def _pick_device() -> str:
 
 
 def _read(name: str, dtype: torch.dtype, trainable: bool) -> tuple[Any, Any]:
-    transformers.utils.logging.disable_progress_bar()
-    load = transformers.AutoModelForCausalLM.from_pretrained
     try:
         if transformers.utils.find_adapter_config_file(name) is None:
-            return load(name, dtype=dtype), transformers.AutoTokenizer.from_pretrained(name)
+            return read_network(name, dtype), read_tokenizer(name)
         base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
         model = peft.PeftModel.from_pretrained(
-            load(base, dtype=dtype), name, is_trainable=trainable
+            read_network(base, dtype), name, is_trainable=trainable
         )
         own = transformers.utils.has_file(name, "tokenizer_config.json")
-        return model, transformers.AutoTokenizer.from_pretrained(name if own else base)
+        return model, read_tokenizer(name if own else base)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(

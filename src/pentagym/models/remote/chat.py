@@ -8,6 +8,7 @@ from typing import Any
 
 from pentagym.core.errors import InputError, RunError, require
 from pentagym.models.faults import Fault
+from pentagym.models.pretrained import read_tokenizer
 from pentagym.models.remote.sampler import RemoteSampler
 from pentagym.models.remote.server import Server
 from pentagym.models.rendering import Renderer
@@ -34,7 +35,7 @@ def open_served(name: str, base_url: str, api_key: str | None, timeout: float) -
 
 async def _open(name: str, base_url: str, api_key: str | None, timeout: float) -> RemoteModel:
     server = await Server.find(base_url, api_key, timeout, name)
-    tokenizer, stop_ids = _read_tokenizer(name)
+    tokenizer, stop_ids = _tokenizer_and_stops(name)
     model = RemoteModel(name, tokenizer, stop_ids, server)
     try:
         await server.check_tokenizer(tokenizer, model.renderer.stop_ids)
@@ -45,10 +46,10 @@ async def _open(name: str, base_url: str, api_key: str | None, timeout: float) -
     return model
 
 
-def _read_tokenizer(name: str) -> tuple[Any, list[int]]:
+def _tokenizer_and_stops(name: str) -> tuple[Any, list[int]]:
     transformers = require("transformers", "train")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer = read_tokenizer(name)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
