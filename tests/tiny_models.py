@@ -55,7 +55,7 @@ def folder_of(family: str) -> str:
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=None,
-        **(ON_TREE | PLAIN)[family],
+        **(ON_TREE | PLAIN | {"llama:tied": SHAPE | {"tie_word_embeddings": True}})[family],
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

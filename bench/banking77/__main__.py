@@ -13,6 +13,8 @@ from bench.banking77 import job
 from bench.common import ROOT, launch, public_data, run, venv_of
 from bench.table import Row, report
 
+_POINT = "{accuracy:.1%} after {seconds:.0f} s"
+
 
 def train(python: Path | str, side: str, data: Path, seed: int) -> list[dict]:
     """Each evaluation, up to the first that reached the target."""
@@ -29,31 +31,32 @@ def train(python: Path | str, side: str, data: Path, seed: int) -> list[dict]:
     return [json.loads(line) for line in lines if line.startswith('{"step"')]
 
 
-def shown(name: str, point: dict) -> tuple[str, str]:
-    return (
-        f"{name}: step {point['step']}",
-        f"{point['accuracy']:.1%} after {point['seconds']:.0f} s",
-    )
+def course(name: str, points: list[dict]) -> Iterator[Row]:
+    for point in points:
+        yield Row(f"{name}: step {point['step']}", _POINT.format(**point))
+    yield Row(f"{name}: a step", f"{point['seconds'] / point['step']:.1f} s")
 
 
-def compare(data: Path, seed: int) -> Iterator[Row]:
-    seconds = []
-    sides = {"Pentagym": sys.executable, "TRL": venv_of("trl") / "bin/python"}
-    for name, python in sides.items():
-        *earlier, last = train(python, f"with_{name.lower()}", data, seed)
-        yield from (Row(*shown(name, each)) for each in earlier)
-        reached = last["accuracy"] >= job.TARGET
-        yield Row(*shown(name, last), f"{job.TARGET:.0%} or more", reached)
-        seconds += [last["seconds"]] * reached
-    if len(seconds) == len(sides):
-        yield Row("speed against TRL", f"{seconds[1] / seconds[0]:.1f}x")
+def compare(data: Path, seed: int, alone: bool) -> Iterator[Row]:
+    ours = train(sys.executable, "with_pentagym", data, seed)
+    yield from course("Pentagym", ours)
+    reached = ours[-1]["accuracy"] >= job.TARGET
+    yield Row("Pentagym", _POINT.format(**ours[-1]), f"{job.TARGET:.0%} or more", reached)
+    if alone or not reached:
+        return
+    trl = train(venv_of("trl") / "bin/python", "with_trl", data, seed)
+    yield from course("TRL", trl)
+    bound = "" if trl[-1]["accuracy"] >= job.TARGET else "over "
+    yield Row("speed against TRL", f"{bound}{trl[-1]['seconds'] / ours[-1]['seconds']:.1f}x")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.banking77", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    seed, data = parser.parse_args().seed, public_data("banking77/train.csv").parent.resolve()
-    return report(f"Banking77: seed {seed}, {os.cpu_count()} cores", compare(data, seed))
+    parser.add_argument("--alone", action="store_true", help="without TRL, which takes long")
+    args, data = parser.parse_args(), public_data("banking77/train.csv").parent.resolve()
+    title = f"Banking77: seed {args.seed}, {os.cpu_count()} cores"
+    return report(title, compare(data, args.seed, args.alone))
 
 
 if __name__ == "__main__":

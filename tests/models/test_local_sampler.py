@@ -5,8 +5,10 @@ import math
 from collections import Counter
 from random import Random
 
+import peft
 import pytest
 import torch
+import transformers
 from tiny_models import ON_TREE, PLAIN, folder_of, plain_logprobs, shake, trainable_policy
 
 from pentagym.core.errors import InputError, LimitReached, RunError
@@ -188,3 +190,29 @@ def test_a_model_with_code_of_its_own_is_refused_without_a_question(tmp_path, mo
     (tmp_path / "own.py").write_text("raise SystemExit('It ran.')")
     with pytest.raises(InputError, match="custom code"):
         load_policy(str(tmp_path))
+
+
+def saved_adapter(folder, config):
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder_of("llama:tied"))
+    model = peft.get_peft_model(base, config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.1 * weight.requires_grad * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("end", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_one_of_two_tied_layers_leaves_the_other_alone(end, tmp_path):
+    model = saved_adapter(tmp_path, peft.LoraConfig(r=4, target_modules=[end, "q_proj"]))
+    ids = torch.tensor([SYSTEM])
+    load_policy(str(tmp_path)).save(tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(ids).logits, model(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_that_changes_the_input_is_refused(tmp_path):
+    saved_adapter(tmp_path, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(InputError, match="Prompt tuning"):
+        load_policy(str(tmp_path), lora_rank=4)

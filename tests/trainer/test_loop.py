@@ -10,8 +10,11 @@ from safetensors.torch import load_file
 from tiny_models import folder_of
 
 import pentagym as pg
+from pentagym.core.rollout import Rollout
+from pentagym.trainer.curriculum import Curriculum
 from pentagym.trainer.learner import Learner
 from pentagym.trainer.metrics import warning
+from pentagym.trainer.settings import Settings
 
 TASKS = [f"task {n}" for n in range(12)]
 SMALL = {"tasks_per_step": 3, "samples": 4, "max_tokens": 4, "lr": 5e-3, "lora_rank": 4}
@@ -152,6 +155,23 @@ def test_solved_tasks_are_retired_also_across_a_resume(tmp_path, updates):
     assert column(tmp_path, "retired")[-1] == 2
 
 
+def test_tasks_retired_on_partial_credit_come_back_and_no_step_repeats_one(tmp_path):
+    def reward(task, step):
+        return 3 if task.id in "0123" and step else 1
+
+    tasks = [pg.Task("q", id=str(n)) for n in range(10)]
+    curriculum = Curriculum(tasks, Settings(4, 2, None, 1.0, 1e-4, 4, 0, None, 1), tmp_path)
+    for step in range(30):
+        taken = {}
+        for _ in range(4):
+            task = curriculum.draw(taken)
+            taken[task.id] = task
+        assert len(taken) == 4
+        for task in taken.values():
+            curriculum.note([Rollout(task, score=pg.Score(reward(task, step)))] * 2)
+    assert curriculum.retired == set("0123")
+
+
 @pytest.mark.parametrize(("reward", "after", "retired"), [(1, None, 1), (0, None, 0), (1, 0, 0)])
 def test_retirement_is_the_default_and_leaves_a_steps_tasks(reward, after, retired, tmp_path):
     env = pg.Environment(TASKS[:4], reward=lambda rollout: reward)
@@ -212,7 +232,7 @@ def test_a_teacher_alone_means_distillation_from_one_sample(tmp_path):
         ({"overlap": True, "max_staleness": 10**9}, "at most 64"),
         ({"eval_every": 2}, "has no eval_tasks"),
         ({"max_minutes": float("nan")}, "max_minutes must be more than 0"),
-        ({"retire_after": -1}, "retire_after must be more than 0"),
+        ({"retire_after": -1}, "retire_after must be 0 or more"),
         ({"retire_after": 1, "teacher": "other"}, "does not go with --teacher"),
         ({"log": "mlflow"}, "Choose from: tensorboard, wandb"),
         ({"algorithm": "distillation"}, "needs a --teacher"),

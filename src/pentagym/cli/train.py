@@ -37,7 +37,7 @@ RetireAfter = Annotated[
     Option(
         metavar="N",
         help="Retire a task once every sample has solved it N times in a row; 0 for never. "
-        f"[default: {defaults.RETIRE_AFTER}]",
+        f"[default: {defaults.RETIRE_AFTER}, or 0 with --teacher]",
     ),
 ]
 EvalEvery = Annotated[

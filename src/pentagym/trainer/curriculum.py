@@ -1,7 +1,7 @@
 """Which tasks come next, when a run may draw ahead, draw again, or retire what is solved."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from pentagym.core.task import Task
 from pentagym.rollout.files import atomic
 from pentagym.trainer.schedule import schedule
 from pentagym.trainer.settings import Settings
+
+_ROUNDING = 1e-9
 
 
 class Curriculum:
@@ -26,21 +28,28 @@ class Curriculum:
         self._drawn = 0
         self._owed: deque[Task] = deque()
         self._streaks: dict[str, int] = {}
+        self._full_marks = 1.0
         self.retired: set[str] = set()
 
-    def draw(self) -> Task:
+    def draw(self, taken: Collection[str]) -> Task:
+        """For a step that has `taken` these so far. Until it is full, none comes again."""
+        while self._owed:
+            if (task := self._owed.popleft()).id not in self.retired:
+                return task
         while True:
-            self._drawn += not self._owed
-            task = self._owed.popleft() if self._owed else next(self._stream)
-            if task.id not in self.retired:
+            self._drawn += 1
+            task = next(self._stream)
+            if task.id not in self.retired and (task.id not in taken or len(taken) >= self.size):
                 return task
 
     def note(self, group: list[Rollout]) -> None:
         """Retire a task once enough of its groups in a row were solved by every sample."""
-        rewards, task = [rollout.reward for rollout in group], group[0].task.id
-        if self._settings.retire_after is None or None in rewards:
+        rewards, task = [r.reward for r in group if r.reward is not None], group[0].task.id
+        if self._settings.retire_after is None or len(rewards) < len(group):
             return
-        if len(set(rewards)) > 1 or (rewards[0] or 0) < 1:
+        if max(rewards) > self._full_marks + _ROUNDING:  # so what seemed solved was not
+            self._full_marks, self._streaks, self.retired = max(rewards), {}, set()
+        if min(rewards) < self._full_marks - _ROUNDING:
             self._streaks.pop(task, None)
             return
         self._streaks[task] = self._streaks.get(task, 0) + 1
@@ -55,8 +64,9 @@ class Curriculum:
             "owed": [task.id for task in chain(unfinished, self._owed)],
             "streaks": self._streaks,
             "retired": sorted(self.retired),
+            "full_marks": self._full_marks,
         }
-        if state == {"drawn": step * self.size, "owed": [], "streaks": {}, "retired": []}:
+        if list(state.values()) == [step * self.size, [], {}, [], 1]:
             self._path(step).unlink(missing_ok=True)
             return
         with atomic(self._path(step)) as draft:
@@ -74,6 +84,7 @@ class Curriculum:
             if path.exists():
                 state = jsonio.loads_exact(path.read_bytes())
                 self._drawn, self._streaks = state["drawn"], dict(state["streaks"])
+                self._full_marks = float(state["full_marks"])
                 self._owed = deque(self._tasks[id_] for id_ in state["owed"])
                 self.retired = {self._tasks[id_].id for id_ in state["retired"]}
             self._stream = islice(self._stream, self._drawn, None)

@@ -59,7 +59,7 @@ class Gatherer:
 
     def _new_group(self, step: int) -> Group:
         """A task drawn again for one step numbers its samples on, which gives them new seeds."""
-        task = self._curriculum.draw()
+        task = self._curriculum.draw({id_ for at, id_ in self._draws if at == step})
         first = self._draws[step, task.id] * self._samples
         self._draws[step, task.id] += 1
         return [Rollout(task, first + i, phase="train", step=step) for i in range(self._samples)]

@@ -67,6 +67,8 @@ def _merged(source: Path) -> tuple[Any, Any, str | None]:
     import torch
     from safetensors import SafetensorError
 
+    from pentagym.models.local.adapters import merge
+
     config = source / "adapter_config.json"
     try:
         tokenizer = read_tokenizer(source)
@@ -76,7 +78,7 @@ def _merged(source: Path) -> tuple[Any, Any, str | None]:
         adapted = peft.PeftModel.from_pretrained(
             read_network(base, torch.float32), source, torch_device="cpu"
         )
-        return adapted.merge_and_unload(safe_merge=True), tokenizer, base
+        return merge(adapted), tokenizer, base
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         cause = describe(error).partition("\n")[0]
         raise InputError(f"Cannot load {source}, or the model under it. ({cause})") from None

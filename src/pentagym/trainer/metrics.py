@@ -143,7 +143,7 @@ def _useless_streak(rows: list[Row]) -> int:
 def _collapse(steps: int, reward: float | None) -> str:
     said = f"Nothing was learned in the last {steps} steps: no task's samples differed in reward."
     if reward is not None and reward >= 1:
-        return f"{said} The tasks look solved: stop here, or add harder ones."
+        return f"{said} If that is full marks, the tasks look solved: stop, or add harder ones."
     return (
         f"{said} If the model never succeeds, use easier tasks, partial credit or more --samples. "
         "If it has collapsed onto one answer, start again with a lower --lr or more "

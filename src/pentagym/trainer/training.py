@@ -8,7 +8,7 @@ from typing import Any
 
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits
+from pentagym.core.limits import Limits, check_not_negative
 from pentagym.core.task import Task
 from pentagym.environment import Environment, with_tasks
 from pentagym.loading import load_environment
@@ -148,6 +148,7 @@ def _staleness(overlap: bool, most: int | None) -> int | None:
 
 
 def _retirement(after: int | None, teacher: object) -> int | None:
+    check_not_negative(retire_after=after)
     if after and teacher is not None:
         raise InputError("--retire-after does not go with --teacher: a solved task still teaches.")
     return defaults.RETIRE_AFTER if after is None and teacher is None else after or None

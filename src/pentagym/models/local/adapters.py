@@ -1,10 +1,13 @@
-"""LoRA layers that cost little more than the layers they adapt."""
+"""peft's adapters: LoRA layers that cost little more than those they adapt, and merging."""
 
 from typing import Any
 
 from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional
+
+from pentagym.core.errors import InputError, describe
 
 
 class FusedLora(lora.Linear):  # type: ignore[misc]
@@ -27,6 +30,27 @@ def fuse(network: Any) -> None:
     for module in network.modules():
         if is_ordinary(module):
             module.__class__ = FusedLora
+
+
+def check_supported(config: Any) -> None:
+    """These change the model's input in peft's own `forward`, which is never called here."""
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise InputError("Prompt tuning, prefix tuning and activated LoRA are not supported.")
+
+
+def merge(model: Any) -> Any:
+    """The network under a peft model, with the adapter in its weights."""
+    network = model.get_base_model()
+    ends = network.get_input_embeddings(), network.get_output_embeddings()
+    if any(isinstance(end, BaseTunerLayer) for end in ends):
+        # Were the two still tied, what is merged into one would change the other.
+        head = ends[1].get_base_layer() if isinstance(ends[1], BaseTunerLayer) else ends[1]
+        head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+        network.config.tie_word_embeddings = False
+    try:
+        return model.merge_and_unload(safe_merge=True)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"peft cannot merge this adapter: {describe(error)}") from None
 
 
 def is_ordinary(module: Any) -> bool:

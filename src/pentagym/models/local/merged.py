@@ -15,35 +15,42 @@ class MergedLinear(nn.Module):
     def __init__(self, *sources: Any) -> None:
         super().__init__()
         self._sources = sources
-        self._weight: Tensor | None = None
+        self._weights: list[Tensor] = []
         self._bias: Tensor | None = None
 
     @property
     def weight(self) -> Tensor:
         """Some architectures read their layers' weights, if only for the dtype."""
-        if self._weight is None:
-            self._weight, self._bias = _weights(self._sources), _biases(self._sources)
-        return self._weight
+        (weight,) = self._current()
+        return weight
 
     @property
     def bias(self) -> Tensor | None:
-        return _biases(self._sources)
+        return _joined_bias(self._sources)
 
     def forget(self) -> None:
-        self._weight = self._bias = None
+        self._weights, self._bias = [], None
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self.columns(inputs.reshape(-1, inputs.shape[-1]).T)
         return outputs.T.contiguous().view(*inputs.shape[:-1], -1)
 
     def columns(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
-        """From [inputs, tokens] to [outputs, tokens], which are added to `onto` if it is given.
+        """From [inputs, tokens] to [outputs, tokens]. A single layer's may be added `onto` others.
 
         With few tokens, BLAS is much faster when the weight is the left operand.
         """
-        weight = self.weight
-        outputs = torch.mm(weight, inputs) if onto is None else onto.addmm_(weight, inputs)
+        if onto is not None:
+            outputs = onto.addmm_(self.weight, inputs)
+        else:
+            parts = [torch.mm(weight, inputs) for weight in self._current()]
+            outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
         return outputs if self._bias is None else outputs.add_(self._bias[:, None])
+
+    def _current(self) -> list[Tensor]:
+        if not self._weights:
+            self._weights, self._bias = _merged(self._sources), self.bias
+        return self._weights
 
 
 def mergeable(module: Any) -> bool:
@@ -51,28 +58,23 @@ def mergeable(module: Any) -> bool:
 
 
 @torch.no_grad()
-def _weights(layers: tuple[Any, ...]) -> Tensor:
-    first: Tensor = layers[0].weight
-    if len(layers) == 1 and not isinstance(layers[0], lora.Linear):
-        return first.detach()
-    sizes = [len(layer.weight) for layer in layers]
-    joined = first.new_empty(sum(sizes), first.shape[1])
-    for layer, part in zip(layers, joined.split(sizes), strict=True):
-        part.copy_(layer.weight)
+def _merged(layers: tuple[Any, ...]) -> list[Tensor]:
+    """Joined into one, unless there is no adapter, and so no need for a copy."""
+    if not any(isinstance(layer, lora.Linear) for layer in layers):
+        return [layer.weight.detach() for layer in layers]
+    joined = torch.cat([layer.weight for layer in layers])
+    parts = joined.split([len(layer.weight) for layer in layers])
+    for layer, part in zip(layers, parts, strict=True):
         if isinstance(layer, lora.Linear):
             (name,) = layer.active_adapters
             down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
             part.addmm_(up, down, alpha=layer.scaling[name])
-    return joined
+    return [joined]
 
 
 @torch.no_grad()
-def _biases(layers: tuple[Any, ...]) -> Tensor | None:
+def _joined_bias(layers: tuple[Any, ...]) -> Tensor | None:
     if all(layer.bias is None for layer in layers):
         return None
-    return torch.cat(
-        [
-            each.weight.new_zeros(len(each.weight)) if each.bias is None else each.bias
-            for each in layers
-        ]
-    )
+    pairs = ((layer.bias, layer.weight) for layer in layers)
+    return torch.cat([w.new_zeros(len(w)) if bias is None else bias for bias, w in pairs])

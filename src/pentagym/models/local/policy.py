@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from pentagym.core.errors import InputError
-from pentagym.models.local.adapters import fuse
+from pentagym.models.local.adapters import check_supported, fuse, merge
 from pentagym.models.local.support import enable_tree
 from pentagym.models.pretrained import read_network, read_tokenizer
 
@@ -70,7 +70,7 @@ def load_policy(
     if lora_rank and not adapted:
         model = _with_adapter(model, lora_rank, seed)
     elif not lora_rank:
-        model = (model.merge_and_unload() if adapted and not half else model).requires_grad_(full)
+        model = (merge(model) if adapted and not half else model).requires_grad_(full)
     # Dropout stays off in training too, or the trainer would not score the policy that sampled.
     model.to(device).eval()
     network = model.get_base_model() if isinstance(model, peft.PeftModel) else model
@@ -120,13 +120,14 @@ def _read(name: str, dtype: torch.dtype, trainable: bool) -> tuple[Any, Any]:
     try:
         if transformers.utils.find_adapter_config_file(name) is None:
             return read_network(name, dtype), read_tokenizer(name)
-        base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+        check_supported(config := peft.PeftConfig.from_pretrained(name))
+        base = config.base_model_name_or_path
         model = peft.PeftModel.from_pretrained(
             read_network(base, dtype), name, is_trainable=trainable
         )
         own = transformers.utils.has_file(name, "tokenizer_config.json")
         return model, read_tokenizer(name if own else base)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, LookupError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"Cannot load the model {name!r}. Give a Hugging Face id or a folder. To evaluate a "
