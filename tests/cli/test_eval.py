@@ -134,10 +134,8 @@ def test_a_missing_extra_is_one_line_with_the_command(pentagym, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
     done = pentagym("train", "project/env.py", "--model=m", env=os.environ | {"PYTHONPATH": "."})
     assert done.returncode == 2
-    assert (
-        done.stderr.endswith("Run: pip install 'pentagym[train]'\n")
-        and done.stderr.count("\n") == 1
-    )
+    assert done.stderr.endswith(" -m pip install 'pentagym[train]'\n")
+    assert done.stderr.count("\n") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Errors, sorted by what should happen next."""
 
 import importlib
+import importlib.util
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -62,8 +65,17 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"This needs {error.name}, which is not installed. Run: pip install 'pentagym[{extra}]'"
+            f"This needs {error.name}, which is not installed. "
+            f"Run: {_installer()} 'pentagym[{extra}]'"
         ) from None
+
+
+def _installer() -> str:
+    """For this Python. Another's pip would look for Pentagym on an index, where it is not."""
+    python = shlex.quote(sys.executable)
+    if importlib.util.find_spec("pip"):
+        return f"{python} -m pip install"
+    return f"uv pip install --python {python}"
 
 
 @contextmanager
