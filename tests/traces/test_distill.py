@@ -2,6 +2,7 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from logged_conversations import TOOLS, conversation
@@ -13,7 +14,9 @@ from typer.testing import CliRunner
 import pentagym as pg
 from pentagym import cli
 from pentagym.analysis.comparing import Arm
+from pentagym.analysis.comparing.results import Verdict
 from pentagym.cli import app
+from pentagym.cli.distill import _next
 from pentagym.core import defaults
 from pentagym.rollout.curation import Curation
 from pentagym.traces import distilling, remarks, stages
@@ -56,6 +59,7 @@ def test_logs_become_a_model_and_a_report_and_a_second_run_trains_nothing(tmp_pa
     assert result.comparison.verdict.text[:30] in page
     assert "In the logs, 120 conversations: no system prompt" in page and "RL less SFT is" in page
     assert "At logs.jsonl, line 1" in page and str(logs) not in page
+    assert "ask for temperature 0" in page
     kept = pg.evaluate(make_env(), result.model, out=tmp_path / "kept", temperature=0)
     assert kept.mean_reward == result.reward_after
 
@@ -82,6 +86,29 @@ def test_an_interrupted_run_goes_on_from_its_stage(tmp_path, monkeypatch):
     assert (result.best, result.model) == ("base", folder_of("llama"))
     assert any(note.startswith("RL added nothing") for note in result.comparison.notes)
     assert result.comparison.verdict.decision == "not enough data"
+
+
+@pytest.mark.parametrize(
+    ("best", "decision", "command"),
+    [
+        ("SFT", "switch", "gateway --model run/model"),
+        ("RL", "not enough data", "gateway --model run/model"),
+        ("RL", "do not switch", "view run"),
+        ("base", "not enough data", "view run"),
+    ],
+)
+def test_only_a_model_worth_trying_is_offered_for_serving(best, decision, command):
+    comparison = SimpleNamespace(verdict=Verdict(decision, ""))
+    result = distilling.DistillResult(best, "run/model", 0, 0, {}, comparison, "", "run")
+    assert _next(result) == f"pentagym {command}"
+
+
+@pytest.mark.parametrize(("count", "asks"), [(24, True), (80, False)])
+def test_the_report_says_which_tasks_it_wants_more_of(count, asks):
+    right = arm(*[1] * count)
+    found = remarks.compare_stages({"logged agent": right, "SFT": right}, "SFT", [], 0.05)
+    assert bool(found.verdict.more_tasks) == asks
+    assert any("are test tasks" in note for note in found.notes) == asks
 
 
 def test_logs_of_held_out_tasks_are_not_trained_on(tmp_path):

@@ -120,7 +120,14 @@ def distill_command(
             margin=margin,
             limits=limits,
         )
-    show(result, _text(result), as_json, then=onward.command("gateway", "--model", result.model))
+    show(result, _text(result), as_json, then=_next(result))
+
+
+def _next(result: "DistillResult") -> str:
+    """A model that training did not improve, or that the verdict rejects, is not one to serve."""
+    if result.best == "base" or result.comparison.verdict.decision == "do not switch":
+        return onward.command("view", Path(result.out))
+    return onward.command("gateway", "--model", result.model)
 
 
 def _flag(argument: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pentagym.analysis.comparing import Arm, Comparison, as_html, read_arm
 from pentagym.analysis.comparing.arms import LOGGED_AGENT
+from pentagym.analysis.comparing.figures import counted
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_count, check_not_negative, check_positive
@@ -135,7 +136,7 @@ def _import(logs: str | Path | Sequence[str | Path], out: Path, **reading: Any) 
         return paths[0]
     say("== Importing")
     found = import_traces(paths, out=out / "logs", **reading)
-    say(f"{found.conversations:,} conversations, {found.skipped:,} rows skipped.")
+    say(f"{counted(found.conversations, 'conversation')}, {counted(found.skipped, 'row')} skipped.")
     for warning in found.warnings:
         say(f"Warning: {warning}")
     return Path(found.out)

@@ -16,12 +16,23 @@ from pentagym.trainer.supervised import SftResult
 
 BASE, SFT, RL, COMMON = "base", "SFT", "RL", "most common tool"
 
+_GREEDY = "Replies were greedy. Have your agent ask for temperature 0, or it may do worse."
+_ONLY_TEST_TASKS = (
+    "The further tasks that the verdict asks for are test tasks. Those are a fifth of all tasks, "
+    "unless an environment holds out its own, and no more than --eval-limit."
+)
+
 
 def compare_stages(
     arms: Mapping[str, Arm], best: str, notes: list[str], margin: float
 ) -> Comparison:
     if (obstacle := _obstacle(arms)) is None:
-        return compare_arms(arms, baseline=LOGGED_AGENT, candidate=best, notes=notes, margin=margin)
+        found = compare_arms(
+            arms, baseline=LOGGED_AGENT, candidate=best, notes=notes, margin=margin
+        )
+        if found.verdict.more_tasks:
+            return replace(found, notes=[_ONLY_TEST_TASKS, *found.notes])
+        return found
     own = {name: arm for name, arm in arms.items() if name != LOGGED_AGENT}
     trained = best if best != BASE else SFT
     comparison = compare_arms(own, baseline=BASE, candidate=trained, notes=notes, margin=margin)
@@ -38,6 +49,8 @@ def on_stages(
     figures = ", ".join(f"{n} {'none' if r is None else f'{r:.3f}'}" for n, r in validation.items())
     kept = "No trained model" if best == BASE else best
     yield f"{kept} is kept. That was decided on validation tasks ({figures}), not on these."
+    if best != BASE:
+        yield _GREEDY
     if RL in validation:
         if best != RL:
             yield "RL added nothing: it did no better on validation than an earlier stage."
