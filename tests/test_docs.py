@@ -5,8 +5,11 @@ import asyncio
 import gzip
 import importlib
 import inspect
+import json
 import re
+import runpy
 import shlex
+import shutil
 import textwrap
 from pathlib import Path
 
@@ -15,9 +18,12 @@ import typer
 from harbor_tasks import write_files
 from logged_agent import CHAT, lines, said
 from runs import call, run_one
+from tiny_models import folder_of
+from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.cli import _with_ray_address, app
+from pentagym.core.version import __version__
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -240,6 +246,55 @@ def tasks(page):
     names = page.run()
     assert [task.answer for task in names["intents"]] == ["card_arrival"]
     assert len([*names["train"], *names["held_out"]]) == 1000
+
+
+def follow(name, **smaller):
+    """Runs a guide's commands on a tiny model, with `smaller` flags added by command."""
+    shown, config = {}, Path(shutil.copytree(folder_of("llama"), "tiny"), "config.json")
+    # At a token a byte, tool schemas need a longer context.
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 2048})
+    )
+    for script in blocks_of(name, "bash"):
+        for file in re.findall(r"^python (\w+\.py)$", script, re.MULTILINE):
+            runpy.run_path(file, run_name="__main__")
+        script = script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny")
+        for words in commands_in(script):
+            if words[0] not in ("view", "gateway"):  # which listen until they are stopped
+                done = CliRunner().invoke(app, [*words, *smaller.get(words[0], "").split()])
+                assert done.exit_code == 0, done.output
+                shown[words[0]] = done.stdout
+    return shown
+
+
+@walk("docs/guides/install.md")
+def install_guide(page):
+    shown = follow("docs/guides/install.md")
+    assert "Passed." in shown["check"]
+    assert f"pentagym-{__version__}-py3-none-any.whl" in PAGES["docs/guides/install.md"]
+
+
+@walk("docs/guides/first-environment.md")
+def first_environment_guide(page):
+    page.run()
+    code = page.file.read_text()
+    lax = "rollout.task.answer in rollout.reply"
+    Path("lax.py").write_text(code.replace("rollout.reply.strip() == rollout.task.answer", lax))
+    assert not pg.check("lax.py").passed
+    Path("env.py").write_text(code)
+    brief = "--max-tokens 2"
+    follow("docs/guides/first-environment.md", eval=brief, train=f"{brief} --steps 1")
+    assert [rollout.reward for rollout in pg.read_rollouts("runs/expert")] == [1] * 48
+    assert Path("runs/trained/model").is_dir()
+
+
+@walk("docs/guides/langfuse.md")
+def langfuse_guide(page):
+    Path("make_logs.py").write_text(page.left.pop())
+    small = "--sft-steps 1 --steps 1 --max-tokens 2 --eval-limit 2"
+    shown = follow("docs/guides/langfuse.md", distill=small)
+    assert re.search(r"Format +Langfuse\nConversations +120\n", shown["import"])
+    assert "Can I switch" in Path("runs/small/report.html").read_text()
 
 
 @pytest.mark.parametrize("name", sorted({*filter(runs_here, PAGES), *WALKS}))
