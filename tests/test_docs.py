@@ -283,7 +283,8 @@ def first_environment_guide(page):
     assert not pg.check("lax.py").passed
     Path("env.py").write_text(code)
     brief = "--max-tokens 2"
-    follow("docs/guides/first-environment.md", eval=brief, train=f"{brief} --steps 1")
+    shown = follow("docs/guides/first-environment.md", eval=brief, train=f"{brief} --steps 1")
+    assert shown["train"].endswith("eval env.py --model runs/trained/model --temperature 0\n")
     assert [rollout.reward for rollout in pg.read_rollouts("runs/expert")] == [1] * 48
     assert Path("runs/trained/model").is_dir()
 
