@@ -86,12 +86,12 @@ def fine_tune(
 ) -> SftResult:
     if not isinstance(model, str | Path):
         raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
-    from pentagym.models.local.chat import LocalModel
-    from pentagym.trainer.imitation import Imitation
-
     rank = None if settings.full else settings.lora_rank
     lr = settings.lr or (defaults.SFT_FULL_LR if settings.full else defaults.SFT_LORA_LR)
     with waiting(f"Loading {model}"):
+        from pentagym.models.local.chat import LocalModel
+        from pentagym.trainer.imitation import Imitation
+
         local = LocalModel(model, lora_rank=rank, full=settings.full, seed=settings.seed)
     reading = (local.renderer, local.policy.context)
     train = Demonstrations(curated.conversations("train"), *reading)

@@ -118,11 +118,11 @@ def train(
     servers = find_servers(_listed(base_url), api_key, limits.call_timeout, full=full, ray=ray)
 
     # Only now, with the input checked, is it worth waiting for torch.
-    from pentagym.models.local.chat import LocalModel
-    from pentagym.trainer.assembly import make_learner, make_source
-    from pentagym.trainer.loop import Loop
-
     with waiting(f"Loading {model}"):
+        from pentagym.models.local.chat import LocalModel
+        from pentagym.trainer.assembly import make_learner, make_source
+        from pentagym.trainer.loop import Loop
+
         local = LocalModel(model, lora_rank=settings.lora_rank, full=full, seed=seed)
     if teacher is not None:  # every group has something to teach
         method = replace(method, resamples=False)
