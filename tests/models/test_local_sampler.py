@@ -13,12 +13,12 @@ from tiny_models import ON_TREE, PLAIN, folder_of, plain_logprobs, shake, traina
 
 from pentagym.core.errors import InputError, LimitReached, RunError
 from pentagym.models.local.jobs import Job, draw
-from pentagym.models.local.llama_stack import LlamaStack
+from pentagym.models.local.llama_decoding import DecodingStack
 from pentagym.models.local.policy import load_policy
 from pentagym.models.local.sampler import LocalSampler
 from pentagym.models.local.support import enable_tree
 from pentagym.models.local.tree_engine import TreeEngine
-from pentagym.models.local.twin import decoding_twin
+from pentagym.models.local.twin import Twin
 from pentagym.models.protocols import Sampling
 
 SYSTEM = list(range(10, 40))
@@ -56,7 +56,7 @@ def test_norms_and_biases_count_too(family):
     """In a new model they are all ones and zeros. Training in full moves them."""
     policy = trainable_policy(family, full=True)
     shake(policy)
-    stacked = isinstance(decoding_twin(policy.network).base_model, LlamaStack)
+    stacked = isinstance(Twin(policy.network).stack, DecodingStack)
     assert stacked == (family in ("llama", "mistral", "qwen2", "qwen3"))
     assert_true_logprobs(policy, PROMPTS, sample_all(LocalSampler(policy), PROMPTS))
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import ON_TREE, PLAIN, plain_logprobs, trainable_policy
 
-from pentagym.models.local import attention
+from pentagym.models.local import attention, llama_training
 from pentagym.models.tree import TokenTree
 from pentagym.trainer.passes import accumulate_gradients
 from pentagym.trainer.sequences import Sequence, Trunk, plan_batches
@@ -66,6 +66,21 @@ def test_logprobs_and_gradients_equal_the_plain_ones(family, full):
     policy = trainable_policy(family, full=full or family == "mamba")
     for seed, capacity in enumerate([10_000, 100]):
         check_against_plain(policy, random_tree(seed, 4 if family == "mamba" else 12), capacity)
+
+
+@pytest.mark.parametrize("family", ON_TREE)
+def test_frozen_norms_and_biases_count_too(family, monkeypatch):
+    """In a new model they are all ones and zeros."""
+    policy, fused = trainable_policy(family), []
+    with torch.no_grad():
+        for weight in policy.network.parameters():
+            weight += (weight.ndim == 1) * 0.2 * torch.randn_like(weight)
+    project = llama_training.project
+    monkeypatch.setattr(
+        llama_training, "project", lambda *a, **k: fused.append(1) or project(*a, **k)
+    )
+    check_against_plain(policy, random_tree(0), 200)
+    assert bool(fused) == (family in ("llama", "mistral", "qwen2", "qwen3"))
 
 
 @pytest.mark.parametrize("seed", range(2, 10))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local.attention import head_logits, tree_forward
+from pentagym.models.local.llama_training import training_stack
 from pentagym.models.local.memory import longest_held, pass_capacity
 from pentagym.models.local.policy import Policy
 from pentagym.models.local.recompute import recomputing
@@ -94,8 +95,10 @@ class _Prefix:
         def remember(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             return join(("key", layer), key), join(("value", layer), value)
 
+        stack = None if len(tree) > longest else training_stack(network)
         with recomputing(network, len(tree) > longest):
-            join(("hidden", 0), tree_forward(network, tree, self.size, len(tree), remember)[None])
+            hidden = tree_forward(network, tree, self.size, len(tree), remember, stack)
+        join(("hidden", 0), hidden[None])
         return grown
 
 

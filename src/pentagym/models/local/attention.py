@@ -20,6 +20,9 @@ TREE_ATTENTION = "pentagym_tree"
 Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes a layer's new keys and values, [heads, nodes, dim]; returns those of all nodes so far."""
 
+Stack = Callable[[Tensor, Tensor, Callable[..., Tensor]], Tensor]
+"""A model's layers: from ids, their positions and the attention to use, to final hidden states."""
+
 # What starting one more attention call costs, in row-key pairs.
 _CPU_OVERHEAD = 8_000
 _GPU_OVERHEAD = 4_000_000
@@ -27,18 +30,33 @@ _PART_ROWS = 384  # with fewer, the products are too small to run at full speed
 
 
 def tree_forward(
-    network: Any, tree: TokenTree, start: int, stop: int, remember: Remember
+    network: Any,
+    tree: TokenTree,
+    start: int,
+    stop: int,
+    remember: Remember,
+    stack: Stack | None = None,
 ) -> Tensor:
     """Final hidden states, [stop - start, width], of those nodes. Earlier ones are remembered."""
     device = network.device
-    output = network.base_model(
-        input_ids=torch.tensor([tree.tokens[start:stop]], device=device),
-        position_ids=torch.tensor([tree.depths[start:stop]], device=device),
-        use_cache=False,
-        token_tree=_Attention(tree, start, stop, remember, device),
+    return (stack or own_stack(network))(
+        torch.tensor([tree.tokens[start:stop]], device=device),
+        torch.tensor([tree.depths[start:stop]], device=device),
+        _Attention(tree, start, stop, remember, device),
     )
-    hidden: Tensor = output.last_hidden_state[0]
-    return hidden
+
+
+def own_stack(network: Any) -> Stack:
+    """The layers as transformers has them."""
+
+    def forward(ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        output = network.base_model(
+            input_ids=ids, position_ids=positions, use_cache=False, token_tree=attend
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    return forward
 
 
 def head_logits(network: Any, hidden: Tensor) -> Tensor:

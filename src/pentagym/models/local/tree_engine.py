@@ -8,12 +8,12 @@ from collections import defaultdict, deque
 
 import torch
 
-from pentagym.models.local import twin
 from pentagym.models.local.attention import head_logits, tree_forward
 from pentagym.models.local.cache import NodeCache
 from pentagym.models.local.jobs import Job, draw
 from pentagym.models.local.memory import cache_capacity
 from pentagym.models.local.policy import Policy
+from pentagym.models.local.twin import Twin
 from pentagym.models.tree import Path, TokenTree
 
 _FORWARD_NODES = 512
@@ -25,14 +25,14 @@ class TreeEngine:
     def __init__(self, policy: Policy, capacity: int | None = None) -> None:
         self.computed = 0
         self._policy = policy
-        self._network = twin.decoding_twin(policy.network)
+        self._twin = Twin(policy.network)
         self._fixed_capacity = capacity
         self._capacity = 0
         self._version: int | None = None
         self.release()
 
     def release(self) -> None:
-        twin.forget(self._network)
+        self._twin.forget()
         self._tree = TokenTree()
         self._cache = NodeCache()
         self._running: dict[Job, Path] = {}
@@ -96,11 +96,12 @@ class TreeEngine:
         self._kept = len(sources)
 
     def _compute(self) -> None:
-        tree, cache = self._tree, self._cache
+        tree, cache, twin = self._tree, self._cache, self._twin
         self.computed += len(tree) - cache.size
         while cache.size < len(tree):
             stop = min(len(tree), cache.size + _FORWARD_NODES)
-            cache.finish(tree_forward(self._network, tree, cache.size, stop, cache.remember))
+            hidden = tree_forward(twin.network, tree, cache.size, stop, cache.remember, twin.stack)
+            cache.finish(hidden)
 
     def _draw(self) -> None:
         alike: dict[tuple[int, float], list[Job]] = defaultdict(list)
@@ -110,4 +111,4 @@ class TreeEngine:
         for start in range(0, len(rows), _LOGIT_ROWS):
             chunk = rows[start : start + _LOGIT_ROWS]
             hidden = self._cache.hidden([node for node, _ in chunk])
-            draw(head_logits(self._network, hidden), [alike[row] for row in chunk])
+            draw(head_logits(self._twin.network, hidden), [alike[row] for row in chunk])

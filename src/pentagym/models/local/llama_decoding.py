@@ -5,64 +5,39 @@ states are [width, tokens] throughout, which is the way round that `MergedLinear
 """
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pentagym.models.local.merged import MergedLinear, mergeable
-
-_FAMILIES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
-
-
-def is_llama_stack(model: Any) -> bool:
-    """By exact class: other families look the same, and scale or normalise in other places."""
-    kind = type(model)
-    if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
-        return False
-    linears = [m for name, m in model.layers.named_modules() if name.endswith("_proj")]
-    norms = [m for name, m in model.layers.named_modules() if name.endswith("layernorm")]
-    plain = all(map(mergeable, linears)) and all(hasattr(m, "variance_epsilon") for m in norms)
-    return plain and model.config.hidden_act == "silu" and model.dtype == torch.float32
+from pentagym.models.local import llama
+from pentagym.models.local.merged import MergedLinear
 
 
-class LlamaStack(nn.Module):
-    """Stands in for the model's `base_model`, as `tree_forward` calls it."""
-
+class DecodingStack(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self._embed, self._rotary, self._norm = model.embed_tokens, model.rotary_emb, model.norm
         self._layers = nn.ModuleList(map(_Layer, model.layers))
 
-    def get_input_embeddings(self) -> Any:
-        """transformers asks for these before it gives the head."""
-        return self._embed
-
-    def forward(
-        self, input_ids: Tensor, position_ids: Tensor, token_tree: Callable[..., Tensor], **_: Any
-    ) -> SimpleNamespace:
-        embedded = self._embed(input_ids)
-        cos, sin = (part[0, :, None] for part in self._rotary(embedded, position_ids))
-        first, second = sin.chunk(2, -1)
-        sin = torch.cat([-first, second], -1)  # so that a roll does for the rotation
+    def forward(self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        embedded = self._embed(ids)
+        cos, sin = llama.rotation(self._rotary, embedded, positions)
         states = embedded[0].T.contiguous()
         for layer in self._layers:
-            layer.forward(states, cos, sin, token_tree)
-        return SimpleNamespace(last_hidden_state=self._norm(states.T.contiguous())[None])
+            layer.forward(states, cos, sin, attend)
+        normed: Tensor = self._norm(states.T.contiguous())
+        return normed
 
 
 class _Layer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
-        self._qkv = MergedLinear(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out = MergedLinear(attention.o_proj)
-        self._gate_up = MergedLinear(mlp.gate_proj, mlp.up_proj)
-        self._down = MergedLinear(mlp.down_proj)
-        self._norms = layer.input_layernorm, layer.post_attention_layernorm
-        self._head_norms = [m for name, m in attention.named_children() if name.endswith("_norm")]
+        *read, out, gate, up, down = llama.linears_of(layer)
+        self._qkv, self._out = MergedLinear(*read), MergedLinear(out)
+        self._gate_up, self._down = MergedLinear(gate, up), MergedLinear(down)
+        self._norms, self._head_norms = llama.norms_of(layer), llama.head_norms_of(layer)
+        attention = layer.self_attn
         self._index, self._scale = attention.layer_idx, attention.scaling
         self._dim = attention.head_dim
         self._heads = [attention.config.num_attention_heads, attention.config.num_key_value_heads]
