@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -11,8 +12,10 @@ from pathlib import Path
 import pytest
 
 import pentagym as pg
-from bench.common import run, venv_of
+from bench.common import ROOT, run, venv_of
 from compat.openenv_peer import policies
+from compat.trainer_model import tiny_model
+from compat.trainer_peers import run_in
 
 PEER = Path(__file__).with_name("openenv_peer")
 TOKEN = "a-token-for-tests-7731"
@@ -105,6 +108,19 @@ def test_our_rewards_are_those_of_their_own_runner(name, theirs, their_rewards, 
     rollouts = play(f"openenv:{theirs}/{name}", model, tmp_path, **chosen)
     assert [rollout.reward for rollout in rollouts] == their_rewards[name]
     assert max(their_rewards[name]) == 1 > min(their_rewards[name])
+
+
+def test_the_guide_trains_their_environment_under_trl(theirs, tmp_path):
+    guide = (ROOT / "docs/guides/mixing-frameworks.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+    code = code.replace("http://127.0.0.1:8000", f"{theirs}/echo")
+    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model()))
+    shown = "import json; print(json.dumps(trainer.state.log_history[:-1]))"
+    (tmp_path / "train.py").write_text(code + shown)
+    steps = json.loads(run_in("trl", "train.py", cwd=tmp_path))
+    assert [step["pentagym/failed"] for step in steps] == [0] * 4
+    assert all(0 < step["reward"] <= 1 for step in steps)
+    assert (tmp_path / "runs/trl/model/adapter_model.safetensors").exists()
 
 
 def test_the_model_gets_the_prompt_but_not_the_answer_beside_it(theirs, tmp_path):

@@ -37,6 +37,7 @@ FENCE = re.compile(r"^( *)```(\S*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 # `make compat`. Every other Python block is run here.
 ELSEWHERE = {
     ("docs/openenv.md", "GenericEnvClient"): "compat/openenv_peer/runner.py",
+    ("docs/guides/mixing-frameworks.md", "Bridge"): "examples/trainers/with_trl.py",
     ("docs/trainers.md", "Bridge"): "examples/trainers/with_trl.py",
     ("docs/trainers.md", "SingleTurn"): "examples/trainers/with_old_unsloth.py",
 }
@@ -287,6 +288,16 @@ def first_environment_guide(page):
     assert shown["train"].endswith("eval env.py --model runs/trained/model --temperature 0\n")
     assert [rollout.reward for rollout in pg.read_rollouts("runs/expert")] == [1] * 48
     assert Path("runs/trained/model").is_dir()
+
+
+@walk("docs/guides/existing-agent.md")
+def existing_agent_guide(page):
+    for file in ("agent.py", "env.py"):
+        Path(file).write_text(page.left.pop(0))
+    assert reward_of("env.py", [call("order_status", order=7), "Billing."], limit=1) == 1
+    few = "--steps 1 --tasks-per-step 1 --samples 2 --eval-limit 1 --max-tokens 2"
+    follow("docs/guides/existing-agent.md", eval="--limit 1 --max-tokens 2", train=few)
+    assert [rollout.reward for rollout in pg.read_rollouts("runs/agent")] == [0] * 4
 
 
 @walk("docs/guides/langfuse.md")

@@ -41,6 +41,16 @@ def test_the_prompt_arrives_whole_on_standard_input(sandbox):
     assert (rollout.reply, rollout.reward) == (prompt, len(prompt))
 
 
+@everywhere
+def test_the_prompt_can_be_an_argument_and_stays_text(sandbox):
+    python, prompt = "python3" if sandbox else sys.executable, "'é\" $(x) {prompt};\n* \\"
+    harness = pg.Command([python, "-c", PRELUDE + "ask(sys.argv[1])", "{prompt}"], sandbox=sandbox)
+    assert run_one(echo, harness, task=prompt).reply == prompt
+    for unfit in ("a\0b", "x" * 100_001):
+        rollout = run_one(echo, harness, task=unfit)
+        assert rollout.reward is None and "cannot be an argument" in rollout.error
+
+
 def test_system_text_goes_first_and_earlier_replies_are_refused():
     harness = program("ask(sys.stdin.read())", system="One")
     messages = [{"role": "system", "content": "Two"}, {"role": "user", "content": "Three"}]

@@ -218,7 +218,7 @@ def test_a_held_out_task_is_known_in_its_logs(tmp_path, said, options):
     course = live_course(run, Curation(), make_env(tasks=tasks), None)
     assert course.curated.counts["test"] == len(list(course.logged.rollouts)) == 20
     assert course.curated.counts["train"] == course.env.tasks.scan().count + 1
-    assert "1 conversations for SFT open like none" in course.notes[1]
+    assert "open like none of the environment's tasks: 1." in course.notes[1]
 
 
 def test_a_logged_score_is_not_given_to_one_of_several_tasks_that_open_alike(tmp_path):

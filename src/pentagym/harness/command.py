@@ -24,6 +24,7 @@ from pentagym.harness.workspace import Workspace
 from pentagym.sandbox import Result, Sandbox, hosting
 
 _SHOWN_CHARACTERS = 1000
+_PROMPT, _LONGEST_LINE = "{prompt}", 100_000  # bytes; Linux takes 128 KiB in one argument
 _NOT_RUNNABLE = (126, 127)  # a shell's exit statuses
 
 SandboxChoice = bool | Callable[[Task], Sandbox | Workspace]
@@ -53,7 +54,8 @@ class Command:
     OPENAI_BASE_URL, OPENAI_API_KEY, ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY lead it to the model.
 
     Args:
-        command: The program and its arguments. No shell reads them.
+        command: The program and its arguments. No shell reads them. One that is exactly
+            "{prompt}" is replaced by the prompt.
         sandbox: True for one that starts with the task's `files`, a `Workspace` subclass, or a
             function from the task to a new `Sandbox`. Without it, the program runs as you, in the
             folder of the file that makes this `Command`.
@@ -148,7 +150,7 @@ class Command:
         earlier = episode._calls
         async with connect(episode, budget, prefix) as link:
             given = site.variables | agent_variables.for_model(site.gateway, link.api_key)
-            line, more = await self._launch(site, given)
+            line, more = await self._launch(site, given, prompt)
             result = await site.place._run_agent(line, prompt, {**given, **more, **self._env})
             link.output = result.stdout
             if isinstance(episode.state, Outcome):
@@ -208,12 +210,14 @@ class Command:
             episode.state = made if isinstance(made, Workspace) else Outcome(made)
         return made.sandbox if isinstance(made, Workspace) else made
 
-    async def _launch(self, site: _Site, given: Mapping[str, str]) -> tuple[str, Mapping[str, str]]:
+    async def _launch(
+        self, site: _Site, given: Mapping[str, str], prompt: str
+    ) -> tuple[str, Mapping[str, str]]:
         if self._preset is not None:
             command, variables = await self._preset.launch(site.place, site.preset_folder, given)
             return f"exec {shlex.join(command)}", variables
         enter = "" if self._sandbox else f"cd {shlex.quote(str(self._folder))} && "
-        return f"{enter}exec {shlex.join(self._command)}", {}
+        return f"{enter}exec {_with_prompt(self._command, prompt)}", {}
 
     def _check(self, result: Result, called: bool, key: str) -> None:
         name = Path(self._command[0]).name
@@ -230,6 +234,17 @@ class Command:
                 f"{name} ended without calling the model at OPENAI_BASE_URL or "
                 f"ANTHROPIC_BASE_URL{said}"
             )
+
+
+def _with_prompt(command: tuple[str, ...], prompt: str) -> str:
+    program, *words = command
+    line = shlex.join([program, *(prompt if word == _PROMPT else word for word in words)])
+    if _PROMPT in words and ("\0" in line or len(line.encode(errors="replace")) > _LONGEST_LINE):
+        raise Failure(
+            f"A prompt with a null character, or of over {_LONGEST_LINE:,} bytes, cannot be an "
+            "argument. Have the program read it from its standard input."
+        )
+    return line
 
 
 def _with_task_files(task: Task) -> Sandbox:

@@ -85,8 +85,8 @@ def _live_notes(env: Environment, curated: Curated, known: Recogniser) -> Iterat
     yield "The logged agent's scores come from its logs, and may follow another rule."
     if unknown := sum(not known.matches(rollout) for rollout in curated.conversations("train")):
         yield (
-            f"{unknown:,} conversations for SFT open like none of the environment's tasks. If some "
-            "are held-out tasks in other words, the figures for SFT and RL are too high."
+            f"Conversations for SFT that open like none of the environment's tasks: {unknown:,}. "
+            "If some are held-out tasks in other words, the figures for SFT and RL are too high."
         )
     if env._parts:
         yield "The mixture's weights count in choosing a stage. Here every task counts the same."

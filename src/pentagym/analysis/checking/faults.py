@@ -29,6 +29,10 @@ _FAILURES = {
     ),
     Status.TIMED_OUT: ("The rollout ran out of time", "Make the harness end whatever the replies."),
 }
+_BEFORE_ANY_CALL = (
+    "It failed before it called the model. A program gets the prompt on its standard input, and "
+    'in place of an argument "{prompt}".'
+)
 
 
 def failure_findings(log: list[Played]) -> Iterator[Finding]:
@@ -42,7 +46,8 @@ def failure_findings(log: list[Played]) -> Iterator[Finding]:
                 f"{headline} in {len(failed):,} of {len(log):,} scripted rollouts, first with "
                 f"{probe.name} on task {quoted(probe.task.id)}:\n{rollout.error}"
             )
-            yield Finding("serious", "failures", what, fix)
+            unstarted = status is Status.HARNESS_FAILED and not rollout.turns
+            yield Finding("serious", "failures", what, _BEFORE_ANY_CALL if unstarted else fix)
 
 
 def tool_findings(log: list[Played]) -> list[Finding]:
@@ -63,7 +68,7 @@ def _tool_faults(tool: ToolSpec) -> Iterator[Finding]:
         return
     if not tool.description.strip():
         what = f"The tool {tool.name} has no description, so a model sees only its name."
-        yield Finding("warning", "tools", what, "Give the function a docstring.")
+        yield Finding("warning", "tools", what, "Give it one. A function's is its docstring.")
     properties = tool.parameters.get("properties", {})
     if untyped := [name for name, schema in properties.items() if not _is_typed(schema)]:
         what = f"The tool {tool.name} does not say what type these take: {', '.join(untyped)}."

@@ -67,7 +67,7 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        scale = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+        scale: Tensor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(states, scale, weight)
         return (states * scale).mul_(weight)
 
