@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from pentagym.models.local.adapters import is_ordinary
 
+_LANES = 16  # BLAS can take twice as long over 15 columns as over 16
+
 
 class MergedLinear(nn.Module):
     """One or more layers that read the same input. Their outputs come end to end."""
@@ -40,6 +42,10 @@ class MergedLinear(nn.Module):
 
         With few tokens, BLAS is much faster when the weight is the left operand.
         """
+        tokens = inputs.shape[1]
+        if tokens > 1 and tokens % _LANES:
+            outputs = self.columns(nn.functional.pad(inputs, (0, -tokens % _LANES)))[:, :tokens]
+            return outputs if onto is None else onto.add_(outputs)
         if onto is not None:
             outputs = onto.addmm_(self.weight, inputs)
         else:
