@@ -3,6 +3,7 @@ import json
 import logging
 import math
 from collections import Counter
+from functools import partial
 from random import Random
 
 import peft
@@ -14,6 +15,7 @@ from tiny_models import ON_TREE, PLAIN, folder_of, plain_logprobs, shake, traina
 from pentagym.core.errors import InputError, LimitReached, RunError
 from pentagym.models.local.jobs import Job, draw
 from pentagym.models.local.llama_decoding import DecodingStack
+from pentagym.models.local.llama_training import training_stack
 from pentagym.models.local.policy import load_policy
 from pentagym.models.local.sampler import LocalSampler
 from pentagym.models.local.support import enable_tree
@@ -78,6 +80,15 @@ def test_the_trial_catches_a_model_that_its_config_does_not_give_away():
     network.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + out.roll(1, 1))
     assert "other logits" in enable_tree(network)
     assert network.config._attn_implementation == "sdpa"
+
+
+def test_our_own_layers_give_way_to_patched_ones():
+    usual, patched = (trainable_policy("llama").network for _ in range(2))
+    patched.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out * 2)
+    assert isinstance(Twin(usual).stack, DecodingStack)
+    assert not isinstance(Twin(patched).stack, DecodingStack)
+    assert isinstance(training_stack(usual), partial)
+    assert not isinstance(training_stack(patched), partial)
 
 
 @pytest.mark.parametrize("full", [False, True])

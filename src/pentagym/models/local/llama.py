@@ -11,7 +11,10 @@ _FAMILIES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
 
 
 def is_llama(model: Any) -> bool:
-    """By exact class: other families look the same, and scale or normalise in other places."""
+    """By exact class: other families look the same, and scale or normalise in other places.
+
+    That also rules out a model that FSDP has sharded, as torch gives it a class of its own.
+    """
     kind = type(model)
     if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
         return False

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,13 +12,20 @@ from pentagym.models.local import llama
 from pentagym.models.local.adapters import is_ordinary
 from pentagym.models.local.attention import Stack, own_stack
 from pentagym.models.local.fused import gated, normalise, project
+from pentagym.models.local.support import computes_alike
+
+_alike: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def training_stack(network: Any) -> Stack:
     """The model's own, unless it has a plain adapter on every linear layer and trains no more."""
     model = network.base_model
     if llama.is_llama(model) and all(map(_only_adapters_learn, model.layers)):
-        return partial(_forward, model)
+        stack = partial(_forward, model)
+        if model not in _alike:
+            _alike[model] = computes_alike(network, stack)
+        if _alike[model]:
+            return stack
     return own_stack(network)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from pentagym.core.errors import describe
-from pentagym.models.local.attention import TREE_ATTENTION, head_logits, tree_forward
+from pentagym.models.local.attention import TREE_ATTENTION, Stack, head_logits, tree_forward
 from pentagym.models.tree import TokenTree
 
 # The second sequence forks from the first, so its nodes are not where its positions are.
@@ -24,6 +24,12 @@ def enable_tree(network: Any) -> str | None:
         if reason := _mismatch(network, expected):
             network.set_attn_implementation(usual)
     return reason
+
+
+def computes_alike(network: Any, stack: Stack) -> bool:
+    """As transformers' layers do, which a later release or a user's patch may have changed."""
+    with torch.no_grad():
+        return _close(_on_tree(network, stack), _on_tree(network))
 
 
 def _ruled_out(network: Any) -> str | None:
@@ -45,14 +51,21 @@ def _ruled_out(network: Any) -> str | None:
 
 
 def _mismatch(network: Any, expected: torch.Tensor) -> str | None:
-    tree = TokenTree()
-    paths = torch.tensor([list(tree.add(ids)) for ids in _PROBE], device=network.device)
     try:
-        hidden = tree_forward(network, tree, 0, len(tree), lambda _, key, value: (key, value))
-        actual = head_logits(network, hidden)[paths]
+        actual = head_logits(network, _on_tree(network).flatten(0, 1)).view_as(expected)
     except Exception as error:  # any model code may run here; whatever it is, plain still works
         return f"a trial on the tree failed ({describe(error)})"
-    tolerance = 1e-3 if network.dtype == torch.float32 else 5e-2
-    if not (actual - expected).norm() <= tolerance * expected.norm():
+    if not _close(actual, expected, 1e-3 if network.dtype == torch.float32 else 5e-2):
         return "a trial on the tree gave other logits than the plain model"
     return None
+
+
+def _on_tree(network: Any, stack: Stack | None = None) -> torch.Tensor:
+    """The probe's final hidden states, [sequence, position, width]."""
+    tree = TokenTree()
+    paths = torch.tensor([list(tree.add(ids)) for ids in _PROBE], device=network.device)
+    return tree_forward(network, tree, 0, len(tree), lambda _, k, v: (k, v), stack)[paths]
+
+
+def _close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 1e-3) -> bool:
+    return bool((actual - expected).norm() <= tolerance * expected.norm())

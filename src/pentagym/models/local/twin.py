@@ -10,6 +10,7 @@ from pentagym.models.local.attention import Stack, own_stack
 from pentagym.models.local.llama import is_llama
 from pentagym.models.local.llama_decoding import DecodingStack
 from pentagym.models.local.merged import MergedLinear, mergeable
+from pentagym.models.local.support import computes_alike
 
 
 class Twin:
@@ -24,9 +25,12 @@ class Twin:
         self.stack: Stack = own_stack(self.network)
         modules = [*self.network.modules()]
         if is_llama(network.base_model):
-            self.stack = stack = DecodingStack(network.base_model)
-            modules += stack.modules()
+            stack = DecodingStack(network.base_model)
+            if computes_alike(network, stack):
+                self.stack = stack
+                modules += stack.modules()
         self._merged = [module for module in modules if isinstance(module, MergedLinear)]
+        self.forget()
 
     def forget(self) -> None:
         """Free the merged weights. They are made again, from the newest, when next used."""
