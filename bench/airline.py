@@ -10,7 +10,7 @@ from pentagym.models.local.chat import LocalModel
 from pentagym.trainer.demonstrations import Demonstrations
 
 # What fits in an hour on 2 cores: one pass over the subset's 65 training conversations.
-SUBSET = {"max_turns": 10, "max_tokens": 96}
+SUBSET = {"max_logged_turns": 10, "max_tokens": 96}
 TRAINING = {"sft_steps": 33, "batch_size": 2, "steps": 4, "tasks_per_step": 4, "samples": 4}
 
 

@@ -285,7 +285,7 @@ def first_environment_guide(page):
     Path("env.py").write_text(code)
     brief = "--max-tokens 2"
     shown = follow("docs/guides/first-environment.md", eval=brief, train=f"{brief} --steps 1")
-    assert shown["train"].endswith("eval env.py --model runs/trained/model --temperature 0\n")
+    assert shown["train"].endswith(f"env.py {brief} --model runs/trained/model --temperature 0\n")
     assert [rollout.reward for rollout in pg.read_rollouts("runs/expert")] == [1] * 48
     assert Path("runs/trained/model").is_dir()
 

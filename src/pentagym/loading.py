@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 
 from pentagym.core.errors import InputError, PentagymError
-from pentagym.core.suggest import did_you_mean
+from pentagym.core.suggest import did_you_mean, near_path
 from pentagym.core.tracebacks import with_own_frames
 from pentagym.environment import Environment
 
@@ -129,8 +129,7 @@ def _name_hint(address: str, known: list[Named]) -> str:
 
 def import_file(path: Path) -> ModuleType:
     if not path.is_file():
-        close = did_you_mean(path.name, (file.name for file in path.parent.glob("*.py")))
-        raise InputError(f"There is no file {path}. {close}".rstrip())
+        raise InputError(f"There is no file {path}. {near_path(path, '*.py')}".rstrip())
     # A name of its own, so that a file called math.py does not replace the real module.
     name = f"pentagym_env_{path.stem.replace('.', '_')}"
     spec = importlib.util.spec_from_file_location(name, path.resolve())

@@ -13,7 +13,7 @@ def test_a_missing_package_gives_one_line(monkeypatch):
         raise importlib.metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(importlib.metadata, "version", version)
-    with pytest.raises(pg.InputError, match=r"^[^\n]*Run: pip install reasoning-gym==[\d.]+$"):
+    with pytest.raises(pg.InputError, match=r"^[^\n]*Run: .* pip install reasoning-gym==[\d.]+$"):
         pg.load_environment("reasoning-gym:gcd")
 
 

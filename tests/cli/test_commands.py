@@ -108,6 +108,10 @@ def here(tmp_path, monkeypatch):
         ("rescore 'my runs/frist' --env calculator", "mean first?"),
         ("sft 'my runs/frist' --model m", "mean first?"),
         ("view 'my runs/frist'", "mean first?"),
+        ("export 'my runs/frist' --format model", "mean first?"),
+        ("check 'traces:my runs/frist'", "mean first?"),
+        ("import 'my run'", "mean my runs?"),
+        ("eval calculator --model 'my runs/frist'", "mean first?"),
     ],
 )
 def test_a_mistyped_name_gets_a_suggestion(here, line, meant):

@@ -51,6 +51,11 @@ def test_the_prompt_can_be_an_argument_and_stays_text(sandbox):
         assert rollout.reward is None and "cannot be an argument" in rollout.error
 
 
+def test_the_prompt_joined_to_a_flag_is_refused():
+    with pytest.raises(pg.InputError, match=r'write "--task", "\{prompt\}"'):
+        pg.Command(["agent", "--task={prompt}"])
+
+
 def test_system_text_goes_first_and_earlier_replies_are_refused():
     harness = program("ask(sys.stdin.read())", system="One")
     messages = [{"role": "system", "content": "Two"}, {"role": "user", "content": "Three"}]

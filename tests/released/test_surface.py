@@ -8,18 +8,25 @@ import dataclasses
 import importlib
 import inspect
 import re
+import tomllib
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import typer
 
 from pentagym import cli
+from pentagym.bridges.serving import PROTOCOLS
 from pentagym.core.status import Status
-from pentagym.loading import _SCHEMES, bundled_names
+from pentagym.loading import _SCHEMES, ENTRY_POINTS, _find, bundled_names
 from pentagym.trainer.algorithms import PRESETS
+from pentagym.trainer.trackers import _OPENERS
 
 PINNED = Path(__file__).with_name("surface.txt")
-REFERENCE = Path(__file__).parents[2] / "docs" / "python.md"
+ROOT = Path(__file__).parents[2]
+REFERENCE = ROOT / "docs" / "python.md"
+# Each is only read: nothing is opened until the function that it gives is called.
+ADDRESSES = {"harbor": "tasks", "traces": "run", "verifiers": "package"}
+ADDRESSES |= dict.fromkeys(["nemo-gym", "openenv"], "http://127.0.0.1:8000")
 MODULES = ["", "tasks", "harness", "rollout", "reward", "trainer"]
 MODULES += ["bridges.trl", "bridges.unsloth", "bridges.verl"]
 # Where the classes are that users are given but do not import. These modules may move.
@@ -104,6 +111,10 @@ def command_line():
             default = "" if param.default is None or param.is_flag else f" = {param.default}"
             yield f"$ {name} {word}{' (required)' if param.required else default}"
             yield from (f"$ {name} {param.opts[0]} {each}" for each in choices(param))
+            yield from (f"$ {name} {other}" for other in param.opts[1:])
+    yield from (f"$ {flag}" for param in group.params for flag in param.opts)
+    yield from (f"$ serve --protocol {name}" for name in PROTOCOLS)
+    yield from (f"$ train --log {name}" for name in _OPENERS)
 
 
 def choices(param):
@@ -116,10 +127,37 @@ def names_as_text():
     yield from (f"algorithm {name}" for name in PRESETS)
     yield from (f"scheme {name}" for name in _SCHEMES)
     yield from (f"environment {name}" for name in bundled_names())
+    yield f"entry points {ENTRY_POINTS}"
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    yield from (f"extra {name}" for name in project["optional-dependencies"] if name != "dev")
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    documented, used = (set(re.findall(r"\bPENTAGYM_\w+", text)) for text in (manual, source))
+    yield from (f"variable {name}" for name in documented & used)
+
+
+def address_arguments():
+    makers = {name: _find(name) for name in bundled_names()}
+    makers |= {f"{name}:": _find(f"{name}:{example}") for name, example in ADDRESSES.items()}
+    makers["reasoning-gym:"] = module("bridges.reasoning_gym")._environment
+    for name, make in makers.items():
+        for each in inspect.signature(make).parameters.values() if callable(make) else ():
+            if each.default is not each.empty:
+                prose = " " in str(each.default)  # a prompt's wording may improve
+                yield f"{name} --arg {each.name}" + ("" if prose else f" = {each.default!r}")
+
+
+def called_by_exports():
+    """Packages that were exported for verifiers start this module, and call these."""
+    service = module("bridges.verifiers.hosting").Service
+    for method in ("__init__", "ready", "run"):
+        yield f"exported Service.{method}"
+        yield from parameters(f"exported Service.{method}", getattr(service, method))
 
 
 def surface():
-    return sorted({*python_surface(), *command_line(), *names_as_text()})
+    parts = python_surface, command_line, names_as_text, address_arguments, called_by_exports
+    return sorted({line for part in parts for line in part()})
 
 
 def test_all_that_was_released_is_still_there_and_nothing_is_public_by_accident():

@@ -40,7 +40,7 @@ def test_repeats_of_a_task_stay_on_one_side_whatever_the_filter(tmp_path):
     train, validation, test = (ids(everything, side) for side in SIDES)
     assert len(train | validation | test) == len(train) + len(validation) + len(test) == 49
     assert len(test) in (9, 10) and len(validation) in (4, 5)
-    short = Curated(tmp_path, Curation(min_reward=1, max_turns=1))
+    short = Curated(tmp_path, Curation(min_reward=1, max_logged_turns=1))
     assert all(ids(short, side) <= ids(everything, side) for side in SIDES)
     assert len({r.task.id for r in everything.sample("train", 10)}) == 10
 
@@ -50,7 +50,7 @@ def test_repeats_of_a_task_stay_on_one_side_whatever_the_filter(tmp_path):
     [
         (Curation(), {}),
         (Curation(min_reward=1), {"reward below 1": 49}),
-        (Curation(max_turns=1), {"more than 1 turns": 9}),
+        (Curation(max_logged_turns=1), {"more than 1 turns": 9}),
         (Curation(drop_errors=True), {"has an error": 3}),
     ],
 )

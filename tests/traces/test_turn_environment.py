@@ -40,7 +40,7 @@ def alone(tmp_path, rollout):
 
 
 def play(tmp_path, turn, reply, judge=None):
-    env = turn_environment(alone(tmp_path, conversation(7)), held_out="test", judge=judge)
+    env = turn_environment(alone(tmp_path, conversation(7)), eval_side="test", judge=judge)
     model = reply if hasattr(reply, "complete") else pg.ScriptedModel(lambda messages: reply)
     task, limits = list(env.tasks)[turn], pg.Limits(max_failures=1)
     pg.evaluate(env, model, tasks=[task], out=tmp_path / "run", limits=limits)
@@ -146,7 +146,7 @@ def test_a_turn_in_words_is_judged(tmp_path, reply, verdict, reward, questions):
 
 
 def test_without_a_judge_a_turn_in_words_is_never_paid(curated, tmp_path):
-    env = turn_environment(curated, held_out="test")
+    env = turn_environment(curated, eval_side="test")
     tasks, limits = turn_tasks(curated, "test", with_text=True), pg.Limits(max_failures=1)
     summary = pg.evaluate(
         env, pg.ScriptedModel(as_logged), tasks=tasks, out=tmp_path, limits=limits
@@ -155,7 +155,7 @@ def test_without_a_judge_a_turn_in_words_is_never_paid(curated, tmp_path):
 
 
 def test_the_address_filters_splits_and_says_what_it_left_out(logs, capsys):
-    env = pg.load_environment(f"traces:{logs}", min_reward="1", held_out="validation")
+    env = pg.load_environment(f"traces:{logs}", min_reward="1", eval_side="validation")
     said = capsys.readouterr().err
     assert "10 left out, reward below 1" in said
     assert said.count("14 train, 2 validation, 4 test; 10 left out, in words, unscored") == 1
@@ -168,7 +168,7 @@ def test_the_address_filters_splits_and_says_what_it_left_out(logs, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"held_out": "train"}, "'test' or 'validation'"),
+        ({"eval_side": "train"}, "'test' or 'validation'"),
         ({"judge_base_url": "http://127.0.0.1:1/v1"}, "goes with judge,"),
         ({"judge": "j", "judge_api_key_env": "KEY"}, "goes with judge_base_url"),
         (
@@ -195,7 +195,7 @@ def test_an_evaluation_resumes_but_not_with_another_judge(logs, curated, tmp_pat
     again = pg.evaluate(f"traces:{logs}", pg.ScriptedModel(as_logged), out=tmp_path / "run")
     assert (first.mean_reward, again.mean_reward, again.failed) == (1, 1, 0)
     judges = [pg.Endpoint(name, "http://127.0.0.1:1/v1") for name in "aab"]
-    envs = [turn_environment(curated, held_out="test", judge=judge) for judge in judges]
+    envs = [turn_environment(curated, eval_side="test", judge=judge) for judge in judges]
     one, same, other = map(describe_environment, envs)
     assert one == same != other
 
@@ -224,7 +224,7 @@ def unsure():
 
 
 def test_pivots_are_the_turns_whose_samples_disagree(logs, curated, tmp_path):
-    env = turn_environment(curated, held_out="test")
+    env = turn_environment(curated, eval_side="test")
     wanted = [task.id for task in env.tasks if re.search("[02468]/0/1$", task.id)]
     assert wanted
     for _ in range(2):  # the second only resumes
@@ -238,7 +238,7 @@ def test_pivots_are_the_turns_whose_samples_disagree(logs, curated, tmp_path):
 
 
 def test_a_model_that_never_varies_leaves_no_pivots(curated, tmp_path):
-    env, out = turn_environment(curated, held_out="test"), tmp_path / "pivots"
+    env, out = turn_environment(curated, eval_side="test"), tmp_path / "pivots"
     assert not list(pivots(env, pg.ScriptedModel(as_logged), out, samples=2, limit=5, seed=0).tasks)
     assert len(list(pg.read_rollouts(out))) == 10
 
@@ -265,7 +265,7 @@ def test_a_held_out_turn_that_was_trained_on_under_another_id_is_left_out(tmp_pa
     curated = Curated(write_logs(tmp_path, logs), Curation())
     counts = count_turns(curated, with_text=False)
     assert (counts.tasks["test"], counts.left_out[SEEN]) == (2, 3)
-    env = turn_environment(curated, held_out="test")
+    env = turn_environment(curated, eval_side="test")
     assert [task.answer[0]["name"] for task in env.eval_tasks] == ["refund"] * 2
     assert pg.check(env).passed
 
@@ -278,7 +278,7 @@ def test_the_interval_of_an_evaluation_counts_logged_tasks_and_not_turns(logs, t
 
 
 def test_settled_pivots_do_not_change_with_a_retry(curated, tmp_path):
-    env, out = turn_environment(curated, held_out="test"), tmp_path / "pivots"
+    env, out = turn_environment(curated, eval_side="test"), tmp_path / "pivots"
     seen = Counter()
 
     async def flaky(messages):

@@ -199,10 +199,26 @@ def test_logs_with_nothing_to_learn_say_why(teacher, tmp_path):
         pg.sft(run, folder_of("llama"), out=tmp_path / "b")
 
 
-def test_the_command_passes_its_filters_on(teacher, tmp_path):
-    words = ["sft", teacher, "--model", folder_of("llama"), "--out", str(tmp_path), "--steps=1"]
-    done = CliRunner().invoke(app, [*words, "--min-reward=1", "--drop-errors"])
+def fine_tune(run, out, *flags):
+    words = ["sft", str(run), "--model", folder_of("llama"), "--out", str(out), "--steps=1"]
+    return CliRunner().invoke(app, [*words, *flags])
+
+
+def test_a_teachers_run_is_not_offered_as_logs_to_agree_with(teacher, tmp_path):
+    done = fine_tune(teacher, tmp_path)
     assert "--split train" not in done.stderr
+    assert done.stdout.endswith(f"pentagym gateway --model {tmp_path / 'model'}\n")
+
+
+def test_the_command_passes_its_filters_on(tmp_path):
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    with (tmp_path / "logs.jsonl").open("w") as file:
+        for order in range(30):
+            said = [{"role": "user", "content": f"Order {order}"}]
+            said += [{"role": "assistant", "content": "", "tool_calls": [call]}]
+            print(json.dumps({"messages": said, "reward": 1}), file=file)
+    logs = pg.import_traces(tmp_path / "logs.jsonl", out=tmp_path / "logs").out
+    done = fine_tune(logs, tmp_path / "sft", "--min-reward=1", "--drop-errors")
     address, _, _, *given = shlex.split(done.stdout.partition("pentagym train")[2])
     assert given == ["--arg=min_reward=1.0", "--arg=drop_errors=True"]
     pg.load_environment(address, **dict(word.split("=")[1:] for word in given))

@@ -18,7 +18,7 @@ from pydantic_core import to_json
 
 from pentagym.bridges import reasoning_gym_answers as answers
 from pentagym.bridges import reasoning_gym_process as process
-from pentagym.core.errors import InputError, RewardFailure, describe
+from pentagym.core.errors import InputError, RewardFailure, describe, installer
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.suggest import did_you_mean, unknown
@@ -37,7 +37,7 @@ from pentagym.tasks.stream import TaskSource
 # The release whose scorers were searched for eval. Another could have it anywhere.
 VERSION = version_of("reasoning-gym")
 
-_INSTALL = f"pip install reasoning-gym=={VERSION}"
+_INSTALL = f"{installer()} reasoning-gym=={VERSION}"
 _UNSAFE = "pass --unsafe-host or set PENTAGYM_UNSAFE_HOST=1"
 _FLAWS = {
     "game_of_life_halting": "gives full marks to any answer",

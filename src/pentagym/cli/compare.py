@@ -45,7 +45,7 @@ def compare_command(
         from pentagym.analysis.comparing import as_text, compare
 
         comparison = compare(
-            [values.folder(run) for run in runs],
+            runs,
             names=name,
             baseline=baseline,
             candidate=candidate,

@@ -97,7 +97,7 @@ def _model(run: str, out: Path | None) -> _Shown:
 def _rollouts(run: str, format: Any, out: Path | None, min_reward: float | None) -> _Shown:
     from pentagym.analysis import export
 
-    result = export(values.folder(Path(run)), format, out=out, min_reward=min_reward)
+    result = export(run, format, out=out, min_reward=min_reward)
     reasons = "\n".join(f"{count:,} x {reason}" for reason, count in result.left_out.items())
     rows = {
         "Rows": f"{result.rows:,}",

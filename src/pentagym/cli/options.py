@@ -94,7 +94,7 @@ BatchSize = Annotated[int, Option(metavar="N", help="Conversations behind a supe
 MinReward = Annotated[
     float | None, Option(metavar="R", help="Only conversations with at least this reward.")
 ]
-MaxTurns = Annotated[
+MaxLoggedTurns = Annotated[
     int | None, Option(metavar="N", help="Only conversations of at most N assistant turns.")
 ]
 DropErrors = Annotated[

@@ -39,7 +39,7 @@ def rescore_command(
         from pentagym.analysis import rescore
 
         summary = rescore(
-            values.folder(run),
+            run,
             values.environment(env, arg),
             out=out,
             concurrency=concurrency,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import pentagym as pg
-from pentagym.cli import onward, options, values
+from pentagym.cli import onward, options
 from pentagym.cli.console import show, working
 from pentagym.cli.layout import table
 from pentagym.core import defaults
@@ -31,7 +31,7 @@ def sft_command(
     seed: options.Seed = 0,
     eval_limit: options.EvalLimit = None,
     min_reward: options.MinReward = None,
-    max_turns: options.MaxTurns = None,
+    max_logged_turns: options.MaxLoggedTurns = None,
     drop_errors: options.DropErrors = False,
     as_json: options.Json = False,
 ) -> None:
@@ -43,7 +43,7 @@ def sft_command(
     """
     with working(as_json):
         result = pg.sft(
-            values.folder(run),
+            run,
             model,
             out=out,
             steps=steps,
@@ -54,14 +54,27 @@ def sft_command(
             seed=seed,
             eval_limit=eval_limit,
             min_reward=min_reward,
-            max_turns=max_turns,
+            max_logged_turns=max_logged_turns,
             drop_errors=drop_errors,
         )
-    filters = {"min_reward": min_reward, "max_turns": max_turns, "drop_errors": drop_errors or None}
+    filters = {
+        "min_reward": min_reward,
+        "max_logged_turns": max_logged_turns,
+        "drop_errors": drop_errors or None,
+    }
+    show(result, _text(result), as_json, then=_then(run, result, filters))
+
+
+def _then(run: Path, result: "SftResult", filters: dict[str, float | None]) -> str:
+    from pentagym.rollout.stored import read_run
+
+    source = read_run(run.expanduser())
+    if source["kind"] != "logs" or not source["results"].get("tool_calls"):
+        # An eval run has a better reward than agreement, and turns in words need a judge.
+        return onward.command("gateway", "--model", result.model)
     # Without the same filters, RL would reward the turns that fine-tuning left out.
     same = [f"--arg={name}={value}" for name, value in filters.items() if value is not None]
-    then = onward.command("train", f"traces:{run}", "--model", result.model, *same)
-    show(result, _text(result), as_json, then=then)
+    return onward.command("train", f"traces:{run}", "--model", result.model, *same)
 
 
 def _text(result: "SftResult") -> str:

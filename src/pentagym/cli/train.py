@@ -162,6 +162,9 @@ def train_command(
     again = onward.environment(env, arg, harness, unsafe_host)
     if result.reward_before is None and not result.failed_before:  # there are no held-out tasks
         again += onward.tasks(tasks, column)
+    elif eval_limit is not None:
+        again += ["--limit", str(eval_limit)]
+    again += [] if max_tokens is None else ["--max-tokens", str(max_tokens)]
     # Greedy, like the figures above it, which a sampled reward can be far below.
     then = onward.command("eval", *again, "--model", result.model, "--temperature", "0")
     show(result, _text(result), as_json, then=then)

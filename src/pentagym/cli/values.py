@@ -1,13 +1,12 @@
 """From the text of a flag to what the library takes."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pentagym as pg
 from pentagym.core import secrets
 from pentagym.core.errors import InputError
-from pentagym.core.suggest import did_you_mean, unknown
+from pentagym.core.suggest import unknown
 
 if TYPE_CHECKING:
     from pentagym.environment import Environment
@@ -46,16 +45,6 @@ def task_file(path: Path | None, column: list[str] | None) -> Any:
     if columns and path is None:
         raise InputError("--column goes with --tasks FILE.")
     return path and pg.tasks.from_file(path, **columns)
-
-
-def folder(path: Path) -> Path:
-    """The same path. If it is missing and no folder is named alike, whatever reads it says so."""
-    with suppress(OSError, RuntimeError):
-        if not (full := path.expanduser()).exists():
-            beside = (each.name for each in full.parent.iterdir() if each.is_dir())
-            if hint := did_you_mean(full.name, beside):
-                raise InputError(f"{path} is not a run folder: it does not exist. {hint}")
-    return path
 
 
 def prices(text: str, flag: str) -> tuple[float, float]:

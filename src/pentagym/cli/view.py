@@ -8,9 +8,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from pentagym.cli import options, values
+from pentagym.cli import options
 from pentagym.cli.console import Announce, serving
 from pentagym.core.errors import InputError
+from pentagym.core.suggest import near_path
 
 _PORT = 8500
 
@@ -45,9 +46,10 @@ def view_command(
 def _root(folder: Path | None) -> Path:
     if folder is None:
         return Path("runs") if Path("runs").is_dir() else Path()
-    root = values.folder(folder).expanduser()
+    root = Path(os.path.expanduser(folder))  # noqa: PTH111, as below
     if not os.path.isdir(root):  # noqa: PTH112, this one never raises
-        raise InputError(f"{folder} is not a folder. Give a run folder, or one that holds some.")
+        advice = near_path(root, "*/") or "Give a run folder, or one that holds some."
+        raise InputError(f"{folder} is not a folder. {advice}")
     return root
 
 

@@ -66,11 +66,11 @@ def require(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise InputError(
             f"This needs {error.name}, which is not installed. "
-            f"Run: {_installer()} 'pentagym[{extra}]'"
+            f"Run: {installer()} 'pentagym[{extra}]'"
         ) from None
 
 
-def _installer() -> str:
+def installer() -> str:
     """For this Python. Another's pip would look for Pentagym on an index, where it is not."""
     python = shlex.quote(sys.executable)
     if importlib.util.find_spec("pip"):

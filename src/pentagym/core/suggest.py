@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
@@ -9,6 +10,15 @@ def did_you_mean(word: object, known: Iterable[str]) -> str:
     by_folded = {name.casefold(): name for name in known}
     close = get_close_matches(str(word).casefold(), by_folded, 1)
     return f"Did you mean {by_folded[close[0]]}?" if close else ""
+
+
+def near_path(path: Path, pattern: str = "*") -> str:
+    """The same for a path that is missing, among the names beside it."""
+    try:
+        beside = [] if path.exists() else [each.name for each in path.parent.glob(pattern)]
+    except (OSError, ValueError):
+        return ""
+    return did_you_mean(path.name, beside)
 
 
 def unknown(kind: str, word: object, known: Iterable[str]) -> str:

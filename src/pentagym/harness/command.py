@@ -268,4 +268,8 @@ def _checked_command(command: Sequence[str | Path]) -> tuple[str, ...]:
         raise InputError(
             f'A Command takes a list of words, as in ["python", "agent.py"], not {command!r:.80}.'
         )
-    return tuple(map(str, parts))
+    words = tuple(map(str, parts))
+    if meant := [word for word in words if word.startswith("-") and word.endswith(f"={_PROMPT}")]:
+        flag = meant[0].removesuffix(f"={_PROMPT}")
+        raise InputError(f'Only a whole argument is replaced: write "{flag}", "{_PROMPT}".')
+    return words

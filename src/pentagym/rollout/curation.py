@@ -27,11 +27,11 @@ _MANY_REPEATS = 10
 @dataclass(frozen=True)
 class Curation:
     min_reward: float | None = None
-    max_turns: int | None = None
+    max_logged_turns: int | None = None
     drop_errors: bool = False
 
     def __post_init__(self) -> None:
-        check_count(max_turns=self.max_turns)
+        check_count(max_logged_turns=self.max_logged_turns)
 
     def objection(self, rollout: Rollout) -> str | None:
         if rollout.status.failed:
@@ -44,8 +44,8 @@ class Curation:
             return "not scored"
         if self.min_reward is not None and (rollout.reward or 0.0) < self.min_reward:
             return f"reward below {self.min_reward:g}"
-        if self.max_turns is not None and len(rollout.turns) > self.max_turns:
-            return f"more than {self.max_turns} turns"
+        if self.max_logged_turns is not None and len(rollout.turns) > self.max_logged_turns:
+            return f"more than {self.max_logged_turns} turns"
         return "has an error" if self.drop_errors and _has_error(rollout) else None
 
 

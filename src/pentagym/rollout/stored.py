@@ -10,6 +10,7 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError, describe
 from pentagym.core.rollout import Rollout
+from pentagym.core.suggest import near_path
 from pentagym.rollout.records import Record, read_rollout
 
 FORMAT_VERSION = 1
@@ -27,7 +28,8 @@ def read_run(folder: Path) -> dict[str, Any]:
         run: dict[str, Any] = jsonio.loads_exact(path.read_bytes())
         newer = run["format_version"] > FORMAT_VERSION
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{folder} is not a run folder: it has no {RUN_FILE}.") from None
+        problem = f"{folder} is not a run folder: it has no {RUN_FILE}."
+        raise InputError(f"{problem} {near_path(folder, '*/')}".rstrip()) from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} cannot be read ({describe(error)}).") from None
     if newer:

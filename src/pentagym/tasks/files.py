@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from pentagym.core.errors import InputError
-from pentagym.core.suggest import did_you_mean
+from pentagym.core.suggest import near_path
 from pentagym.tasks.columns import Columns
 from pentagym.tasks.formats import delimited, json_text, parquet, xlsx
 from pentagym.tasks.formats.text import open_text
@@ -61,19 +61,8 @@ def _file_rows(
             f"{path}: the gzip data is cut off or damaged ({error}). Copy or download it again."
         ) from None
     except OSError as error:
-        cause = f"{error.strerror or error}. {_near_miss(path)}".removesuffix(". ")
+        cause = f"{error.strerror or error}. {near_path(path)}".removesuffix(". ")
         raise InputError(f"{path}: cannot read the task file: {cause}") from None
-
-
-def _near_miss(path: Path) -> str:
-    try:
-        return (
-            ""
-            if path.exists()
-            else did_you_mean(path.name, (p.name for p in path.parent.iterdir()))
-        )
-    except OSError:
-        return ""
 
 
 @contextmanager

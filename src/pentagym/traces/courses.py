@@ -54,7 +54,7 @@ def logged_course(
         sample_tasks(turn_tasks(curated, side, with_text=with_text), limit, _SAMPLE_SEED)
         for side in ("validation", "test")
     )
-    env = turn_environment(curated, held_out="test", judge=judge)
+    env = turn_environment(curated, eval_side="test", judge=judge)
     notes = [f"Logged turns: {counts.tally()}."]
     return Course(curated, env, validation, test, logged_agent(test), notes, live=False)
 

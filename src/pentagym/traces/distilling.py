@@ -58,7 +58,7 @@ def distill(
     score: str | None = None,
     mask_contacts: bool = False,
     min_reward: float | None = None,
-    max_turns: int | None = None,
+    max_logged_turns: int | None = None,
     drop_errors: bool = False,
     sft_steps: int | None = None,
     batch_size: int = defaults.SFT_BATCH_SIZE,
@@ -82,7 +82,7 @@ def distill(
     Raises InputError for bad input, and RunError if the reward fails its check or a stage fails.
     """
     join_devices()
-    curation, limits = Curation(min_reward, max_turns, drop_errors), limits or Limits()
+    curation, limits = Curation(min_reward, max_logged_turns, drop_errors), limits or Limits()
     # Spelt out, so that a run is the same whether a rate was given or left at its default.
     sft_lr = defaults.SFT_LORA_LR if sft_lr is None else sft_lr
     lr = defaults.LORA_LR if lr is None else lr

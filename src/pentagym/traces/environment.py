@@ -30,33 +30,33 @@ def find(address: str) -> Callable[..., Environment]:
 
     def make(
         min_reward: float | None = None,
-        max_turns: int | None = None,
+        max_logged_turns: int | None = None,
         drop_errors: bool = False,
-        held_out: Literal["test", "validation"] = "test",
+        eval_side: Literal["test", "validation"] = "test",
         judge: str | None = None,
         judge_base_url: str | None = None,
         judge_api_key_env: str | None = None,
     ) -> Environment:
         chat = open_judge(judge, judge_base_url, judge_api_key_env)
-        curated = Curated(address, Curation(min_reward, max_turns, drop_errors))
+        curated = Curated(address, Curation(min_reward, max_logged_turns, drop_errors))
         say(f"Conversations: {curated.tally()}.")
         for warning in curated.warnings:
             say(f"Warning: {warning}")
         say(f"Turns: {count_turns(curated, with_text=chat is not None).tally()}.")
         say("The reward is agreement with the logged turn, not task success.")
-        return turn_environment(curated, held_out=held_out, judge=chat)
+        return turn_environment(curated, eval_side=eval_side, judge=chat)
 
     return make
 
 
 def turn_environment(
-    curated: Curated, *, held_out: Side, judge: ChatModel | None = None
+    curated: Curated, *, eval_side: Side, judge: ChatModel | None = None
 ) -> Environment:
     """Without a judge, turns in words are left out. `count_turns` says how many."""
     with_text = judge is not None
     return Environment(
         turn_tasks(curated, "train", with_text=with_text),
-        eval_tasks=turn_tasks(curated, held_out, with_text=with_text),
+        eval_tasks=turn_tasks(curated, eval_side, with_text=with_text),
         harness=_one_turn,
         reward=Agreement(None if judge is None else JudgeModel(judge, _JUDGE_MAX_TOKENS, 0.0)),
         reference=_as_logged,

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, TextIO, cast
 
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError
+from pentagym.core.suggest import near_path
 from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE
 from pentagym.tasks.formats import parquet
 from pentagym.tasks.formats.json_values import Cursor
@@ -49,7 +50,7 @@ def find_files(paths: Iterable[str | os.PathLike[str]]) -> dict[Path, bool]:
         if _is_run(path):
             raise InputError(f"{path} is a run folder already, and needs no importing.")
         if not path.exists():
-            raise InputError(f"There is no file or folder {path}.")
+            raise InputError(f"There is no file or folder {path}. {near_path(path)}".rstrip())
         if not (path.is_dir() or path.is_file()):
             raise InputError(f"{path} is a pipe or a device. Save the logs to a file.")
         if not (files := list(_walk(path)) if path.is_dir() else [path]):

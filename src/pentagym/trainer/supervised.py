@@ -65,7 +65,7 @@ def sft(
     seed: int = 0,
     eval_limit: int | None = None,
     min_reward: float | None = None,
-    max_turns: int | None = None,
+    max_logged_turns: int | None = None,
     drop_errors: bool = False,
 ) -> SftResult:
     """Train a local model to give the assistant turns of imported logs, or of a teacher's run.
@@ -75,7 +75,7 @@ def sft(
     """
     join_devices()
     settings = SftSettings(steps, batch_size, lr, lora_rank, full, seed, eval_limit)
-    curated = Curated(run, Curation(min_reward, max_turns, drop_errors))
+    curated = Curated(run, Curation(min_reward, max_logged_turns, drop_errors))
     if read_run(curated.run)["settings"].get("held_out"):
         say(_TEACHERS_TASKS)
     return fine_tune(curated, model, out, settings)

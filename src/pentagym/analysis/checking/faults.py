@@ -30,8 +30,8 @@ _FAILURES = {
     Status.TIMED_OUT: ("The rollout ran out of time", "Make the harness end whatever the replies."),
 }
 _BEFORE_ANY_CALL = (
-    "It failed before it called the model. A program gets the prompt on its standard input, and "
-    'in place of an argument "{prompt}".'
+    "It failed before it called the model, so see how it starts. If it is a pg.Command, its "
+    'program gets the prompt on standard input, and in place of an argument "{prompt}".'
 )
 
 

@@ -11,7 +11,7 @@ from yarl import URL
 
 from pentagym.bridges.nemo_gym.client import Client, Reply
 from pentagym.core import jsonio
-from pentagym.core.errors import Failure, InputError, RunError
+from pentagym.core.errors import Failure, InputError, RunError, installer
 from pentagym.core.suggest import did_you_mean
 from pentagym.models.address import is_this_machine
 
@@ -65,7 +65,7 @@ def _read_config(text: str, head: Client) -> Any:
     except ModuleNotFoundError:
         raise InputError(
             f"{head} names its servers only in YAML. Give the resources server's own URL, or run: "
-            "pip install pyyaml"
+            f"{installer()} pyyaml"
         ) from None
     try:
         return yaml.load(text, yaml.SafeLoader)

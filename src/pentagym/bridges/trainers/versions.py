@@ -5,7 +5,7 @@ import os
 from functools import cache
 from importlib import metadata
 
-from pentagym.core.errors import InputError
+from pentagym.core.errors import InputError, installer
 from pentagym.peers import same_release, table
 
 
@@ -13,7 +13,7 @@ def check_version(package: str, advice: str = "") -> None:
     """The hooks are experimental, and a changed one may well train wrongly without an error."""
     peer, pinned = table().peers[package], table().pinned(package)
     wanted = peer.supported
-    install = f"Run: pip install '{package}{wanted}'"
+    install = f"Run: {installer()} '{package}{wanted}'"
     try:
         found = metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from pentagym.core.errors import InputError
+from pentagym.core.suggest import near_path
 from pentagym.models.local.adapters import check_supported, fuse, merge
 from pentagym.models.local.support import enable_tree
 from pentagym.models.pretrained import read_network, read_tokenizer
@@ -129,7 +130,8 @@ def _read(name: str, dtype: torch.dtype, trainable: bool) -> tuple[Any, Any]:
         return model, read_tokenizer(name if own else base)
     except (OSError, ValueError, LookupError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot load the model {name!r}. Give a Hugging Face id or a folder. To evaluate a "
-            f"model at an endpoint, `eval` takes --base-url. ({cause})"
-        ) from None
+        advice = near_path(Path(name), "*/") or (
+            "Give a Hugging Face id or a folder. To evaluate a model at an endpoint, `eval` takes "
+            "--base-url."
+        )
+        raise InputError(f"Cannot load the model {name!r}. {advice} ({cause})") from None
