@@ -42,12 +42,13 @@ def compare(data: Path, seed: int, alone: bool) -> Iterator[Row]:
     yield from course("Pentagym", ours)
     reached = ours[-1]["accuracy"] >= job.TARGET
     yield Row("Pentagym", _POINT.format(**ours[-1]), f"{job.TARGET:.0%} or more", reached)
-    if alone or not reached:
+    if alone:
         return
     trl = train(venv_of("trl") / "bin/python", "with_trl", data, seed)
     yield from course("TRL", trl)
-    bound = "" if trl[-1]["accuracy"] >= job.TARGET else "over "
-    yield Row("speed against TRL", f"{bound}{trl[-1]['seconds'] / ours[-1]['seconds']:.1f}x")
+    if reached:
+        bound = "" if trl[-1]["accuracy"] >= job.TARGET else "over "
+        yield Row("speed against TRL", f"{bound}{trl[-1]['seconds'] / ours[-1]['seconds']:.1f}x")
 
 
 def main() -> int:

@@ -40,6 +40,11 @@ def test_help_has_an_example_that_the_command_takes(name):
         parse(example)
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_no_python_types(name):
+    assert not re.findall(r"<(?:list\[\w+\]|path|str|int|float)>", invoke(f"{name} --help").stdout)
+
+
 def test_the_list_of_commands_is_not_cut_short():
     assert "..." not in invoke("--help").stdout.partition("Commands:")[2]
 

@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 from types import FrameType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -31,9 +31,19 @@ from pentagym.core.version import __version__
 
 _ADDRESS = re.compile(r"auto|local|ray://\S+|[^\s/-][^\s/]*:\d+")
 
+
+class _Commands(WithConfig):
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        command = super().get_command(ctx, cmd_name)
+        for param in command.params if command else ():
+            if param.param_type_name == "argument":
+                param.display_type_rich = lambda ctx: None  # or help shows `FILE <list[Path]>`
+        return command
+
+
 # Rich help takes longer to import than `--help` may take in all.
 app = typer.Typer(
-    cls=WithConfig,
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
