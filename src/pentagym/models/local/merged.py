@@ -7,8 +7,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from pentagym.models.local.adapters import is_ordinary
-
-_LANES = 16  # BLAS can take twice as long over 15 columns as over 16
+from pentagym.models.local.narrow import product
 
 
 class MergedLinear(nn.Module):
@@ -38,18 +37,11 @@ class MergedLinear(nn.Module):
         return outputs.T.contiguous().view(*inputs.shape[:-1], -1)
 
     def columns(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
-        """From [inputs, tokens] to [outputs, tokens]. A single layer's may be added `onto` others.
-
-        With few tokens, BLAS is much faster when the weight is the left operand.
-        """
-        tokens = inputs.shape[1]
-        if tokens > 1 and tokens % _LANES:
-            outputs = self.columns(nn.functional.pad(inputs, (0, -tokens % _LANES)))[:, :tokens]
-            return outputs if onto is None else onto.add_(outputs)
+        """From [inputs, tokens] to [outputs, tokens]. A lone layer's may be added `onto` others."""
         if onto is not None:
-            outputs = onto.addmm_(self.weight, inputs)
+            outputs = product(self.weight, inputs, onto)
         else:
-            parts = [torch.mm(weight, inputs) for weight in self._current()]
+            parts = [product(weight, inputs) for weight in self._current()]
             outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
         return outputs if self._bias is None else outputs.add_(self._bias[:, None])
 
