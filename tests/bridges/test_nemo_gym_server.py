@@ -428,6 +428,7 @@ async def test_our_own_client_gets_our_rewards_from_a_mixture_with_a_token(
     async with serve(env, token="a-token-for-tests-9120") as it:
         served = await asyncio.to_thread(through, it.url)
     assert served == rewards("direct", env) and sorted(served.values()) == [5, 5.2, 5.2]
+    assert it.said[-1].startswith("Next: POST") and f"{it.url}/run" in it.said[-1]
 
 
 @in_a_loop

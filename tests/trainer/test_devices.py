@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from inference_server import InferenceServer
 from made_rollouts import REWARDS, make_groups
 from safetensors.torch import load_file, save_file
 from tiny_models import folder_of, trainable_policy
@@ -123,6 +124,24 @@ def test_a_run_resumes_on_another_number_of_processes(fsdp, tmp_path):
     assert statuses == [0, 0, 0]
     course(mixed, family, True, 4)
     assert_same_course(tmp_path / "one", mixed)
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_two_processes_train_on_a_servers_samples_while_it_goes_on_sampling(fsdp, tmp_path):
+    model, out = folder_of("llama"), tmp_path / "run"
+    env = pg.Environment(
+        [f"task {n}" for n in range(6)], reward=lambda r: sum(r.turns[-1].tokens.sampled_ids) / 1000
+    )
+
+    def work():
+        sizes = {"steps": 4, "tasks_per_step": 2, "samples": 3, "max_tokens": 3}
+        with InferenceServer(model, "vllm").running() as server:
+            pg.train(env, model, base_url=server.url, out=out, overlap=True, lr=3e-3, **sizes)
+
+    assert launch(work, tmp_path, fsdp=fsdp) == [0, 0]
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert [row["gradient_norm"] > 0 for row in rows] == [True] * 4
+    assert max(r.turns[0].tokens.policy_version for r in pg.read_rollouts(out)) >= 2
 
 
 def test_fsdp_holds_half_of_each_layer_and_takes_a_bf16_base(tmp_path):

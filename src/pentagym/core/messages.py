@@ -28,3 +28,13 @@ class ToolSpec:
     description: str
     parameters: dict[str, Any]
     """A JSON schema for the arguments object."""
+
+
+def joined(parts: list[Message]) -> Message:
+    """One reply, from the pieces that it came in."""
+    return Message(
+        "assistant",
+        "\n\n".join(part.content for part in parts if part.content),
+        tuple(call for part in parts for call in part.tool_calls),
+        reasoning="\n\n".join(part.reasoning for part in parts if part.reasoning),
+    )

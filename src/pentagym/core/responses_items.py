@@ -6,7 +6,7 @@ from typing import Any
 
 from pentagym.core import chat_completions, dialect
 from pentagym.core.dialect import Json
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import Message, ToolCall, joined
 
 
 def read_items(items: Any) -> list[Message]:
@@ -18,7 +18,7 @@ def read_items(items: Any) -> list[Message]:
     messages: list[Message] = []
     for role, group in groupby(map(read_item, items), lambda message: message.role):
         parts = list(group)
-        messages += [_joined(parts)] if role == "assistant" else parts
+        messages += [joined(parts)] if role == "assistant" else parts
     return messages
 
 
@@ -97,12 +97,3 @@ def _read_text(content: Any, role: Any) -> str:
 
 def _is_refusal(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "refusal"
-
-
-def _joined(parts: list[Message]) -> Message:
-    return Message(
-        "assistant",
-        "\n\n".join(part.content for part in parts if part.content),
-        tuple(call for part in parts for call in part.tool_calls),
-        reasoning="\n\n".join(part.reasoning for part in parts if part.reasoning),
-    )

@@ -4,10 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.messages import Message, ToolSpec, joined
 from pentagym.rollout.marks import HIDDEN
 from pentagym.traces.found import Call, Found, Piece, Skip, Thread, Trace
-from pentagym.traces.shapes.messages import joined
 from pentagym.traces.shapes.requests import with_system
 from pentagym.traces.spans import Span, fill
 

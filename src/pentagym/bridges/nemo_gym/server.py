@@ -131,12 +131,13 @@ def _advice(
     yield f"In {folder}: {', '.join(written)}"
     for name in kept:
         yield f"{name} has been edited, so it was left as it is. Delete it for a new one."
+    rows = folder / [name for name in written if name.endswith(".jsonl")][-1]
     if access.token is not None:
         yield "NeMo Gym's own commands cannot send a token. For them, serve on loopback without."
+        yield f"Next: POST a line of {rows} to {configs.url / 'run'}, with the token as its bearer."
         return
     if policy is not None:
         yield f"/run calls Gym's model server at {policy}, where {GYM} pins it. Start that first."
-    rows = folder / [name for name in written if name.endswith(".jsonl")][-1]
     yield (
         f"Next: gym eval run --no-serve --agent {configs.agent} --input "
         f"{shlex.quote(str(rows))} --output rollouts.jsonl +head_server.port={configs.url.port}"

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, joined
 from pentagym.traces.found import Call, Found, Json, Piece, Place, Thread, Trace
 from pentagym.traces.shapes.items import read_items
-from pentagym.traces.shapes.messages import joined
 from pentagym.traces.shapes.replies import read_usage
 from pentagym.traces.values import dig, obj, objects, text
 

@@ -69,16 +69,6 @@ def read_message(raw: Any, notes: Notes, earlier: list[Message] | None = None) -
     return [_message(raw, role, plain(content, notes), calls)]
 
 
-def joined(parts: list[Message]) -> Message:
-    """One reply, from the pieces that it was logged in."""
-    return Message(
-        "assistant",
-        "\n\n".join(part.content for part in parts if part.content),
-        tuple(call for part in parts for call in part.tool_calls),
-        reasoning="\n\n".join(part.reasoning for part in parts if part.reasoning),
-    )
-
-
 def _is_plain(raw: Any) -> bool:
     """Most messages are in the chat dialect already, and this saves most of their time."""
     if type(raw) is not dict or type(role := raw.get("role")) is not str or role not in _PLAIN:

@@ -5,11 +5,11 @@ from itertools import groupby
 from typing import Any
 
 from pentagym.core import anthropic_messages
-from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.messages import Message, ToolSpec, joined
 from pentagym.core.rollout import Usage
 from pentagym.traces.found import Call, Json, Notes
 from pentagym.traces.shapes import streams
-from pentagym.traces.shapes.messages import are_messages, is_message, joined, read_messages
+from pentagym.traces.shapes.messages import are_messages, is_message, read_messages
 from pentagym.traces.shapes.parts import are_parts, plain
 from pentagym.traces.shapes.tools import read_tools
 from pentagym.traces.values import (
