@@ -48,6 +48,14 @@ HOMES = {
     "ExportedModel": "trainer.merging",
     "Packaged": "bridges.packaged",
 }
+# What gives the `--json` of the commands that have no public function.
+PRINTED = {
+    "list": ("hub.catalog", "search"),
+    "new": ("hub.scaffold", "scaffold"),
+    "add": ("hub.adding", "install"),
+    "compat": ("bridges.compatibility", "report"),
+    "survey": ("analysis.surveying", "survey"),
+}
 
 
 def module(name):
@@ -122,6 +130,18 @@ def choices(param):
     return get_args(kind) if get_origin(kind) is Literal else ()
 
 
+def json_keys():
+    def keys(path, kind):
+        for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+            yield f"{path}.{field.name}"
+            if get_origin(field.type) is list:
+                yield from keys(f"{path}.{field.name}[]", *get_args(field.type))
+
+    for command, (home, name) in PRINTED.items():
+        result = inspect.signature(getattr(module(home), name)).return_annotation
+        yield from keys(f"$ {command} --json ", result)
+
+
 def names_as_text():
     yield from (f"status {status}" for status in Status)
     yield from (f"algorithm {name}" for name in PRESETS)
@@ -157,7 +177,7 @@ def called_by_exports():
 
 def surface():
     parts = python_surface, command_line, names_as_text, address_arguments, called_by_exports
-    return sorted({line for part in parts for line in part()})
+    return sorted({line for part in (*parts, json_keys) for line in part()})
 
 
 def test_all_that_was_released_is_still_there_and_nothing_is_public_by_accident():
