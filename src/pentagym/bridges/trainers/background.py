@@ -5,11 +5,14 @@ It lasts from step to step, so that an environment's servers and connections do 
 
 import asyncio
 import atexit
+import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
+
+from pentagym.core.errors import RunError
 
 T = TypeVar("T")
 
@@ -22,6 +25,7 @@ class Background:
         self._release = release
         self._work: set[asyncio.Task[Any]] = set()
         self._running: tuple[threading.Thread, asyncio.Task[Any]] | None = None
+        self._pid: int | None = None
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         with self.start(work) as result:
@@ -30,6 +34,10 @@ class Background:
     @contextmanager
     def start(self, work: Coroutine[Any, Any, T]) -> Iterator["Future[T]"]:
         """Should the block fail, as on Ctrl-C, all work is cancelled and has cleaned up."""
+        if self._pid not in (None, os.getpid()):
+            # The loop's thread is not inherited, and its connections are still the parent's.
+            work.close()
+            raise RunError("This was in use before the process forked. Make a new one here.")
         try:
             yield asyncio.run_coroutine_threadsafe(self._tracked(work), self._loop())
         except BaseException:
@@ -38,7 +46,9 @@ class Background:
 
     def close(self) -> None:
         """It starts again if it is used again."""
-        running, self._running = self._running, None
+        if self._pid != os.getpid():
+            return
+        running, self._running, self._pid = self._running, None, None
         if running is not None:
             thread, keeper = running
             with suppress(RuntimeError):  # the loop has already ended
@@ -52,7 +62,7 @@ class Background:
                 target=asyncio.run, args=[self._keep(started)], name="pentagym-loop", daemon=True
             )
             thread.start()
-            self._running = thread, started.result()
+            self._running, self._pid = (thread, started.result()), os.getpid()
             _at_exit(self.close)
         return self._running[1].get_loop()
 

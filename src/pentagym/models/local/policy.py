@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +26,12 @@ log = logging.getLogger("pentagym")
 
 TORCH_THREAD = ThreadPoolExecutor(1, "pentagym-torch")
 """All tensor work runs here: the event loop stays free, and there is one team of CPU threads."""
+
+if hasattr(os, "register_at_fork"):
+    # A child inherits the executor without its thread, and would wait for that for ever.
+    os.register_at_fork(
+        after_in_child=lambda: ThreadPoolExecutor.__init__(TORCH_THREAD, 1, "pentagym-torch")
+    )
 
 _DEFAULT_CONTEXT = 32_768  # for models, such as recurrent ones, that state no limit
 
