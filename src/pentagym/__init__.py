@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pentagym.core.version import __version__ as __version__
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from pentagym.core.messages import Message, ToolCall
     from pentagym.core.rollout import Rollout, Score
     from pentagym.core.task import Task
+    from pentagym.distill.pipeline import distill
     from pentagym.environment import Environment
     from pentagym.harness import MCP, Command, Episode, SimulatedUser, ToolLoop, Workspace, tool
     from pentagym.loading import load_environment
@@ -27,7 +30,6 @@ if TYPE_CHECKING:
     from pentagym.rollout import evaluate, read_rollouts
     from pentagym.sandbox import Sandbox
     from pentagym.traces import import_traces
-    from pentagym.traces.distilling import distill
     from pentagym.trainer import sft, train
 
 __all__ = [
@@ -86,7 +88,7 @@ _HOMES = {
     "rollout": ("evaluate", "read_rollouts"),
     "sandbox": ("Sandbox",),
     "traces": ("import_traces",),
-    "traces.distilling": ("distill",),
+    "distill.pipeline": ("distill",),
     "trainer": ("sft", "train"),
 }
 
@@ -100,6 +102,15 @@ def _load(name: str) -> Any:
             return globals()[name]
     raise AttributeError(f"module 'pentagym' has no attribute {name!r}")
 
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `distill` would otherwise hide the function of that name.
+        if not (name == "distill" and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
     __getattr__ = _load

@@ -33,7 +33,7 @@ _SCHEMES = {
     "nemo-gym": "pentagym.bridges.nemo_gym",
     "openenv": "pentagym.bridges.openenv",
     "reasoning-gym": "pentagym.bridges.reasoning_gym",
-    "traces": "pentagym.traces.environment",
+    "traces": "pentagym.replay.environment",
     "verifiers": "pentagym.bridges.verifiers",
 }
 

@@ -38,7 +38,7 @@ HOMES = {
     "Outcome": "harness.command",
     "Result": "sandbox.box",
     "RescoreSummary": "analysis.rescoring",
-    "DistillResult": "traces.distilling",
+    "DistillResult": "distill.pipeline",
     "ImportResult": "traces.importing",
     "Report": "analysis.checking.report",
     "Finding": "analysis.checking.report",

@@ -15,7 +15,7 @@ import pentagym as pg
 from pentagym.cli import app
 from pentagym.core.rollout import Turn
 from pentagym.models.rendering import Renderer
-from pentagym.rollout.marks import TAMPERED
+from pentagym.rollout.targets import TAMPERED
 from pentagym.trainer.demonstrations import TOO_LONG, Demonstrations
 from pentagym.trainer.passes import mean_surprise
 

@@ -13,7 +13,7 @@ from pentagym.core import defaults
 from pentagym.core.errors import InputError
 
 if TYPE_CHECKING:
-    from pentagym.traces.distilling import DistillResult
+    from pentagym.distill.pipeline import DistillResult
 
 
 def distill_command(
@@ -81,7 +81,7 @@ def distill_command(
       pentagym distill langfuse.json --model HuggingFaceTB/SmolLM2-360M-Instruct --out runs/small
     """
     with working(as_json):
-        from pentagym.traces.environment import open_judge
+        from pentagym.replay.environment import open_judge
 
         if (arg or harness) and env is None:
             raise InputError("--arg and --harness go with --env.")

@@ -19,6 +19,10 @@ NOT_STORED: Any = object()
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0
+    """Those of the prompt tokens that were read from the provider's cache."""
+    cache_write_tokens: int = 0
+    """Those of the prompt tokens that were billed as written to it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,14 @@ class Turn:
     """In logs: the model that replied."""
     from_history: bool = False
     """In logs: the call itself is missing, and the reply is known from a later request."""
+    name: str | None = None
+    """In logs: the name of the call's span or observation."""
+    time: float | None = None
+    """In logs: when the call began, in seconds since 1970."""
+    seconds: float | None = None
+    """In logs: the call's latency."""
+    response_format: dict[str, Any] | None = None
+    """In logs: the format that the request asked for, as Chat Completions spells it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +84,8 @@ class Rollout:
     _: KW_ONLY
     ending: Status | None = None
     """Where it was the reward that failed: how the policy had ended."""
+    crashed: bool = False
+    """The model's own reply made it fail. It has no reward, and counts at the reward's floor."""
     score: Score | None = None
     error: str | None = None
     seconds: float = 0.0

@@ -15,6 +15,7 @@ from pentagym.core.limits import check_count
 from pentagym.core.messages import ToolCall
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.stored import read_rollouts, rollouts_checksum
+from pentagym.rollout.targets import objection
 
 Side = Literal["train", "validation", "test"]
 
@@ -85,6 +86,10 @@ class Curated:
         """At most `limit` conversations, evenly spread, since repeats of a task are neighbours."""
         stride = max(1, self.counts[side] // limit) if limit else 1
         return islice(islice(self.conversations(side), 0, None, stride), limit)
+
+    def objections(self, rollout: Rollout) -> list[str | None]:
+        """For each turn, why its reply is neither a target nor an answer key, or None."""
+        return [objection(turn) for turn in rollout.turns]
 
     def describe(self) -> dict[str, Any]:
         """What a resumed run must agree on."""

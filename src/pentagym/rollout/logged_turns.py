@@ -3,13 +3,16 @@
 It is kept in the task's data, so that a stored run can be compared without the logs.
 """
 
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Usage
 from pentagym.core.task import Task
+from pentagym.rollout.records import write_usage
+
+UNVERIFIED = "unverified"
+"""A part of a turn's score: 1 where all that could be checked agreed, and prose is unchecked."""
 
 
 class LoggedTurn(NamedTuple):
@@ -19,9 +22,23 @@ class LoggedTurn(NamedTuple):
     """The names of those that it called. Empty for a reply in words."""
     usage: Usage | None
     cost: float | None
+    conversation: str = ""
+    """Names its conversation among all of them. Empty in a run that did not store it."""
+    call_type: str = ""
+    model: str | None = None
+    """The model that gave the logged reply."""
+    self_agreement: float | None = None
+    """How often the logged agent did the same at this point in repeats of the task, if any."""
 
     def as_data(self) -> dict[str, Any]:
-        known = {"logged_usage": self.usage and asdict(self.usage), "logged_cost": self.cost}
+        known = {
+            "logged_usage": self.usage and write_usage(self.usage),
+            "logged_cost": self.cost,
+            "conversation": self.conversation or None,
+            "call_type": self.call_type or None,
+            "logged_model": self.model,
+            "self_agreement": self.self_agreement,
+        }
         data = {"group": self.group, "logged_tools": self.tools}
         return data | {key: value for key, value in known.items() if value is not None}
 
@@ -31,7 +48,16 @@ def logged_turn(task: Task) -> LoggedTurn | None:
     if "logged_tools" not in data or "group" not in data:
         return None
     usage = Usage(**data["logged_usage"]) if "logged_usage" in data else None
-    return LoggedTurn(str(data["group"]), data["logged_tools"], usage, data.get("logged_cost"))
+    return LoggedTurn(
+        str(data["group"]),
+        data["logged_tools"],
+        usage,
+        data.get("logged_cost"),
+        data.get("conversation", ""),
+        data.get("call_type", ""),
+        data.get("logged_model"),
+        data.get("self_agreement"),
+    )
 
 
 def logged_reply(task: Task) -> Message:

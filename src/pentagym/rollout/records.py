@@ -33,6 +33,7 @@ def write_rollout(rollout: Rollout) -> Record:
     }
     rest = {
         "error": rollout.error,
+        "crashed": rollout.crashed or None,
         "ending": rollout.ending and rollout.ending.value,
         "phase": None if rollout.step is None else rollout.phase,
         "step": rollout.step,
@@ -62,6 +63,7 @@ def read_rollout(record: Record) -> Rollout:
         tail=tuple(map(read_message, record.get("tail", ()))),
         status=Status(record["status"]),
         ending=Status(record["ending"]) if "ending" in record else None,
+        crashed=record.get("crashed", False),
         score=None if reward is None else score,
         error=record.get("error"),
         seconds=record["seconds"],
@@ -126,10 +128,14 @@ def _write_turn(turn: Turn, turns: list[Turn]) -> Record:
         "reply": write_message(turn.reply),
         "stop": turn.stop,
         "tools": None if same_tools else [write_tool(tool) for tool in turn.tools],
-        "usage": turn.usage and _fields(turn.usage),
+        "usage": turn.usage and write_usage(turn.usage),
         "tokens": turn.tokens and _fields(turn.tokens),
         "model": turn.model,
         "from_history": turn.from_history or None,
+        "name": turn.name,
+        "time": turn.time,
+        "seconds": turn.seconds,
+        "response_format": turn.response_format,
     }
     return _present(record)
 
@@ -146,6 +152,10 @@ def _read_turn(record: Record, turns: list[Turn]) -> Turn:
         tokens=Tokens(**record["tokens"]) if "tokens" in record else None,
         model=record.get("model"),
         from_history=record.get("from_history", False),
+        name=record.get("name"),
+        time=record.get("time"),
+        seconds=record.get("seconds"),
+        response_format=record.get("response_format"),
     )
 
 
@@ -153,7 +163,16 @@ def _inherited_tools(parent: int | None, turns: list[Turn]) -> tuple[ToolSpec, .
     return () if parent is None else turns[parent].tools
 
 
-def _fields(value: Usage | Tokens) -> Record:
+def write_usage(usage: Usage) -> Record:
+    record = {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
+    if usage.cached_tokens:
+        record["cached_tokens"] = usage.cached_tokens
+    if usage.cache_write_tokens:
+        record["cache_write_tokens"] = usage.cache_write_tokens
+    return record
+
+
+def _fields(value: Tokens) -> Record:
     return {name: getattr(value, name) for name in value.__slots__}
 
 

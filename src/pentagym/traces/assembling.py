@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from pentagym.core.messages import Message, ToolSpec, joined
-from pentagym.rollout.marks import HIDDEN
+from pentagym.rollout.targets import HIDDEN
 from pentagym.traces.found import Call, Found, Piece, Skip, Thread, Trace
 from pentagym.traces.shapes.requests import with_system
 from pentagym.traces.spans import Span, fill

@@ -11,7 +11,7 @@ from pentagym.core import jsonio, secrets
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.files import atomic
-from pentagym.rollout.marks import CUT, HIDDEN
+from pentagym.rollout.targets import CUT, HIDDEN
 from pentagym.traces.found import Skip
 from pentagym.traces.masking import mask_secrets
 from pentagym.traces.shapes.parts import MEDIA

@@ -11,7 +11,7 @@ from pentagym.core.errors import Failure
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Rollout, Tokens, Turn
 from pentagym.models.rendering import Renderer
-from pentagym.rollout.marks import TAMPERED, is_tampered
+from pentagym.rollout.targets import TAMPERED, is_tampered
 from pentagym.trainer.sequences import Sequence, sequences_of
 
 TOO_LONG = "past the model's context"

@@ -12,9 +12,13 @@ from pentagym.analysis.comparing.figures import counted
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_count, check_not_negative, check_positive
+from pentagym.distill.report import BASE, COMMON, RL, SFT, compare_stages, on_data, on_stages
+from pentagym.distill.splits import live_course, logged_course
+from pentagym.distill.stages import RlSettings, Stages
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.models.protocols import ChatModel
+from pentagym.replay.environment import most_common_tool
 from pentagym.rollout.curation import Curation
 from pentagym.rollout.evaluation import open_with_progress
 from pentagym.rollout.files import atomic, atomic_folder
@@ -23,11 +27,7 @@ from pentagym.rollout.identity import describe_environment, describe_tasks
 from pentagym.rollout.progress import say
 from pentagym.rollout.stored import REPORT_FILE, RUN_FILE
 from pentagym.rollout.summary import Prices
-from pentagym.traces.courses import live_course, logged_course
-from pentagym.traces.environment import most_common_tool
 from pentagym.traces.importing import import_traces
-from pentagym.traces.remarks import BASE, COMMON, RL, SFT, compare_stages, on_data, on_stages
-from pentagym.traces.stages import RlSettings, Stages
 from pentagym.trainer.devices import join_devices
 from pentagym.trainer.supervised import SftSettings
 

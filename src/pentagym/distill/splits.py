@@ -8,16 +8,16 @@ from pathlib import Path
 from pentagym.analysis.comparing.arms import Arm, Reread, logged_agent
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
+from pentagym.distill.matching import Recogniser
+from pentagym.distill.pivots import sample_tasks
 from pentagym.environment import Environment
 from pentagym.models.protocols import ChatModel
+from pentagym.replay.environment import turn_environment
+from pentagym.replay.turns import count_turns, turn_tasks
 from pentagym.rollout.curation import Curated, Curation, Side
 from pentagym.rollout.stored import read_rollouts, read_run
 from pentagym.tasks.splits import split
 from pentagym.tasks.stream import TaskSource
-from pentagym.traces.environment import turn_environment
-from pentagym.traces.pivots import sample_tasks
-from pentagym.traces.recognising import Recogniser
-from pentagym.traces.turn_tasks import count_turns, turn_tasks
 
 # The held-out sample must not change with the training seed, or seeds could not be compared.
 _SAMPLE_SEED = 0

@@ -14,12 +14,12 @@ from pentagym.harness.episode import Episode
 from pentagym.models.named import open_model
 from pentagym.models.protocols import ChatModel
 from pentagym.models.scripted import ScriptedModel
+from pentagym.replay.agreement import Agreement
+from pentagym.replay.turns import count_turns, turn_tasks
 from pentagym.reward.judge_model import JudgeModel
 from pentagym.rollout.curation import Curated, Curation, Side
 from pentagym.rollout.logged_turns import logged_reply
 from pentagym.rollout.progress import say
-from pentagym.traces.agreement import Agreement
-from pentagym.traces.turn_tasks import count_turns, turn_tasks
 
 _JUDGE_MAX_TOKENS = 1024
 

@@ -8,9 +8,9 @@ from pentagym.analysis.comparing import Arm, Comparison, compare_arms
 from pentagym.analysis.comparing.arms import LOGGED_AGENT
 from pentagym.analysis.comparing.figures import Figures
 from pentagym.analysis.comparing.results import Verdict
+from pentagym.distill.splits import Course
 from pentagym.rollout import logged
 from pentagym.rollout.stored import read_run
-from pentagym.traces.courses import Course
 from pentagym.traces.gaps import without_folders
 from pentagym.trainer.supervised import SftResult
 

@@ -13,8 +13,8 @@ from pentagym.core.task import Task
 from pentagym.reward.json_reply import parse_json
 from pentagym.rollout.curation import Curated, Side
 from pentagym.rollout.logged_turns import LoggedTurn
-from pentagym.rollout.marks import TAMPERED, is_tampered
 from pentagym.rollout.progress import counting
+from pentagym.rollout.targets import TAMPERED, is_tampered
 from pentagym.tasks.rows import Located
 from pentagym.tasks.stream import TaskSource
 from pentagym.traces.digests import digest, message_digest

@@ -18,9 +18,11 @@ from pentagym.analysis.comparing.results import Verdict
 from pentagym.cli import app
 from pentagym.cli.distill import _next
 from pentagym.core import defaults
+from pentagym.distill import pipeline as distilling
+from pentagym.distill import report as remarks
+from pentagym.distill import stages
+from pentagym.distill.splits import live_course, logged_course
 from pentagym.rollout.curation import Curation
-from pentagym.traces import distilling, remarks, stages
-from pentagym.traces.courses import live_course, logged_course
 from pentagym.traces.gaps import without_folders
 
 SMALL = {"sft_lr": 2e-2, "lora_rank": 8, "steps": 2, "tasks_per_step": 2, "samples": 2}
@@ -311,7 +313,7 @@ def test_a_warning_in_the_report_names_no_folder():
 
 def test_the_call_timeout_reaches_the_judge(monkeypatch):
     timeouts = []
-    monkeypatch.setattr("pentagym.traces.environment.open_model", lambda *a: timeouts.append(a[3]))
+    monkeypatch.setattr("pentagym.replay.environment.open_model", lambda *a: timeouts.append(a[3]))
     line = "distill absent.jsonl --model m --judge j --call-timeout 7 --samples 1"
     assert CliRunner().invoke(cli.app, line.split()).exit_code == 2
     assert timeouts == [7]

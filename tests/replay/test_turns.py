@@ -16,12 +16,12 @@ from runs import call
 import pentagym as pg
 from pentagym.core.errors import ModelFailure
 from pentagym.core.rollout import Turn
+from pentagym.distill.pivots import pivots, sample_tasks
+from pentagym.replay.environment import most_common_tool, turn_environment
+from pentagym.replay.turns import SEEN, UNSCORED, count_turns, turn_tasks
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.identity import describe_environment
-from pentagym.rollout.marks import TAMPERED
-from pentagym.traces.environment import most_common_tool, turn_environment
-from pentagym.traces.pivots import pivots, sample_tasks
-from pentagym.traces.turn_tasks import SEEN, UNSCORED, count_turns, turn_tasks
+from pentagym.rollout.targets import TAMPERED
 
 
 @pytest.fixture

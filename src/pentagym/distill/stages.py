@@ -9,15 +9,15 @@ from pentagym.analysis.checking import check
 from pentagym.analysis.checking.report import Finding
 from pentagym.core.errors import RunError
 from pentagym.core.limits import Limits
+from pentagym.distill.pivots import pivots
+from pentagym.distill.splits import Course
 from pentagym.models.protocols import ChatModel
+from pentagym.replay.agreement import Agreement
 from pentagym.rollout.evaluation import evaluate
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.progress import say
 from pentagym.rollout.stored import RUN_FILE
 from pentagym.rollout.summary import Summary
-from pentagym.traces.agreement import Agreement
-from pentagym.traces.courses import Course
-from pentagym.traces.pivots import pivots
 from pentagym.trainer.supervised import SftResult, SftSettings, fine_tune
 from pentagym.trainer.training import train
 

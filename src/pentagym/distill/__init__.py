@@ -1,0 +1,1 @@
+"""From logs to a smaller model, and a verdict on it."""
