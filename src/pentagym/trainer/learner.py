@@ -85,16 +85,15 @@ class Learner:
             truncated_tokens=means["truncated"],
         )
 
-    def imitate(self, sequences: list[Sequence]) -> dict[str, float]:
+    def imitate(self, objective: Likelihood) -> dict[str, float]:
         """One supervised update. Returns what `metrics.jsonl` records of it."""
-        objective = Likelihood(sequences)
         sums = self._learn(objective)
         return {
             "loss": sums["loss"],
             "gradient_norm": sums["gradient_norm"],
             "tokens_trained": objective.tokens,
             "tokens_computed": int(sums["computed"]),
-            "tokens_saved": _unshared(sequences) - int(sums["computed"]),
+            "tokens_saved": _unshared(objective.sequences) - int(sums["computed"]),
         }
 
     def state(self, name: str) -> dict[str, Tensor]:
