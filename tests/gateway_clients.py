@@ -109,6 +109,8 @@ class Chat(Agent):
             (call.id, call.function.name, json.loads(call.function.arguments))
             for call in choice.message.tool_calls or ()
         ]
+        cache = usage.prompt_tokens_details
+        self.cache = cache.cached_tokens, cache.cache_write_tokens
         counts = usage.prompt_tokens, usage.completion_tokens
         return Said(choice.message.content or "", calls, choice.finish_reason, counts)
 
@@ -143,6 +145,8 @@ class Responses(Agent):
             for item in response.output
             if item.type == "function_call"
         ]
+        cache = response.usage.input_tokens_details
+        self.cache = cache.cached_tokens, cache.cache_write_tokens
         counts = response.usage.input_tokens, response.usage.output_tokens
         return Said(response.output_text, calls, response.status, counts)
 
@@ -167,7 +171,9 @@ class Anthropic(Agent):
         self.history.append({"role": "assistant", "content": response.content})
         text = "".join(block.text for block in response.content if block.type == "text")
         calls = [(b.id, b.name, b.input) for b in response.content if b.type == "tool_use"]
-        counts = response.usage.input_tokens, response.usage.output_tokens
+        usage = response.usage
+        self.cache = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
+        counts = usage.input_tokens + sum(self.cache), usage.output_tokens
         return Said(text, calls, response.stop_reason, counts)
 
     def answer(self, results):

@@ -60,7 +60,7 @@ def test_a_damaged_response_is_read_soundly_or_refused(message, data):
             part for call in reply.tool_calls for part in (call.id, call.name, call.arguments)
         ]
         assert all(isinstance(part, str) for part in texts)
-        assert usage in (None, (1, 2))
+        assert usage in (None, (1, 2, 0, 0))
 
 
 def test_a_request_leaves_out_what_is_unset():

@@ -53,7 +53,7 @@ def test_a_conversation_goes_there_and_back(dialect, rounds):
 )
 def test_a_reply_goes_there_and_back(dialect, reply, stop, finish):
     raw = dialect.write_response(ASK, Answer(reply, stop, 3, 4))
-    assert dialect.read_response(raw) == (reply, finish, (3, 4))
+    assert dialect.read_response(raw) == (reply, finish, (3, 4, 0, 0))
 
 
 @every_dialect
@@ -101,7 +101,24 @@ def test_a_reasoning_summary_does_not_pass_for_reasoning():
 def test_anthropic_prompt_counts_include_cached_tokens():
     cached = {"cache_read_input_tokens": 100, "cache_creation_input_tokens": 20}
     usage = {"input_tokens": 3, "output_tokens": 5} | cached
-    assert anthropic_messages.read_usage(usage) == (123, 5)
+    assert anthropic_messages.read_usage(usage) == (123, 5, 100, 20)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cache"),
+    [
+        ({"prompt_tokens_details": {"cached_tokens": 60, "cache_write_tokens": 30}}, (60, 30)),
+        ({"prompt_cache_hit_tokens": 60, "prompt_cache_miss_tokens": 40}, (60, 0)),
+        ({"cached_tokens": 60, "prompt_tokens_details": {"cached_tokens": None}}, (60, 0)),
+        ({"cache_read_input_tokens": 60, "cache_creation_input_tokens": 30}, (60, 30)),
+        ({"prompt_tokens_details": {"cached_tokens": 90, "cache_write_tokens": 90}}, (90, 10)),
+        ({"prompt_tokens_details": None, "cached_tokens": "60"}, (0, 0)),
+    ],
+)
+def test_cached_tokens_are_read_as_each_provider_spells_them(fields, cache):
+    raw = chat_completions.write_response(ASK, Answer(ASKING, "end", 0, 0))
+    raw["usage"] = {"prompt_tokens": 100, "completion_tokens": 5} | fields
+    assert chat_completions.read_response(raw).usage == (100, 5, *cache)
 
 
 def test_anthropic_gets_only_what_its_api_takes():

@@ -25,6 +25,7 @@ from models.endpoint_server import hurry, run
 
 from pentagym.core.errors import InputError, LimitReached, ModelFailure
 from pentagym.core.messages import Message
+from pentagym.core.rollout import Usage
 from pentagym.core.status import Status
 from pentagym.harness.gateway import server
 from pentagym.models.endpoint import Endpoint
@@ -75,15 +76,15 @@ def test_parallel_calls_and_reasoning_come_back_as_they_went(agent, stream):
 @every_api
 @plain_and_streamed
 def test_any_client_reaches_an_endpoint_of_any_dialect(agent, api, stream):
-    model = Model(ASKING, ANSWER)
+    model = Model(ASKING, Completion(ANSWER, usage=Usage(11, 7, 6, 3)))
 
     async def main():
         async with serving(model) as (back, back_key):
             endpoint = Endpoint("policy", back.url + "/v1", api=api, api_key=back_key)
             async with serving(endpoint) as (front, key), agent(front.url, key, stream) as client:
-                return await client.solve()
+                return await client.solve(), client.cache
 
-    assert run(main()) == expected(agent)
+    assert run(main()) == (expected(agent), (6, 3))
     assert (model.requests[1].messages, model.requests[1].tools) == (HISTORY, (WEATHER,))
 
 

@@ -130,7 +130,12 @@ def write_response(ask: Ask, answer: Answer) -> Json:
         "content": write_reply(answer.reply),
         "stop_reason": _stop_reason(answer),
         "stop_sequence": answer.stop_sequence,
-        "usage": {"input_tokens": answer.prompt_tokens, "output_tokens": answer.completion_tokens},
+        "usage": {
+            "input_tokens": answer.prompt_tokens - answer.cached_tokens - answer.cache_write_tokens,
+            "cache_read_input_tokens": answer.cached_tokens,
+            "cache_creation_input_tokens": answer.cache_write_tokens,
+            "output_tokens": answer.completion_tokens,
+        },
     }
 
 
@@ -177,12 +182,13 @@ def read_response(raw: Any) -> Response:
     return Response(read_reply(raw["content"]), finish, read_usage(raw.get("usage")))
 
 
-def read_usage(usage: Any) -> tuple[int, int] | None:
+def read_usage(usage: Any) -> dialect.Counts | None:
     """The prompt's count includes cached tokens, which `input_tokens` leaves out."""
     if (counts := dialect.token_counts(usage, "input_tokens", "output_tokens")) is None:
         return None
-    cached = [usage.get(f"cache_{kind}_input_tokens") for kind in ("read", "creation")]
-    return counts[0] + sum(n for n in cached if type(n) is int and n > 0), counts[1]
+    cached = dialect.first_count(usage, "cache_read_input_tokens")
+    written = dialect.first_count(usage, "cache_creation_input_tokens")
+    return counts[0] + cached + written, counts[1], cached, written
 
 
 def _read_hints(raw: Json, output: Json) -> dict[str, Json]:

@@ -303,6 +303,7 @@ def _finish(answer: Answer) -> str:
 def _write_usage(answer: Answer) -> Json:
     return {
         "prompt_tokens": answer.prompt_tokens,
+        "prompt_tokens_details": dialect.cache_details(answer),
         "completion_tokens": answer.completion_tokens,
         "total_tokens": answer.prompt_tokens + answer.completion_tokens,
     }

@@ -16,8 +16,13 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]
 """A server-sent event: its name, if the dialect names them, and its data."""
+Counts = tuple[int, int, int, int]
+"""The fields of a `Usage`: prompt, completion, cached and cache-write tokens."""
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+# OpenAI's and OpenRouter's names, then DeepSeek's, then Anthropic's as proxies pass them on.
+_CACHE_READS = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
+_CACHE_WRITES = ("cache_write_tokens", "cache_creation_input_tokens")
 _KINDS: dict[type, str] = {
     str: "text",
     bool: "true or false",
@@ -80,6 +85,8 @@ class Answer:
     stop: Literal["end", "token_limit", "context_limit"]
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
     stop_sequence: str | None = None
 
 
@@ -97,8 +104,8 @@ class Response(NamedTuple):
     reply: Message
     finish_reason: str | None
     """In the words of Chat Completions, where it has one."""
-    usage: tuple[int, int] | None
-    """Prompt and completion tokens, if the server counted both."""
+    usage: Counts | None
+    """None unless the server counted both the prompt and the completion."""
 
 
 class Dialect(Protocol):
@@ -205,12 +212,26 @@ def present(raw: Json) -> Json:
     return {name: value for name, value in raw.items() if value is not None}
 
 
-def token_counts(usage: Any, prompt: str, completion: str) -> tuple[int, int] | None:
+def token_counts(usage: Any, prompt: str, completion: str) -> Counts | None:
+    """Where the prompt's count includes cached tokens, as in both of OpenAI's dialects."""
     counts = (usage.get(prompt), usage.get(completion)) if isinstance(usage, dict) else (-1, -1)
-    first, second = counts
-    if type(first) is int and type(second) is int and first >= 0 and second >= 0:
-        return first, second
-    return None
+    sent, written = counts
+    if type(sent) is not int or type(written) is not int or min(sent, written) < 0:
+        return None
+    details = usage.get(f"{prompt}_details")
+    fields = usage | present(details) if isinstance(details, dict) else usage
+    cached = min(sent, first_count(fields, *_CACHE_READS))
+    return sent, written, cached, min(sent - cached, first_count(fields, *_CACHE_WRITES))
+
+
+def first_count(fields: Json, *names: str) -> int:
+    """The first of these that is a whole number above 0, or else 0."""
+    return next((n for n in map(fields.get, names) if type(n) is int and n > 0), 0)
+
+
+def cache_details(answer: Answer) -> Json:
+    """The details of the prompt's count, in both of OpenAI's dialects."""
+    return {"cached_tokens": answer.cached_tokens, "cache_write_tokens": answer.cache_write_tokens}
 
 
 def arguments_text(arguments: Any) -> str:

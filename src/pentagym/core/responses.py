@@ -114,7 +114,7 @@ def write_response(ask: Ask, answer: Answer) -> Json:
         **_write_tool_fields(ask.tools, ask.controls),
         "usage": {
             "input_tokens": answer.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": dialect.cache_details(answer),
             "output_tokens": answer.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": answer.prompt_tokens + answer.completion_tokens,
@@ -149,7 +149,7 @@ def read_response(raw: Any) -> Response:
     return Response(reply, finish, read_usage(raw.get("usage")))
 
 
-def read_usage(usage: Any) -> tuple[int, int] | None:
+def read_usage(usage: Any) -> dialect.Counts | None:
     return dialect.token_counts(usage, "input_tokens", "output_tokens")
 
 

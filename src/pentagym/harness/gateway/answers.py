@@ -1,5 +1,7 @@
 """From an agent's request to the model's answer, or to the problem that it is told of."""
 
+from dataclasses import asdict
+
 from pentagym.core import secrets
 from pentagym.core.dialect import Answer, Ask, Problem
 from pentagym.core.errors import LimitReached, describe
@@ -29,7 +31,7 @@ async def answer(model: ChatModel, ask: Ask) -> Answer | Problem:
         steering.estimate_prompt(request), steering.estimate_message(result.reply)
     )
     sequence = result.sequence if isinstance(result, steering.Stopped) else None
-    return Answer(result.reply, result.stop, usage.prompt_tokens, usage.completion_tokens, sequence)
+    return Answer(result.reply, result.stop, **asdict(usage), stop_sequence=sequence)
 
 
 async def count(model: ChatModel, ask: Ask) -> int | Problem:
