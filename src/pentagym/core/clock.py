@@ -9,6 +9,8 @@ from types import TracebackType
 from typing import Any, Self
 
 _TICKS_A_SECOND = 50
+# A call is slow once it has taken this share of a time limit, or this long.
+_SLOW_SHARE, _SLOW_SECONDS = 0.1, 60.0
 
 _Moment = tuple[asyncio.AbstractEventLoop, int]
 
@@ -28,12 +30,17 @@ class TimeLimit:
         "_left",
         "_moment",
         "_reset",
+        "_seconds",
+        "_slow_seconds",
+        "_stalled",
         "_task",
         "_waiters",
     )
 
     def __init__(self, seconds: float) -> None:
-        self._left = seconds
+        self._left = self._seconds = seconds
+        self._slow_seconds = 0.0
+        self._stalled = False
         self._waiters = 0
         self._expired = False
         self._moment: _Moment | None = None
@@ -64,6 +71,20 @@ class TimeLimit:
     def expired(self) -> bool:
         """Tells this limit's TimeoutError from one that the timed code raised itself."""
         return self._expired
+
+    def stalled(self) -> bool:
+        """Whether it ran out during a slow call to a model, or such calls took over half of it."""
+        return self._stalled or self._slow_seconds > self._seconds / 2
+
+    def remaining(self) -> float:
+        if self._moment is not None:
+            return self._deadline - self._moment[0].time()
+        return 0.0 if self._expired else self._left
+
+    def note_call(self, seconds: float) -> None:
+        if seconds >= min(_SLOW_SHARE * self._seconds, _SLOW_SECONDS):
+            self._slow_seconds += seconds
+            self._stalled |= self._expired
 
     def pause(self) -> None:
         self._waiters += 1
@@ -111,6 +132,17 @@ def queued() -> Iterator[None]:
     finally:
         for limit in limits:
             limit.resume()
+
+
+@contextmanager
+def calling_model() -> Iterator[None]:
+    """Mark a wait for a model, so that the caller's time limits can tell if it `stalled` them."""
+    before = [(limit, limit.remaining()) for limit in _limits.get()]
+    try:
+        yield
+    finally:
+        for limit, remaining in before:
+            limit.note_call(remaining - limit.remaining())
 
 
 @asynccontextmanager

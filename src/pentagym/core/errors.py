@@ -23,10 +23,15 @@ class RunError(PentagymError):
     """The run cannot go on, as with a dead endpoint or a full disk. Exit status 1."""
 
 
-class Failure(Exception):
-    """Something other than the policy broke, so this one rollout gets no reward.
+class TooManyFailures(RunError):
+    """More rollouts failed than `max_failures` allows."""
 
-    Raise it from a tool to report an outage: any other exception is shown to the model.
+
+class Failure(Exception):
+    """An outage: something other than the policy broke. The rollout has no reward, and is retried.
+
+    Any other exception is shown to the model if a tool raises it, and is a crash if a harness or a
+    reward does.
     """
 
     status = Status.HARNESS_FAILED
@@ -42,6 +47,18 @@ class SandboxFailure(Failure):
 
 class RewardFailure(Failure):
     status = Status.REWARD_FAILED
+
+
+class Crash(Failure):
+    """No outage: if the model has replied, this counts against it, as any other exception does."""
+
+
+class SandboxCrash(Crash, SandboxFailure):
+    pass
+
+
+class RewardCrash(Crash, RewardFailure):
+    pass
 
 
 class LimitReached(Exception):

@@ -106,6 +106,11 @@ class Rollout:
         return None if self.score is None else self.score.value
 
     @property
+    def settled(self) -> bool:
+        """Whether it has a reward or crashed. Resuming draws only the others again."""
+        return self.score is not None or self.crashed
+
+    @property
     def reply(self) -> str:
         """The final assistant text."""
         return self.turns[-1].reply.content if self.turns else ""

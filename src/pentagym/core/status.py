@@ -10,7 +10,7 @@ class Status(StrEnum):
     OUT_OF_TOKENS = "out_of_tokens"
     OUT_OF_CONTEXT = "out_of_context"
     OUT_OF_TIME = "out_of_time"
-    # Somebody else's: these have no reward.
+    # These have no reward. Each is an outage, or a crash if the rollout says so.
     MODEL_FAILED = "model_failed"
     SANDBOX_FAILED = "sandbox_failed"
     HARNESS_FAILED = "harness_failed"

@@ -9,7 +9,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from pentagym.core import threads
-from pentagym.core.errors import Failure, InputError
+from pentagym.core.errors import Crash, Failure, InputError
 from pentagym.core.task import Task
 from pentagym.harness import agent_variables, shared_gateway
 from pentagym.harness.agent_calls import MAX_TURNS, Budget
@@ -224,11 +224,11 @@ class Command:
         said = (result.stderr.strip() or result.stdout.strip()).replace(key, "[key]")
         said = f": {said[-_SHOWN_CHARACTERS:]}" if said else "."
         if result.limit:
-            raise Failure(f"{name} was killed at the sandbox's limit on {result.limit}.")
+            raise Crash(f"{name} was killed at the sandbox's limit on {result.limit}.")
         if result.exit_code in _NOT_RUNNABLE and not called:
             raise InputError(f"Cannot run {name}{' in the sandbox' if self._sandbox else ''}{said}")
         if result.exit_code:
-            raise Failure(f"{name} ended with status {result.exit_code}{said}")
+            raise Crash(f"{name} ended with status {result.exit_code}{said}")
         if not called:
             raise Failure(
                 f"{name} ended without calling the model at OPENAI_BASE_URL or "

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pentagym.core.chat_completions import read_message, read_tool
+from pentagym.core.clock import calling_model
 from pentagym.core.dialect import NO_CONTROLS, Controls
 from pentagym.core.errors import (
     Failure,
@@ -16,6 +17,7 @@ from pentagym.core.errors import (
 )
 from pentagym.core.limits import Limits
 from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.outages import is_outage
 from pentagym.core.rollout import Rollout, Stop, Tokens, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import Task
@@ -68,6 +70,11 @@ class Episode:
     @state.setter
     def state(self, value: Any) -> None:
         self._rollout._state = value
+
+    @property
+    def had_outage(self) -> bool:
+        """Whether a model call or a served tool met an outage, even if the harness caught it."""
+        return self._failure is not None and is_outage(self._failure)
 
     async def chat(
         self,
@@ -142,9 +149,10 @@ class Episode:
     async def _complete(self, request: Request, controls: Controls) -> Completion:
         """Outcomes are noted here, since a harness may catch the exception and carry on."""
         try:
-            if controls is NO_CONTROLS:
-                return await self._model.complete(request)
-            return await steering.complete_with(self._model, request, controls)
+            with calling_model():
+                if controls is NO_CONTROLS:
+                    return await self._model.complete(request)
+                return await steering.complete_with(self._model, request, controls)
         except steering.Unsupported:
             raise  # the agent is told, and may ask in another way
         except LimitReached as limit:
@@ -163,20 +171,26 @@ async def play(harness: Harness, episode: Episode) -> None:
     try:
         await harness(episode)
     except Exception as error:
-        # A harness that makes calls in a task group passes their exceptions on in a group.
-        if isinstance(error, ExceptionGroup) and (others := error.split(LimitReached)[1]):
-            raise episode._failure or others from None
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        if not isinstance(error, LimitReached):
-            raise episode._failure or error from None
-        episode._rollout.status = error.status
+        if episode._failure is None:
+            episode._rollout.status = _limit_in(error).status
     if episode._failure is not None:
         raise episode._failure
     if not episode._calls:
         raise Failure("The harness ended without calling the model.")
     if not episode._rollout.turns and episode._rollout.status is Status.FINISHED:
         raise Failure("The harness ended before the model had replied to any call.")
+
+
+def _limit_in(error: Exception) -> LimitReached:
+    """Raises any other error, with the causes that show whether it was an outage."""
+    # A harness that makes calls in a task group passes their exceptions on in a group.
+    if isinstance(error, ExceptionGroup) and (others := error.split(LimitReached)[1]):
+        raise others
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if not isinstance(error, LimitReached):
+        raise error
+    return error
 
 
 def _ids(rollout: Rollout, turn: int | None) -> list[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from pentagym.core.clock import calling_model
 from pentagym.core.errors import Failure, LimitReached, PentagymError, describe
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
@@ -70,7 +71,8 @@ class SimulatedUser:
 
     async def _complete(self, request: Request) -> Completion:
         try:
-            return await (await self._model.opened()).complete(request)
+            with calling_model():
+                return await (await self._model.opened()).complete(request)
         except PentagymError:
             raise
         except LimitReached:  # the user's limit: passed on, it would be scored as the policy's

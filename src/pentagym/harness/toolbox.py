@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from pentagym.core.clock import TimeLimit
-from pentagym.core.errors import Failure, InputError
+from pentagym.core.errors import Crash, Failure, InputError
 from pentagym.core.messages import ToolSpec
 from pentagym.harness.episode import Episode
 
@@ -38,12 +38,14 @@ class Toolbox:
         if name not in self.tools:
             return refusal(name, self.tools)
         seconds = episode._limits.tool_timeout
+        limit = TimeLimit(seconds)
         try:
-            async with TimeLimit(seconds):
+            async with limit:
                 return await self.tools[name].run(arguments, episode.state)
         except TimeoutError:
             # It may still be running and changing the state, so nothing after this can be trusted.
-            raise Failure(f"The tool {name} took over {seconds:g} s (--tool-timeout).") from None
+            kind = Failure if limit.stalled() else Crash
+            raise kind(f"The tool {name} took over {seconds:g} s (--tool-timeout).") from None
 
 
 def refusal(name: str, known: Iterable[str]) -> str:

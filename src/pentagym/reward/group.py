@@ -31,8 +31,8 @@ async def score_together(scorer: Scorer, rollout: Rollout) -> Score:
 async def run_group(
     rollouts: list[Rollout], run: Callable[[Rollout], Coroutine[Any, Any, object]]
 ) -> None:
-    """Run those without a score. The others, kept from before, are there for comparison."""
-    fresh = [rollout for rollout in rollouts if rollout.score is None]
+    """Run those that are not settled. Those with a score from before are there for comparison."""
+    fresh = [rollout for rollout in rollouts if not rollout.settled]
     group = _Group(len(fresh), [rollout for rollout in rollouts if rollout.score is not None])
 
     async def member(rollout: Rollout) -> None:
@@ -92,8 +92,11 @@ class _Round:
         async with holding(self._lock):
             try:
                 if self._outcome is None:
-                    self._outcome = TimeoutError("scoring the group ran out of time")
                     self._outcome = await self._scorer(self._rollouts)
+            except asyncio.CancelledError as error:
+                self._outcome = TimeoutError("scoring the group ran out of time")
+                self._outcome.__cause__ = error  # which shows whether a judge held it up
+                raise
             except Exception as error:
                 self._outcome = error
         if isinstance(self._outcome, Exception):

@@ -7,7 +7,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from pentagym.core.errors import InputError, RewardFailure
+from pentagym.core.errors import InputError, RewardCrash
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward import waiting
 
@@ -58,6 +58,4 @@ def _number(value: Any, reward: Reward) -> float:
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise RewardFailure(
-        f"The reward {name_of(reward)} returned {value!r:.80}, not a finite number."
-    )
+    raise RewardCrash(f"The reward {name_of(reward)} returned {value!r:.80}, not a finite number.")

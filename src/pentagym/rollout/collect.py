@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from typing import Any
 
-from pentagym.core.errors import RunError
+from pentagym.core.errors import TooManyFailures
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
 from pentagym.rollout.event_loop import run_workers
@@ -15,32 +15,41 @@ from pentagym.rollout.runner import Executor
 # Fewer failures than this say too little about the share to stop a run early.
 _ENOUGH_FAILURES = 10
 _MAX_CAUSES = 100
+_ABOUT_CRASHES = (
+    "Crashes count against the model, and a resumed run keeps them. If the harness or the reward "
+    "is at fault, fix it and use a new --out. If the model is, raise --max-failures."
+)
 
 
 class FailureWatch:
+    """Counts outages and crashes alike: a reward that mostly crashes measures nothing."""
+
     def __init__(self, limit: float) -> None:
         self.started = 0
         self._limit = limit
-        self._failed = 0
+        self._failed = self._crashed = 0
         self._causes: Counter[str] = Counter()
 
-    def note(self, rollout: Rollout) -> None:
+    def note(self, rollout: Rollout, *, earlier: bool = False) -> None:
+        """`earlier` is for a stored one. These come in task order, so they stop nothing early."""
         if not rollout.status.failed:
             return
         self._failed += 1
+        self._crashed += rollout.crashed
         cause = f"{rollout.status}: {rollout.error}"
         if cause in self._causes or len(self._causes) < _MAX_CAUSES:
             self._causes[cause] += 1
-        if self._failed >= _ENOUGH_FAILURES:
+        if self._failed >= _ENOUGH_FAILURES and not earlier:
             self.check()
 
     def check(self) -> None:
         # The share is of those started, not of those ended: failures tend to end first.
         if self._failed > self._limit * self.started:
             ((cause, _),) = self._causes.most_common(1)
-            raise RunError(
+            advice = f"\n{_ABOUT_CRASHES}" if 2 * self._crashed > self._failed else ""
+            raise TooManyFailures(
                 f"{self._failed} of {self.started} rollouts failed, over the limit of "
-                f"{self._limit:.0%} (--max-failures). Most often: {cause}"
+                f"{self._limit:.0%} (--max-failures). Most often: {cause}{advice}"
             )
 
 
@@ -54,21 +63,22 @@ async def collect(
 ) -> None:
     """Run each task's group of attempts, which so far have only their task, sample and step.
 
-    An evaluation attempt that the folder holds a score for is not run again. A training attempt
-    always is, since it must come from the weights as they are now.
+    An evaluation attempt that the folder holds a score or a crash for is not run again. A training
+    attempt always is, since it must come from the weights as they are now.
     """
 
     def recall(attempt: Rollout) -> Rollout:
         watch.started += 1
         if attempt.phase == "eval" and (stored := folder.index.scored(attempt)):
             on_result(stored)
+            watch.note(stored, earlier=True)
             return stored
         return attempt
 
     async def work(queue: Iterator[list[Rollout]]) -> None:
         for attempts in queue:
             unit = [recall(attempt) for attempt in attempts]
-            fresh = [at for at, rollout in enumerate(unit) if rollout.score is None]
+            fresh = [at for at, rollout in enumerate(unit) if not rollout.settled]
             unit = await run_apart(executor, unit) if fresh else unit
             for at in fresh:
                 folder.append(unit[at])

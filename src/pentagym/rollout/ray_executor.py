@@ -45,7 +45,7 @@ class RayExecutor:
         packed = self._packer.pack((sent, *more), f"Task {unit[0].task.id}")
         result = await self._run_somewhere(packed)
         if result is None:
-            return [rollout if rollout.score else _blamed(rollout) for rollout in unit]
+            return [rollout if rollout.settled else _blamed(rollout) for rollout in unit]
         pairs = zip(unit, map(read_rollout, jsonio.loads(result)), strict=True)
         return [replace(done, task=given.task) for given, done in pairs]
 
@@ -76,4 +76,4 @@ def _blamed(rollout: Rollout) -> Rollout:
         f"Its Ray worker died every time, {_DEATHS_ALONE} times with no other work. "
         "A tool or the reward may crash the process, or use up its memory."
     )
-    return replace(rollout, status=Status.HARNESS_FAILED, error=error)
+    return replace(rollout, status=Status.HARNESS_FAILED, crashed=True, error=error)

@@ -9,8 +9,9 @@ from typing import Protocol
 
 from pentagym.core import threads
 from pentagym.core.clock import TimeLimit
-from pentagym.core.errors import Failure, PentagymError, RewardFailure
+from pentagym.core.errors import Failure, PentagymError
 from pentagym.core.limits import Limits
+from pentagym.core.outages import is_outage
 from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
 from pentagym.core.tracebacks import with_own_frames
@@ -29,7 +30,7 @@ class Executor(Protocol):
         """Whether a task's samples must be run together, as one unit."""
 
     async def run(self, unit: list[Rollout]) -> list[Rollout]:
-        """The unit, with each attempt that had no score played and scored."""
+        """The unit, with each attempt that was not settled played and scored."""
 
     async def close(self) -> None: ...
 
@@ -82,6 +83,7 @@ class Runner:
             seconds = self.limits.rollout_timeout
             rollout.status = Status.TIMED_OUT
             rollout.error = f"The rollout took over {seconds:g} s (--rollout-timeout)."
+            _blame(rollout, outage=limit.stalled() or episode.had_outage)
 
     async def _release(self, rollout: Rollout, resources: AsyncExitStack) -> None:
         try:
@@ -106,15 +108,15 @@ async def apply_reward(reward: Reward, rollout: Rollout, limits: Limits) -> None
         async with limit:
             rollout.score = await score(reward, rollout)
     except (Exception, asyncio.CancelledError) as error:
-        late = RewardFailure(
-            f"The reward took over {limits.reward_timeout:g} s (--reward-timeout)."
-        )
         rollout.ending = rollout.status
-        record_failure(rollout, late if limit.expired() else error, Status.REWARD_FAILED)
+        record_failure(rollout, error, Status.REWARD_FAILED)
+        if limit.expired():
+            rollout.error = f"The reward took over {limits.reward_timeout:g} s (--reward-timeout)."
 
 
 def record_failure(rollout: Rollout, error: BaseException, status: Status) -> None:
     """Note the error on the rollout, or raise it if it is one that ends the whole run."""
+    outage = is_outage(error)
     while isinstance(error, ExceptionGroup):
         error = (error.subgroup(PentagymError) or error).exceptions[0]
     if isinstance(error, PentagymError) or _interrupted(error):
@@ -125,6 +127,12 @@ def record_failure(rollout: Rollout, error: BaseException, status: Status) -> No
     ):
         status = error.status
     rollout.status, rollout.score, rollout.error = status, None, with_own_frames(error)
+    _blame(rollout, outage=outage)
+
+
+def _blame(rollout: Rollout, *, outage: bool) -> None:
+    """Before its first reply, the model has done nothing that could make a rollout fail."""
+    rollout.crashed = bool(rollout.turns) and not outage
 
 
 def _interrupted(error: BaseException) -> bool:

@@ -60,16 +60,17 @@ class RolloutIndex:
         self._path = folder / ROLLOUTS_FILE
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute(
-            "CREATE TABLE lines (step, phase, task, sample, scored, start, number,"
+            "CREATE TABLE lines (step, phase, task, sample, scored, crashed, start, number,"
             " PRIMARY KEY (step, phase, task, sample)) WITHOUT ROWID"
         )
         self._file = self._path.open("rb") if self._path.exists() else None
         try:
-            self._db.executemany("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", self._scan())
+            self._db.executemany("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._scan())
         except BaseException:
             self.close()
             raise
         self.any_scored = bool(self._db.execute("SELECT 1 FROM lines WHERE scored").fetchone())
+        self.any_crashed = bool(self._db.execute("SELECT 1 FROM lines WHERE crashed").fetchone())
 
     def __iter__(self) -> Iterator[Rollout]:
         places = self._db.execute(
@@ -82,12 +83,12 @@ class RolloutIndex:
         return int(self._db.execute("SELECT COUNT(*) FROM lines").fetchone()[0])
 
     def scored(self, attempt: Rollout) -> Rollout | None:
-        """The stored rollout for the same attempt, if there is one with a reward."""
-        if not self.any_scored:
+        """The stored rollout for the same attempt, if there is one that has a reward or crashed."""
+        if not (self.any_scored or self.any_crashed):
             return None
         place = self._db.execute(
             "SELECT start, number FROM lines"
-            " WHERE (step, phase, task, sample) = (?, ?, ?, ?) AND scored",
+            " WHERE (step, phase, task, sample) = (?, ?, ?, ?) AND (scored OR crashed)",
             _key(attempt.step, attempt.phase, attempt.task.id, attempt.sample),
         ).fetchone()
         return self._read(*place) if place else None
@@ -129,7 +130,7 @@ class RolloutIndex:
 
 def _row(record: Record) -> tuple[Any, ...]:
     key = _key(record.get("step"), record.get("phase", "eval"), record["task_id"], record["sample"])
-    return *key, record["reward"] is not None
+    return *key, record["reward"] is not None, bool(record.get("crashed"))
 
 
 def _key(step: int | None, phase: str, task_id: str, sample: int) -> tuple[Any, ...]:

@@ -114,7 +114,7 @@ class _Rescoring:
 
     async def _rescore(self, olds: list[Rollout]) -> None:
         news = [self._folder.index.scored(old) or self._unscored(old) for old in olds]
-        earlier = [new.score is not None for new in news]
+        earlier = [new.settled for new in news]
         self._watch.started += len(news)
         await run_group(news, self._score)
         for new, saved in zip(news, earlier, strict=True):
@@ -123,7 +123,7 @@ class _Rescoring:
         for old, new, saved in zip(olds, news, earlier, strict=True):
             self._changed += new.reward != old.reward
             self._count(new, earlier=saved)
-            self._watch.note(new)
+            self._watch.note(new, earlier=saved)
 
     def _carry_over(self, failures: Iterable[Rollout]) -> None:
         for failure in failures:
@@ -135,6 +135,7 @@ class _Rescoring:
         new = Watched(**{field.name: getattr(old, field.name) for field in fields(old)})
         new.status = old.ending or old.status
         new.ending = new.score = new.error = None
+        new.crashed = False
         return new
 
     async def _score(self, rollout: Rollout) -> None:
