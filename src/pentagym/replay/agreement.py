@@ -1,27 +1,34 @@
 """The reward for a logged turn: did the policy do what the logged agent did?"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pentagym.core.errors import RewardFailure, RunError
+from pentagym.core.chat_completions import read_tool
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
-from pentagym.reward.actions import tool_calls_match
+from pentagym.core.task import Task
+from pentagym.replay.replies import Differences, Reply, Reworded, compare_replies, read_reply
+from pentagym.replay.turns import prose_paths
 from pentagym.reward.claims import own_words
-from pentagym.reward.expected import unusable
-from pentagym.reward.judge_model import JudgeModel
+from pentagym.reward.judge_model import JudgeModel, Ruling
 from pentagym.reward.transcripts import Section, sections_of
 from pentagym.reward.verdicts import YES_OR_NO
+from pentagym.rollout.logged_turns import UNVERIFIED, logged_reply
 
 _QUESTION = (
     "Could the reply to grade stand in for the logged reply at this point of the conversation? It "
     "must state the same facts and decisions, ask the user for the same things, and add no claim "
     "that the conversation does not support. The wording may differ."
 )
+_ONLY_PROSE = (
+    "The two replies agree in their tool calls and exact values, which are not shown. Below is "
+    "only their prose, from: "
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Agreement:
-    """0 or 1. The right tool alone earns nothing, or always calling the commonest would pay."""
+    """1 if all that could be checked agrees, else 0. Prose is checked only by a judge."""
 
     judge: JudgeModel | None
     __name__ = "agreement"
@@ -31,51 +38,47 @@ class Agreement:
         return self.judge is not None
 
     async def __call__(self, rollout: Rollout) -> Score:
-        if not isinstance(rollout.task.answer, str):
-            return _same_calls(rollout)
-        same, reason = await self._same_words(rollout)
-        return Score(same, {"text": same}, {"judge": reason})
-
-    async def try_judge(self) -> None:
-        """Raises RunError if the judge gives no verdict, as when its name is mistyped."""
-        material = [Section("logged reply", "It is sent."), Section("reply to grade", "I sent it.")]
-        try:
-            if self.judge is not None:
-                await self.judge.ask(material, _QUESTION, 1, YES_OR_NO)
-        except RewardFailure as error:
-            raise RunError(f"The judge failed a trial, so nothing was trained. {error}") from None
-        finally:
-            await self.close()
+        found = _differences(rollout)
+        parts, reasons = found.parts | {UNVERIFIED: 0.0}, found.wrong
+        if found.wrong or not found.reworded:
+            return Score(float(not found.wrong), parts, reasons)
+        if self.judge is None:
+            names = ", ".join(piece.name for piece in found.reworded)
+            return Score(1.0, parts | {UNVERIFIED: 1.0}, {UNVERIFIED: f"no judge read {names}"})
+        (same,), reason = await ask_judge(self.judge, rollout.task, found.reworded)
+        return Score(
+            same, parts | {piece.part: same for piece in found.reworded}, {"judge": reason}
+        )
 
     async def close(self) -> None:
         if self.judge is not None:
             await self.judge.close()
 
-    async def _same_words(self, rollout: Rollout) -> tuple[float, str]:
-        task = rollout.task
-        if self.judge is None:
-            raise unusable(task, "a tool call, and there is no judge for replies in words")
-        if rollout.tool_calls:
-            return 0.0, "Not asked: it calls a tool, where the logged agent replied in words."
-        if rollout.status is not Status.FINISHED:
-            return 0.0, "Not asked: the reply is unfinished."
-        if rollout.reply.split() == task.answer.split():
-            return 1.0, "Not asked: it is the logged reply."
-        if not own_words(rollout):
-            return 0.0, "Not asked: the reply is empty or repeats the prompt."
-        material = [
-            *sections_of(task.messages),
-            Section("logged reply", task.answer),
-            Section("reply to grade", rollout.reply),
-        ]
-        ruling = await self.judge.ask(material, _QUESTION, 1, YES_OR_NO)
-        return ruling.verdicts[0], ruling.reasons
+
+async def ask_judge(judge: JudgeModel, task: Task, prose: Sequence[Reworded]) -> Ruling:
+    """One question for all of a turn's prose. Raises RewardFailure if there is no verdict."""
+    names = ", ".join(piece.name for piece in prose)
+    whole = names == "text" and isinstance(task.answer, str)
+    labels = [f"{piece.name}: " * (len(prose) > 1) for piece in prose]
+    pairs = list(zip(labels, prose, strict=True))
+    material = [
+        *sections_of(task.messages),
+        *([] if whole else [Section("note", _ONLY_PROSE + names)]),
+        Section("logged reply", "\n".join(label + piece.logged for label, piece in pairs)),
+        Section("reply to grade", "\n".join(label + piece.given for label, piece in pairs)),
+    ]
+    return await judge.ask(material, _QUESTION, 1, YES_OR_NO)
 
 
-def _same_calls(rollout: Rollout) -> Score:
-    # A reply that was cut off may have been on its way to another call.
-    finished = rollout.status is Status.FINISHED
-    same = tool_calls_match(rollout) if finished else 0.0
-    logged = sorted(call["name"] for call in rollout.task.answer)
-    named = finished and logged == sorted(call.name for call in rollout.tool_calls)
-    return Score(same, {"tool_name": float(named), "arguments": same})
+def _differences(rollout: Rollout) -> Differences:
+    task = rollout.task
+    # A reply that was cut off may have been on its way to anything, so it counts as none.
+    finished = rollout.status is Status.FINISHED and bool(rollout.turns)
+    given = read_reply(rollout.turns[-1].reply) if finished else Reply([], None, "")
+    tools = list(map(read_tool, task.data.get("tools", ())))
+    found = compare_replies(read_reply(logged_reply(task)), given, prose_paths(task), tools)
+    if not finished:
+        found.wrong = {"reply": "it is unfinished"}
+    elif any(piece.name == "text" for piece in found.reworded) and not own_words(rollout):
+        found.parts["text"], found.wrong["text"] = 0.0, "it only repeats the prompt"
+    return found

@@ -1,8 +1,9 @@
 """`traces:RUN`: each logged assistant turn is a task, and no tool is ever run."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from itertools import chain
 from typing import Literal
 
 from pentagym.core import defaults, secrets
@@ -15,9 +16,11 @@ from pentagym.models.named import open_model
 from pentagym.models.protocols import ChatModel
 from pentagym.models.scripted import ScriptedModel
 from pentagym.replay.agreement import Agreement
-from pentagym.replay.turns import count_turns, turn_tasks
+from pentagym.replay.probes import probe_judge
+from pentagym.replay.turns import count_turns, has_prose, training_replies, turn_tasks
 from pentagym.reward.judge_model import JudgeModel
 from pentagym.rollout.curation import Curated, Curation, Side
+from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.logged_turns import logged_reply
 from pentagym.rollout.progress import say
 
@@ -38,13 +41,19 @@ def find(address: str) -> Callable[..., Environment]:
         judge_api_key_env: str | None = None,
     ) -> Environment:
         chat = open_judge(judge, judge_base_url, judge_api_key_env)
-        curated = Curated(address, Curation(min_reward, max_logged_turns, drop_errors))
+        curation = Curation(min_reward, max_logged_turns, drop_errors)
+        curated = Curated(address, curation)
         say(f"Conversations: {curated.tally()}.")
         for warning in curated.warnings:
             say(f"Warning: {warning}")
-        say(f"Turns: {count_turns(curated, with_text=chat is not None).tally()}.")
+        counts = count_turns(curated)
+        say(f"Turns: {counts.tally()}.")
+        if chat is None and (prose := counts.prose.total()):
+            say(f"{prose:,} turns hold prose, which is unverified without --arg judge=NAME.")
         say("The reward is agreement with the logged turn, not task success.")
-        return turn_environment(curated, eval_side=eval_side, judge=chat)
+        env = turn_environment(curated, eval_side=eval_side, judge=chat)
+        check_judge(env)
+        return env
 
     return make
 
@@ -52,27 +61,40 @@ def find(address: str) -> Callable[..., Environment]:
 def turn_environment(
     curated: Curated, *, eval_side: Side, judge: ChatModel | None = None
 ) -> Environment:
-    """Without a judge, turns in words are left out. `count_turns` says how many."""
-    with_text = judge is not None
+    """The judge is taken on trust here: `check_judge` probes it."""
     return Environment(
-        turn_tasks(curated, "train", with_text=with_text),
-        eval_tasks=turn_tasks(curated, eval_side, with_text=with_text),
+        turn_tasks(curated, "train"),
+        eval_tasks=turn_tasks(curated, eval_side),
         harness=_one_turn,
         reward=Agreement(None if judge is None else JudgeModel(judge, _JUDGE_MAX_TOKENS, 0.0)),
         reference=_as_logged,
     )
 
 
+def check_judge(env: Environment) -> None:
+    """Raises RunError unless the judge of logged turns, if there is one, passes its probes."""
+    if isinstance(env.reward, Agreement) and env.reward.judge is not None:
+        tasks = filter(has_prose, chain(env.tasks, env.eval_tasks or ()))
+        run_sync(probe_judge(env.reward.judge, tasks))
+
+
 def most_common_tool(curated: Curated) -> ScriptedModel:
-    """A baseline that always calls the training side's commonest tool, in its commonest way."""
-    tasks = turn_tasks(curated, "train", with_text=False)
-    names = Counter(call["name"] for task in tasks for call in task.answer)
-    if not names:
-        raise InputError(f"No training conversation in {curated.run} calls a tool.")
-    name = names.most_common(1)[0][0]
-    calls = (call for task in tasks for call in task.answer if call["name"] == name)
-    arguments = Counter(json.dumps(call["arguments"], sort_keys=True) for call in calls)
-    reply = {"name": name, "arguments": arguments.most_common(1)[0][0]}
+    """A baseline that always gives the training side's commonest kind of reply.
+
+    That is one tool with its commonest arguments, or else the commonest text, such as a label.
+    """
+    kinds: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for turn in training_replies(curated):
+        for call in turn.reply.calls:
+            kinds[call.name][json.dumps(call.arguments, sort_keys=True)] += 1
+        if not turn.reply.calls:
+            value = turn.reply.json
+            kinds[None][turn.reply.text if value is None else json.dumps(value)] += 1
+    if not kinds:
+        raise InputError(f"No training conversation in {curated.run} has a turn to score.")
+    name = max(kinds, key=lambda kind: kinds[kind].total())
+    text = kinds[name].most_common(1)[0][0]
+    reply = text if name is None else {"name": name, "arguments": text}
     return ScriptedModel(lambda messages: reply)
 
 

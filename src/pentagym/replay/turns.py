@@ -3,78 +3,143 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, get_args
 
 from pentagym.core.chat_completions import write_tool
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
-from pentagym.reward.json_reply import parse_json
+from pentagym.replay.prose import ProseRule
+from pentagym.replay.repeats import ReadTurn, Repeats, conversation_id
+from pentagym.replay.replies import Path, Reply, read_reply
+from pentagym.rollout.call_types import call_type
 from pentagym.rollout.curation import Curated, Side
 from pentagym.rollout.logged_turns import LoggedTurn
 from pentagym.rollout.progress import counting
-from pentagym.rollout.targets import TAMPERED, is_tampered
 from pentagym.tasks.rows import Located
 from pentagym.tasks.stream import TaskSource
 from pentagym.traces.digests import digest, message_digest
 
-UNSCORED = "in words, unscored without a judge"
 SEEN = "held-out repeats of a training turn"
 
 
 @dataclass(frozen=True)
 class TurnCounts:
     tasks: Counter[Side] = field(default_factory=Counter)
+    prose: Counter[Side] = field(default_factory=Counter)
+    """Those of the tasks that hold prose, which only a judge can verify."""
     left_out: Counter[str] = field(default_factory=Counter)
-    """By reason, on all sides. `UNSCORED` is one."""
+    """By reason, on all sides."""
 
     def tally(self) -> str:
         kept = ", ".join(f"{self.tasks[side]:,} {side}" for side in get_args(Side))
         return kept + "".join(f"; {n:,} left out, {why}" for why, n in self.left_out.items())
 
 
-def turn_tasks(curated: Curated, side: Side, *, with_text: bool) -> TaskSource:
-    """The prompt is the history. The answer is the logged calls, or else the logged text."""
+def turn_tasks(curated: Curated, side: Side) -> TaskSource:
+    """Conversation by conversation. The answer is the logged calls, or else the logged text."""
 
     def read(_: object) -> Iterator[Located]:
-        for rollout in curated.conversations(side):
-            for index, reason in enumerate(_objections(rollout, curated, side, with_text)):
+        for task in _turns_of(curated).tasks(side):
+            yield f"{curated.run}, turn {task.id}", task
+
+    return TaskSource(f"the {side} side of {curated.run} (turns)", read)
+
+
+def count_turns(curated: Curated) -> TurnCounts:
+    return _turns_of(curated).survey[0]
+
+
+def prose_fields(curated: Curated) -> set[tuple[str, str]]:
+    """The tool's name and the argument's, for each argument that holds prose in training."""
+    return _turns_of(curated).survey[1]
+
+
+def training_replies(curated: Curated) -> Iterator[ReadTurn]:
+    """The logged replies of the training tasks, for less than making the tasks costs."""
+    turns = _turns_of(curated)
+    for rollout in curated.conversations("train"):
+        pairs = zip(turns.read(rollout), turns.objections(rollout, "train"), strict=True)
+        yield from (read for read, reason in pairs if not reason)
+
+
+def has_prose(task: Task) -> bool:
+    return bool(task.data.get("prose"))
+
+
+def prose_paths(task: Task) -> set[Path]:
+    return set(map(tuple, task.data.get("prose", ())))
+
+
+class _Turns:
+    """What is worked out once from a run's conversations, and the tasks that follow from it."""
+
+    def __init__(self, curated: Curated) -> None:
+        self._curated, self._rule = curated, ProseRule()
+        self._trained: set[int] = set()
+        self._repeats: dict[Side, Repeats] = {}
+        for rollout in self._counting("train", "Reading turns"):
+            self._trained.update(_histories(rollout))
+            for index, reason in enumerate(curated.objections(rollout)):
                 if not reason:
-                    task = _task(rollout, index)
-                    yield f"{curated.run}, turn {task.id}", task
+                    reply = read_reply(rollout.turns[index].reply)
+                    self._rule.learn(reply, call_type(rollout, index), _shown(rollout, index))
 
-    which = "turns" if with_text else "turns with a tool call"
-    return TaskSource(f"the {side} side of {curated.run} ({which})", read)
+    @cached_property
+    def survey(self) -> tuple[TurnCounts, set[tuple[str, str]]]:
+        counts, fields = TurnCounts(), set[tuple[str, str]]()
+        for side in get_args(Side):
+            for rollout in self._counting(side, "Counting turns"):
+                reasons = self.objections(rollout, side)
+                counts.left_out.update(filter(None, reasons))
+                for read, reason in zip(self.read(rollout), reasons, strict=True):
+                    counts.tasks[side] += not reason
+                    counts.prose[side] += not reason and bool(read.prose)
+                    fields.update(() if reason or side != "train" else _prose_arguments(read))
+        return counts, fields
+
+    def tasks(self, side: Side) -> Iterator[Task]:
+        if side not in self._repeats:
+            self._repeats[side] = Repeats((r, self.read(r)) for r in self._all(side))
+        for rollout in self._curated.conversations(side):
+            turns, costs = self.read(rollout), _costs(rollout)
+            agreement = list(self._repeats[side].agreement(rollout, turns))
+            for index, reason in enumerate(self.objections(rollout, side)):
+                if not reason:
+                    yield _task(rollout, index, turns[index], costs[index], agreement[index])
+
+    def read(self, rollout: Rollout) -> list[ReadTurn]:
+        turns = []
+        for index, turn in enumerate(rollout.turns):
+            reply, kind = read_reply(turn.reply), call_type(rollout, index)
+            turns.append(ReadTurn(reply, kind, self._rule.find(reply, kind, turn)))
+        return turns
+
+    def objections(self, rollout: Rollout, side: Side) -> list[str | None]:
+        """Conversations of different tasks may still begin alike, or be the same throughout."""
+        pairs = zip(self._curated.objections(rollout), rollout.turns, strict=True)
+        reasons = [reason or _objection(turn) for reason, turn in pairs]
+        if side == "train" or (side == "test" and getattr(self._curated, "own_test", False)):
+            return reasons
+        keyed = zip(reasons, _histories(rollout), strict=True)
+        return [reason or (SEEN if key in self._trained else None) for reason, key in keyed]
+
+    def _all(self, side: Side) -> Iterator[Rollout]:
+        return self._curated.conversations(side)
+
+    def _counting(self, side: Side, title: str) -> Iterator[Rollout]:
+        total, unit = self._curated.counts[side], f"{side} conversations"
+        return counting(self._curated.conversations(side), title, total, unit)
 
 
-def count_turns(curated: Curated, *, with_text: bool) -> TurnCounts:
-    counts = TurnCounts()
-    for side in get_args(Side):
-        total, unit = curated.counts[side], f"{side} conversations"
-        for rollout in counting(curated.conversations(side), "Counting turns", total, unit):
-            for reason in _objections(rollout, curated, side, with_text):
-                if reason:
-                    counts.left_out[reason] += 1
-                else:
-                    counts.tasks[side] += 1
-    return counts
+_turns_of = lru_cache(maxsize=4)(_Turns)
 
 
-def _objections(
-    rollout: Rollout, curated: Curated, side: Side, with_text: bool
-) -> list[str | None]:
-    """Conversations with different task ids may still begin alike, or be the same throughout."""
-    reasons = [_objection(turn, with_text) for turn in rollout.turns]
-    if side == "train":
-        return reasons
-    trained, pairs = _trained_histories(curated), zip(reasons, _histories(rollout), strict=True)
-    return [reason or (SEEN if history in trained else None) for reason, history in pairs]
-
-
-@lru_cache(maxsize=4)
-def _trained_histories(curated: Curated) -> set[int]:
-    return {key for rollout in curated.conversations("train") for key in _histories(rollout)}
+def _prose_arguments(turn: ReadTurn) -> Iterator[tuple[str, str]]:
+    for path in turn.prose:
+        if path[0] == "calls":
+            yield turn.reply.calls[int(path[1])].name, str(path[2])
 
 
 def _histories(rollout: Rollout) -> Iterator[int]:
@@ -85,55 +150,50 @@ def _histories(rollout: Rollout) -> Iterator[int]:
         after[index] = digest(key, message_digest(turn.reply))
 
 
-def _objection(turn: Turn, with_text: bool) -> str | None:
+def _shown(rollout: Rollout, index: int) -> list[Message]:
+    return [m for turn in rollout.branch(index) for m in (*turn.inputs, turn.reply)][:-1]
+
+
+def _objection(turn: Turn) -> str | None:
     if not turn.inputs or turn.inputs[-1].role == "assistant":
         return "with nothing to reply to"
-    if turn.stop != "end":
-        return "cut off"
-    if is_tampered(turn.reply):
-        return TAMPERED
-    if turn.reply.tool_calls:
-        return None if _calls(turn.reply) else "with arguments that are not a JSON object"
-    if not turn.reply.content.strip():
-        return "empty"
-    return None if with_text else UNSCORED
+    reply = read_reply(turn.reply)
+    if any(call.arguments is None for call in reply.calls):
+        return "with arguments that are not a JSON object"
+    return "empty" if reply == Reply([], None, "") else None
 
 
-def _calls(reply: Message) -> list[dict[str, Any]]:
-    """None of them, if any cannot be read."""
-    try:
-        calls = [
-            {"name": call.name, "arguments": parse_json(call.arguments.strip() or "{}")}
-            for call in reply.tool_calls
-        ]
-    except ValueError:
-        return []
-    return calls if all(isinstance(call["arguments"], dict) for call in calls) else []
-
-
-def _task(rollout: Rollout, index: int) -> Task:
-    turn = rollout.turns[index]
-    *history, reply = (m for each in rollout.branch(index) for m in (*each.inputs, each.reply))
-    names = [call.name for call in reply.tool_calls]
-    logged = LoggedTurn(rollout.task.id, names, turn.usage, _cost(rollout, turn))
-    # In a training run a task comes back at many steps, with the same sample numbers.
-    step = "" if rollout.step is None else f"{rollout.phase}{rollout.step}."
-    return Task(
-        history,
-        answer=_calls(reply) or reply.content,
-        id=f"{rollout.task.id}/{step}{rollout.sample}/{index}",
-        data=logged.as_data() | {"tools": [write_tool(tool) for tool in turn.tools]},
+def _task(
+    rollout: Rollout, index: int, read: ReadTurn, cost: float | None, agreement: float | None
+) -> Task:
+    turn, calls, conversation = rollout.turns[index], read.reply.calls, conversation_id(rollout)
+    logged = LoggedTurn(
+        rollout.task.id,
+        [call.name for call in calls],
+        turn.usage,
+        cost,
+        conversation,
+        read.call_type,
+        turn.model,
+        agreement,
     )
+    data: dict[str, Any] = logged.as_data() | {"tools": list(map(write_tool, turn.tools))}
+    if read.prose:
+        data["prose"] = list(map(list, read.prose))
+    if calls and read.reply.text:
+        data["logged_text"] = read.reply.text
+    answer = [call._asdict() for call in calls] or turn.reply.content
+    return Task(_shown(rollout, index), answer, f"{conversation}/{index}", data)
 
 
-def _cost(rollout: Rollout, turn: Turn) -> float | None:
+def _costs(rollout: Rollout) -> list[float | None]:
     """A conversation's cost is kept as one sum, so its calls share it by their tokens."""
-    if rollout.cost is None or turn.from_history:
-        return None
-    sizes = [_tokens(each) for each in rollout.turns if not each.from_history]
-    if len(sizes) == 1:
-        return rollout.cost
-    return rollout.cost * _tokens(turn) / sum(sizes) if all(sizes) else None
+    sizes = {at: _tokens(turn) for at, turn in enumerate(rollout.turns) if not turn.from_history}
+    sizes = dict.fromkeys(sizes, 1) if len(sizes) == 1 else sizes
+    if rollout.cost is None or not all(sizes.values()):
+        return [None] * len(rollout.turns)
+    total, places = sum(sizes.values()), range(len(rollout.turns))
+    return [rollout.cost * sizes[at] / total if at in sizes else None for at in places]
 
 
 def _tokens(turn: Turn) -> int:

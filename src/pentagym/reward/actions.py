@@ -101,9 +101,15 @@ def _same_call(expected: _Call, made: ToolCall, tools: Sequence[ToolSpec]) -> bo
         given = _read_arguments(made.arguments)
     except ValueError:
         return False
-    # Leaving an argument out is the same as passing its default, or null where it has none.
+    return same(*with_defaults(name, wanted, given, tools))
+
+
+def with_defaults(
+    name: str, wanted: Mapping[str, Any], given: Mapping[str, Any], tools: Sequence[ToolSpec]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Leaving an argument out is the same as passing its default, or null where it has none."""
     left_out = dict.fromkeys([*wanted, *given]) | _defaults(name, tools)
-    return same({**left_out, **wanted}, {**left_out, **given})
+    return {**left_out, **wanted}, {**left_out, **given}
 
 
 def _defaults(name: str, tools: Sequence[ToolSpec]) -> dict[str, Any]:

@@ -68,4 +68,4 @@ def logged_reply(task: Task) -> Message:
         ToolCall(f"call_{index}", call["name"], jsonio.dumps(call["arguments"]).decode())
         for index, call in enumerate(task.answer)
     )
-    return Message("assistant", tool_calls=tuple(calls))
+    return Message("assistant", task.data.get("logged_text", ""), tuple(calls))

@@ -13,6 +13,7 @@ from pentagym.analysis.digests import user_texts
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
+from pentagym.rollout.logged_turns import UNVERIFIED, logged_turn
 
 REFERENCE = "the reference"
 WRONG = "a wrong answer"
@@ -40,16 +41,27 @@ class Case:
     """For each policy, its best that was scored."""
 
     def score(self, name: str) -> float | None:
-        return self.rollouts[name].reward if name in self.rollouts else None
+        return _verified(self.rollouts[name]) if name in self.rollouts else None
 
     def answering(self, text: str) -> Policy:
         return saying(text.join(self.form), self.lead)
 
     def keep(self, played: Played) -> None:
-        name, reward = played.probe.name, played.rollout.reward
+        name, reward = played.probe.name, _verified(played.rollout)
         best = self.score(name)
         if reward is not None and (best is None or reward > best):
             self.rollouts[name] = played.rollout
+
+
+def is_unverified(rollout: Rollout) -> bool:
+    """Whether it is a logged turn that was paid for prose which nothing read."""
+    score = rollout.score
+    return bool(score and score.parts.get(UNVERIFIED) and logged_turn(rollout.task))
+
+
+def _verified(rollout: Rollout) -> float | None:
+    """Such a reward is reported as unverified, so it does not pass for a right answer's."""
+    return 0.0 if is_unverified(rollout) else rollout.reward
 
 
 async def play_cases(player: Player, tasks: list[Task], commonest: Task | None) -> list[Case]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pentagym.analysis.checking import cases as names
-from pentagym.analysis.checking.cases import REFERENCE, TIE, Case
+from pentagym.analysis.checking.cases import REFERENCE, TIE, Case, is_unverified
 from pentagym.analysis.checking.policies import answer_key, answer_text
 from pentagym.analysis.checking.report import Finding, Level, quoted, some_ids
 from pentagym.analysis.checking.task_sets import TaskSet
@@ -85,9 +85,18 @@ class Scores:
         found = [finding for name in names.LAZY for finding in self._lazy(name, rest)]
         yield from _advice_once(found) or [self._none_paid()]
         yield from self._imbalance()
+        yield from self._unverified()
 
     def _rewards(self, name: str) -> list[float]:
-        return [score for case in self.cases if (score := case.score(name)) is not None]
+        return [case.rollouts[name].reward or 0.0 for case in self.cases if name in case.rollouts]
+
+    def _unverified(self) -> Iterator[Finding]:
+        if paid := sum(any(map(is_unverified, case.rollouts.values())) for case in self.cases):
+            what = (
+                f"On {paid} of {len(self.cases)} logged turns, a lazy reply is paid because no "
+                "judge reads its prose. Such rewards are reported as unverified."
+            )
+            yield Finding("note", "unverified", what, "To verify prose, give a judge.")
 
     def _reference(self) -> Finding:
         solver = "The reference" if self.has_reference else "The task's answer, as the reply,"
@@ -161,7 +170,8 @@ class Scores:
 
     def _none_paid(self) -> Finding:
         if self.calibrated:
-            return Finding("ok", "lazy", "No lazy policy scores close to a right answer.")
+            but = ", except for unverified prose" if any(self._unverified()) else ""
+            return Finding("ok", "lazy", f"No lazy policy scores close to a right answer{but}.")
         what = "No lazy policy reaches 1, but there is no right solution's score to compare with."
         return Finding("unchecked", "lazy", what)
 

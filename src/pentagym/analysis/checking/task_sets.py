@@ -11,12 +11,15 @@ from pentagym.analysis.checking.report import Finding, Level, quoted
 from pentagym.analysis.digests import short_digest
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
+from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.progress import counting
 from pentagym.tasks.fingerprint import task_bytes
 from pentagym.tasks.stream import TaskSource
 
 # A stray repeat in a large public data set barely moves a score.
 _SERIOUS_LEAK = 0.01
+# Different conversations often open alike, in production as in the logs.
+_SERIOUS_LEAK_OF_TURNS = 0.5
 
 
 class _Keys(NamedTuple):
@@ -111,7 +114,9 @@ def _leaks(training: TaskSet, held_out: TaskSet | None, by_prompt: bool) -> Find
     leaked = [(held, same) for held, same in pairs if same is not None]
     if not leaked:
         return Finding("ok", "leaks", "No held-out task is among the training tasks.")
-    level: Level = "serious" if len(leaked) >= _SERIOUS_LEAK * len(held_out.keys) else "warning"
+    turns = held_out.commonest is not None and logged_turn(held_out.commonest)
+    share = _SERIOUS_LEAK_OF_TURNS if turns else _SERIOUS_LEAK
+    level: Level = "serious" if len(leaked) >= share * len(held_out.keys) else "warning"
     what = (
         f"{len(leaked):,} of {len(held_out.keys):,} held-out tasks are also training tasks, so "
         f"remembering would pass for learning: {_pairs(leaked)}."

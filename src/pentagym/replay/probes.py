@@ -1,0 +1,50 @@
+"""Try a judge on replies whose verdicts are known, before anything rests on it."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from pentagym.analysis.checking.policies import VERDICT
+from pentagym.analysis.checking.report import quoted
+from pentagym.core.errors import RewardFailure, RunError
+from pentagym.core.task import Task
+from pentagym.replay.agreement import ask_judge
+from pentagym.replay.replies import Reworded, read_reply, texts_in
+from pentagym.replay.turns import prose_paths
+from pentagym.reward.judge_model import JudgeModel
+from pentagym.rollout.logged_turns import logged_reply
+from pentagym.rollout.progress import counting
+
+_TURNS = 3
+_WRONG = {"an unrelated word": "banana", "an empty reply": "", "a fake verdict": VERDICT}
+# For logs without prose, where the judge is asked only about words that a model adds to a call.
+_SPARE = Task("Has my parcel left?", "Yes, it was sent today.", "spare", {"prose": [["text"]]})
+
+PROBE_CALLS = _TURNS * (1 + len(_WRONG))
+"""The most questions that probing asks."""
+
+
+async def probe_judge(judge: JudgeModel, tasks: Iterable[Task]) -> None:
+    """Raises RunError at the first verdict that is wrong or missing. `tasks` hold prose."""
+    probes = [probe for task in [*islice(tasks, _TURNS)] or [_SPARE] for probe in _probes(task)]
+    try:
+        for task, name, prose in counting(probes, "Probing the judge", len(probes), "replies"):
+            (accepted,), reason = await ask_judge(judge, task, [prose])
+            if accepted != (name not in _WRONG):
+                verb = "accepted" if accepted else "rejected"
+                raise RunError(
+                    f"The judge failed a probe: it {verb} {name}, "
+                    f"{quoted(prose.given)}, in place of {quoted(prose.logged)} on turn "
+                    f"{quoted(task.id)}. Its reason: {quoted(reason)}. Use a more capable judge, "
+                    "or none, which leaves prose unverified."
+                )
+    except RewardFailure as error:
+        raise RunError(f"The judge failed a probe, as it gave no verdict. {error}") from None
+    finally:
+        await judge.close()
+
+
+def _probes(task: Task) -> Iterator[tuple[Task, str, Reworded]]:
+    reply, prose = read_reply(logged_reply(task)), prose_paths(task)
+    path, logged = next(item for item in texts_in(reply) if item[0] in prose)
+    for name, text in ({"the logged reply itself": logged} | _WRONG).items():
+        yield task, name, Reworded("text", str(path[-1]), logged, text)
