@@ -102,7 +102,14 @@ DropErrors = Annotated[
 ]
 Price = Annotated[
     str | None,
-    Option(metavar="IN,OUT", help="What a million tokens cost with --model, in and out."),
+    Option(
+        metavar="IN,OUT[,CACHED]",
+        help="What a million tokens cost with --model. [default: its list price, if known]",
+    ),
+]
+PricePerHour = Annotated[
+    float | None,
+    Option(metavar="PRICE", help="What an hour costs of the machine that serves --model."),
 ]
 Margin = Annotated[
     float, Option(metavar="REWARD", help="The loss that you accept: 0.05 is 5 points.")

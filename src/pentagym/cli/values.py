@@ -1,5 +1,6 @@
 """From the text of a flag to what the library takes."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,12 +48,20 @@ def task_file(path: Path | None, column: list[str] | None) -> Any:
     return path and pg.tasks.from_file(path, **columns)
 
 
-def prices(text: str, flag: str) -> tuple[float, float]:
+def prices(text: str, flag: str) -> tuple[float, ...]:
+    with suppress(ValueError):
+        if len(numbers := tuple(map(float, text.split(",")))) in (2, 3):
+            return numbers
+    raise InputError(
+        f"{flag} takes two numbers, as in 2.5,10, and a third for cached input, not {text!r}."
+    )
+
+
+def number(text: str, flag: str) -> float:
     try:
-        price_in, price_out = map(float, text.split(","))
+        return float(text)
     except ValueError:
-        raise InputError(f"{flag} takes two numbers, as in 2.5,10, not {text!r}.") from None
-    return price_in, price_out
+        raise InputError(f"{flag} takes a number, not {text!r}.") from None
 
 
 def ray(address: str | None) -> bool | str:

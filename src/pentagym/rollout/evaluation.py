@@ -22,9 +22,10 @@ from pentagym.rollout.collect import FailureWatch, collect, workers_for
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment, describe_script, name_stages
+from pentagym.rollout.prices import Prices, Pricing
 from pentagym.rollout.progress import Progress, waiting
 from pentagym.rollout.runner import Executor, Runner
-from pentagym.rollout.summary import Prices, Summary, Tally
+from pentagym.rollout.summary import Summary, Tally
 from pentagym.tasks.source import as_source
 from pentagym.tasks.stream import TaskSource
 
@@ -77,7 +78,7 @@ def evaluate(
     with RunFolder(out, "eval", identity, settings) as folder:
         runner = Runner(env.harness, env.reward, chat, sampling, limits)
         executor = _spread(runner, ray, min(concurrency, scan.count * samples))
-        job = Evaluation(islice(source, limit), scan.count, samples, concurrency, prices)
+        job = Evaluation(islice(source, limit), scan.count, samples, concurrency, Pricing(prices))
         summary = run_sync(_then_close(job.run(executor, folder, limits), executor))
         folder.save(**asdict(summary))
     return summary
@@ -102,14 +103,14 @@ class Evaluation:
     count: int
     samples: int
     concurrency: int
-    prices: Prices | None = None
+    pricing: Pricing | None = None
     step: int | None = None
 
     async def run(self, executor: Executor, folder: RunFolder, limits: Limits) -> Summary:
         total = self.count * self.samples
         groups = ([Rollout(t, i, step=self.step) for i in range(self.samples)] for t in self.tasks)
         workers = workers_for(executor, self.concurrency, self.count, self.samples)
-        tally, watch = Tally(self.samples), FailureWatch(limits.max_failures)
+        tally, watch = Tally(self.samples, self.pricing), FailureWatch(limits.max_failures)
 
         def on_result(rollout: Rollout) -> None:
             tally.add(rollout)
@@ -120,7 +121,7 @@ class Evaluation:
             await collect(groups, executor, folder, workers, watch, on_result)
             seconds = time.perf_counter() - started
         watch.check()
-        return tally.summary(seconds, str(folder.path), self.prices)
+        return tally.summary(seconds, str(folder.path))
 
 
 async def _then_close(work: Awaitable[Summary], executor: Executor) -> Summary:

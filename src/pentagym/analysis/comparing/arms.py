@@ -10,7 +10,7 @@ from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.rollout.logged_turns import logged_reply, logged_turn
-from pentagym.rollout.summary import Prices
+from pentagym.rollout.prices import Prices, Pricing
 from pentagym.tasks.fingerprint import task_bytes
 
 LOGGED_AGENT = "logged agent"
@@ -25,6 +25,8 @@ class Arm:
     prices: Prices | None = None
     logged: bool = False
     """They come from logs, so they may cover only some tasks, and know just how each opened."""
+    model: str | None = None
+    folder: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,9 +119,8 @@ def _scored(rollout: Rollout, score: Score, prices: Prices | None) -> Scored:
 
 
 def _cost(rollout: Rollout, prices: Prices) -> float | None:
-    used = [turn.usage for turn in rollout.turns if turn.usage]
-    cost = prices.cost(sum(u.prompt_tokens for u in used), sum(u.completion_tokens for u in used))
-    return rollout.cost if cost is None or len(used) < len(rollout.turns) else cost
+    cost = Pricing(prices).of_tokens(rollout)
+    return cost.amount if cost else None
 
 
 def _opening(task: Task) -> bytes:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from statistics import fmean
 
 from pentagym.analysis.comparing.arms import Arm, Outcomes, read_outcomes
-from pentagym.analysis.comparing.intervals import Mean, mean_of
 from pentagym.analysis.comparing.notes import caveats
 from pentagym.analysis.comparing.pairing import Paired, nothing_in_common, pair
 from pentagym.analysis.comparing.regressions import worst_regressions
@@ -25,6 +24,7 @@ from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_not_negative
 from pentagym.core.suggest import unknown
+from pentagym.rollout.estimates import Mean, mean_of
 
 _TIE = 1e-9
 
@@ -119,7 +119,7 @@ def _limits(paired: Paired) -> Interval:
 def _result(name: str, paired: Paired, limits: Interval, by_definition: bool) -> Result:
     tasks = paired.arms[name].values()
     scored = [each for task in tasks for each in task.scored]
-    mean = mean_of(((task.group, task.mean) for task in tasks if task.scored), limits)
+    mean = mean_of(((task.group, 1.0, task.mean) for task in tasks if task.scored), limits)
     fitting = ([each.reward for each in task.scored if each.in_context] for task in tasks)
     parts = defaultdict(list)
     for each in scored:
@@ -153,7 +153,7 @@ def task_gaps(arm: Outcomes, baseline: Outcomes) -> dict[str, float]:
 
 
 def _mean_gap(gaps: dict[str, float], paired: Paired, own: Interval, base: Interval) -> Mean | None:
-    grouped = ((paired.tasks[task].group, gap) for task, gap in gaps.items())
+    grouped = ((paired.tasks[task].group, 1.0, gap) for task, gap in gaps.items())
     return mean_of(grouped, (own[0] - base[1], own[1] - base[0]))
 
 

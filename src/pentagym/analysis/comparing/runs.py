@@ -18,8 +18,8 @@ from pentagym.core.suggest import unknown
 from pentagym.rollout import logged
 from pentagym.rollout.files import atomic
 from pentagym.rollout.logged_turns import logged_turn
+from pentagym.rollout.prices import Prices
 from pentagym.rollout.stored import read_rollouts, read_run
-from pentagym.rollout.summary import Prices
 
 
 def compare(

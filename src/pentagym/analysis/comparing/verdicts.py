@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from pentagym.analysis.comparing.figures import Figures, counted, money
-from pentagym.analysis.comparing.intervals import Mean
 from pentagym.analysis.comparing.results import AGREEMENT, Decision, Measure, Result, Verdict
+from pentagym.rollout.estimates import Mean
 
 _NOT_SUCCESS = {
     "switch": "This is not task success: one wrong turn can spoil a conversation, so try it live.",
