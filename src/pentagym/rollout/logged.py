@@ -28,6 +28,15 @@ def logged_task(
     return Task(opening, answer, id or _opening_id(opening), data or {})
 
 
+def has_logged_id(task: Task) -> bool:
+    """Whether the logs named the task. If not, its id was made from its opening."""
+    return task.id != _opening_id(task.messages)
+
+
+def without_clock(text: str) -> str:
+    return _CLOCK.sub("", text)
+
+
 def _opening(messages: Sequence[Message]) -> Sequence[Message]:
     """Up to the first answer to a user: a greeting before that says nothing of the task."""
     asked = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
@@ -36,6 +45,6 @@ def _opening(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _opening_id(opening: Sequence[Message]) -> str:
-    texts = [_CLOCK.sub("", m.content) if m.role == "system" else m.content for m in opening]
+    texts = [without_clock(m.content) if m.role == "system" else m.content for m in opening]
     words = [unicodedata.normalize("NFKC", text).split() for text in texts]
     return hashlib.sha256(jsonio.dumps(words)).hexdigest()[:16]

@@ -1,21 +1,99 @@
 """Which logged replies a model may be taught, or held to."""
 
-from pentagym.core.messages import Message
-from pentagym.core.rollout import Turn
+import json
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+from typing import Any
+
+from pentagym.core import jsonio
+from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.rollout import Rollout, Turn
+from pentagym.core.secrets import MASK
+from pentagym.reward.schemas import first_problem
 
 CUT = ("litellm_truncated", "<truncated due to size", "...[truncated]", "[TRUNCATED]")
 HIDDEN = ("__REDACTED__", "redacted-by-litellm")
+MEDIA = "[media not imported]"
+MEDIA_MARKS = (MEDIA, "@@@langfuseMedia:")
 
+CUT_OFF = "cut off by a token limit"
 TAMPERED = "truncated or redacted by the logger"
+MASKED = "with a secret masked in the reply"
+NEEDS_MEDIA = "answering or holding media that was not imported"
+BROKEN_CALL = "with arguments that are not a JSON object"
+UNKNOWN_TOOL = "calling a tool that is not among the tools"
+BAD_ARGUMENTS = "with arguments that the tool's schema rejects"
+
+_WIDENING = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref", "if"}
+
+
+def objections(rollout: Rollout, current: Collection[ToolSpec] = ()) -> list[str | None]:
+    """For each turn, why its reply is neither a target nor an answer key, or None.
+
+    Calls must fit the `current` tools, or else the turn's own unless those were inferred.
+    """
+    reasons: list[str | None] = []
+    saw_media: dict[int | None, bool] = {None: False}
+    for index, turn in enumerate(rollout.turns):
+        saw_media[index] = saw_media[turn.parent] or _holds(MEDIA_MARKS, *turn.inputs, turn.reply)
+        inferred = rollout.inferred_tools == tuple(tool.name for tool in turn.tools)
+        reason = _reply_objection(turn, current or (() if inferred else turn.tools))
+        reasons.append(reason or (NEEDS_MEDIA if saw_media[index] else None))
+    return reasons
 
 
 def is_tampered(reply: Message) -> bool:
     """Such a reply is not what the agent said, so no model may be taught it or held to it."""
-    texts = (reply.content, reply.reasoning, *(call.arguments for call in reply.tool_calls))
-    return any(mark in text for mark in (*CUT, *HIDDEN) for text in texts)
+    return _holds((*CUT, *HIDDEN), reply)
 
 
-def objection(turn: Turn) -> str | None:
+def read_arguments(call: ToolCall) -> dict[str, Any] | None:
+    try:
+        arguments = jsonio.loads_exact((call.arguments.strip() or "{}").encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def _reply_objection(turn: Turn, tools: Collection[ToolSpec]) -> str | None:
     if turn.stop != "end":
-        return "cut off by a token limit"
-    return TAMPERED if is_tampered(turn.reply) else None
+        return CUT_OFF
+    if is_tampered(turn.reply):
+        return TAMPERED
+    if _holds([MASK], turn.reply):
+        return MASKED
+    return next(filter(None, (_call_objection(c, tools) for c in turn.reply.tool_calls)), None)
+
+
+def _call_objection(call: ToolCall, tools: Collection[ToolSpec]) -> str | None:
+    if (arguments := read_arguments(call)) is None:
+        return BROKEN_CALL
+    tool = next((tool for tool in tools if tool.name == call.name), None)
+    if tool is None:
+        return UNKNOWN_TOOL if tools else None
+    return None if _fits(json.dumps(tool.parameters), arguments) else BAD_ARGUMENTS
+
+
+def _fits(schema: str, arguments: dict[str, Any]) -> bool:
+    try:
+        return first_problem(_closed(schema), arguments) is None
+    except Exception:  # jsonschema raises all sorts for a faulty schema, which rejects nothing
+        return True
+
+
+@lru_cache(maxsize=256)
+def _closed(text: str) -> str:
+    """A function takes no argument that it does not list, though JSON Schema allows any."""
+    schema = json.loads(text)
+    if schema.get("properties") and _WIDENING.isdisjoint(schema):
+        return json.dumps(schema | {"additionalProperties": False})
+    return text
+
+
+def _holds(marks: Iterable[str], *messages: Message) -> bool:
+    texts = [
+        text
+        for message in messages
+        for text in (message.content, message.reasoning, *(c.arguments for c in message.tool_calls))
+    ]
+    return any(mark in text for mark in marks for text in texts)

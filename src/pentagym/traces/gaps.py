@@ -11,14 +11,12 @@ from pentagym.core import jsonio, secrets
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.files import atomic
-from pentagym.rollout.targets import CUT, HIDDEN
+from pentagym.rollout.targets import CUT, HIDDEN, MEDIA_MARKS
 from pentagym.traces.found import Skip
 from pentagym.traces.masking import mask_secrets
-from pentagym.traces.shapes.parts import MEDIA
 
 SKIPPED_FILE = "skipped.jsonl"
 
-_MEDIA = (MEDIA, "@@@langfuseMedia:")
 _SHOWN_PLACES, _MOST_CAUSES = 3, 40
 # A place is a path, then perhaps a line or a row, then perhaps an id, which may hold a slash.
 _FOLDERS = re.compile(r"^.*?[/\\](?=[^/\\]*(, \w+ \d|$))")
@@ -117,5 +115,5 @@ def _markers(messages: tuple[Message, ...]) -> Iterator[str]:
         yield "text that the logger truncated"
     if any(marker in said for marker in HIDDEN):
         yield "text that the logger redacted"
-    if any(marker in said for marker in _MEDIA):
+    if any(marker in said for marker in MEDIA_MARKS):
         yield "images or other media, of which only a mark is kept"

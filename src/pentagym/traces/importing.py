@@ -78,20 +78,22 @@ def import_traces(
     with _plain_errors(), ExitStack() as stack:
         files = find_files([logs] if isinstance(logs, str | os.PathLike) else logs)
         tools_file = Path(tools).expanduser() if tools else None
-        schemas = Schemas(read_tools_file(tools_file) if tools_file else ())
+        given = read_tools_file(tools_file) if tools_file else ()
+        schemas = Schemas(given)
         identity = {"logs_checksum": _checksum(files), "score": score}
         identity["tools_checksum"] = _checksum([tools_file]) if tools_file else None
         choices = {"mask_contacts": mask_contacts, "keep_secrets": keep_secrets}
 
         @cache
         def folder() -> RunFolder:
-            names = {"files": [mask_secrets(str(path)) for path in list(files)[:100]]}
-            return stack.enter_context(RunFolder(out, logged.KIND, identity | choices, names))
+            names = [mask_secrets(str(path)) for path in list(files)[:100]]
+            about = {"files": names, "tools": [asdict(tool) for tool in masker.tools(given)]}
+            return stack.enter_context(RunFolder(out, logged.KIND, identity | choices, about))
 
-        if out and (Path(out).expanduser() / RUN_FILE).exists():
-            folder()  # so that a folder of another run is refused before the long part
         spool, gaps = stack.enter_context(closing(Spool())), stack.enter_context(closing(Gaps()))
         masker = Masker(spool, secrets=not keep_secrets, contacts=mask_contacts)
+        if out and (Path(out).expanduser() / RUN_FILE).exists():
+            folder()  # so that a folder of another run is refused before the long part
         result = _import(files, Finisher(spool, gaps, schemas, Scores(score), masker), folder)
         gaps.save(folder().path)
         folder().save(**asdict(result))

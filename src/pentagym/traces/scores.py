@@ -26,7 +26,7 @@ class Scores:
             self._names.update(name for name, _ in trace.scores)
 
     def choose(self) -> str | None:
-        """Returns a warning where the user must choose, as a mean of them all means nothing."""
+        """Returns a warning where the user must choose: a high `hallucination` is no success."""
         listed = ", ".join(name[:60] for name in sorted(self._names)[:20]) or "none"
         if self.name is not None and self.name not in self._names:
             hint = did_you_mean(self.name, self._names)
@@ -34,10 +34,13 @@ class Scores:
                 f"No score is called {self.name!r}. The logs have: {listed}. {hint}".rstrip()
             )
         usual = [name for name in ("reward", "score") if name in self._names]
-        only = list(self._names) if len(self._names) == 1 else []
-        self.name = self.name or next(iter(usual + only), None)
+        self.name = self.name or next(iter(usual), None)
         if self.name is None and self._names:
-            return f"The logs have several scores: {listed}. Name the reward with --score."
+            has = "several scores" if len(self._names) > 1 else "one score"
+            return (
+                f"The logs have {has}: {listed}. Name the reward with --score, if higher is "
+                "better. Until then there is no reward, and no conversation is known to have failed."
+            )
         return None
 
     def of(self, traces: list[Trace]) -> dict[str, float]:

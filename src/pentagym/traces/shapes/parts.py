@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from pentagym.rollout.targets import MEDIA
 from pentagym.traces.found import Json, Notes
 from pentagym.traces.values import decoded, first, obj, snake, text
 
-MEDIA = "[media not imported]"
 
 _TEXT = {"text", "input_text", "output_text", "refusal"}
 _THOUGHT = {"thinking", "reasoning", "reasoning_content"}
