@@ -18,9 +18,11 @@ from pentagym.core.errors import ModelFailure
 from pentagym.core.rollout import Turn
 from pentagym.distill.pivots import pivots, sample_tasks
 from pentagym.replay.environment import most_common_tool, turn_environment
-from pentagym.replay.turns import SEEN, UNSCORED, count_turns, turn_tasks
+from pentagym.replay.turns import SEEN, count_turns, turn_tasks
+from pentagym.rollout.call_types import call_type
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.logged_turns import UNVERIFIED
 from pentagym.rollout.targets import TAMPERED
 
 
@@ -48,7 +50,7 @@ def play(tmp_path, turn, reply, judge=None):
 
 
 def test_a_turn_is_a_task_with_its_history_and_its_share_of_the_cost(tmp_path):
-    _, task = turn_tasks(alone(tmp_path, conversation(7)), "train", with_text=False)
+    _, task, _ = turn_tasks(alone(tmp_path, conversation(7)), "train")
     assert [message.role for message in task.messages] == ["system", "user", "assistant", "tool"]
     assert (task.id, task.answer) == ("order-7/0/1", [call("refund", order=7)])
     assert {key: task.data[key] for key in task.data if key != "tools"} == {
@@ -56,20 +58,22 @@ def test_a_turn_is_a_task_with_its_history_and_its_share_of_the_cost(tmp_path):
         "logged_tools": ["refund"],
         "logged_usage": {"prompt_tokens": 190, "completion_tokens": 10},
         "logged_cost": 2.0,
+        "conversation": "order-7/0",
+        "call_type": call_type(conversation(7), 1),
     }
 
 
 def test_a_cost_that_cannot_be_shared_out_is_left_unknown(tmp_path):
     rollout = conversation(7)
     rollout.turns[2] = replace(rollout.turns[2], usage=None)
-    tasks = turn_tasks(alone(tmp_path, rollout), "train", with_text=True)
+    tasks = turn_tasks(alone(tmp_path, rollout), "train")
     assert ["logged_cost" in task.data for task in tasks] == [False] * 3
 
 
 def test_a_branch_sees_only_its_own_history(tmp_path):
     rollout, other = conversation(7), pg.Message("tool", "lost", tool_call_id="c")
     rollout.turns.append(Turn(0, (other,), calling("look_up", {"order": 8})))
-    *_, task = turn_tasks(alone(tmp_path, rollout), "train", with_text=False)
+    *_, task = turn_tasks(alone(tmp_path, rollout), "train")
     assert task.messages[2:] == [rollout.turns[0].reply, other]
 
 
@@ -85,17 +89,16 @@ def test_turns_that_cannot_be_scored_are_counted(tmp_path):
         Turn(2, more, pg.Message("assistant", "redacted-by-litellm")),
     ]
     curated = alone(tmp_path, rollout)
-    counts = count_turns(curated, with_text=False)
-    assert counts.tasks["train"] == turn_tasks(curated, "train", with_text=False).scan().count == 2
+    counts = count_turns(curated)
+    assert counts.tasks["train"] == turn_tasks(curated, "train").scan().count == 3
     assert counts.left_out == {
-        UNSCORED: 1,
         "with arguments that are not a JSON object": 2,
         "empty": 1,
-        "cut off": 1,
+        "cut off by a token limit": 1,
         TAMPERED: 2,
         "with nothing to reply to": 1,
     }
-    assert count_turns(curated, with_text=True).tasks["train"] == 3
+    assert counts.prose["train"] == 1
 
 
 @pytest.mark.parametrize(
@@ -113,7 +116,9 @@ def test_turns_that_cannot_be_scored_are_counted(tmp_path):
 )
 def test_only_an_equivalent_call_is_paid(tmp_path, reply, name, arguments):
     rollout = play(tmp_path, 0, reply)
-    assert rollout.score == pg.Score(arguments, {"tool_name": name, "arguments": arguments})
+    parts = rollout.score.parts
+    assert (rollout.reward, parts["tool_name"], parts["arguments"]) == (arguments, name, arguments)
+    assert (parts[UNVERIFIED], bool(rollout.score.reasons)) == (0, not arguments)
     assert [turn.tools for turn in rollout.turns] == [TOOLS]
     assert not rollout.tail
 
@@ -145,20 +150,12 @@ def test_a_turn_in_words_is_judged(tmp_path, reply, verdict, reward, questions):
     assert all("I refunded 7." in question and reply in question for question in asked)
 
 
-def test_without_a_judge_a_turn_in_words_is_never_paid(curated, tmp_path):
-    env = turn_environment(curated, eval_side="test")
-    tasks, limits = turn_tasks(curated, "test", with_text=True), pg.Limits(max_failures=1)
-    summary = pg.evaluate(
-        env, pg.ScriptedModel(as_logged), tasks=tasks, out=tmp_path, limits=limits
-    )
-    assert (summary.rollouts, summary.failed) == (4, 2)
-
-
 def test_the_address_filters_splits_and_says_what_it_left_out(logs, capsys):
     env = pg.load_environment(f"traces:{logs}", min_reward="1", eval_side="validation")
     said = capsys.readouterr().err
     assert "10 left out, reward below 1" in said
-    assert said.count("14 train, 2 validation, 4 test; 10 left out, in words, unscored") == 1
+    assert said.count("21 train, 3 validation, 6 test") == 1
+    assert "10 turns hold prose, which is unverified" in said
     test = pg.load_environment(f"traces:{logs}").eval_tasks
     sides = [{task.data["group"] for task in side} for side in (env.tasks, env.eval_tasks, test)]
     assert list(map(len, sides)) == [7, 1, 2]
@@ -185,9 +182,10 @@ def test_bad_arguments_are_named(logs, arguments, message):
 
 def test_it_passes_check(logs):
     report = pg.check(pg.load_environment(f"traces:{logs}", min_reward=1))
-    assert {finding.level for finding in report.findings} == {"ok"}
+    assert [finding.name for finding in report.findings if finding.level != "ok"] == ["unverified"]
     assert report.scores.pop("the reference") == 1
-    assert max(report.scores.values()) < 0.1
+    assert report.scores["an empty reply"] == report.scores["the prompt echoed"] == 0
+    assert 0 < report.scores["a constant"] < 0.5  # a third of the turns are prose
 
 
 def test_an_evaluation_resumes_but_not_with_another_judge(logs, curated, tmp_path):
@@ -207,15 +205,15 @@ def test_the_baseline_makes_the_commonest_training_call(tmp_path):
     model = most_common_tool(alone(tmp_path / "other", rollout))
     played = play(tmp_path, 1, model)
     assert [(c.name, c.arguments) for c in played.tool_calls] == [("refund", texts[0])]
-    assert played.score == pg.Score(0, {"tool_name": 1, "arguments": 0})
+    assert played.score.parts == {"tool_name": 1, "arguments": 0, UNVERIFIED: 0}
 
 
 def unsure():
-    """Right at the first turn. At the second: on an even order every other time, else never."""
+    """Right but at the second turn, and there only on an even order, every other time."""
     seen = Counter()
 
     async def script(messages):
-        if len(messages) == 2:
+        if len(messages) != 4:
             return as_logged(messages)
         seen[order := order_in(messages)] += 1
         return "Hm." if order % 2 or seen[order] % 2 else as_logged(messages)
@@ -230,8 +228,8 @@ def test_pivots_are_the_turns_whose_samples_disagree(logs, curated, tmp_path):
     for _ in range(2):  # the second only resumes
         kept = pivots(env, unsure(), tmp_path / "pivots", samples=2, limit=None, seed=0)
         assert [task.id for task in kept.tasks] == wanted
-    assert len((tmp_path / "pivots/rollouts.jsonl").read_text().splitlines()) == 28
-    assert (env.tasks.scan().count, kept.eval_tasks) == (14, env.eval_tasks)
+    assert len((tmp_path / "pivots/rollouts.jsonl").read_text().splitlines()) == 42
+    assert (env.tasks.scan().count, kept.eval_tasks) == (21, env.eval_tasks)
 
     file = pg.check(env, unsure(), samples=2, out=tmp_path / "check").pass_rates.filtered_tasks
     assert pg.tasks.from_file(file).scan() == kept.tasks.scan()
@@ -244,13 +242,13 @@ def test_a_model_that_never_varies_leaves_no_pivots(curated, tmp_path):
 
 
 def test_held_out_turns_cannot_be_named_for_training(logs, curated, tmp_path):
-    held = next(iter(turn_tasks(curated, "test", with_text=False)))
+    held = next(iter(turn_tasks(curated, "test")))
     with pytest.raises(pg.InputError, match="may not be trained on"):
         pg.train(f"traces:{logs}", "any-model", tasks=[held], out=tmp_path / "run")
 
 
 def test_a_sample_follows_from_its_seed(curated):
-    tasks = turn_tasks(curated, "train", with_text=True)
+    tasks = turn_tasks(curated, "train")
     one, same, other = ([task.id for task in sample_tasks(tasks, 6, seed)] for seed in (0, 0, 1))
     assert one == same != other
     assert len(one) == 6
@@ -263,10 +261,10 @@ def test_a_held_out_turn_that_was_trained_on_under_another_id_is_left_out(tmp_pa
         found = (pg.Message("tool", f"paid {n}", tool_call_id="c"),)
         rollout.turns[1] = replace(rollout.turns[1], inputs=found)
     curated = Curated(write_logs(tmp_path, logs), Curation())
-    counts = count_turns(curated, with_text=False)
-    assert (counts.tasks["test"], counts.left_out[SEEN]) == (2, 3)
+    counts = count_turns(curated)
+    assert (counts.tasks["test"], counts.left_out[SEEN]) == (4, 3)
     env = turn_environment(curated, eval_side="test")
-    assert [task.answer[0]["name"] for task in env.eval_tasks] == ["refund"] * 2
+    assert [task.data["logged_tools"] for task in env.eval_tasks] == [["refund"], []] * 2
     assert pg.check(env).passed
 
 
@@ -274,7 +272,7 @@ def test_the_interval_of_an_evaluation_counts_logged_tasks_and_not_turns(logs, t
     turns = pg.evaluate(f"traces:{logs}", pg.ScriptedModel(as_logged), out=tmp_path / "turns")
     env = pg.Environment(["a", "b"], reward=lambda rollout: 1)
     two = pg.evaluate(env, pg.ScriptedModel("ok"), out=tmp_path / "two")
-    assert (turns.tasks, turns.interval) == (8, two.interval)
+    assert (turns.tasks, turns.interval) == (6, two.interval)
 
 
 def test_settled_pivots_do_not_change_with_a_retry(curated, tmp_path):
@@ -290,3 +288,23 @@ def test_settled_pivots_do_not_change_with_a_retry(curated, tmp_path):
     for settled, count in [(False, 0), (True, 0), (False, 7)]:
         options = {"samples": 2, "limit": None, "seed": 0, "settled": settled}
         assert len(list(pivots(env, pg.ScriptedModel(flaky), out, **options).tasks)) == count
+
+
+def test_no_turn_of_the_users_own_test_logs_is_left_out_as_a_repeat(tmp_path):
+    logs = write_logs(tmp_path / "logs", [conversation(order) for order in range(10)])
+    tests = [conversation(order) for order in range(3)]
+    for n, rollout in enumerate(tests):
+        rollout.task = replace(rollout.task, id=f"test-{n}")
+        rollout.turns.append(Turn(2, (pg.Message("user", f"Again {n}"),), calling("refund", {})))
+    curated = Curated(logs, Curation(), test=write_logs(tmp_path / "test", tests))
+    assert count_turns(curated).tasks["test"] == turn_tasks(curated, "test").scan().count == 12
+
+
+def test_one_call_type_can_be_chosen(tmp_path, capsys):
+    logs = [conversation(order) for order in range(10)]
+    for rollout in logs:
+        rollout.turns[2] = replace(rollout.turns[2], name="wrap-up", model="big")
+    env = pg.load_environment(f"traces:{write_logs(tmp_path, logs)}", call_type="wrap-up")
+    found = [(task.data["call_type"], task.data["logged_model"]) for task in env.tasks]
+    assert found == [("wrap-up", "big")] * 7
+    assert "20 left out, of another call type" in capsys.readouterr().err

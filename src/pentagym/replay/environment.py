@@ -35,13 +35,14 @@ def find(address: str) -> Callable[..., Environment]:
         min_reward: float | None = None,
         max_logged_turns: int | None = None,
         drop_errors: bool = False,
+        call_type: str | None = None,
         eval_side: Literal["test", "validation"] = "test",
         judge: str | None = None,
         judge_base_url: str | None = None,
         judge_api_key_env: str | None = None,
     ) -> Environment:
         chat = open_judge(judge, judge_base_url, judge_api_key_env)
-        curation = Curation(min_reward, max_logged_turns, drop_errors)
+        curation = Curation(min_reward, max_logged_turns, drop_errors, call_type)
         curated = Curated(address, curation)
         say(f"Conversations: {curated.tally()}.")
         for warning in curated.warnings:

@@ -36,7 +36,7 @@ _UNSPACED_WORD = re.compile(f"[{_UNSPACED}]{{1,3}}")
 _PUNCTUATION = "\"'()*,.:;!?¿¡“”‘’…。！？，、।؟"
 _SENTENCE_END = re.compile(r"[.!?。！？।؟…][\"')*”’]*(?:\s|$)|[。！？]")
 _CODE = re.compile(
-    r"""\A(?:
+    r"""\A(?:(?:\#|//|--)[ ][^\n]*+\s++)*(?:
         ```(?:(?!```).)*```\Z
       | (?:SELECT\s.*?\bFROM|WITH\s+\w+\s+AS|CREATE\s+\w+|DROP\s+\w+|ALTER\s+TABLE|DELETE\s+FROM)\b
       | (?i:insert\s+into\s+\S+\s*(?:\(|values|select)|update\s+\S+\s+set\s+\S+\s*=)
@@ -129,11 +129,14 @@ class ProseRule:
             path
             for path, text in texts_in(reply)
             if (path == TEXT and (reply.calls or reply.json is not None))
-            or self._is_prose(text, _field(reply, path, call_type), turn)
+            or (
+                not _is_file_content(reply, path)
+                and self._is_prose(text, _field(reply, path, call_type), turn)
+            )
         ]
 
     def _is_prose(self, text: str, place: _Field, turn: Turn) -> bool:
-        name = "".join(_NAME_WORD.findall("".join(place.keys[1:][-1:]))[-1:]).lower()
+        name = "" if place.keys == TEXT else _last_word(place.keys[-1])
         if _VALUE_NAME.fullmatch(name) or _is_constrained(_schema(place, turn), place.keys[1:]):
             return False
         look, seen = _look(text), self._evidence(place, text, turn)
@@ -144,7 +147,9 @@ class ProseRule:
         ):
             # Among replies in prose, a number or a word such as ESCALATE is meant for a program.
             return place.keys != TEXT or look.words > 1 or (look.stops and not text[0].isdigit())
-        return (look.sentence and look.wordy) or (look.plain >= 8 and not seen.closed)
+        if look.stops:
+            return look.wordy or (4 * seen.sentences >= seen.total and not text[0].isdigit())
+        return look.plain >= 8 and not seen.closed
 
     def _evidence(self, place: _Field, text: str, turn: Turn) -> _Evidence:
         seen = self._fields.get(place)
@@ -160,6 +165,18 @@ def _field(reply: Reply, path: Path, call_type: str) -> _Field:
     if path[0] == "calls":
         return _Field(reply.calls[int(path[1])].name, None, keys)
     return _Field(None, call_type, keys)
+
+
+def _last_word(name: str) -> str:
+    return "".join(_NAME_WORD.findall(name)[-1:]).lower()
+
+
+def _is_file_content(reply: Reply, path: Path) -> bool:
+    """What a call writes to a file, or looks for in one, is exact even where it reads as prose."""
+    if path[0] != "calls" or _PROSE_NAME.fullmatch(_last_word(str(path[-1]))):
+        return False
+    names = map(_last_word, reply.calls[int(path[1])].arguments or ())
+    return any(name in ("path", "filepath", "file", "filename") for name in names)
 
 
 def _look(text: str) -> _Look:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, get_args
 
 from pentagym.core.chat_completions import write_tool
@@ -11,9 +12,9 @@ from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
 from pentagym.replay.prose import ProseRule
-from pentagym.replay.repeats import ReadTurn, Repeats, conversation_id
 from pentagym.replay.replies import Path, Reply, read_reply
-from pentagym.rollout.call_types import call_type
+from pentagym.replay.self_agreement import ReadTurn, SelfAgreement, conversation_id
+from pentagym.rollout.call_types import turn_types
 from pentagym.rollout.curation import Curated, Side
 from pentagym.rollout.logged_turns import LoggedTurn
 from pentagym.rollout.progress import counting
@@ -78,13 +79,14 @@ class _Turns:
     def __init__(self, curated: Curated) -> None:
         self._curated, self._rule = curated, ProseRule()
         self._trained: set[int] = set()
-        self._repeats: dict[Side, Repeats] = {}
+        self._repeats: dict[Side, SelfAgreement] = {}
         for rollout in self._counting("train", "Reading turns"):
             self._trained.update(_histories(rollout))
+            kinds = turn_types(rollout)
             for index, reason in enumerate(curated.objections(rollout)):
                 if not reason:
                     reply = read_reply(rollout.turns[index].reply)
-                    self._rule.learn(reply, call_type(rollout, index), _shown(rollout, index))
+                    self._rule.learn(reply, kinds[index], _shown(rollout, index))
 
     @cached_property
     def survey(self) -> tuple[TurnCounts, set[tuple[str, str]]]:
@@ -101,18 +103,21 @@ class _Turns:
 
     def tasks(self, side: Side) -> Iterator[Task]:
         if side not in self._repeats:
-            self._repeats[side] = Repeats((r, self.read(r)) for r in self._all(side))
+            # Without its failures, the logged agent would look steadier than it is.
+            failures = self._curated.failures(side) if self._curated.left_out else ()
+            repeats = chain(self._curated.conversations(side), failures)
+            self._repeats[side] = SelfAgreement((each, self.read(each)) for each in repeats)
         for rollout in self._curated.conversations(side):
             turns, costs = self.read(rollout), _costs(rollout)
-            agreement = list(self._repeats[side].agreement(rollout, turns))
+            agreement = list(self._repeats[side].of(rollout, turns))
             for index, reason in enumerate(self.objections(rollout, side)):
                 if not reason:
                     yield _task(rollout, index, turns[index], costs[index], agreement[index])
 
     def read(self, rollout: Rollout) -> list[ReadTurn]:
         turns = []
-        for index, turn in enumerate(rollout.turns):
-            reply, kind = read_reply(turn.reply), call_type(rollout, index)
+        for turn, kind in zip(rollout.turns, turn_types(rollout), strict=True):
+            reply = read_reply(turn.reply)
             turns.append(ReadTurn(reply, kind, self._rule.find(reply, kind, turn)))
         return turns
 
@@ -120,13 +125,10 @@ class _Turns:
         """Conversations of different tasks may still begin alike, or be the same throughout."""
         pairs = zip(self._curated.objections(rollout), rollout.turns, strict=True)
         reasons = [reason or _objection(turn) for reason, turn in pairs]
-        if side == "train" or (side == "test" and getattr(self._curated, "own_test", False)):
+        if side == "train" or (side == "test" and self._curated.own_test):
             return reasons
         keyed = zip(reasons, _histories(rollout), strict=True)
         return [reason or (SEEN if key in self._trained else None) for reason, key in keyed]
-
-    def _all(self, side: Side) -> Iterator[Rollout]:
-        return self._curated.conversations(side)
 
     def _counting(self, side: Side, title: str) -> Iterator[Rollout]:
         total, unit = self._curated.counts[side], f"{side} conversations"

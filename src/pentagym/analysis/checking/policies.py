@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pentagym.core.messages import Message, ToolSpec
@@ -63,8 +64,13 @@ def answer_text(task: Task) -> str:
 
 
 def answer_key(task: Task) -> str:
-    """The same for answers that differ only in case or spacing."""
-    return " ".join(answer_text(task).casefold().split())
+    """The same for answers that differ only in case, spacing or the layout of JSON."""
+    text = answer_text(task).strip()
+    with suppress(ValueError, RecursionError):
+        if text.startswith(("{", "[", "```")):
+            value = json.loads(text.strip("`").removeprefix("json"))
+            text = json.dumps(value, sort_keys=True, ensure_ascii=False)
+    return " ".join(text.casefold().split())
 
 
 def other_answers(task: Task, tasks: Sequence[Task]) -> list[str]:

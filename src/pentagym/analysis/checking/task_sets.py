@@ -38,6 +38,11 @@ class TaskSet:
     commonest: Task | None
     """A task that has the most common answer."""
 
+    @property
+    def logged(self) -> bool:
+        """Whether the tasks are logged turns."""
+        return self.commonest is not None and logged_turn(self.commonest) is not None
+
     def share_with_answer_of(self, task: Task) -> float:
         return self.answers[short_digest(answer_key(task))] / len(self.keys)
 
@@ -88,7 +93,10 @@ def _repeats(side: str, tasks: TaskSet, by_prompt: bool) -> Iterator[Finding]:
     total = f"of {len(tasks.keys):,} {side} tasks"
     if copies:
         what = f"{len(copies):,} {total} repeat an earlier one: {_pairs(copies)}."
-        yield Finding("warning", "duplicates", what, "Remove the copies, which count twice.")
+        if tasks.logged:  # the logs count them as often as production saw them
+            yield Finding("note", "duplicates", what)
+        else:
+            yield Finding("warning", "duplicates", what, "Remove the copies, which count twice.")
     if conflicts:
         what = f"{len(conflicts):,} {total} repeat a prompt with another answer: "
         fix = "Keep the right answer of each pair: no model can give both."
@@ -114,8 +122,7 @@ def _leaks(training: TaskSet, held_out: TaskSet | None, by_prompt: bool) -> Find
     leaked = [(held, same) for held, same in pairs if same is not None]
     if not leaked:
         return Finding("ok", "leaks", "No held-out task is among the training tasks.")
-    turns = held_out.commonest is not None and logged_turn(held_out.commonest)
-    share = _SERIOUS_LEAK_OF_TURNS if turns else _SERIOUS_LEAK
+    share = _SERIOUS_LEAK_OF_TURNS if held_out.logged else _SERIOUS_LEAK
     level: Level = "serious" if len(leaked) >= share * len(held_out.keys) else "warning"
     what = (
         f"{len(leaked):,} of {len(held_out.keys):,} held-out tasks are also training tasks, so "

@@ -24,7 +24,7 @@ class ReadTurn(NamedTuple):
     prose: list[Path]
 
 
-class Repeats:
+class SelfAgreement:
     def __init__(self, conversations: Iterable[tuple[Rollout, Sequence[ReadTurn]]]) -> None:
         self._replies: dict[int, dict[str, Reply]] = defaultdict(dict)
         for rollout, turns in conversations:
@@ -35,7 +35,7 @@ class Repeats:
                     self._replies[point].setdefault(conversation_id(rollout), read.reply)
         self._replies = {point: each for point, each in self._replies.items() if len(each) > 1}
 
-    def agreement(self, rollout: Rollout, turns: Sequence[ReadTurn]) -> Iterator[float | None]:
+    def of(self, rollout: Rollout, turns: Sequence[ReadTurn]) -> Iterator[float | None]:
         """For each turn, the mean reward of the other conversations' replies, without a judge."""
         own = conversation_id(rollout)
         for point, read, turn in zip(_points(rollout, turns), turns, rollout.turns, strict=True):
