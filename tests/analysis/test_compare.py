@@ -14,11 +14,11 @@ from pentagym.core.errors import LimitReached
 from pentagym.core.rollout import Turn, Usage
 from pentagym.core.status import Status
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.summary import Prices
+from pentagym.rollout.prices import Prices
 
 
 def rollout(task, reward, sample=0, reply="Done.", **fields):
-    """A reward of None is a failure."""
+    """A reward of None is an outage."""
     task = task if isinstance(task, pg.Task) else pg.Task(f"Do {task}.", id=str(task))
     said = pg.Message("assistant", reply) if isinstance(reply, str) else reply
     turns = [Turn(None, tuple(task.messages), said, usage=Usage(1000, 100))]
@@ -51,7 +51,8 @@ def saved(path, rollouts, kind="eval", **settings):
         ([1] * 1000, [1] * 980 + [0] * 20, "switch"),
         ([1] * 100, [1] * 96 + [0] * 4, "not enough data"),
         ([1] * 30, [1] * 20 + [0] * 10, "do not switch"),
-        ([0] * 12, [1] * 12, "switch"),
+        ([1] + [0] * 15, [1] * 16, "switch"),
+        ([0] * 12, [1] * 12, "not enough data"),
         ([0], [1], "not enough data"),
         ([1] * 200, [1] * 170 + [None] * 30, "not enough data"),
         ([1] * 20, [None] * 20, "not enough data"),
@@ -68,7 +69,7 @@ def test_too_little_data_says_how_much_more_and_the_margin_counts():
     more = versus([1] * 10, [1] * 10).verdict.more_tasks
     assert 60 <= more <= 70
     assert versus([1] * (10 + more), [1] * (10 + more)).verdict.decision == "switch"
-    assert versus([1] * 10, [1] * 10, margin=0.3).verdict.decision == "switch"
+    assert versus([1] * 10, [1] * 10, margin=0.31).verdict.decision == "switch"
     assert versus([1] * 10, [1] * 10, margin=0).verdict.more_tasks is None
 
 
@@ -153,7 +154,7 @@ def test_a_training_run_stands_for_its_last_held_out_evaluation(tmp_path):
         ("a/run", 0.5, 2, None),
     ]
     assert "after step 5" in found.notes[0]
-    assert "different rewards" in found.notes[1]
+    assert "different rewards" in found.notes[-1]
 
 
 @pytest.fixture(scope="module")
@@ -195,9 +196,7 @@ def test_one_run_on_turns_is_compared_with_the_logged_agent(turn_runs):
     found = compare(turn_runs / "small", prices={"logged agent": (1e6, 0)})
     assert (found.baseline, found.verdict.decision) == ("logged agent", "do not switch")
     assert "100% by definition" in found.verdict.text
-    assert found.differences[0].interval == pytest.approx(
-        [e - 1 for e in found.results[1].interval]
-    )
+    assert found.differences[0].mean == found.results[1].conversations - 1 == -1
     assert found.results[0].cost == 12 * (90 + 190)
     with pytest.raises(pg.InputError, match="cannot be compared with whole tasks"):
         compare([turn_runs / "logs", turn_runs / "small"])

@@ -2,27 +2,32 @@ from random import Random
 
 import pytest
 
-from pentagym.analysis.comparing.intervals import mean_of
+from pentagym.analysis.comparing import best_bound, groups_needed
+from pentagym.rollout.estimates import mean_of
+
+
+def mean(values, limits):
+    return mean_of(((group, 1.0, value) for group, value in values), limits)
 
 
 def interval(values, limits=(0, 1)):
-    return mean_of(enumerate(values), limits).interval()
+    return mean(enumerate(values), limits).interval()
 
 
-def test_all_alike_gives_wilsons_interval_not_a_point():
-    assert interval([1] * 10) == pytest.approx((0.7225, 1), abs=1e-4)
-    assert interval([0] * 10) == pytest.approx((0, 0.2775), abs=1e-4)
-    assert interval([0] * 10, (-1, 1)) == pytest.approx((-0.2775, 0.2775), abs=1e-4)
+def test_all_alike_gives_the_exact_binomial_interval_not_a_point():
+    assert interval([1] * 10) == pytest.approx((0.6915, 1), abs=1e-4)
+    assert interval([0] * 10) == pytest.approx((0, 0.3085), abs=1e-4)
+    assert interval([0] * 10, (-1, 1)) == pytest.approx((-0.3085, 0.3085), abs=1e-4)
     assert interval([1]) is None
 
 
 def test_with_many_tasks_it_is_the_usual_interval():
-    assert interval([1] * 3000 + [0] * 7000) == pytest.approx((0.2911, 0.3091), abs=1e-4)
+    assert interval([1] * 3000 + [0] * 7000) == pytest.approx((0.2911, 0.3091), abs=2e-4)
 
 
 def test_copies_within_a_group_add_no_certainty():
     values = [1, 0, 1, 1, 0, 1]
-    assert mean_of([*enumerate(values)] * 50, (0, 1)).interval() == pytest.approx(interval(values))
+    assert mean([*enumerate(values)] * 50, (0, 1)).interval() == pytest.approx(interval(values))
 
 
 def paired(loss, gain):
@@ -53,7 +58,7 @@ def test_intervals_hold_the_truth(case, groups):
     held = 0
     for _ in range(trials):
         values = [(group, value) for group in range(groups) for value in draw(random)]
-        low, high = mean_of(values, limits).interval()
+        low, high = mean(values, limits).interval()
         assert limits[0] <= low < high <= limits[1]
         held += low <= truth <= high
     assert held / trials >= 0.93  # 95%, less two standard errors of this simulation
@@ -65,6 +70,14 @@ def test_the_forecast_is_about_the_number_that_decides(pattern):
         low, high = interval(pattern * round(count / len(pattern)), (-1, 1))
         return low >= -0.05 or high < -0.05
 
-    needed = mean_of(enumerate(pattern * (10 // len(pattern))), (-1, 1)).groups_to_clear(-0.05)
+    needed = mean(enumerate(pattern * (10 // len(pattern))), (-1, 1)).groups_to_clear(-0.05)
     assert decided(needed * 1.15)
     assert not decided(needed * 0.5)
+
+
+@pytest.mark.parametrize("by_definition", [True, False])
+def test_what_a_flawless_candidate_can_show(by_definition):
+    assert groups_needed(0.05, by_definition=by_definition) == 73
+    bounds = [best_bound(count, by_definition=by_definition) for count in (0, 1, 10, 72, 73)]
+    assert bounds[:3] == pytest.approx([1, 1, 0.3085], abs=1e-4)
+    assert bounds[3] > 0.05 >= bounds[4]

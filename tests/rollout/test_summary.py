@@ -4,8 +4,10 @@ import pytest
 
 import pentagym as pg
 from pentagym.core.rollout import Turn, Usage
+from pentagym.core.status import Status
 from pentagym.rollout.estimates import TaskStatistics, t_quantile
-from pentagym.rollout.summary import Prices, Tally
+from pentagym.rollout.prices import Prices, Pricing
+from pentagym.rollout.summary import Tally
 
 
 def statistics_of(groups):
@@ -23,11 +25,46 @@ def test_repeating_each_task_does_not_narrow_the_interval():
         )
 
 
-def test_the_interval_is_students_for_graded_rewards():
-    assert statistics_of([[1], [2], [3], [4], [5]]).interval() == pytest.approx(
-        (1.037, 4.963), abs=1e-3
+def test_students_quantile():
+    assert [t_quantile(n) for n in (1, 2, 3, 5, 10, 100)] == pytest.approx(
+        [12.706, 4.303, 3.182, 2.571, 2.228, 1.984], abs=4e-3
     )
-    assert [t_quantile(n) for n in (5, 10, 100)] == pytest.approx([2.571, 2.228, 1.984], abs=3e-3)
+    assert t_quantile(10, 0.005) == pytest.approx(3.169, abs=2e-3)
+
+
+SKEWED = {
+    "rare zeros": (lambda r: r.uniform(0.9, 1) * (r.random() < 0.97), 0.95 * 0.97),
+    "rare successes": (lambda r: 1.0 if r.random() < 0.02 else r.uniform(0, 0.02), 0.0298),
+    "mostly low": (lambda r: r.betavariate(0.1, 2), 0.1 / 2.1),
+    "out of ten": (lambda r: r.uniform(9, 10) * (r.random() < 0.95), 9.5 * 0.95),
+    "a long tail": (lambda r: r.expovariate(0.5), 2),
+}
+
+
+@pytest.mark.parametrize("tasks", [10, 30, 100])
+@pytest.mark.parametrize("shape", SKEWED)
+def test_the_interval_covers_the_truth_of_skewed_rewards(shape, tasks):
+    (draw, truth), random = SKEWED[shape], Random(0)
+    ends = [statistics_of([draw(random)] for _ in range(tasks)).interval() for _ in range(300)]
+    assert sum(low <= truth <= high for low, high in ends) >= 0.93 * len(ends)
+
+
+def test_crashes_count_at_the_floor_and_outages_in_no_mean():
+    tally = Tally(2)
+    failure = {"status": Status.REWARD_FAILED}
+    for name, attempts in {
+        "a": [{"crashed": True, **failure}, {"score": pg.Score(1)}],
+        "b": [failure, {"score": pg.Score(1)}],
+        "c": [{"score": pg.Score(-2)}, {"score": pg.Score(1)}],
+    }.items():
+        for fields in attempts:
+            tally.add(pg.Rollout(pg.Task(name, id=name), **fields))
+    summary = tally.summary(0, "")
+    assert (summary.rollouts, summary.failed, summary.crashed) == (4, 2, 1)
+    assert summary.mean_reward == pytest.approx(-0.2)
+    assert summary.interval == pytest.approx(statistics_of([[-2, 1], [1], [-2, 1]]).interval())
+    assert summary.pass_hat_k == pytest.approx({1: 2 / 3, 2: 0})
+    assert tally.so_far() == "reward -0.200, 2 failed (1 crashed, 1 in outages)"
 
 
 def test_a_perfect_score_on_few_tasks_is_not_certain():
@@ -57,10 +94,10 @@ def test_parts_tokens_and_cost():
         turn = Turn(None, (), pg.Message("assistant"), usage=usage)
         return pg.Rollout(pg.Task("t", id="t"), turns=[turn], score=pg.Score(1, {"short": part}))
 
-    tally = Tally(3)
+    tally = Tally(3, Pricing(Prices(2, 10)))
     tally.add(rollout(0.0, Usage(1000, 10)))
     tally.add(rollout(0.5, Usage(3000, 90)))
-    summary = tally.summary(0, "", Prices(2, 10))
+    summary = tally.summary(0, "")
     assert (summary.parts, summary.prompt_tokens, summary.completion_tokens) == (
         {"short": 0.25},
         4000,
@@ -68,4 +105,4 @@ def test_parts_tokens_and_cost():
     )
     assert summary.cost == pytest.approx(0.009)
     tally.add(rollout(0.5, None))
-    assert tally.summary(0, "", Prices(2, 10)).cost is None
+    assert tally.summary(0, "").cost is None

@@ -28,7 +28,14 @@ def compare_command(
     margin: options.Margin = defaults.MARGIN,
     price: Annotated[
         list[str] | None,
-        Option(metavar="NAME=IN,OUT", help="A run's prices for a million tokens. Repeatable."),
+        Option(
+            metavar="NAME=IN,OUT[,CACHED]",
+            help="A run's prices for a million tokens. Repeatable. [default: logged or listed]",
+        ),
+    ] = None,
+    price_per_hour: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PRICE", help="What an hour of a run's own server costs. Repeatable."),
     ] = None,
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write the report as one HTML file.")
@@ -52,6 +59,10 @@ def compare_command(
             prices={
                 run: values.prices(text, "--price")
                 for run, text in values.pairs(price, "--price").items()
+            },
+            price_per_hour={
+                run: values.number(text, "--price-per-hour")
+                for run, text in values.pairs(price_per_hour, "--price-per-hour").items()
             },
             margin=margin,
             html=html,

@@ -33,6 +33,7 @@ def eval_command(
     ] = None,
     seed: options.Seed = 0,
     price: options.Price = None,
+    price_per_hour: options.PricePerHour = None,
     ray: options.Ray = None,
     call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
     tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
@@ -65,6 +66,7 @@ def eval_command(
             temperature=temperature,
             seed=seed,
             price=values.prices(price, "--price") if price else None,
+            price_per_hour=price_per_hour,
             ray=values.ray(ray),
             limits=pg.Limits(
                 call_timeout=call_timeout,

@@ -21,7 +21,7 @@ def summary_text(summary: "Summary") -> str:
         "Endings": _listed(summary.statuses, "{} {:,}"),
         "Failures": _failures(summary),
         "Tokens": _tokens(summary),
-        "Cost": summary.cost is not None and f"{summary.cost:,.4f}",
+        "Cost": _cost(summary),
         "Time": f"{summary.seconds:.1f} s",
         "Saved in": summary.out,
     }
@@ -29,7 +29,9 @@ def summary_text(summary: "Summary") -> str:
 
 
 def _reward(result: "Summary | Part", tasks: str = "") -> str:
-    counts = f"{result.rollouts:,} scored{tasks}, {result.failed:,} failed"
+    from pentagym.rollout.summary import failures_text
+
+    counts = f"{result.rollouts:,} scored{tasks}, {failures_text(result.failed, result.crashed)}"
     if result.mean_reward is None:
         return f"none: {counts}"
     interval = " (95%: {:.3f} to {:.3f})".format(*result.interval) if result.interval else ""
@@ -44,11 +46,20 @@ def _environments(summary: "Summary") -> str:
 def _failures(summary: "Summary") -> str:
     causes = [f"{count:,} x {cause}" for cause, count in summary.failures.items()]
     more = ["and more, in rollouts.jsonl"] if len(causes) > _SHOWN_CAUSES else []
+    if summary.crashed:
+        more.append("Crashes count at the reward's floor. Outages are in no mean.")
     return "\n".join(causes[:_SHOWN_CAUSES] + more)
 
 
+def _cost(summary: "Summary") -> str:
+    amounts = [summary.cost] if summary.cost is not None else summary.cost_range or ()
+    text = " to ".join(f"{amount:,.4f}" for amount in amounts)
+    return text and f"{text} ({summary.prices})"
+
+
 def _tokens(summary: "Summary") -> str:
-    text = f"{summary.prompt_tokens:,} in, {summary.completion_tokens:,} out"
+    cached = f" ({summary.cached_tokens:,} cached)" if summary.cached_tokens else ""
+    text = f"{summary.prompt_tokens:,} in{cached}, {summary.completion_tokens:,} out"
     unknown = summary.turns_without_usage
     return f"{text}; not reported for {unknown:,} turns" if unknown else text
 

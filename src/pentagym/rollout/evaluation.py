@@ -1,9 +1,10 @@
 """Collect and score rollouts: `pentagym eval`."""
 
 import time
-from collections.abc import Awaitable, Iterable
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -22,10 +23,13 @@ from pentagym.rollout.collect import FailureWatch, collect, workers_for
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment, describe_script, name_stages
+from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.prices import Prices, Pricing
 from pentagym.rollout.progress import Progress, waiting
 from pentagym.rollout.runner import Executor, Runner
-from pentagym.rollout.summary import Summary, Tally
+from pentagym.rollout.spend import earlier_run, measured_seconds, replaced_attempts, timed
+from pentagym.rollout.summary import Summary, Tally, cost_fields
+from pentagym.tasks.fingerprint import task_bytes
 from pentagym.tasks.source import as_source
 from pentagym.tasks.stream import TaskSource
 
@@ -46,7 +50,8 @@ def evaluate(
     max_tokens: int | None = None,
     temperature: float | None = None,
     seed: int = 0,
-    price: tuple[float, float] | None = None,
+    price: Sequence[float] | None = None,
+    price_per_hour: float | None = None,
     limits: Limits | None = None,
     ray: bool | str = False,
 ) -> Summary:
@@ -57,7 +62,7 @@ def evaluate(
     """
     check_count(samples=samples, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
     check_not_negative(temperature=temperature)
-    limits, prices = limits or Limits(), Prices.of(price)
+    limits, prices = limits or Limits(), Prices.of(price, price_per_hour)
     env = env if isinstance(env, Environment) else load_environment(env)
     source = choose_tasks(env, tasks, split)
     scan = source.scan(limit)
@@ -71,17 +76,52 @@ def evaluate(
     identity = chat.describe() | describe_script(chat) | asdict(sampling)
     identity |= describe_environment(env) | {"tasks_digest": scan.digest}
     settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
-    settings["held_out"] = source is env.eval_tasks
+    settings |= {"held_out": _is_held_out(env, source), "task_count": scan.count}
+    if partial := _partial_conversations(env, source, limit):
+        settings["partial_conversations"] = partial
     settings |= name_stages(env, source)
     # A server may come back at another address and still be the same model.
     settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
+    pricing = Pricing(prices, identity.get("model"), settings["base_url"])
+    earlier = earlier_run(out)
     with RunFolder(out, "eval", identity, settings) as folder:
         runner = Runner(env.harness, env.reward, chat, sampling, limits)
         executor = _spread(runner, ray, min(concurrency, scan.count * samples))
-        job = Evaluation(islice(source, limit), scan.count, samples, concurrency, Pricing(prices))
-        summary = run_sync(_then_close(job.run(executor, folder, limits), executor))
+        job = Evaluation(islice(source, limit), scan.count, samples, concurrency, pricing)
+        folder.run["results"] = {}  # a run is finished only while it has results
+        with timed(folder, earlier):
+            summary = run_sync(_then_close(job.run(executor, folder, limits), executor))
+        if prices.price_per_hour is not None:
+            cost = pricing.of_time(measured_seconds(folder.path, folder.run))
+            summary = replace(summary, **cost_fields(cost))
         folder.save(**asdict(summary))
     return summary
+
+
+def _is_held_out(env: Environment, source: TaskSource) -> bool:
+    """Whether any task is one of the environment's held-out ones, however it was given."""
+    if env.eval_tasks is None or source is env.eval_tasks or source is env.tasks:
+        return source is env.eval_tasks
+    held_out = {_question(task) for task in env.eval_tasks}
+    return any(_question(task) in held_out for task in source)
+
+
+def _question(task: Task) -> int:
+    """Whatever its id, which may be no more than its place in a file."""
+    return hash(task_bytes(Task(task.messages, task.answer, data=task.data)))
+
+
+def _partial_conversations(env: Environment, source: TaskSource, limit: int | None) -> list[str]:
+    """The logged conversations of which only some turns are to be evaluated."""
+
+    def turns(tasks: Iterable[Task]) -> Counter[str]:
+        return Counter(turn.conversation for task in tasks if (turn := logged_turn(task)))
+
+    own = source is env.tasks or source is env.eval_tasks
+    if (own and not limit and not source.filters) or not (chosen := turns(islice(source, limit))):
+        return []
+    whole = turns(replace(source, filters=())) | turns(() if own else env.eval_tasks or ())
+    return [name for name, count in chosen.items() if count < whole[name]]
 
 
 def open_with_progress(
@@ -121,6 +161,8 @@ class Evaluation:
             await collect(groups, executor, folder, workers, watch, on_result)
             seconds = time.perf_counter() - started
         watch.check()
+        for attempt in replaced_attempts(folder.path, self.step) if len(folder.index) else ():
+            tally.add_spend(attempt)
         return tally.summary(seconds, str(folder.path))
 
 

@@ -168,10 +168,10 @@ class _Listed(NamedTuple):
         return float(read) if read < 1 else None, float(written)
 
     def rates(self) -> str:
-        listed = self._calculate(0).model_price
-        prices = [listed.input_mtok, listed.output_mtok, listed.cache_read_mtok]
         from genai_prices.types import TieredPrices
 
+        listed = self._calculate(0).model_price
+        prices = [listed.input_mtok, listed.output_mtok, listed.cache_read_mtok]
         bases = [p.base if isinstance(p, TieredPrices) else p for p in prices]
         text = _rates(float(bases[0] or 0), float(bases[1] or 0), bases[2] and float(bases[2]))
         return text if bases == prices else f"{text}, and more for long prompts"
@@ -200,13 +200,13 @@ def _describe(listed: _Listed) -> str:
 @lru_cache(maxsize=256)
 def _look_up(model: str, base_url: str | None) -> _Listed | None:
     """By the provider's address, by a prefix as in openai/gpt-4o, or by a closed model's name."""
-    from genai_prices.data_snapshot import get_snapshot
-
     prefix, _, name = model.lower().rpartition("/")
     ways: list[tuple[str, str | None, str | None]] = []
-    ways += [(model.lower(), None, base_url)] if base_url else []
+    ways += [(model.lower(), None, base_url)] if base_url and base_url.startswith("https:") else []
     ways += [(name, prefix or None, None)] if _CLOSED.match(name) else []
     for given, provider_id, url in ways:
+        from genai_prices.data_snapshot import get_snapshot
+
         with suppress(LookupError):
             provider, found = get_snapshot().find_provider_model(given, None, provider_id, url)
             # The list matches many names by their start, which would take in a distilled model.

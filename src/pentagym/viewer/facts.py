@@ -10,6 +10,7 @@ from pentagym.core import jsonio
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.records import read_rollout
 from pentagym.rollout.stored import ROLLOUTS_FILE
+from pentagym.rollout.summary import failures_text
 from pentagym.viewer.folders import Run
 from pentagym.viewer.indexing import DAMAGE
 from pentagym.viewer.queries import Totals
@@ -59,8 +60,11 @@ def headline(run: Run) -> Fact | None:
     if not ended:
         return Fact() if run.problem else None
     if is_number(mean := results.get("mean_reward")):
-        failed = f", {results['failed']} failed" if results.get("failed") else ""
-        return Fact(number(mean), f"mean reward{failed}")
+        failed, crashed = (
+            n if is_number(n := results.get(k)) else 0 for k in ("failed", "crashed")
+        )
+        failures = f", {failures_text(int(failed), int(crashed))}" if failed else ""
+        return Fact(number(mean), f"mean reward{failures}")
     if is_number(conversations := results.get("conversations")):
         return Fact("", f"{conversations:,} unscored")
     return Fact("", "nothing was scored")
@@ -81,7 +85,7 @@ def held_out(run: Run) -> list[tuple[int, float]]:
 def headline_so_far(totals: Totals) -> Fact:
     if totals.mean is None:
         return Fact("", f"{counted(totals.rollouts, 'rollout')} so far")
-    return Fact(number(totals.mean), f"mean of {totals.scored:,} so far")
+    return Fact(number(totals.mean), f"mean of {totals.scored + totals.crashed:,} so far")
 
 
 def progress(run: Run) -> str:

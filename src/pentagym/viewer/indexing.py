@@ -1,6 +1,7 @@
 """Keep a SQLite index of a `rollouts.jsonl`, in the user's cache. Only new lines are read."""
 
 import hashlib
+import json
 import os
 import re
 import sqlite3
@@ -10,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from pentagym.analysis.comparing.arms import outcome_of
+from pentagym.analysis.comparing.arms import is_cut_off, is_unverified, outcome_of
 from pentagym.core import jsonio
 from pentagym.core.errors import describe
 from pentagym.core.rollout import Rollout
@@ -22,7 +23,7 @@ NO_STEP = -1
 SEPARATOR = b"\x1f"
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
-_VERSION = 2  # of what the tables hold. It is in the file's name, so raising it indexes afresh
+_VERSION = 3  # of what the tables hold. It is in the file's name, so raising it indexes afresh
 _KEPT_SECONDS = 30 * 24 * 3600
 _MARK_BYTES = 4096
 _CAUSE_CHARACTERS = 200
@@ -36,7 +37,9 @@ PRAGMA recursive_triggers = ON;  -- or a replaced line would stay in the counts
 PRAGMA temp_store = MEMORY;
 CREATE TABLE IF NOT EXISTS lines (
     id INTEGER PRIMARY KEY, task, phase, step, sample, start, status, reward, turns, tools, cause,
-    environment, family, is_turn, content, opening, UNIQUE (task, phase, step, sample));
+    environment, weight, family, turn, content, opening, crashed, cut_off, unverified,
+    UNIQUE (task, phase, step, sample));
+CREATE INDEX IF NOT EXISTS penalties ON lines (reward) WHERE reward < 0;
 CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5({", ".join(PLACES)}, content='', columnsize=0);
 CREATE TABLE IF NOT EXISTS counts (status, phase, environment, tools, count,
     PRIMARY KEY (status, phase, environment, tools)) WITHOUT ROWID;
@@ -175,10 +178,14 @@ def _row(rollout: Rollout, start: int) -> tuple[Any, ...]:
         SEPARATOR.join([b"", *tools, b""]),
         encoded(_cause(rollout.error or "")) if rollout.status.failed else None,
         encoded(share_of(task).name),
+        float(outcome.share.weight),
         encoded(outcome.group),
-        outcome.logged_tools is not None,
+        outcome.turn and json.dumps(outcome.turn),
         outcome.content,
         outcome.openings.pop(),
+        bool(rollout.crashed),
+        is_cut_off(rollout),
+        is_unverified(rollout),
     )
 
 

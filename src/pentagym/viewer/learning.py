@@ -13,12 +13,13 @@ from pentagym.viewer.queries import Line
 @dataclass(frozen=True)
 class Lesson:
     advantages: dict[int, float]
-    """By sample. A failed one has none."""
+    """By sample. An outage has none."""
     note: str
 
 
-def lesson(run: Run, rollout: Rollout, lines: list[Line]) -> Lesson:
+def lesson(run: Run, rollout: Rollout, lines: list[Line], floor: float) -> Lesson:
     """Advantages are not stored, so they are worked out again by the run's own algorithm."""
+    lines = [line._replace(reward=floor) if line.crashed else line for line in lines]
     if not _is_training(run, rollout):
         note = "This was not trained on. The advantages are those that GRPO would give."
         return Lesson(_advantages(GRPO.name, run, rollout, lines), note)
@@ -46,7 +47,7 @@ def trained(run: Run, rollout: Rollout, advantages: dict[int, float]) -> tuple[b
     settings, advantage = run.settings, advantages.get(rollout.sample)
     if not _is_training(run, rollout):
         return False, "No token was trained on: this rollout is not from a training step."
-    if rollout.reward is None:
+    if rollout.reward is None and not rollout.crashed:
         return False, "No token was trained on: a failed rollout is left out."
     if run.step < (rollout.step or 0) and not settings.get("max_staleness"):
         return False, "No token has been trained on yet: this step has not been taken."

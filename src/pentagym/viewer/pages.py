@@ -88,7 +88,7 @@ def rollout(visit: Visit) -> Page:
         raise MissingError(f"This rollout has no branch {number}.")
     branch = branches[number - 1] if branches else None
     lines = index.samples(Filter.group_of(found))
-    lesson = learning.lesson(run, found, lines)
+    lesson = learning.lesson(run, found, lines, index.floor(found))
     turns = [found.turns[at] for at in branch.turns] if branch else []
     stored = [turn.tokens for turn in turns if turn.tokens]
     page = {
@@ -126,7 +126,7 @@ def task(visit: Visit) -> Page:
     if not shown:
         raise MissingError("This task has no more samples.")
     page = {"run": run, "steps": steps, "totals": totals, "first": first, "rollout": shown[0]}
-    page["lesson"] = learning.lesson(run, shown[0], lines)
+    page["lesson"] = learning.lesson(run, shown[0], lines, index.floor(shown[0]))
     return page | _side_by_side(shown)
 
 

@@ -1,19 +1,22 @@
 """What the pages ask of one run's rollouts."""
 
 import io
+import json
 import math
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from pentagym.analysis.comparing.arms import Outcome, Outcomes, Scored
+from pentagym.analysis.comparing.arms import Outcome, Outcomes, Place, Scored
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
+from pentagym.core.shares import Share
 from pentagym.core.status import Status
 from pentagym.rollout.records import read_rollout
 from pentagym.rollout.stored import ROLLOUTS_FILE
@@ -31,10 +34,12 @@ ORDERS = {
     "highest": ("Highest reward", "reward DESC, id"),
     "turns": ("Most turns", "turns DESC, id"),
 }
+_FLOOR = "(SELECT IFNULL(MIN(reward), 0.0) FROM lines WHERE reward < 0)"
+_COUNTED = f"CASE WHEN crashed THEN {_FLOOR} ELSE reward END"
 TASK_ORDERS = {
-    "": ("Lowest reward", "AVG(reward) NULLS LAST, MIN(id)"),
-    "highest": ("Highest reward", "AVG(reward) DESC, MIN(id)"),
-    "spread": ("Widest spread", "MAX(reward) - MIN(reward) DESC, MIN(id)"),
+    "": ("Lowest reward", f"AVG({_COUNTED}) NULLS LAST, MIN(id)"),
+    "highest": ("Highest reward", f"AVG({_COUNTED}) DESC, MIN(id)"),
+    "spread": ("Widest spread", f"MAX({_COUNTED}) - MIN({_COUNTED}) DESC, MIN(id)"),
 }
 _MOST_TOOLS = 200
 
@@ -50,6 +55,8 @@ class Totals(NamedTuple):
     rollouts: int
     scored: int
     failed: int
+    crashed: int
+    """Those of the failed that are in the mean, at the reward's floor."""
     mean: float | None
     low: float | None
     high: float | None
@@ -59,6 +66,7 @@ class Line(NamedTuple):
     start: int
     sample: int
     reward: float | None
+    crashed: bool
 
 
 class Cause(NamedTuple):
@@ -69,7 +77,10 @@ class Cause(NamedTuple):
     start: int
 
 
-_TOTALS = "COUNT(*), COUNT(reward), COUNT(cause), AVG(reward), MIN(reward), MAX(reward)"
+_TOTALS = (
+    "COUNT(*), COUNT(reward), COUNT(cause), IFNULL(SUM(crashed), 0), "
+    f"AVG({_COUNTED}), MIN({_COUNTED}), MAX({_COUNTED})"
+)
 
 
 @contextmanager
@@ -106,6 +117,11 @@ class Index:
     def totals(self, where: Filter) -> Totals:
         return Totals(*self._select(_TOTALS, where).fetchone())
 
+    def floor(self, like: Rollout) -> float:
+        """What a crash counted as, at the step of this rollout."""
+        step = Filter(phase=like.phase, step=like.step)
+        return min(0.0, self._select("MIN(reward)", step).fetchone()[0] or 0.0)
+
     def page(self, where: Filter, order: str, first: int, count: int = PAGE) -> list[int]:
         """Where each line starts."""
         by = ORDERS[order][1]
@@ -113,7 +129,7 @@ class Index:
         return [start for (start,) in rows]
 
     def samples(self, where: Filter) -> list[Line]:
-        rows = self._select("start, sample, reward", where, "ORDER BY sample")
+        rows = self._select("start, sample, reward, crashed", where, "ORDER BY sample")
         return list(map(Line._make, rows))
 
     def tasks(self, where: Filter, order: str, first: int) -> list[tuple[int, Totals]]:
@@ -174,23 +190,18 @@ class Index:
     def outcomes(self, where: Filter) -> Outcomes:
         """What pairing needs. Parts, costs and tools are left out."""
         outcomes: Outcomes = {}
-        columns = "task, family, is_turn, content, opening, status, reward"
-        kinds: dict[tuple[str, float], Scored] = {}
+        about = "task, family, turn, content, environment, weight, opening"
+        columns = f"{about}, status, reward, crashed, cut_off, unverified"
         rows = self._select(columns, where, "ORDER BY id")
-        for id_, family, is_turn, content, opening, status, reward in rows:
+        for id_, family, turn, content, environment, weight, opening, *attempt in rows:
             if (outcome := outcomes.get(task := decoded(id_))) is None:
-                tools = [""] if is_turn else None
-                outcome = outcomes[task] = Outcome(decoded(family), tools, content)
+                place, share = (
+                    turn and Place(*json.loads(turn)),
+                    Share(decoded(environment), weight),
+                )
+                outcome = outcomes[task] = Outcome(decoded(family), place, content, share)
             outcome.openings.add(opening)
-            if reward is not None:
-                if (status, reward) not in kinds:
-                    fits, cut = status != Status.OUT_OF_CONTEXT, status == Status.OUT_OF_TOKENS
-                    kinds[status, reward] = Scored(reward, {}, None, fits, cut, frozenset())
-                outcome.scored.append(kinds[status, reward])
-            elif Status(status).failed:
-                outcome.failed += 1
-            else:
-                outcome.unscored += 1
+            _count(outcome, *attempt)
         return outcomes
 
     def _select(self, columns: str, where: Filter, rest: str = "") -> sqlite3.Cursor:
@@ -206,3 +217,22 @@ class Index:
             self._db.execute(f"CREATE TEMP TABLE {table} (id INTEGER PRIMARY KEY)")
             self._db.execute(f"INSERT INTO {table} SELECT rowid FROM words(?)", (query,))
         return self._searches[query]
+
+
+def _count(
+    outcome: Outcome, status: str, reward: float | None, crashed: int, cut_off: int, unverified: int
+) -> None:
+    if reward is not None:
+        outcome.scored.append(_scored(status, reward, bool(cut_off), bool(unverified)))
+    elif crashed:
+        outcome.crashed += 1
+        outcome.crashed_cut_off += cut_off
+    elif Status(status).failed:
+        outcome.outages += 1
+    else:
+        outcome.unscored += 1
+
+
+@lru_cache(maxsize=1024)  # so that equal ones share their memory
+def _scored(status: str, reward: float, cut_off: bool, unverified: bool) -> Scored:
+    return Scored(reward, {}, status != Status.OUT_OF_CONTEXT, cut_off, unverified, frozenset())

@@ -1,12 +1,12 @@
 """Two runs task by task, paired and judged as `pentagym compare` does it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pentagym.analysis.comparing.arms import Arm, Outcome
 from pentagym.analysis.comparing.comparison import compare_paired, pair_arms, task_gaps
 from pentagym.analysis.comparing.results import Comparison
-from pentagym.analysis.comparing.runs import run_notes
+from pentagym.analysis.comparing.runs import described, run_notes
 from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
 from pentagym.viewer.filters import Filter
@@ -41,7 +41,7 @@ class Change(NamedTuple):
 
 def side(run: Run, index: Index, step: int | None) -> Side:
     """Of a training run, the last held-out evaluation unless `step` names another."""
-    scored = [n for _, n, totals in index.steps(Filter(phase="eval")) if totals.scored]
+    scored = [n for _, n, totals in index.steps(Filter(phase="eval")) if totals.mean is not None]
     if not scored:
         why = " Its environment needs eval_tasks." if run.kind == "train" else ""
         raise InputError(f"{run.title} has no scored rollouts to compare.{why}")
@@ -56,21 +56,23 @@ def compare(before: Side, after: Side) -> tuple[Comparison, list[Change], list[s
     if before.name == after.name:
         raise InputError("Choose two different runs, or two steps of one.")
     sides = {each.name: each for each in (before, after)}
-    arms = {name: Arm((), logged=_is_logged(each)) for name, each in sides.items()}
+    arms = {name: _arm(each) for name, each in sides.items()}
     outcomes = {name: each.index.outcomes(each.where) for name, each in sides.items()}
     paired = pair_arms(arms, outcomes, before.name, after.name)
     old, new = paired.arms[before.name], paired.arms[after.name]
     gaps = task_gaps(new, old)
     changes = [Change(task, gaps.get(task), old[task], new[task]) for task in new if task in old]
     changes.sort(key=_rank)
-    runs = {name: vars(each.run) for name, each in sides.items()}
-    found = compare_paired(paired, arms, before.name, after.name, MARGIN)
-    return found, changes, [*run_notes(runs), *found.notes]
+    found = compare_paired(paired, arms, outcomes, before.name, after.name, MARGIN)
+    return found, changes, [*run_notes(arms), *found.notes]
 
 
-def _is_logged(each: Side) -> bool:
+def _arm(each: Side) -> Arm:
+    """Without its rollouts and prices: the index has no token counts."""
     [start] = each.index.page(each.where, "", 0, 1)
-    return each.run.kind == "logs" or bool(each.index.read(start).source)
+    arm = Arm((), logged=each.run.kind == "logs" or bool(each.index.read(start).source))
+    stored = each.index.totals(each.where).rollouts
+    return replace(described(arm, vars(each.run), stored), prices=None)
 
 
 def _rank(change: Change) -> tuple[int, float]:

@@ -1,16 +1,17 @@
 """One side of a comparison, and the little that is kept of each of its tasks."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
 
 from pentagym.analysis.digests import short_digest, user_texts, words_digest
 from pentagym.core.rollout import Rollout, Score, Turn
+from pentagym.core.shares import WHOLE, Share, share_of
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.rollout.logged_turns import logged_reply, logged_turn
-from pentagym.rollout.prices import Prices, Pricing
+from pentagym.rollout.logged_turns import UNVERIFIED, logged_reply, logged_turn
+from pentagym.rollout.prices import Cost, Prices, Pricing, add_costs
 from pentagym.tasks.fingerprint import task_bytes
 
 LOGGED_AGENT = "logged agent"
@@ -26,7 +27,22 @@ class Arm:
     logged: bool = False
     """They come from logs, so they may cover only some tasks, and know just how each opened."""
     model: str | None = None
+    """By default, those that the logs name."""
     folder: str | None = None
+    base_url: str | None = None
+    reward: str | None = None
+    """The digest of the reward that scored them. Logged scores have none."""
+    logged_score: str | None = None
+    """The name that the logs give their score."""
+    unfinished: str | None = None
+    """What would finish the run."""
+    limit: int | None = None
+    partial: Collection[str] = ()
+    """The logged conversations of which it has only some turns."""
+    seconds: float | None = None
+    """How long collecting all the rollouts took."""
+    replaced: Iterable[Rollout] = ()
+    """Failed attempts that a resume ran again. They were paid for too."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +63,9 @@ def logged_agent(tasks: Iterable[Task]) -> Arm:
         for task in tasks:
             if task.id not in seen and (logged := logged_turn(task)):
                 seen.add(task.id)
-                turn = Turn(None, tuple(task.messages), logged_reply(task), usage=logged.usage)
-                parts = dict.fromkeys(["tool_name", "arguments"] if logged.tools else ["text"], 1.0)
-                yield Rollout(task, turns=[turn], score=Score(1.0, parts), cost=logged.cost)
+                reply, usage = logged_reply(task), logged.usage
+                turn = Turn(None, tuple(task.messages), reply, usage=usage, model=logged.model)
+                yield Rollout(task, turns=[turn], score=Score(1.0), cost=logged.cost)
 
     return Arm(Reread(read), logged=True)
 
@@ -57,10 +73,21 @@ def logged_agent(tasks: Iterable[Task]) -> Arm:
 class Scored(NamedTuple):
     reward: float
     parts: dict[str, float]
-    cost: float | None
     in_context: bool
     cut_off: bool
+    unverified: bool
     tools: frozenset[str]
+
+
+class Place(NamedTuple):
+    """Where a logged turn belongs."""
+
+    conversation: str
+    call_type: str
+    self_agreement: float | None
+    tools: list[str]
+    has_text_turns: bool
+    """Runs that do not name a turn's conversation left out the text replies."""
 
 
 @dataclass(slots=True)
@@ -68,17 +95,34 @@ class Outcome:
     """How one arm did on one task."""
 
     group: str
-    logged_tools: list[str] | None
-    """None unless the task is a logged turn."""
+    turn: Place | None
     content: bytes
+    share: Share = WHOLE
     openings: set[bytes] = field(default_factory=set)
     scored: list[Scored] = field(default_factory=list)
-    failed: int = 0
+    crashed: int = 0
+    crashed_cut_off: int = 0
+    """Those of the crashes that followed a reply that was cut off."""
+    outages: int = 0
     unscored: int = 0
+    floor: float = 0.0
+    """What a crash counts as."""
+    cost: Cost | None = Cost()  # noqa: RUF009, a tuple
+    model: str | None = None
+
+    @property
+    def counted(self) -> int:
+        return len(self.scored) + self.crashed
+
+    @property
+    def cut_off(self) -> int:
+        """At the token limit or the end of the context."""
+        return self.crashed_cut_off + sum(s.cut_off or not s.in_context for s in self.scored)
 
     @property
     def mean(self) -> float:
-        return fmean(each.reward for each in self.scored)
+        total = math.fsum(each.reward for each in self.scored)
+        return (total + self.crashed * self.floor) / self.counted
 
 
 Outcomes = dict[str, Outcome]
@@ -89,38 +133,65 @@ def read_outcomes(arm: Arm) -> Outcomes:
     if isinstance(arm.rollouts, Iterator):
         raise TypeError("An arm's rollouts are read more than once, so cannot be an iterator.")
     outcomes: Outcomes = {}
+    pricing = Pricing(arm.prices or Prices(), arm.model, arm.base_url)
     for rollout in arm.rollouts:
-        task = rollout.task
-        if task.id not in outcomes:
-            outcomes[task.id] = outcome_of(task)
-        outcome = outcomes[task.id]
-        outcome.openings.add(_opening(task))
-        if rollout.score is not None:
-            outcome.scored.append(_scored(rollout, rollout.score, arm.prices))
-        elif rollout.status.failed:
-            outcome.failed += 1
-        else:
-            outcome.unscored += 1
+        if rollout.task.id not in outcomes:
+            outcomes[rollout.task.id] = outcome_of(rollout.task)
+        _add(outcomes[rollout.task.id], rollout, pricing)
+    if pricing.prices.price_per_hour is not None:
+        _charge_time(outcomes, pricing, arm.seconds)
+        return outcomes
+    for rollout in arm.replaced:
+        if outcome := outcomes.get(rollout.task.id):
+            outcome.cost = add_costs(outcome.cost, pricing.of_tokens(rollout))
     return outcomes
 
 
 def outcome_of(task: Task) -> Outcome:
     """With no attempts yet."""
-    turn, content = logged_turn(task), short_digest(task_bytes(task))
-    return Outcome(turn.group if turn else task.id, turn and turn.tools, content, {_opening(task)})
+    group, place = task.id, None
+    if turn := logged_turn(task):
+        group, named = turn.group, bool(turn.conversation)
+        conversation = turn.conversation or task.id.rpartition("/")[0] or task.id
+        place = Place(conversation, turn.call_type, turn.self_agreement, turn.tools, named)
+    return Outcome(group, place, short_digest(task_bytes(task)), share_of(task), {_opening(task)})
 
 
-def _scored(rollout: Rollout, score: Score, prices: Prices | None) -> Scored:
-    tools = frozenset(call.name for call in rollout.tool_calls)
-    fits = rollout.status is not Status.OUT_OF_CONTEXT
-    cut_off = rollout.status is Status.OUT_OF_TOKENS
-    cost = _cost(rollout, prices or Prices())
-    return Scored(score.value, score.parts, cost, fits, cut_off, tools)
+def is_cut_off(rollout: Rollout) -> bool:
+    """A harness may carry on after a reply that the token limit cut short."""
+    cut = any(turn.stop == "token_limit" for turn in rollout.turns)
+    return cut or rollout.status is Status.OUT_OF_TOKENS
 
 
-def _cost(rollout: Rollout, prices: Prices) -> float | None:
-    cost = Pricing(prices).of_tokens(rollout)
-    return cost.amount if cost else None
+def is_unverified(rollout: Rollout) -> bool:
+    return bool(rollout.score and rollout.score.parts.get(UNVERIFIED) and logged_turn(rollout.task))
+
+
+def _add(outcome: Outcome, rollout: Rollout, pricing: Pricing) -> None:
+    outcome.openings.add(_opening(rollout.task))
+    if (score := rollout.score) is not None:
+        tools = frozenset(call.name for call in rollout.tool_calls)
+        flags = rollout.status is not Status.OUT_OF_CONTEXT, is_cut_off(rollout)
+        outcome.scored.append(
+            Scored(score.value, score.parts, *flags, is_unverified(rollout), tools)
+        )
+    elif rollout.crashed:
+        outcome.crashed += 1
+        outcome.crashed_cut_off += is_cut_off(rollout)
+    elif rollout.status.failed:
+        outcome.outages += 1
+    else:
+        outcome.unscored += 1
+        return
+    outcome.cost = outcome.cost and add_costs(outcome.cost, pricing.of_tokens(rollout))
+    outcome.model = outcome.model or next((t.model for t in rollout.turns if t.model), None)
+
+
+def _charge_time(outcomes: Outcomes, pricing: Pricing, seconds: float | None) -> None:
+    """Rollouts run at once, so each has an equal share of the run's time."""
+    total = sum(each.counted + each.outages + each.unscored for each in outcomes.values())
+    for each in outcomes.values():
+        each.cost = pricing.of_time(seconds and seconds * (each.counted + each.outages) / total)
 
 
 def _opening(task: Task) -> bytes:

@@ -1,32 +1,40 @@
 """Compare arms, wherever their rollouts come from."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from statistics import fmean
 
-from pentagym.analysis.comparing.arms import Arm, Outcomes, read_outcomes
-from pentagym.analysis.comparing.notes import caveats
+from pentagym.analysis.comparing.arms import Arm, Outcome, Outcomes, read_outcomes
+from pentagym.analysis.comparing.costs import cost_ratios, costs_text, currency
+from pentagym.analysis.comparing.figures import Figures
+from pentagym.analysis.comparing.gaps import TIE, Gap, Side
+from pentagym.analysis.comparing.notes import caveats, on_call_types
 from pentagym.analysis.comparing.pairing import Paired, nothing_in_common, pair
 from pentagym.analysis.comparing.regressions import worst_regressions
+from pentagym.analysis.comparing.repeats import self_agreement
 from pentagym.analysis.comparing.results import (
     AGREEMENT,
+    CallTypeResult,
     Comparison,
-    Difference,
     Interval,
     Measure,
     Result,
     ToolResult,
 )
+from pentagym.analysis.comparing.units import each_task, mean_over, together, units_of
 from pentagym.analysis.comparing.verdicts import Question
 from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_not_negative
 from pentagym.core.suggest import unknown
-from pentagym.rollout.estimates import Mean, mean_of
+from pentagym.rollout.estimates import TAIL, Mean, reward_range
+from pentagym.rollout.prices import Cost, add_costs
+from pentagym.rollout.summary import cost_fields
 
-_TIE = 1e-9
+_CALL_TYPES = 10
+_MODELS = 3
 
 
 def compare_arms(
@@ -42,39 +50,50 @@ def compare_arms(
     baseline, candidate = _choose(list(arms), baseline, candidate)
     outcomes = {name: read_outcomes(arm) for name, arm in arms.items()}
     paired = pair_arms(arms, outcomes, baseline, candidate)
-    found = compare_paired(paired, arms, baseline, candidate, margin)
+    found = compare_paired(paired, arms, outcomes, baseline, candidate, margin)
     gaps = task_gaps(paired.arms[candidate], paired.arms[baseline])
     regressions = worst_regressions(gaps, paired, arms, baseline, candidate)
     return replace(found, regressions=regressions, notes=[*notes, *found.notes])
 
 
 def compare_paired(
-    paired: Paired, arms: Mapping[str, Arm], baseline: str, candidate: str, margin: float
+    paired: Paired,
+    arms: Mapping[str, Arm],
+    outcomes: Mapping[str, Outcomes],
+    baseline: str,
+    candidate: str,
+    margin: float,
 ) -> Comparison:
     """All but the regressions, so no rollout is read."""
-    measure, limits = _measure(paired), _limits(paired)
+    sides = {name: Side(name, arm, outcomes[name]) for name, arm in arms.items()}
+    limits = reward_range(end for side in sides.values() for end in side.limits)
     if margin >= limits[1] - limits[0]:
         raise InputError(f"Any model is within a margin of {margin:g}. For 5 points, give 0.05.")
-    fixed = [name for name, arm in arms.items() if arm.logged and measure == AGREEMENT]
-    ranges = {name: (1.0, 1.0) if name in fixed else limits for name in arms}
-    results = {name: _result(name, paired, ranges[name], name in fixed) for name in arms}
-    gaps = {name: task_gaps(paired.arms[name], paired.arms[baseline]) for name in arms}
-    means = {name: _mean_gap(gaps[name], paired, ranges[name], ranges[baseline]) for name in arms}
-    question = Question(measure, margin, results[baseline], results[candidate])
-    priced = [name for name, arm in arms.items() if arm.prices and arm.prices.price_in is not None]
+    measure = _measure(paired, limits)
+    results = {name: _result(side, paired, limits) for name, side in sides.items()}
+    gaps = {name: Gap.between(sides[baseline], sides[name]) for name in arms if name != baseline}
+    question, both = Question(measure, margin, gaps[candidate]), (baseline, candidate)
+    ratios = cost_ratios(*map(results.__getitem__, both))
+    call_types, kinds = _by_call_type(question, sides)
+    notes = caveats(measure, paired, list(results.values()), arms)
     return Comparison(
         measure=measure,
         baseline=baseline,
         candidate=candidate,
         margin=margin,
-        verdict=question.answer(means[candidate]),
+        verdict=question.answer(costs_text(Figures(measure), *map(results.__getitem__, both))),
         tasks=len(paired.tasks),
-        groups=len({task.group for task in paired.tasks.values()}),
+        groups=len({(task.share, task.group) for task in paired.tasks.values()}),
         results=list(results.values()),
-        differences=[_difference(n, gaps[n], means[n]) for n in arms if n != baseline],
+        differences=[gap.difference() for gap in gaps.values()],
         by_tool=_by_tool(paired),
         regressions=[],
-        notes=list(caveats(measure, paired, list(results.values()), priced)),
+        notes=[*notes, *on_call_types(call_types, kinds)],
+        unit="conversation" if all(task.turn for task in paired.tasks.values()) else "task",
+        call_types=call_types,
+        self_agreement=self_agreement(paired.tasks),
+        cost_ratio=ratios[0] if ratios and ratios[0] == ratios[1] else None,
+        currency=currency(results.values()),
     )
 
 
@@ -93,75 +112,119 @@ def _choose(names: list[str], baseline: str | None, candidate: str | None) -> tu
 def pair_arms(
     arms: Mapping[str, Arm], outcomes: Mapping[str, Outcomes], baseline: str, candidate: str
 ) -> Paired:
+    """Also sets the floor that crashes count at, which is one for all the arms."""
+    tasks = [task for arm in outcomes.values() for task in arm.values()]
+    floor, _ = reward_range(each.reward for task in tasks for each in task.scored)
+    for task in tasks:
+        task.floor = floor if task.crashed else 0.0
     paired = pair(outcomes, [name for name, arm in arms.items() if arm.logged])
     if paired.arms[baseline].keys().isdisjoint(paired.arms[candidate]):
         raise nothing_in_common(outcomes, paired.changed)
     return paired
 
 
-def _rewards(paired: Paired) -> Iterator[float]:
-    return (s.reward for arm in paired.arms.values() for task in arm.values() for s in task.scored)
+def _measure(paired: Paired, limits: Interval) -> Measure:
+    are_turns = {task.turn is not None for task in paired.tasks.values()}
+    if are_turns == {True} and limits == (0, 1):
+        return AGREEMENT
+    tasks = (task for arm in paired.arms.values() for task in arm.values())
+    binary = all(each.reward in (0, 1) for task in tasks for each in task.scored)
+    return "task success" if binary and are_turns == {False} else "mean reward"
 
 
-def _measure(paired: Paired) -> Measure:
-    are_turns = {task.logged_tools is not None for task in paired.tasks.values()}
-    if not all(reward in (0, 1) for reward in _rewards(paired)) or len(are_turns) > 1:
-        return "mean reward"
-    return AGREEMENT if True in are_turns else "task success"
-
-
-def _limits(paired: Paired) -> Interval:
-    """Rewards are taken to run from 0 to 1, or as far beyond as any was seen."""
-    rewards = {0.0, 1.0, *_rewards(paired)}
-    return min(rewards), max(rewards)
-
-
-def _result(name: str, paired: Paired, limits: Interval, by_definition: bool) -> Result:
-    tasks = paired.arms[name].values()
+def _result(side: Side, paired: Paired, limits: Interval) -> Result:
+    outcomes = paired.arms[side.name]
+    tasks = outcomes.values()
     scored = [each for task in tasks for each in task.scored]
-    mean = mean_of(((task.group, 1.0, task.mean) for task in tasks if task.scored), limits)
-    fitting = ([each.reward for each in task.scored if each.in_context] for task in tasks)
+    mean = _mean(outcomes, limits)
+    fitting = {
+        i: replace(t, scored=[s for s in t.scored if s.in_context]) for i, t in outcomes.items()
+    }
+    in_context = mean if all(s.in_context for s in scored) else _mean(fitting, limits)
     parts = defaultdict(list)
     for each in scored:
         for part, value in each.parts.items():
             parts[part].append(value)
-    costs = [each.cost for each in scored if each.cost is not None]
-    cost = math.fsum(costs) if costs and len(costs) == len(scored) else None
+    cost = reduce(add_costs, (task.cost for task in tasks), Cost()) or Cost()
     successes = sum(each.reward >= 1 for each in scored)
     return Result(
-        name=name,
-        mean=mean.value if mean else None,
-        interval=mean.interval() if mean and not by_definition else None,
-        tasks=sum(bool(task.scored) for task in tasks),
+        name=side.name,
+        mean=mean and mean.value,
+        interval=mean.interval() if mean and not side.by_definition else None,
+        tasks=sum(bool(task.counted) for task in tasks),
         scored=len(scored),
-        failed=sum(task.failed for task in tasks),
+        failed=sum(task.crashed + task.outages for task in tasks),
+        crashed=sum(task.crashed for task in tasks),
         unscored=sum(task.unscored for task in tasks),
         out_of_context=sum(not each.in_context for each in scored),
-        mean_in_context=_average(fmean(rewards) for rewards in fitting if rewards),
-        tasks_left_out=paired.left_out[name],
+        mean_in_context=in_context and in_context.value,
+        tasks_left_out=paired.left_out[side.name],
         parts={part: fmean(values) for part, values in parts.items()},
-        cost=cost,
-        cost_per_success=cost / successes if cost is not None and successes else None,
-        by_definition=by_definition,
+        **cost_fields(cost),
+        cost_per_success=cost.amount / successes if cost.amount is not None and successes else None,
+        by_definition=side.by_definition,
+        model=side.arm.model or _logged_models(tasks),
+        folder=side.arm.folder,
+        conversations=_conversations(side, outcomes, limits, verified=False),
+        conversations_verified=_conversations(side, outcomes, limits, verified=True),
+        unverified=sum(each.unverified for each in scored),
     )
 
 
+def _mean(outcomes: Outcomes, limits: Interval) -> Mean | None:
+    known = {id: task for id, task in outcomes.items() if task.counted}
+    return mean_over({unit: known[unit.tasks[0]].mean for unit in each_task(known)}, limits)
+
+
+def _conversations(
+    side: Side, outcomes: Outcomes, limits: Interval, *, verified: bool
+) -> float | None:
+    """Over the conversations that have a score for every turn."""
+
+    def reward(task: Outcome) -> float:
+        doubted = (each.reward - limits[0] for each in task.scored if verified and each.unverified)
+        return task.mean - sum(doubted) / task.counted
+
+    turns = {id: task for id, task in side.outcomes.items() if task.turn}
+    whole = {
+        unit: together((reward(turns[id]) for id in unit.tasks), limits)
+        for unit in units_of(turns, set(side.arm.partial))
+        if not unit.partial and all(id in outcomes and turns[id].counted for id in unit.tasks)
+    }
+    mean = mean_over(whole, limits)
+    return mean and mean.value
+
+
+def _logged_models(tasks: Iterable[Outcome]) -> str | None:
+    names = [name for name, _ in Counter(task.model for task in tasks if task.model).most_common()]
+    more = f" and {len(names) - _MODELS:,} more" if len(names) > _MODELS else ""
+    return ", ".join(names[:_MODELS]) + more or None
+
+
 def task_gaps(arm: Outcomes, baseline: Outcomes) -> dict[str, float]:
-    both = (t for t in arm if t in baseline and arm[t].scored and baseline[t].scored)
+    both = (t for t in arm if t in baseline and arm[t].counted and baseline[t].counted)
     gaps = {task: arm[task].mean - baseline[task].mean for task in both}
-    return {task: gap if abs(gap) > _TIE else 0.0 for task, gap in gaps.items()}
+    return {task: gap if abs(gap) > TIE else 0.0 for task, gap in gaps.items()}
 
 
-def _mean_gap(gaps: dict[str, float], paired: Paired, own: Interval, base: Interval) -> Mean | None:
-    grouped = ((paired.tasks[task].group, 1.0, gap) for task, gap in gaps.items())
-    return mean_of(grouped, (own[0] - base[1], own[1] - base[0]))
+def _by_call_type(
+    question: Question, sides: Mapping[str, Side]
+) -> tuple[list[CallTypeResult], int]:
+    """The commonest, and how many there are. They share one chance of a false verdict."""
+    tasks_of = defaultdict(list)
+    for id, task in question.gap.tasks.items():
+        if task.turn and task.turn.call_type:
+            tasks_of[task.turn.call_type].append(id)
+    shown = sorted(tasks_of, key=lambda name: (-len(tasks_of[name]), name))[:_CALL_TYPES]
 
+    def row(name: str) -> CallTypeResult:
+        tasks = tasks_of[name]
+        gap = question.gap.only(tasks, TAIL / len(shown))
+        means = {run: _mean_on(side.outcomes, tasks) for run, side in sides.items()}
+        verdict = replace(question, gap=gap).answer()
+        return CallTypeResult(name, len(tasks), len(gap.units), means, gap.difference(), verdict)
 
-def _difference(name: str, gaps: dict[str, float], mean: Mean | None) -> Difference:
-    if mean is None:
-        return Difference(name, None, None, 0, 0, 0, 0)
-    better, worse = sum(gap > 0 for gap in gaps.values()), sum(gap < 0 for gap in gaps.values())
-    return Difference(name, mean.value, mean.interval(), len(gaps), mean.groups, better, worse)
+    return [row(name) for name in shown], len(tasks_of)
 
 
 def _by_tool(paired: Paired) -> list[ToolResult]:
@@ -172,23 +235,20 @@ def _by_tool(paired: Paired) -> list[ToolResult]:
     if list(tasks_of) == ["(no tool)"]:
         return []
 
-    def mean(arm: Outcomes, tasks: list[str]) -> float | None:
-        return _average(arm[task].mean for task in tasks if task in arm and arm[task].scored)
-
     return [
-        ToolResult(tool, len(tasks), {name: mean(arm, tasks) for name, arm in paired.arms.items()})
+        ToolResult(tool, len(tasks), {n: _mean_on(arm, tasks) for n, arm in paired.arms.items()})
         for tool, tasks in sorted(tasks_of.items(), key=lambda item: (-len(item[1]), item[0]))
     ]
 
 
 def _tools_for(task: str, paired: Paired) -> frozenset[str]:
     """A live task does not say which tools it needs, so the best attempt at it stands for that."""
-    if (logged := paired.tasks[task].logged_tools) is not None:
-        return frozenset(logged)
+    if turn := paired.tasks[task].turn:
+        return frozenset(turn.tools)
     attempts = [each for arm in paired.arms.values() if task in arm for each in arm[task].scored]
     return max(attempts, key=lambda each: each.reward).tools if attempts else frozenset()
 
 
-def _average(values: Iterable[float]) -> float | None:
-    listed = list(values)
-    return fmean(listed) if listed else None
+def _mean_on(arm: Outcomes, tasks: list[str]) -> float | None:
+    means = [arm[task].mean for task in tasks if task in arm and arm[task].counted]
+    return fmean(means) if means else None

@@ -23,6 +23,11 @@ class Figures:
         return "turn" if self.measure == AGREEMENT else "task"
 
     @property
+    def compared(self) -> str:
+        """What the margin applies to."""
+        return "conversation" if self.measure == AGREEMENT else "task"
+
+    @property
     def points(self) -> str:
         return " points" if self.shares else ""
 

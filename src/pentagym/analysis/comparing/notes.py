@@ -1,23 +1,29 @@
 """What a reader must know before believing the figures."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 
+from pentagym.analysis.comparing.arms import Arm
+from pentagym.analysis.comparing.costs import currency
 from pentagym.analysis.comparing.figures import Figures, counted
 from pentagym.analysis.comparing.pairing import Paired
-from pentagym.analysis.comparing.results import AGREEMENT, Measure, Result
+from pentagym.analysis.comparing.results import AGREEMENT, CallTypeResult, Measure, Result
+from pentagym.rollout.prices import GIVEN, Prices
 
 
 def caveats(
-    measure: Measure, paired: Paired, results: list[Result], priced: Collection[str]
+    measure: Measure, paired: Paired, results: list[Result], arms: Mapping[str, Arm]
 ) -> Iterator[str]:
     show, tasks = Figures(measure), paired.tasks.values()
-    if measure == AGREEMENT and all(task.logged_tools for task in tasks):
+    if all(task.turn and task.turn.tools and not task.turn.has_text_turns for task in tasks):
         yield (
             "Only turns with a tool call were scored. Nothing here shows whether a model replies "
             "in words when it should, or what it says."
         )
-    if measure != AGREEMENT and any(task.logged_tools is not None for task in tasks):
+    if measure != AGREEMENT and any(task.turn for task in tasks):
         yield "The tasks include single logged turns, whose reward is not task success."
+    if len(shares := sorted({task.share for task in tasks})) > 1:
+        weights = ", ".join(f"{share.name} {share.weight:g}" for share in shares)
+        yield f"The means and differences follow the mixture's weights: {weights}."
     if paired.changed:
         yield (
             f"Not paired: {counted(paired.changed, show.unit)} with the same id in each run, but "
@@ -27,8 +33,27 @@ def caveats(
     yield from _cut_off(paired)
     for result in results:
         yield from _about(result, show, len(tasks))
-        if result.name in priced and result.scored and result.cost is None:
-            yield f"{result.name} has no cost: not every model call has a token count."
+        yield from _on_cost(result, arms[result.name].prices or Prices())
+    if currency(results) == "USD" and any((r.prices or "").startswith(GIVEN) for r in results):
+        yield "Logged and listed costs are in USD, so the given prices are taken to be too."
+
+
+def on_call_types(shown: list[CallTypeResult], total: int) -> Iterator[str]:
+    if total > len(shown):
+        rest = counted(total - len(shown), "rarer call type")
+        yield f"Only the overall verdict covers the {rest} that the table leaves out."
+
+
+def _on_cost(result: Result, prices: Prices) -> Iterator[str]:
+    if result.cost_range:
+        yield (
+            f"The cost of {result.name} is a range, as the price of its cached tokens is unknown. "
+            "Give it as a third price: IN,OUT,CACHED."
+        )
+    elif result.cost is None and prices.price_per_hour is not None:
+        yield f"{result.name} has no cost: only `pentagym eval` records how long a run took."
+    elif result.cost is None and result.scored and prices.price_in is not None:
+        yield f"{result.name} has no cost: not every model call has a token count."
 
 
 def _about(result: Result, show: Figures, total: int) -> Iterator[str]:

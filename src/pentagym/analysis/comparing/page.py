@@ -18,6 +18,7 @@ class Mark(NamedTuple):
     name: str
     value: float | None
     interval: Interval | None
+    bounds: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def as_html(comparison: Comparison) -> str:
     words = Wording(comparison)
     scale, percent = (100, "%") if words.show.shares else (1, "")
     means = [Mark(r.name, r.mean, r.interval) for r in comparison.results]
-    gaps = [Mark(d.name, d.mean, d.interval) for d in comparison.differences]
+    gaps = [Mark(d.name, d.mean, d.interval, d.bounds) for d in comparison.differences]
     engine = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -56,7 +57,9 @@ def as_html(comparison: Comparison) -> str:
 
 
 def _chart(marks: list[Mark], shown: Interval, label: Callable[[float], str]) -> Chart:
-    values = [*shown, *(end for mark in marks for end in mark.interval or [mark.value or 0.0])]
+    values = [*shown]
+    for mark in marks:
+        values += [mark.value or 0.0, *(mark.interval or ()), *(mark.bounds or ())]
     ticks = round_ticks(min(values), max(values), _MOST_TICKS)
     return Chart(marks, {tick: label(tick) for tick in ticks})
 

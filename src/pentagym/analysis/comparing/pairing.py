@@ -41,7 +41,7 @@ def pair(arms: Mapping[str, Outcomes], logged: Collection[str]) -> Paired:
 
 def nothing_in_common(arms: Mapping[str, Outcomes], changed: int) -> InputError:
     sizes = ", ".join(f"{name} has {len(outcomes):,}" for name, outcomes in arms.items())
-    kinds = {each.logged_tools is None for arm in arms.values() for each in arm.values()}
+    kinds = {each.turn is None for arm in arms.values() for each in arm.values()}
     if len(kinds) > 1:
         why = "Single logged turns (traces:) cannot be compared with whole tasks."
     elif changed:

@@ -1,5 +1,6 @@
 """The tasks on which the candidate lost most, with what each side did."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -47,7 +48,7 @@ def _worst(gaps: Mapping[str, float], paired: Paired, candidate: str) -> list[st
     ranks = {}
     for task in (task for task, gap in gaps.items() if gap < 0):
         outcome = paired.arms[candidate][task]
-        unanswered = not any(each.in_context for each in outcome.scored)
+        unanswered = not (outcome.crashed or any(each.in_context for each in outcome.scored))
         seen[unanswered, outcome.group] += 1
         ranks[task] = gaps[task], unanswered, seen[unanswered, outcome.group], task
     return sorted(ranks, key=ranks.__getitem__)[:_SHOWN]
@@ -56,11 +57,15 @@ def _worst(gaps: Mapping[str, float], paired: Paired, candidate: str) -> list[st
 def _pick(arm: Arm, tasks: Collection[str], sign: int) -> dict[str, Rollout]:
     found: dict[str, Rollout] = {}
     for rollout in arm.rollouts if tasks else ():
-        if rollout.task.id in tasks and rollout.reward is not None:
+        if rollout.task.id in tasks and (rollout.reward is not None or rollout.crashed):
             held = found.setdefault(rollout.task.id, rollout)
-            if sign * rollout.reward > sign * (held.reward or 0.0):
+            if sign * _rank(rollout) > sign * _rank(held):
                 found[rollout.task.id] = rollout
     return found
+
+
+def _rank(rollout: Rollout) -> float:
+    return -math.inf if rollout.reward is None else rollout.reward
 
 
 def _attempt(rollout: Rollout, mean: float) -> Attempt:

@@ -16,13 +16,16 @@ class Result:
 
     name: str
     mean: float | None
-    """Of its tasks' mean rewards."""
+    """Of its tasks' mean rewards, by a mixture's weights. On logged turns, per turn."""
     interval: Interval | None
     """95%. None with fewer than two independent tasks."""
     tasks: int
-    """Those with a scored rollout."""
+    """Those with a scored or crashed rollout."""
     scored: int
     failed: int
+    """Crashes and outages."""
+    crashed: int
+    """They are in `mean`, at the reward's floor."""
     unscored: int
     out_of_context: int
     """Scored rollouts that did not fit the model's context. They are in `mean`."""
@@ -32,16 +35,28 @@ class Result:
     """Its tasks that are not among the compared ones."""
     parts: dict[str, float]
     cost: float | None
-    """Of the scored rollouts. None unless every one's is known."""
+    """Failed and replaced attempts included. None unless every one's is known."""
+    cost_range: Interval | None
+    """In place of `cost`, where the price of cached tokens is unknown."""
+    prices: str | None
+    """Those behind the cost, and where they are from."""
     cost_per_success: float | None
     """A success is a reward of 1 or more."""
     by_definition: bool
     """It is the logged agent, which cannot but agree with its own turns."""
+    model: str | None
+    folder: str | None
+    conversations: float | None
+    """On logged turns: the share of conversations in which every turn agreed, as far as checked."""
+    conversations_verified: float | None
+    """The same, with unverified turns as wrong."""
+    unverified: int
+    """Scored rollouts whose prose nobody checked."""
 
 
 @dataclass(frozen=True)
 class Difference:
-    """A run less the baseline, on the tasks that both have a score for."""
+    """A run minus the baseline, on the tasks or logged conversations that both have a score for."""
 
     name: str
     mean: float | None
@@ -51,6 +66,8 @@ class Difference:
     """How many of those are independent: a logged task's turns count as one."""
     better: int
     worse: int
+    bounds: Interval | None
+    """What a verdict rests on: the interval's lower end at worst, and its upper end at best."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +106,28 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class SelfAgreement:
+    """How often the logged agent did the same in repeats of a task, where a repeat got that far."""
+
+    turns: int
+    per_turn: float
+    conversations: int
+    per_conversation: float
+
+
+@dataclass(frozen=True)
+class CallTypeResult:
+    call_type: str
+    turns: int
+    conversations: int
+    means: dict[str, float | None]
+    """Per turn, by run."""
+    difference: Difference
+    """The candidate's, in conversations whose turns of this type all agree."""
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
 class Comparison:
     measure: Measure
     baseline: str
@@ -102,3 +141,11 @@ class Comparison:
     by_tool: list[ToolResult]
     regressions: list[Regression]
     notes: list[str]
+    unit: Literal["task", "conversation"]
+    """What the margin and the differences apply to."""
+    call_types: list[CallTypeResult]
+    """The commonest ones."""
+    self_agreement: SelfAgreement | None
+    cost_ratio: float | None
+    """What a rollout of the candidate costs, where one of the baseline costs 1."""
+    currency: str | None

@@ -1,6 +1,7 @@
 """Compare run folders: `pentagym compare`."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -19,6 +20,7 @@ from pentagym.rollout import logged
 from pentagym.rollout.files import atomic
 from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.prices import Prices
+from pentagym.rollout.spend import measured_seconds, replaced_attempts
 from pentagym.rollout.stored import read_rollouts, read_run
 
 
@@ -28,24 +30,26 @@ def compare(
     names: Sequence[str] | None = None,
     baseline: str | None = None,
     candidate: str | None = None,
-    prices: Mapping[str, tuple[float, float]] | None = None,
+    prices: Mapping[str, Sequence[float]] | None = None,
+    price_per_hour: Mapping[str, float] | None = None,
     margin: float = MARGIN,
     html: str | Path | None = None,
 ) -> Comparison:
     """Compare runs on the tasks that they share, and say whether the candidate can take over.
 
     The arguments are those of `pentagym compare`. `prices` gives, by a run's name, those of a
-    million tokens in and out. Raises InputError for bad input, as with no task in common.
+    million tokens in and out, and perhaps cached. Raises InputError for bad input, as with no task
+    in common.
     """
     folders = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)]
     named = _named(folders, names)
     page = None if html is None else _page_path(html)
     arms = {name: read_arm(folder) for name, folder in named.items()}
-    notes = list(_notes(named, arms))
+    notes = list(_notes(arms))
     baseline, candidate = _name_of(baseline, named), _name_of(candidate, named)
     if len(arms) > 1 and baseline is None:
         baseline = next(name for name in arms if name != candidate)
-    arms = _priced(_with_logged_agent(arms), prices or {}, named)
+    arms = _priced(_with_logged_agent(arms), prices or {}, price_per_hour or {}, named)
     result = compare_arms(arms, baseline=baseline, candidate=candidate, notes=notes, margin=margin)
     if page is not None:
         with atomic(page) as draft:
@@ -56,8 +60,12 @@ def compare(
 def read_arm(folder: str | Path) -> Arm:
     """A run's rollouts, at the prices that it was given. Of training, the last held-out ones."""
     run = read_run(Path(folder))
-    held_out = (r for r in read_rollouts(folder) if r.phase == "eval")
-    steps = {rollout.step for rollout in held_out if rollout.reward is not None}
+    stored: Counter[int | None] = Counter()
+    steps = set()
+    for rollout in (r for r in read_rollouts(folder) if r.phase == "eval"):
+        stored[rollout.step] += 1
+        if rollout.reward is not None or rollout.crashed:
+            steps.add(rollout.step)
     if not steps:
         hints = {
             "train": "Its environment needs eval_tasks.",
@@ -71,10 +79,48 @@ def read_arm(folder: str | Path) -> Arm:
     def read() -> Iterator[Rollout]:
         return (r for r in read_rollouts(folder) if r.phase == "eval" and r.step == last)
 
-    settings = run.get("settings", {})
-    prices = Prices(settings.get("price_in"), settings.get("price_out"))
     # Logs that were scored again are in a folder of another kind, but still name their source.
-    return Arm(Reread(read), prices, run.get("kind") == logged.KIND or bool(next(read()).source))
+    arm = Arm(Reread(read), logged=run["kind"] == logged.KIND or bool(next(read()).source))
+    arm = replace(described(arm, run, stored[last]), folder=str(folder))
+    if run["kind"] not in ("eval", "train"):
+        return arm
+    path = Path(folder).expanduser()
+    replaced = Reread(lambda: replaced_attempts(path, last))
+    return replace(arm, seconds=measured_seconds(path, run), replaced=replaced)
+
+
+def described(arm: Arm, run: Mapping[str, Any], stored: int) -> Arm:
+    """With what `run.json` says of it. `stored` is how many rollouts it has."""
+    settings, is_logs = run["settings"], run["kind"] == logged.KIND
+    return replace(
+        arm,
+        prices=Prices.stored(settings),
+        model=settings.get("model"),
+        base_url=settings.get("base_url"),
+        reward=settings.get("reward_digest"),
+        logged_score=run["results"].get("score") if is_logs else None,
+        unfinished=_unfinished(run, stored),
+        limit=settings.get("limit"),
+        partial=settings.get("partial_conversations", ()),
+    )
+
+
+def _unfinished(run: Mapping[str, Any], stored: int) -> str | None:
+    kind, settings, results = run["kind"], run["settings"], run["results"]
+    if kind == logged.KIND:
+        return "Import the logs again." if "files" in settings and not results else None
+    resume = "The same command, with its --out, resumes it."
+    summary = results.get("after") if kind == "train" else results
+    if not summary:
+        return resume
+    samples = 1 if kind == "train" else settings.get("samples") or 1
+    if stored < settings.get("task_count", 0) * samples:
+        return "Finish its source, and score that again." if kind == "rescore" else resume
+    if kind == "rescore" or "rollouts" not in summary:
+        return None
+    # Earlier versions kept a finished run's results while extending it.
+    summarised = summary["rollouts"] + summary.get("failed", 0)
+    return resume if stored != summarised or stored < summary.get("tasks", 0) * samples else None
 
 
 def _named(folders: list[Path], names: Sequence[str] | None) -> dict[str, Path]:
@@ -120,30 +166,32 @@ def _with_logged_agent(arms: dict[str, Arm]) -> dict[str, Arm]:
 
 
 def _priced(
-    arms: dict[str, Arm], prices: Mapping[str, tuple[float, float]], named: Mapping[str, Path]
+    arms: dict[str, Arm],
+    prices: Mapping[str, Sequence[float]],
+    per_hour: Mapping[str, float],
+    named: Mapping[str, Path],
 ) -> dict[str, Arm]:
     priced = dict(arms)
-    for given, price in prices.items():
+    for given in (*prices, *per_hour):
         if (name := _name_of(given, named)) not in arms:
             raise InputError(unknown("run named", given, arms))
-        priced[name] = replace(arms[name], prices=Prices.of(price))
+        priced[name] = replace(arms[name], prices=Prices.of(prices.get(given), per_hour.get(given)))
     return priced
 
 
-def _notes(named: Mapping[str, Path], arms: Mapping[str, Arm]) -> Iterator[str]:
+def _notes(arms: Mapping[str, Arm]) -> Iterator[str]:
     for name, arm in arms.items():
         if (step := next(iter(arm.rollouts)).step) is not None:
             yield f"{name} is a training run's last held-out evaluation, after step {step}."
-    yield from run_notes({name: read_run(folder) for name, folder in named.items()})
+    yield from run_notes(arms)
 
 
-def run_notes(runs: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+def run_notes(arms: Mapping[str, Arm]) -> Iterator[str]:
     """What their `run.json` files say against comparing them."""
-    for name, run in runs.items():
-        if run.get("kind") == "eval" and not run["results"]:
+    for name, arm in arms.items():
+        if arm.unfinished:
             yield f"{name} is unfinished, and the tasks that it lacks may be the hard ones."
-        if run.get("kind") == logged.KIND:
+        if arm.logged and arm.reward is None:
             yield f"The scores of {name} come from its logs, and may follow another rule."
-    rewards = {run.get("settings", {}).get("reward_digest") for run in runs.values()}
-    if len(rewards - {None}) > 1:
+    if len({arm.reward for arm in arms.values()} - {None}) > 1:
         yield "The runs were scored by different rewards. `pentagym rescore` can give them one."

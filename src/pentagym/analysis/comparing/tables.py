@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from pentagym.analysis.comparing.costs import amounts, cost_per_rollout
 from pentagym.analysis.comparing.figures import UNKNOWN, Figures, counted, money
 from pentagym.analysis.comparing.results import AGREEMENT, Attempt, Comparison, Result
+from pentagym.rollout.logged_turns import UNVERIFIED
 
 _TOOLS = 20
 _NAME = 40
@@ -36,6 +38,16 @@ class Wording:
         basis = f", going by {AGREEMENT}" if self.on_turns else ""
         return f"{self.comparison.verdict.decision.capitalize()}{basis}."
 
+    def models(self) -> list[str]:
+        """A line for each run."""
+        found = self.comparison
+        roles = {found.baseline: " (baseline)", found.candidate: " (candidate)"}
+        return [
+            f"{r.name}{roles.get(r.name, '')}: {r.model or 'model not named'}"
+            f"{f', in {r.folder}' if r.folder else ''}. Prices: {r.prices or 'unknown'}."
+            for r in found.results
+        ]
+
     def results(self) -> Table:
         found, show = self.comparison, self.show
         caption = f"On {counted(found.tasks, show.unit)}"
@@ -43,10 +55,11 @@ class Wording:
         rows = [
             {
                 "Run": result.name,
-                "Agreement" if self.on_turns else "Mean": show.value(result.mean),
+                "Per turn" if self.on_turns else "Mean": show.value(result.mean),
                 "95% interval": self._interval(result),
                 "Scored": f"{result.scored:,}",
-                "Failed": f"{result.failed:,}",
+                "Crashed": f"{result.crashed:,}",
+                "Outages": f"{result.failed - result.crashed:,}",
                 "Unscored": f"{result.unscored:,}",
                 "Out of context": f"{result.out_of_context:,}",
             }
@@ -54,50 +67,107 @@ class Wording:
         ]
         rare = [key for key in ("Unscored", "Out of context") if {r[key] for r in rows} == {"0"}]
         head = [key for key in rows[0] if key not in rare]
-        caption += " Failed rollouts are in no mean."
+        caption += " Crashes count at the reward's floor. Outages are in no mean."
         return Table(
             found.measure.capitalize(), caption, head, [[r[k] for k in head] for r in rows]
         )
 
-    def differences(self) -> Table:
+    def conversations(self) -> Table:
         found, show = self.comparison, self.show
         rows = [
-            [d.name, show.gap(d.mean), show.gaps(d.interval)]
+            [
+                r.name,
+                *map(show.value, (r.conversations, r.conversations_verified)),
+                f"{r.unverified:,}",
+            ]
+            for r in found.results
+            if found.unit == "conversation" and not r.by_definition
+        ]
+        caption = "A conversation agrees if all its turns do."
+        if own := found.self_agreement:
+            caption += (
+                f" Where the logs repeat a task, the logged agent agrees with itself on "
+                f"{own.per_turn:.1%} of {counted(own.turns, 'turn')}, and on all such turns in "
+                f"{own.per_conversation:.1%} of {counted(own.conversations, 'conversation')}."
+            )
+        head = ["Run", "As far as checked", "Fully verified", "Turns with unverified prose"]
+        return Table("Agreement by conversation", caption, head, rows)
+
+    def differences(self) -> Table:
+        found, show = self.comparison, self.show
+        in_doubt = any(d.bounds != d.interval for d in found.differences)
+        rows = [
+            [d.name, show.gap(d.mean), show.gaps(d.interval), *[show.gaps(d.bounds)] * in_doubt]
             + [f"{count:,}" for count in (d.tasks, d.better, d.worse)]
             for d in found.differences
         ]
         head = ["Run", "Points" if show.shares else "Difference", "95% interval"]
+        head += ["Worst to best"] * in_doubt
+        caption = f"In {found.measure}, paired on the {found.unit}s that both have a score for."
+        if in_doubt:
+            caption += " Worst to best also allows for all that is in doubt, and decides."
         return Table(
             f"Difference from {found.baseline}",
-            f"In {found.measure}, paired on the {show.unit}s that both have a score for.",
-            [*head, f"{show.unit.capitalize()}s", "Better", "Worse"],
+            caption,
+            [*head, f"{found.unit.capitalize()}s", "Better", "Worse"],
             rows,
         )
 
+    def call_types(self) -> Table:
+        found, show = self.comparison, self.show
+        rows = [
+            [
+                _short(row.call_type),
+                f"{row.turns:,}",
+                show.value(row.means[found.candidate]),
+                f"{row.conversations:,}",
+                show.gaps(row.difference.bounds),
+                row.verdict.decision,
+            ]
+            for row in found.call_types
+        ]
+        caption = (
+            f"For {found.candidate}. Worst to best is its difference from {found.baseline}, in "
+            "conversations whose turns of that type all agree."
+        )
+        if len(rows) > 1:
+            caption += f" The intervals are widened to hold for all {len(rows)} types at once."
+        head = ["Call type", "Turns", "Per turn", "Conversations", "Worst to best", "Verdict"]
+        return Table("By call type", caption, head, rows)
+
     def parts(self) -> Table:
-        results = self.comparison.results
+        results = [result for result in self.comparison.results if not result.by_definition]
         show = Figures(AGREEMENT if self.on_turns else "mean reward")
         parts = dict.fromkeys(part for result in results for part in result.parts)
+        if self.on_turns:
+            parts.pop(UNVERIFIED, None)
         rows = [[_short(part), *(show.value(r.parts.get(part)) for r in results)] for part in parts]
         head = ["Part", *(result.name for result in results)]
         if self.on_turns:
-            caption = "The arguments agree only where the tool's name does too."
+            caption = (
+                "Over the turns that have each part. Arguments agree only with the right tool."
+            )
             return Table("Agreement by part", caption, head, rows)
         return Table("Parts of the reward", "Over the rollouts that have each part.", head, rows)
 
     def costs(self) -> Table:
-        results = self.comparison.results
+        found = self.comparison
         each, success = ("turn", "agreeing turn") if self.on_turns else ("rollout", "success")
         rows = [
-            [r.name, money(r.cost), money(r.cost and r.cost / r.scored), _per_success(r)]
-            for r in results
+            [
+                r.name,
+                amounts(r.cost_range) if r.cost is None else money(r.cost),
+                amounts(cost_per_rollout(r)),
+                _per_success(r),
+            ]
+            for r in found.results
         ]
-        return Table(
-            "Cost",
-            "Of the scored rollouts, at the given prices, or else as logged.",
-            ["Run", "In all", f"Per {each}", f"Per {success}"],
-            rows if any(result.cost is not None for result in results) else [],
-        )
+        caption = f"In {found.currency}, with the spend of failed attempts."
+        if found.cost_ratio is not None:
+            ratio = f"{found.cost_ratio:.3g} times what {found.baseline} does"
+            caption += f" Per {each}, {found.candidate} costs {ratio}."
+        head = ["Run", "In all", f"Per {each}", f"Per {success}"]
+        return Table("Cost", caption, head, rows if found.currency else [])
 
     def by_tool(self) -> Table:
         found, show = self.comparison, self.show
@@ -117,7 +187,7 @@ class Wording:
         """A title and a caption."""
         found = self.comparison
         worse = next(d.worse for d in found.differences if d.name == found.candidate)
-        caption = f"{found.candidate} did worse on {counted(worse, self.show.unit)}."
+        caption = f"{found.candidate} did worse on {counted(worse, found.unit)}."
         return "Worst disagreements" if self.on_turns else "Worst regressions", caption
 
     def attempt(self, name: str, attempt: Attempt) -> str:

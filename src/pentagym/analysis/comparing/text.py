@@ -15,8 +15,10 @@ _LINES = 8
 
 def as_text(comparison: Comparison) -> str:
     words = Wording(comparison)
-    tables = [words.results(), words.differences(), words.parts(), words.costs(), words.by_tool()]
-    sections = [_table(table) for table in tables if table.rows]
+    tables = [words.results(), words.conversations(), words.differences(), words.call_types()]
+    tables += [words.parts(), words.costs(), words.by_tool()]
+    sections = [["Models", *(line for model in words.models() for line in _wrap(model, "  - "))]]
+    sections += [_table(table) for table in tables if table.rows]
     if shown := comparison.regressions[:_REGRESSIONS]:
         sections += [_heading(*words.regressions()), *(_regression(r, words) for r in shown)]
     if comparison.notes:

@@ -1,84 +1,160 @@
-"""Can I switch from the baseline to the candidate? A test of non-inferiority, in plain words."""
+"""Can I switch from the baseline to the candidate? A test of non-inferiority, in plain words.
+
+"Switch" must hold in the reading least kind to the candidate, and "do not switch" in the kindest.
+"""
 
 from dataclasses import dataclass
 
-from pentagym.analysis.comparing.figures import Figures, counted, money
-from pentagym.analysis.comparing.results import AGREEMENT, Decision, Measure, Result, Verdict
-from pentagym.rollout.estimates import Mean
+from pentagym.analysis.comparing.figures import Figures, counted
+from pentagym.analysis.comparing.gaps import Gap
+from pentagym.analysis.comparing.obstacles import (
+    baseline_fault,
+    doubts,
+    has_logged_scores,
+    obstacles,
+)
+from pentagym.analysis.comparing.repeats import is_below_repeats, misses_bar, self_agreement
+from pentagym.analysis.comparing.results import AGREEMENT, Decision, Measure, Verdict
 
+_UNSURE: Decision = "not enough data"
 _NOT_SUCCESS = {
-    "switch": "This is not task success: one wrong turn can spoil a conversation, so try it live.",
+    "switch": "This is not task success, which only a live environment can measure: try one.",
     "do not switch": (
         "This is not task success: another action is not always a wrong one, and only a live "
         "environment can show that."
     ),
-    "not enough data": "This is not task success, which only a live environment can measure.",
+    _UNSURE: "This is not task success, which only a live environment can measure.",
 }
+_NO_TEXT_TURNS = (
+    "These runs are from a version that left out the turns with a text reply, so nothing shows "
+    "that a model speaks when it should. Evaluate again, into a new folder."
+)
 
 
 @dataclass(frozen=True)
 class Question:
     measure: Measure
     margin: float
-    baseline: Result
-    candidate: Result
+    gap: Gap
 
-    def answer(self, gap: Mean | None) -> Verdict:
-        """`gap` is the candidate less the baseline."""
-        if gap is None:
-            found = f"No task has a score from both {self.baseline.name} and {self.candidate.name}."
-            return Verdict("not enough data", f"{found} {self._failures()}".strip())
-        decision, reason, more = self._decide(gap)
-        sentences = [self._finding(gap), reason, self._costs()]
-        sentences += [_NOT_SUCCESS[decision]] if self.measure == AGREEMENT else []
-        return Verdict(decision, " ".join(filter(None, sentences)), more)
+    def answer(self, costs: str = "") -> Verdict:
+        if found := obstacles(self.gap):
+            return Verdict(_UNSURE, " ".join(["There is no verdict.", *found]))
+        if fault := baseline_fault(self.gap, self.margin):
+            return Verdict(_UNSURE, f"There is no verdict. {fault} {self._finding()}")
+        verdict = self._decide()
+        sentences = [self._finding(), verdict.text, self._doubts(), self._verified()]
+        sentences += [self._logged_scores(), costs]
+        sentences += [_NOT_SUCCESS[verdict.decision]] if self.measure == AGREEMENT else []
+        return Verdict(verdict.decision, " ".join(filter(None, sentences)), verdict.more_tasks)
 
-    def _decide(self, gap: Mean) -> tuple[Decision, str, int | None]:
-        margin, interval = Figures(self.measure).margin(self.margin), gap.interval()
-        if interval and interval[1] < -self.margin:
-            return "do not switch", f"It falls short by more than the margin of {margin}.", None
-        # The rollouts that failed may well be the hard ones, and enough to change the answer.
-        if failures := self._failures():
-            return "not enough data", failures, None
-        if interval and interval[0] > 0:
-            return "switch", "It is the better of the two.", None
-        if interval and interval[0] >= -self.margin:
-            return "switch", f"Any loss is within the margin of {margin}.", None
-        unsure = f"A loss of more than the margin of {margin} is neither shown nor ruled out."
-        if (needed := gap.groups_to_clear(-self.margin)) is None:
-            return "not enough data", f"{unsure} It is too close for more tasks to settle.", None
-        more = int(float(f"{needed - gap.groups:.2g}"))
-        noun = "more logged task" if self.measure == AGREEMENT else "more task"
-        way = "rule it out" if gap.value >= -self.margin else "show it"
-        outlook = f"If they go like these, about {counted(more, noun)} would {way}."
-        return "not enough data", f"{unsure} {outlook}", more
+    @property
+    def _show(self) -> Figures:
+        return Figures(self.measure)
 
-    def _finding(self, gap: Mean) -> str:
-        show, interval = Figures(self.measure), gap.interval()
-        new, old = self.candidate.name, self.baseline.name
-        if self.baseline.by_definition:
-            ends = interval and (1 + interval[0], 1 + interval[1])
-            return (
-                f"{new} agrees with the logs on {show.value(1 + gap.value)} of turns"
-                f"{f' (95% interval: {show.values(ends)})' if ends else ''}, where the logged "
-                "agent has 100% by definition."
+    @property
+    def _the_margin(self) -> str:
+        return f"the margin of {self._show.margin(self.margin)}"
+
+    def _decide(self) -> Verdict:
+        gap, bounds = self.gap, self.gap.bounds
+        if bounds and bounds[1] < -self.margin:
+            return self._rejection()
+        if any(task.turn and not task.turn.has_text_turns for task in gap.tasks.values()):
+            return Verdict(_UNSURE, _NO_TEXT_TURNS)
+        if bounds and bounds[0] > 0:
+            return Verdict("switch", "It is the better of the two.")
+        if (mean := gap.baseline_mean) is not None and mean - gap.limits[0] <= self.margin:
+            return Verdict(
+                _UNSURE,
+                f"{gap.baseline.name} succeeds so seldom that any model is within "
+                f"{self._the_margin}. Choose a smaller margin, or another baseline.",
             )
-        ends_text = f" (95% interval: {show.gaps(interval)})" if interval else ""
-        side = "above" if gap.value > 0 else "below"
-        place = f"{show.gap(abs(gap.value))[1:]}{show.points} {side}" if gap.value else "level with"
-        return f"In {self.measure}, {new} is {place} {old}{ends_text}."
+        if bounds and bounds[0] >= -self.margin:
+            return Verdict("switch", f"Any loss is within {self._the_margin}.")
+        return self._outlook()
 
-    def _failures(self) -> str:
-        return " ".join(
-            f"{arm.failed:,} of {arm.failed + arm.scored:,} rollouts of {arm.name} failed, which "
-            "is too many to leave out. Resuming an evaluation tries them again."
-            for arm in (self.baseline, self.candidate)
-            if arm.failed > self.margin * (arm.failed + arm.scored)
+    def _rejection(self) -> Verdict:
+        short = f"It falls short by more than {self._the_margin}"
+        if not misses_bar(self.gap, self.margin):
+            return Verdict("do not switch", f"{short}.")
+        if is_below_repeats(self.gap, self.margin):
+            return Verdict("do not switch", f"{short}, also of the logged agent's own repeats.")
+        return Verdict(_UNSURE, f"{short}, but so would the logged agent. {self._no_bar()}")
+
+    def _no_bar(self) -> str:
+        own = self_agreement(self.gap.tasks)
+        assert own is not None
+        return (
+            f"In repeats of a task the logged agent agrees with itself on {own.per_turn:.1%} of "
+            "turns, so these logs cannot settle it."
         )
 
-    def _costs(self) -> str:
-        new, old = self.candidate.cost_per_success, self.baseline.cost_per_success
-        if new is None or old is None:
+    def _outlook(self) -> Verdict:
+        unsure = f"A loss of more than {self._the_margin} is neither shown nor ruled out."
+        worst, best = self.gap.worst, self.gap.best
+        if worst is None or best is None:
+            return Verdict(_UNSURE, unsure)
+        within = worst.value >= -self.margin
+        if not within and misses_bar(self.gap, self.margin):
+            return Verdict(_UNSURE, f"{unsure} {self._no_bar()}")
+        if not within and best.value >= -self.margin:
+            return Verdict(_UNSURE, f"{unsure} More tasks like these would not settle it.")
+        mean = worst if within else best
+        if (needed := mean.groups_to_clear(-self.margin)) is None:
+            return Verdict(_UNSURE, f"{unsure} It is too close for more tasks to settle.")
+        more = int(float(f"{needed - mean.groups:.2g}"))
+        noun = "more logged task" if self.measure == AGREEMENT else "more task"
+        way = "rule it out" if within else "show it"
+        outlook = f"If they go like these, about {counted(more, noun)} would {way}."
+        return Verdict(_UNSURE, f"{unsure} {outlook}", more)
+
+    def _finding(self) -> str:
+        show, mean = self._show, self.gap.measured
+        new, old = self.gap.candidate.name, self.gap.baseline.name
+        if mean is None:
+            return f"No {show.compared} has a score from both {old} and {new}."
+        interval, level = mean.interval(), f"{100 * (1 - 2 * mean.tail):.3g}% interval"
+        if self.gap.baseline.by_definition:
+            ends = interval and (1 + interval[0], 1 + interval[1])
+            return (
+                f"{new} agrees with the logs on every turn in {show.value(1 + mean.value)} of "
+                f"conversations{f' ({level}: {show.values(ends)})' if ends else ''}, where the "
+                "logged agent has 100% by definition."
+            )
+        ends_text = f" ({level}: {show.gaps(interval)})" if interval else ""
+        side = "above" if mean.value > 0 else "below"
+        size = f"{show.gap(abs(mean.value))[1:]}{show.points} {side}"
+        what = (
+            "conversations that agree on every turn" if self.measure == AGREEMENT else self.measure
+        )
+        return f"In {what}, {new} is {size if mean.value else 'level with'} {old}{ends_text}."
+
+    def _doubts(self) -> str:
+        if not (found := list(doubts(self.gap, self._show.unit))):
             return ""
-        success = "An agreeing turn" if self.measure == AGREEMENT else "A success"
-        return f"{success} costs {money(new)}, against {money(old)}."
+        rule = 'Those count against the candidate for "switch", and for it for "do not switch".'
+        return " ".join([*found, rule])
+
+    def _verified(self) -> str:
+        gap = self.gap
+        if not any(task.turn for task in gap.tasks.values()):
+            return ""
+        total = gap.count(gap.new, lambda task: task.counted)
+        if not (prose := gap.count(gap.new, lambda t: sum(s.unverified for s in t.scored))):
+            return "No turn that counts as agreeing has unchecked prose."
+        return (
+            "Verified: whether it spoke or which tool it called, structured arguments, labels and "
+            f"JSON. Unverified: the prose in {prose:,} of {counted(total, 'turn')}, which counts "
+            'as wrong for "switch" and as right for "do not switch". A judge would settle those.'
+        )
+
+    def _logged_scores(self) -> str:
+        old, new = self.gap.baseline, self.gap.candidate
+        if has_logged_scores(old) == has_logged_scores(new):
+            return ""
+        logs, other = (old, new) if has_logged_scores(old) else (new, old)
+        return (
+            f"The scores of {logs.name} come from its logs, so this holds only if they follow the "
+            f"same rule as the reward of {other.name}."
+        )
