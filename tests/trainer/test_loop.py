@@ -2,19 +2,24 @@
 
 import asyncio
 import json
+import shutil
 from collections import Counter
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from tiny_models import folder_of
+from typer.testing import CliRunner
 
 import pentagym as pg
+from pentagym.cli import app
 from pentagym.core.rollout import Rollout
+from pentagym.models.named import local_name
 from pentagym.trainer.curriculum import Curriculum
 from pentagym.trainer.learner import Learner
 from pentagym.trainer.metrics import warning
 from pentagym.trainer.settings import Settings
+from pentagym.trainer.stalling import NoSignal
 
 TASKS = [f"task {n}" for n in range(12)]
 SMALL = {"tasks_per_step": 3, "samples": 4, "max_tokens": 4, "lr": 5e-3, "lora_rank": 4}
@@ -140,7 +145,8 @@ def test_dapo_fills_a_step_with_informative_groups_and_resumes_exactly(tmp_path,
 @pytest.mark.parametrize("overlap", [False, True])
 def test_resampling_is_bounded_and_keeps_every_rollout_of_a_repeated_task(overlap, tmp_path):
     env = pg.Environment(TASKS[:2], reward=lambda rollout: 0)
-    train(tmp_path, env, steps=1, algorithm="dapo", overlap=overlap)
+    with pytest.raises(NoSignal):
+        train(tmp_path, env, steps=1, algorithm="dapo", overlap=overlap)
     assert (column(tmp_path, "groups"), column(tmp_path, "useful_groups")) == ([8], [0])
     drawn = [tuple(r.turns[0].tokens.sampled_ids) for r in pg.read_rollouts(tmp_path)]
     assert len(set(drawn)) >= 32
@@ -174,7 +180,7 @@ def test_tasks_retired_on_partial_credit_come_back_and_no_step_repeats_one(tmp_p
 
 @pytest.mark.parametrize(("reward", "after", "retired"), [(1, None, 1), (0, None, 0), (1, 0, 0)])
 def test_retirement_is_the_default_and_leaves_a_steps_tasks(reward, after, retired, tmp_path):
-    env = pg.Environment(TASKS[:4], reward=lambda rollout: reward)
+    env = pg.Environment(TASKS[:4], reward=lambda rollout: reward or low_ids(rollout))
     assert train(tmp_path, env, steps=6, retire_after=after).steps == 6
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert (last.get("retired", 0), last["groups"]) == (retired, 3)
@@ -205,6 +211,70 @@ def test_the_best_checkpoint_is_kept_apart_from_the_last(tmp_path):
         (5, -3),
     ]
     torch.testing.assert_close(weights(tmp_path / "long/best"), weights(tmp_path / "short/model"))
+
+
+def test_a_worse_model_is_not_the_one_handed_back(tmp_path):
+    env = pg.Environment(TASKS, eval_tasks=["new"], reward=best_at_step_2)
+    first = train(tmp_path, env, steps=2)
+    assert (first.best, first.model) == (None, str(tmp_path / "model"))
+    assert local_name(tmp_path) == first.model
+    good = weights(tmp_path / "model")
+    second = train(tmp_path, env, steps=3)
+    assert (second.reward_after, second.best["step"]) == (-1, 2)
+    assert second.model == second.best["model"] == local_name(tmp_path) == str(tmp_path / "best")
+    torch.testing.assert_close(weights(tmp_path / "best"), good)
+
+
+GETS_WORSE = """
+import pentagym as pg
+
+def reward(rollout):
+    return rollout.sample if rollout.phase == "train" else -rollout.step
+
+env = pg.Environment(["a", "b"], eval_tasks=["c"], reward=reward, max_tokens=2)
+"""
+
+
+def test_the_starting_model_is_kept_and_named_if_it_was_better(tmp_path):
+    (file := tmp_path / "env.py").write_text(GETS_WORSE)
+    out = tmp_path / "run"
+    command = ["train", str(file), "--model", folder_of("llama"), "--out", str(out), "--samples=2"]
+    for steps in (1, 2):
+        shown = CliRunner().invoke(app, [*command, f"--steps={steps}"]).stdout
+        assert "the one that training began with" in shown and f"--model {out / 'best'} " in shown
+        assert not any(w.any() for name, w in weights(out / "best").items() if "lora_B" in name)
+        # A folder may hold the figures before and after, and no best model.
+        shutil.rmtree(out / "best")
+        run = json.loads((out / "run.json").read_text())
+        del run["results"]["best"], run["results"]["evaluations"]
+        (out / "run.json").write_text(json.dumps(run))
+
+
+@pytest.mark.parametrize("more", [{}, {"kl": 0.1}, {"overlap": True}])
+def test_a_run_without_signal_stops_early_and_leaves_no_model(more, tmp_path):
+    env = pg.Environment(TASKS, reward=lambda rollout: 3 * (int(rollout.task.id) % 2))
+    with pytest.raises(NoSignal, match="no signal in any of its 10 steps"):
+        train(tmp_path, env, max_tokens=1, **more)
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize(("reward", "entropy"), [(1, 0), (0, 0.1)])
+def test_solved_tasks_or_an_entropy_bonus_let_a_run_go_on(reward, entropy, tmp_path):
+    env = pg.Environment(TASKS, reward=lambda rollout: reward)
+    result = train(tmp_path, env, steps=12, max_tokens=1, entropy=entropy)
+    assert (result.steps, result.stopped) == (12, None)
+
+
+def levelling_off(at):
+    return pg.Environment(TASKS, reward=lambda r: r.sample / 10 if r.step == 1 else at)
+
+
+def test_a_run_that_levels_off_succeeds_only_if_it_had_improved(tmp_path):
+    result = train(tmp_path / "up", levelling_off(0.5), max_tokens=1)
+    assert (result.steps, result.stopped) == (21, "no signal")
+    with pytest.raises(NoSignal, match=r"in its last 20 steps.*down/model"):
+        train(tmp_path / "down", levelling_off(0), max_tokens=1)
+    assert weights(tmp_path / "down/model")
 
 
 def test_a_time_budget_ends_a_sitting_whole_and_the_next_goes_on(tmp_path):

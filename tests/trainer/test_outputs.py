@@ -39,14 +39,15 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("part", "said"), [("", "After training: -1.000 (1 scored"), ("best", "best of 3 on these")]
+    ("part", "said"),
+    [("model", "After training: -1.000 (1 scored"), ("best", "best of 3"), ("", "best of 3")],
 )
 def test_an_exported_model_needs_no_adapter_and_gives_the_same_logits(part, said, run, tmp_path):
     out = tmp_path / "new" / "merged"
     export_model(run / part, out)
     assert not list(out.glob("adapter*"))
     ids, load = torch.tensor([[1, 2, 3]]), transformers.AutoModelForCausalLM.from_pretrained
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / (part or "model"))
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run / (part or "best"))
     torch.testing.assert_close(load(out)(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
     assert not torch.allclose(
         load(out)(ids).logits, load(folder_of("llama"))(ids).logits, atol=0.01

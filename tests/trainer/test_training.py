@@ -16,8 +16,10 @@ from tiny_models import folder_of, plain_logprobs
 
 import pentagym as pg
 from pentagym.models.local.policy import load_policy
+from pentagym.tasks.splits import without_held_out
 from pentagym.trainer import replica
 from pentagym.trainer.sequences import sequences_of
+from pentagym.trainer.stalling import NoSignal
 
 TASKS = [f"task {n}" for n in range(6)]
 SMALL = {"tasks_per_step": 3, "samples": 4, "max_tokens": 6, "lr": 3e-3, "lora_rank": 4}
@@ -112,19 +114,43 @@ def test_equal_rewards_cost_no_training_pass_and_are_called_a_collapse(
     tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(replica, "accumulate_gradients", lambda *_: pytest.fail("a pass was made"))
-    pg.train(make_env(lambda rollout: 0), folder_of("llama"), out=tmp_path, steps=4, **SMALL)
+    with pytest.raises(NoSignal, match="no signal in any of its 4 steps"):
+        pg.train(make_env(lambda rollout: 0), folder_of("llama"), out=tmp_path, steps=4, **SMALL)
     rows = metrics(tmp_path)
     assert [row["useful_groups"] for row in rows] == [0] * 4
     assert ["warning" in row for row in rows] == [False, False, True, False]
     assert "Nothing was learned in the last 3 steps" in capsys.readouterr().err
 
 
-def test_failed_rollouts_are_counted_and_teach_nothing(tmp_path):
-    env = make_env(lambda rollout: 1 / (rollout.sample > 0))
-    pg.train(env, folder_of("llama"), out=tmp_path, steps=2, **SMALL)
+def test_outages_are_counted_and_teach_nothing(tmp_path):
+    def reward(rollout):
+        if rollout.sample == 0:
+            raise pg.Failure("The judge is down.")
+        return 1
+
+    pg.train(make_env(reward), folder_of("llama"), out=tmp_path, steps=2, **SMALL)
     assert [(r["reward"], r["failed"], r["useful_groups"]) for r in metrics(tmp_path)] == [
         (1, 3, 0)
     ] * 2
+
+
+@pytest.mark.parametrize(("algorithm", "scores"), [("grpo", [1, 1, 1]), ("dapo", [-3, -1, -1])])
+def test_a_crash_trains_as_the_floor_of_the_reward_would(algorithm, scores, tmp_path):
+    def crashing(rollout):
+        return scores[rollout.sample]
+
+    def flooring(rollout):
+        return [*scores, min(0, *scores)][rollout.sample]
+
+    for reward in (crashing, flooring):
+        options = SMALL | {"steps": 2, "algorithm": algorithm, "retire_after": 1}
+        pg.train(make_env(reward), folder_of("llama"), out=tmp_path / reward.__name__, **options)
+    crashed, floored = tmp_path / "crashing", tmp_path / "flooring"
+    for row, expected in zip(metrics(crashed), metrics(floored), strict=True):
+        assert (row["crashed"], row["useful_groups"], row["retired"]) == (3, 1, 0)
+        assert row["reward"] == pytest.approx(expected["reward"])
+    torch.testing.assert_close(weights(crashed), weights(floored), atol=1e-4, rtol=0)
+    assert sum(r.crashed and r.reward is None for r in pg.read_rollouts(crashed)) == 6
 
 
 def test_training_stops_when_the_reward_is_down(tmp_path):
@@ -236,10 +262,50 @@ def test_a_model_without_its_checkpoint_is_not_trained_over(tmp_path):
     assert len(metrics(tmp_path)) == 1
 
 
-def test_training_on_held_out_tasks_is_said(tmp_path, caplog):
+def test_a_stray_held_out_task_is_left_out_of_training(tmp_path, caplog):
     env = make_env(eval_tasks=["new", TASKS[4]])
-    pg.train(env, folder_of("llama"), out=tmp_path, steps=1, **SMALL)
+    pg.train(env, folder_of("llama"), out=tmp_path, steps=4, **SMALL)
     assert "1 of the training tasks, such as '4', are held-out tasks too" in caplog.text
+    assert {r.task.id for r in pg.read_rollouts(tmp_path) if r.phase == "train"} == set("01235")
+
+
+def labelled(numbers, **data):
+    return [pg.Task(f"task {n}", n, f"{data}{n}", data) for n in numbers]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        make_env(eval_tasks=TASKS[3:]),
+        pg.Environment(labelled(range(40)), eval_tasks=labelled(range(5), of="b"), reward=low_ids),
+        pg.mix(
+            {
+                "a": make_env(eval_tasks=["x"]),
+                "b": pg.Environment(["y"], eval_tasks=TASKS[:3], reward=low_ids),
+            }
+        ),
+    ],
+    ids=["listed twice", "other ids and data", "across a mixture"],
+)
+def test_held_out_tasks_are_refused_for_training(env, tmp_path):
+    with pytest.raises(pg.InputError, match="They may not be trained on"):
+        pg.train(env, folder_of("llama"), out=tmp_path / "run", steps=1, **SMALL)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_generators_chance_repeats_are_left_out_and_not_refused():
+    def make(random):
+        return pg.Task(f"Double {random.randrange(300)}.")
+
+    tasks, held_out = pg.tasks.generate(make, 900), pg.tasks.generate(make, 40, seed=1)
+    kept = {task.prompt for task in without_held_out(tasks, held_out)}
+    assert kept == {task.prompt for task in tasks} - {task.prompt for task in held_out}
+
+
+def test_tasks_that_differ_only_in_their_data_are_not_the_same():
+    tasks = [pg.Task("Make the tests pass.", "done", data={"bug": n}) for n in range(9)]
+    env = pg.Environment(tasks[:8], eval_tasks=tasks[8:], reward=low_ids)
+    assert len(list(without_held_out(env.tasks, env.eval_tasks))) == 8
 
 
 def test_prompts_that_never_fit_stop_the_run(tmp_path):

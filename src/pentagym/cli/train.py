@@ -1,5 +1,6 @@
 """`pentagym train`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -181,9 +182,18 @@ def _text(result: "TrainResult") -> str:
         },
         **({"Stopped": f"after step {result.steps}: {result.stopped}"} if result.stopped else {}),
         **({"Best checkpoint": _best(result.best)} if result.best else {}),
-        "Model": result.model,
+        "Model": _model(result),
     }
     return table(rows)
+
+
+def _model(result: "TrainResult") -> str:
+    if result.best is None or result.best["model"] != result.model:
+        return result.model
+    step = result.best["step"]
+    better = f"the one after step {step}" if step else "the one that training began with"
+    last = Path(result.out) / "model"
+    return f"{result.model}\nThis is {better}. The last one, in {last}, did worse."
 
 
 def _best(best: dict[str, Any]) -> str:

@@ -4,7 +4,8 @@ import hashlib
 from pathlib import Path
 from typing import Literal, get_args
 
-from pentagym.core.errors import InputError
+from pentagym.core import jsonio
+from pentagym.core.errors import InputError, describe
 from pentagym.core.suggest import unknown
 from pentagym.models.endpoint import Api, Endpoint
 from pentagym.models.protocols import ChatModel
@@ -50,8 +51,24 @@ def local_name(model: str | Path) -> str:
     """A folder's absolute path, so that what refers to it works from anywhere; or a hub id."""
     path = Path(model).expanduser()
     if (path / "run.json").is_file() and (path / "model").is_dir():
-        path /= "model"
+        path = trained_model(path)
     return str(path.resolve()) if path.is_dir() else str(model)
+
+
+def trained_model(run: Path) -> Path:
+    """A run's last model, or its `best/` if that had the higher held-out reward."""
+    if not (run / "best").is_dir():
+        return run / "model"
+    try:
+        results = jsonio.loads((run / "run.json").read_bytes())["results"]
+        last = results.get("after", {}).get("mean_reward")
+        worse = last is not None and last < results["best"]["reward"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{run / 'run.json'} does not say which model is better ({describe(error)}). "
+            f"Give {run / 'model'} or {run / 'best'}."
+        ) from None
+    return run / ("best" if worse else "model")
 
 
 def describe_local(name: str) -> dict[str, str]:

@@ -2,13 +2,20 @@
 
 import hashlib
 import logging
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 from pentagym.core.errors import InputError
+from pentagym.core.shares import untagged
 from pentagym.core.task import Task
 from pentagym.tasks.fingerprint import prompt_bytes, task_bytes
 from pentagym.tasks.source import Tasks, as_source
 from pentagym.tasks.stream import TaskSource
+
+# The share of the held-out tasks that may turn up among the training tasks by accident.
+_STRAY = 0.2
 
 
 def split(tasks: Tasks, *, held_out: float = 0.2, seed: int = 0) -> tuple[TaskSource, TaskSource]:
@@ -24,7 +31,7 @@ def split(tasks: Tasks, *, held_out: float = 0.2, seed: int = 0) -> tuple[TaskSo
     salt = f"{seed}/{len(source.filters)}/".encode()
 
     def is_held_out(task: Task) -> bool:
-        digest = hashlib.sha256(salt + prompt_bytes(task)).digest()
+        digest = _digest(salt + prompt_bytes(task))
         return int.from_bytes(digest[:8]) < held_out * 2**64
 
     def side(name: str, held: bool) -> TaskSource:
@@ -34,16 +41,79 @@ def split(tasks: Tasks, *, held_out: float = 0.2, seed: int = 0) -> tuple[TaskSo
     return side("training", False), side("held-out", True)
 
 
-def find_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> str | None:
-    """A sentence on the tasks that are on both sides, if any are."""
-    held_out = {task_bytes(replace(task, id="")) for task in eval_tasks or ()}
-    leaked = [t.id for t in tasks if held_out and task_bytes(replace(t, id="")) in held_out]
-    if not leaked:
+class _Key(NamedTuple):
+    """Digests of a task, whatever its id and whichever environment of a mixture it is in."""
+
+    content: bytes
+    prompt: bytes
+    labelled: bytes | None
+    """Of the prompt and the answer, if it has one."""
+
+
+class Leak(NamedTuple):
+    ids: list[str]
+    """Of the training tasks that are held-out tasks too."""
+    stray: bool
+    """Whether they are few, or no more than the training tasks' own repeats would lead to."""
+
+    def __str__(self) -> str:
+        count, first = len(self.ids), self.ids[0]
+        return f"{count:,} of the training tasks, such as {first!r}, are held-out tasks too."
+
+
+def find_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> Leak | None:
+    """The tasks that are on both sides, if any are."""
+    held_out = [_key(task) for task in eval_tasks or ()]
+    if not held_out:
         return None
-    return f"{len(leaked):,} of the training tasks, such as {leaked[0]!r}, are held-out tasks too."
+    training = {task.id: _key(task) for task in tasks}
+    ours, theirs = _identities(training.values(), held_out)
+    shared, copies = set(ours) & set(theirs), Counter(ours)
+    if not shared:
+        return None
+    ids = [id_ for id_, identity in zip(training, ours, strict=True) if identity in shared]
+    # A new draw from a generator is among the training tasks about as often as those repeat.
+    by_chance = sum(count for count in copies.values() if count > 1) / len(ours)
+    few = sum(identity in shared for identity in theirs) <= 1 + (by_chance + _STRAY) * len(theirs)
+    return Leak(ids, few and 2 * len(ids) <= len(ours))
+
+
+def without_held_out(tasks: TaskSource, eval_tasks: TaskSource | None) -> TaskSource:
+    """Leaves a stray few out, and says so. Raises InputError for more: the split is then wrong."""
+    if (leak := find_leak(tasks, eval_tasks)) is None:
+        return tasks
+    if not leak.stray:
+        raise InputError(
+            f"{leak} They may not be trained on. Keep the two apart, as with "
+            "`tasks, eval_tasks = pg.tasks.split(tasks)`."
+        )
+    logging.getLogger("pentagym").warning("%s They are left out of training.", leak)
+    ids = set(leak.ids)
+    return replace(tasks, filters=(*tasks.filters, lambda task: task.id not in ids))
 
 
 def warn_of_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> None:
     """For wherever both sides go to a trainer."""
     if leak := find_leak(tasks, eval_tasks):
         logging.getLogger("pentagym").warning("%s That flatters the held-out reward.", leak)
+
+
+def _key(task: Task) -> _Key:
+    content = task_bytes(replace(untagged(task), id=""))
+    labelled = None if task.answer is None else _digest(task_bytes(Task(task.prompt, task.answer)))
+    return _Key(_digest(content), _digest(prompt_bytes(task)), labelled)
+
+
+def _identities(*sides: Collection[_Key]) -> list[list[bytes]]:
+    """A task is its prompt and answer, unless its data may be what tells it from the others."""
+    prompts = [Counter(prompt for _, prompt, _ in set(side)) for side in sides]
+
+    def identity(key: _Key) -> bytes:
+        common = any(counts[key.prompt] > 1 for counts in prompts)
+        return key.content if common or key.labelled is None else key.labelled
+
+    return [list(map(identity, side)) for side in sides]
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()

@@ -1,15 +1,22 @@
 """How much better than its group each rollout did. A group holds only scored rollouts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import fmean, stdev
 
-from pentagym.core.rollout import Rollout
+from pentagym.core.rollout import Rollout, Score
 
 Advantage = Callable[[list[Rollout]], list[float]]
 
 # Rewards that differ by less than this differ by rounding, which dividing by their spread would
 # blow up into a full-size update.
 _EQUAL = 1e-9
+
+
+def with_crashes_scored(groups: list[list[Rollout]]) -> list[list[Rollout]]:
+    """A step's groups, with a copy of each crashed rollout that has the reward's floor."""
+    floor = Score(min([0.0, *(r.reward or 0.0 for group in groups for r in group)]))
+    return [[replace(r, score=floor) if r.crashed else r for r in group] for group in groups]
 
 
 def centred(group: list[Rollout]) -> list[float]:

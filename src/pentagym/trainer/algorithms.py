@@ -40,7 +40,7 @@ class Algorithm:
     entropy: float = 0.0
 
     def advantages(self, group: list[Rollout]) -> list[tuple[Rollout, float]]:
-        """The scored rollouts, each with its own. A failed one counts in no statistic."""
+        """The scored rollouts, each with its own. An outage counts in no statistic."""
         scored = [rollout for rollout in group if rollout.reward is not None]
         if not scored:
             return []

@@ -45,17 +45,22 @@ class Curriculum:
     def note(self, group: list[Rollout]) -> None:
         """Retire a task once enough of its groups in a row were solved by every sample."""
         rewards, task = [r.reward for r in group if r.reward is not None], group[0].task.id
-        if self._settings.retire_after is None or len(rewards) < len(group):
-            return
-        if max(rewards) > self._full_marks + _ROUNDING:  # so what seemed solved was not
+        if max(rewards, default=0) > self._full_marks + _ROUNDING:  # what seemed solved was not
             self._full_marks, self._streaks, self.retired = max(rewards), {}, set()
-        if min(rewards) < self._full_marks - _ROUNDING:
+        if not self._at_full_marks(group):
             self._streaks.pop(task, None)
+            return
+        if self._settings.retire_after is None or len(rewards) < len(group):
             return
         self._streaks[task] = self._streaks.get(task, 0) + 1
         spare = len(self._tasks) - len(self.retired) > self.size
         if spare and self._streaks[task] >= self._settings.retire_after:
             self.retired.add(task)
+
+    def solved_share(self, groups: list[list[Rollout]]) -> float:
+        """Of the groups that have a reward, those whose every reward is full marks."""
+        scored = [group for group in groups if any(r.reward is not None for r in group)]
+        return sum(map(self._at_full_marks, scored)) / max(1, len(scored))
 
     def save(self, step: int, unfinished: Iterable[Task]) -> None:
         """Before the step's checkpoint. Nothing is written if the step alone says where we are."""
@@ -92,6 +97,9 @@ class Curriculum:
             raise InputError(
                 f"{path} is damaged ({describe(error)}). Delete it to resume without it."
             ) from None
+
+    def _at_full_marks(self, group: list[Rollout]) -> bool:
+        return all(r.reward is None or r.reward >= self._full_marks - _ROUNDING for r in group)
 
     def _path(self, step: int) -> Path:
         return self._folder / f"tasks-{step:06}.json"

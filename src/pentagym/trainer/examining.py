@@ -10,17 +10,48 @@ from pentagym.rollout.files import atomic_folder
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import say
 from pentagym.rollout.runner import Executor
-from pentagym.rollout.summary import Summary
+from pentagym.rollout.summary import Summary, failures_text
 from pentagym.trainer.checkpoints import as_os_error
 from pentagym.trainer.settings import Sitting
 from pentagym.trainer.trackers import Trackers
 
 
 @dataclass(frozen=True)
+class BestModel:
+    """Lists the evaluations in `run.json`, and keeps the weights of the best in `best/`."""
+
+    policy: Policy
+    folder: RunFolder
+
+    @property
+    def evaluations(self) -> dict[int, dict[str, Any]]:
+        return {entry["step"]: entry for entry in self.folder.run["results"].get("evaluations", ())}
+
+    async def note(self, step: int, summary: dict[str, Any]) -> None:
+        """The policy must hold the weights that were evaluated."""
+        reward, best = summary["mean_reward"], self.folder.run["results"].get("best")
+        entry = {"step": step, "reward": reward, "failed": summary["failed"]}
+        if reward is not None and (not best or reward > best["reward"]):
+            await on_torch_thread(self._keep)
+            best = entry
+        self.folder.save(evaluations=[*(self.evaluations | {step: entry}).values()], best=best)
+
+    async def recall(self, name: str, step: int) -> None:
+        """On resuming: note the result of this name, if the folder has it and does not list it."""
+        summary = self.folder.run["results"].get(name)
+        if summary and step not in self.evaluations:
+            await self.note(step, summary)
+
+    def _keep(self) -> None:
+        with atomic_folder(self.folder.path / "best") as draft, as_os_error():
+            self.policy.save(draft)
+
+
+@dataclass(frozen=True)
 class Examiner:
     tasks: list[Task]
     executor: Executor
-    policy: Policy
+    best: BestModel
     folder: RunFolder
     sitting: Sitting
     trackers: Trackers
@@ -31,8 +62,8 @@ class Examiner:
 
     async def if_due(self, step: int) -> None:
         """The step's checkpoint comes first: a resumed run reuses the rollouts saved here."""
-        every, known = self.sitting.eval_every, [entry["step"] for entry in self._history]
-        if every and step and step % every == 0 and step not in known:
+        every = self.sitting.eval_every
+        if every and step and step % every == 0 and step not in self.best.evaluations:
             await self._evaluate(step, f"after step {step}")
 
     async def after(self, step: int) -> None:
@@ -40,8 +71,10 @@ class Examiner:
             self.folder.save(after=asdict(summary))
 
     @property
-    def _history(self) -> list[dict[str, Any]]:
-        return list(self.folder.run["results"].get("evaluations", ()))
+    def reward_rose(self) -> bool:
+        results = self.folder.run["results"]
+        before, after = (results.get(name, {}).get("mean_reward") for name in ("before", "after"))
+        return before is not None and after is not None and bool(after > before)
 
     async def _evaluate(self, step: int, when: str | None) -> Summary | None:
         if not self.tasks:
@@ -50,21 +83,7 @@ class Examiner:
         summary = await job.run(self.executor, self.folder, self.sitting.limits)
         self.trackers.log(step, {"held_out": {"reward": summary.mean_reward}})
         if when and summary.mean_reward is not None:
-            counts = f"{summary.rollouts} scored, {summary.failed} failed"
+            counts = f"{summary.rollouts} scored, {failures_text(summary.failed, summary.crashed)}"
             say(f"Held-out reward {when}: {summary.mean_reward:.3f} ({counts})")
-        if self.sitting.eval_every:
-            await self._record(step, summary)
+        await self.best.note(step, asdict(summary))
         return summary
-
-    async def _record(self, step: int, summary: Summary) -> None:
-        entry = {"step": step, "reward": summary.mean_reward, "failed": summary.failed}
-        best = self.folder.run["results"].get("best")
-        if summary.mean_reward is not None and (not best or summary.mean_reward > best["reward"]):
-            await on_torch_thread(self._keep_model)
-            best = entry
-        history = [*(earlier for earlier in self._history if earlier["step"] != step), entry]
-        self.folder.save(evaluations=history, best=best)
-
-    def _keep_model(self) -> None:
-        with atomic_folder(self.folder.path / "best") as draft, as_os_error():
-            self.policy.save(draft)

@@ -10,12 +10,15 @@ from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.models.local.policy import on_torch_thread
+from pentagym.models.named import trained_model
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import Progress, say
+from pentagym.trainer import stalling
+from pentagym.trainer.advantages import with_crashes_scored
 from pentagym.trainer.algorithms import Algorithm
 from pentagym.trainer.checkpoints import Checkpoints, save_model
 from pentagym.trainer.curriculum import Curriculum
-from pentagym.trainer.examining import Examiner
+from pentagym.trainer.examining import BestModel, Examiner
 from pentagym.trainer.gathering import Gatherer, Group
 from pentagym.trainer.learner import Learner
 from pentagym.trainer.metrics import MetricsLog, Row, format_row, measure, warning
@@ -44,31 +47,40 @@ class Loop:
         self._curriculum = Curriculum(env.tasks, settings, folder.path)
         gatherer = Overlap if sitting.max_staleness else Gatherer
         self._gatherer = gatherer(source, self._curriculum, folder, settings.samples, sitting)
+        self._best = BestModel(learner.policy, folder)
         self._done = 0
 
     async def run(self, held_out: list[Task]) -> None:
         await self._restore()
         policy, folder, sitting = self._learner.policy, self._folder, self._sitting
         with Trackers(sitting.log, folder, self._done) as trackers:
-            examiner = Examiner(held_out, self._source, policy, folder, sitting, trackers)
+            examiner = Examiner(held_out, self._source, self._best, folder, sitting, trackers)
             async with self._source.running():
                 if not self._done:
                     await examiner.before()
-                stopped = await self._train(examiner, trackers)
+                rows = await self._train(examiner, trackers)
+                if not self._algorithm.entropy:
+                    stalling.check_any_signal(rows)
                 await on_torch_thread(save_model, policy, folder.path)
-                folder.save(steps=self._done, stopped=stopped)
+                folder.run["results"].pop("after", None)  # it measured an earlier model
+                folder.save(steps=self._done, stopped=self._why_stopped(rows))
                 await examiner.after(self._done)
+        if self._stalled(rows):
+            stalling.check_improved(rows, examiner.reward_rose, str(trained_model(folder.path)))
 
     async def _restore(self) -> None:
+        await self._best.recall("before", 0)
         self._done = done = await on_torch_thread(self._checkpoints.restore)
         if done > (steps := self._sitting.steps):
             raise InputError(f"{self._folder.path} is at step {done}, past --steps {steps}.")
         if done:
             self._curriculum.restore(done)
+            if done == self._folder.run["results"].get("steps"):
+                await self._best.recall("after", done)
             say(f"Resuming after step {done}.")
 
-    async def _train(self, examiner: Examiner, trackers: Trackers) -> str | None:
-        """Returns why it stopped early, if it did."""
+    async def _train(self, examiner: Examiner, trackers: Trackers) -> list[Row]:
+        """Returns the metrics of every step so far."""
         with closing(MetricsLog(self._folder.path, self._done)) as metrics:
             async with aclosing(self._gatherer):
                 # A sitting takes at least one step, however short its time.
@@ -76,7 +88,16 @@ class Loop:
                 while not over:
                     await examiner.if_due(self._done)
                     over = await self._stretch(metrics, trackers)
-        return None if self._done == self._sitting.steps else "out of time"
+        return metrics.rows
+
+    def _stalled(self, rows: list[Row]) -> bool:
+        """An entropy bonus changes the weights whatever the rewards are."""
+        return not self._algorithm.entropy and stalling.stalled(rows)
+
+    def _why_stopped(self, rows: list[Row]) -> str | None:
+        if self._done == self._sitting.steps:
+            return None
+        return "no signal" if self._stalled(rows) else "out of time"
 
     async def _stretch(self, metrics: MetricsLog, trackers: Trackers) -> bool:
         """Steps up to the next held-out evaluation. Returns whether the run is over."""
@@ -89,7 +110,7 @@ class Loop:
                 # The line goes first: a spare line is dropped on resuming, a missing one is lost.
                 metrics.append(row)
                 trackers.log(step, row)
-                over = step == sitting.steps or sitting.out_of_time
+                over = step == sitting.steps or sitting.out_of_time or self._stalled(metrics.rows)
                 pause = over or step % (sitting.eval_every or math.inf) == 0
                 if over:
                     self._gatherer.check_failures()
@@ -108,14 +129,18 @@ class Loop:
         # Only at the start: later, a step may draw long tasks by chance.
         if step == 1:
             self._check_prompts_fit(groups)
-        chosen = await self._resample(step, groups) if self._algorithm.resamples else groups
+        if self._algorithm.resamples:
+            await self._resample(step, groups)
+        scored = with_crashes_scored(groups)
+        chosen = self._informative(groups) if self._algorithm.resamples else scored
         sampled, after = time.perf_counter(), source.computed
         learn = partial(self._learner.update, chosen, self._settings.temperature)
         update = await source.change(learn)
-        for group in groups:
+        for group in scored:
             curriculum.note(group)
         computed = None if before is None or after is None else after - before
         row = measure(step, groups, len(chosen), update, computed) | self._gatherer.figures()
+        row["solved_groups"] = curriculum.solved_share(scored)
         if self._settings.retire_after:
             row["retired"] = len(curriculum.retired)
         return row | {
@@ -123,19 +148,18 @@ class Loop:
             "sampling_seconds": sampled - started,
         }
 
-    async def _resample(self, step: int, groups: list[Group]) -> list[Group]:
-        """Add to `groups` until enough are informative, and return those that are."""
-        size, informative = len(groups), self._algorithm.informative
-        chosen = list(filter(informative, groups))
+    async def _resample(self, step: int, groups: list[Group]) -> None:
+        """Add to `groups` until enough are informative."""
+        size = len(groups)
         for _ in range(_RESAMPLING_ROUNDS):
-            if len(chosen) >= size:
+            if (found := len(self._informative(groups))) >= size:
                 break
             # As many as should fill the gap, going by the share that was informative so far.
-            likely = math.ceil((size - len(chosen)) * len(groups) / max(1, len(chosen)))
-            more = await self._gatherer.take(step, min(size, likely))
-            groups += more
-            chosen += filter(informative, more)
-        return chosen
+            likely = math.ceil((size - found) * len(groups) / max(1, found))
+            groups += await self._gatherer.take(step, min(size, likely))
+
+    def _informative(self, groups: list[Group]) -> list[Group]:
+        return list(filter(self._algorithm.informative, with_crashes_scored(groups)))
 
     async def _save(self, step: int) -> None:
         self._curriculum.save(step, self._gatherer.unfinished())

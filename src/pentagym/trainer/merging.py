@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.core.errors import InputError, describe
-from pentagym.models.named import describe_local
+from pentagym.models.named import describe_local, trained_model
 from pentagym.models.pretrained import read_network, read_tokenizer
 from pentagym.rollout.files import atomic_folder, writing
 from pentagym.rollout.stored import RUN_FILE, read_run
@@ -46,14 +46,14 @@ def export_model(run: str | Path, out: str | Path | None = None) -> ExportedMode
 def _find_model(path: Path) -> Path:
     path = path.resolve()
     if path.name not in ("model", "best") or (path / RUN_FILE).exists():
-        path /= "model"
+        path = trained_model(path)
     kind = read_run(path.parent)["kind"]
     if not path.is_dir():
         raise InputError(f"{path.parent} has no {path.name}/: it holds no finished training.")
     if kind != "distill":
         return path
     # Its model is a copy of one stage's, and that stage's folder says how it was trained.
-    stages = (path.parent / stage / "model" for stage in _STAGES)
+    stages = (path.parent / stage / name for stage in _STAGES for name in ("model", "best"))
     return next((stage for stage in stages if _digest(stage) == _digest(path)), path)
 
 

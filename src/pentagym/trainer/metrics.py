@@ -10,8 +10,9 @@ from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.rollout.files import LineLog, atomic
 from pentagym.rollout.stored import METRICS_FILE
-from pentagym.rollout.summary import Tally
+from pentagym.rollout.summary import Tally, failures_text
 from pentagym.trainer.learner import Update
+from pentagym.trainer.stalling import solved, steps_without_signal
 
 Row = dict[str, Any]
 
@@ -53,6 +54,7 @@ def measure(
         "step": step,
         "reward": summary.mean_reward,
         "failed": summary.failed,
+        "crashed": summary.crashed,
         "groups": len(groups),
         "useful_groups": update.useful_groups * (chosen / len(groups)),
         # The mean surprise of sampled tokens estimates the entropy without bias, and costs nothing.
@@ -75,7 +77,7 @@ def format_row(row: Row, steps: int) -> str:
         return "-" if row[key] is None else format(row[key], style)
 
     saved = row["tokens_saved"] / max(1, row["tokens_saved"] + row["tokens_computed"])
-    failed = f" ({row['failed']} failed)" if row["failed"] else ""
+    failed = f", {failures_text(row['failed'], row['crashed'])}" if row["failed"] else ""
     extras = [f"  {name} {row[key]:{style}}" for key, name, style in _EXTRAS if row.get(key)]
     return (
         f"step {row['step']:>{len(str(steps))}}/{steps}  reward {shown('reward', '.3f')}{failed}"
@@ -109,10 +111,10 @@ class MetricsLog:
 
 def warning(rows: list[Row]) -> Row:
     """What to add to the last of these rows, if anything."""
-    useless = _useless_streak(rows)
+    useless = steps_without_signal(rows)
     due = useless == _COLLAPSE_STEPS or (useless and useless % _QUIET_STEPS == 0)
     if due:
-        return {"warning": _collapse(useless, rows[-1]["reward"])}
+        return {"warning": _collapse(useless, solved(rows[-1:]))}
     if _has_gap(rows[-1]) and not any(map(_has_gap, rows[-_QUIET_STEPS:-1])):
         return {
             "warning": f"The sampler's logprobs are {rows[-1]['logprob_gap']:.2g} a token from the "
@@ -136,13 +138,9 @@ def _too_stale(rows: list[Row]) -> Row:
     }
 
 
-def _useless_streak(rows: list[Row]) -> int:
-    return next((i for i, row in enumerate(reversed(rows)) if row["useful_groups"]), len(rows))
-
-
-def _collapse(steps: int, reward: float | None) -> str:
+def _collapse(steps: int, all_solved: bool) -> str:
     said = f"Nothing was learned in the last {steps} steps: no task's samples differed in reward."
-    if reward is not None and reward >= 1:
+    if all_solved:
         return f"{said} If that is full marks, the tasks look solved: stop, or add harder ones."
     return (
         f"{said} If the model never succeeds, use easier tasks, partial credit or more --samples. "

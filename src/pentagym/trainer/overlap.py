@@ -117,8 +117,8 @@ class Overlap(Gatherer):
         flight.work.cancel()
         error = f"It was still running after {flight.staleness} updates (--max-staleness)."
         for rollout in flight.running.values():
-            self._folder.append(
-                replace(rollout, task=flight.task, status=Status.TIMED_OUT, score=None, error=error)
-            )
+            if not rollout.crashed:
+                rollout = replace(rollout, status=Status.TIMED_OUT, score=None, error=error)
+            self._folder.append(replace(rollout, task=flight.task))
         self._leaving.add(flight.work)
         flight.work.add_done_callback(self._leaving.discard)

@@ -12,12 +12,12 @@ from pentagym.core.limits import Limits, check_not_negative
 from pentagym.core.task import Task
 from pentagym.environment import Environment, with_tasks
 from pentagym.loading import load_environment
-from pentagym.models.named import describe_local, local_name
+from pentagym.models.named import describe_local, local_name, trained_model
 from pentagym.rollout.event_loop import run_sync
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment, describe_tasks, name_stages
 from pentagym.rollout.progress import waiting
-from pentagym.tasks.splits import find_leak, warn_of_leak
+from pentagym.tasks.splits import find_leak, without_held_out
 from pentagym.trainer.advantages import Advantage
 from pentagym.trainer.algorithms import Algorithm, choose_algorithm
 from pentagym.trainer.devices import join_devices
@@ -32,21 +32,23 @@ class TrainResult:
     reward_before: float | None
     """Greedy, on `eval_tasks`. None without them."""
     reward_after: float | None
+    """Of the last step's model."""
     failed_before: int
-    """Held-out rollouts that failed, and so are not in the reward."""
+    """Held-out rollouts that failed. A crash counts at the reward's floor, an outage not."""
     failed_after: int
     environments: dict[str, dict[str, Any]]
     """For a mixture: the same four figures for each environment."""
     model: str
-    """The folder with the trained model."""
+    """The folder with the last step's model, or with `best` if that was measured to be better."""
     steps: int
     out: str
     stopped: str | None
     """Why it took fewer steps than were asked for."""
     best: dict[str, Any] | None
-    """With `eval_every`: the `step`, `reward`, `failed` and `model` of the best evaluation.
+    """The `step`, `reward`, `failed` and `model` of the best evaluation. Step 0 is the start.
 
-    That reward is the highest of several noisy figures, so it flatters its model.
+    Without `eval_every`, it is None unless the last model is worse. That reward is the highest of
+    several noisy figures, so it flatters its model.
     """
 
 
@@ -87,7 +89,8 @@ def train(
     """Train a model, and measure it on the held-out tasks before and after.
 
     The arguments are those of `pentagym train`. The same call on the same `out` resumes it, and
-    a larger `steps` extends it. Raises InputError for bad input, and RunError if it cannot go on.
+    a larger `steps` extends it. Raises InputError for bad input, and RunError if it cannot go on:
+    that is a NoSignal if the rewards give nothing to learn from.
     """
     join_devices()
     staleness, limits = _staleness(overlap, max_staleness), limits or Limits()
@@ -113,6 +116,7 @@ def train(
         raise InputError("samples must be 2 or more: a step learns by comparing a task's samples.")
     identity = describe_tasks(env) | describe_environment(env) | asdict(settings)
     identity |= method.describe() | _describe_teacher(teacher)
+    env = with_tasks(env, without_held_out(env.tasks, env.eval_tasks))
     held_out = _held_out(env, settings, sitting)
     check_trackers(sitting.log)
     servers = find_servers(_listed(base_url), api_key, limits.call_timeout, full=full, ray=ray)
@@ -134,7 +138,7 @@ def train(
         make_source(env, local, servers, ray, folder, settings, sitting) as source,
     ):
         run_sync(Loop(env, source, learner, method, folder, settings, sitting).run(held_out))
-        return _result(folder)
+        return _result(folder, sitting)
 
 
 def _listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -162,7 +166,6 @@ def _check_models(model: object, teacher: object, method: Algorithm) -> None:
 
 
 def _held_out(env: Environment, settings: Settings, sitting: Sitting) -> list[Task]:
-    warn_of_leak(env.tasks, env.eval_tasks)
     held_out = list(islice(env.eval_tasks or (), settings.eval_limit))
     if sitting.eval_every and not held_out:
         raise InputError(
@@ -192,18 +195,21 @@ def _figures(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _result(folder: RunFolder) -> TrainResult:
+def _result(folder: RunFolder, sitting: Sitting) -> TrainResult:
     results = folder.run["results"]
     before, after, best = (results.get(name) or {} for name in ("before", "after", "best"))
+    model, kept = trained_model(folder.path), folder.path / "best"
     return TrainResult(
         **_figures(before, after),
         environments={
             name: _figures(before["environments"].get(name, {}), part)
             for name, part in after.get("environments", {}).items()
         },
-        model=str(folder.path / "model"),
+        model=str(model),
         steps=results["steps"],
         out=str(folder.path),
         stopped=results["stopped"],
-        best=best | {"model": str(folder.path / "best")} if best else None,
+        best=best | {"model": str(kept)}
+        if best and (sitting.eval_every or model == kept)
+        else None,
     )
