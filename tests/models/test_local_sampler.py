@@ -21,7 +21,7 @@ from pentagym.models.local.sampler import LocalSampler
 from pentagym.models.local.support import enable_tree
 from pentagym.models.local.tree_engine import TreeEngine
 from pentagym.models.local.twin import Twin
-from pentagym.models.protocols import Sampling
+from pentagym.models.protocols import WHOLE_CONTEXT, Sampling
 
 SYSTEM = list(range(10, 40))
 PROMPTS = [[*SYSTEM, 50, 51], [*SYSTEM, 50, 52, 53, 54], SYSTEM[:5], [7]]
@@ -51,6 +51,34 @@ def test_logprobs_are_the_plain_models(family, temperature):
     assert policy.on_tree == (family in ON_TREE)
     samples = sample_all(LocalSampler(policy), PROMPTS * 2, temperature=temperature)
     assert_true_logprobs(policy, PROMPTS * 2, samples, temperature)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral:sliding"])
+def test_a_reply_that_is_drawn_in_parts_is_the_same_reply(family, monkeypatch):
+    monkeypatch.setattr("pentagym.models.local.sampler._RESERVED_TOKENS", 5)
+    policy = trainable_policy(family)
+    prompt = (SYSTEM * 20)[: policy.context - 12]
+    (whole,), (parts,) = (
+        sample_all(LocalSampler(policy), [prompt], n) for n in (12, WHOLE_CONTEXT)
+    )
+    assert (parts.ids, parts.stop) == (whole.ids, "context_limit")
+    assert parts.logprobs == pytest.approx(whole.logprobs, abs=2e-4)
+
+
+def test_replies_without_a_limit_run_together_in_a_cache_that_holds_one_context(monkeypatch):
+    monkeypatch.setattr("pentagym.models.local.sampler._RESERVED_TOKENS", 8)
+    policy, batches = trainable_policy("llama"), []
+
+    def counting(logits, jobs):
+        batches.append(sum(map(len, jobs)))
+        draw(logits, jobs)
+
+    monkeypatch.setattr("pentagym.models.local.tree_engine.draw", counting)
+    sampler = LocalSampler(policy, TreeEngine(policy, capacity=policy.context))
+    samples = sample_all(sampler, PROMPTS * 5, WHOLE_CONTEXT, stop=range(100, 120))
+    assert batches[0] == 20 and {sample.stop for sample in samples} == {"end"}
+    assert max(len(sample.ids) for sample in samples) > 8
+    assert_true_logprobs(policy, PROMPTS * 5, samples)
 
 
 @pytest.mark.parametrize("family", ON_TREE)

@@ -7,6 +7,9 @@ from typing import Protocol, runtime_checkable
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Stop, Tokens, Usage
 
+WHOLE_CONTEXT = 2**31 - 1
+"""As `max_tokens` for a sampler: a reply may fill the context."""
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:

@@ -89,9 +89,11 @@ def plain_instructions(tools: Sequence[ToolSpec]) -> str:
 
 
 def plain_call(call: ToolCall) -> str:
-    if load_object(call.arguments or "{}") is None or not call.name:
+    """Spelled one way, so that a prompt does not depend on how a client or a log wrote its JSON."""
+    arguments = load_object(call.arguments or "{}")
+    if arguments is None or not call.name:
         return f"{_OPEN}{call.arguments}{_CLOSE}"  # A broken call is all in its arguments.
-    return f'{_OPEN}{{"name": {_dumps(call.name)}, "arguments": {call.arguments or "{}"}}}{_CLOSE}'
+    return _OPEN + _dumps({"name": call.name, "arguments": arguments}) + _CLOSE
 
 
 def plain_result(content: str) -> str:

@@ -13,7 +13,8 @@ from pentagym.core.dialect import NO_CONTROLS, Controls
 from pentagym.core.errors import Failure, PentagymError, RunError
 from pentagym.harness.gateway.server import Gateway
 from pentagym.models import steering
-from pentagym.models.protocols import ChatModel, Completion, Request
+from pentagym.models.protocols import WHOLE_CONTEXT, ChatModel, Completion, Request, Sampling
+from pentagym.models.token_model import TokenModel
 from pentagym.rollout.recording import Recording
 
 log = logging.getLogger("pentagym")
@@ -35,10 +36,7 @@ class Served:
         return await self.complete_with(request, NO_CONTROLS)
 
     async def complete_with(self, request: Request, controls: Controls) -> Completion:
-        # With one seed for all calls, a local model would give every retry the same reply.
-        seed = controls.hints.get("chat", {}).get("seed")
-        seed = seed % 2**62 if type(seed) is int else random.getrandbits(62)
-        request = replace(request, sampling=replace(request.sampling, seed=seed))
+        request = replace(request, sampling=self._sampling(request.sampling, controls))
         started = time.perf_counter()
         try:
             result = await steering.complete_with(self._model, request, controls)
@@ -53,6 +51,15 @@ class Served:
 
     async def close(self) -> None:
         await self._model.close()
+
+    def _sampling(self, asked: Sampling, controls: Controls) -> Sampling:
+        """An endpoint has its own defaults. Ours is greedy, as a trained model was measured."""
+        if not isinstance(self._model, TokenModel):
+            return asked
+        # With one seed for all calls, every retry of a sampled reply would be the same.
+        seed = controls.hints.get("chat", {}).get("seed")
+        seed = seed % 2**62 if type(seed) is int else random.getrandbits(62)
+        return Sampling(asked.max_tokens or WHOLE_CONTEXT, asked.temperature or 0.0, seed)
 
     def _record(self, request: Request, result: Completion, seconds: float) -> None:
         """The agent gets the reply that it paid for, even if the disk is full."""

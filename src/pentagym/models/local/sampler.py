@@ -15,6 +15,10 @@ from pentagym.models.local.policy import TORCH_THREAD, Policy, on_torch_thread
 from pentagym.models.local.tree_engine import TreeEngine
 from pentagym.models.protocols import Sample, Sampling
 
+# An engine reserves memory for all that a job may draw. A reply that only the context limits is
+# drawn in parts of this length, or it would leave no room for any other.
+_RESERVED_TOKENS = 512
+
 
 class LocalSampler:
     def __init__(self, policy: Policy, engine: Engine | None = None) -> None:
@@ -31,16 +35,16 @@ class LocalSampler:
         if room < 1:
             raise LimitReached(Status.OUT_OF_CONTEXT)
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
-        job = Job(prompt_ids, min(limit, room), temperature, stop_ids, Random(sampling.seed))
-        version = self._policy.version
-        done = self._waiting[job] = asyncio.get_running_loop().create_future()
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
-        # How long a job takes depends on how many others share the device, not on its rollout.
-        with queued():
-            await done
+        whole = Job(prompt_ids, min(limit, room), temperature, stop_ids, Random(sampling.seed))
+        version, at_once = self._policy.version, _RESERVED_TOKENS if room < limit else limit
+        while not whole.done:
+            most = min(at_once, whole.max_tokens - len(whole.ids))
+            part = Job([*prompt_ids, *whole.ids], most, temperature, stop_ids, whole.random)
+            await self._run(part)
+            whole.ids += part.ids
+            whole.logprobs += part.logprobs
         cut: Stop = "context_limit" if room < limit else "token_limit"
-        return Sample(job.ids, job.logprobs, "end" if job.ended else cut, version)
+        return Sample(whole.ids, whole.logprobs, "end" if whole.ended else cut, version)
 
     async def close(self) -> None:
         if self._driver is not None:
@@ -48,6 +52,14 @@ class LocalSampler:
             self._driver = None
         self._waiting.clear()
         await on_torch_thread(self.engine.release)
+
+    async def _run(self, job: Job) -> None:
+        done = self._waiting[job] = asyncio.get_running_loop().create_future()
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        # How long a job takes depends on how many others share the device, not on its rollout.
+        with queued():
+            await done
 
     async def _drive(self) -> None:
         """Step the engine while anyone waits. Jobs join and leave between steps."""
