@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import ON_TREE, PLAIN, plain_logprobs, trainable_policy
 
-from pentagym.models.local import attention, llama_training
+from pentagym.models.local import attention, llama_training, matmul
 from pentagym.models.tree import TokenTree
 from pentagym.trainer.passes import accumulate_gradients
 from pentagym.trainer.sequences import Sequence, Trunk, plan_batches
@@ -145,3 +145,30 @@ def test_rows_that_are_split_among_threads_give_the_same_gradient(threads, monke
     monkeypatch.setattr("pentagym.models.tree._MAX_RUN", 24)
     check_against_plain(trainable_policy("llama"), random_tree(threads), 200)
     assert max(parts) > 1
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_onednn_gives_the_same_gradient(family, monkeypatch):
+    calls, product = [], matmul._onednn
+    monkeypatch.setattr(matmul, "_ONEDNN", True)
+    monkeypatch.setattr(matmul, "_ONEDNN_WEIGHT", 0)
+    monkeypatch.setattr(matmul, "_onednn", lambda *a: calls.append(1) or product(*a))
+    check_against_plain(trainable_policy(family), random_tree(0), 200)
+    assert calls
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("capacity", [10_000, 200, 40])
+def test_mixed_precision_gives_nearly_the_same_gradient(family, capacity, monkeypatch):
+    """The smaller capacities hold a prefix across micro-batches, and checkpoint the layers."""
+    monkeypatch.setattr(llama_training, "NATIVE_BF16", True)
+    monkeypatch.setattr(llama_training, "_BF16_WIDTH", 0)
+    policy, found = trainable_policy(family), []
+    for exact in (True, False):
+        accumulate_gradients(
+            policy, random_tree(0), lambda _, s: s.logprobs.sum(), 1.0, capacity, exact=exact
+        )
+        found.append(torch.cat([each.flatten() for each in take_gradients(policy).values()]))
+    assert found[1].dtype == torch.float32
+    assert 1e-4 < (found[1] - found[0]).norm() / found[0].norm() < 0.06

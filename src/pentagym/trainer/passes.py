@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local.attention import head_logits, tree_forward
-from pentagym.models.local.llama_training import training_stack
+from pentagym.models.local.llama_training import mixed_precision, training_stack
 from pentagym.models.local.memory import longest_held, pass_capacity
 from pentagym.models.local.policy import Policy
 from pentagym.models.local.recompute import recomputing
@@ -31,12 +31,17 @@ def accumulate_gradients(
     capacity: int | None = None,
     *,
     entropy_gradient: bool = False,
+    exact: bool = True,
 ) -> int:
-    """Add the loss's gradient to the weights' `.grad`. Returns how many tokens were computed."""
-    longest = longest_held(policy.network, capacity)
-    capacity = capacity or pass_capacity(policy.network)
+    """Add the loss's gradient to the weights' `.grad`. Returns how many tokens were computed.
+
+    Unless it must be `exact`, to match a sampler's logprobs, a CPU may use mixed precision.
+    """
+    dtype = policy.network.dtype if exact else mixed_precision(policy.network)
+    longest = longest_held(policy.network, capacity, dtype)
+    capacity = capacity or pass_capacity(policy.network, dtype)
     if policy.on_tree:
-        walk = _TreePass(policy.network, loss, temperature, entropy_gradient, longest)
+        walk = _TreePass(policy.network, loss, temperature, entropy_gradient, longest, dtype)
         return sum(walk.run(batch, _Prefix()) for batch in plan_batches(sequences, capacity))
     for batch in _padded_batches(sequences, capacity):
         with recomputing(policy.network, len(batch[0].ids) > longest):
@@ -46,10 +51,12 @@ def accumulate_gradients(
 
 
 @torch.no_grad()
-def score(policy: Policy, sequences: list[Sequence], temperature: float) -> list[Tensor]:
+def score(
+    policy: Policy, sequences: list[Sequence], temperature: float, *, exact: bool = True
+) -> list[Tensor]:
     """The logprobs of each sequence's trained tokens, with no gradient."""
     found: dict[Sequence, Tensor] = {}
-    accumulate_gradients(policy, sequences, keeping(found), temperature)
+    accumulate_gradients(policy, sequences, keeping(found), temperature, exact=exact)
     return [found[sequence] for sequence in sequences]
 
 
@@ -66,7 +73,7 @@ def keeping(found: dict[Sequence, Tensor]) -> Loss:
 
 def mean_surprise(policy: Policy, sequences: list[Sequence]) -> float:
     """The supervised loss, in nats for each trained token."""
-    return -torch.cat(score(policy, sequences, 1.0)).mean().item()
+    return -torch.cat(score(policy, sequences, 1.0, exact=False)).mean().item()
 
 
 def _backward(loss: Tensor) -> None:
@@ -81,7 +88,7 @@ class _Prefix:
     size: int = 0
     states: dict[tuple[str, int], Tensor] = field(default_factory=dict)  # [heads, size, dim]
 
-    def grown(self, network: Any, tree: TokenTree, longest: int) -> "_Prefix":
+    def grown(self, network: Any, tree: TokenTree, longest: int, dtype: torch.dtype) -> "_Prefix":
         """This prefix and the rest of the tree."""
         if len(tree) == self.size:
             return self
@@ -95,8 +102,9 @@ class _Prefix:
         def remember(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             return join(("key", layer), key), join(("value", layer), value)
 
-        stack = None if len(tree) > longest else training_stack(network)
-        with recomputing(network, len(tree) > longest):
+        too_long = len(tree) > longest and torch.is_grad_enabled()
+        stack = training_stack(network, dtype, checkpointed=too_long)
+        with recomputing(network, too_long):
             hidden = tree_forward(network, tree, self.size, len(tree), remember, stack)
         join(("hidden", 0), hidden[None])
         return grown
@@ -109,13 +117,14 @@ class _TreePass:
     temperature: float
     entropy_gradient: bool
     longest: int
+    dtype: torch.dtype
 
     def run(self, batch: Batch, prefix: _Prefix) -> int:
         if isinstance(batch, Trunk):
             return self._run_trunk(batch, prefix)
         tree = TokenTree()
         paths = [tree.add(sequence.inputs) for sequence in batch]
-        hidden = prefix.grown(self.network, tree, self.longest).states["hidden", 0][0]
+        hidden = prefix.grown(self.network, tree, self.longest, self.dtype).states["hidden", 0][0]
         nodes = [path[at - 1] for s, path in zip(batch, paths, strict=True) for at in s.trained]
         _backward(self.loss(batch, self._scores(hidden, nodes, _targets(batch))))
         return len(tree) - prefix.size
@@ -124,7 +133,7 @@ class _TreePass:
         """Gradients gather on a detached copy of the trunk, then go through it once."""
         tree = TokenTree()
         tree.add(trunk.ids)
-        states = prefix.grown(self.network, tree, self.longest).states
+        states = prefix.grown(self.network, tree, self.longest, self.dtype).states
         held = {name: s.detach().requires_grad_(s.requires_grad) for name, s in states.items()}
         computed = sum(self.run(batch, _Prefix(len(tree), held)) for batch in trunk.batches)
         gradients = {name: s.grad for name, s in held.items() if s.grad is not None}

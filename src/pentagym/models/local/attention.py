@@ -6,6 +6,7 @@ from functools import cached_property
 from math import gcd
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,6 +14,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface
 
 from pentagym.models.local import flex
+from pentagym.models.local.fused import attend_in_bf16
+from pentagym.models.local.matmul import linear
 from pentagym.models.tree import Block, TokenTree
 
 TREE_ATTENTION = "pentagym_tree"
@@ -61,10 +64,17 @@ def own_stack(network: Any) -> Stack:
 
 def head_logits(network: Any, hidden: Tensor) -> Tensor:
     """Logits in fp32 for chosen hidden states, scaled as the Cohere and Granite families do."""
-    logits: Tensor = network.get_output_embeddings()(hidden).float()
+    logits: Tensor = linear(network.get_output_embeddings(), hidden).float()
     config = network.config
     scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
     return logits if scale == 1 else logits * scale
+
+
+def attend_causally(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """One block's attention, [1, heads, rows, dim], where the rows are the last of the keys."""
+    rows, count = query.shape[2], keys.shape[2]
+    block = Block(slice(0, count), np.tri(rows, count, count - rows, dtype=np.bool_))
+    return _Blocks([block], query.device).attend(query, keys[0], values[0], None)
 
 
 @dataclass
@@ -140,6 +150,10 @@ def _attend_block(
     """Query heads that share a key head run as more rows of one: fewer, larger products."""
     _, heads, rows, dim = query.shape
     key_heads = keys.shape[1]
+    if query.is_cpu and query.dtype == torch.bfloat16:
+        folded = query.reshape(key_heads, -1, dim) * (scale or dim**-0.5)
+        output = attend_in_bf16(folded, keys[0], values[0], mask)
+        return output.view(1, heads, rows, -1).transpose(1, 2)
     parts = _parts(key_heads, len(mask)) if query.is_cpu else 1
     if parts > 1:
         keys, values = keys.expand(parts, -1, -1, -1), values.expand(parts, -1, -1, -1)

@@ -1,7 +1,9 @@
 """Parts of a layer with their gradients written out. States are [tokens, width].
 
 Autograd makes a new tensor at each step, and adds up what each reader of a tensor sends back. On
-a CPU those passes over memory take a seventh of a training pass. Each can go back only once.
+a CPU those passes over memory take a seventh of a training pass. Each allows one backward pass.
+
+Products are in the precision of their inputs. The residual states and the adapters stay in fp32.
 """
 
 from typing import Any
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pentagym.models.local.matmul import add_linear
+
 
 def project(inputs: Tensor, *layers: Any, onto: Tensor | None = None) -> tuple[Tensor, ...]:
     """Each frozen layer's output with its adapter's. A single one's may be added `onto` states."""
@@ -17,20 +21,27 @@ def project(inputs: Tensor, *layers: Any, onto: Tensor | None = None) -> tuple[T
     pairs = list(zip(layers, names, strict=True))
     down = torch.cat([layer.lora_A[name].weight * layer.scaling[name] for layer, name in pairs])
     ups = [layer.lora_B[name].weight for layer, name in pairs]
-    outputs: tuple[Tensor, ...] = _Project.apply(inputs, onto, layers, down, *ups)
+    adapters = (weight.to(inputs.dtype) for weight in (down, *ups))
+    outputs: tuple[Tensor, ...] = _Project.apply(inputs, onto, layers, *adapters)
     return outputs
 
 
-def normalise(norm: Any, states: Tensor) -> Tensor:
+def normalise(norm: Any, states: Tensor, dtype: torch.dtype) -> Tensor:
     """With a frozen RMS norm."""
     normed: Tensor = _Normalise.apply(states, norm.weight, norm.variance_epsilon)
-    return normed
+    return normed.to(dtype)
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`. Going back overwrites `up`."""
     product: Tensor = _Gate.apply(gate, up)
     return product
+
+
+def attend_in_bf16(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """[heads, rows, dim], with the query scaled. torch's CPU kernel is no faster than in fp32."""
+    attended: Tensor = _Attend.apply(query, keys, values, mask)
+    return attended
 
 
 class _Project(torch.autograd.Function):
@@ -43,14 +54,17 @@ class _Project(torch.autograd.Function):
         ctx.save_for_backward(inputs, down, *lows, *ups)
         outputs = []
         for layer, low, up in zip(layers, lows, ups, strict=True):
-            output = low @ up.T if onto is None else torch.addmm(onto, low, up.T)
-            output.addmm_(inputs, layer.weight.T)
-            outputs.append(output if layer.bias is None else output.add_(layer.bias))
+            output = add_linear(low @ up.T, inputs, layer.weight)
+            if layer.bias is not None:
+                output.add_(layer.bias)
+            outputs.append(output if onto is None else output.to(onto.dtype).add_(onto))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs, down, *rest = ctx.saved_tensors
+        to_onto = gradients[0] if ctx.needs_input_grad[1] else None
+        gradients = tuple(each.to(inputs.dtype) for each in gradients)
         lows, ups = rest[: len(gradients)], rest[len(gradients) :]
         to_low = torch.cat([each @ up for each, up in zip(gradients, ups, strict=True)], 1)
         to_ups = [(low.T @ each).T for each, low in zip(gradients, lows, strict=True)]
@@ -58,8 +72,7 @@ class _Project(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             to_inputs = to_low @ down
             for each, layer in zip(gradients, ctx.layers, strict=True):
-                to_inputs.addmm_(each, layer.weight)
-        to_onto = gradients[0] if ctx.needs_input_grad[1] else None
+                add_linear(to_inputs, each, layer.weight.T)
         return to_inputs, to_onto, None, to_low.T @ inputs, *to_ups
 
 
@@ -90,3 +103,26 @@ class _Gate(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         to_gate = torch.ops.aten.silu_backward(up.mul_(gradient), gate, grad_input=up)
         return to_gate, functional.silu(gate).mul_(gradient)
+
+
+class _Attend(torch.autograd.Function):
+    """The weights are computed again in the backward pass, as they are too large to keep."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        ctx.save_for_backward(query, keys, values, mask)
+        return _weights(query, keys.contiguous(), mask) @ values.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, keys, values, mask = (each.contiguous() for each in ctx.saved_tensors)
+        weights, gradient = _weights(query, keys, mask), gradient.contiguous()
+        to_values = (gradient.mT @ weights).mT
+        to_scores = torch.ops.aten._softmax_backward_data(
+            gradient @ values.mT, weights, -1, weights.dtype
+        )
+        return to_scores @ keys, (query.mT @ to_scores).mT, to_values, None
+
+
+def _weights(query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    return torch.baddbmm(mask, query, keys.mT).softmax(-1)

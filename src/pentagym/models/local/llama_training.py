@@ -7,26 +7,44 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local import llama
 from pentagym.models.local.adapters import is_ordinary
 from pentagym.models.local.attention import Stack, own_stack
 from pentagym.models.local.fused import gated, normalise, project
+from pentagym.models.local.matmul import NATIVE_BF16
 from pentagym.models.local.support import computes_alike
 
 _alike: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+_BF16_WIDTH = 256  # a narrower model spends more on converting than it saves
 
 
-def training_stack(network: Any) -> Stack:
+def training_stack(
+    network: Any, dtype: torch.dtype = torch.float32, *, checkpointed: bool = False
+) -> Stack:
     """The model's own, unless it has a plain adapter on every linear layer and trains no more."""
+    if not _takes_fused(network):
+        return own_stack(network)
+    layer = partial(checkpoint, _layer, use_reentrant=False) if checkpointed else _layer
+    return partial(_forward, network.base_model, layer, dtype)
+
+
+def mixed_precision(network: Any) -> torch.dtype:
+    """What activations are held in where logprobs need not match a sampler's."""
+    if NATIVE_BF16 and _takes_fused(network) and network.config.hidden_size >= _BF16_WIDTH:
+        return torch.bfloat16
+    dtype: torch.dtype = network.dtype
+    return dtype
+
+
+def _takes_fused(network: Any) -> bool:
     model = network.base_model
-    if llama.is_llama(model) and all(map(_only_adapters_learn, model.layers)):
-        stack = partial(_forward, model)
-        if model not in _alike:
-            _alike[model] = computes_alike(network, stack)
-        if _alike[model]:
-            return stack
-    return own_stack(network)
+    if not (llama.is_llama(model) and all(map(_only_adapters_learn, model.layers))):
+        return False
+    if model not in _alike:
+        _alike[model] = computes_alike(network, partial(_forward, model, _layer, torch.float32))
+    return _alike[model]
 
 
 def _only_adapters_learn(layer: Any) -> bool:
@@ -40,12 +58,19 @@ def _only_adapters_learn(layer: Any) -> bool:
     return not any(weight.requires_grad for weight in fixed)
 
 
-def _forward(model: Any, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+def _forward(
+    model: Any,
+    run_layer: Callable[..., Tensor],
+    dtype: torch.dtype,
+    ids: Tensor,
+    positions: Tensor,
+    attend: Callable[..., Tensor],
+) -> Tensor:
     embedded = model.embed_tokens(ids)
-    cos, sin = llama.rotation(model.rotary_emb, embedded, positions)
+    cos, sin = (part.to(dtype) for part in llama.rotation(model.rotary_emb, embedded, positions))
     states = embedded[0]
     for layer in model.layers:
-        states = _layer(layer, states, cos, sin, attend)
+        states = run_layer(layer, states, cos, sin, attend)
     normed: Tensor = model.norm(states)
     return normed
 
@@ -55,13 +80,14 @@ def _layer(
 ) -> Tensor:
     *read, out, gate, up, down = llama.linears_of(layer)
     (first, second), attention = llama.norms_of(layer), layer.self_attn
-    shape = len(states), -1, attention.head_dim
-    *turned, values = (part.view(shape) for part in project(normalise(first, states), *read))
+    shape, dtype = (len(states), -1, attention.head_dim), cos.dtype
+    *turned, values = (part.view(shape) for part in project(normalise(first, states, dtype), *read))
     if head_norms := llama.head_norms_of(layer):
-        turned = [norm(part) for norm, part in zip(head_norms, turned, strict=True)]
+        turned = [norm(part).to(dtype) for norm, part in zip(head_norms, turned, strict=True)]
     turned = [torch.addcmul(part * cos, part.roll(shape[2] // 2, -1), sin) for part in turned]
     heads = (part.transpose(0, 1)[None] for part in (*turned, values))
     attended = attend(attention.layer_idx, *heads, attention.scaling)
     (states,) = project(attended.view(len(states), -1), out, onto=states)
-    (states,) = project(gated(*project(normalise(second, states), gate, up)), down, onto=states)
+    inner = gated(*project(normalise(second, states, dtype), gate, up))
+    (states,) = project(inner, down, onto=states)
     return states

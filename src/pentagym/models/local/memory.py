@@ -10,45 +10,59 @@ import torch
 # On a CPU, larger batches are no faster per token, so there is no reason to take more.
 _CPU_CACHE_BYTES = 2 << 30
 _CPU_PASS_BYTES = 3 << 29
+_CPU_HELD_BYTES = 3 << 30
 _GPU_SHARE = 0.5
 _ASSUMED_BYTES = 8 << 30
 
 
 def cache_capacity(network: Any) -> int:
     """Nodes that the sampler may cache."""
+    budget = _budget(network, min(_CPU_CACHE_BYTES, machine_bytes() // 4))
+    return int(budget // node_bytes(network))
+
+
+def node_bytes(network: Any) -> int:
     config = network.config.get_text_config()
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     per_layer = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
     per_node = (per_layer * config.num_hidden_layers + config.hidden_size) * network.dtype.itemsize
-    return int(_budget(network, _CPU_CACHE_BYTES) // per_node)
+    return int(per_node)
 
 
-def pass_capacity(network: Any) -> int:
+def pass_capacity(network: Any, dtype: torch.dtype | None = None) -> int:
     """Tokens whose activations a training micro-batch may hold."""
-    return max(1, int(_budget(network, _CPU_PASS_BYTES) // _pass_bytes(network)))
+    return max(1, int(_budget(network, _CPU_PASS_BYTES) // pass_bytes(network, dtype)))
 
 
-def longest_held(network: Any, capacity: int | None = None) -> int:
+def longest_held(
+    network: Any, capacity: int | None = None, dtype: torch.dtype | None = None
+) -> int:
     """A sequence is never split. Past this many tokens, its activations are not kept either.
 
     `capacity` is a micro-batch's size where that has been found by running out of memory.
     """
-    fitting = capacity or _budget(network, _machine_bytes() // 3) // _pass_bytes(network)
+    on_cpu = min(machine_bytes() // 4, max(_CPU_HELD_BYTES, 4 * weight_bytes(network)))
+    fitting = capacity or _budget(network, on_cpu) // pass_bytes(network, dtype)
     return int(fitting * 3 // 2)
 
 
-def _pass_bytes(network: Any) -> int:
+def weight_bytes(network: Any) -> int:
+    return sum(weight.numel() * weight.element_size() for weight in network.parameters())
+
+
+def pass_bytes(network: Any, dtype: torch.dtype | None = None) -> int:
+    """What the backward pass keeps of one token, with activations in `dtype`."""
     config = network.config.get_text_config()
     inner = getattr(config, "intermediate_size", None)
     per_layer = 8 * config.hidden_size + 4 * (
         inner if isinstance(inner, int) else 4 * config.hidden_size
     )
-    layers = per_layer * config.num_hidden_layers * network.dtype.itemsize
+    layers = per_layer * config.num_hidden_layers * (dtype or network.dtype).itemsize
     return int(layers + 4 * config.vocab_size)
 
 
-def _machine_bytes() -> int:
+def machine_bytes() -> int:
     """A container's limit, where that is lower."""
     if not hasattr(os, "sysconf"):
         return _ASSUMED_BYTES

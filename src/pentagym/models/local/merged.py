@@ -7,7 +7,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from pentagym.models.local.adapters import is_ordinary
-from pentagym.models.local.narrow import product
+from pentagym.models.local.matmul import product
 
 
 class MergedLinear(nn.Module):
