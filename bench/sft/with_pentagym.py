@@ -17,6 +17,7 @@ from pentagym.models.local.chat import LocalModel
 from pentagym.models.local.policy import TORCH_THREAD
 from pentagym.trainer.demonstrations import Demonstrations
 from pentagym.trainer.learner import Learner
+from pentagym.trainer.objectives import Likelihood
 
 LONGEST = 6000  # with longer conversations, TRL can run out of 24 GB
 
@@ -32,7 +33,7 @@ def main(logs: str, count: int, rows: Path) -> None:
     sequences = list(islice((s for s in whole if len(s.ids) <= LONGEST), count))
     rows.write_text(json.dumps([{"ids": s.ids, "trained": s.trained} for s in sequences]))
     learner, started = Learner(model.policy, workload.LR), time.perf_counter()
-    update = TORCH_THREAD.submit(learner.imitate, sequences).result()
+    update = TORCH_THREAD.submit(learner.imitate, Likelihood(sequences)).result()
     seconds = time.perf_counter() - started
     print(json.dumps(update | {"seconds": seconds, "tokens": sum(len(s.ids) for s in sequences)}))
 

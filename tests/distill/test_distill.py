@@ -18,14 +18,13 @@ from pentagym.analysis.comparing.results import Verdict
 from pentagym.cli import app
 from pentagym.cli.distill import _next
 from pentagym.core import defaults
-from pentagym.distill import pipeline as distilling
-from pentagym.distill import report as remarks
-from pentagym.distill import stages
-from pentagym.distill.splits import live_course, logged_course
+from pentagym.distill import pipeline, report, stages
+from pentagym.distill.splits import live_splits, logged_splits
 from pentagym.rollout.curation import Curation
 from pentagym.traces.gaps import without_folders
 
-SMALL = {"sft_lr": 2e-2, "lora_rank": 8, "steps": 2, "tasks_per_step": 2, "samples": 2}
+SMALL = {"sft_lr": 2e-2, "lora_rank": 8, "steps": 2, "tasks_per_step": 4, "samples": 8}
+SMALL["sft_steps"] = 60  # after which the model is sometimes right, so that RL has signal
 ANSWERS = "ABCD"
 TASKS = [pg.Task(f"{n} {ANSWERS[n % 4].lower()}", ANSWERS[n % 4]) for n in range(120)]
 
@@ -59,9 +58,9 @@ def test_logs_become_a_model_and_a_report_and_a_second_run_trains_nothing(tmp_pa
     assert result.validation[result.best] == max(result.validation.values())
     page = Path(result.report).read_text()
     assert result.comparison.verdict.text[:30] in page
-    assert "In the logs, 120 conversations: no system prompt" in page and "RL less SFT is" in page
+    assert "In the logs, 120 conversations: no system prompt" in page and "RL minus SFT is" in page
     assert "At logs.jsonl, line 1" in page and str(logs) not in page
-    assert "ask for temperature 0" in page
+    assert "Replies were greedy" in page
     kept = pg.evaluate(make_env(), result.model, out=tmp_path / "kept", temperature=0)
     assert kept.mean_reward == result.reward_after
 
@@ -101,31 +100,31 @@ def test_an_interrupted_run_goes_on_from_its_stage(tmp_path, monkeypatch):
 )
 def test_only_a_model_worth_trying_is_offered_for_serving(best, decision, command):
     comparison = SimpleNamespace(verdict=Verdict(decision, ""))
-    result = distilling.DistillResult(best, "run/model", 0, 0, {}, comparison, "", "run")
+    result = pipeline.DistillResult(best, "run/model", 0, 0, {}, comparison, "", "run", None)
     assert _next(result) == f"pentagym {command}"
 
 
 @pytest.mark.parametrize(("count", "asks"), [(24, True), (80, False)])
 def test_the_report_says_which_tasks_it_wants_more_of(count, asks):
     right = arm(*[1] * count)
-    found = remarks.compare_stages({"logged agent": right, "SFT": right}, "SFT", [], 0.05)
+    found = report.compare_stages({"logged agent": right, "SFT": right}, "SFT", [], 0.05)
     assert bool(found.verdict.more_tasks) == asks
     assert any("are test tasks" in note for note in found.notes) == asks
 
 
 def test_logs_of_held_out_tasks_are_not_trained_on(tmp_path):
     run = pg.import_traces(write_logs(tmp_path / "logs.jsonl"), out=tmp_path / "logs").out
-    course = live_course(Path(run), Curation(min_reward=1), make_env(), 5)
-    taught = {r.task.messages[0].content for r in course.curated.conversations("train")}
-    practised, validation = ({t.prompt for t in s} for s in (course.env.tasks, course.validation))
+    splits = live_splits(Path(run), Curation(min_reward=1), make_env()).limited(5, 5)
+    taught = {r.task.messages[0].content for r in splits.curated.conversations("train")}
+    practised, validation = ({t.prompt for t in s} for s in (splits.env.tasks, splits.validation))
     assert len(taught) > 70 and taught <= practised
     assert not practised & (validation | {task.prompt for task in TASKS[100:]})
-    assert len(validation) == len(list(course.test)) == len(list(course.logged.rollouts)) == 5
+    assert len(validation) == len(list(splits.test)) == len(list(splits.logged().rollouts)) == 5
 
 
 def test_the_best_stage_is_chosen_on_validation_and_a_tie_goes_to_the_earlier():
-    assert distilling._best({"base": 0.1, "SFT": 0.5, "RL": 0.5}) == "SFT"
-    assert distilling._best({"base": 0.1, "SFT": None, "RL": 0.2}) == "RL"
+    assert pipeline._best({"base": 0.1, "SFT": 0.5, "RL": 0.5}) == "SFT"
+    assert pipeline._best({"base": 0.1, "SFT": None, "RL": 0.2}) == "RL"
 
 
 def test_a_reward_that_fails_its_check_trains_nothing(tmp_path):
@@ -139,7 +138,7 @@ def test_a_reward_that_fails_its_check_trains_nothing(tmp_path):
 
 def test_the_limits_reach_every_stage(tmp_path):
     logs, out, limits = write_logs(tmp_path / "l.jsonl"), tmp_path / "r", pg.Limits(tool_timeout=7)
-    options = SMALL | {"sft_steps": 1, "steps": 1, "eval_limit": 2}
+    options = SMALL | {"steps": 1, "eval_limit": 2}
     pg.distill(logs, folder_of("llama"), env=make_env(), out=out, limits=limits, **options)
     for stage in ("rl", "validation/base", "test/rl"):
         assert json.loads((out / stage / "run.json").read_text())["settings"]["tool_timeout"] == 7
@@ -184,14 +183,18 @@ def test_without_an_environment_the_command_reports_agreement_and_not_success(tm
     assert done.exit_code == 0, done.output
     text = " ".join(done.stdout.split())
     assert "most common tool" in text and "not task success" in text
-    assert "30 left out, in words, unscored without a judge" in text
+    assert "Logged turns: 42 train, 6 validation, 12 test." in text
     assert "samples never disagreed" in text
     assert "Held-out agreement" in text and "Held-out reward" not in text
 
 
-def test_logs_of_words_alone_need_a_judge_or_an_environment(tmp_path):
-    with pytest.raises(pg.InputError, match="a --judge to score turns in words"):
-        pg.distill(write_logs(tmp_path / "logs.jsonl"), folder_of("llama"), out=tmp_path / "run")
+def test_a_classifiers_logs_need_no_judge(tmp_path):
+    logs, options = write_logs(tmp_path / "logs.jsonl"), {"sft_steps": 150, "sft_lr": 2e-2}
+    found = pg.distill(logs, folder_of("llama"), out=tmp_path / "run", steps=0, **options)
+    assert found.best == "SFT" and found.reward_after > means(found)["most common tool"]
+    kept = found.comparison.results[-1]
+    assert (kept.model, kept.folder, kept.unverified) == (folder_of("llama"), found.model, 0)
+    assert any("12 left out" in note for note in found.comparison.notes)
 
 
 def imported(tmp_path, chats, **options):
@@ -217,27 +220,27 @@ def test_a_held_out_task_is_known_in_its_logs(tmp_path, said, options):
     roles = ("user", "assistant", "user")
     tasks = [pg.Task(list(map(pg.Message, roles, chat)), "ok") for chat in chats]
     run = imported(tmp_path, [[*chat, "ok"] for chat in chats] + [["Other", "ok"]], **options)
-    course = live_course(run, Curation(), make_env(tasks=tasks), None)
-    assert course.curated.counts["test"] == len(list(course.logged.rollouts)) == 20
-    assert course.curated.counts["train"] == course.env.tasks.scan().count + 1
-    assert "open like none of the environment's tasks: 1." in course.notes[1]
+    splits = live_splits(run, Curation(), make_env(tasks=tasks))
+    assert splits.curated.counts["test"] == len(list(splits.logged().rollouts)) == 20
+    assert splits.curated.counts["train"] == splits.env.tasks.scan().count + 1
+    assert "open like none of the environment's tasks: 1." in splits.notes[1]
 
 
 def test_a_logged_score_is_not_given_to_one_of_several_tasks_that_open_alike(tmp_path):
     twins = [replace(task, data={"twin": True}) for task in TASKS[100:110]]
     env = make_env(tasks=TASKS[:110] + twins)
     run = imported(tmp_path, [[task.prompt, task.answer] for task in TASKS[:110]])
-    assert not list(live_course(run, Curation(), env, 1).logged.rollouts)
+    assert not list(live_splits(run, Curation(), env).logged().rollouts)
 
 
 def test_what_cannot_be_split_says_why(tmp_path):
-    run = imported(tmp_path, [["Hi", "Hello.", f"Undo {n}.", "ok"] for n in range(12)])
+    run = imported(tmp_path, [["Hi", "Hello.", "Undo it.", f"ok {n}"] for n in range(12)])
     with pytest.raises(pg.InputError, match=r"12 of the 12 .* one task.* give each a task_id"):
-        logged_course(run, Curation(), pg.ScriptedModel("yes"), None)
+        logged_splits(run, Curation(), pg.ScriptedModel("yes"))
     with pytest.raises(pg.InputError, match="held out if it opens like a held-out task"):
-        live_course(run, Curation(), make_env(tasks=[*TASKS[:110], pg.Task("Hi")]), None)
+        live_splits(run, Curation(), make_env(tasks=[*TASKS[:110], pg.Task("Hi")]))
     with pytest.raises(pg.InputError, match="dozens of different prompts"):
-        live_course(run, Curation(), make_env(tasks=[pg.Task("Hi")] * 120), None)
+        live_splits(run, Curation(), make_env(tasks=[pg.Task("Hi")] * 120))
 
 
 def arm(*rewards):
@@ -247,31 +250,36 @@ def arm(*rewards):
 
 def test_ratings_out_of_five_are_not_compared_with_task_success():
     arms = {"logged agent": arm(*[1, 5] * 30), "base": arm(*[0] * 60), "SFT": arm(*[1] * 60)}
-    verdict = remarks.compare_stages(arms, "SFT", [], 0.05).verdict
+    verdict = report.compare_stages(arms, "SFT", [], 0.05).verdict
     assert verdict.decision == "not enough data" and "1 to 5, are on another scale" in verdict.text
 
 
 @pytest.mark.parametrize(("wins", "shown"), [(1, "shows neither"), (20, "shows a gain")])
 def test_rl_that_won_on_validation_is_still_held_against_sft(wins, shown):
     arms = {"SFT": arm(*[0] * 50), "RL": arm(*[1] * wins, *[0] * (50 - wins))}
-    *_, note = remarks.on_stages({"SFT": 0.1, "RL": 0.2}, "RL", 1, arms)
-    assert note.startswith(f"RL less SFT is +{2 * wins}.0 points") and shown in note
+    *_, note = report.on_stages({"SFT": 0.1, "RL": 0.2}, "RL", None, arms)
+    assert note.startswith(f"RL minus SFT is +{2 * wins}.0 points") and shown in note
 
 
 def test_a_mixture_is_distilled_after_a_mistyped_model_is_put_right(tmp_path):
     others = [replace(task, prompt=f"Now {task.prompt}") for task in TASKS]
     env = pg.mix({"one": make_env(), "two": make_env(tasks=others)}, weights={"one": 3})
-    options = SMALL | {"env": env, "out": tmp_path / "run", "sft_steps": 1, "eval_limit": 6}
+    options = SMALL | {"env": env, "out": tmp_path / "run", "eval_limit": 6}
     logs = write_logs(tmp_path / "logs.jsonl")
     with pytest.raises(pg.InputError, match="nowhere"):
         pg.distill(logs, tmp_path / "nowhere", **options)
     found = pg.distill(logs, folder_of("llama"), **options).comparison
     assert [result.name for result in found.results] == ["logged agent", "base", "SFT", "RL"]
-    assert any("mixture's weights" in note for note in found.notes)
+    weighed = json.loads((tmp_path / "run/test/rl/run.json").read_text())["results"]["mean_reward"]
+    assert found.results[-1].mean == pytest.approx(weighed)
 
 
 def judge(messages):
-    return "VERDICT {} 1: no".format(re.findall(r"[0-9a-f]{12}", messages[0].content)[-1])
+    """It accepts only the logged words."""
+    prompt = messages[0].content
+    pair = re.search(r"logged reply ===\n(.*)\n===.*grade ===\n(.*)\n===", prompt, re.DOTALL)
+    key = re.findall(r"[0-9a-f]{12}", prompt)[-1]
+    return f"VERDICT {key} 1: {'yes' if pair[1] == pair[2] else 'no'}"
 
 
 def test_a_judge_is_tried_before_training_and_then_scores_turns_in_words(tmp_path, capsys):
@@ -283,7 +291,7 @@ def test_a_judge_is_tried_before_training_and_then_scores_turns_in_words(tmp_pat
         rollout.turns = [replace(turn, tools=tuple(tools)) for turn in rollout.turns]
     run = write_run(tmp_path / "logs", logs)
     options = SMALL | {"out": tmp_path / "run", "sft_steps": 1, "max_tokens": 2}
-    with pytest.raises(pg.RunError, match="The judge failed a trial"):
+    with pytest.raises(pg.RunError, match="The judge failed a probe"):
         pg.distill(run, folder_of("bloom"), judge=pg.ScriptedModel("What?"), **options)
     assert not (tmp_path / "run/sft").exists()
     found = pg.distill(run, folder_of("bloom"), judge=pg.ScriptedModel(judge), **options)

@@ -60,7 +60,7 @@ def test_a_rollout_has_all_of_its_parts():
 def test_an_evaluation_is_compared_exported_and_resumed():
     before, after = pg.compare(["eval", "rescore"]).results
     assert (before.mean, before.failed, after.failed) == (pytest.approx(2 / 3), 2, 2)
-    assert pg.export("eval", "chat", out="chat.jsonl").rollouts == 6
+    assert pg.export("eval", "chat", out="chat.jsonl", min_reward=0).rollouts == 6
     script = pg.ScriptedModel(runpy.run_path("env.py")["script"])
     summary = pg.evaluate("env.py:tools", script, out="eval", samples=3)
     assert (summary.rollouts, summary.failed) == (9, 3)
@@ -78,7 +78,7 @@ def test_training_goes_on_from_its_checkpoint():
 
 
 def test_a_stored_model_gives_the_stored_tokens():
-    pg.evaluate("env.py:branches", "train", out="again", temperature=0)
+    pg.evaluate("env.py:branches", "train/model", out="again", temperature=0)
     ours = {row["task_id"]: row["turns"] for row in lines("again/rollouts.jsonl")}
     last = [r for r in lines("train/rollouts.jsonl") if (r["phase"], r["step"]) == ("eval", 2)]
     assert len(last) == 2

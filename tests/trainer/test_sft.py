@@ -1,6 +1,8 @@
 import json
 import shlex
 from dataclasses import replace
+from itertools import islice
+from random import Random
 
 import pytest
 import torch
@@ -13,11 +15,14 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.cli import app
+from pentagym.core import defaults
 from pentagym.core.rollout import Turn
 from pentagym.models.rendering import Renderer
-from pentagym.rollout.targets import TAMPERED
+from pentagym.rollout.targets import TAMPERED, objections
+from pentagym.trainer import imitation
 from pentagym.trainer.demonstrations import TOO_LONG, Demonstrations
 from pentagym.trainer.passes import mean_surprise
+from pentagym.trainer.schedule import lr_factor, token_batches
 
 FAMILIES = ["smollm2", "hermes", "xml", "llama", "mistral_old", "mistral_new", "gemma", "glm"]
 SMALL = {"lr": 1e-2, "lora_rank": 4, "batch_size": 4}
@@ -46,7 +51,7 @@ EXCHANGES = [
 
 
 def demonstrate(rollout, renderer, context=10_000):
-    shown = Demonstrations([rollout], renderer, context)
+    shown = Demonstrations([rollout], renderer, context, lambda each: objections(each, ()))
     return shown, shown.sequences(range(len(shown)))
 
 
@@ -76,7 +81,7 @@ def test_a_model_that_sampled_the_targets_would_have_the_same_ids_and_replies(fa
 def test_only_the_replies_and_their_ends_are_trained():
     _, (sequence,) = demonstrate(logged(*EXCHANGES), renderer_of("smollm2"))
     assert [tokenizer_of("smollm2").decode(ids) for ids in targets(sequence)] == [
-        '<tool_call>{"name": "add", "arguments": {"a":1,"b":2}}</tool_call><|im_end|>',
+        '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}</tool_call><|im_end|>',
         "It is 3.<|im_end|>",
         "Yes.<|im_end|>",
     ]
@@ -115,7 +120,7 @@ def test_a_turn_that_cannot_be_learned_is_still_history():
     shown, (sequence,) = demonstrate(
         logged((QUESTION, broken), *EXCHANGES[1:]), renderer_of("smollm2")
     )
-    assert shown.left_out == {"a tool call with broken JSON": 1}
+    assert shown.left_out == {"with arguments that are not a JSON object": 1}
     assert len(targets(sequence)) == 2
     assert '{"a": 1,' in tokenizer_of("smollm2").decode(sequence.ids)
 
@@ -168,16 +173,29 @@ def test_a_teachers_good_rollouts_make_a_model_that_train_takes(teacher, tmp_pat
     assert result.conversations_left_out == {"reward below 1": 10}
     assert result.loss_after < 0.5 < result.loss_before
     env = yes_env()
-    env.eval_tasks = env.tasks
+    env.tasks, env.eval_tasks = pg.tasks.split(env.tasks)
     more = pg.train(env, result.model, out=tmp_path / "rl", steps=1, tasks_per_step=2, samples=2)
     assert more.reward_before == 1
 
 
-def test_a_resumed_run_ends_where_an_unbroken_one_does(teacher, tmp_path):
-    model = folder_of("llama")
-    whole = pg.sft(teacher, model, out=tmp_path / "whole", steps=10, **SMALL)
-    pg.sft(teacher, model, out=tmp_path / "parts", steps=4, **SMALL)
-    parts = pg.sft(teacher, model, out=tmp_path / "parts", steps=10, **SMALL)
+def interrupt_at(step, patch):
+    def factor(now, steps):
+        if now == step:
+            raise KeyboardInterrupt
+        return lr_factor(now, steps)
+
+    patch.setattr(imitation, "lr_factor", factor)
+    patch.setattr(imitation.Checkpoints, "due", lambda _: True)
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_a_resumed_run_ends_where_an_unbroken_one_does(teacher, tmp_path, monkeypatch, batch_size):
+    model, options = folder_of("llama"), SMALL | {"batch_size": batch_size, "steps": 10}
+    whole = pg.sft(teacher, model, out=tmp_path / "whole", **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_at(5, patch)
+        pg.sft(teacher, model, out=tmp_path / "parts", **options)
+    parts = pg.sft(teacher, model, out=tmp_path / "parts", steps=10, lora_rank=4)
     assert (parts.loss_before, parts.loss_after) == pytest.approx(
         (whole.loss_before, whole.loss_after)
     )
@@ -187,7 +205,74 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(teacher, tmp_path):
     lines = (tmp_path / "parts/metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["step"] for line in lines] == list(range(1, 11))
     with pytest.raises(pg.InputError, match="min_reward was None and is now 1"):
-        pg.sft(teacher, model, out=tmp_path / "parts", steps=10, min_reward=1, **SMALL)
+        pg.sft(teacher, model, out=tmp_path / "parts", min_reward=1, **options)
+    assert pg.sft(teacher, model, out=tmp_path / "parts", **options | {"steps": 12}).steps == 12
+
+
+def test_training_stops_when_the_validation_loss_rises_and_keeps_the_better_model(tmp_path):
+    """The replies are noise, which can only be learned by heart."""
+    env = pg.Environment([f"task {n}" for n in range(30)], reward=lambda r: 1)
+    noise = pg.ScriptedModel(lambda m: "".join(Random(m[0].content).choices("abcdefgh", k=12)))
+    logs, model = pg.evaluate(env, noise, out=tmp_path / "logs").out, folder_of("llama")
+    options = {"full": True, "lr": 0.02, "batch_size": 21}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(defaults, "SFT_STEPS", 120)
+        early = pg.sft(logs, model, out=tmp_path / "early", **options)
+        assert pg.sft(logs, model, out=tmp_path / "early", **options) == early
+    late = pg.sft(logs, model, out=tmp_path / "late", steps=120, **options)
+    assert (early.stopped, late.stopped, late.steps) == (imitation.OVERFITTING, None, 120)
+    assert early.steps < 120 and early.loss_after < late.loss_after
+    again = pg.sft(logs, early.model, out=tmp_path / "again", steps=1, **options)
+    assert again.loss_before == pytest.approx(early.loss_after)
+
+
+def test_the_rate_warms_up_and_decays():
+    factors = [lr_factor(step, 100) for step in range(1, 101)]
+    assert factors[:6] == sorted(factors[:6]) and factors[0] < 0.2 and factors[5:40] == [1] * 35
+    assert factors[40:] == sorted(factors[40:], reverse=True) and 0 < factors[-1] < 0.02
+
+
+@given(st.lists(st.integers(1, 300), min_size=20, max_size=60), st.integers(300, 900))
+def test_batches_hold_their_tokens_on_average_and_a_pass_misses_nothing(sizes, tokens):
+    tokens = min(tokens, sum(sizes))
+    batches = list(islice(token_batches(sizes, tokens, 0), 200))
+    drawn = [at for batch in batches for at in batch]
+    assert sorted(drawn[: len(sizes)]) == list(range(len(sizes)))
+    assert abs(sum(sizes[at] for at in drawn) - 200 * tokens) <= max(sizes)
+
+
+def long_chat(rounds):
+    exchanges = [EXCHANGES[0]]
+    for at in range(rounds):
+        ask = [pg.Message("user", f"And {at}?")]
+        exchanges += [(RESULT, said("", CALL)), (RESULT, said("It is 3.")), (ask, said("", CALL))]
+    return logged(*exchanges)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_late_turn_renders_few_messages_and_gets_the_ids_of_a_whole_rendering(family):
+    quick, whole, rendered = Renderer(tokenizer_of(family)), Renderer(tokenizer_of(family)), []
+    whole._ignores_distant_past, render = False, quick._template.render
+    assert quick._ignores_distant_past
+    quick._template.render = lambda m, *a, **k: rendered.append(len(m)) or render(m, *a, **k)
+    (ours,), (theirs,) = (demonstrate(long_chat(12), each, 10**6)[1] for each in (quick, whole))
+    assert (ours.ids, ours.trained) == (theirs.ids, theirs.trained) and len(targets(ours)) == 37
+    assert max(rendered) <= 18
+
+
+def test_a_template_that_numbers_its_messages_is_given_them_all():
+    numbered = "{{ m.role }}{% if m.role == 'user' %} {{ loop.index }}{% endif %}"
+    tokenizer = make_tokenizer(TEMPLATE.replace("{{ m.role }}\n", numbered + "{{ '\\n' }}"))
+    _, (sequence,) = demonstrate(logged(*[EXCHANGES[2]] * 20, tools=()), Renderer(tokenizer))
+    assert "user 39\nSure?" in tokenizer.decode(sequence.ids)
+
+
+def test_turns_that_are_left_out_do_not_split_a_conversation():
+    rollout = logged(*[EXCHANGES[2], (QUESTION, said("__REDACTED__"))] * 5, tools=())
+    shown, (sequence,) = demonstrate(rollout, renderer_of("smollm2"))
+    assert (shown.turns, shown.left_out, len(targets(sequence))) == (5, {TAMPERED: 5}, 5)
+    prompt = renderer_of("smollm2").prompt_ids(rollout.messages[:-3])
+    assert sequence.ids == prompt + targets(sequence)[-1]
 
 
 def test_logs_with_nothing_to_learn_say_why(teacher, tmp_path):
@@ -224,11 +309,11 @@ def test_the_command_passes_its_filters_on(tmp_path):
     pg.load_environment(address, **dict(word.split("=")[1:] for word in given))
 
 
-def test_learning_from_held_out_tasks_is_warned_of(tmp_path, capsys):
+def test_learning_from_held_out_tasks_is_refused(tmp_path):
     env = pg.Environment(["a"], eval_tasks=["b"], reward=lambda rollout: 1)
     run = pg.evaluate(env, pg.ScriptedModel("ok"), out=tmp_path / "teacher").out
-    pg.sft(run, folder_of("llama"), out=tmp_path / "sft", steps=1)
-    assert "--split train" in capsys.readouterr().err
+    with pytest.raises(pg.InputError, match="--split train"):
+        pg.sft(run, folder_of("llama"), out=tmp_path / "sft", steps=1)
 
 
 def test_a_model_that_takes_no_adapter_is_told_of_full(teacher, tmp_path):

@@ -1,7 +1,8 @@
 """`pentagym distill`."""
 
+import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -9,11 +10,16 @@ import pentagym as pg
 from pentagym.cli import importing, onward, options, values
 from pentagym.cli.console import show, working
 from pentagym.cli.layout import table
+from pentagym.cli.sft import BatchSize, CallType
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
 
 if TYPE_CHECKING:
     from pentagym.distill.pipeline import DistillResult
+
+
+def _planned(help: str) -> Any:
+    return Option(metavar="N", help=f"{help} [default: from the plan]")
 
 
 def distill_command(
@@ -22,6 +28,14 @@ def distill_command(
     ],
     model: options.Model,
     out: options.Out = None,
+    plan: Annotated[bool, Option("--plan", help="Print the plan, and train nothing.")] = False,
+    max_minutes: Annotated[
+        float, Option(metavar="MINUTES", help="The plan fits the whole command into this.")
+    ] = defaults.DISTILL_MINUTES,
+    test: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Your own held-out logs, to test on. Repeatable."),
+    ] = None,
     env: Annotated[
         str | None,
         Option("--env", metavar="ENV", help="A live environment, for RL and for evaluation."),
@@ -29,7 +43,7 @@ def distill_command(
     arg: options.EnvArguments = None,
     harness: options.Harness = None,
     judge: Annotated[
-        str | None, Option(metavar="NAME", help="Without --env: a model to score turns in words.")
+        str | None, Option(metavar="NAME", help="Without --env: a model to score prose.")
     ] = None,
     judge_base_url: Annotated[
         str | None, Option(metavar="URL", help="The judge's endpoint, unless it is local.")
@@ -38,32 +52,37 @@ def distill_command(
     tools: importing.Tools = None,
     score: importing.ScoreName = None,
     mask_contacts: importing.MaskContacts = False,
+    call_type: CallType = None,
     min_reward: options.MinReward = None,
     max_logged_turns: options.MaxLoggedTurns = None,
     drop_errors: options.DropErrors = False,
-    sft_steps: options.SftSteps = None,
-    batch_size: options.BatchSize = defaults.SFT_BATCH_SIZE,
+    sft_steps: Annotated[int | None, _planned("Supervised updates.")] = None,
+    batch_size: BatchSize = None,
     sft_lr: Annotated[
         float | None,
         Option(
             metavar="RATE", help=f"Supervised learning rate. [default: {defaults.SFT_LORA_LR:g}]"
         ),
     ] = None,
-    steps: Annotated[int, Option(metavar="N", help="GRPO updates; 0 for none.")] = defaults.STEPS,
-    tasks_per_step: options.TasksPerStep = defaults.TASKS_PER_STEP,
-    samples: options.Samples = defaults.SAMPLES,
+    steps: Annotated[int | None, _planned("GRPO updates; 0 for none.")] = None,
+    tasks_per_step: Annotated[int | None, _planned("Tasks behind each GRPO update.")] = None,
+    samples: Annotated[int | None, _planned("Rollouts for each of those.")] = None,
     lr: Annotated[
         float | None,
         Option(metavar="RATE", help=f"GRPO's learning rate. [default: {defaults.LORA_LR:g}]"),
     ] = None,
     lora_rank: options.LoraRank = defaults.LORA_RANK,
-    max_tokens: options.MaxTokens = None,
-    eval_limit: options.EvalLimit = None,
+    max_tokens: Annotated[int | None, _planned("Token limit for one turn.")] = None,
+    eval_limit: Annotated[int | None, _planned("Tasks on each held-out side.")] = None,
     seed: options.Seed = 0,
     price: options.Price = None,
+    price_per_hour: options.PricePerHour = None,
     logged_price: Annotated[
         str | None,
-        Option(metavar="IN,OUT", help="The logged model's prices. [default: its logged cost]"),
+        Option(
+            metavar="IN,OUT[,CACHED]",
+            help="The logged model's. [default: its logged cost or list price]",
+        ),
     ] = None,
     margin: options.Margin = defaults.MARGIN,
     call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
@@ -81,6 +100,7 @@ def distill_command(
       pentagym distill langfuse.json --model HuggingFaceTB/SmolLM2-360M-Instruct --out runs/small
     """
     with working(as_json):
+        from pentagym.distill.pipeline import PlanResult
         from pentagym.replay.environment import open_judge
 
         if (arg or harness) and env is None:
@@ -96,6 +116,11 @@ def distill_command(
             logs,
             model,
             out=out,
+            plan=plan,
+            max_minutes=max_minutes,
+            test=test or None,
+            call_type=call_type,
+            price_per_hour=price_per_hour,
             env=values.environment(env, arg, harness) if env else None,
             judge=open_judge(judge, judge_base_url, judge_api_key_env, limits.call_timeout, _flag),
             tools=tools,
@@ -120,7 +145,11 @@ def distill_command(
             margin=margin,
             limits=limits,
         )
-    show(result, _text(result), as_json, then=_next(result))
+    if isinstance(result, PlanResult):
+        same = f"the same command with --out {shlex.quote(result.out)}, and without --plan"
+        show(result, result.plan.text(), as_json, then=same)
+    else:
+        show(result, _text(result), as_json, then=_next(result))
 
 
 def _next(result: "DistillResult") -> str:
@@ -139,7 +168,7 @@ def _text(result: "DistillResult") -> str:
     from pentagym.analysis.comparing.results import AGREEMENT
 
     before, after = (
-        "none" if reward is None else f"{reward:.3f}"
+        "not measured" if reward is None else f"{reward:.3f}"
         for reward in (result.reward_before, result.reward_after)
     )
     measure = "agreement" if result.comparison.measure == AGREEMENT else "reward"

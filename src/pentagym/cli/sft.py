@@ -1,5 +1,6 @@
 """`pentagym sft`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,14 +18,30 @@ if TYPE_CHECKING:
 _LR_HELP = (
     f"Learning rate. [default: {defaults.SFT_LORA_LR:g}, or {defaults.SFT_FULL_LR:g} with --full]"
 )
+_STEPS_HELP = (
+    f"Updates. [default: {defaults.SFT_PASSES} passes, or {defaults.SFT_STEPS} steps if more, "
+    "unless the validation loss rises]"
+)
+
+BatchSize = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="Conversations behind a supervised update. "
+        f"[default: about {defaults.SFT_BATCH_TOKENS} tokens]",
+    ),
+]
+CallType = Annotated[
+    str | None, Option(metavar="NAME", help="Only this call type, as `import` names it.")
+]
 
 
 def sft_command(
     run: Annotated[Path, Argument(metavar="RUN", help="Imported logs, or a teacher's eval run.")],
     model: options.Model,
     out: options.Out = None,
-    steps: options.SftSteps = None,
-    batch_size: options.BatchSize = defaults.SFT_BATCH_SIZE,
+    steps: Annotated[int | None, Option(metavar="N", help=_STEPS_HELP)] = None,
+    batch_size: BatchSize = None,
     lr: Annotated[float | None, Option(metavar="RATE", help=_LR_HELP)] = None,
     lora_rank: options.LoraRank = defaults.LORA_RANK,
     full: options.Full = False,
@@ -33,13 +50,14 @@ def sft_command(
     min_reward: options.MinReward = None,
     max_logged_turns: options.MaxLoggedTurns = None,
     drop_errors: options.DropErrors = False,
+    call_type: CallType = None,
     as_json: options.Json = False,
 ) -> None:
     """Fine-tune a model on a run's conversations.
 
     \b
     Example:
-      pentagym sft runs/logs --model HuggingFaceTB/SmolLM2-135M-Instruct --min-reward 1
+      pentagym sft runs/logs --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
     with working(as_json):
         result = pg.sft(
@@ -56,21 +74,23 @@ def sft_command(
             min_reward=min_reward,
             max_logged_turns=max_logged_turns,
             drop_errors=drop_errors,
+            call_type=call_type,
         )
     filters = {
         "min_reward": min_reward,
         "max_logged_turns": max_logged_turns,
         "drop_errors": drop_errors or None,
+        "call_type": call_type,
     }
     show(result, _text(result), as_json, then=_then(run, result, filters))
 
 
-def _then(run: Path, result: "SftResult", filters: dict[str, float | None]) -> str:
+def _then(run: Path, result: "SftResult", filters: Mapping[str, object]) -> str:
     from pentagym.rollout.stored import read_run
 
     source = read_run(run.expanduser())
     if source["kind"] != "logs" or not source["results"].get("tool_calls"):
-        # An eval run has a better reward than agreement, and turns in words need a judge.
+        # An eval run has a better reward than agreement, and prose needs a judge.
         return onward.command("gateway", "--model", result.model)
     # Without the same filters, RL would reward the turns that fine-tuning left out.
     same = [f"--arg={name}={value}" for name, value in filters.items() if value is not None]

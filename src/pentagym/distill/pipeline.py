@@ -1,6 +1,7 @@
 """From logs to a trained model and a verdict on it: `pentagym distill`."""
 
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,10 +12,12 @@ from pentagym.analysis.comparing.arms import LOGGED_AGENT
 from pentagym.analysis.comparing.figures import counted
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits, check_count, check_not_negative, check_positive
+from pentagym.core.limits import Limits, check_not_negative, check_positive
+from pentagym.distill.plan import Budget, Plan, make_plan
 from pentagym.distill.report import BASE, COMMON, RL, SFT, compare_stages, on_data, on_stages
-from pentagym.distill.splits import live_course, logged_course
-from pentagym.distill.stages import RlSettings, Stages
+from pentagym.distill.settings import Settings
+from pentagym.distill.splits import Splits, live_splits, logged_splits
+from pentagym.distill.stages import Stages, check_reward
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.models.protocols import ChatModel
@@ -24,12 +27,22 @@ from pentagym.rollout.evaluation import open_with_progress
 from pentagym.rollout.files import atomic, atomic_folder
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment, describe_tasks
+from pentagym.rollout.prices import Prices
 from pentagym.rollout.progress import say
 from pentagym.rollout.stored import REPORT_FILE, RUN_FILE
-from pentagym.rollout.summary import Prices
 from pentagym.traces.importing import import_traces
 from pentagym.trainer.devices import join_devices
-from pentagym.trainer.supervised import SftSettings
+from pentagym.trainer.supervised import SftSettings, begun_with
+
+Logs = str | Path | Sequence[str | Path]
+
+_TRAINED = "sft/checkpoints"
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    plan: Plan
+    out: str
 
 
 @dataclass(frozen=True)
@@ -38,146 +51,219 @@ class DistillResult:
     """The stage that did best on validation: base, SFT or RL."""
     model: str
     reward_before: float | None
-    """Of the base model, greedy, on the test tasks."""
+    """Of the base model, greedy, on the test tasks. None if the plan had no time for that."""
     reward_after: float | None
     """Of the best stage."""
     validation: dict[str, float | None]
     comparison: Comparison
     report: str
     out: str
+    plan: Plan
 
 
 def distill(
-    logs: str | Path | Sequence[str | Path],
+    logs: Logs,
     model: str | Path,
     *,
     out: str | Path | None = None,
+    test: Logs | None = None,
     env: Environment | str | Path | None = None,
     judge: str | Path | ChatModel | None = None,
+    max_minutes: float = defaults.DISTILL_MINUTES,
+    plan: bool = False,
     tools: str | Path | None = None,
     score: str | None = None,
     mask_contacts: bool = False,
+    call_type: str | None = None,
     min_reward: float | None = None,
     max_logged_turns: int | None = None,
     drop_errors: bool = False,
     sft_steps: int | None = None,
-    batch_size: int = defaults.SFT_BATCH_SIZE,
+    batch_size: int | None = None,
     sft_lr: float | None = None,
-    steps: int = defaults.STEPS,
-    tasks_per_step: int = defaults.TASKS_PER_STEP,
-    samples: int = defaults.SAMPLES,
+    steps: int | None = None,
+    tasks_per_step: int | None = None,
+    samples: int | None = None,
     lr: float | None = None,
     lora_rank: int = defaults.LORA_RANK,
     max_tokens: int | None = None,
     eval_limit: int | None = None,
     seed: int = 0,
-    price: tuple[float, float] | None = None,
-    logged_price: tuple[float, float] | None = None,
+    price: Sequence[float] | None = None,
+    price_per_hour: float | None = None,
+    logged_price: Sequence[float] | None = None,
     margin: float = defaults.MARGIN,
     limits: Limits | None = None,
-) -> DistillResult:
-    """Import logs, fine-tune on them, go on with GRPO, and compare every stage on held-out tasks.
+) -> DistillResult | PlanResult:
+    """Import logs, plan, fine-tune, go on with GRPO, and compare every stage on held-out tasks.
 
-    The arguments are those of `pentagym distill`. The same call on the same `out` resumes it.
-    Raises InputError for bad input, and RunError if the reward fails its check or a stage fails.
+    The arguments are those of `pentagym distill`. With `plan`, it stops at a PlanResult. The same
+    call on the same `out` resumes it. Raises InputError for bad input, and RunError if the reward
+    fails its check or a stage fails.
     """
+    budget, limits = Budget(max_minutes, time.monotonic()), limits or Limits()
     join_devices()
-    curation, limits = Curation(min_reward, max_logged_turns, drop_errors), limits or Limits()
-    # Spelt out, so that a run is the same whether a rate was given or left at its default.
-    sft_lr = defaults.SFT_LORA_LR if sft_lr is None else sft_lr
-    lr = defaults.LORA_LR if lr is None else lr
+    curation = Curation(min_reward, max_logged_turns, drop_errors, call_type)
     sft = SftSettings(sft_steps, batch_size, sft_lr, lora_rank, False, seed, eval_limit)
-    rl = RlSettings(steps, tasks_per_step, samples, lr, max_tokens, seed)
-    prices = Prices.of(price), Prices.of(logged_price)
-    _check_input(rl, margin, env, judge)
+    settings = Settings(sft, steps, tasks_per_step, samples, lr, max_tokens)
+    settings = settings.filled_from(begun_with(out, _TRAINED))
+    prices = Prices.of(price, price_per_hour), Prices.of(logged_price)
+    _check_input(model, max_minutes, margin, env, judge, test)
     env = env if env is None or isinstance(env, Environment) else load_environment(env)
     if judge is not None:
         judge = open_with_progress(judge, None, None, limits.call_timeout, "chat")
-    # A judge may come back at another address and still be the same model.
-    judged = judge and {"model": judge.describe()["model"]}
-    identity = {"model": str(model), "judge": judged, "live": env is not None}
-    identity |= asdict(curation) | asdict(rl) | {f"sft_{k}": v for k, v in asdict(sft).items()}
-    with RunFolder(out, "distill", identity | (_describe(env) if env else {}), {}) as run:
-        imported = _import(logs, run.path, tools=tools, score=score, mask_contacts=mask_contacts)
-        if env is None:
-            course = logged_course(imported, curation, judge, eval_limit)
-        else:
-            course = live_course(imported, curation, env, eval_limit)
-        result = _distill(Stages(course, run.path, sft, rl, limits), model, prices, margin)
+    identity = _identity(model, judge, env, test) | asdict(curation) | settings.describe()
+    with RunFolder(out, "distill", identity, {}) as run:
+        reading = {"tools": tools, "score": score, "mask_contacts": mask_contacts}
+        splits = _split(logs, test, run.path, reading, curation, env, judge)
+        planned = _plan(run, splits, model, settings, judge, budget, margin)
+        if plan:
+            return PlanResult(planned, str(run.path))
+        say(f"\n== Plan\n{planned.text()}")
+        _check_budget(planned, settings)
+        warnings = check_reward(splits, limits)
+        splits = splits.limited(planned.sizes.validation_tasks, planned.sizes.test_tasks)
+        stages = Stages(splits, run, settings, planned, budget, limits)
+        result = _distill(stages, model, prices, margin, warnings)
         run.save(**asdict(result))
+    say(f"\nDone in {budget.spent / 60:.1f} minutes. The plan was for {planned.minutes:.1f}.")
     return result
 
 
-def _check_input(rl: RlSettings, margin: float, env: object, judge: object) -> None:
-    """What a later stage would refuse must not be found out after hours of an earlier one."""
-    check_positive(lr=rl.lr)
-    check_count(tasks_per_step=rl.tasks_per_step, samples=rl.samples, max_tokens=rl.max_tokens)
-    check_not_negative(steps=rl.steps, margin=margin)
-    if rl.samples < 2:
-        raise InputError(
-            f"GRPO compares a task's samples, so it needs 2 or more, not {rl.samples}."
-        )
+def _check_input(
+    model: object, max_minutes: float, margin: float, env: object, judge: object, test: object
+) -> None:
+    check_positive(max_minutes=max_minutes)
+    check_not_negative(margin=margin)
+    if not isinstance(model, str | Path):
+        raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
     if margin >= 1:
         raise InputError(f"The margin must be below 1, not {margin:g}. For 5 points, give 0.05.")
     if env is not None and judge is not None:
         raise InputError("Give --env or --judge, not both: a live environment has its own reward.")
+    if env is not None and test is not None:
+        raise InputError("Give --env or --test, not both: an environment holds out its own tasks.")
 
 
-def _describe(env: Environment) -> dict[str, str | None]:
-    """Its tasks decide which logs are fine-tuned on, so other tasks could be tested once seen."""
-    return describe_tasks(env) | describe_environment(env)
+def _check_budget(plan: Plan, settings: Settings) -> None:
+    if plan.minutes > plan.max_minutes and not settings.sizes_a_stage:
+        raise InputError(
+            f"The smallest run takes about {plan.minutes:.1f} minutes here, and the budget is "
+            f"{plan.max_minutes:g}. Raise --max-minutes, or use a smaller --model."
+        )
 
 
-def _import(logs: str | Path | Sequence[str | Path], out: Path, **reading: Any) -> Path:
-    paths = [Path(p).expanduser() for p in ([logs] if isinstance(logs, str | Path) else logs)]
-    if len(paths) == 1 and (paths[0] / RUN_FILE).is_file():
-        if any(reading.values()):
-            raise InputError(f"{paths[0]} is imported already, so the flags for that cannot apply.")
-        return paths[0]
-    say("== Importing")
-    found = import_traces(paths, out=out / "logs", **reading)
+def _identity(
+    model: str | Path, judge: ChatModel | None, env: Environment | None, test: object
+) -> dict[str, Any]:
+    """An environment's tasks decide which logs are trained on, so others could be seen ones."""
+    # A judge may come back at another address and still be the same model.
+    judged = judge and {"model": judge.describe()["model"]}
+    own = {"model": str(model), "judge": judged, "live": env is not None}
+    own["own_test"] = test is not None or None
+    return own | (describe_tasks(env) | describe_environment(env) if env else {})
+
+
+def _split(
+    logs: Logs,
+    test: Logs | None,
+    out: Path,
+    reading: dict[str, Any],
+    curation: Curation,
+    env: Environment | None,
+    judge: ChatModel | None,
+) -> Splits:
+    if any(reading.values()) and all(map(_run_folder, filter(None, (logs, test)))):
+        raise InputError(f"{_run_folder(logs)} is imported already, so those flags cannot apply.")
+    imported = _import(logs, out / "logs", reading)
+    if env is not None:
+        return live_splits(imported, curation, env)
+    held_out = None if test is None else _import(test, out / "test-logs", reading)
+    return logged_splits(imported, curation, judge, held_out)
+
+
+def _paths(logs: Logs) -> list[Path]:
+    return [Path(p).expanduser() for p in ([logs] if isinstance(logs, str | Path) else logs)]
+
+
+def _run_folder(logs: Logs) -> Path | None:
+    paths = _paths(logs)
+    return paths[0] if len(paths) == 1 and (paths[0] / RUN_FILE).is_file() else None
+
+
+def _import(logs: Logs, out: Path, reading: dict[str, Any]) -> Path:
+    if folder := _run_folder(logs):
+        return folder
+    say(f"== Importing {out.name.replace('-', ' ')}")
+    found = import_traces(_paths(logs), out=out, **reading)
     say(f"{counted(found.conversations, 'conversation')}, {counted(found.skipped, 'row')} skipped.")
     for warning in found.warnings:
         say(f"Warning: {warning}")
     return Path(found.out)
 
 
+def _plan(
+    run: RunFolder,
+    splits: Splits,
+    model: str | Path,
+    settings: Settings,
+    judge: ChatModel | None,
+    budget: Budget,
+    margin: float,
+) -> Plan:
+    """A run keeps its plan once it has trained. Until then, it is made for the time at hand."""
+    results, trained = run.run["results"], (run.path / _TRAINED).is_dir()
+    if trained and "plan" in results:
+        return Plan.read(results["plan"])
+    if trained:  # by a release with no plan, whose later stages scored turns by another rule
+        run.save(folder_suffix="-2")
+        if "best" in results and (run.path / "rl/model").is_dir():
+            run.save(rl={"model": "rl/model", "skipped": None})
+    plan = make_plan(splits, model, settings, judge, budget, margin)
+    run.save(plan=asdict(plan))
+    return plan
+
+
 def _distill(
-    stages: Stages, base: str | Path, prices: tuple[Prices, Prices], margin: float
+    stages: Stages,
+    base: str | Path,
+    prices: tuple[Prices, Prices],
+    margin: float,
+    warnings: list[str],
 ) -> DistillResult:
-    warnings = stages.check()
-    tuned = stages.fine_tune(base)
-    models = {BASE: str(base), SFT: tuned.model}
-    if stages.rl.steps and (reinforced := stages.reinforce(tuned.model)):
-        models[RL] = reinforced
+    tuned, out = stages.fine_tune(base), stages.run.path
+    models, skipped = {BASE: str(base), SFT: tuned.model}, None
+    if stages.plan.sizes.steps:
+        reinforced, skipped = stages.reinforce(tuned.model)
+        models |= {RL: reinforced} if reinforced else {}
 
     say("\n== Evaluating")
-    validation = {n: stages.examine(n, m, "validation").mean_reward for n, m in models.items()}
+    validation = {n: stages.evaluate(n, m, "validation").mean_reward for n, m in models.items()}
     best = _best(validation)
-    tested = {name: stages.examine(name, model, "test") for name, model in models.items()}
-    arms = {LOGGED_AGENT: replace(stages.course.logged, prices=prices[1])} | _baseline(stages)
-    arms |= {name: replace(read_arm(run.out), prices=prices[0]) for name, run in tested.items()}
-    notes = [*on_stages(validation, best, stages.rl.steps, arms), *on_data(stages.course, tuned)]
+    # The verdict is on the model that is kept, so that one is always tested.
+    names = [name for name in models if name != BASE or stages.plan.sizes.test_base or best == BASE]
+    tested = {name: stages.evaluate(name, models[name], "test") for name in names}
+    kept = _keep(models[best], out / "model", trained=best != BASE)
+
+    arms = {LOGGED_AGENT: replace(stages.splits.logged(), prices=prices[1])} | _baseline(stages)
+    for name, summary in tested.items():
+        folder = None if name == BASE else kept if name == best else models[name]
+        arm = read_arm(summary.out)
+        arms[name] = replace(arm, prices=prices[0], model=str(base), folder=folder)
+    notes = [*on_stages(validation, best, skipped, arms), *on_data(stages, tuned)]
     notes += [f"From the check: {warning}" for warning in warnings]
     comparison = compare_stages(arms, best, notes, margin)
-
-    with atomic(report := stages.out / REPORT_FILE) as draft:
+    with atomic(report := out / REPORT_FILE) as draft:
         draft.write_text(as_html(comparison), encoding="utf-8")
+    before, after = tested[BASE].mean_reward if BASE in tested else None, tested[best].mean_reward
     return DistillResult(
-        best,
-        _keep(models[best], stages.out / "model", trained=best != BASE),
-        tested[BASE].mean_reward,
-        tested[best].mean_reward,
-        validation,
-        comparison,
-        str(report),
-        str(stages.out),
+        best, kept, before, after, validation, comparison, str(report), str(out), stages.plan
     )
 
 
 def _keep(model: str, folder: Path, *, trained: bool) -> str:
     """Returns where the model is from now on."""
-    if not trained:  # an earlier sitting may have kept one, before failed rollouts were retried
+    if not trained:  # an earlier invocation may have kept one, before outages were retried
         shutil.rmtree(folder, ignore_errors=True)
         return model
     with atomic_folder(folder) as draft:
@@ -192,7 +278,7 @@ def _best(validation: Mapping[str, float | None]) -> str:
 
 
 def _baseline(stages: Stages) -> dict[str, Arm]:
-    course = stages.course
-    if course.live or not any(task.data["logged_tools"] for task in course.env.tasks):
+    if stages.splits.live:
         return {}
-    return {COMMON: read_arm(stages.examine(COMMON, most_common_tool(course.curated), "test").out)}
+    summary = stages.evaluate(COMMON, most_common_tool(stages.splits.curated), "test")
+    return {COMMON: replace(read_arm(summary.out), model=None, folder=None)}

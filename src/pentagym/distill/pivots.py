@@ -52,7 +52,7 @@ def pivots(
     ids = {rate.id for rate in rates.tasks if rate.signal}
     say(f"The samples disagree on {len(ids):,} of {len(rates.tasks):,} training turns.")
     kept = copy(env)
-    kept.tasks = _with_ids(env.tasks, ids, f"the set of turns whose samples disagree in {out}")
+    kept.tasks = with_ids(env.tasks, ids, f"the set of turns whose samples disagree in {out}")
     return kept
 
 
@@ -62,8 +62,8 @@ def sample_tasks(tasks: TaskSource, limit: int | None, seed: int) -> TaskSource:
         return tasks
     random = Random(seed)
     ids = heapq.nsmallest(limit, (task.id for task in tasks), key=lambda _: random.random())
-    return _with_ids(tasks, set(ids), tasks.name)
+    return with_ids(tasks, set(ids), tasks.name)
 
 
-def _with_ids(tasks: TaskSource, ids: Collection[str], name: str) -> TaskSource:
+def with_ids(tasks: TaskSource, ids: Collection[str], name: str) -> TaskSource:
     return replace(tasks, name=name, filters=(*tasks.filters, lambda task: task.id in ids))

@@ -8,7 +8,7 @@ from pentagym.analysis.comparing import Arm, Comparison, compare_arms
 from pentagym.analysis.comparing.arms import LOGGED_AGENT
 from pentagym.analysis.comparing.figures import Figures
 from pentagym.analysis.comparing.results import Verdict
-from pentagym.distill.splits import Course
+from pentagym.distill.stages import Stages
 from pentagym.rollout import logged
 from pentagym.rollout.stored import read_run
 from pentagym.traces.gaps import without_folders
@@ -16,10 +16,10 @@ from pentagym.trainer.supervised import SftResult
 
 BASE, SFT, RL, COMMON = "base", "SFT", "RL", "most common tool"
 
-_GREEDY = "Replies were greedy. Have your agent ask for temperature 0, or it may do worse."
+_GREEDY = "Replies were greedy, as the gateway serves them unless a request sets a temperature."
 _ONLY_TEST_TASKS = (
     "The further tasks that the verdict asks for are test tasks. Those are a fifth of all tasks, "
-    "unless an environment holds out its own, and no more than --eval-limit."
+    "unless --test or an environment holds out its own, and no more than the plan has time for."
 )
 
 
@@ -44,7 +44,10 @@ def compare_stages(
 
 
 def on_stages(
-    validation: Mapping[str, float | None], best: str, steps: int, tested: Mapping[str, Arm]
+    validation: Mapping[str, float | None],
+    best: str,
+    skipped: str | None,
+    tested: Mapping[str, Arm],
 ) -> Iterator[str]:
     figures = ", ".join(f"{n} {'none' if r is None else f'{r:.3f}'}" for n, r in validation.items())
     kept = "No trained model" if best == BASE else best
@@ -55,17 +58,22 @@ def on_stages(
         if best != RL:
             yield "RL added nothing: it did no better on validation than an earlier stage."
         yield from _rl_against_sft(tested)
-    elif steps:
-        yield "RL added nothing: the SFT model's samples never disagreed, so it was skipped."
+    elif skipped:
+        yield f"RL added nothing: {skipped}, so it was skipped."
 
 
-def on_data(course: Course, tuned: SftResult) -> Iterator[str]:
-    yield f"Conversations: {course.curated.tally()}."
-    yield from course.curated.warnings
-    yield from course.notes
+def on_data(stages: Stages, tuned: SftResult) -> Iterator[str]:
+    splits, sizes = stages.splits, stages.plan.sizes
+    early = f" It stopped early: {tuned.stopped}." if tuned.stopped else ""
+    yield f"SFT took {tuned.steps:,} steps on {tuned.conversations:,} conversations.{early}"
+    if sizes.max_tokens:
+        yield f"A reply of more than {sizes.max_tokens:,} tokens was cut off, and scored as that."
+    yield f"Conversations: {splits.curated.tally()}."
+    yield from splits.curated.warnings
+    yield from splits.notes
     for why, count in tuned.turns_left_out.items():
         yield f"{count:,} training turns left out of SFT: {why}."
-    for warning in _import_warnings(course.curated.run):
+    for warning in _import_warnings(splits.curated.run):
         yield f"In the logs, {without_folders(warning)}"
 
 
@@ -88,7 +96,7 @@ def _rl_against_sft(tested: Mapping[str, Arm]) -> Iterator[str]:
         low, high = gap.interval
         shown = "a gain" if low > 0 else "a loss" if high < 0 else "neither a gain nor a loss"
         yield (
-            f"RL less SFT is {show.gap(gap.mean)}{show.points} (95% interval: "
+            f"RL minus SFT is {show.gap(gap.mean)}{show.points} (95% interval: "
             f"{show.gaps(gap.interval)}), which shows {shown}."
         )
 

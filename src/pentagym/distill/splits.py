@@ -1,20 +1,24 @@
-"""What a student is trained and examined on: the logged turns, or the user's live environment."""
+"""What a student is trained and evaluated on: the logged turns, or the user's live environment."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
+from random import Random
 
 from pentagym.analysis.comparing.arms import Arm, Reread, logged_agent
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
+from pentagym.core.task import Task
 from pentagym.distill.matching import Recogniser
-from pentagym.distill.pivots import sample_tasks
+from pentagym.distill.pivots import sample_tasks, with_ids
 from pentagym.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.replay.environment import turn_environment
 from pentagym.replay.turns import count_turns, turn_tasks
 from pentagym.rollout.curation import Curated, Curation, Side
+from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.stored import read_rollouts, read_run
 from pentagym.tasks.splits import split
 from pentagym.tasks.stream import TaskSource
@@ -24,7 +28,7 @@ _SAMPLE_SEED = 0
 
 
 @dataclass(frozen=True)
-class Course:
+class Splits:
     curated: Curated
     env: Environment
     """Its `tasks` are for training, and its `eval_tasks` are the whole test side."""
@@ -32,41 +36,62 @@ class Course:
     """Chooses between the stages."""
     test: TaskSource
     """Is reported, and chooses nothing."""
-    logged: Arm
-    """The logged agent on the test tasks, as far as the logs tell."""
     notes: list[str]
-    live: bool
+    known: Recogniser | None = None
+    """With a live environment: which of its tasks a logged conversation is of."""
+
+    @property
+    def live(self) -> bool:
+        return self.known is not None
+
+    def limited(self, validation: int | None, test: int | None) -> "Splits":
+        """With at most so many tasks on each held-out side."""
+        sample = _sample_live if self.live else _sample_turns
+        held_out = sample(self.validation, validation), sample(self.test, test)
+        return replace(self, validation=held_out[0], test=held_out[1])
+
+    def logged(self) -> Arm:
+        """The logged agent on the test tasks, as far as the logs tell."""
+        if (known := self.known) is None:
+            return logged_agent(self.test)
+        by_id = {task.id: task for task in self.test}
+
+        def read() -> Iterator[Rollout]:
+            # Unfiltered, since leaving out its bad conversations would flatter the logged agent.
+            for rollout in read_rollouts(self.curated.run):
+                match known.matches(rollout):
+                    case [("test", id)] if id in by_id:
+                        yield replace(rollout, task=by_id[id])
+
+        return Arm(Reread(read), logged=True)
 
 
-def logged_course(
-    logs: Path, curation: Curation, judge: ChatModel | None, limit: int | None
-) -> Course:
-    curated, with_text = Curated(logs, curation), judge is not None
-    counts = count_turns(curated, with_text=with_text)
+def logged_splits(
+    logs: Path, curation: Curation, judge: ChatModel | None, test: Path | None = None
+) -> Splits:
+    curated = Curated(logs, curation, test=test)
+    counts = count_turns(curated)
     if not all(counts.tasks[side] for side in ("train", "validation", "test")):
-        advice = "" if with_text else ", a --judge to score turns in words,"
-        cure = f"Give logs of more tasks{advice} or a live --env."
+        cure = "Give logs of more tasks, or a live --env."
+        if any("tool" in reason for reason in counts.left_out):
+            cure = f"If the tools have changed since, only newer logs can teach them. {cure}"
         raise InputError(
             f"These logs have too few turns to train on and to hold out ({counts.tally()}). "
-            f"{' '.join([*curated.warnings, cure])} `pentagym sft {logs}` needs none of that."
+            f"{' '.join([*curated.warnings, cure])}"
         )
-    validation, test = (
-        sample_tasks(turn_tasks(curated, side, with_text=with_text), limit, _SAMPLE_SEED)
-        for side in ("validation", "test")
-    )
     env = turn_environment(curated, eval_side="test", judge=judge)
-    notes = [f"Logged turns: {counts.tally()}."]
-    return Course(curated, env, validation, test, logged_agent(test), notes, live=False)
+    held_out = turn_tasks(curated, "validation"), turn_tasks(curated, "test")
+    return Splits(curated, env, *held_out, [f"Logged turns: {counts.tally()}."])
 
 
-def live_course(logs: Path, curation: Curation, given: Environment, limit: int | None) -> Course:
-    """Logs of a held-out task are known by how they open, and are kept out of fine-tuning."""
+def live_splits(logs: Path, curation: Curation, given: Environment) -> Splits:
+    """Logs of a held-out task are kept out of fine-tuning."""
     env = copy(given)
     if env.eval_tasks is None:
         env.tasks, env.eval_tasks = split(env.tasks, held_out=0.2)
-    env.tasks, held_back = split(env.tasks, held_out=0.1)
+    env.tasks, validation = split(env.tasks, held_out=0.1)
     sides: dict[Side, TaskSource]
-    sides = {"train": env.tasks, "validation": held_back, "test": env.eval_tasks}
+    sides = {"train": env.tasks, "validation": validation, "test": env.eval_tasks}
     for side, tasks in sides.items():
         if next(iter(tasks), None) is None:
             raise InputError(
@@ -76,30 +101,46 @@ def live_course(logs: Path, curation: Curation, given: Environment, limit: int |
     masked = bool(read_run(logs)["settings"].get("mask_contacts"))
     known = Recogniser(sides, contacts_masked=masked)
     curated = Curated(logs, curation, known.side_of)
-    validation, test = (sample_tasks(s, limit, _SAMPLE_SEED) for s in (held_back, env.eval_tasks))
-    logged, notes = _logged_on(test, logs, known), list(_live_notes(env, curated, known))
-    return Course(curated, env, validation, test, logged, notes, live=True)
+    notes = list(_live_notes(curated, known))
+    return Splits(curated, env, validation, env.eval_tasks, notes, known)
 
 
-def _live_notes(env: Environment, curated: Curated, known: Recogniser) -> Iterator[str]:
+def group_of(task: Task) -> str:
+    """Tasks of one group are not independent."""
+    turn = logged_turn(task)
+    return turn.group if turn else task.id
+
+
+def _live_notes(curated: Curated, known: Recogniser) -> Iterator[str]:
     yield "The logged agent's scores come from its logs, and may follow another rule."
     if unknown := sum(not known.matches(rollout) for rollout in curated.conversations("train")):
         yield (
             f"Conversations for SFT that open like none of the environment's tasks: {unknown:,}. "
             "If some are held-out tasks in other words, the figures for SFT and RL are too high."
         )
-    if env._parts:
-        yield "The mixture's weights count in choosing a stage. Here every task counts the same."
 
 
-def _logged_on(tasks: TaskSource, logs: Path, known: Recogniser) -> Arm:
-    """Unfiltered, since leaving out its bad conversations would flatter the logged agent."""
-    by_id = {task.id: task for task in tasks}
+def _sample_live(tasks: TaskSource, limit: int | None) -> TaskSource:
+    return sample_tasks(tasks, limit, _SAMPLE_SEED)
 
-    def read() -> Iterator[Rollout]:
-        for rollout in read_rollouts(logs):
-            match known.matches(rollout):
-                case [("test", id)] if id in by_id:
-                    yield replace(rollout, task=by_id[id])
 
-    return Arm(Reread(read), logged=True)
+def _sample_turns(tasks: TaskSource, limit: int | None) -> TaskSource:
+    """Whole conversations at random, and one of every task before a second of any."""
+    if limit is None:
+        return tasks
+    conversations: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for task in tasks:
+        if turn := logged_turn(task):
+            conversations[turn.group, turn.conversation].append(task.id)
+    shuffled = Random(_SAMPLE_SEED).sample(list(conversations), len(conversations))
+    seen, repeat = Counter[str](), {}
+    for key in shuffled:
+        repeat[key] = seen[key[0]]
+        seen[key[0]] += 1
+    ids: list[str] = []
+    for key in sorted(shuffled, key=repeat.__getitem__):
+        # Going on to those that still fit would favour short conversations, which are easier.
+        if ids and len(ids) + len(conversations[key]) > limit:
+            break
+        ids += conversations[key]
+    return with_ids(tasks, set(ids[:limit]), tasks.name)

@@ -1,109 +1,151 @@
 """The stages of distilling. Each keeps a run folder of its own, from which it resumes."""
 
+import math
+import time
 from collections import defaultdict
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
 from pentagym.analysis.checking import check
-from pentagym.analysis.checking.report import Finding
 from pentagym.core.errors import RunError
 from pentagym.core.limits import Limits
 from pentagym.distill.pivots import pivots
-from pentagym.distill.splits import Course
+from pentagym.distill.plan import Budget, Plan
+from pentagym.distill.settings import Settings
+from pentagym.distill.splits import Splits
 from pentagym.models.protocols import ChatModel
-from pentagym.replay.agreement import Agreement
 from pentagym.rollout.evaluation import evaluate
-from pentagym.rollout.event_loop import run_sync
-from pentagym.rollout.progress import say
+from pentagym.rollout.folder import RunFolder
+from pentagym.rollout.progress import say, waiting
 from pentagym.rollout.stored import RUN_FILE
 from pentagym.rollout.summary import Summary
-from pentagym.trainer.supervised import SftResult, SftSettings, fine_tune
+from pentagym.trainer.stalling import NoSignal
+from pentagym.trainer.supervised import SftBudget, SftResult, fine_tune
 from pentagym.trainer.training import train
 
-# Trying a turn costs about half of training on it, so no more are tried than a run could use.
-_MOST_PIVOT_TRIALS = 2000
+NO_SIGNAL = "the SFT model's samples never disagreed"
+NO_TIME = "the budget had no time left for it"
+
+_EVALUATION_ALLOWANCE = 1.4  # times its estimate: training must leave that much of the budget
 
 
-@dataclass(frozen=True)
-class RlSettings:
-    steps: int
-    tasks_per_step: int
-    samples: int
-    lr: float
-    max_tokens: int | None
-    seed: int
+def check_reward(splits: Splits, limits: Limits) -> list[str]:
+    """Returns the warnings, with one line for each kind."""
+    say("\n== Checking the reward")
+    with waiting("Checking"):
+        findings = check(splits.env, limits=limits).findings
+    # Logs cannot be corrected, and a local model takes tools that an endpoint would refuse.
+    stopping = [f for f in findings if f.level == "serious" and (splits.live or f.name != "tools")]
+    if stopping:
+        reasons = " ".join(f"{finding.what} {finding.fix}".strip() for finding in stopping)
+        raise RunError(f"The check failed, so nothing was trained. {reasons}")
+    kinds = defaultdict(list)
+    for finding in findings:
+        if finding.level in ("warning", "serious"):
+            kinds[finding.level, finding.name].append(finding.what)
+    warnings = [
+        first + (f" ({len(rest):,} more about {name}.)" if rest else "")
+        for (_, name), (first, *rest) in kinds.items()
+    ]
+    say("\n".join([*(f"Warning: {warning}" for warning in warnings), "The check passed."]))
+    return warnings
 
 
 @dataclass(frozen=True)
 class Stages:
-    course: Course
-    out: Path
-    sft: SftSettings
-    rl: RlSettings
+    splits: Splits
+    run: RunFolder
+    settings: Settings
+    plan: Plan
+    budget: Budget
     limits: Limits
-
-    def check(self) -> list[str]:
-        """Returns the warnings, with one line for each kind."""
-        say("\n== Checking the reward")
-        env = self.course.env
-        findings, reward = check(env, limits=self.limits).findings, env.reward
-        if serious := [f"{f.what} {f.fix}".strip() for f in findings if self._stops(f)]:
-            raise RunError(f"The check failed, so nothing was trained. {' '.join(serious)}")
-        # Its first use comes after fine-tuning, by when the run can no longer change judges.
-        if isinstance(reward, Agreement) and not (self.out / "sft/model").exists():
-            run_sync(reward.try_judge())
-        kinds = defaultdict(list)
-        for finding in findings:
-            if finding.level in ("warning", "serious"):
-                kinds[finding.level, finding.name].append(finding.what)
-        warnings = [
-            first + (f" ({len(rest):,} more about {name}.)" if rest else "")
-            for (_, name), (first, *rest) in kinds.items()
-        ]
-        say("\n".join([*(f"Warning: {warning}" for warning in warnings), "The check passed."]))
-        return warnings
-
-    def _stops(self, finding: Finding) -> bool:
-        """Logs cannot be corrected, and a local model takes tools that an endpoint would refuse."""
-        return finding.level == "serious" and (self.course.live or finding.name != "tools")
 
     def fine_tune(self, model: str | Path) -> SftResult:
         say("\n== Supervised fine-tuning")
-        return fine_tune(self.course.curated, model, self.out / "sft", self.sft)
+        sizes = self.plan.sizes
+        budget = SftBudget(
+            sizes.sft_steps,
+            sizes.sft_conversations,
+            sizes.loss_conversations or None,
+            sizes.context,
+            self._end_of_training(),
+        )
+        out = self.run.path / "sft"
+        return fine_tune(self.splits.curated, model, out, self.settings.sft, budget)
 
-    def reinforce(self, model: str) -> str | None:
-        """The trained model, or None if there was nothing to learn from."""
-        say("\n== GRPO")
-        env, rl = copy(self.course.env), self.rl
-        env.eval_tasks = None  # every stage is examined in the same way, afterwards
-        if not self.course.live:
-            env = pivots(
-                env,
-                model,
-                self.out / "pivots",
-                samples=rl.samples,
-                limit=min(rl.steps * rl.tasks_per_step, _MOST_PIVOT_TRIALS),
-                seed=rl.seed,
-                max_tokens=rl.max_tokens,
-                limits=self.limits,
-                settled=(self.out / "rl" / RUN_FILE).exists(),
-            )
-            if next(iter(env.tasks), None) is None:
-                return None
-        out, rank = self.out / "rl", self.sft.lora_rank
-        return train(env, model, out=out, lora_rank=rank, limits=self.limits, **vars(rl)).model
+    def reinforce(self, model: str) -> tuple[str | None, str | None]:
+        """The trained model, or else why there is none. A resumed run keeps that outcome."""
+        if "rl" not in self.run.run["results"]:
+            say("\n== GRPO")
+            found, reason = self._reinforce(model)
+            folder = found and str(Path(found).relative_to(self.run.path))
+            self.run.save(rl={"model": folder, "skipped": reason})
+        outcome = self.run.run["results"]["rl"]
+        return outcome["model"] and str(self.run.path / outcome["model"]), outcome["skipped"]
 
-    def examine(self, name: str, model: str | Path | ChatModel, side: str) -> Summary:
+    def evaluate(self, name: str, model: str | Path | ChatModel, side: str) -> Summary:
         summary = evaluate(
-            self.course.env,
+            self.splits.env,
             model,
-            tasks=self.course.test if side == "test" else self.course.validation,
-            out=self.out / side / name.lower().replace(" ", "-"),
+            tasks=self.splits.test if side == "test" else self.splits.validation,
+            out=self._folder(side) / name.lower().replace(" ", "-"),
             temperature=0,
-            max_tokens=self.rl.max_tokens,
+            max_tokens=self.plan.sizes.max_tokens,
             limits=self.limits,
         )
         reward = "none" if summary.mean_reward is None else f"{summary.mean_reward:.3f}"
         say(f"{name} on {side}: {reward} ({summary.rollouts} scored, {summary.failed} failed)")
         return summary
+
+    def _reinforce(self, model: str) -> tuple[str | None, str | None]:
+        env, sizes, out = copy(self.splits.env), self.plan.sizes, self._folder("rl")
+        env.eval_tasks = None  # every stage is evaluated in the same way, afterwards
+        seed, begun = self.settings.sft.seed, (out / RUN_FILE).exists()
+        ends = self._end_of_training() if self.settings.steps is None else math.inf
+        if not begun and time.monotonic() + 30 * self.plan.stages["RL"] > ends:
+            return None, NO_TIME
+        if not self.splits.live:
+            env = pivots(
+                env,
+                model,
+                self._folder("pivots"),
+                samples=sizes.samples,
+                limit=sizes.pivot_trials,
+                seed=seed,
+                max_tokens=sizes.max_tokens,
+                limits=self.limits,
+                settled=begun,
+            )
+            if next(iter(env.tasks), None) is None:
+                return None, NO_SIGNAL
+        # The step that is under way when the time is up still ends.
+        minutes = (ends - time.monotonic()) / 60 - self.plan.stages["RL"] / sizes.steps
+        try:
+            return train(
+                env,
+                model,
+                out=out,
+                steps=sizes.steps,
+                tasks_per_step=sizes.tasks_per_step,
+                samples=sizes.samples,
+                lr=self.settings.lr,
+                lora_rank=self.settings.sft.lora_rank,
+                max_tokens=sizes.max_tokens,
+                seed=seed,
+                max_minutes=None if ends == math.inf else max(minutes, 1e-3),
+                limits=self.limits,
+            ).model, None
+        except NoSignal:
+            return None, NO_SIGNAL
+
+    def _end_of_training(self) -> float:
+        """Flags that take the plan past the budget leave no deadline."""
+        if self.plan.minutes > self.budget.max_minutes:
+            return math.inf
+        evaluating = 60 * (self.plan.stages["validation"] + self.plan.stages["test"])
+        spare = 60 * (self.budget.max_minutes - self.plan.minutes)
+        return self.budget.ends - min(_EVALUATION_ALLOWANCE * evaluating, evaluating + spare / 2)
+
+    def _folder(self, name: str) -> Path:
+        return self.run.path / f"{name}{self.run.run['results'].get('folder_suffix', '')}"

@@ -4,12 +4,12 @@ import json
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from pentagym.core.errors import Failure
-from pentagym.core.messages import Message, ToolSpec
-from pentagym.models.chat_template import MARK, ChatTemplate, label
+from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.models.chat_template import MARK, ChatTemplate, call_and_result, label
 from pentagym.models.conversation import add_instructions, fit, quote_message, quote_tool
 from pentagym.models.replies import give_ids, reply_readers, rest_of_reasoning
 from pentagym.models.template_traits import drop_shared_start, find_first, find_traits
@@ -17,8 +17,10 @@ from pentagym.models.token_text import TokenText
 
 logger = logging.getLogger(__name__)
 
-_GENERATION_PROMPT_IDS = 64
+PROMPT_END_IDS = 64
 """More than any generation prompt takes. It may open the reply, as with <think>."""
+
+_RECENT_MESSAGES = 8
 
 
 class Renderer:
@@ -49,12 +51,10 @@ class Renderer:
         The template renders the new messages after a stand-in for that reply, and what comes up to
         the stand-in is thrown away. So it does not matter how the template rewrites the past.
         """
-        reply = self._stand_in(messages[known - 1])
-        past, tools = self._prepare([_elide(m) for m in messages[: known - 1]], tools)
-        new = fit([quote_message(m, self._text) for m in messages[known:]], self._traits)
-        labelled, _, labels = label(new)
-        self._check(self._after(past, reply, labelled, tools), labels)
-        return self._close_turn(self._after(past, reply, new, tools), last_id)
+        past = messages[:known]
+        if known > 2 * _RECENT_MESSAGES and self._ignores_distant_past:
+            past = _without_middle(past)
+        return self._close_turn(self._continuation(past, messages[known:], tools), last_id)
 
     def reply_ids(self, reply: Message, tools: Sequence[ToolSpec] = ()) -> list[int]:
         """What the model would have to sample to give this reply, its stop id included."""
@@ -82,11 +82,37 @@ class Renderer:
         """The reply to `messages` that sampled ids spell. `cut` says that a limit ended it."""
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        prompt_end = self._text.decode(prompt_ids[-_GENERATION_PROMPT_IDS:])
+        prompt_end = self._text.decode(prompt_ids[-PROMPT_END_IDS:])
         reply = self._read(self._text.decode(ids), prompt_end, () if cut else tools)
         if not reply.tool_calls:
             return reply
         return replace(reply, tool_calls=give_ids(reply.tool_calls, messages))
+
+    def _continuation(
+        self, known: Sequence[Message], added: Sequence[Message], tools: Sequence[ToolSpec]
+    ) -> str:
+        reply = self._stand_in(known[-1])
+        past, tools = self._prepare([_elide(m) for m in known[:-1]], tools)
+        new = fit([quote_message(m, self._text) for m in added], self._traits)
+        labelled, _, labels = label(new)
+        self._check(self._after(past, reply, labelled, tools), labels)
+        return self._after(past, reply, new, tools)
+
+    @cached_property
+    def _ignores_distant_past(self) -> bool:
+        """Most templates do, so a turn costs the same however late it comes. Some number calls."""
+        tools, chat = [ToolSpec("f", "Do.", {"type": "object", "properties": {}})], []
+        for at in range(_RECENT_MESSAGES):
+            call = call_and_result(ToolCall(f"call{at:05d}", "f", "{}"))
+            chat += [Message("user", "?"), *call, Message("assistant", "!")]
+        try:
+            return all(
+                self._continuation(chat[:known], chat[known : known + 1], tools)
+                == self._continuation(_without_middle(chat[:known]), chat[known : known + 1], tools)
+                for known in (len(chat) - 4, len(chat) - 2)
+            )
+        except Failure:
+            return False
 
     def _prompt(self, messages: tuple[Message, ...], specs: str) -> list[int]:
         fitted, tools = self._prepare(messages, [ToolSpec(*spec) for spec in json.loads(specs)])
@@ -155,6 +181,15 @@ class Renderer:
         ends_turn = stop in closing or stop in self._template.source
         written = closing if ends_turn and closing and after.startswith(closing) else stop
         return self._text.encode_after(last_id, after.removeprefix(written))
+
+
+def _without_middle(messages: Sequence[Message]) -> list[Message]:
+    """The opening and the latest messages. The cut is between replies, so roles still alternate."""
+    replies = (at for at, message in enumerate(messages) if message.role == "assistant")
+    first = next(replies)
+    recent = range(len(messages) - _RECENT_MESSAGES, first, -1)
+    resumed = next((at for at in recent if messages[at].role == "assistant"), first)
+    return [*messages[:first], *messages[resumed:]]
 
 
 def _elide(message: Message) -> Message:

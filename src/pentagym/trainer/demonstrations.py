@@ -2,40 +2,53 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Series
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pentagym.core import jsonio
 from pentagym.core.errors import Failure
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Tokens, Turn
-from pentagym.models.rendering import Renderer
-from pentagym.rollout.targets import TAMPERED, is_tampered
-from pentagym.trainer.sequences import Sequence, sequences_of
+from pentagym.models.rendering import PROMPT_END_IDS, Renderer
+from pentagym.trainer.sequences import Sequence, common_length, sequences_of
 
 TOO_LONG = "past the model's context"
+
+Objections = Callable[[Rollout], Series[str | None]]
+"""For each turn of a conversation, why it may not be learned, or None."""
 
 
 @dataclass(frozen=True)
 class _Place:
     """Where a branch has got to, as the policy would know it."""
 
-    turn: int | None
-    messages: tuple[Message, ...]
-    ids: list[int]
-    call_ids: dict[str | None, str]
+    messages: tuple[Message, ...] = ()
+    known: int = 0
+    """How many of the messages have ids. The rest are of turns that were left out."""
+    turn: int | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    length: int = 0
+    last_ids: list[int] = field(default_factory=list)
+    call_ids: dict[str | None, str] = field(default_factory=dict)
     """From the logged ids of the last reply's calls to those that the policy's would get."""
 
 
 class Demonstrations:
     """Conversations as sequences to imitate, at four bytes a token."""
 
-    def __init__(self, rollouts: Iterable[Rollout], renderer: Renderer, context: int) -> None:
-        self.turns = 0
+    def __init__(
+        self,
+        rollouts: Iterable[Rollout],
+        renderer: Renderer,
+        context: int,
+        objections: Objections | None = None,
+    ) -> None:
+        self.read = self.turns = 0
+        """Conversations, and the turns of them that can be learned."""
         self.left_out: Counter[str] = Counter()
         """Turns, by reason."""
-        self._renderer, self._context = renderer, context
+        self._renderer, self._context, self._objections = renderer, context, objections
         rendered = (sequences_of(self._with_tokens(rollout), 1.0) for rollout in rollouts)
         packed = ([(array("i", s.ids), array("i", s.trained)) for s in each] for each in rendered)
         self._packed = [branches for branches in packed if branches]
@@ -47,51 +60,64 @@ class Demonstrations:
         packed = (branch for index in indices for branch in self._packed[index])
         return [Sequence(list(ids), list(trained), [], 1.0) for ids, trained in packed]
 
+    def sizes(self) -> list[tuple[int, int]]:
+        """For each conversation, its tokens in a prefix that its neighbour shares, and the rest."""
+        firsts = [branches[0][0] for branches in self._packed]
+        sizes = []
+        for at, branches in enumerate(self._packed):
+            shared = common_length(firsts[at], firsts[at - 1]) if len(firsts) > 1 else 0
+            sizes.append((shared, max(1, sum(len(ids) for ids, _ in branches) - shared)))
+        return sizes
+
     def _with_tokens(self, rollout: Rollout) -> Rollout:
         """The turns that can be learned. One that cannot stays in later turns' prompts."""
         kept: list[Turn] = []
-        places: dict[int | None, _Place] = {}
+        places: dict[int | None, _Place] = {None: _Place()}
         too_long: set[int | None] = set()
-        for index, turn in enumerate(rollout.turns):
+        reasons = self._objections(rollout) if self._objections else [None] * len(rollout.turns)
+        for index, (turn, reason) in enumerate(zip(rollout.turns, reasons, strict=True)):
+            place = places[turn.parent]
+            messages = (*place.messages, *(_citing(each, place.call_ids) for each in turn.inputs))
+            if turn.parent in too_long:
+                too_long.add(index)
             try:
-                if turn.parent in too_long:
-                    raise Failure(TOO_LONG)
-                place = places.get(turn.parent) or _fresh_start(rollout, index)
-                places[index] = self._take(turn, place, kept)
-            except Failure as reason:
-                self.left_out[str(reason)] += 1
-                too_long |= {index} if str(reason) == TOO_LONG else set()
+                if reason or index in too_long:
+                    raise Failure(reason or TOO_LONG)
+                places[index] = self._take(turn, place, messages, kept)
+            except Failure as failure:
+                self.left_out[str(failure)] += 1
+                places[index] = replace(place, messages=(*messages, turn.reply), call_ids={})
+                too_long |= {index} if str(failure) == TOO_LONG else set()
+        self.read += 1
         self.turns += len(kept)
         return Rollout(rollout.task, turns=kept)
 
-    def _take(self, turn: Turn, place: _Place, kept: list[Turn]) -> _Place:
-        if turn.stop != "end":
-            raise Failure("cut off by a token limit")
-        if is_tampered(turn.reply):
-            raise Failure(TAMPERED)
-        inputs = [_citing(message, place.call_ids) for message in turn.inputs]
-        messages, renderer = (*place.messages, *inputs), self._renderer
-        if place.ids:
-            known = len(place.messages)
-            new = renderer.continuation_ids(messages, turn.tools, known, place.ids[-1])
+    def _take(
+        self, turn: Turn, place: _Place, messages: tuple[Message, ...], kept: list[Turn]
+    ) -> _Place:
+        renderer = self._renderer
+        if place.known and place.tools == turn.tools:
+            new = renderer.continuation_ids(messages, turn.tools, place.known, place.last_ids[-1])
         else:
-            new = renderer.prompt_ids(messages, turn.tools)
-        prompt, target = place.ids + new, renderer.reply_ids(turn.reply, turn.tools)
-        if len(prompt) + len(target) > self._context:
+            new, place = renderer.prompt_ids(messages, turn.tools), _Place()
+        target = renderer.reply_ids(turn.reply, turn.tools)
+        if (length := place.length + len(new) + len(target)) > self._context:
             raise Failure(TOO_LONG)
-        read = renderer.parse(target, prompt, messages, turn.tools)
+        prompt_end = (place.last_ids + new)[-PROMPT_END_IDS:]
+        read = renderer.parse(target, prompt_end, messages, turn.tools)
         if not _says_the_same(read, turn.reply):
             raise Failure("not something that this model's chat format can say in one turn")
         kept.append(replace(turn, parent=place.turn, tokens=Tokens(new, target, [])))
         calls = zip(turn.reply.tool_calls, read.tool_calls, strict=True)
         return _Place(
-            len(kept) - 1, (*messages, read), prompt + target, {a.id: b.id for a, b in calls}
+            (*messages, read),
+            len(messages) + 1,
+            len(kept) - 1,
+            turn.tools,
+            length,
+            prompt_end + target,
+            {logged.id: own.id for logged, own in calls},
         )
-
-
-def _fresh_start(rollout: Rollout, index: int) -> _Place:
-    earlier = rollout.branch(index)[:-1]
-    return _Place(None, tuple(m for turn in earlier for m in (*turn.inputs, turn.reply)), [], {})
 
 
 def _citing(message: Message, call_ids: dict[str | None, str]) -> Message:

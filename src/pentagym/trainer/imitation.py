@@ -1,64 +1,111 @@
 """The supervised loop: raise the probability of demonstrated replies."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice
 
 from pentagym.core.errors import InputError
 from pentagym.models.local.policy import TORCH_THREAD, Policy
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.progress import Progress, say
+from pentagym.rollout.progress import Progress, say, waiting
 from pentagym.trainer.checkpoints import Checkpoints, save_model
 from pentagym.trainer.demonstrations import Demonstrations
 from pentagym.trainer.learner import Learner
 from pentagym.trainer.metrics import MetricsLog, Row
+from pentagym.trainer.objectives import Likelihood
 from pentagym.trainer.passes import mean_surprise
-from pentagym.trainer.schedule import index_batches
+from pentagym.trainer.schedule import lr_factor
+
+OVERFITTING, OUT_OF_TIME = "the validation loss rose", "out of time"
+
+_TIMED_STEPS = 5  # fewer say too little about how long the rest will take
+
+
+@dataclass(frozen=True)
+class Schedule:
+    batches: Iterator[list[int]]
+    steps: int
+    validate_every: int | None = None
+    """With this, training stops once the validation loss has risen, and the better model stays."""
+    deadline: float = math.inf
+    """On the monotonic clock. The steps are cut to end by then, with the rate decayed."""
 
 
 class Imitation:
-    def __init__(self, policy: Policy, folder: RunFolder, lr: float) -> None:
-        self._policy, self._folder = policy, folder
+    def __init__(
+        self, policy: Policy, folder: RunFolder, lr: float, held_out: Demonstrations
+    ) -> None:
+        self._policy, self._folder, self._held_out = policy, folder, held_out
         self._learner = Learner(policy, lr)
         self._checkpoints = Checkpoints(folder.path, self._learner)
 
-    def run(
-        self, train: Demonstrations, held_out: Demonstrations, steps: int, size: int, seed: int
-    ) -> None:
-        done = TORCH_THREAD.submit(self._checkpoints.restore).result()
+    def run(self, train: Demonstrations, schedule: Schedule) -> None:
+        done, steps = TORCH_THREAD.submit(self._checkpoints.restore).result(), schedule.steps
+        results = self._folder.run["results"]
         if done > steps:
             raise InputError(f"{self._folder.path} is at step {done}, past --steps {steps}.")
-        if done == steps == self._folder.run["results"].get("steps"):
+        if done and steps == results.get("planned_steps", results.get("steps")):
             return
         if done:
             say(f"Resuming after step {done}.")
         else:
-            self._folder.save(loss_before=self._held_out_loss(held_out))
-        self._train(train, index_batches(len(train), size, seed), done, steps)
-        TORCH_THREAD.submit(save_model, self._policy, self._folder.path).result()
-        self._folder.save(loss_after=self._held_out_loss(held_out), steps=steps)
+            self._folder.save(loss_before=self._validation_loss())
+        stopped = self._train(train, schedule, done)
+        self._folder.save(planned_steps=steps, stopped=stopped)
 
-    def _train(
-        self, train: Demonstrations, batches: Iterator[list[int]], done: int, steps: int
-    ) -> None:
-        metrics = MetricsLog(self._folder.path, done)
+    def _train(self, train: Demonstrations, schedule: Schedule, done: int) -> str | None:
+        """Returns why it stopped early, if it did."""
+        metrics, started = MetricsLog(self._folder.path, done), time.monotonic()
+        step, steps, batches = done, schedule.steps, islice(schedule.batches, done, None)
+        every = schedule.validate_every if len(self._held_out) else None
         with closing(metrics), Progress("Fine-tuning", steps, done=done) as progress:
-            for step, batch in islice(enumerate(batches, 1), done, steps):
-                started = time.perf_counter()
-                update = TORCH_THREAD.submit(self._learner.imitate, train.sequences(batch)).result()
-                row = {"step": step, "reward": None, "seconds": time.perf_counter() - started}
-                metrics.append(row := row | update)
-                if step == steps or self._checkpoints.due():
-                    TORCH_THREAD.submit(self._checkpoints.save, step).result()
+            while step < steps:
+                step += 1
+                metrics.append(row := self._step(train, next(batches), step, steps))
                 progress.advance(_format_row(row, steps))
+                if step - done >= _TIMED_STEPS:
+                    fit = (schedule.deadline - time.monotonic()) / _each(started, step - done)
+                    steps = max(step, int(min(schedule.steps, step + fit)))
+                due = every is not None and step % every == 0 and step + every // 2 < steps
+                if due or step == steps or self._checkpoints.due():
+                    TORCH_THREAD.submit(self._checkpoints.save, step).result()
+                if due and not self._keep(step, if_better=True):
+                    return OVERFITTING
+        if not self._keep(step, if_better=every is not None):
+            return OVERFITTING
+        return OUT_OF_TIME if step < schedule.steps else None
 
-    def _held_out_loss(self, held_out: Demonstrations) -> float | None:
-        if not len(held_out):
+    def _step(self, train: Demonstrations, batch: list[int], step: int, steps: int) -> Row:
+        started = time.perf_counter()
+        objective = Likelihood(train.sequences(batch), lr_factor(step, steps))
+        update = TORCH_THREAD.submit(self._learner.imitate, objective).result()
+        return {"step": step, "reward": None, "seconds": time.perf_counter() - started} | update
+
+    def _keep(self, step: int, *, if_better: bool) -> bool:
+        """Write the model. Returns False if the one that was written earlier stays."""
+        loss, results = self._validation_loss(), self._folder.run["results"]
+        if if_better and loss is not None and loss > (results.get("loss_after") or math.inf):
+            say(f"The validation loss rose to {loss:.3f}, so step {results['steps']} is kept.")
+            return False
+        TORCH_THREAD.submit(save_model, self._policy, self._folder.path).result()
+        self._folder.save(loss_after=loss, steps=step, planned_steps=None)
+        return True
+
+    def _validation_loss(self) -> float | None:
+        if not (count := len(self._held_out)):
             return None
-        say(f"Measuring the loss on {len(held_out)} held-out conversations.")
-        sequences = held_out.sequences(range(len(held_out)))
-        return TORCH_THREAD.submit(mean_surprise, self._policy, sequences).result()
+        with waiting(f"Measuring the loss on {count} validation conversations"):
+            sequences = self._held_out.sequences(range(count))
+            loss = TORCH_THREAD.submit(mean_surprise, self._policy, sequences).result()
+        say(f"Validation loss {loss:.3f}, on {count} conversations.")
+        return loss
+
+
+def _each(started: float, steps: int) -> float:
+    return (time.monotonic() - started) / steps
 
 
 def _format_row(row: Row, steps: int) -> str:

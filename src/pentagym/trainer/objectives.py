@@ -26,16 +26,19 @@ class Objective(Protocol):
     sequences: list[Sequence]
     temperature: float
     entropy_gradient: bool
+    exact: bool
+    """Whether its logprobs must match a sampler's, which rules mixed precision out on a CPU."""
+    lr_factor: float
 
     def terms(self, batch: list[Sequence], scored: Scored, others: Others) -> dict[str, Tensor]:
         """Sums over this micro-batch: its part of the "loss", and of whatever else is logged."""
 
 
 class Likelihood:
-    temperature, entropy_gradient = 1.0, False
+    temperature, entropy_gradient, exact = 1.0, False, False
 
-    def __init__(self, sequences: list[Sequence]) -> None:
-        self.sequences = sequences
+    def __init__(self, sequences: list[Sequence], lr_factor: float = 1.0) -> None:
+        self.sequences, self.lr_factor = sequences, lr_factor
         self.tokens = sum(len(sequence.trained) for sequence in sequences)
 
     def terms(self, batch: list[Sequence], scored: Scored, others: Others) -> dict[str, Tensor]:
@@ -43,6 +46,8 @@ class Likelihood:
 
 
 class PolicyGradient:
+    exact, lr_factor = True, 1.0
+
     def __init__(
         self,
         algorithm: Algorithm,

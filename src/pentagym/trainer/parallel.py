@@ -82,7 +82,7 @@ class _Copied(Replica):
         for part in team.gather(self._gradients(objective, own)):
             totals.update(part)
         self._add_up()
-        return {**totals, "gradient_norm": self._step()}
+        return {**totals, "gradient_norm": self._step(objective.lr_factor)}
 
     def _add_up(self) -> None:
         whole = [weight for weight in self.weights.values() if not isinstance(weight, DTensor)]
@@ -143,11 +143,12 @@ class _Sharded(_Copied):
             ) from None
 
     def _run(
-        self, policy: Policy, sequences: list[Sequence], loss: Loss, heat: float, entropy: bool
+        self, policy: Policy, sequences: list[Sequence], loss: Loss, objective: Objective
     ) -> int:
         """Every pass gathers every layer, so all must make the same passes: no trunk is held."""
         if policy is not self.policy:
-            return super()._run(policy, sequences, loss, heat, entropy)
+            return super()._run(policy, sequences, loss, objective)
+        heat, entropy = objective.temperature, objective.entropy_gradient
         capacity = pass_capacity(policy.network)
         batches = pack(sequences, capacity, policy.on_tree)
         passes = max(self._team.gather(len(batches)))

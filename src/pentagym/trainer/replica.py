@@ -24,7 +24,7 @@ class Replica:
     """As it is, it trains alone. `parallel.py` has the kinds that share a step with others."""
 
     def __init__(self, policy: Policy, lr: float, keep_base: bool, teacher: Policy | None) -> None:
-        self.policy, self._teacher = policy, teacher
+        self.policy, self._teacher, self._lr = policy, teacher, lr
         self.weights = policy.trainable()
         self._optimizer = torch.optim.AdamW(
             [{"params": kind} for kind in self._kinds()],
@@ -40,7 +40,7 @@ class Replica:
     def learn(self, objective: Objective) -> dict[str, float]:
         """Take one step. Returns the objective's sums, "computed" and "gradient_norm"."""
         totals = self._gradients(objective, objective.sequences)
-        return totals | {"gradient_norm": self._step()}
+        return totals | {"gradient_norm": self._step(objective.lr_factor)}
 
     def state(self, name: str) -> dict[str, Tensor]:
         """One weight, and what the optimiser holds for it."""
@@ -81,12 +81,12 @@ class Replica:
         say(f"Out of memory. Trying again with micro-batches of {self._capacity:,} tokens.")
 
     def _passes(self, objective: Objective, sequences: list[Sequence]) -> dict[str, float]:
-        others, heat = {}, objective.temperature
+        others = {}
         if self._base is not None:
             with _exchanged(list(self.weights.values()), self._base):
-                others["base"] = self._score(self.policy, sequences, heat)
+                others["base"] = self._score(self.policy, sequences, objective)
         if self._teacher is not None:
-            others["teacher"] = self._score(self._teacher, sequences, heat)
+            others["teacher"] = self._score(self._teacher, sequences, objective)
         totals: Counter[str] = Counter()
 
         def loss(batch: list[Sequence], scored: Scored) -> Tensor:
@@ -94,30 +94,38 @@ class Replica:
             totals.update({name: value.item() for name, value in terms.items()})
             return terms["loss"]
 
-        computed = self._run(self.policy, sequences, loss, heat, objective.entropy_gradient)
+        computed = self._run(self.policy, sequences, loss, objective)
         return {**totals, "computed": computed}
 
     @torch.no_grad()
     def _score(
-        self, policy: Policy, sequences: list[Sequence], temperature: float
+        self, policy: Policy, sequences: list[Sequence], objective: Objective
     ) -> dict[Sequence, Tensor]:
         found: dict[Sequence, Tensor] = {}
-        self._run(policy, sequences, keeping(found), temperature, False)
+        self._run(policy, sequences, keeping(found), objective)
         return found
 
     def _run(
-        self, policy: Policy, sequences: list[Sequence], loss: Loss, heat: float, entropy: bool
+        self, policy: Policy, sequences: list[Sequence], loss: Loss, objective: Objective
     ) -> int:
         return accumulate_gradients(
-            policy, sequences, loss, heat, self._capacity, entropy_gradient=entropy
+            policy,
+            sequences,
+            loss,
+            objective.temperature,
+            self._capacity,
+            entropy_gradient=objective.entropy_gradient,
+            exact=objective.exact,
         )
 
-    def _step(self) -> float:
+    def _step(self, lr_factor: float) -> float:
         norm = self._gradient_norm()
         if not norm.isfinite():
             raise RunError("The gradient is not finite. Start again with a lower --lr.")
         for kind in self._kinds():
             torch.nn.utils.clip_grads_with_norm_(kind, _MAX_GRADIENT_NORM, norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._lr * lr_factor
         self._optimizer.step()
         self._optimizer.zero_grad()
         return norm.item()

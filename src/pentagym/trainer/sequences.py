@@ -1,6 +1,7 @@
 """Turn rollouts into token sequences, and split many of them into micro-batches."""
 
 from collections.abc import Iterator
+from collections.abc import Sequence as Series
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -94,6 +95,6 @@ class _Planner:
         return high - low == 1 or nodes <= self.capacity
 
 
-def common_length(a: list[int], b: list[int]) -> int:
+def common_length(a: Series[int], b: Series[int]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))

@@ -1,23 +1,24 @@
 """Fine-tune a model on a run folder's conversations: `pentagym sft`."""
 
-from dataclasses import dataclass
-from math import ceil
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.core.limits import check_count, check_positive
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.progress import say, waiting
-from pentagym.rollout.stored import read_run
+from pentagym.rollout.progress import counting, say, waiting
+from pentagym.rollout.stored import RUN_FILE, read_run
 from pentagym.trainer.demonstrations import Demonstrations
 from pentagym.trainer.devices import join_devices
+from pentagym.trainer.schedule import index_batches, token_batches
 
-_TEACHERS_TASKS = (
-    "Warning: this run is of an environment's held-out tasks. Once trained on, they no longer "
-    "measure the model. Make a teacher's run with `eval --split train`."
-)
+_STEPS_IN_A_PASS = 10, 1000  # the default batch is sized to stay within these
+_MOST_VALIDATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,18 @@ class SftResult:
     """Of the conversations that were kept for training, by reason."""
     model: str
     steps: int
+    """The updates that `model` has had."""
     out: str
+    stopped: str | None = None
+    """Why that is fewer than were planned."""
 
 
 @dataclass(frozen=True)
 class SftSettings:
     steps: int | None = None
-    """None is one pass over the conversations, or `SFT_STEPS` if that is more."""
-    batch_size: int = defaults.SFT_BATCH_SIZE
+    """None is `SFT_PASSES` over the conversations, or until the validation loss rises."""
+    batch_size: int | None = None
+    """In conversations. None sizes a batch in tokens."""
     lr: float | None = None
     lora_rank: int = defaults.LORA_RANK
     full: bool = False
@@ -52,13 +57,25 @@ class SftSettings:
         check_count(**{k: v for k, v in vars(self).items() if k not in ("full", "seed", "lr")})
 
 
+@dataclass(frozen=True)
+class SftBudget:
+    """What a plan allows. None is no limit."""
+
+    steps: int | None = None
+    conversations: int | None = None
+    validation_conversations: int | None = None
+    context: int | None = None
+    deadline: float = math.inf
+    """On the monotonic clock."""
+
+
 def sft(
     run: str | Path,
     model: str | Path,
     *,
     out: str | Path | None = None,
     steps: int | None = None,
-    batch_size: int = defaults.SFT_BATCH_SIZE,
+    batch_size: int | None = None,
     lr: float | None = None,
     lora_rank: int = defaults.LORA_RANK,
     full: bool = False,
@@ -67,6 +84,7 @@ def sft(
     min_reward: float | None = None,
     max_logged_turns: int | None = None,
     drop_errors: bool = False,
+    call_type: str | None = None,
 ) -> SftResult:
     """Train a local model to give the assistant turns of imported logs, or of a teacher's run.
 
@@ -75,57 +93,114 @@ def sft(
     """
     join_devices()
     settings = SftSettings(steps, batch_size, lr, lora_rank, full, seed, eval_limit)
-    curated = Curated(run, Curation(min_reward, max_logged_turns, drop_errors))
-    if read_run(curated.run)["settings"].get("held_out"):
-        say(_TEACHERS_TASKS)
-    return fine_tune(curated, model, out, settings)
+    curated = Curated(run, Curation(min_reward, max_logged_turns, drop_errors, call_type))
+    say(f"Conversations: {curated.tally()}.")
+    for warning in curated.warnings:
+        say(f"Warning: {warning}")
+    return fine_tune(curated, model, out, settings, SftBudget())
 
 
 def fine_tune(
-    curated: Curated, model: str | Path, out: str | Path | None, settings: SftSettings
+    curated: Curated,
+    model: str | Path,
+    out: str | Path | None,
+    settings: SftSettings,
+    budget: SftBudget,
 ) -> SftResult:
     if not isinstance(model, str | Path):
         raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
+    settings = _as_begun(settings, out)
     rank = None if settings.full else settings.lora_rank
     lr = settings.lr or (defaults.SFT_FULL_LR if settings.full else defaults.SFT_LORA_LR)
     with waiting(f"Loading {model}"):
         from pentagym.models.local.chat import LocalModel
-        from pentagym.trainer.imitation import Imitation
+        from pentagym.trainer.imitation import Imitation, Schedule
 
         local = LocalModel(model, lora_rank=rank, full=settings.full, seed=settings.seed)
-    reading = (local.renderer, local.policy.context)
-    train = Demonstrations(curated.conversations("train"), *reading)
-    held_out = Demonstrations(curated.sample("validation", settings.eval_limit), *reading)
+    reading = local.renderer, budget.context or local.policy.context, curated.objections
+    total = min(curated.counts["train"], budget.conversations or curated.counts["train"])
+    chosen = curated.sample("train", budget.conversations)
+    train = Demonstrations(counting(chosen, "Tokenizing", total, "conversations"), *reading)
+    validation = curated.sample(
+        "validation", settings.eval_limit or budget.validation_conversations
+    )
+    held_out = Demonstrations(validation, *reading)
     _announce(curated, train, held_out)
-    steps = settings.steps or max(defaults.SFT_STEPS, ceil(len(train) / settings.batch_size))
+
+    sizes = train.sizes()
+    own = [tokens for _, tokens in sizes]
+    tokens = batch_tokens(int(median(shared for shared, _ in sizes)), sum(own))
+    if settings.batch_size:
+        batches = index_batches(len(train), settings.batch_size, settings.seed)
+    else:
+        batches = token_batches(own, tokens, settings.seed)
+    in_a_pass = steps_in_a_pass(len(train), sum(own), tokens, settings.batch_size)
+    steps = settings.steps or budget.steps or default_steps(in_a_pass)
+    schedule = Schedule(batches, steps)
+    if settings.steps is None:
+        schedule = Schedule(batches, steps, validation_interval(in_a_pass, steps), budget.deadline)
 
     fixed = {"batch_size": settings.batch_size, "lr": lr, "lora_rank": rank, "seed": settings.seed}
     identity = local.describe() | curated.describe() | fixed | {"eval_limit": settings.eval_limit}
     with RunFolder(out, "sft", identity, {"run": str(curated.run), "steps": steps}) as folder:
-        loop = Imitation(local.policy, folder, lr)
-        loop.run(train, held_out, steps, settings.batch_size, settings.seed)
+        Imitation(local.policy, folder, lr, held_out).run(train, schedule)
+        results = folder.run["results"]
         return SftResult(
-            folder.run["results"]["loss_before"],
-            folder.run["results"]["loss_after"],
+            results["loss_before"],
+            results["loss_after"],
             len(train),
             train.turns,
             dict(curated.left_out),
             dict(train.left_out),
             str(folder.path / "model"),
-            steps,
+            results["steps"],
             str(folder.path),
+            results.get("stopped"),
         )
+
+
+def batch_tokens(prefix: int, total: int) -> int:
+    """How many of `total` tokens go in a batch, beside a shared prefix that each step computes."""
+    fewest, most = _STEPS_IN_A_PASS
+    wanted = max(defaults.SFT_BATCH_TOKENS, prefix, total // most)
+    return max(1, min(wanted, total // fewest))
+
+
+def steps_in_a_pass(conversations: int, total: int, tokens: int, batch_size: int | None) -> int:
+    if batch_size:
+        return math.ceil(conversations / batch_size)
+    return min(conversations, math.ceil(total / tokens))
+
+
+def default_steps(in_a_pass: int) -> int:
+    return max(defaults.SFT_STEPS, defaults.SFT_PASSES * in_a_pass)
+
+
+def validation_interval(in_a_pass: int, steps: int) -> int:
+    """A model can overfit only what it has seen before, so no more often than once a pass."""
+    return max(in_a_pass, math.ceil(steps / _MOST_VALIDATIONS))
+
+
+def _as_begun(settings: SftSettings, out: str | Path | None) -> SftSettings:
+    """A run that has trained keeps its batch size and rate, even if the defaults have changed."""
+    earlier = begun_with(out, "checkpoints")
+    kept = {key: getattr(settings, key) or earlier.get(key) for key in ("batch_size", "lr")}
+    return replace(settings, **kept)
+
+
+def begun_with(out: str | Path | None, checkpoints: str) -> dict[str, Any]:
+    """The settings of the run in `out`, if it has got as far as the folder `checkpoints`."""
+    folder = Path(out or "").expanduser()
+    begun = out and (folder / RUN_FILE).is_file() and (folder / checkpoints).is_dir()
+    return dict(read_run(folder)["settings"]) if begun else {}
 
 
 def _announce(curated: Curated, train: Demonstrations, held_out: Demonstrations) -> None:
     if not len(train):
         raise InputError(f"{curated.run} has no turn that this model can learn{_left_out(train)}.")
-    say(f"Conversations: {curated.tally()}.")
-    for warning in curated.warnings:
-        say(f"Warning: {warning}")
     say(f"Assistant turns: {train.turns} to train on{_left_out(train)}.")
     if held_out.left_out:
-        say(f"For the held-out loss: {held_out.turns} turns{_left_out(held_out)}.")
+        say(f"For the validation loss: {held_out.turns} turns{_left_out(held_out)}.")
 
 
 def _left_out(shown: Demonstrations) -> str:

@@ -1,0 +1,188 @@
+"""How fast a model trains and samples on this machine, from a few seconds of doing both."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from random import Random
+
+import psutil
+import torch
+
+from pentagym.distill.workload import Work
+from pentagym.models.local import memory
+from pentagym.models.local.attention import attend_causally, head_logits
+from pentagym.models.local.chat import LocalModel
+from pentagym.models.local.jobs import Job
+from pentagym.models.local.llama_training import mixed_precision
+from pentagym.models.local.policy import TORCH_THREAD
+from pentagym.trainer.passes import accumulate_gradients
+from pentagym.trainer.sequences import Sequence
+
+_PROBE_SECONDS = 0.7
+_SHORTEST, _LONGEST = 16, 1024
+_ROWS, _KEYS = 256, 1536
+_DECODING_ROWS = 16
+_READ_RATE = 2e8  # bytes a second, at least, once the files are downloaded
+_FORWARD_SHARE = 0.4  # of a forward and a backward pass, where only adapters learn
+_GATHERING = 2.0  # a decoding step gathers its keys, and attends to other rollouts' too
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds for a training pass."""
+
+    step: float
+    token: float
+    pair: float
+    """For a token attending to an earlier one, in all layers."""
+    target: float
+    longest: int
+    """Past this many tokens, a sequence's forward pass is computed twice."""
+    token_bytes: int
+
+    def seconds(self, work: Work, steps: int) -> float:
+        once = work.tokens * self.token + work.pairs * self.pair + work.targets * self.target
+        return steps * self.step + once * (1 + _FORWARD_SHARE * work.share_over(self.longest))
+
+    def forward_seconds(self, work: Work) -> float:
+        each = work.tokens * self.token + work.pairs * self.pair + work.targets * self.target
+        return _FORWARD_SHARE * each
+
+
+@dataclass(frozen=True)
+class Speed:
+    sft: Rates
+    rl: Rates
+    prefill_token: float
+    prefill_pair: float
+    decode_step: float
+    """However few rollouts are left."""
+    decode_token: float
+    shares_prefixes: bool
+    context: int
+    load_seconds: float
+    loaded_bytes: int
+    """This process, with the model in it."""
+    machine_bytes: int
+    cache_nodes: int
+    node_bytes: int
+    pass_tokens: int
+
+    def sampling_seconds(self, prompts: Work, tokens: float, context: float, steps: float) -> float:
+        """To sample `tokens` in `steps`, each token after `context` others."""
+        prefill = prompts.tokens * self.prefill_token + prompts.pairs * self.prefill_pair
+        each = self.decode_token + _GATHERING * context * self.prefill_pair
+        return prefill + tokens * each + steps * self.decode_step
+
+
+def measure(model: LocalModel, load_seconds: float) -> Speed:
+    return TORCH_THREAD.submit(_measure, model, load_seconds).result()
+
+
+def _measure(model: LocalModel, load_seconds: float) -> Speed:
+    network, loaded = model.policy.network, psutil.Process().memory_info().rss
+    rl = _training_rates(model, network.dtype, exact=True)
+    dtype = mixed_precision(network)
+    sft = rl if dtype == network.dtype else _training_rates(model, dtype, exact=False)
+    with torch.no_grad():
+        pair = _pair_seconds(model, network.dtype)
+    size, seconds = _grow(partial(_sample, model, 1, 1), model.policy.context)
+    one, many = (_decoding_seconds(model, rows) for rows in (1, _DECODING_ROWS))
+    each = max(0.0, many - one) / (_DECODING_ROWS - 1)
+    return Speed(
+        sft=sft,
+        rl=rl,
+        prefill_token=max(seconds / size - pair * size / 2, seconds / size / 2),
+        prefill_pair=pair,
+        decode_step=max(0.0, one - each),
+        decode_token=each,
+        shares_prefixes=model.policy.on_tree,
+        context=model.policy.context,
+        load_seconds=min(load_seconds, 2 + memory.weight_bytes(network) / _READ_RATE),
+        loaded_bytes=loaded,
+        machine_bytes=memory.machine_bytes(),
+        cache_nodes=memory.cache_capacity(network),
+        node_bytes=memory.node_bytes(network),
+        pass_tokens=memory.pass_capacity(network, dtype),
+    )
+
+
+def _training_rates(model: LocalModel, dtype: torch.dtype, *, exact: bool) -> Rates:
+    policy, network = model.policy, model.policy.network
+
+    def train(size: int) -> None:
+        sequence = Sequence(_ids(model, size), [size - 1], [], 1.0)
+        accumulate_gradients(policy, [sequence], lambda _, s: s.logprobs.sum(), 1.0, exact=exact)
+        policy.model.zero_grad()
+
+    def head() -> None:
+        width = network.get_input_embeddings().weight.shape[1]
+        hidden = torch.zeros(_ROWS // 2, width, dtype=network.dtype, device=network.device)
+        head_logits(network, hidden.requires_grad_()).logsumexp(-1).sum().backward()
+
+    pair, step = _pair_seconds(model, dtype), _seconds(partial(train, _SHORTEST))
+    size, seconds = _grow(train, policy.context)
+    token = max((seconds - step) / size - pair * size / 2, seconds / size / 2)
+    longest = memory.longest_held(network, None, dtype)
+    target = _seconds(head) / (_ROWS // 2)
+    return Rates(step, token, pair, target, longest, memory.pass_bytes(network, dtype))
+
+
+def _pair_seconds(model: LocalModel, dtype: torch.dtype) -> float:
+    """One layer's attention is timed alone: a whole pass at a real length would take too long."""
+    network = model.policy.network
+    config = network.config.get_text_config()
+    if not (heads := getattr(config, "num_attention_heads", 0)):
+        return 0.0
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    shapes = (heads, _ROWS, dim), (key_heads, _KEYS, dim), (key_heads, _KEYS, dim)
+    inputs = [torch.randn(1, *s, dtype=dtype, device=network.device) for s in shapes]
+
+    def attend() -> None:
+        for _ in range(4):
+            output = attend_causally(*(each.requires_grad_() for each in inputs))
+            if torch.is_grad_enabled():
+                output.sum().backward()
+
+    layers: int = config.num_hidden_layers
+    return _seconds(attend) / 4 * layers / (_ROWS * _KEYS)
+
+
+def _decoding_seconds(model: LocalModel, rows: int) -> float:
+    steps = 5
+    first = _seconds(partial(_sample, model, rows, 1, 2))
+    return max(0.0, _seconds(partial(_sample, model, rows, 1 + steps, 2)) - first) / steps
+
+
+def _sample(model: LocalModel, rows: int, tokens: int, prompt: int) -> None:
+    jobs = [Job(_ids(model, prompt), tokens, 0.0, frozenset(), Random(0)) for _ in range(rows)]
+    while running := [job for job in jobs if not job.done]:
+        model.engine.step(running)
+
+
+def _grow(work: Callable[[int], None], context: int) -> tuple[int, float]:
+    """A size that takes long enough to time well, and its seconds."""
+    size = 2 * _SHORTEST
+    while 2 * size <= min(_LONGEST, context - 1) and _once(partial(work, size)) < _PROBE_SECONDS:
+        size *= 2
+    return size, _seconds(partial(work, size))
+
+
+def _seconds(work: Callable[[], None]) -> float:
+    """The first call at a size also builds kernels for it."""
+    return min(_once(work), _once(work))
+
+
+def _once(work: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def _ids(model: LocalModel, count: int) -> list[int]:
+    """New ones each time, so that none is in the KV cache."""
+    return Random().choices(range(len(model.policy.tokenizer)), k=count)

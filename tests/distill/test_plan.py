@@ -1,0 +1,142 @@
+import json
+import math
+import time
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_models import folder_of
+from typer.testing import CliRunner
+
+import pentagym as pg
+from pentagym.cli import app
+from pentagym.distill import stages
+from pentagym.distill.settings import Settings
+from pentagym.distill.sizing import Available, Estimator
+from pentagym.distill.speed import Rates, Speed
+from pentagym.distill.splits import group_of, logged_splits
+from pentagym.distill.workload import Work, Workload
+from pentagym.rollout.curation import Curated, Curation
+from pentagym.trainer import imitation
+from pentagym.trainer.supervised import SftBudget, SftSettings, fine_tune
+
+RATES = Rates(step=0.1, token=2e-3, pair=1e-6, target=5e-4, longest=6000, token_bytes=800_000)
+SPEED = Speed(
+    RATES, RATES, 1e-3, 5e-7, 0.02, 1e-3, True, 8192, 3, 10**9, 10**10, 40_000, 48_000, 1800
+)
+LOAD = Workload(Work(1000, 1e6, 400, (1500,)), 500, 10, 40, 90, 1000, 1.0, {}, True, 0.02)
+HAS = Available(False, 300, 30, 3000, 300, 600, None, 8192, 0.0, 0.0)
+UNSET = Settings(SftSettings(), None, None, None, None, None)
+
+
+@settings(max_examples=60)
+@given(st.floats(5, 2000), st.booleans(), st.integers(20, 50_000))
+def test_a_plan_fits_its_budget_and_uses_only_what_there_is(minutes, live, conversations):
+    has = replace(HAS, live=live, conversations=conversations, max_tokens=64)
+    estimator = Estimator(UNSET, has, LOAD, SPEED)
+    sizes = estimator.fit(60 * minutes)
+    assert estimator.total(sizes) <= 60 * minutes
+    assert 1 <= sizes.sft_conversations <= conversations and 1 <= sizes.test_tasks <= 600
+    assert 1 <= sizes.sft_steps <= estimator.fit(math.inf).sft_steps
+
+
+def test_more_time_goes_to_the_data_then_to_more_passes_and_then_to_rl():
+    estimator = Estimator(UNSET, HAS, LOAD, SPEED)
+    short, longer, longest = (estimator.fit(60 * minutes) for minutes in (10, 40, 600))
+    assert short.sft_conversations < longer.sft_conversations == 300
+    assert short.sft_steps < estimator.in_a_pass(300) < longer.sft_steps <= longest.sft_steps
+    assert (short.steps, longer.steps, longest.steps, longest.test_base) == (0, 0, 50, True)
+
+
+def test_a_live_environment_leaves_time_for_rl():
+    has = replace(HAS, live=True, conversations=50_000, max_tokens=64, test_tasks=50)
+    load = replace(LOAD, conversation=Work(100, 6e4, 40, (600,)), turns=2, reply=20)
+    sizes = Estimator(UNSET, has, load, SPEED).fit(3000)
+    assert sizes.steps >= 5 and 1000 < sizes.sft_conversations < 50_000
+
+
+def test_flags_win_over_the_budget():
+    given = Settings(SftSettings(steps=999, eval_limit=77), 7, 3, 5, None, 11)
+    sizes = Estimator(given, HAS, LOAD, SPEED).fit(60)
+    assert (sizes.sft_steps, sizes.sft_conversations, sizes.max_tokens) == (999, 300, 11)
+    assert (sizes.steps, sizes.tasks_per_step, sizes.samples) == (7, 3, 5)
+    assert (sizes.validation_tasks, sizes.test_tasks, sizes.test_base) == (77, 77, True)
+
+
+def write(path, numbers, repeats=1):
+    """Each has two turns, of a router and a writer, and every fifth task failed."""
+    rows = []
+    for n in numbers:
+        for trial in range(repeats):
+            said = [f"Order {n}, try {trial}", "ab"[n % 2], "Sure?", "yes"]
+            chat = [
+                {"role": ("user", "assistant")[at % 2], "content": t} for at, t in enumerate(said)
+            ]
+            rows.append({"messages": chat, "task_id": f"t{n}", "reward": float(n % 5 > 0)})
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def distill(tmp_path, *flags):
+    words = ["distill", str(write(tmp_path / "logs.jsonl", range(100))), "--model"]
+    return CliRunner().invoke(app, [*words, folder_of("llama"), f"--out={tmp_path}/run", *flags])
+
+
+def test_the_plan_is_printed_and_nothing_is_trained(tmp_path):
+    said = " ".join(distill(tmp_path, "--plan").stdout.split())
+    assert "20 left out, a known failure" in said and "Call types default" in said
+    assert 'so only "do not switch" and "not enough data" are possible' in said
+    plan = json.loads(distill(tmp_path, "--plan", "--json", "--margin=0.4").stdout)["plan"]
+    assert 'enough for "switch"' in plan["rows"]["At best"]
+    assert 0 < plan["minutes"] == pytest.approx(sum(plan["stages"].values()))
+    assert plan["gigabytes"] > 0.1 and plan["sizes"]["test_tasks"] == 2 * plan["independent_tasks"]
+    assert not (tmp_path / "run/sft").exists()
+
+
+def test_a_budget_that_nothing_fits_is_refused(tmp_path):
+    done = distill(tmp_path, "--max-minutes=0.0001")
+    assert done.exit_code == 2 and "Raise --max-minutes" in done.stderr
+    assert not (tmp_path / "run/sft").exists()
+
+
+def test_a_resumed_run_keeps_its_plan(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "evaluate", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
+        assert distill(tmp_path, "--steps=0").exit_code == 130
+    first = json.loads((tmp_path / "run/run.json").read_text())["results"]["plan"]
+    assert json.loads(distill(tmp_path, "--max-minutes=0.01", "--json").stdout)["plan"] == first
+
+
+def test_the_users_own_test_logs_are_the_test_side_and_are_not_trained_on(tmp_path):
+    test = write(tmp_path / "test.jsonl", [1, 2, 3, 101, 102])
+    done = distill(tmp_path, f"--test={test}", "--sft-steps=1", "--steps=0", "--json")
+    found = json.loads(done.stdout)["comparison"]
+    assert (found["tasks"], found["groups"]) == (10, 5)
+    assert any("3 left out, a repeat of a test task" in note for note in found["notes"])
+
+
+def test_a_limit_takes_whole_conversations_of_different_tasks(tmp_path):
+    logs = pg.import_traces(write(tmp_path / "l.jsonl", range(100), 3), out=tmp_path / "logs").out
+    tasks = list(logged_splits(logs, Curation(), None).limited(None, 13).test)
+    assert len(tasks) == 12 and len(set(map(group_of, tasks))) == 6
+
+
+def test_sft_that_falls_behind_ends_early_with_its_rate_decayed(tmp_path, monkeypatch):
+    logs = pg.import_traces(write(tmp_path / "l.jsonl", range(100)), out=tmp_path / "logs").out
+    now, rates, factor = [time.monotonic()], [], imitation.lr_factor
+
+    def a_minute_a_step(step, steps):
+        now[0] += 60
+        rates.append(factor(step, steps))
+        return rates[-1]
+
+    clock = type("Clock", (), {"monotonic": lambda: now[0], "perf_counter": time.perf_counter})
+    monkeypatch.setattr(imitation, "time", clock)
+    monkeypatch.setattr(imitation, "lr_factor", a_minute_a_step)
+    budget = SftBudget(steps=1000, deadline=now[0] + 30.5 * 60)
+    found = fine_tune(
+        Curated(logs, Curation()), folder_of("llama"), tmp_path / "sft", SftSettings(), budget
+    )
+    assert (found.steps, found.stopped) == (30, imitation.OUT_OF_TIME)
+    assert max(rates) == 1 and rates[-1] < 0.1
