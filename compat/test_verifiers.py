@@ -112,6 +112,7 @@ def test_legacy_errors_are_failures_and_an_empty_reply_is_not(tmp_path):
     env = pg.load_environment(LEGACY_MOODS, words=json.dumps(words))
     ours = dict(zip(words, evaluate(env, sayer, tmp_path, concurrency=1).values(), strict=True))
     assert [r.reward for r in ours.values()] == [None, 5, 0, None, None, None]
+    assert [word for word, r in ours.items() if r.crashed] == ["crash", "raise", "nan"]
     assert ours["crash"].status == "harness_failed" and "status 7" in ours["crash"].error
     assert ours["raise"].status == "reward_failed" and "no such answer" in ours["raise"].error
     assert ours["nan"].status == "reward_failed"

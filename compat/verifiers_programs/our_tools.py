@@ -16,7 +16,7 @@ class Till:
 
 def correct(rollout):
     if rollout.reply == "raise":
-        raise KeyError("the grader is down")
+        raise pg.Failure("the grader is down")
     return float(rollout.reply == f"the sum is {rollout.task.answer}")
 
 

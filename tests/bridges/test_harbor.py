@@ -118,7 +118,7 @@ def test_a_separate_verifier_gets_only_the_artifacts(tmp_path):
     ]
 
 
-def test_what_is_not_the_policys_doing_is_a_failure_and_not_a_zero(tmp_path):
+def test_tests_that_give_no_reward_are_a_crash_and_a_broken_task_is_an_outage(tmp_path):
     cases = {
         "missing": ({"tests/test.sh": "#!/bin/sh\necho no pytest"}, "", "wrote no.*no pytest"),
         "misnamed": (script_writing("{}", "rewards.json"), "", "wrote no"),
@@ -131,6 +131,7 @@ def test_what_is_not_the_policys_doing_is_a_failure_and_not_a_zero(tmp_path):
         make_task(tmp_path / name, config=settings, files=files)
     for name, rollout in play(on_host(tmp_path)).items():
         assert rollout.status == ("sandbox_failed" if name == "sick" else "reward_failed")
+        assert rollout.crashed == (name not in ("several", "sick"))
         assert rollout.reward is None and re.search(cases.pop(name)[2], rollout.error)
     assert not cases
     chosen = only(tmp_path / "several", reward="a")

@@ -1,5 +1,6 @@
 """Our environments as Harbor tasks, which are then run through `harbor:`."""
 
+import asyncio
 import json
 import tomllib
 
@@ -7,6 +8,7 @@ import pytest
 from harbor_tasks import on_host, play, prompt, write_files
 
 import pentagym as pg
+from pentagym.bridges.harbor import grader
 from pentagym.bridges.harbor.packaging import write
 
 FIX = "echo 'def double(x): return 2 * x' > solution.py"
@@ -127,3 +129,13 @@ def test_a_folder_of_the_users_is_not_replaced(tmp_path):
     with pytest.raises(pg.InputError, match="exists already"):
         write("code-repair", {}, write_files(tmp_path, {"mine": "kept"}))
     assert (tmp_path / "mine").read_text() == "kept"
+
+
+def test_work_that_crashes_the_reward_gets_zero_and_an_outage_no_reward():
+    async def scoring(error):
+        raise error
+
+    assert asyncio.run(grader._or_zero(scoring(FileNotFoundError("solution.py")))) == 0
+    for error in (pg.Failure("The grader is down."), ModuleNotFoundError("numpy")):
+        with pytest.raises(type(error)):
+            asyncio.run(grader._or_zero(scoring(error)))

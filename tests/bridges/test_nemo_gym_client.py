@@ -178,6 +178,22 @@ def test_a_server_that_fails_gives_no_reward(path, reply, cause, gym, play):
     assert rollout.status.failed and rollout.reward is None and cause in rollout.error
 
 
+@pytest.mark.parametrize(
+    ("reply", "crashed"),
+    [
+        ((500, "KeyError('by')"), True),
+        ((200, {"reward": None}), True),
+        ((200, {"reward": 0, "pentagym_crashed": True}), True),
+        ((503, "busy"), False),
+        ((200, {"reward": 0, "mask_sample": True}), False),
+    ],
+)
+def test_only_a_verifier_that_breaks_on_the_reply_is_a_crash(reply, crashed, gym, play):
+    gym.canned["/verify"] = reply
+    (rollout,) = play([bump(3), "Done."], limits=pg.Limits(max_failures=1))
+    assert (rollout.status, rollout.crashed) == ("reward_failed", crashed)
+
+
 def test_the_runs_settings_come_before_the_rows(play):
     class Noting(pg.ScriptedModel):
         async def complete_with(self, request, controls):

@@ -172,7 +172,6 @@ async def test_run_returns_the_sampled_ids_and_forwards_the_trainers_sampling(se
         (lambda c: c["message"].update(prompt_token_ids=[1]), "do not continue"),
         (lambda c: c["message"].update(generation_log_probs=[0]), "for each token"),
         (lambda c: c["message"].update(generation_log_probs=[float("nan")] * 2), "finite"),
-        (lambda c: c["message"].update(content="crash"), "expected hidden"),
         (lambda c: web.Response(status=500, text="engine died"), "engine died"),
     ],
 )
@@ -182,6 +181,16 @@ async def test_a_failure_is_masked_and_its_cause_stays_on_the_server(change, cau
         it.policy.change = change
         assert is_masked(await it.post("/run", it.rows[0]))
     assert it.ended[0].reward is None and cause in it.ended[0].error
+
+
+@in_a_loop
+async def test_a_crash_is_not_masked_and_its_cause_stays_on_the_server(serve):
+    async with serve() as it:
+        it.policy.change = lambda choice: choice["message"].update(content="crash")
+        result = await it.post("/run", it.rows[0])
+    assert (result["reward"], result["mask_sample"]) == (0, False)
+    assert result["response"]["output"][-1]["generation_log_probs"] == [-0.5, -0.25]
+    assert "expected hidden" in it.ended[0].error and "expected hidden" not in str(result)
 
 
 @in_a_loop

@@ -121,6 +121,7 @@ def test_a_broken_server_is_a_failure_even_after_it_has_paid(answer, cause, play
     [rollout] = play([guess("5"), guess("x"), guess("0")], limits=limits)
     assert (rollout.status, rollout.reward) == ("harness_failed", None)
     assert cause in rollout.error
+    assert rollout.crashed == any(word in cause for word in ("took over", "EXECUTION", "finite"))
     assert (len(game.resets), len(game.steps)) == (1, 2)
 
 

@@ -40,6 +40,8 @@ class Counter:
 def reward(rollout):
     if rollout.reply == "crash":
         raise ValueError(f"expected {rollout.task.answer}")
+    if rollout.reply == "outage":
+        raise pg.Failure(f"no judge for {rollout.task.answer}")
     value = rollout.state.value + len(rollout.tool_calls) / 10
     return pg.Score(value, reasons={"expected": rollout.task.answer})
 
@@ -107,11 +109,13 @@ def test_concurrent_episodes_have_their_own_task_state_and_reward():
             assert (last["reward"], last["done"]) == (4.2, True)
             assert "is over" in (await a.call("pentagym_reply", text="Again."))["message"]
 
-            failed = await b.call("pentagym_reply", text="crash")
+            failed = await b.call("pentagym_reply", text="outage")
             assert failed["code"] == "EXECUTION_ERROR" and "reward" not in failed
             chosen = [{"task_id": "c"}, {"index": 1, "split": "train", "seed": 0}, {"seed": 302}]
             assert [await b.reset(**choice) for choice in chosen] == ["Do c.", "Do b.", "Do c."]
             assert text_of(await b.call("increase", by=1)) == "1"
+            crashed = await b.call("pentagym_reply", text="crash")
+            assert (crashed["reward"], crashed["done"]) == (0, True)
 
     asyncio.run(play())
 
@@ -328,6 +332,7 @@ def test_a_served_environment_gives_our_own_client_the_same_rollouts(tmp_path, m
     def play(env, name):
         pg.evaluate(env, pg.ScriptedModel(script), out=tmp_path / name)
         rollouts = sorted(pg.read_rollouts(tmp_path / name), key=lambda r: r.task.id)
+        assert [r.crashed for r in rollouts] == [False, False, True]
         return [(r.reward, r.turns[0].tools, [m.content for m in r.messages]) for r in rollouts]
 
     monkeypatch.setenv("SERVER_TOKEN", TOKEN)

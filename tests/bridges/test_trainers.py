@@ -142,7 +142,18 @@ def test_a_failure_has_no_reward_and_nothing_to_train_on(caplog):
     assert "reward_failed: down" in caplog.text
 
 
-def test_an_outage_stops_the_run():
+def crashes_on_sample_0(rollout):
+    return -3 / rollout.sample
+
+
+def test_a_crash_is_trained_on_at_the_lowest_reward():
+    out = roll(env_of(reward=crashes_on_sample_0))
+    assert out["rewards"] == [-3] * 4 and all(map(any, out["env_mask"]))
+    assert roll(env_of(reward=lambda rollout: 3 / rollout.sample))["rewards"] == [0, 3, 0, 3]
+    assert plain_rewards(env_of(reward=crashes_on_sample_0), "abc")[1] == [-3, -3, -1.5] * 2
+
+
+def test_a_reward_that_always_crashes_stops_the_run():
     gym = trl.Bridge(env_of(reward=lambda rollout: 1 / 0))
     with pytest.raises(pg.RunError, match="ZeroDivisionError"):
         gym.rollout([gym.dataset()[0]["prompt"]] * 12, Trainer())
@@ -433,7 +444,9 @@ def env(word="hi", failures=0, grouped=False, api_key=None):
 
     def reward(rollout):
         left[0] -= 1
-        return 1 / (left[0] < 0)
+        if left[0] >= 0:
+            raise ValueError() if word == "crash" else pg.Failure("down")
+        return 1
 
     reward._needs_group = grouped
     return pg.Environment([word], eval_tasks=["held \\ud800 out"], reward=reward)
@@ -533,6 +546,16 @@ def test_verls_older_trainer_gets_a_retry_and_then_an_error_but_never_a_zero(exp
     with pytest.raises(pg.RunError, match="failed 3 times"):
         run()
     assert run().reward_score == 1
+
+
+def test_verl_trains_on_a_crash_until_most_rollouts_crash(exported):
+    _, run = exported(word="crash", failures=100)
+    outputs = run(3)
+    assert [output.reward_score for output in outputs] == [0, 0, 0]
+    assert all(any(output.response_mask) for output in outputs)
+    with pytest.raises(pg.RunError, match="51 of the last 51 rollouts crashed"):
+        for _ in range(100):
+            run()
 
 
 def test_an_aborted_request_is_a_failure(exported):

@@ -119,6 +119,7 @@ def test_errors_are_failures_and_the_run_outlives_a_crash(load, tmp_path):
     )
     assert (hello.score.parts, hello.score.reasons) == ({"group": 1}, {"odd": "It was inf."})
     assert [r.reward for r in (crash, outage, raised, nan)] == [None] * 4
+    assert [r.crashed for r in (crash, outage, raised, nan)] == [True, False, True, True]
     assert crash.status == outage.status == "harness_failed"
     assert raised.status == nan.status == "reward_failed"
     assert "status 7" in crash.error and "last words" in crash.error
@@ -146,10 +147,10 @@ def test_a_group_is_scored_together_and_one_fault_fails_one_sample(load, tmp_pat
     rollouts = evaluate(load(words=["x"], grouped=True), tmp_path, model, samples=4)
     assert {r.reply: r.reward for r in rollouts} == {"a": 1, "bb": 2, "raise": None, "outage": None}
     assert [r.score.parts["group"] for r in rollouts if r.score] == [3, 3]
-    # Resumed, the two that failed are played again, and the others keep their scores.
-    replies = iter(["ccc", "dddd"])
+    # Resumed, the outage is played again. The crash is kept, and so are the scores.
+    replies = iter(["ccc"])
     rollouts = evaluate(load(words=["x"], grouped=True), tmp_path, model, samples=4)
-    assert sorted(r.reward for r in rollouts) == [1, 2, 3, 4]
+    assert {r.reply: r.reward for r in rollouts} == {"a": 1, "bb": 2, "raise": None, "ccc": 3}
 
 
 def test_held_out_splits_the_only_set(load):

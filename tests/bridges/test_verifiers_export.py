@@ -23,6 +23,11 @@ def plain(answer: str = "SECRET-ANSWER", max_tokens: int = 9, judge_api_key: str
 def broken():
     return pg.Environment(["Say it"], reward=lambda rollout: {}["grader"])
 
+def down():
+    def reward(rollout):
+        raise pg.Failure("no grader")
+    return pg.Environment(["Say it"], reward=reward)
+
 def using_up():
     tasks = [{"prompt": "Say it", "left": [1, 2]}]
     return pg.Environment(tasks, reward=lambda rollout: rollout.task.data["left"].pop())
@@ -159,9 +164,19 @@ def test_a_limit_is_scored_and_a_fault_is_not(folder, replies, status, reward):
     assert bool(result["error"]) == (reward is None)
 
 
-def test_a_reward_that_raises_is_an_error(folder):
+def test_a_crash_gets_the_floor(folder):
     result, _ = hosted(folder, "broken", [REPLY])
-    assert result["reward"] is None and "KeyError: 'grader'" in result["error"]
+    assert (result["status"], result["reward"], result["error"]) == ("reward_failed", 0, "")
+
+
+def test_an_outage_of_the_reward_is_an_error(folder):
+    result, _ = hosted(folder, "down", [REPLY])
+    assert result["reward"] is None and "no grader" in result["error"]
+
+
+def test_a_reward_that_mostly_crashes_is_an_error(folder):
+    with pytest.raises(Problem, match=r"rollouts crashed.*KeyError: 'grader'"):
+        hosted(folder, "broken", [REPLY] * 51, times=51)
 
 
 def test_a_rollout_that_changes_its_task_leaves_the_next_ones_alone(folder):

@@ -104,7 +104,7 @@ def test_a_process_lasts_a_rollout_unless_shared_and_leaves_nothing(shared, coun
 def test_a_server_that_dies_fails_the_rollout_and_a_shared_one_starts_again(tmp_path):
     replies = iter([call("die"), call("count"), "Done."])
     dead, after = evaluate(pg.MCP(COMMAND, shared=True), lambda _: next(replies), tmp_path)
-    assert (dead.status, dead.reward) == ("harness_failed", None)
+    assert (dead.status, dead.reward, dead.crashed) == ("harness_failed", None, True)
     assert "mcp_example.py failed in a call to die" in dead.error
     assert "It last wrote: Out of memory" in dead.error
     assert (results(after), after.reward) == (["1"], 1)

@@ -71,8 +71,9 @@ def test_a_back_end_that_stops_working_is_a_failure(monkeypatch, tmp_path):
     run("true")
     (tmp_path / "bwrap").symlink_to("/bin/false")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
-    with pytest.raises(SandboxFailure, match="could not start"):
+    with pytest.raises(SandboxFailure, match="could not start") as raised:
         run("true")
+    assert type(raised.value) is SandboxFailure  # and so no crash
 
 
 def test_the_unsafe_host_warns_and_tidies_up(unprobed, monkeypatch, caplog, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from sandbox.guards import is_running, unique_sleep, until
 
 from pentagym import InputError
-from pentagym.core.errors import SandboxFailure
+from pentagym.core.errors import SandboxCrash, SandboxFailure
 from pentagym.sandbox import Result, Sandbox
 
 
@@ -97,9 +97,9 @@ async def test_cancelling_a_command_ends_it(sandbox):
 
 
 @in_sandbox()
-async def test_a_sandbox_that_dies_is_a_failure(sandbox):
+async def test_a_sandbox_that_dies_is_a_crash(sandbox):
     sandbox._connection._process.kill()
-    with pytest.raises(SandboxFailure, match="died"):
+    with pytest.raises(SandboxCrash, match="died"):
         await sandbox.run("sleep 60")
 
 

@@ -71,16 +71,16 @@ class Bridge:
 
         with self._background.start(self._player.play_groups(groups, model_for)) as work:
             generator.serve(self._background, work)
-        # TRL needs a row even for a failure. With no reward and a mask of 0, it teaches nothing.
+        # TRL needs a row even for an outage. With no reward and a mask of 0, it teaches nothing.
         stop = [min(renderer.stop_ids)]
         nothing = Row(stop, stop, [0], [0.0])
-        rows = [nothing if r.status.failed else samplers[id(r)].row() for r in rollouts]
+        rows = [samplers[id(r)].row() if r.settled else nothing for r in rollouts]
         return {
             "prompt_ids": [row.prompt_ids for row in rows],
             "completion_ids": [row.response_ids for row in rows],
             "env_mask": [row.mask for row in rows],
             "logprobs": [row.logprobs for row in rows] if trainer.use_vllm else None,
-            "pentagym": [_outcome(rollout) for rollout in rollouts],
+            "pentagym": [_outcome(r, self._player.crashes.reward(r)) for r in rollouts],
         }
 
     def reward(
@@ -169,9 +169,9 @@ def _key(prompt: Any) -> object:
     return None if isinstance(prompt, str) else prompt[-1].get(KEY)
 
 
-def _outcome(rollout: Rollout) -> dict[str, Any]:
+def _outcome(rollout: Rollout, reward: float | None) -> dict[str, Any]:
     return {
-        "reward": rollout.reward,
+        "reward": reward,
         "failed": rollout.status.failed,
         "error": cause(rollout) if rollout.status.failed else None,
         "cut_short": cut_short(rollout),

@@ -53,6 +53,10 @@ class Crash(Failure):
     """No outage: if the model has replied, this counts against it, as any other exception does."""
 
 
+class ModelCrash(Crash, ModelFailure):
+    pass
+
+
 class SandboxCrash(Crash, SandboxFailure):
     pass
 

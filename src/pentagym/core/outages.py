@@ -4,7 +4,7 @@ import errno
 import traceback
 from asyncio import CancelledError
 
-from pentagym.core.errors import Crash, Failure
+from pentagym.core.errors import Crash, Failure, LimitReached
 
 _HTTP_CLIENTS = ("aiohttp", "anthropic", "httpcore", "httpx", "openai", "requests", "urllib")
 # A timeout that passed through one of these was a wait for a server.
@@ -29,7 +29,11 @@ def is_outage(error: BaseException) -> bool:
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:
-        if (link := pending.pop()) is None or isinstance(link, Crash) or id(link) in seen:
+        if (
+            (link := pending.pop()) is None
+            or isinstance(link, Crash | LimitReached)
+            or id(link) in seen
+        ):
             continue
         if isinstance(link, Failure) or _is_unreachable(link) or _is_unavailable(link):
             return True

@@ -71,6 +71,7 @@ class AgentCalls:
         """The latest thing that the agent asked for and the model cannot do."""
         self.lost: list[tuple[Request, str]] = []
         """Requests that got no reply through no fault of the policy's, and what became of each."""
+        self.latest: Request | None = None
         self.unread: str | None = None
         """Why the latest request never got past the gateway, if it did not."""
         self._episode, self._clock, self._stop = episode, clock, stop
@@ -117,6 +118,7 @@ class AgentCalls:
         # Recorded as the model saw it, or later turns would continue ids that name no tools.
         if controls.tool_choice == "none" and not hasattr(self._episode._model, "complete_with"):
             request = replace(request, tools=())
+        self.latest = request
         async with self._one_at_a_time:
             await self._take_turn(request)
             try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pentagym.core.clock import TimeLimit
-from pentagym.core.errors import Failure, LimitReached, PentagymError, SandboxFailure
+from pentagym.core.errors import Failure, LimitReached, PentagymError, SandboxFailure, describe
 from pentagym.core.status import Status
 from pentagym.harness import shared_gateway
 from pentagym.harness.agent_calls import AgentCalls, Budget
@@ -60,7 +60,8 @@ async def connect(episode: "Episode", budget: Budget, tool_prefix: str = "") -> 
         if calls.refusal and not (error or calls.unanswered):
             raise Failure(f"The agent ended with its request refused: {calls.refusal}.")
     _settle(episode, calls, str(link.output))
-    _raise_ending(episode, calls.spent or (Status.OUT_OF_TIME if late else None), error)
+    spent = calls.spent or (Status.OUT_OF_TIME if late else None)
+    _raise_ending(episode, spent, error and _explained(episode, calls, error))
     _check_not_cut_short(episode, calls, str(link.output))
 
 
@@ -113,6 +114,18 @@ def _check_not_cut_short(episode: "Episode", calls: AgentCalls, output: str) -> 
         tools = turns[-1].tools  # a last call often has its tools taken away
         if match_history(turns, request.messages, tools).parent == len(turns) - 1:
             raise Failure(f"The agent ended {how}.")
+
+
+def _explained(episode: "Episode", calls: AgentCalls, error: Exception) -> Exception:
+    """An agent that fails for want of a reply has met an outage, whatever its own error says."""
+    if isinstance(error, PentagymError | SandboxFailure) or not episode._rollout.turns:
+        return error
+    if calls.unread is not None:
+        return Failure(f"{describe(error)} (The agent ended after this error: {calls.unread})")
+    for request, how in calls.lost:
+        if request is calls.latest:
+            return Failure(f"{describe(error)} (The agent ended {how}.)")
+    return error
 
 
 def _raise_ending(episode: "Episode", spent: Status | None, error: Exception | None) -> None:

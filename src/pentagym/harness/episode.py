@@ -5,12 +5,14 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
+from pentagym.core import jsonio
 from pentagym.core.chat_completions import read_message, read_tool
 from pentagym.core.clock import calling_model
 from pentagym.core.dialect import NO_CONTROLS, Controls
 from pentagym.core.errors import (
     Failure,
     LimitReached,
+    ModelCrash,
     ModelFailure,
     PentagymError,
     describe,
@@ -26,6 +28,7 @@ from pentagym.harness.agent_link import Link, connect
 from pentagym.harness.echoes import match_history
 from pentagym.models import steering
 from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
+from pentagym.models.transport import Refusal
 
 Harness = Callable[["Episode"], Awaitable[object]]
 
@@ -159,6 +162,10 @@ class Episode:
             self._rollout.status = limit.status
             raise
         except (Failure, PentagymError) as error:
+            # Servers parse the calls in a conversation, and so refuse one that the model broke.
+            if isinstance(error, Refusal) and _has_broken_call(self._rollout, request):
+                self._failure = self._failure or ModelCrash(str(error))
+                raise self._failure from None
             self._failure = error
             raise
         except Exception as error:
@@ -191,6 +198,17 @@ def _limit_in(error: Exception) -> LimitReached:
     if not isinstance(error, LimitReached):
         raise error
     return error
+
+
+def _has_broken_call(rollout: Rollout, request: Request) -> bool:
+    """Whether the request sends back a tool call of the model's whose arguments are not JSON."""
+    sent = {call.arguments for message in request.messages for call in message.tool_calls}
+    try:
+        for arguments in sent & {call.arguments for call in rollout.tool_calls}:
+            jsonio.loads(arguments.encode(errors="replace"))
+    except ValueError:
+        return True
+    return False
 
 
 def _ids(rollout: Rollout, turn: int | None) -> list[int]:

@@ -12,7 +12,7 @@ from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from pentagym.core import jsonio, secrets
-from pentagym.core.errors import Failure, describe
+from pentagym.core.errors import Crash, Failure, describe
 from pentagym.core.messages import ToolSpec
 from pentagym.harness.mcp_target import Program, Remote
 from pentagym.harness.mcp_transports import Http, Stdio
@@ -32,6 +32,8 @@ class Connection:
         self._client: Client | None = None
         self._tools: dict[str, ServerTool] = {}
         self._cause = "the connection was closed"
+        self._calls = 0
+        self._crowded = False
         # A shared one outlives the rollout that began it, so it takes none of that one's context.
         self._task = asyncio.create_task(self._hold(start_seconds), context=Context())
 
@@ -44,14 +46,21 @@ class Connection:
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
         assert self._client is not None
+        # A shared server may be ended by another rollout's call, earlier or at the same time.
+        self._crowded = self.broken or self._calls > 0
+        self._calls += 1
         try:
             return _text(await self._client.call_tool(name, arguments))
         except Exception as error:
             if _is_the_tools_answer(error):
                 return f"Error: {error}"
+            own_doing = isinstance(self._transport, Stdio) and not self._crowded
             if _is_fatal(error, self._transport):
                 await self.close()
-            raise self._failure(f"failed in a call to {name}", _cause(error)) from None
+            kind = Crash if own_doing else Failure
+            raise self._failure(f"failed in a call to {name}", _cause(error), kind) from None
+        finally:
+            self._calls -= 1
 
     async def close(self) -> None:
         self.broken = True
@@ -82,8 +91,8 @@ class Connection:
             self.broken = True
             self._settled.set()
 
-    def _failure(self, what: str, cause: str) -> Failure:
-        return Failure(
+    def _failure(self, what: str, cause: str, kind: type[Failure] = Failure) -> Failure:
+        return kind(
             secrets.redact_text(f"The {self.name} {what}: {self._transport.explain(cause)}")
         )
 

@@ -75,7 +75,8 @@ class _Caller:
         except LimitReached:
             raise
         except Exception as error:
-            self._episode._failure = error  # in case the harness catches it and carries on
+            # In case the harness catches it and carries on.
+            self._episode._failure = self._episode._failure or error
             raise
 
 

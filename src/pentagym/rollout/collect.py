@@ -16,8 +16,8 @@ from pentagym.rollout.runner import Executor
 _ENOUGH_FAILURES = 10
 _MAX_CAUSES = 100
 _ABOUT_CRASHES = (
-    "Crashes count against the model, and a resumed run keeps them. If the harness or the reward "
-    "is at fault, fix it and use a new --out. If the model is, raise --max-failures."
+    "Crashes count against the model. If the harness or the reward is at fault, fix it and run "
+    "again, with a new --out if anything was scored. If the model is, raise --max-failures."
 )
 
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 import filelock
 
 from pentagym.core import secrets
-from pentagym.core.errors import InputError
+from pentagym.core.errors import InputError, TooManyFailures
 from pentagym.core.rollout import Rollout
 from pentagym.core.version import __version__
 from pentagym.rollout import logged
@@ -32,6 +32,7 @@ from pentagym.rollout.stored import (
 log = logging.getLogger("pentagym")
 
 _OUR_FILES = (ROLLOUTS_FILE, METRICS_FILE, "checkpoints", "model", "best")
+_STOPPED_AT = "stopped_at_max_failures"
 
 
 class RunFolder:
@@ -47,7 +48,8 @@ class RunFolder:
         with ExitStack() as stack:
             stack.callback(self._lock().release)
             earlier = self._earlier_run()
-            self.index = stack.enter_context(closing(RolloutIndex(self.path)))
+            self.index = RolloutIndex(self.path)
+            stack.callback(lambda: self.index.close())
             self.run = _new_run(kind, identity, settings)
             if earlier is not None:
                 self._resume(earlier)
@@ -60,8 +62,11 @@ class RunFolder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._stack:
+            if isinstance(error, TooManyFailures):
+                self.run[_STOPPED_AT] = self.run["settings"].get("max_failures")
+                self.save()
 
     def append(self, rollout: Rollout) -> None:
         self._rollouts.append(write_rollout(rollout))
@@ -107,16 +112,29 @@ class RunFolder:
                     f"{self.path} holds a different run: {'; '.join(changes)}. "
                     "Use another --out, or the earlier settings."
                 )
+            self._forget_crashes()
             return
         if run["kind"] == "eval" and len(self.index) and (lowered := _lowered(earlier, run)):
             raise InputError(
                 f"{self.path} holds a larger run: {lowered}. Its summary would leave out rollouts "
                 "that stay in the folder. Use another --out, or the earlier settings."
             )
+        # What made everything crash may have been put right unseen, as by installing a package.
+        limit = run["settings"].get("max_failures")
+        if limit is not None and earlier.get(_STOPPED_AT) == limit and not self._has_results():
+            self._forget_crashes()
         before, now = (r["settings"].get("base_url") for r in (earlier, run))
         if before != now:
             log.warning("Resuming at %s a run that was begun at %s.", now or "this machine", before)
         self.run |= {"created": earlier["created"], "results": earlier["results"]}
+
+    def _forget_crashes(self) -> None:
+        """For a run that starts again with nothing scored. They would be kept as the model's."""
+        if self.index.any_crashed:
+            self.index.close()
+            with writing(self.path / ROLLOUTS_FILE):
+                (self.path / ROLLOUTS_FILE).write_bytes(b"")
+            self.index = RolloutIndex(self.path)
 
 
 def _make_folder(out: str | Path | None, kind: str) -> Path:

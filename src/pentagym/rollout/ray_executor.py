@@ -72,8 +72,9 @@ class RayExecutor:
 
 
 def _blamed(rollout: Rollout) -> Rollout:
+    """An outage: its turns died with the worker, so nothing shows that the model had replied."""
     error = (
         f"Its Ray worker died every time, {_DEATHS_ALONE} times with no other work. "
         "A tool or the reward may crash the process, or use up its memory."
     )
-    return replace(rollout, status=Status.HARNESS_FAILED, crashed=True, error=error)
+    return replace(rollout, status=Status.HARNESS_FAILED, error=error)

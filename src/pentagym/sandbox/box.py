@@ -148,6 +148,7 @@ class Sandbox:
         if self._closed or self._connection is None:
             await self.close()  # it may have been closed while it started
             raise SandboxFailure("The sandbox is closed.")
+        self._connection.used = True
         return self._connection
 
     async def _put_starting_files(self, connection: Connection) -> None:

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 from typing import Self
 
-from pentagym.core.errors import InputError, SandboxFailure
+from pentagym.core.errors import InputError, SandboxCrash, SandboxFailure
 from pentagym.sandbox.inside.frames import HEADER, pack, size_of, unpack
 from pentagym.sandbox.launch import MB, Backend, Launch, Settings, complaint, last_line
 from pentagym.sandbox.program import program
@@ -43,6 +43,8 @@ class Connection:
                 os.close(fd)
         self._socket.setblocking(False)
         self._remove = launch.remove
+        self.used = False
+        """Whether it has been given anything but its starting files."""
         self._ending: asyncio.Task[str] | None = None
 
     @classmethod
@@ -88,9 +90,13 @@ class Connection:
         """Returns once all of it is gone, with its last words."""
         return await asyncio.shield(self._hang_up())
 
+    def _broken(self, message: str) -> SandboxFailure:
+        """One that does not start is an outage. Later, what ran in it may have ended it."""
+        return (SandboxCrash if self.used else SandboxFailure)(message)
+
     def _check_running(self) -> None:
         if self._ending:
-            raise SandboxFailure("The sandbox has stopped.")
+            raise self._broken("The sandbox has stopped.")
 
     async def _exchange(
         self, data: bytes, seconds: float, mishap: str, *, replies: bool = True
@@ -103,9 +109,9 @@ class Connection:
                 return unpack(await self._receive(size_of(await self._receive(HEADER))))
         except TimeoutError:
             await self.close()
-            raise SandboxFailure("The sandbox stopped answering.") from None
+            raise self._broken("The sandbox stopped answering.") from None
         except (OSError, EOFError):
-            raise SandboxFailure(f"The sandbox {mishap}: {await self.close()}") from None
+            raise self._broken(f"The sandbox {mishap}: {await self.close()}") from None
         except asyncio.CancelledError:
             # The command must not run on, and its reply would be taken for the next one's.
             await self.close()

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
 from pentagym.core.clock import holding
-from pentagym.core.errors import RewardFailure, SandboxFailure
+from pentagym.core.errors import RewardCrash, RewardFailure, SandboxFailure
 from pentagym.sandbox.box import Result, Sandbox
 from pentagym.sandbox.launch import last_line
 from pentagym.sandbox.program import program
@@ -33,7 +33,7 @@ async def examine(
         while True:
             result, line = await ours._ask(command, data, seconds + _SETUP_SECONDS)
             if not line:
-                raise RewardFailure(f"The tests' own process {_fate(result)}")
+                raise RewardCrash(f"The tests' own process {_fate(result)}")
             if line.count(b"\n") > 1:  # where its middle was cut out
                 raise RewardFailure("The tests passed the solution a value of over 8 MiB.")
             message = json.loads(line)

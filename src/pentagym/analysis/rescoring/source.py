@@ -34,7 +34,9 @@ class Source:
 
     @property
     def mean_reward(self) -> float | None:
-        """Weighted, for a mixture, as the new mean is."""
+        """Weighted, for a mixture, as the new mean is. A reward that only crashed has none."""
+        if not self.scored:
+            return None
         return weighted_mean([(share.weight, part) for share, part in self._by_share.items()])[0]
 
     def groups(self) -> Iterator[list[Rollout]]:
@@ -51,7 +53,7 @@ class Source:
             failed = sum(rollout.status.failed for rollout in group)
             self.failed += failed
             self.unscored += len(group) - len(rewards) - failed
-            self._by_share[share_of(group[0].task)].add(rewards)
+            self._by_share[share_of(group[0].task)].add(rewards, sum(r.crashed for r in group))
             self.has_steps |= group[0].step is not None
             self.largest_group = max(self.largest_group, len(group))
         if not self.largest_group:

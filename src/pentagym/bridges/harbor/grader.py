@@ -1,7 +1,8 @@
 """Scores an exported task, in the container of Harbor's verifier. Python 3.11 or later.
 
-The policy's code runs as other users, who can neither read the tests nor write the reward. If
-scoring fails, no reward is written, which Harbor reports as an error.
+The policy's code runs as other users, who can neither read the tests nor write the reward. Work
+that crashes the reward gets 0. After an outage no reward is written, which Harbor reports as an
+error.
 """
 
 import asyncio
@@ -12,7 +13,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import traceback
 import zipfile
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,7 +91,7 @@ async def _score(job: dict[str, Any], tests: Path, work: Path, guests: Guests) -
 
     Sandbox._backend = backend  # type: ignore[assignment,method-assign]
     if "exam" in job:
-        return await _unit_tests(move_in(Sandbox()), **job["exam"])
+        return await _or_zero(_unit_tests(move_in(Sandbox()), **job["exam"]))
     from pentagym.bridges.harbor import workspaces
     from pentagym.core.task import Task
     from pentagym.loading import load_environment
@@ -97,9 +100,30 @@ async def _score(job: dict[str, Any], tests: Path, work: Path, guests: Guests) -
     env, task = load_environment(address, **job["arguments"]), Task(**job["task"])
     state = await workspaces.make_state(env.harness, task)
     async with move_in(state.sandbox):
-        score = await workspaces.score_work(env.reward, task, state)
+        return await _or_zero(_shown(workspaces.score_work(env.reward, task, state)))
+
+
+async def _or_zero(scoring: Awaitable[float]) -> float:
+    from pentagym.core.defaults import REWARD_TIMEOUT
+    from pentagym.core.errors import PentagymError
+    from pentagym.core.outages import is_outage
+
+    try:
+        # Before Harbor's own limit, at which the trial would have no reward.
+        return await asyncio.wait_for(scoring, 0.9 * REWARD_TIMEOUT)
+    except (PentagymError, ImportError):  # the task or its image is wrong
+        raise
+    except Exception as error:
+        if is_outage(error):
+            raise
+        traceback.print_exc()
+        return 0.0
+
+
+async def _shown(scoring: Awaitable[Any]) -> float:
+    score = await scoring
     print(json.dumps({"parts": score.parts, "reasons": score.reasons}, indent=1))
-    return score.value
+    return float(score.value)
 
 
 async def _unit_tests(

@@ -23,7 +23,7 @@ from pentagym.environment import Environment
 _PACKAGE = Path(loading.__file__).parent
 _FOR_EXAMS = (
     "sandbox/**/*.py",
-    *(f"core/{n}.py" for n in ("clock", "errors", "limits", "status", "defaults")),
+    *(f"core/{n}.py" for n in ("clock", "errors", "limits", "outages", "status", "defaults")),
 )
 _SCRIPT = b"#!/bin/sh\nexec python3 -I /tests/grader.py /tests /work /logs/verifier\n"
 _UNIT_TESTS = "pentagym.reward.unit_tests"

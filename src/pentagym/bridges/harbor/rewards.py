@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
-from pentagym.core.errors import RewardFailure
+from pentagym.core.errors import RewardCrash, RewardFailure
 from pentagym.core.rollout import Score
 from pentagym.core.suggest import did_you_mean
 
@@ -30,7 +30,7 @@ def parse(name: str, content: bytes) -> Rewards:
     except (ValueError, TypeError, OverflowError, RecursionError):
         pass
     wanted = "names with finite numbers" if name.endswith(".json") else "a finite number"
-    raise RewardFailure(f"/logs/verifier/{name} holds {content[:80]!r}, not {wanted}.")
+    raise RewardCrash(f"/logs/verifier/{name} holds {content[:80]!r}, not {wanted}.")
 
 
 def reaches(rewards: Rewards, least: Rewards) -> bool:

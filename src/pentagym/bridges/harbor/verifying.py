@@ -10,7 +10,7 @@ from pentagym.bridges.harbor.config import Artifact
 from pentagym.bridges.harbor.plans import Verification
 from pentagym.bridges.harbor.rewards import Verdict
 from pentagym.bridges.harbor.starting import Site, Sites, fate, last_words
-from pentagym.core.errors import RewardFailure
+from pentagym.core.errors import RewardCrash
 from pentagym.sandbox import Result
 from pentagym.sandbox.inside.trees import FILE, PROGRAM
 from pentagym.sandbox.launch import MB
@@ -73,7 +73,7 @@ class Verifier:
                 if entries := await self.site.sandbox.read(path, artifact.exclude):
                     await apart.sandbox.write(path, entries, replace=True)
             except OSError as error:
-                raise RewardFailure(f"Cannot copy the artifact {path}: {error.strerror}.") from None
+                raise RewardCrash(f"Cannot copy the artifact {path}: {error.strerror}.") from None
 
     async def _run_tests(self, site: Site) -> Verdict:
         variables = self.sites.options.expand(self.plan.variables)
@@ -85,9 +85,9 @@ class Verifier:
                 self.plan.seconds,
             )
         except OSError as error:
-            raise RewardFailure(f"Cannot copy the tests: {error.strerror}.") from None
+            raise RewardCrash(f"Cannot copy the tests: {error.strerror}.") from None
         if result.limit:
-            raise RewardFailure(f"The task's test.sh {fate(result)}")
+            raise RewardCrash(f"The task's test.sh {fate(result)}")
         return Verdict(await _rewards(site, result), last_words(result))
 
 
@@ -98,8 +98,8 @@ async def _rewards(site: Site, result: Result) -> rewards.Rewards:
         except FileNotFoundError:
             continue
         except OSError as error:
-            raise RewardFailure(f"Cannot read /logs/verifier/{name}: {error.strerror}.") from None
-    raise RewardFailure(
+            raise RewardCrash(f"Cannot read /logs/verifier/{name}: {error.strerror}.") from None
+    raise RewardCrash(
         f"The tests wrote no /logs/verifier/reward.txt or reward.json. test.sh {fate(result)}"
     )
 

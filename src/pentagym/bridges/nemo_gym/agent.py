@@ -52,7 +52,7 @@ class Agent:
             raise RunError("No rollout can run. The Pentagym server's output says why.") from None
         _refuse_branches(rollout)
         self._note(rollout)
-        return _result(rollout, request)
+        return _result(rollout, self._sessions.crashes.reward(rollout), request)
 
     async def close(self) -> None:
         await threads.close_or_warn(self._model)
@@ -78,7 +78,8 @@ class Agent:
 
     def _note(self, rollout: Rollout) -> None:
         self._sessions.on_end(rollout)
-        self._failures = self._failures + 1 if rollout.score is None else 0
+        self._sessions.crashes.check("The Pentagym server's output says why.")
+        self._failures = 0 if rollout.settled else self._failures + 1
         if self._failures >= MAX_FAILURES_IN_A_ROW:
             raise RunError(
                 f"The last {self._failures} rollouts failed. The Pentagym server's output says why."
@@ -88,16 +89,19 @@ class Agent:
 def _refuse_branches(rollout: Rollout) -> None:
     """Training on one branch would credit it with what the others did."""
     has_tokens = any(turn.tokens is not None for turn in rollout.turns)
-    if has_tokens and rollout.score is not None and len(rollout.leaves()) > 1:
+    if has_tokens and rollout.settled and len(rollout.leaves()) > 1:
         rollout.status, rollout.score, rollout.error = Status.HARNESS_FAILED, None, _BRANCHED
+        rollout.crashed = False
 
 
-def _result(rollout: Rollout, request: Json) -> Json:
+def _result(rollout: Rollout, reward: float | None, request: Json) -> Json:
     turns = rollout.branch(len(rollout.turns) - 1) if rollout.turns else []
     if turns:  # what the harness sent, which need not be what the row holds
         tools = [responses.write_tool(tool) for tool in turns[0].tools]
         request = request | {"input": write_inputs(turns[0].inputs), "tools": tools}
-    found = results.result(rollout, request, write_response(turns, rollout.tail, tokens=True))
+    found = results.result(
+        rollout, reward, request, write_response(turns, rollout.tail, tokens=True)
+    )
     if rollout.error == _BRANCHED:
         found |= {"failure_reason": _BRANCHED, "_ng_failure_message": _BRANCHED}
     return found

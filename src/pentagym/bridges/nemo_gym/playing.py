@@ -8,12 +8,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
 
+from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.nemo_gym.client import Client, Jar, Reply
 from pentagym.bridges.nemo_gym.transcript import write_response
 from pentagym.core import dialect, jsonio, responses, secrets
 from pentagym.core.clock import TimeLimit
 from pentagym.core.dialect import Ask, Json
-from pentagym.core.errors import Failure, InputError, LimitReached, RewardFailure
+from pentagym.core.errors import (
+    Crash,
+    Failure,
+    InputError,
+    LimitReached,
+    RewardCrash,
+    RewardFailure,
+)
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
@@ -46,7 +54,7 @@ class Visit:
                 return await self.client.send(path, jsonio.dumps(body), self.jar)
         except TimeoutError:
             late = f"{self.client} took over {self.seconds:g} s to answer {path} (--tool-timeout)."
-            raise Failure(late) from None
+            raise Crash(late) from None
 
     async def close(self) -> None:
         """The steps have been paid by now, so trouble here does not cost the reward."""
@@ -56,11 +64,17 @@ class Visit:
         except Failure as error:
             logging.getLogger("pentagym").warning("%s", error)
 
+    def judgement(self, path: str, reply: Reply) -> Json:
+        """What the server made of the model's reply. A 500 is an exception in its code."""
+        if reply.status == 500:
+            raise Crash(self.client.complaint(path, reply))
+        return self.client.read(path, reply)
+
     def read(self, reader: Callable[[Any], Any], raw: Any) -> Any:
         try:
             return reader(raw)
         except ValueError as error:
-            raise Failure(f"{self.client} sent a step that cannot be read: {error}.") from None
+            raise Crash(f"{self.client} sent a step that cannot be read: {error}.") from None
 
 
 class Loop:
@@ -121,7 +135,7 @@ async def _take_steps(episode: Episode, visit: Visit, ask: Ask, start: Json, mos
         body = visit.row | {
             "response": write_response(episode._rollout.turns[-1:], (), tokens=False)
         }
-        step = visit.client.read("/step", await visit.post("/step", body))
+        step = visit.judgement("/step", await visit.post("/step", body))
         visit.total += visit.read(_number, step.get("reward", 0.0))
         episode._rollout.tail = observed = visit.read(_observed, step)
         if step.get("terminated"):
@@ -139,7 +153,9 @@ async def nemo_gym_reward(rollout: Rollout) -> Score:
         return Score(visit.total)
     client, response = visit.client, write_response(rollout.turns, rollout.tail, tokens=False)
     body = jsonio.dumps(visit.row | {"response": response})
-    result = client.read("/verify", await client.send("/verify", body, visit.jar))
+    result = visit.judgement("/verify", await client.send("/verify", body, visit.jar))
+    if result.get(CRASHED):
+        raise RewardCrash(f"{client} reported a crash. Its output says why.")
     if _is_masked(result):
         why = client.address.quote(str(result.get("failure_reason") or "no reason given"))
         raise RewardFailure(f"{client} could not score this rollout: {why}")
@@ -147,7 +163,7 @@ async def nemo_gym_reward(rollout: Rollout) -> Score:
         parts = dialect.optional(result, "reward_components", dict) or {}
         return Score(_number(result.get("reward")), {n: _number(v) for n, v in parts.items()})
     except ValueError as error:
-        raise RewardFailure(f"{client} answered /verify, but {error}.") from None
+        raise RewardCrash(f"{client} answered /verify, but {error}.") from None
 
 
 @dataclass(frozen=True)

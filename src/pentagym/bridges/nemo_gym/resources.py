@@ -81,7 +81,7 @@ class Resources:
                 await attempt.act(transcript)
         finally:
             self._sessions.end(session)
-        return results.result(attempt.rollout, request, response)
+        return results.result(attempt.rollout, attempt.reward, request, response)
 
     async def tools_of(self, loop: ToolLoop, task: Task) -> tuple[ToolSpec, ...]:
         """An MCP server has to be asked for its tools."""
@@ -152,7 +152,7 @@ async def _relay(loop: ToolLoop | None, episode: Episode) -> None:
 
 async def _call(attempt: Attempt, call: ToolCall) -> str:
     following = await attempt.act(Message("assistant", tool_calls=(call,)))
-    if attempt.over and attempt.rollout.score is not None:
+    if attempt.over and attempt.rollout.settled:
         return "Error: this task is over."  # a tool ended it
     if not following or attempt.over:
         raise RunError(FAILED)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from statistics import mean
 from typing import Any
 
+from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.nemo_gym.transcript import token_fields, write_response
 from pentagym.core import dialect
 from pentagym.core.dialect import Json
@@ -16,9 +17,9 @@ from pentagym.tasks.columns import NEMO_GYM_REQUEST
 _KINDS = {Status.REWARD_FAILED: "verifier_error", Status.TIMED_OUT: "agent_timeout"}
 
 
-def result(rollout: Rollout, request: Json, response: Json) -> Json:
+def result(rollout: Rollout, reward: float | None, request: Json, response: Json) -> Json:
     """Of the score, only numbers go out. Reasons and errors may quote the expected answer."""
-    if rollout.score is None:
+    if reward is None:
         reason = f"The rollout ended as {rollout.status}. The Pentagym server's output says why."
         failure = masked(request, _KINDS.get(rollout.status, "agent_run_error"), reason)
         return failure | {"task_id": rollout.task.id}
@@ -26,16 +27,16 @@ def result(rollout: Rollout, request: Json, response: Json) -> Json:
         "task_id": rollout.task.id,
         NEMO_GYM_REQUEST: request,
         "response": response,
-        "reward": rollout.score.value,
+        "reward": reward,
         # Not reward_components, which NeMo RL demands add up to the reward.
-        "reward_parts": rollout.score.parts,
+        "reward_parts": rollout.score.parts if rollout.score else {},
         "rollout_status": rollout.status.value,
         "mask_sample": False,
-    }
+    } | ({CRASHED: True} if rollout.crashed else {})
 
 
 def masked(request: Json, kind: str, reason: str) -> Json:
-    """A failure. Gym's schema demands a number as the reward, and the flags say to ignore it.
+    """An outage. Gym's schema demands a number as the reward, and the flags say to ignore it.
 
     NeMo RL raises for a result with no tokens. It also keeps a masked reward in the baseline of the
     rollouts that have the same prompt ids. Stand-in ids see to both.

@@ -10,7 +10,7 @@ import aiohttp
 from pentagym.bridges.openenv.frames import Frames
 from pentagym.core import jsonio, secrets
 from pentagym.core.clock import queued
-from pentagym.core.errors import Failure, describe
+from pentagym.core.errors import Crash, Failure, describe
 from pentagym.models.address import Address
 
 MAX_FRAME_BYTES = 100 << 20  # as in OpenEnv's own client
@@ -45,7 +45,9 @@ class Connection:
                     await self._socket.send_str(jsonio.dumps({"type": kind, "data": data}).decode())
                 frame = await self._frames.next()
         except TimeoutError:
-            raise self.failure(f"took over {self._seconds:g} s (--tool-timeout).") from None
+            raise self.failure(
+                f"took over {self._seconds:g} s (--tool-timeout).", crash=True
+            ) from None
         if frame is None:
             raise self.failure("closed the connection.")
         # Hidden here, since a secret that the model has seen would be stored as its token ids.
@@ -59,9 +61,10 @@ class Connection:
     async def rpc(self, method: str) -> Answer:
         return await self.ask("mcp", {"jsonrpc": "2.0", "id": 1, "method": method, "params": {}})
 
-    def failure(self, what: str, quoted: object = "") -> Failure:
+    def failure(self, what: str, quoted: object = "", *, crash: bool = False) -> Failure:
         said = self._address.quote(str(quoted))
-        return Failure(f"The OpenEnv server at {self._address.base_url} {what} {said}".strip())
+        kind = Crash if crash else Failure
+        return kind(f"The OpenEnv server at {self._address.base_url} {what} {said}".strip())
 
     async def close(self) -> None:
         try:

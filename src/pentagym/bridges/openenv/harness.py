@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 import pydantic_core
 
+from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.openenv import observations
 from pentagym.bridges.openenv.actions import Action, actions_of
 from pentagym.bridges.openenv.connection import Answer, Connection, Server
-from pentagym.bridges.serving.attempt import REPLY
+from pentagym.bridges.serving.attempt import FAILED, REPLY
 from pentagym.core import jsonio
 from pentagym.core.dialect import NO_CONTROLS
-from pentagym.core.errors import InputError, LimitReached, RewardFailure
+from pentagym.core.errors import InputError, LimitReached, RewardCrash
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
@@ -26,7 +27,7 @@ from pentagym.harness.toolbox import refusal
 FROM_SERVER = "(The server's first observation.)"
 """Stands in for the prompt of a task that has none of its own. The model never sees it."""
 
-_NOT_THE_POLICYS = ("timeout", "transport_error")
+_ENDS_THE_ROLLOUT = ("timeout", "transport_error")
 
 
 @dataclass
@@ -40,7 +41,7 @@ def reward(rollout: Rollout, *, combine: Literal["last", "sum"], unrewarded: flo
     if outcome.rewards:
         return Score(outcome.rewards[-1] if combine == "last" else math.fsum(outcome.rewards))
     if outcome.done:
-        raise RewardFailure("The OpenEnv server ended the episode without giving any reward.")
+        raise RewardCrash("The OpenEnv server ended the episode without giving any reward.")
     return Score(unrewarded, reasons={"openenv": "The policy stopped before any step was paid."})
 
 
@@ -146,23 +147,31 @@ class _Play:
         if action.mcp_name is None:
             return observations.after_step(step["observation"], self._harness.fields)
         match step["observation"].get("error"):
-            case {"error_type": kind, "message": message} if kind in _NOT_THE_POLICYS:
-                raise self._connection.failure("could not run a tool:", message)
+            case {"error_type": kind, "message": message} if kind in _ENDS_THE_ROLLOUT:
+                raise self._connection.failure(
+                    "could not run a tool:", message, crash=kind == "timeout"
+                )
         return observations.after_call(step["observation"])
 
     def _record(self, step: dict[str, Any]) -> None:
+        if isinstance(metadata := step.get("metadata"), dict) and metadata.get(CRASHED):
+            raise self._connection.failure("reported a crash. Its output says why.", crash=True)
         self.outcome.done = step.get("done") is True
         if (value := step.get("reward")) is None:
             return
         if not (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
-            raise self._connection.failure("gave a reward that is not a finite number:", value)
+            raise self._connection.failure(
+                "gave a reward that is not a finite number:", value, crash=True
+            )
         self.outcome.rewards.append(float(value))
 
 
 def _observation(connection: Connection, answer: Answer, kind: str) -> dict[str, Any]:
     if answer.error:
         said = f"{answer.error}: {_problems(answer.data)}"
-        raise connection.failure(f"failed in {kind} with", said)
+        # Our own servers report an outage with the code that others give to an exception.
+        crash = answer.error == "EXECUTION_ERROR" and answer.data.get("message") != FAILED
+        raise connection.failure(f"failed in {kind} with", said, crash=crash)
     if answer.type != "observation" or not isinstance(answer.data.get("observation"), dict):
         raise connection.failure(f"answered {kind} without an observation.")
     return answer.data

@@ -2,6 +2,7 @@
 
 from secrets import token_hex
 
+from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.serving.attempt import FAILED, REPLY, Attempt, has_wrong_arguments, transcript
 from pentagym.bridges.serving.sessions import Sessions
 from pentagym.core import jsonio
@@ -50,9 +51,10 @@ class Player:
         if not attempt.over:
             return _result(observation)
         # Not a null reward, which most clients would turn into a zero.
-        if attempt.rollout.reward is None:
+        if attempt.reward is None:
             raise Refused(FAILED)
-        return _result(observation, attempt.rollout.reward, {"status": attempt.rollout.status})
+        crashed = {CRASHED: True} if attempt.rollout.crashed else {}
+        return _result(observation, attempt.reward, {"status": attempt.rollout.status} | crashed)
 
     async def tools(self, schema_key: str) -> list[Json]:
         specs = _offered(self._attempt) if self._attempt else await self._first_tasks_tools()

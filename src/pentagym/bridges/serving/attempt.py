@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
 
+from pentagym.bridges.crashes import Crashes
 from pentagym.core.clock import queued
 from pentagym.core.errors import PentagymError
 from pentagym.core.limits import Limits
@@ -35,8 +36,14 @@ class Attempt:
     """Show a client only messages, tools and the reward's value: the rest can hold the answer."""
 
     def __init__(
-        self, env: Environment, task: Task, limits: Limits, on_end: Callable[[Rollout], None]
+        self,
+        env: Environment,
+        task: Task,
+        limits: Limits,
+        on_end: Callable[[Rollout], None],
+        crashes: Crashes,
     ) -> None:
+        self._crashes = crashes
         self.rollout = Rollout(task)
         self.opening: Sequence[Message] = ()
         self.tools: Sequence[ToolSpec] = ()
@@ -49,6 +56,11 @@ class Attempt:
     @property
     def over(self) -> bool:
         return self._running.done()
+
+    @property
+    def reward(self) -> float | None:
+        """What the client is paid: the floor after a crash, and None after an outage."""
+        return self._crashes.reward(self.rollout)
 
     async def settle(self) -> Request | None:
         """Wait until the harness asks for a reply. None if the rollout has ended instead."""

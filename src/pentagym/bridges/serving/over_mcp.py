@@ -160,7 +160,7 @@ async def _call(attempt: Attempt, call: types.CallToolRequestParams) -> types.Ca
 
 
 def _ending(attempt: Attempt, last: Sequence[Message]) -> types.CallToolResult:
-    status, reward = attempt.rollout.status, attempt.rollout.reward
+    status, reward = attempt.rollout.status, attempt.reward
     verdict = FAILED if reward is None else f"The task is over ({status}). Reward: {reward:g}"
     texts = [transcript(last), verdict] if last else [verdict]
     return types.CallToolResult(

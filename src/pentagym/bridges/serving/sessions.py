@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from secrets import token_hex
 
+from pentagym.bridges.crashes import Crashes
 from pentagym.bridges.serving.attempt import Attempt
 from pentagym.core import threads
 from pentagym.core.errors import InputError
@@ -67,7 +68,8 @@ class Sessions:
         self.env = env
         self.limits = limits
         self.idle_timeout = idle_timeout
-        self.on_end = on_end
+        self.crashes = Crashes(limits.max_failures)
+        self._report = on_end
         self.held_out = held_out
         self._source = tasks
         self._in_turn = _endless(tasks)
@@ -82,6 +84,10 @@ class Sessions:
     def tasks(self) -> list[Task]:
         """The served tasks, in order. They are held in memory only once a client chooses one."""
         return list(self._source)
+
+    def on_end(self, rollout: Rollout) -> None:
+        self.crashes.note(rollout)
+        self._report(rollout)
 
     def task(self, key: str | int) -> Task | None:
         """The served task with this id (text) or at this index (a number)."""
@@ -130,7 +136,9 @@ class Sessions:
         await threads.close_or_warn(self.env.harness, self.env.reward)
 
     def _begin(self, task: Task | None) -> Attempt:
-        return Attempt(self.env, task or next(self._in_turn), self.limits, self.on_end)
+        return Attempt(
+            self.env, task or next(self._in_turn), self.limits, self.on_end, self.crashes
+        )
 
 
 def _endless(tasks: Iterable[Task]) -> Iterator[Task]:

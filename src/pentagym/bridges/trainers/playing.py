@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 
+from pentagym.bridges.crashes import Crashes
 from pentagym.core import defaults, secrets, threads
 from pentagym.core.limits import Limits, check_count
 from pentagym.core.rollout import Rollout
@@ -27,6 +28,7 @@ class Player:
         self.concurrency = concurrency or defaults.TRAIN_CONCURRENCY
         self._env, self._limits = env, limits or Limits()
         self._watch = FailureWatch(self._limits.max_failures)
+        self.crashes = Crashes(self._limits.max_failures)
         self._warned_of_length = False
 
     async def play(self, rollout: Rollout, model: ChatModel) -> None:
@@ -36,9 +38,11 @@ class Player:
         if not rollout.turns and not rollout.status.failed:
             rollout.error = f"It ended ({rollout.status}) before the model had replied."
             rollout.status, rollout.score = Status.HARNESS_FAILED, None
+        self.crashes.note(rollout)
         if rollout.status.failed:
             rollout.error = secrets.redact_text(rollout.error or "")
-            log.warning("Task %s has no reward. %s", rollout.task.id, cause(rollout))
+            fate = "crashed, and gets the lowest reward" if rollout.crashed else "has no reward"
+            log.warning("Task %s %s. %s", rollout.task.id, fate, cause(rollout))
         elif rollout.status is Status.OUT_OF_CONTEXT and not self._warned_of_length:
             self._warned_of_length = True
             log.warning(

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pentagym.bridges.crashes import Crashes
 from pentagym.bridges.keys import KEY
 from pentagym.bridges.splits import Split
 from pentagym.bridges.trainers.background import Background
@@ -71,7 +72,7 @@ class SingleTurn:
     def reward(
         self, *, prompts: list[Prompt], completion_ids: list[list[int]], **columns: Any
     ) -> list[float]:
-        """The reward function. A failed rollout gets its group's mean, and so no advantage."""
+        """The reward function. An outage gets its group's mean, and so no advantage."""
         tasks = [self._catalog.find(key) for key in columns.get(KEY, [None])]
         groups: list[list[Rollout]] = []
         models = {}
@@ -82,7 +83,7 @@ class SingleTurn:
                 completion = self._read(prompts[at], completion_ids[at])
                 models[id(rollout)] = _OneReply(prompts[at], completion)
         self._background.run(self._player.play_groups(groups, lambda r: models[id(r)]))
-        return _filled(groups)
+        return _filled(groups, self._player.crashes)
 
     def close(self) -> None:
         """Stop what the environment has started. This also happens when the program ends."""
@@ -125,14 +126,15 @@ class _OneReply:
         """There is nothing to release."""
 
 
-def _filled(groups: list[list[Rollout]]) -> list[float]:
+def _filled(groups: list[list[Rollout]], crashes: Crashes) -> list[float]:
     """These releases of TRL would turn a None into 0."""
-    scored = [[r.reward for r in group if r.reward is not None] for group in groups]
+    given = [list(map(crashes.reward, group)) for group in groups]
+    scored = [[reward for reward in group if reward is not None] for group in given]
     everything = [reward for rewards in scored for reward in rewards]
-    if not everything:
+    if not (everything and crashes.any_scored):
         raise RunError(f"Every rollout of this batch failed. The first: {cause(groups[0][0])}")
     return [
-        fmean(rewards or everything) if rollout.reward is None else rollout.reward
-        for group, rewards in zip(groups, scored, strict=True)
-        for rollout in group
+        fmean(rewards or everything) if reward is None else reward
+        for group, rewards in zip(given, scored, strict=True)
+        for reward in group
     ]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from pentagym.bridges.crashes import Crashes
 from pentagym.bridges.keys import digest_of
 from pentagym.bridges.splits import splits_of
 from pentagym.bridges.verifiers.outside.pipes import Json, Problem, serve
@@ -105,6 +106,7 @@ def _passes(status: int, words: str) -> bool:
 
 class Service:
     def __init__(self, address: str, arguments: dict[str, str]) -> None:
+        self._crashes = Crashes(Limits().max_failures)
         try:
             self._env = exportable(address, arguments)
             splits = splits_of(self._env).items()
@@ -135,14 +137,16 @@ class Service:
         runner = Runner(self._env.harness, self._env.reward, model, sampling, Limits())
         try:
             (rollout,) = await run_apart(runner, [Rollout(found)])
+            self._crashes.note(rollout)
+            cause = f"{rollout.status.value}: {rollout.error}"
+            self._crashes.check(cause if rollout.crashed else "`pentagym eval` shows their causes.")
         except PentagymError as error:
             raise Problem(secrets.redact_text(describe(error))) from None
-        failure = f"{rollout.status.value}: {rollout.error}" if rollout.score is None else ""
         return {
             "status": rollout.status.value,
-            "reward": rollout.reward,
+            "reward": self._crashes.reward(rollout),
             "parts": rollout.score.parts if rollout.score else {},
-            "error": secrets.redact_text(failure),
+            "error": "" if rollout.settled else secrets.redact_text(cause),
         }
 
 

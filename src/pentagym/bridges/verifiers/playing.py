@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import re
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -10,11 +11,11 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from secrets import token_hex
 
-from pentagym.bridges.verifiers.outside.pipes import Child, Json, Problem, Process
+from pentagym.bridges.verifiers.outside.pipes import Child, Json, Outage, Problem, Process
 from pentagym.core import jsonio
 from pentagym.core.chat_completions import write_message
 from pentagym.core.clock import holding
-from pentagym.core.errors import Failure, LimitReached, RewardFailure
+from pentagym.core.errors import Crash, Failure, LimitReached, RewardFailure
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
 from pentagym.core.task import Task
@@ -25,6 +26,12 @@ ROW = "verifiers"
 """The field of a task's data that holds the package's own row, whole."""
 
 _ROLLOUT_BYTES = 300 << 20
+# The package's errors arrive as text, which names their types.
+_OUTAGES = re.compile(
+    r"\b(?:Infra|Sandbox|Tunnel|Model|Provider|Interception|Connect|APIConnection|APITimeout"
+    r"|ClientConnect|RateLimit|InternalServer|Authentication|URL)\w*(?:Error|Timeout)\b"
+    r"|its judge failed|Math verification failed|(?:setup|boot)_timeout"
+)
 
 
 @dataclass(slots=True)
@@ -33,7 +40,7 @@ class Played:
 
     process: Process
     handle: str
-    failure: str | None = None
+    failure: Problem | None = None
 
 
 class PackageHarness:
@@ -55,7 +62,7 @@ class PackageHarness:
                 episode.resources.push_async_callback(_release, played)
                 ending = await _play(episode, played)
             except Problem as problem:
-                raise Failure(str(problem)) from None
+                raise _failure(problem) from None
         if ending == Status.OUT_OF_TIME.value and not episode._rollout.turns:
             raise Failure("The package's time limit ran out before the model's first reply.")
         if ending is not None:
@@ -75,7 +82,7 @@ class PackageReward:
         else:
             (score,) = await _scores([rollout])
         if rollout.state.failure is not None:
-            raise RewardFailure(rollout.state.failure)
+            raise _failure(rollout.state.failure)
         return score
 
 
@@ -91,10 +98,15 @@ async def _play(episode: Episode, played: Played) -> str | None:
                     own=ROW in episode.task.data, url=link.base_url, key=link.api_key
                 )
             except Problem as problem:
-                played.failure = str(problem)
+                played.failure = problem
                 raise
         return ending
-    raise Problem(played.failure)
+    raise played.failure or Problem("The package ended early.")
+
+
+def _failure(problem: Problem) -> Failure:
+    outage = isinstance(problem, Outage) or _OUTAGES.search(str(problem))
+    return (Failure if outage else Crash)(str(problem))
 
 
 async def _scores(rollouts: list[Rollout]) -> list[Score]:
@@ -103,14 +115,14 @@ async def _scores(rollouts: list[Rollout]) -> list[Score]:
     try:
         results = await fresh[0].process.call("score", handles=[played.handle for played in fresh])
     except Problem as problem:
-        raise RewardFailure(str(problem)) from None
+        raise _failure(problem) from None
     scores = map(_score, fresh, results)
     return [rollout.score or next(scores) for rollout in rollouts]
 
 
 def _score(played: Played, result: Json) -> Score:
     if "error" in result:
-        played.failure = result["error"]
+        played.failure = Problem(result["error"])
         return Score(math.nan)
     given = result["parts"]
     parts = {

@@ -94,7 +94,7 @@ class AgentLoop:
         )
 
     async def _play(self, rollout: Rollout, params: dict[str, Any]) -> Row | None:
-        """None if the rollout failed."""
+        """None after an outage."""
         stops = sorted({*self._renderer.stop_ids, *(params.get("stop_token_ids") or ())})
 
         async def generate(prompt: list[int], limit: int) -> Generated:
@@ -110,7 +110,8 @@ class AgentLoop:
         sampler = RowSampler(generate, self._room, rollout.task)
         async with self._worker.slots:
             await self._worker.player.play(rollout, TokenModel("verl", self._renderer, sampler))
-        return None if rollout.status.failed else sampler.row()
+        self._worker.player.crashes.check("The log has their causes.")
+        return sampler.row() if rollout.settled else None
 
     def _output(self, rollout: Rollout, row: Row) -> Any:
         verl = importlib.import_module(_AGENT_LOOP)
@@ -119,7 +120,7 @@ class AgentLoop:
             response_ids=row.response_ids,
             response_mask=row.mask,
             response_logprobs=row.logprobs,
-            reward_score=rollout.reward,
+            reward_score=self._worker.player.crashes.reward(rollout),
             num_turns=2 * len(rollout.turns),  # verl counts both sides
             metrics=verl.AgentLoopMetrics(),
             extra_fields={

@@ -15,7 +15,7 @@ import openai
 import verifiers as vf  # type: ignore[import-not-found]
 
 from . import faults
-from .pipes import Json, Problem, explain, serve
+from .pipes import Json, Outage, Problem, explain, serve
 
 _ENDINGS = {
     "max_turns_reached": "out_of_turns",
@@ -79,7 +79,7 @@ class Service:
         error = state.get("error")
         # A call that cannot be read is the policy's doing, so it is scored.
         if error is not None and not isinstance(error, vf.ToolParseError):
-            raise Problem(explain(error))
+            raise (Outage if isinstance(error, vf.InfraError) else Problem)(explain(error))
         ending = _ENDINGS.get(state.get("stop_condition"))
         # verifiers takes any TimeoutError, a sandbox's too, for the end of the policy's time.
         if ending == "out_of_time" and not _is_late(env, time.monotonic() - started):
@@ -89,7 +89,7 @@ class Service:
     async def score(self, handles: list[str]) -> list[Json]:
         rubric, states = self._states[handles[0]][0].rubric, [self._states[h][1] for h in handles]
         if not any(map(_gives_reward, _rubrics(rubric))):
-            raise Problem("Its rubric has no reward function with a weight.")
+            raise Outage("Its rubric has no reward function with a weight.")
         await rubric.score_group(states)
         return [
             {"error": "; ".join(state[faults.FAULTS])}

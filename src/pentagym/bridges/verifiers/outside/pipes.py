@@ -31,6 +31,10 @@ class Problem(Exception):
     """Its message says all there is to say. Whatever goes wrong over there arrives as one."""
 
 
+class Outage(Problem):
+    """A problem that is known not to be the doing of the call that meets it."""
+
+
 class Process:
     """Threads do the waiting, so that it can be used from any event loop, or from none."""
 
@@ -45,7 +49,7 @@ class Process:
                 stdin=pipe, stdout=pipe, stderr=pipe,
             )  # fmt: skip
         except OSError as error:
-            raise Problem(f"Cannot start the environment's process: {error}") from None
+            raise Outage(f"Cannot start the environment's process: {error}") from None
         self.ended: str | None = None
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._waiting: dict[int, Future[Any]] = {}
@@ -64,7 +68,7 @@ class Process:
         future: Future[Any] = Future()
         with self._lock:
             if self.ended is not None:
-                raise Problem(self.ended)
+                raise Outage(self.ended)
             self._waiting[number := next(self._numbers)] = future
         self._outbox.put({"id": number, "method": method, "arguments": arguments})
         future.add_done_callback(partial(self._forget, number))
@@ -128,7 +132,7 @@ class Process:
             waiting = list(self._waiting.values())
         self._outbox.put(None)
         for future in waiting:
-            _settle(future, {"error": self.ended})
+            _settle(future, {"error": self.ended, "outage": self._stuck or len(waiting) > 1})
 
     def _reap(self) -> None:
         """Children that it left behind would hold the pipes open."""
@@ -241,7 +245,8 @@ async def _answer(service: Any, request: Json, replies: IO[bytes]) -> None:
         _send(replies, {"id": request["id"], "result": result})
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         with suppress(OSError):
-            _send(replies, {"id": request["id"], "error": explain(error)})
+            outage = isinstance(error, Outage)
+            _send(replies, {"id": request["id"], "error": explain(error), "outage": outage})
 
 
 def _send(stream: IO[bytes], message: Json) -> None:
@@ -252,7 +257,7 @@ def _send(stream: IO[bytes], message: Json) -> None:
 def _settle(future: Future[Any], reply: Json) -> None:
     with suppress(InvalidStateError):  # it has been cancelled
         if "error" in reply:
-            future.set_exception(Problem(reply["error"]))
+            future.set_exception((Outage if reply.get("outage") else Problem)(reply["error"]))
         else:
             future.set_result(reply["result"])
 
