@@ -31,9 +31,9 @@ def log_rows(tasks: list[pg.Task], *, reviewed: bool) -> list[dict]:
     """OpenAI chat rows. As in production, only those that were reviewed have a score."""
     with tempfile.TemporaryDirectory() as folder:
         run = pg.evaluate(desk, pg.ScriptedModel(careless), tasks=tasks, out=f"{folder}/run").out
-        lines = (
-            Path(pg.export(run, "chat", out=f"{folder}/chat.jsonl").out).read_text().splitlines()
-        )
+        # Logs hold an agent's mistakes too, which an export for training would leave out.
+        chats = pg.export(run, "chat", out=f"{folder}/chat.jsonl", min_reward=0).out
+        lines = Path(chats).read_text().splitlines()
         return [
             json.loads(line) | ({"reward": rollout.reward} if reviewed else {})
             for line, rollout in zip(lines, pg.read_rollouts(run), strict=True)

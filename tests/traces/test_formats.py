@@ -586,12 +586,14 @@ def test_rewards_come_from_where_each_format_keeps_them(tmp_path):
     assert import_traces(tmp_path / "trial", out=tmp_path / "run").mean_reward == 1
 
 
-def test_one_langfuse_score_is_the_reward_and_several_need_a_choice(tmp_path):
+def test_a_langfuse_score_with_a_name_of_its_own_must_be_chosen(tmp_path):
     def score(name, value):
         return {"id": name, "trace_id": "t", "name": name, "value": value, "data_type": "NUMERIC"}
 
     rows = [score("solved", 1), *langfuse_blob_export()]
-    assert imported(tmp_path, rows)[0].mean_reward == 1
+    lone = imported(tmp_path, rows)[0]
+    assert lone.mean_reward is None and "one score: solved" in lone.warnings[-1]
+    assert imported(tmp_path, rows, score="solved")[0].mean_reward == 1
     rows[1]["toxicity"] = [0.25]
     found, (rollout,) = imported(tmp_path, rows)
     assert (rollout.reward, rollout.task.data["scores"]) == (None, {"solved": 1, "toxicity": 0.25})

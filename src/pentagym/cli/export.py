@@ -49,8 +49,16 @@ def export_command(
     ] = None,
     min_reward: Annotated[
         float | None,
-        Option(metavar="R", help="Leave out lower rewards. In a pair, it binds the chosen side."),
+        Option(
+            metavar="R",
+            help="Leave out lower rewards. In a pair, it binds the chosen side. [default: chat "
+            "and preferences leave out known failures]",
+        ),
     ] = None,
+    include_held_out: Annotated[
+        bool,
+        Option("--include-held-out", help="For chat and preferences: write held-out tasks too."),
+    ] = False,
     arg: options.EnvArguments = None,
     unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
@@ -65,6 +73,8 @@ def export_command(
     with working(as_json):
         if min_reward is not None and format in (*_PACKAGERS, "model"):
             raise pg.InputError(f"--min-reward chooses rollouts, and {format} exports none.")
+        if include_held_out and format not in ("chat", "preferences"):
+            raise pg.InputError(f"--include-held-out is for chat and preferences, not {format}.")
         if arg and format not in _PACKAGERS:
             raise pg.InputError(f"--arg is for an environment, but {format} exports a run.")
         if format in _PACKAGERS:
@@ -72,7 +82,7 @@ def export_command(
         elif format == "model":
             result, rows, then = _model(source, out)
         else:
-            result, rows, then = _rollouts(source, format, out, min_reward)
+            result, rows, then = _rollouts(source, format, out, min_reward, include_held_out)
     show(result, table(rows), as_json, then=then)
 
 
@@ -94,15 +104,20 @@ def _model(run: str, out: Path | None) -> _Shown:
     return result, rows, onward.command("gateway", "--model", result.out)
 
 
-def _rollouts(run: str, format: Any, out: Path | None, min_reward: float | None) -> _Shown:
+def _rollouts(
+    run: str, format: Any, out: Path | None, min_reward: float | None, include_held_out: bool
+) -> _Shown:
     from pentagym.analysis import export
+    from pentagym.analysis.exporting.selection import HELD_OUT
 
-    result = export(run, format, out=out, min_reward=min_reward)
-    reasons = "\n".join(f"{count:,} x {reason}" for reason, count in result.left_out.items())
+    result = export(run, format, out=out, min_reward=min_reward, include_held_out=include_held_out)
+    reasons = [f"{count:,} x {reason}" for reason, count in result.left_out.items()]
+    if HELD_OUT in result.left_out:
+        reasons.append("--include-held-out writes the held-out ones, which spoils a test on them")
     rows = {
         "Rows": f"{result.rows:,}",
         "Rollouts": f"{result.rollouts:,}",
-        "Left out": reasons or "none",
+        "Left out": "\n".join(reasons) or "none",
         "Saved in": result.out,
     }
     return result, rows, onward.command("view", Path(run))

@@ -14,10 +14,17 @@ if TYPE_CHECKING:
 
 Tools = Annotated[
     Path | None,
-    Option(metavar="FILE", help="Tool schemas, for logs that lack them. [default: inferred]"),
+    Option(
+        metavar="FILE",
+        help="The current tool schemas. Calls that they reject are not learned. "
+        "[default: as logged, or inferred]",
+    ),
 ]
 ScoreName = Annotated[
-    str | None, Option(metavar="NAME", help="The logged score to take as the reward.")
+    str | None,
+    Option(
+        metavar="NAME", help="The logged score to take as the reward. [default: reward or score]"
+    ),
 ]
 MaskContacts = Annotated[
     bool,
@@ -65,6 +72,8 @@ def import_command(
 
 
 def _text(result: "ImportResult") -> str:
+    from pentagym.rollout.call_types import breakdown_lines
+
     history = result.history_turns and f", and {result.history_turns:,} known only from history"
     rows = {
         "Format": ", ".join(result.formats),
@@ -76,6 +85,7 @@ def _text(result: "ImportResult") -> str:
         "Reward": _reward(result),
         "Tokens": _tokens(result),
         "Cost": result.cost is not None and f"{result.cost:,.4f}, as logged",
+        "Call types": "\n".join(breakdown_lines(result.call_types)),
         "Masked": ", ".join(f"{kind} ({count:,})" for kind, count in result.masked.items()),
         "Skipped": result.skipped and f"{result.skipped:,}, listed in skipped.jsonl",
         "Warnings": "\n".join(result.warnings),
@@ -95,5 +105,6 @@ def _reward(result: "ImportResult") -> str:
 def _tokens(result: "ImportResult") -> str:
     if (unknown := result.turns_without_usage) == result.assistant_turns:
         return "not logged"
-    text = f"{result.prompt_tokens:,} in, {result.completion_tokens:,} out"
+    cached = f" ({result.cached_tokens:,} cached)" if result.cached_tokens else ""
+    text = f"{result.prompt_tokens:,} in{cached}, {result.completion_tokens:,} out"
     return f"{text}; not logged for {unknown:,} turns" if unknown else text

@@ -17,7 +17,7 @@ from pentagym.core.suggest import unknown
 from pentagym.rollout import logged, targets
 from pentagym.rollout.call_types import turn_types
 from pentagym.rollout.known_failures import ScoreRange
-from pentagym.rollout.repeats import Repeats, compare_ids, user_text
+from pentagym.rollout.repeats import Repeats, compare_ids, numbered_texts
 from pentagym.rollout.stored import read_rollouts, read_run, rollouts_checksum
 
 Side = Literal["train", "validation", "test"]
@@ -29,7 +29,6 @@ REPEATS_TEST = "a repeat of a test task"
 # fixed, so that every command holds the same tasks out of one run.
 _HELD_OUT: dict[Side, tuple[float, int]] = {"test": (0.2, 1000), "validation": (0.1, 200)}
 _MANY_REPEATS = 10
-_COMPARED_TEXT = 2000
 
 
 @dataclass(frozen=True)
@@ -252,14 +251,7 @@ def _hold_out(ids: Iterable[str], sides: list[Side]) -> dict[str, Side]:
 
 def _numbered_apart(run: Path, test: Path) -> bool:
     """Two files may each count their tasks from 0, so equal numbers need the texts' support."""
-    ours, theirs = (
-        {
-            rollout.task.id: user_text(rollout.messages)[:_COMPARED_TEXT]
-            for rollout in read_rollouts(folder)
-            if rollout.task.id.isdecimal() and logged.has_logged_id(rollout.task)
-        }
-        for folder in (test, run)
-    )
+    ours, theirs = (numbered_texts(read_rollouts(folder)) for folder in (test, run))
     better, worse = compare_ids(ours, theirs)
     return not ours.keys().isdisjoint(theirs) and better <= 3 * worse
 

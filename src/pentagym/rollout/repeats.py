@@ -9,17 +9,18 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.rollout import logged
-from pentagym.rollout.call_types import call_type, wording
+from pentagym.rollout.call_types import call_type, system_text, wording
 
 T = TypeVar("T")
 
-_WORD = re.compile(r"-?\d+(?:[.,]\d+)*|\w+|(?<=\s)-(?=\s)|[^\w\s.,!?;:'\"’“”…¿¡。，！？、-]")  # noqa: RUF001
+_WORD = re.compile(r"-?\d+(?:[.,]\d+)*|\w+|(?<=\s)-(?=\s)|[^\w\s.,!?;:'\"’“”…¿¡。，！？、-]")
 _PLEASANTRIES = frozenset(
     "hi hii hello hey heya hiya howdy yo hola bonjour salut hallo ciao olá oi привет 你好 您好 "  # noqa: SIM905
     "こんにちは good morning afternoon evening day there greetings how are you help / start "
@@ -28,7 +29,7 @@ _PLEASANTRIES = frozenset(
 _MOST_STEPS = 64
 _SHORT_OPENING = 12
 _MANY = 10
-_COMPARED_IDS = 200
+_COMPARED_IDS, _COMPARED_TEXT = 200, 2000
 
 
 class _Conversation(NamedTuple):
@@ -59,7 +60,7 @@ class Repeats:
         position, messages = len(self._ids), rollout.messages
         steps = [_digest(said) for m in messages if (said := _step(m))]
         kind = call_type(rollout, 0) if rollout.turns else ""
-        system = " ".join(m.content for m in messages if m.role == "system")
+        system = system_text(messages)
         reply = next((m for m in messages if m.role == "assistant"), Message("assistant"))
         if logged.has_logged_id(rollout.task):
             self._ids.append(id_prefix + rollout.task.id)
@@ -72,14 +73,13 @@ class Repeats:
                     kind,
                     tuple(steps[:_MOST_STEPS]),
                     _is_vague(messages),
-                    _digest(words(logged.without_clock(system))),
-                    _digest(wording(system)),
+                    *_system_digests(system),
                     _digest(words(_text(reply))),
                 )
             )
         if steps:  # whatever their ids, conversations that are the same throughout are one task
-            replies = (_digest(words(_text(m))) for m in messages if m.role == "assistant")
-            self._copies.append((_digest([*steps, *replies, *wording(system)]), position))
+            replies = (_text(m) for m in messages if m.role == "assistant")
+            self._copies.append((_digest([*steps, *replies, _system_digests(system)[0]]), position))
 
     def task_ids(self) -> list[str]:
         """In the order of `add`. A task keeps the lowest id that its conversations came with."""
@@ -154,8 +154,19 @@ def compare_ids(ours: Mapping[str, str], theirs: Mapping[str, str]) -> tuple[int
     return better, worse
 
 
+def numbered_texts(rollouts: Iterable[Rollout]) -> dict[str, str]:
+    """What the user says in each task whose logged id is a number, and so may be a position."""
+    return {
+        rollout.task.id: user_text(rollout.messages)
+        for rollout in rollouts
+        if rollout.task.id.isdecimal() and logged.has_logged_id(rollout.task)
+    }
+
+
 def user_text(messages: Iterable[Message]) -> str:
-    return " ".join(message.content for message in messages if message.role == "user")
+    return " ".join(message.content for message in messages if message.role == "user")[
+        :_COMPARED_TEXT
+    ]
 
 
 def _likeness(one: str, other: str) -> float:
@@ -164,10 +175,10 @@ def _likeness(one: str, other: str) -> float:
 
 
 def _step(message: Message) -> list[str]:
-    if message.role not in ("user", "tool"):
-        return []
+    if message.role != "user":
+        return [message.content] if message.role == "tool" else []
     said = words(message.content)
-    return [] if message.role == "user" and _PLEASANTRIES.issuperset(said) else said
+    return [] if _PLEASANTRIES.issuperset(said) else said
 
 
 def _is_vague(messages: Sequence[Message]) -> bool:
@@ -179,6 +190,11 @@ def _is_vague(messages: Sequence[Message]) -> bool:
     # Names and numbers are what `wording` drops, and a line that has some is specific.
     plain = len(wording(opening)) == len(opening.split()) <= _SHORT_OPENING
     return plain and "?" in answer and " else" not in answer
+
+
+@lru_cache(maxsize=64)
+def _system_digests(system: str) -> tuple[int, int]:
+    return _digest(words(logged.without_clock(system))), _digest(wording(system))
 
 
 def _text(message: Message) -> str:

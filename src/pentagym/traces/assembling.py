@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from pentagym.core.messages import Message, ToolSpec, joined
+from pentagym.rollout.call_types import own_name
 from pentagym.rollout.targets import HIDDEN
 from pentagym.traces.found import Call, Found, Piece, Skip, Thread, Trace
 from pentagym.traces.shapes.requests import with_system
@@ -76,6 +77,8 @@ def _each_once(calls: list[Span], by_id: dict[str, Span]) -> list[Span]:
         inner = [s for child in inside[id(span)] if depth for s in kept(child, depth - 1)]
         better = inner if inner and max(map(_fullness, inner)) >= _fullness(span) else [span]
         if len(inner) == 1:
+            named = (s for s in (span, *inner) if own_name(s.name, better[0].call.model))
+            better[0].name = next(named, better[0]).name
             fill(better[0].call, (span if better is inner else inner[0]).call)
             better[0].tools = better[0].tools or _tools(span if better is inner else inner[0])
         return better
@@ -126,12 +129,12 @@ def _thread(span: Span, parent: Span | None) -> Thread:
         thread.continues = thread.continues or reply.continues
         call = replace(reply.call)
         fill(call, span.call)
-        fill(call, Call(span.id, request.model))
+        fill(call, span.as_call())
         # Some log the whole conversation as the output.
         echoed = len(sent) if reply.messages[: len(sent)] == sent else 0
         for message in reply.messages[echoed:]:
             if message.role == "assistant":
-                thread.calls[len(thread.messages)] = Call(call.id, call.model)
+                thread.calls[len(thread.messages)] = Call(call.id, call.model, name=call.name)
             thread.messages.append(message)
         if thread.calls:
             thread.calls[max(thread.calls)] = call
@@ -176,7 +179,8 @@ def _add_block(thread: Thread, span: Span, block: Message, results: _Results) ->
             call.usage = replace(call.usage, completion_tokens=written)
     else:
         thread.messages += [*results.take(last, thread.time), block]
-        thread.calls[len(thread.messages) - 1] = replace(span.call, id=span.id)
+        thread.calls[len(thread.messages) - 1] = call = replace(span.call, id=span.id)
+        fill(call, span.as_call())
 
 
 def _trace(spans: list[Span], threads: list[Thread], opening: Span) -> Trace:

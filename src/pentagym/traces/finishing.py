@@ -1,16 +1,17 @@
 """The second pass of an import: each conversation's traces into a rollout."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pentagym.core import jsonio
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import Task
+from pentagym.rollout.call_types import COSTS_KEY, TYPES_KEY, Templates, turn_types
 from pentagym.rollout.logged import logged_task
 from pentagym.traces.digests import digest, message_digest
-from pentagym.traces.found import Json, Skip, Trace
+from pentagym.traces.found import Call, Json, Skip, Trace
 from pentagym.traces.gaps import Gaps
 from pentagym.traces.gathering import DUPLICATE
 from pentagym.traces.masking import Masker
@@ -30,6 +31,7 @@ class Finisher:
     schemas: Schemas
     scores: Scores
     masker: Masker
+    templates: Templates = field(default_factory=Templates)
 
     def finish(self, stored: Iterable[Trace]) -> Rollout | None:
         traces = _loaded(stored)
@@ -59,7 +61,8 @@ class Finisher:
         rollout.cost, rollout.source = sum(costs) if costs else None, self.masker.text(where)
         if any(inferred):
             rollout.inferred_tools = tuple(tool.name for tool in self.schemas.inferred)
-        rollout.task = self._task(turns, traces, self._score(rollout, traces))
+        more = self._score(rollout, traces) | self._about_calls(rollout, tree.calls)
+        rollout.task = self._task(turns, traces, more)
         rollout.sample = self.spool.count("task", rollout.task.id)
         self.gaps.inspect(rollout)
         return rollout
@@ -89,8 +92,22 @@ class Finisher:
         mask = self.masker
         inputs = tuple(map(mask.message, turn.inputs))
         return replace(
-            turn, inputs=inputs, reply=mask.message(turn.reply), tools=mask.tools(turn.tools)
+            turn,
+            inputs=inputs,
+            reply=mask.message(turn.reply),
+            tools=mask.tools(turn.tools),
+            name=turn.name and mask.text(turn.name),
+            response_format=turn.response_format and mask.value(turn.response_format),
         )
+
+    def _about_calls(self, rollout: Rollout, calls: list[Call]) -> Json:
+        """For the task's data: the calls' types and costs, where the turns alone would mislead."""
+        types = self.templates.types(rollout)
+        about: Json = {} if types == turn_types(rollout) else {TYPES_KEY: types}
+        if rollout.cost is not None and len({*types}) + len({call.model for call in calls}) > 2:
+            costs = (call.cost for call in calls)
+            about[COSTS_KEY] = [None if t.from_history else next(costs) for t in rollout.turns]
+        return about
 
     def _score(self, rollout: Rollout, traces: list[Trace]) -> Json:
         """Returns the scores that have no place in it, for the task's data."""

@@ -33,6 +33,10 @@ class Call:
     usage: Usage | None = None
     cost: float | None = None
     stop: Stop = "end"
+    name: str | None = None
+    time: float | None = None
+    seconds: float | None = None
+    response_format: Json | None = None
 
 
 @dataclass(slots=True)

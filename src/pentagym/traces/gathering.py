@@ -2,17 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 
 from pentagym.core.errors import InputError
+from pentagym.rollout.call_types import Templates, system_text
 from pentagym.rollout.progress import Progress, counting
 from pentagym.traces import formats
 from pentagym.traces.digests import digest, message_digest
 from pentagym.traces.files import read_rows
-from pentagym.traces.found import BAD_ROW, Found, Json, Piece, Place, Skip, Trace, cause_of
+from pentagym.traces.found import BAD_ROW, Found, Json, Piece, Place, Skip, Thread, Trace, cause_of
 from pentagym.traces.gaps import Gaps
 from pentagym.traces.joining import Joiner
+from pentagym.traces.masking import mask_secrets
 from pentagym.traces.schemas import Schemas
 from pentagym.traces.scores import Scores
 from pentagym.traces.spool import Spool
@@ -23,8 +25,11 @@ _MEGABYTE = 1_000_000
 
 
 class Gatherer:
-    def __init__(self, spool: Spool, gaps: Gaps, schemas: Schemas, scores: Scores) -> None:
+    def __init__(
+        self, spool: Spool, gaps: Gaps, schemas: Schemas, scores: Scores, templates: Templates
+    ) -> None:
         self._spool, self._gaps, self._schemas, self._scores = spool, gaps, schemas, scores
+        self._templates, self._system = templates, ""
         self.joiner = Joiner(spool)
         self.formats: Counter[str] = Counter()
 
@@ -98,8 +103,17 @@ class Gatherer:
         self._scores.observe(trace)
         for thread in trace.threads:
             self._schemas.observe(thread)
+            self._observe_type(thread)
         if trace.threads:
             self.joiner.add(trace)
+
+    def _observe_type(self, thread: Thread) -> None:
+        for call in thread.calls.values():
+            self._templates.observe_name(call.name, call.model)
+        system = system_text(takewhile(lambda m: m.role != "assistant", thread.messages))
+        if system != self._system and self._templates.wants_prompts:
+            self._system = system
+            self._templates.observe_prompt(mask_secrets(system))
 
 
 def _content(trace: Trace) -> int:
@@ -116,5 +130,7 @@ def _explained(row: tuple[str, object] | Skip, skip: Found) -> str:
     names = ", ".join(known.NAME for known in formats.FORMATS[:-1])
     return (
         f"{skip.where}: unknown format. The row {has}, and no list of messages. Known: {names}, "
-        'and rows with a list such as [{"role": "user", "content": "..."}] under any key.'
+        'and rows with a list such as [{"role": "user", "content": "..."}] under any key. For a '
+        "table of inputs and replies, such as a classifier's, name those two columns prompt and "
+        "completion; a column named system holds the instructions."
     )

@@ -13,8 +13,10 @@ from pathlib import Path
 from pentagym.core.errors import InputError, RunError
 from pentagym.core.rollout import Rollout
 from pentagym.rollout import logged
+from pentagym.rollout.call_types import CallType, breakdown
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import counting
+from pentagym.rollout.repeats import Repeats
 from pentagym.rollout.stored import RUN_FILE
 from pentagym.traces.files import find_files
 from pentagym.traces.finishing import Finisher
@@ -59,6 +61,9 @@ class ImportResult:
     formats: list[str] = field(default_factory=list)
     masked: dict[str, int] = field(default_factory=dict)
     out: str = ""
+    cached_tokens: int = 0
+    """Those of the prompt tokens that were read from the provider's cache."""
+    call_types: list[CallType] = field(default_factory=list)
 
 
 def import_traces(
@@ -105,19 +110,27 @@ def _import(
 ) -> ImportResult:
     """`folder` makes the run folder, and is not called until there is a rollout for it."""
     gaps, scores = finisher.gaps, finisher.scores
-    gatherer = Gatherer(finisher.spool, gaps, finisher.schemas, scores)
+    gatherer = Gatherer(finisher.spool, gaps, finisher.schemas, scores, finisher.templates)
     gatherer.read(files)
     undecided = scores.choose()
     result = ImportResult(score=scores.name, formats=[n for n, _ in gatherer.formats.most_common()])
-    joiner, stored = gatherer.joiner, None
-    total = joiner.join()
-    for traces in counting(joiner.conversations(), "Writing", total, "conversations"):
-        if rollout := finisher.finish(traces):
-            # The order is always the same, so those of an earlier sitting come first.
-            stored = len(folder().index) if stored is None else stored
-            if result.conversations >= stored:
-                folder().append(rollout)
-            _count(result, rollout)
+    repeats = Repeats()
+
+    def written() -> Iterator[Rollout]:
+        joiner, stored = gatherer.joiner, None
+        total = joiner.join()
+        for traces in counting(joiner.conversations(), "Writing", total, "conversations"):
+            if rollout := finisher.finish(traces):
+                # The order is always the same, so those of an earlier invocation come first.
+                stored = len(folder().index) if stored is None else stored
+                if result.conversations >= stored:
+                    folder().append(rollout)
+                _count(result, rollout)
+                repeats.add(rollout)
+                yield rollout
+
+    result.call_types = breakdown(written())
+    result.tasks = len(set(repeats.task_ids()))
     result.warnings = gaps.warnings() + ([mask_secrets(undecided)] if undecided else [])
     if not result.conversations:
         raise InputError(f"Nothing to import. {' '.join(result.warnings[:3]) or _NO_CALLS}")
@@ -129,7 +142,6 @@ def _import(
 
 def _count(result: ImportResult, rollout: Rollout) -> None:
     result.conversations += 1
-    result.tasks += rollout.sample == 0
     result.failed += rollout.status.failed
     if rollout.reward is not None:
         result.scored += 1
@@ -145,6 +157,7 @@ def _count(result: ImportResult, rollout: Rollout) -> None:
         result.turns_without_usage += turn.usage is None
         result.prompt_tokens += turn.usage.prompt_tokens if turn.usage else 0
         result.completion_tokens += turn.usage.completion_tokens if turn.usage else 0
+        result.cached_tokens += turn.usage.cached_tokens if turn.usage else 0
         if turn.model and (turn.model in result.models or len(result.models) < _MOST_MODELS):
             result.models[turn.model] = result.models.get(turn.model, 0) + 1
 

@@ -39,7 +39,7 @@ class Scores:
             has = "several scores" if len(self._names) > 1 else "one score"
             return (
                 f"The logs have {has}: {listed}. Name the reward with --score, if higher is "
-                "better. Until then there is no reward, and no conversation is known to have failed."
+                "better. Until then, no conversation has a reward or is known to have failed."
             )
         return None
 

@@ -6,12 +6,13 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from pentagym.core.messages import ToolSpec
+from pentagym.core.rollout import Usage
 from pentagym.traces.found import BAD_ROW, Call, Json, Notes, Place, cause_of
 from pentagym.traces.shapes import attributes as otel
 from pentagym.traces.shapes.parts import plain
 from pentagym.traces.shapes.replies import FAILED, Reply, read_reply
 from pentagym.traces.shapes.requests import Request, read_request, read_system
-from pentagym.traces.values import decoded, first, obj, text
+from pentagym.traces.values import decoded, elapsed, first, obj, text
 
 T = TypeVar("T", Request, Reply)
 
@@ -28,6 +29,7 @@ class Span:
     """One of call, tool, agent and trace, or nothing for a span that only holds others."""
     name: str = ""
     time: float | None = None
+    ended: float | None = None
     session: str = ""
     task_id: str = ""
     scores: list[tuple[str, float]] = field(default_factory=list)
@@ -47,6 +49,14 @@ class Span:
         """Take the best of the accounts that the envelope gives of each side."""
         self.request = self._best(read_request, inputs, notes)
         self.reply = self._best(read_reply, outputs, notes)
+        if self.request and self.request.response_format:
+            self.call.response_format = self.request.response_format
+
+    def as_call(self) -> Call:
+        """What the span itself says of its model call."""
+        model = self.request.model if self.request else None
+        taken = elapsed(self.time, self.ended)
+        return Call(self.id, model, name=self.name or None, time=self.time, seconds=taken)
 
     def read_attributes(self, attributes: Json, place: Place, *sides: Any) -> None:
         """`sides` are the input and output, where the envelope has them beside the attributes."""
@@ -109,5 +119,13 @@ def fill(record: Span | Call, other: Span | Call) -> None:
         mine, theirs = getattr(record, name), getattr(other, name)
         if isinstance(mine, Call):
             fill(mine, theirs)
-        elif mine in (None, "", []) or (name == "stop" and mine == "end"):
+        elif (
+            mine in (None, "", [])
+            or (name == "stop" and mine == "end")
+            or (name == "usage" and theirs and _cached(theirs) and not _cached(mine))
+        ):
             setattr(record, name, theirs)
+
+
+def _cached(usage: Usage) -> int:
+    return usage.cached_tokens + usage.cache_write_tokens

@@ -59,7 +59,14 @@ class Tree:
         reply, tools = thread.messages[at], thread.tools or ()
         if call := thread.calls.get(at):
             self.calls.append(call)
-            turn = Turn(parent, inputs, reply, tools, call.stop, call.usage, model=call.model)
+            turn = Turn(
+                *(parent, inputs, reply, tools, call.stop, call.usage),
+                model=call.model,
+                name=call.name,
+                time=call.time,
+                seconds=call.seconds,
+                response_format=call.response_format,
+            )
         else:
             turn = Turn(parent, inputs, reply, tools, from_history=True)
         self.turns.append(turn)

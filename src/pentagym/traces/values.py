@@ -79,11 +79,15 @@ def seconds(value: Any) -> float | None:
     if (count := number(value)) is not None:
         while count > 1e11:
             count /= 1000
-        return count
+        return count if count >= 0 else None
     with suppress(ValueError, TypeError, OverflowError):
         time = value if isinstance(value, datetime) else datetime.fromisoformat(value)
         return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
     return None
+
+
+def elapsed(start: float | None, end: float | None) -> float | None:
+    return None if start is None or end is None or end < start else round(end - start, 6)
 
 
 def snake(row: Json) -> Json:

@@ -13,11 +13,13 @@ from typing import Any, Literal
 from pentagym.analysis.exporting.atif import write_atif
 from pentagym.analysis.exporting.chats import chat_lines, preference_lines
 from pentagym.analysis.exporting.folders import new_folder
-from pentagym.analysis.exporting.selection import Selection
+from pentagym.analysis.exporting.selection import HELD_OUT, Selection
 from pentagym.analysis.exporting.tables import write_csv, write_parquet
 from pentagym.core.errors import InputError
 from pentagym.core.suggest import unknown
+from pentagym.rollout.curation import check_finished
 from pentagym.rollout.files import atomic
+from pentagym.rollout.progress import say
 from pentagym.rollout.stored import METRICS_FILE, ROLLOUTS_FILE, RUN_FILE, RolloutIndex, read_run
 
 _Writer = Callable[[Selection, Path], int]
@@ -48,6 +50,7 @@ def export(
     *,
     out: str | Path | None = None,
     min_reward: float | None = None,
+    include_held_out: bool = False,
 ) -> ExportResult:
     """Write a run's rollouts to one file, or for ATIF a folder, which appears once it is whole.
 
@@ -59,17 +62,23 @@ def export(
     if min_reward is not None and not (isinstance(min_reward, Real) and math.isfinite(min_reward)):
         raise InputError(f"min_reward must be a finite number, not {min_reward!r}.")
     folder = Path(run).expanduser()
+    check_finished(folder)
     model = read_run(folder)["settings"].get("model")
     suffix, write = _FORMATS.get(format) or ("atif", partial(write_atif, model=model))
     path = Path(out or f"{folder.resolve().name}.{suffix}").expanduser()
     _prepare(path, is_file=format != "atif")
     whole = new_folder(path) if format == "atif" else atomic(path.resolve())
     with closing(RolloutIndex(folder)) as index, whole as draft:
-        selection = Selection(index, min_reward)
+        selection = Selection(folder, index, min_reward, include_held_out)
         rows, left_out = write(selection, draft), dict(selection.left_out.most_common())
         if not rows:
             reasons = "; ".join(f"{count:,} x {reason}" for reason, count in left_out.items())
-            raise InputError(f"Nothing to export from {folder}: {reasons or 'it is empty'}.")
+            advice = " To export held-out tasks, add --include-held-out." * (HELD_OUT in left_out)
+            raise InputError(
+                f"Nothing to export from {folder}: {reasons or 'it is empty'}.{advice}"
+            )
+        for reason, count in selection.turns_left_out.items():
+            say(f"Replies {reason}, which are not to be learned: {count:,}.")
         return ExportResult(rows, len(index) - sum(left_out.values()), left_out, str(path))
 
 

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -123,10 +124,24 @@ def _call_fields(turn: Turn, prompt_ids: list[int]) -> Json:
     if turn.usage:
         metrics["prompt_tokens"] = turn.usage.prompt_tokens
         metrics["completion_tokens"] = turn.usage.completion_tokens
+    if turn.usage and turn.usage.cached_tokens:
+        metrics["cached_tokens"] = turn.usage.cached_tokens
+    if turn.usage and turn.usage.cache_write_tokens:
+        metrics["extra"] = {"cache_write_tokens": turn.usage.cache_write_tokens}
     if turn.tokens:
         metrics["prompt_token_ids"] = list(prompt_ids)
         metrics["completion_token_ids"] = turn.tokens.sampled_ids
         metrics["logprobs"] = turn.tokens.logprobs
-    stop = turn.stop != "end" and {"stop": turn.stop}
-    fields = {"model_name": turn.model, "metrics": metrics, "extra": stop}
+    extra = {
+        "stop": turn.stop != "end" and turn.stop,
+        "name": turn.name,
+        "latency_s": turn.seconds,
+        "response_format": turn.response_format,
+    }
+    fields = {
+        "timestamp": turn.time and datetime.fromtimestamp(turn.time, UTC).isoformat(),
+        "model_name": turn.model,
+        "metrics": metrics,
+        "extra": {name: value for name, value in extra.items() if value},
+    }
     return {name: value for name, value in fields.items() if value}

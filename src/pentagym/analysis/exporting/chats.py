@@ -12,16 +12,25 @@ from pentagym.core import jsonio
 from pentagym.core.chat_completions import write_message, write_tool
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
+from pentagym.rollout.targets import CUT_OFF
 
 Line = dict[str, Any]
 
 
 def chat_lines(selection: Selection) -> Iterator[Line]:
-    for rollout in selection.good_enough(selection.trainable()):
-        lines = list(_branch_lines(rollout))
-        if not lines:
+    for rollout in selection.trainable():
+        if reason := selection.not_a_target(rollout):
+            selection.left_out[reason] += 1
+            continue
+        pairs = list(zip(rollout.turns, selection.objections(rollout), strict=True))
+        learned = [turn for turn, reason in pairs if not reason and _says_something(turn)]
+        if learned:
+            selection.turns_left_out.update(reason for _, reason in pairs if reason)
+            yield from _branch_lines(rollout, learned)
+        elif reason := next((why for _, why in pairs if why not in (None, CUT_OFF)), None):
+            selection.left_out[f"only replies {reason}"] += 1
+        else:
             selection.left_out["no reply that is whole and not empty"] += 1
-        yield from lines
 
 
 def preference_lines(selection: Selection) -> Iterator[Line]:
@@ -40,7 +49,7 @@ def preference_lines(selection: Selection) -> Iterator[Line]:
         while ranked:
             chosen = ranked.pop(0)
             worse = (at for at in reversed(range(len(ranked))) if _is_worse(ranked[at], chosen))
-            if reason := selection.shortfall(chosen):
+            if reason := selection.not_a_target(chosen) or _flaw(selection, chosen):
                 selection.left_out[reason] += 1
             elif (at := next(worse, None)) is None:
                 selection.left_out["no other sample of the task to pair it with"] += 1
@@ -48,9 +57,15 @@ def preference_lines(selection: Selection) -> Iterator[Line]:
                 yield _pair(chosen, ranked.pop(at))
 
 
-def _branch_lines(rollout: Rollout) -> Iterator[Line]:
+def _flaw(selection: Selection, chosen: Rollout) -> str | None:
+    """A pair has no weights for single turns, so one bad reply spoils its chosen side."""
+    reason = next(filter(None, selection.objections(chosen)), None)
+    return reason and f"has a reply {reason}"
+
+
+def _branch_lines(rollout: Rollout, learned: list[Turn]) -> Iterator[Line]:
     """Each reply of the policy's is learned once, though branches share their first turns."""
-    unlearned = {id(turn) for turn in rollout.turns if _worth_learning(turn)}
+    unlearned = set(map(id, learned))
     for leaf in rollout.leaves():
         turns = rollout.branch(leaf)
         # An example has to end with an assistant message that is learned.
@@ -67,8 +82,8 @@ def _branch_lines(rollout: Rollout) -> Iterator[Line]:
         yield {"messages": messages} | ({"tools": tools} if tools else {})
 
 
-def _worth_learning(turn: Turn) -> bool:
-    return turn.stop == "end" and bool(turn.reply.content or turn.reply.tool_calls)
+def _says_something(turn: Turn) -> bool:
+    return bool(turn.reply.content or turn.reply.tool_calls)
 
 
 def _for_openai(message: Message, *, learned: bool) -> Line:

@@ -3,17 +3,28 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Rollout
+from pentagym.rollout import logged, targets
+from pentagym.rollout.curation import Split, current_tools
 from pentagym.rollout.progress import counting
-from pentagym.rollout.stored import RolloutIndex
+from pentagym.rollout.stored import RolloutIndex, read_run
+
+HELD_OUT = "held out from training"
 
 
 @dataclass(frozen=True)
 class Selection:
+    folder: Path
     index: RolloutIndex
     min_reward: float | None
+    include_held_out: bool = False
     left_out: Counter[str] = field(default_factory=Counter)
+    turns_left_out: Counter[str] = field(default_factory=Counter)
 
     def rollouts(self, label: str = "Exporting") -> Iterator[Rollout]:
         """All of them, a task's samples together."""
@@ -23,10 +34,19 @@ class Selection:
         for rollout in self.rollouts():
             if rollout.status.failed:
                 self.left_out["failed"] += 1
-            elif rollout.phase == "eval" and rollout.step is not None:
-                self.left_out["held out from training"] += 1
+            elif not self.include_held_out and self._is_held_out(rollout):
+                self.left_out[HELD_OUT] += 1
             else:
                 yield rollout
+
+    def not_a_target(self, rollout: Rollout) -> str | None:
+        """Why its score keeps a model from being taught it."""
+        if self.min_reward is None:
+            return self._split.scores.failure(rollout.reward)
+        return self.shortfall(rollout)
+
+    def objections(self, rollout: Rollout) -> list[str | None]:
+        return targets.objections(rollout, self._tools)
 
     def good_enough(self, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
         for rollout in rollouts:
@@ -41,3 +61,23 @@ class Selection:
         if rollout.reward is None:
             return "failed" if rollout.status.failed else "not scored"
         return f"reward below {self.min_reward:g}" if rollout.reward < self.min_reward else None
+
+    def _is_held_out(self, rollout: Rollout) -> bool:
+        """Logs have no environment to hold tasks out, so `traces:` and `distill` split them."""
+        if self._run["kind"] == logged.KIND:
+            named = self._split.named(rollout)
+            return named is None or self._split.side_of(named) != "train"
+        in_training = rollout.phase == "eval" and rollout.step is not None
+        return in_training or bool(self._run["settings"].get("held_out"))
+
+    @cached_property
+    def _run(self) -> dict[str, Any]:
+        return read_run(self.folder)
+
+    @cached_property
+    def _split(self) -> Split:
+        return Split(self.folder)
+
+    @cached_property
+    def _tools(self) -> list[ToolSpec]:
+        return current_tools(self.folder)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Stop
+from pentagym.traces.formats import row_fields
 from pentagym.traces.found import Call, Found, Json, Notes, Place, Thread, Trace
 from pentagym.traces.shapes.messages import read_message
 from pentagym.traces.shapes.parts import plain
-from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.shapes.requests import read_response_format
 from pentagym.traces.shapes.tools import read_tools
+from pentagym.traces.shapes.usage import read_usage
 from pentagym.traces.values import dig, first, number, obj, objects, text
 
 NAME = "ATIF"
@@ -47,7 +49,12 @@ def _threads(row: Json, notes: Notes) -> Iterator[Thread]:
             model = text(step.get("model_name") or agent.get("model_name")) or None
             cost = number(dig(step, "metrics", "cost_usd"))
             stop = _STOPS.get(text(dig(step, "extra", "stop")), "end")
-            thread.calls[at] = Call("", model, read_usage(step.get("metrics")), cost, stop)
+            metrics = obj(step.get("metrics"))
+            extra = obj(metrics.get("extra"))  # where providers' own counts go
+            call = Call("", model, read_usage(extra | metrics), cost, stop)
+            call.response_format = read_response_format(step.get("extra"))
+            row_fields.describe_call(call, obj(step.get("extra")) | step)
+            thread.calls[at] = call
         thread.messages += [message, *_results(step, message, notes)]
     yield thread
 

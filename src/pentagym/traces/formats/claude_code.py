@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pentagym.core.messages import Message, joined
 from pentagym.traces.found import Call, Found, Json, Piece, Place, Thread, Trace
 from pentagym.traces.shapes.messages import read_message
-from pentagym.traces.shapes.replies import is_cut_off, read_usage
+from pentagym.traces.shapes.replies import is_cut_off
+from pentagym.traces.shapes.usage import read_usage
 from pentagym.traces.values import first, number, obj, seconds, text
 
 NAME = "Claude Code"
@@ -69,6 +70,7 @@ def _call(raw: Json, row: Json) -> Call:
         read_usage(raw.get("usage")),
         number(row.get("costUSD")),
         "token_limit" if is_cut_off(raw.get("stop_reason")) else "end",
+        time=seconds(row.get("timestamp")),
     )
 
 
@@ -109,6 +111,7 @@ class _Tree:
     def _add_reply(self, line: _Line, call: Call, parent: _Node | None) -> _Node:
         if node := self._by_call.get(call.id or None):
             node.line.messages[0] = joined([node.line.messages[0], line.messages[0]])
+            call.time = node.line.time
             node.line.call = call  # the last line has the final count of tokens
         else:
             if prompt := self._asides.get(line.parent):  # a slash command that was answered

@@ -6,8 +6,8 @@ from typing import Any
 from pentagym.core.messages import Message, joined
 from pentagym.traces.found import Call, Found, Json, Piece, Place, Thread, Trace
 from pentagym.traces.shapes.items import read_items
-from pentagym.traces.shapes.replies import read_usage
-from pentagym.traces.values import dig, obj, objects, text
+from pentagym.traces.shapes.usage import read_usage
+from pentagym.traces.values import dig, obj, objects, seconds, text
 
 NAME = "Codex"
 
@@ -38,13 +38,13 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     elif payload.get("type") == "token_count":
         kind, value = "usage", read_usage(dig(payload, "info", "last_token_usage"))
     if value:
-        yield Piece(_assemble, str(place.path), (place.where, kind, value))
+        yield Piece(_assemble, str(place.path), (place.where, kind, value, row.get("timestamp")))
 
 
-def _assemble(lines: Iterable[tuple[str, str, Any]]) -> Iterator[Trace]:
+def _assemble(lines: Iterable[tuple[str, str, Any, Any]]) -> Iterator[Trace]:
     trace = Trace("", [thread := Thread([])], whole=True)
     model, latest, system = None, Call(), []
-    for where, kind, value in lines:
+    for where, kind, value, time in lines:
         trace.where = trace.where or where
         if kind == "session_meta":
             trace.id, system = value[0], [Message("system", value[1])] if value[1] else []
@@ -59,7 +59,7 @@ def _assemble(lines: Iterable[tuple[str, str, Any]]) -> Iterator[Trace]:
             thread.messages[-1] = joined([thread.messages[-1], *value])
         else:
             if value[0].role == "assistant":
-                thread.calls[len(thread.messages)] = latest = Call(model=model)
+                thread.calls[len(thread.messages)] = latest = Call(model=model, time=seconds(time))
             thread.messages += value
     trace.threads = [thread for thread in trace.threads if thread.calls] or [thread]
     yield trace

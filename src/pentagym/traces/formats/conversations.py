@@ -10,9 +10,15 @@ from pentagym.traces.formats import row_fields
 from pentagym.traces.found import Call, Found, Json, Notes, Piece, Place, Thread, Trace
 from pentagym.traces.shapes.items import is_item
 from pentagym.traces.shapes.messages import are_messages, is_message, read_message, read_messages
-from pentagym.traces.shapes.replies import read_reply, read_usage
-from pentagym.traces.shapes.requests import read_system, read_tools_of, with_system
+from pentagym.traces.shapes.replies import read_reply
+from pentagym.traces.shapes.requests import (
+    read_response_format,
+    read_system,
+    read_tools_of,
+    with_system,
+)
 from pentagym.traces.shapes.tools import read_tools
+from pentagym.traces.shapes.usage import read_usage
 from pentagym.traces.values import decoded, first, number, obj, snake, text
 
 NAME = "conversations"
@@ -80,6 +86,7 @@ def _whole(raw: list[Any], notes: Notes) -> Thread:
                 logged = first(facts, "usage", "usage_metadata")
                 counts = read_usage(logged) if logged else None
                 thread.calls[at] = Call("", text(facts.get("model")) or None, counts)
+                row_fields.describe_call(thread.calls[at], facts | {"name": None})
     for at, message in enumerate(thread.messages):
         if message.role == "assistant" and at not in thread.context:
             thread.calls.setdefault(at, Call())
@@ -112,11 +119,24 @@ def _complete(thread: Thread, row: Json, notes: Notes) -> None:
     thread.tools = read_tools(first(obj(row.get("info")) | row, *_TOOLS)) or read_tools_of(row)
     for call in thread.calls.values():
         call.model = call.model or text(row.get("model")) or None
+        call.response_format = read_response_format(row)
     if thread.calls:
+        _describe_calls(list(thread.calls.values()), row)
         last = thread.calls[max(thread.calls)]
         last.cost = row_fields.cost(row)
         if len(thread.calls) == 1:  # else the count is for no one turn, and stays in the data
             last.usage = last.usage or read_usage(row.get("usage"))
+
+
+def _describe_calls(calls: list[Call], row: Json) -> None:
+    """A row's name is of all its calls, its time of the first, and its latency of an only one."""
+    whole = Call()
+    row_fields.describe_call(whole, row)
+    for call in calls:
+        call.name = call.name or whole.name
+    calls[0].time = calls[0].time or whole.time
+    if len(calls) == 1:
+        calls[0].seconds = calls[0].seconds or whole.seconds
 
 
 def _assemble(rows: Iterable[tuple[str, Json]]) -> Iterator[Trace]:

@@ -9,9 +9,9 @@ from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Usage
 from pentagym.traces.assembling import filed
 from pentagym.traces.found import Call, Found, Json, Place
-from pentagym.traces.shapes.replies import read_usage, usage
-from pentagym.traces.shapes.requests import read_system, read_tools_of
+from pentagym.traces.shapes.requests import read_response_format, read_system, read_tools_of
 from pentagym.traces.shapes.tools import read_tools
+from pentagym.traces.shapes.usage import read_usage, usage
 from pentagym.traces.spans import TASK_IDS, Span
 from pentagym.traces.values import decoded, first, number, obj, objects, seconds, snake, text
 
@@ -90,6 +90,7 @@ def _observation(raw: Json, place: Place) -> Span:
         kind=_KINDS.get(text(row.get("type")).upper(), ""),
         name=text(row.get("name")),
         time=seconds(row.get("start_time")),
+        ended=seconds(row.get("end_time")),
         session=text(row.get("session_id")),
         task_id=text(first(metadata, *TASK_IDS, "experiment_item_id")),
         scores=_score_columns(raw),
@@ -100,6 +101,7 @@ def _observation(raw: Json, place: Place) -> Span:
         model = text(first(row, "model", "provided_model_name")) or None
         span.call = Call("", model, _usage(row), _cost(row))
         parameters = obj(row.get("model_parameters"))
+        span.call.response_format = read_response_format(parameters, metadata)
         span.tools = read_tools_of(metadata) or read_tools_of(parameters) or _definitions(row)
     sent, got = _unquoted(row.get("input")), _unquoted(row.get("output"))
     span.read_attributes(obj(metadata.get("attributes")) or metadata, place, sent, got)
@@ -153,8 +155,11 @@ def _usage(row: Json) -> Usage | None:
         sum(number(count) or 0 for key, count in details.items() if side in key)
         for side in ("input", "output")
     ]
+    cached = {key: number(count) or 0 for key, count in details.items() if "cache" in key}
+    written = sum(count for key, count in cached.items() if "creation" in key or "write" in key)
     older = obj(row.get("usage"))
-    found = usage(*sums) or usage(older.get("input"), older.get("output"))
+    found = usage(sums[0], sums[1], sum(cached.values()) - written, written) if sums[0] else None
+    found = found or usage(older.get("input"), older.get("output"))
     return found or read_usage(details) or read_usage(older) or read_usage(row)
 
 

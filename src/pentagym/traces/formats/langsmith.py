@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from pentagym.traces.assembling import filed
 from pentagym.traces.found import Call, Found, Json, Place
-from pentagym.traces.shapes.replies import read_usage
-from pentagym.traces.shapes.requests import read_tools_of
+from pentagym.traces.shapes.requests import read_response_format, read_tools_of
+from pentagym.traces.shapes.usage import read_usage
 from pentagym.traces.spans import TASK_IDS, Span
 from pentagym.traces.values import dig, first, number, obj, objects, seconds, text
 
@@ -36,6 +36,7 @@ def _span(row: Json, place: Place) -> Span:
         kind={"llm": "call", "tool": "tool"}.get(text(row.get("run_type")), ""),
         name=text(row.get("name")),
         time=seconds(row.get("start_time")),
+        ended=seconds(row.get("end_time")),
         # The run's own `session_id` is its project.
         session=text(first(metadata, "thread_id", "session_id", "conversation_id")),
         task_id=text(first(metadata, *TASK_IDS) or row.get("reference_example_id")),
@@ -46,9 +47,11 @@ def _span(row: Json, place: Place) -> Span:
         span.read_result(outputs.get("output", outputs or None), place.notes)
     elif span.kind == "call" or "run_type" not in row:  # a patch does not say what it ends
         said = outputs.get("output") if outputs.keys() == {"output"} else outputs
-        span.read_call([row.get("inputs")], [said], place.notes)
-        span.tools = read_tools_of(obj(dig(row, "extra", "invocation_params")))
+        parameters = obj(dig(row, "extra", "invocation_params"))
+        span.tools = read_tools_of(parameters)
         model = text(metadata.get("ls_model_name")) or None
         span.call = Call("", model, read_usage(row), number(row.get("total_cost")))
+        span.call.response_format = read_response_format(parameters)
+        span.read_call([row.get("inputs")], [said], place.notes)
         span.note_failure(row.get("error"))
     return span

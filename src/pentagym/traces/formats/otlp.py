@@ -7,7 +7,7 @@ from typing import Any
 from pentagym.traces import assembling
 from pentagym.traces.found import Found, Json, Piece, Place, Skip, Trace
 from pentagym.traces.spans import Span
-from pentagym.traces.values import dig, first, obj, objects, seconds, snake, text
+from pentagym.traces.values import dig, first, number, obj, objects, seconds, snake, text
 
 NAME = "OpenTelemetry"
 
@@ -78,12 +78,17 @@ def _read_log(row: Json, place: Place) -> Iterator[Found]:
 
 def _span(row: Json, place: Place) -> Span:
     id_ = text(row.get("span_id"))
+    time = seconds(first(row, "start_time_unix_nano", "start_time", "time_unix_nano", "timestamp"))
+    ended = seconds(first(row, "end_time_unix_nano", "end_time"))
+    if ended is None and time is not None and (micros := number(row.get("duration"))):
+        ended = time + micros / 1e6  # Jaeger, and the JavaScript SDK's console
     return Span(
         f"{place.where} (span {id_[:40]})",
         trace=text(row.get("trace_id")),
         id=id_,
         name=text(row.get("name")),
-        time=seconds(first(row, "start_time_unix_nano", "start_time", "time_unix_nano")),
+        time=time,
+        ended=ended,
     )
 
 
@@ -149,6 +154,7 @@ def _from_jaeger(raw: Json) -> Json:
         "parent_span_id": next((to.get("spanID") for to in objects(raw.get("references"))), None),
         "name": raw.get("operationName"),
         "start_time": raw.get("startTime"),
+        "duration": raw.get("duration"),
         "attributes": tags,
         "events": [{"name": log.get("event"), "attributes": log} for log in logs],
         "status": {"code": tags.get("otel.status_code")},

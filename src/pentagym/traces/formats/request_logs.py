@@ -6,7 +6,7 @@ from pentagym.traces import assembling
 from pentagym.traces.formats import row_fields
 from pentagym.traces.found import Call, Found, Json, Piece, Place, Skip, Trace
 from pentagym.traces.shapes.messages import are_messages
-from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.shapes.usage import read_usage
 from pentagym.traces.spans import Span
 from pentagym.traces.values import decoded, first, number, obj, seconds, text
 
@@ -34,10 +34,10 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     sent, got = _sides(row)
     labels = obj(obj(sent).get("metadata")) | obj(row.get("metadata")) | row
     span = Span(place.where, trace=text(first(labels, *_CONVERSATIONS)), kind="call")
-    times = ("timestamp", "requestedAt", "created_at", "created", "start_time", "time")
-    span.time = seconds(first(row, *times) or first(obj(got), "created", "created_at"))
     span.task_id, span.scores = row_fields.task_id(row), row_fields.scores(row, place.notes)
     span.call = Call(text(first(row, "request_id", "id")), text(row.get("model")) or None)
+    row_fields.describe_call(span.call, row | {"metadata": labels})
+    span.time = span.call.time or seconds(first(obj(got), "created", "created_at"))
     span.call.usage = read_usage(row.get("usage") or row)
     span.call.cost = row_fields.cost(row)
     span.read_call([sent], [got], place.notes)

@@ -5,11 +5,12 @@ from collections.abc import Collection
 
 from pentagym.core import jsonio
 from pentagym.tasks.limits import check_depth
-from pentagym.traces.found import Json, Notes, Trace
-from pentagym.traces.spans import TASK_IDS
-from pentagym.traces.values import first, number, obj, text
+from pentagym.traces.found import Call, Json, Notes, Trace
+from pentagym.traces.spans import TASK_IDS, fill
+from pentagym.traces.values import elapsed, first, number, obj, seconds, snake, text
 
 _SCORES = ("reward", "score", "success", "resolved", "passed", "correct", "rating")
+_STARTS = ("timestamp", "requested_at", "created_at", "created", "start_time", "time")
 _LONGEST_FIELD = 20_000
 
 
@@ -28,6 +29,18 @@ def scores(row: Json, notes: Notes) -> list[tuple[str, float]]:
 
 def cost(row: Json) -> float | None:
     return number(first(row, "cost", "cost_usd", "total_cost", "agent_cost"))
+
+
+def describe_call(call: Call, row: Json) -> None:
+    """Add the name, time and latency that a row or a message gives, unless they are known."""
+    labels = snake(obj(row.get("metadata")) | row)
+    time = seconds(first(labels, *_STARTS))
+    millis = number(first(labels, "latency_ms", "duration_ms", "response_time_ms", "elapsed_ms"))
+    taken = number(first(labels, "latency_s", "latency_seconds", "duration_s", "duration_seconds"))
+    taken = taken or elapsed(time, seconds(first(labels, "end_time", "received_at")))
+    taken = taken or (millis and millis / 1000) or number(first(labels, "latency", "duration"))
+    name = first(labels, "span_name", "generation_name", "name")
+    fill(call, Call(name=name if isinstance(name, str) else None, time=time, seconds=taken))
 
 
 def label(trace: Trace, row: Json, used: Collection[str], notes: Notes) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from pentagym.traces.found import Call, Found, Json, Place, Thread, Trace
 from pentagym.traces.shapes.messages import read_message
-from pentagym.traces.shapes.replies import is_cut_off, usage
+from pentagym.traces.shapes.replies import is_cut_off
 from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.values import dig, first, number, obj, objects, text
+from pentagym.traces.shapes.usage import usage
+from pentagym.traces.values import dig, elapsed, first, number, obj, objects, seconds, text
 
 NAME = "verifiers"
 
@@ -51,9 +52,11 @@ def _call(raw: Json) -> Call:
     return Call(
         f"node {raw.get('node')}",
         text(raw.get("model")) or None,
-        usage(prompt, counts.get("completion_tokens")),
+        usage(prompt, counts.get("completion_tokens"), counts.get("cached_input_tokens")),
         number(counts.get("cost")),
         "token_limit" if is_cut_off(raw.get("finish_reason")) else "end",
+        time=(start := seconds(dig(raw, "time", "start")) or None),
+        seconds=elapsed(start, seconds(dig(raw, "time", "end"))),
     )
 
 

@@ -5,13 +5,15 @@ from typing import Any
 
 from pentagym.core.messages import ToolSpec
 from pentagym.traces.found import Call, Json
-from pentagym.traces.shapes.replies import is_cut_off, usage
+from pentagym.traces.shapes.replies import is_cut_off
+from pentagym.traces.shapes.requests import read_response_format
 from pentagym.traces.shapes.tools import read_tools
+from pentagym.traces.shapes.usage import usage
 from pentagym.traces.values import decoded, dig, first, number, obj, objects, text
 
 _INDEXED = ("llm.input_messages", "llm.output_messages", "llm.tools")
 _NAMESPACES = {"llm", "llm.token_count", "llm.cost", "input", "output", "session", "tool"}
-_NAMESPACES |= {"openinference", "openinference.span"}
+_NAMESPACES |= {"llm.token_count.prompt_details", "openinference", "openinference.span"}
 _OPERATIONS = {"chat", "text_completion", "generate_content"}
 
 
@@ -91,13 +93,34 @@ def call_of(attributes: Json) -> Call:
     model = ("gen_ai.response.model", "llm.model_name", "gen_ai.request.model", "ai.model.id")
     reasons = decoded(first(attributes, "gen_ai.response.finish_reasons", "llm.finish_reason"))
     cut = any(map(is_cut_off, reasons if isinstance(reasons, list) else [reasons]))
+
+    def cached(new: str, old: str) -> Any:
+        keys = (f"gen_ai.usage.cache_{new}{gap}input_tokens" for gap in "._")
+        others = (
+            f"llm.token_count.prompt_details.cache_{old}",
+            f"gen_ai.usage.details.cache_{old}_tokens",
+        )
+        return first(attributes, *keys, *others)
+
+    read = cached("read", "read") or attributes.get("ai.usage.cachedInputTokens")
+    written = cached("creation", "write")
     return Call(
         text(attributes.get("gen_ai.response.id")),
         text(first(attributes, *model)) or None,
-        usage(tokens("input", "prompt"), tokens("output", "completion")),
+        usage(tokens("input", "prompt"), tokens("output", "completion"), read, written),
         number(first(attributes, "gen_ai.usage.cost", "llm.cost.total", "operation.cost")),
         "token_limit" if cut else "end",
+        text(attributes.get("ai.telemetry.functionId")) or None,
+        response_format=_response_format(attributes),
     )
+
+
+def _response_format(attributes: Json) -> Json | None:
+    schema = first(attributes, "gen_ai.request.structured_output_schema", "ai.schema")
+    stated = {"type": attributes.get("gen_ai.output.type")}
+    stated |= {"schema": schema} if "schema" not in obj(schema) else obj(schema)
+    sent = (attributes.get(key) for key in ("llm.invocation_parameters", "input.value"))
+    return read_response_format(*sent, {"response_format": stated})
 
 
 def _listed(attributes: Json, prefix: str) -> list[Json]:

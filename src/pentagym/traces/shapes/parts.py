@@ -6,7 +6,6 @@ from pentagym.rollout.targets import MEDIA
 from pentagym.traces.found import Json, Notes
 from pentagym.traces.values import decoded, first, obj, snake, text
 
-
 _TEXT = {"text", "input_text", "output_text", "refusal"}
 _THOUGHT = {"thinking", "reasoning", "reasoning_content"}
 _CALL = {"tool_use", "tool_call", "tool-call", "toolCall", "function_call", "function"}

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
-from pentagym.core import anthropic_messages
 from pentagym.core.messages import Message, ToolSpec, joined
-from pentagym.core.rollout import Usage
 from pentagym.traces.found import Call, Json, Notes
 from pentagym.traces.shapes import streams
 from pentagym.traces.shapes.messages import are_messages, is_message, read_messages
 from pentagym.traces.shapes.parts import are_parts, plain
+from pentagym.traces.shapes.requests import read_response_format
 from pentagym.traces.shapes.tools import read_tools
+from pentagym.traces.shapes.usage import read_usage
 from pentagym.traces.values import (
     check_not_torn,
     decoded,
@@ -27,8 +27,6 @@ from pentagym.traces.values import (
 FAILED = "the model call failed"
 
 _CUT_OFF = {"length", "max_tokens", "max_output_tokens"}
-_PROMPT = ("prompt_tokens", "input_tokens", "prompt_token_count")
-_COMPLETION = ("completion_tokens", "output_tokens", "candidates_token_count")
 _WRAPPERS = ("output", "response", "result", "body", "message", "completion")
 
 
@@ -69,21 +67,9 @@ def read_reply(value: Any, notes: Notes) -> Reply | None:
     if isinstance(facts.get("output"), list):
         reply.system = plain(facts.get("instructions"), notes)
         reply.tools = read_tools(facts.get("tools"))
+        reply.call.response_format = read_response_format(facts)
         reply.continues = text(facts.get("previous_response_id"))
     return reply
-
-
-def read_usage(raw: Any) -> Usage | None:
-    counts = snake(obj(raw))
-    if "cache_read_input_tokens" in counts and (found := anthropic_messages.read_usage(counts)):
-        return Usage(*found)
-    return usage(first(counts, *_PROMPT), first(counts, *_COMPLETION))
-
-
-def usage(prompt: Any, completion: Any) -> Usage | None:
-    """Loggers write zeros where they do not know."""
-    sent, got = number(prompt), number(completion)
-    return Usage(int(sent), int(got)) if sent and got is not None and min(sent, got) >= 0 else None
 
 
 def is_cut_off(reason: Any) -> bool:

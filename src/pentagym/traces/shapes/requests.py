@@ -9,7 +9,7 @@ from pentagym.traces.found import Json, Notes
 from pentagym.traces.shapes.messages import are_messages, is_message, read_messages
 from pentagym.traces.shapes.parts import plain
 from pentagym.traces.shapes.tools import is_tool, read_tools
-from pentagym.traces.values import check_not_torn, decoded, first, obj, snake, text
+from pentagym.traces.values import check_not_torn, decoded, dig, first, obj, snake, text
 
 _MESSAGES = ("messages", "contents", "input", "prompt")
 _TEXTS = (*_MESSAGES, "prompts", "args", "query", "question")
@@ -25,6 +25,7 @@ class Request:
     continues: str = ""
     guessed: bool = False
     """It was logged as plain text, so any other account of it is better."""
+    response_format: Json | None = None
 
 
 def read_request(value: Any, notes: Notes) -> Request | None:
@@ -43,6 +44,7 @@ def read_request(value: Any, notes: Notes) -> Request | None:
     request.model = text(body.get("model")) or None
     # In these two APIs, text is a proper way to send one user's message.
     request.guessed &= not (request.model and ("input" in body or "contents" in body))
+    request.response_format = read_response_format(settings)
     request.continues = text(body.get("previous_response_id"))
     return request
 
@@ -60,6 +62,27 @@ def read_tools_of(body: Json) -> tuple[ToolSpec, ...] | None:
     holders = (body, obj(body.get("tool_config")))
     found = (read_tools(holder.get(key)) for holder in holders for key in ("tools", "functions"))
     return next((tools for tools in found if tools is not None), None)
+
+
+def read_response_format(*holders: Any) -> Json | None:
+    """The first that these settings ask for in any dialect, as Chat Completions spells it."""
+    for body in (snake(obj(holder)) for holder in holders):
+        nested = dig(body, "text", "format") or dig(body, "output_config", "format")
+        asked = obj(first(body, "response_format", "output_format") or nested)
+        gemini = snake(obj(body.get("generation_config"))) | body
+        schema = obj(
+            asked.get("schema") or first(gemini, "response_json_schema", "response_schema")
+        )
+        if obj(asked.get("json_schema")):
+            return {"type": "json_schema", "json_schema": obj(asked["json_schema"])}
+        if schema:
+            about = {key: asked[key] for key in ("name", "description", "strict") if key in asked}
+            spelt = {"name": "response"} | about | {"schema": schema}
+            return {"type": "json_schema", "json_schema": spelt}
+        as_json = gemini.get("response_mime_type") == "application/json"
+        if as_json or asked.get("type") in ("json_object", "json"):
+            return {"type": "json_object"}
+    return None
 
 
 def with_system(messages: list[Message], system: str) -> list[Message]:
