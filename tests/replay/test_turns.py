@@ -16,6 +16,7 @@ from runs import call
 import pentagym as pg
 from pentagym.core.errors import ModelFailure
 from pentagym.core.rollout import Turn
+from pentagym.core.secrets import MASK
 from pentagym.distill.pivots import pivots, sample_tasks
 from pentagym.replay.environment import most_common_tool, turn_environment
 from pentagym.replay.turns import SEEN, count_turns, turn_tasks
@@ -63,11 +64,11 @@ def test_a_turn_is_a_task_with_its_history_and_its_share_of_the_cost(tmp_path):
     }
 
 
-def test_a_cost_that_cannot_be_shared_out_is_left_unknown(tmp_path):
+def test_a_cost_is_shared_out_in_full_where_a_call_has_no_usage(tmp_path):
     rollout = conversation(7)
     rollout.turns[2] = replace(rollout.turns[2], usage=None)
     tasks = turn_tasks(alone(tmp_path, rollout), "train")
-    assert ["logged_cost" in task.data for task in tasks] == [False] * 3
+    assert sum(task.data["logged_cost"] for task in tasks) == pytest.approx(6)
 
 
 def test_a_branch_sees_only_its_own_history(tmp_path):
@@ -308,3 +309,19 @@ def test_one_call_type_can_be_chosen(tmp_path, capsys):
     found = [(task.data["call_type"], task.data["logged_model"]) for task in env.tasks]
     assert found == [("wrap-up", "big")] * 7
     assert "20 left out, of another call type" in capsys.readouterr().err
+
+
+def test_logs_whose_every_reply_is_masked_are_refused(tmp_path):
+    logs = [conversation(order) for order in range(10)]
+    for rollout in logs:
+        rollout.turns = [replace(rollout.turns[0], reply=pg.Message("assistant", MASK))]
+    with pytest.raises(pg.InputError, match=r"no training turn to score.* 10 left out.* masked"):
+        pg.load_environment(f"traces:{write_logs(tmp_path, logs)}")
+
+
+def test_a_judge_that_is_down_is_an_outage_and_not_a_crash(tmp_path):
+    def down(messages):
+        raise ModelFailure("no connection")
+
+    rollout = play(tmp_path, 2, "Order 7 is refunded.", pg.ScriptedModel(down))
+    assert (rollout.reward, rollout.crashed, rollout.status) == (None, False, "reward_failed")

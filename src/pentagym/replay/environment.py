@@ -48,6 +48,8 @@ def find(address: str) -> Callable[..., Environment]:
         for warning in curated.warnings:
             say(f"Warning: {warning}")
         counts = count_turns(curated)
+        if not counts.tasks["train"]:
+            raise InputError(f"{address} has no training turn to score: {counts.tally()}.")
         say(f"Turns: {counts.tally()}.")
         if chat is None and (prose := counts.prose.total()):
             say(f"{prose:,} turns hold prose, which is unverified without --arg judge=NAME.")

@@ -6,7 +6,7 @@ asked first, and then the texts that the training side has in it.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -116,13 +116,14 @@ class ProseRule:
     def __init__(self) -> None:
         self._fields: dict[_Field, _Evidence] = defaultdict(_Evidence)
 
-    def learn(self, reply: Reply, call_type: str, shown: Sequence[Message]) -> None:
+    def learn(self, reply: Reply, call_type: str, history: Callable[[], list[Message]]) -> None:
+        """`history` is not called once the reply's fields have enough samples."""
         for path, text in texts_in(reply):
             if path != TEXT or not reply.calls:
                 own = _field(reply, path, call_type)
                 for each in {own, own._replace(call_type=None)}:
                     if self._fields[each].total < _SAMPLES:
-                        self._fields[each].add(text, shown)
+                        self._fields[each].add(text, history())
 
     def find(self, reply: Reply, call_type: str, turn: Turn) -> list[Path]:
         return [

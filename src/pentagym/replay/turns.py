@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any, get_args
 
@@ -14,7 +14,7 @@ from pentagym.core.task import Task
 from pentagym.replay.prose import ProseRule
 from pentagym.replay.replies import Path, Reply, read_reply
 from pentagym.replay.self_agreement import ReadTurn, SelfAgreement, conversation_id
-from pentagym.rollout.call_types import turn_types
+from pentagym.rollout.call_types import turn_costs, turn_types
 from pentagym.rollout.curation import Curated, Side
 from pentagym.rollout.logged_turns import LoggedTurn
 from pentagym.rollout.progress import counting
@@ -86,7 +86,7 @@ class _Turns:
             for index, reason in enumerate(curated.objections(rollout)):
                 if not reason:
                     reply = read_reply(rollout.turns[index].reply)
-                    self._rule.learn(reply, kinds[index], _shown(rollout, index))
+                    self._rule.learn(reply, kinds[index], partial(_shown, rollout, index))
 
     @cached_property
     def survey(self) -> tuple[TurnCounts, set[tuple[str, str]]]:
@@ -108,7 +108,7 @@ class _Turns:
             repeats = chain(self._curated.conversations(side), failures)
             self._repeats[side] = SelfAgreement((each, self.read(each)) for each in repeats)
         for rollout in self._curated.conversations(side):
-            turns, costs = self.read(rollout), _costs(rollout)
+            turns, costs = self.read(rollout), turn_costs(rollout)
             agreement = list(self._repeats[side].of(rollout, turns))
             for index, reason in enumerate(self.objections(rollout, side)):
                 if not reason:
@@ -186,17 +186,3 @@ def _task(
         data["logged_text"] = read.reply.text
     answer = [call._asdict() for call in calls] or turn.reply.content
     return Task(_shown(rollout, index), answer, f"{conversation}/{index}", data)
-
-
-def _costs(rollout: Rollout) -> list[float | None]:
-    """A conversation's cost is kept as one sum, so its calls share it by their tokens."""
-    sizes = {at: _tokens(turn) for at, turn in enumerate(rollout.turns) if not turn.from_history}
-    sizes = dict.fromkeys(sizes, 1) if len(sizes) == 1 else sizes
-    if rollout.cost is None or not all(sizes.values()):
-        return [None] * len(rollout.turns)
-    total, places = sum(sizes.values()), range(len(rollout.turns))
-    return [rollout.cost * sizes[at] / total if at in sizes else None for at in places]
-
-
-def _tokens(turn: Turn) -> int:
-    return turn.usage.prompt_tokens + turn.usage.completion_tokens if turn.usage else 0

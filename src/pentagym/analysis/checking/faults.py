@@ -16,7 +16,7 @@ _FAILURES = {
     Status.REWARD_FAILED: (
         "The reward failed",
         "Return a finite number for every reply, and a low one for a reply that cannot be read. A "
-        "failed rollout is left out of training, so the model would never learn to avoid it.",
+        "crash counts against the model, and a reward that mostly crashes stops the run.",
     ),
     Status.MODEL_FAILED: (
         "The reference policy raised",
@@ -25,7 +25,7 @@ _FAILURES = {
     Status.SANDBOX_FAILED: ("The sandbox failed", "Get the sandbox working, then check again."),
     Status.HARNESS_FAILED: (
         "The harness failed",
-        "Make it cope with any reply: a failed rollout is left out of training.",
+        "Make it cope with any reply: a crash after a reply counts against the model.",
     ),
     Status.TIMED_OUT: ("The rollout ran out of time", "Make the harness end whatever the replies."),
 }
