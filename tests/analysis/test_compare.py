@@ -178,18 +178,23 @@ def turn_runs(tmp_path_factory):
 def test_turns_are_grouped_and_called_agreement(turn_runs):
     found = compare([turn_runs / "large", turn_runs / "small"])
     logged, large, small = found.results
-    assert (found.baseline, found.tasks, found.groups) == ("large", 24, 4)
+    assert (found.baseline, found.tasks, found.groups) == ("large", 36, 4)
     assert (logged.name, logged.mean, logged.interval) == ("logged agent", 1, None)
-    assert (logged.cost, large.cost) == (36, None)
-    assert large.interval == pytest.approx((0.5101, 1), abs=1e-4)  # of 4, and not of 24
-    assert (small.mean, small.out_of_context, small.mean_in_context) == (0.375, 6, 0.5)
-    assert small.parts == {"tool_name": 0.75, "arguments": 0.375}
-    assert {row.tool: row.means["small"] for row in found.by_tool} == {"look_up": 0.75, "refund": 0}
+    assert (logged.cost, large.cost) == (pytest.approx(72), None)
+    assert large.interval == pytest.approx((0.3976, 1), abs=1e-4)  # of 4, and not of 36
+    assert (small.mean, small.out_of_context, small.mean_in_context) == (
+        0.25,
+        9,
+        pytest.approx(1 / 3),
+    )
+    assert (small.parts["tool_name"], small.parts["arguments"]) == (0.75, 0.375)
+    by_tool = {row.tool: row.means["small"] for row in found.by_tool}
+    assert by_tool == {"look_up": 0.75, "refund": 0, "(no tool)": 0}
     assert found.regressions[0].logged[0][1].startswith("refund(")
     for report in (as_text(found), as_html(found)):
         words = " ".join(report.lower().split())
         assert "success" not in words.replace("not task success", "")
-        assert "without them, small has 50.0%" in words
+        assert "without them, small has 33.3%" in words
 
 
 def test_one_run_on_turns_is_compared_with_the_logged_agent(turn_runs):
@@ -197,7 +202,7 @@ def test_one_run_on_turns_is_compared_with_the_logged_agent(turn_runs):
     assert (found.baseline, found.verdict.decision) == ("logged agent", "do not switch")
     assert "100% by definition" in found.verdict.text
     assert found.differences[0].mean == found.results[1].conversations - 1 == -1
-    assert found.results[0].cost == 12 * (90 + 190)
+    assert found.results[0].cost == 12 * (90 + 190 + 290)
     with pytest.raises(pg.InputError, match="cannot be compared with whole tasks"):
         compare([turn_runs / "logs", turn_runs / "small"])
 

@@ -81,3 +81,13 @@ def test_what_a_flawless_candidate_can_show(by_definition):
     bounds = [best_bound(count, by_definition=by_definition) for count in (0, 1, 10, 72, 73)]
     assert bounds[:3] == pytest.approx([1, 1, 0.3085], abs=1e-4)
     assert bounds[3] > 0.05 >= bounds[4]
+
+
+def test_a_loss_that_falls_only_on_the_heaviest_groups_is_not_missed():
+    """25 tasks carry half the weight. A loss of 5.1% in all goes unseen in them 7% of the time."""
+    random, light = Random(0), [(f"light {n}", 1 / 200, 1.0) for n in range(200)]
+    passed = 0
+    for _ in range(200):
+        heavy = [(n, 1 / 25, float(random.random() > 0.102)) for n in range(25)]
+        passed += mean_of(heavy + light, (0, 1)).interval()[0] >= 0.95
+    assert passed <= 5

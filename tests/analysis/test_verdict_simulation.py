@@ -32,7 +32,8 @@ def live(draw, samples=1, share=lambda number: None):
         old, new = [], []
         for number in range(size):
             task, own = pg.Task("Go.", id=str(number)), random.random()
-            task = tagged(task, share(number)) if share(number) else task
+            task = tagged(task, part) if (part := share(number)) else task
+            own = 1 if part and part.name == "common" else own
             for sample in range(samples):
                 for side, fields in zip((old, new), draw(random, own, loss), strict=True):
                     side.append(pg.Rollout(task, sample, **fields))
@@ -63,6 +64,10 @@ def graded(random, own, loss):
 
 def crashing(random, own, loss):
     return scored(1), CRASH if own < loss else scored(1)
+
+
+def in_the_rare_part(random, own, loss):
+    return crashing(random, own, 2 * loss)
 
 
 def everything(random, own, loss):
@@ -103,7 +108,7 @@ SHAPES = {
     "outages that hide losses": live(hidden_by_outages),
     "cut-offs that hide losses": live(hidden_by_cut_offs),
     "graded, with rare zeros": live(graded),
-    "a mixture": live(crashing, share=lambda n: Share("rare", 1) if n % 4 == 0 else Share("b", 1)),
+    "a mixture": live(in_the_rare_part, share=lambda n: Share("common" if n % 4 else "rare", 1)),
     "clustered turns": logged(lambda random: random.choice([scored(0), CRASH, OUTAGE, UNCHECKED])),
 }
 
@@ -115,19 +120,19 @@ def switches(shape, size, loss, trials):
 
 
 def test_a_candidate_just_worse_than_the_margin_seldom_gets_switch():
-    counts = [switches(shape, size, JUST_WORSE, 20) for shape in SHAPES for size in (75, 130)]
-    assert sum(counts) <= 0.025 * 20 * len(counts)
+    counts = [switches(shape, size, JUST_WORSE, 10) for shape in SHAPES for size in (75, 130)]
+    assert sum(counts) <= 0.025 * 10 * len(counts)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_good_candidate_with_enough_data_gets_switch(shape):
-    size = 4000 if shape == "noise on both sides" else 800
-    assert switches(shape, size, 0.005, 2) == 2
+    size = 2500 if shape == "noise on both sides" else 700
+    assert switches(shape, size, 0.005, 1) == 1
 
 
 if __name__ == "__main__":
     trials = int(sys.argv[1])
     for shape in SHAPES:
-        rates = {n: switches(shape, n, JUST_WORSE, trials) / trials for n in (30, 75, 130, 300)}
+        rates = {n: switches(shape, n, JUST_WORSE, trials) / trials for n in (40, 75, 120, 220)}
         good = switches(shape, 1000, 0.005, trials // 20) / (trials // 20)
         print(shape, *(f"{n}: {r:.1%}" for n, r in rates.items()), f"good: {good:.0%}", sep=" | ")

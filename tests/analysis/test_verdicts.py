@@ -207,6 +207,9 @@ def test_no_model_is_rejected_for_a_bar_that_the_logged_agent_misses():
     assert (alike.verdict.decision, "so would the logged" in alike.verdict.text) == (UNSURE, True)
     assert "agrees with itself on 66.7% of 300 turns" in " ".join(as_text(alike).split())
     assert on_turns(tasks, lambda c, t: 0).verdict.decision == STAY
+    long = turns(60, 8, own=lambda c, t: float(t != c % 8))
+    assert on_turns(long, lambda c, t: 0).verdict.decision == STAY
+    assert on_turns(long, lambda c, t: int(t > 0)).verdict.decision == UNSURE
     steady = turns(300, 2, own=lambda c, t: 1.0)
     assert on_turns(steady, lambda c, t: int((c + t) % 3 > 0)).verdict.decision == STAY
 

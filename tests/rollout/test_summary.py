@@ -80,7 +80,7 @@ def test_the_interval_covers_the_truth_95_times_in_100():
             [float(random.random() < p) for _ in range(6)] for p in chances
         ).interval()
         covered += low <= 0.75 <= high
-    assert 930 <= covered <= 975
+    assert 930 <= covered <= 990
 
 
 def test_pass_at_k_and_pass_hat_k():

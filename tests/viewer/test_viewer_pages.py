@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from dataclasses import replace
 from statistics import fmean, stdev
@@ -16,6 +17,9 @@ from pentagym.core.status import Status
 from pentagym.rollout.folder import RunFolder
 from pentagym.trainer import metrics
 from pentagym.viewer.conversation import head_and_rest
+from pentagym.viewer.filters import Filter
+from pentagym.viewer.folders import open_run
+from pentagym.viewer.queries import open_index
 
 SAMPLE = "/rollout?run=trained&phase=train&step=2&tokens=1"
 
@@ -344,6 +348,23 @@ def test_comparing_agrees_with_the_command(get, runs):
         assert text in page.text
     pair = get("/pair?a=large&b=small&task=sum-3").text
     assert pair.count("What is 3") == 1 and pair.index("total is 13") < pair.index("total is 14")
+
+
+def test_a_crash_is_in_the_viewers_means_and_an_outage_is_not(tmp_path):
+    failure = {"status": Status.HARNESS_FAILED, "error": "broken"}
+    endings = [
+        {"score": pg.Score(1)},
+        {"score": pg.Score(-1)},
+        failure | {"crashed": True},
+        failure,
+    ]
+    with RunFolder(tmp_path / "run", "eval", {}, {}) as folder:
+        for number, ending in enumerate(endings):
+            folder.append(pg.Rollout(pg.Task("Go.", id=str(number)), **ending))
+    with open_index(open_run(tmp_path, "run"), tmp_path, math.inf) as index:
+        totals, outcomes = index.totals(Filter()), index.outcomes(Filter())
+    assert (totals.failed, totals.crashed, totals.mean) == (2, 1, -1 / 3)
+    assert [(each.crashed, each.outages) for each in outcomes.values()][2:] == [(1, 0), (0, 1)]
 
 
 def test_comparing_a_training_run_with_its_start(get):

@@ -37,6 +37,8 @@ class Mean:
     """How many groups of equal weight they are worth (Kish)."""
     variance: float
     """Between such groups."""
+    least_size: float
+    """The same as `size`, if all that is unseen so far would fall on the heaviest groups."""
     limits: Interval
     tail: float = TAIL
 
@@ -49,7 +51,8 @@ class Mean:
         """About how many groups like these would put the whole interval on one side of `mark`."""
         groups = max(1, self.groups)
         while (groups := max(groups + 1, int(groups * 1.02))) <= MOST_GROUPS:
-            grown = replace(self, size=self.size * groups / self.groups)
+            growth = groups / self.groups
+            grown = replace(self, size=self.size * growth, least_size=self.least_size * growth)
             if not grown._end(self.limits[0]) < mark <= grown._end(self.limits[1]):
                 return groups
         return None
@@ -60,12 +63,12 @@ class Mean:
             return limit
         z, t = -NormalDist().inv_cdf(self.tail), t_quantile(round(self.size) - 1, self.tail)
         spread = math.sqrt(self.variance) / abs(reach)
-        seen, unseen = t * t * spread * spread / self.size, z * z / self.size
+        seen, unseen = t * t * spread * spread / self.size, z * z / self.least_size
         # The positive root of: share^2 = (1 - share) * (seen + share * unseen).
         root = math.sqrt((unseen - seen) ** 2 + 4 * seen * (1 + unseen))
         share = (unseen - seen + root) / (2 * (1 + unseen))
         # A continuity correction. And no share is ruled out that all the groups could have missed.
-        share = max(share + spread / self.size, 1 - math.pow(self.tail, 1 / self.size))
+        share = max(share + spread / self.size, 1 - math.pow(self.tail, 1 / self.least_size))
         return limit if share >= 1 else self.value + reach * share
 
 
@@ -100,7 +103,26 @@ def _pooled(kinds: list[_Alike], limits: Interval) -> Mean | None:
         if share < 1:
             spread += share * share * (squares - mean * (2 * total - groups * mean)) / (1 - share)
     groups = sum(kind.groups for kind in kinds)
-    return Mean(mean, groups, 1 / concentration, max(spread, 0.0) / concentration, limits)
+    size = 1 / concentration
+    return Mean(mean, groups, size, max(spread, 0.0) * size, min(size, _least_size(kinds)), limits)
+
+
+def _least_size(kinds: list[_Alike]) -> float:
+    """How many equal groups would hide as large a loss as these can, when none shows one.
+
+    The loss is largest, for a given chance of showing in no group, where each group above some
+    weight has a chance of that weight over its own of not showing it.
+    """
+    whole = math.fsum(kind.weight * kind.groups for kind in kinds)
+    groups, logs, heavy, level = 0, math.log(TAIL), 0.0, 0.0
+    for kind in sorted(kinds, reverse=True):
+        if (share := kind.weight / whole) <= level:
+            break
+        groups += kind.groups
+        logs += kind.groups * math.log(share)
+        heavy += kind.groups * share
+        level = math.exp(logs / groups)
+    return math.log(TAIL) / math.log1p(groups * level - heavy)
 
 
 class TaskStatistics:

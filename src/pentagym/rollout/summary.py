@@ -9,7 +9,6 @@ from pentagym.core.shares import WHOLE, Share, share_of
 from pentagym.rollout.estimates import TaskStatistics, weighted_mean
 from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.prices import Cost, Pricing, add_costs
-from pentagym.rollout.prices import Prices as Prices
 
 _MAX_CAUSES = 20
 

@@ -23,4 +23,4 @@ def groups_needed(margin: float, *, by_definition: bool) -> int:
 
 
 def _flawless(groups: int, by_definition: bool) -> Mean:
-    return Mean(0.0, groups, groups, 0.0, (-1.0, 0.0 if by_definition else 1.0))
+    return Mean(0.0, groups, groups, 0.0, groups, (-1.0, 0.0 if by_definition else 1.0))

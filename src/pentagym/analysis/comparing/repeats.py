@@ -7,7 +7,7 @@ from statistics import fmean
 from pentagym.analysis.comparing.arms import Outcomes
 from pentagym.analysis.comparing.gaps import Gap, read_task
 from pentagym.analysis.comparing.results import SelfAgreement
-from pentagym.analysis.comparing.units import mean_over, units_of
+from pentagym.analysis.comparing.units import Unit, each_task, mean_over, units_of
 
 
 def self_agreement(tasks: Outcomes) -> SelfAgreement | None:
@@ -33,16 +33,24 @@ def misses_bar(gap: Gap, margin: float) -> bool:
 
 
 def is_below_repeats(gap: Gap, margin: float) -> bool:
-    """Whether, on the turns that repeats reach, the candidate at best is short of the repeats."""
+    """Whether, on the turns that repeats reach, the candidate at best is short of the repeats.
+
+    Hardly a long conversation is repeated whole, so a shortfall per turn counts too.
+    """
     known = _repeated(gap.tasks)
-    gaps = {
-        unit: math.prod(read_task(gap.new.get(id), gap.limits, False).best for id in unit.tasks)
-        - math.prod(known[id] for id in unit.tasks)
-        for unit in gap.only(known).units
-    }
-    mean = mean_over(gaps, (-1.0, 1.0))
-    interval = mean and replace(mean, tail=gap.tail).interval()
-    return interval is not None and interval[1] < -margin
+    best = {id: read_task(gap.new.get(id), gap.limits, False).best for id in known}
+
+    def is_short(units: list[Unit]) -> bool:
+        gaps = {
+            unit: math.prod(best[id] for id in unit.tasks) - math.prod(known[i] for i in unit.tasks)
+            for unit in units
+        }
+        mean = mean_over(gaps, (-1.0, 1.0))
+        interval = mean and replace(mean, tail=gap.tail / 2).interval()
+        return interval is not None and interval[1] < -margin
+
+    repeated = gap.only(known)
+    return is_short(repeated.units) or is_short(each_task(repeated.tasks))
 
 
 def _repeated(tasks: Outcomes) -> dict[str, float]:

@@ -31,6 +31,11 @@ class Wording:
     def on_turns(self) -> bool:
         return self.comparison.measure == AGREEMENT
 
+    @property
+    def _on_prose(self) -> str:
+        unverified = any(result.unverified for result in self.comparison.results)
+        return " Unverified prose counts as agreeing here." if unverified else ""
+
     def question(self) -> str:
         return f"Can I switch from {self.comparison.baseline} to {self.comparison.candidate}?"
 
@@ -68,6 +73,7 @@ class Wording:
         rare = [key for key in ("Unscored", "Out of context") if {r[key] for r in rows} == {"0"}]
         head = [key for key in rows[0] if key not in rare]
         caption += " Crashes count at the reward's floor. Outages are in no mean."
+        caption += self._on_prose
         return Table(
             found.measure.capitalize(), caption, head, [[r[k] for k in head] for r in rows]
         )
@@ -147,7 +153,7 @@ class Wording:
             caption = (
                 "Over the turns that have each part. Arguments agree only with the right tool."
             )
-            return Table("Agreement by part", caption, head, rows)
+            return Table("Agreement by part", caption + self._on_prose, head, rows)
         return Table("Parts of the reward", "Over the rollouts that have each part.", head, rows)
 
     def costs(self) -> Table:
@@ -181,7 +187,7 @@ class Wording:
         if more := len(found.by_tool[_TOOLS:]):
             caption += f" Not shown: {counted(more, 'rarer tool')}."
         head = ["Tool", f"{show.unit.capitalize()}s", *names]
-        return Table(f"{found.measure.capitalize()}, by tool", caption, head, rows)
+        return Table(f"{found.measure.capitalize()}, by tool", caption + self._on_prose, head, rows)
 
     def regressions(self) -> tuple[str, str]:
         """A title and a caption."""
