@@ -155,10 +155,10 @@ def test_blocking_tools_and_rewards_do_not_stall_each_other(tmp_path):
     assert pg.evaluate(env, model, samples=100, concurrency=100, out=tmp_path).rollouts == 100
 
 
-def test_failures_stay_out_of_the_mean_and_are_counted(tmp_path):
+def test_crashes_lower_the_mean_and_are_counted(tmp_path):
     env = pg.Environment(list("abcd"), reward=lambda r: 1 / (r.task.prompt != "a"))
     summary = pg.evaluate(env, pg.ScriptedModel(["ok"]), samples=20, out=tmp_path)
-    assert (summary.rollouts, summary.failed, summary.mean_reward) == (60, 20, 1)
+    assert (summary.rollouts, summary.failed, summary.mean_reward) == (60, 20, 0.75)
     assert summary.statuses == {"finished": 60, "reward_failed": 20}
 
 
