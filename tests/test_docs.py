@@ -284,7 +284,8 @@ def first_environment_guide(page):
     assert not pg.check("lax.py").passed
     Path("env.py").write_text(code)
     brief = "--max-tokens 2"
-    shown = follow("docs/guides/first-environment.md", eval=brief, train=f"{brief} --steps 1")
+    short = f"{brief} --steps 1 --entropy 0.01"  # a random model has no other signal
+    shown = follow("docs/guides/first-environment.md", eval=brief, train=short)
     assert shown["train"].endswith(f"env.py {brief} --model runs/trained/model --temperature 0\n")
     assert [rollout.reward for rollout in pg.read_rollouts("runs/expert")] == [1] * 48
     assert Path("runs/trained/model").is_dir()
@@ -295,7 +296,7 @@ def existing_agent_guide(page):
     for file in ("agent.py", "env.py"):
         Path(file).write_text(page.left.pop(0))
     assert reward_of("env.py", [call("order_status", order=7), "Billing."], limit=1) == 1
-    few = "--steps 1 --tasks-per-step 1 --samples 2 --eval-limit 1 --max-tokens 2"
+    few = "--steps 1 --tasks-per-step 1 --samples 2 --eval-limit 1 --max-tokens 2 --entropy 0.01"
     follow("docs/guides/existing-agent.md", eval="--limit 1 --max-tokens 2", train=few)
     assert [rollout.reward for rollout in pg.read_rollouts("runs/agent")] == [0] * 4
 

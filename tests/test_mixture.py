@@ -45,7 +45,8 @@ def test_a_limit_is_shared_out_by_weight(tmp_path):
 
 def test_training_draws_by_weight_and_reports_each_environment(tmp_path):
     env = pg.mix(parts(), weights={"right": 3})
-    result = pg.train(env, folder_of("llama"), out=tmp_path, steps=2, tasks_per_step=4, samples=2)
+    options = {"steps": 2, "tasks_per_step": 4, "samples": 2, "entropy": 0.01}  # its only signal
+    result = pg.train(env, folder_of("llama"), out=tmp_path, **options)
     trained = [r for r in pg.read_rollouts(tmp_path) if r.phase == "train"]
     lengths = Counter((r.task.id[:5], len(r.turns[0].tokens.sampled_ids)) for r in trained)
     assert lengths == {("right", 2): 12, ("wrong", 5): 4}
