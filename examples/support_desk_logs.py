@@ -31,9 +31,10 @@ def log_rows(tasks: list[pg.Task], *, reviewed: bool) -> list[dict]:
     """OpenAI chat rows. As in production, only those that were reviewed have a score."""
     with tempfile.TemporaryDirectory() as folder:
         run = pg.evaluate(desk, pg.ScriptedModel(careless), tasks=tasks, out=f"{folder}/run").out
-        # Logs hold an agent's mistakes too, which an export for training would leave out.
-        chats = pg.export(run, "chat", out=f"{folder}/chat.jsonl", min_reward=0).out
-        lines = Path(chats).read_text().splitlines()
+        # Logs hold mistakes and held-out tasks too, which an export for training leaves out.
+        chats = Path(folder, "chat.jsonl")
+        pg.export(run, "chat", out=chats, min_reward=0, include_held_out=True)
+        lines = chats.read_text().splitlines()
         return [
             json.loads(line) | ({"reward": rollout.reward} if reviewed else {})
             for line, rollout in zip(lines, pg.read_rollouts(run), strict=True)

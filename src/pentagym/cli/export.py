@@ -67,7 +67,7 @@ def export_command(
 
     \b
     Examples:
-      pentagym export runs/first --format chat --min-reward 1 --out train.jsonl
+      pentagym export runs/logs --format chat --out train.jsonl
       pentagym export calculator --format verifiers
     """
     with working(as_json):

@@ -174,7 +174,7 @@ def _prompt_name(words: tuple[str, ...], tools: tuple[str, ...]) -> str:
     if not words and not tools:
         return "default"
     telling = [word for word in words if word not in _FILLER][:3] or [*tools[:1]] or ["prompt"]
-    label = re.sub(r"\W+", "-", "-".join(telling))[:32].strip("-")
+    label = re.sub(r"\W+", "-", "-".join(telling).replace("'", ""))[:32].strip("-")
     key = " ".join([*words, "|", *tools]).encode(errors="replace")
     return f"{label}-{hashlib.sha256(key).hexdigest()[:4]}"
 
