@@ -1,9 +1,10 @@
+from math import comb
 from random import Random
 
 import pytest
 
 from pentagym.analysis.comparing import best_bound, groups_needed
-from pentagym.rollout.estimates import mean_of
+from pentagym.rollout.estimates import Mean, mean_of
 
 
 def mean(values, limits):
@@ -91,3 +92,22 @@ def test_a_loss_that_falls_only_on_the_heaviest_groups_is_not_missed():
         heavy = [(n, 1 / 25, float(random.random() > 0.102)) for n in range(25)]
         passed += mean_of(heavy + light, (0, 1)).interval()[0] >= 0.95
     assert passed <= 5
+
+
+@pytest.mark.parametrize("margin", [0.02, 0.05, 0.1, 0.2])
+@pytest.mark.parametrize(("gain", "sizes"), [(0, range(2, 400)), (0.1, range(10, 200, 37))])
+def test_the_exact_chance_of_clearing_the_margin_from_just_below_it(margin, gain, sizes):
+    """Summed over every count of tasks gained and lost."""
+    loss = gain + margin
+
+    def chances(size, gained):
+        for lost in range(size - gained + 1):
+            value, ties = (gained - lost) / size, size - gained - lost
+            variance = max(0, gained + lost - size * value * value) / (size - 1)
+            if Mean(value, size, size, variance, size, (-1, 1)).interval()[0] < -margin:
+                return
+            ways = comb(size, gained) * comb(size - gained, lost)
+            yield ways * gain**gained * loss**lost * (1 - gain - loss) ** ties
+
+    rates = [sum(c for g in range(n // 3 + 1 if gain else 1) for c in chances(n, g)) for n in sizes]
+    assert 0.005 < max(rates) <= 0.025

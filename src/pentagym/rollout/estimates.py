@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 Interval = tuple[float, float]
 Estimate = tuple[float | None, Interval | None]
@@ -27,6 +27,7 @@ def reward_range(rewards: Iterable[float]) -> Interval:
     return min(seen), max(seen)
 
 
+@final
 @dataclass(frozen=True)
 class Mean:
     """Of bounded values that come in independent groups."""

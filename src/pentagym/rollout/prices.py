@@ -75,7 +75,8 @@ class Cost(NamedTuple):
 
     @property
     def source(self) -> str | None:
-        return "; ".join(sorted(self.sources)) or None
+        given_first = sorted(self.sources, key=lambda text: (not text.startswith(GIVEN), text))
+        return "; ".join(given_first) or None
 
 
 def add_costs(one: Cost | None, other: Cost | None) -> Cost | None:

@@ -145,7 +145,7 @@ def _result(side: Side, paired: Paired, limits: Interval) -> Result:
     for each in scored:
         for part, value in each.parts.items():
             parts[part].append(value)
-    cost = reduce(add_costs, (task.cost for task in tasks), Cost()) or Cost()
+    cost = reduce(add_costs, [Cost(), *(task.cost for task in tasks)]) or Cost()
     successes = sum(each.reward >= 1 for each in scored)
     return Result(
         name=side.name,

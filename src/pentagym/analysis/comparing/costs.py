@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pentagym.analysis.comparing.figures import Figures, money
 from pentagym.analysis.comparing.results import AGREEMENT, Interval, Result
-from pentagym.rollout.prices import GIVEN
+from pentagym.rollout.prices import GIVEN, LOGGED
 
 
 def cost_per_rollout(result: Result) -> Interval | None:
@@ -21,7 +21,7 @@ def cost_ratios(baseline: Result, candidate: Result) -> Interval | None:
 
 def currency(results: Iterable[Result]) -> str | None:
     """Logs and the price list are in US dollars."""
-    given = {result.prices.startswith(GIVEN) for result in results if result.prices}
+    given = {r.prices.startswith(GIVEN) and LOGGED not in r.prices for r in results if r.prices}
     if given == {True}:
         return "the currency of the given prices"
     return "USD" if given else None
