@@ -9,7 +9,7 @@ from typing import Any
 from bench.common import ROOT, launch, run
 from bench.table import HEADER, Row
 
-TARGET = 0.8
+TARGET = 0.95
 
 
 def demo(out: Path, seed: int, more: str = "") -> dict[str, Any]:
@@ -41,7 +41,7 @@ def compare(folder: Path, seed: int) -> list[Row]:
         Row(f"seed {seed}: SFT, {len(sft)} steps", f"{result['SFT']:.0%} in {sum(sft):.0f} s"),
         Row(f"seed {seed}: SFT alone, {steps} steps", f"{longer['SFT']:.0%} in {spent:.0f} s"),
         Row(f"seed {seed}: SFT plus GRPO", f"{result['RL']:.0%} in {seconds:.0f} s"),
-        Row(f"seed {seed}: kept", f"{kept:.0%} ({result['best']})", "80% or more", kept >= TARGET),
+        Row(f"seed {seed}: kept", f"{kept:.0%} ({result['best']})", "95% or more", kept >= TARGET),
     ]
 
 

@@ -123,8 +123,28 @@ def test_logs_of_held_out_tasks_are_not_trained_on(tmp_path):
 
 
 def test_the_best_stage_is_chosen_on_validation_and_a_tie_goes_to_the_earlier():
-    assert pipeline._best({"base": 0.1, "SFT": 0.5, "RL": 0.5}) == "SFT"
-    assert pipeline._best({"base": 0.1, "SFT": None, "RL": 0.2}) == "RL"
+    assert best(base=0.1, SFT=0.5, RL=0.5) == "SFT"
+    assert best(base=0.1, SFT=None, RL=0.2) == "RL"
+    assert best(base=0.1, SFT=0.1) == "base"
+
+
+def test_unverified_prose_does_not_make_a_babbling_base_model_the_best():
+    assert best(base=(0.6, 0.6), SFT=(0.5, 0.3)) == "SFT"
+    assert best(base=(1, 1), SFT=(1, 1)) == "SFT"
+    assert best(base=(1, 1), SFT=(1, 1), loss_after=3) == "base"
+
+
+def summaries(**means):
+    """Each is a mean reward, or that and its unverified share."""
+    pairs = {name: mean if isinstance(mean, tuple) else (mean, 0) for name, mean in means.items()}
+    return {
+        name: SimpleNamespace(mean_reward=mean, parts={"unverified": share})
+        for name, (mean, share) in pairs.items()
+    }
+
+
+def best(loss_after=1, **means):
+    return pipeline._best(summaries(**means), SimpleNamespace(loss_before=2, loss_after=loss_after))
 
 
 def test_a_reward_that_fails_its_check_trains_nothing(tmp_path):
@@ -257,7 +277,7 @@ def test_ratings_out_of_five_are_not_compared_with_task_success():
 @pytest.mark.parametrize(("wins", "shown"), [(1, "shows neither"), (20, "shows a gain")])
 def test_rl_that_won_on_validation_is_still_held_against_sft(wins, shown):
     arms = {"SFT": arm(*[0] * 50), "RL": arm(*[1] * wins, *[0] * (50 - wins))}
-    *_, note = report.on_stages({"SFT": 0.1, "RL": 0.2}, "RL", None, arms)
+    *_, note = report.on_stages(summaries(SFT=0.1, RL=0.2), "RL", None, arms)
     assert note.startswith(f"RL minus SFT is +{2 * wins}.0 points") and shown in note
 
 

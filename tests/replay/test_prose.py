@@ -152,7 +152,7 @@ FORM = '{"kind": "late", "days": 2, "why": "It came two days late."}'
         (ticket(), ticket(words="You get $900."), 1, 1),
         (ticket(words="One moment."), ticket(words="One moment."), 1, 0),
         (ticket(words="One moment."), ticket(words="Wait."), 1, 1),
-        (ticket(words="One moment."), ticket(), 0, 0),
+        (ticket(words="One moment."), ticket(), 1, 1),
         (both(ticket(1), ticket(2)), both(ticket(2, "Late."), ticket(1)), 1, 1),
         (both(ticket(1), ticket(2)), both(ticket(1), ticket(1)), 0, 0),
         ("It has shipped.", "It has shipped.", 1, 0),

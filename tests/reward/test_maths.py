@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from reward.attempts import attempt, run
 
 import pentagym as pg
-from pentagym.core.errors import RewardFailure
+from pentagym.core.errors import RewardCrash, RewardFailure
 from pentagym.reward import math_equal, maths, number_close, workers
 
 DATA = Path(os.environ.get("PENTAGYM_TEST_DATA", ".cache/data"))
@@ -219,3 +219,11 @@ def test_agreement_with_gsm8k_labels():
     ]
     assert len(labelled) == 2640
     assert [r.reply for r, label in labelled if math_equal(r) != label] == []
+
+
+def test_a_check_that_kills_its_worker_is_a_crash_and_a_worker_that_cannot_start_is_not():
+    with pytest.raises(RewardCrash, match="ended with status 3"):
+        workers.call("os", "_exit", 3)
+    with pytest.raises(RewardFailure) as raised:
+        workers.call("no_such_module", "f")
+    assert not isinstance(raised.value, RewardCrash)

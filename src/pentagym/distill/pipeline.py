@@ -14,7 +14,16 @@ from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_not_negative, check_positive
 from pentagym.distill.plan import Budget, Plan, make_plan
-from pentagym.distill.report import BASE, COMMON, RL, SFT, compare_stages, on_data, on_stages
+from pentagym.distill.report import (
+    BASE,
+    COMMON,
+    RL,
+    SFT,
+    compare_stages,
+    on_data,
+    on_stages,
+    verified,
+)
 from pentagym.distill.settings import Settings
 from pentagym.distill.splits import Splits, live_splits, logged_splits
 from pentagym.distill.stages import Stages, check_reward
@@ -27,12 +36,14 @@ from pentagym.rollout.evaluation import open_with_progress
 from pentagym.rollout.files import atomic, atomic_folder
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.identity import describe_environment, describe_tasks
+from pentagym.rollout.logged_turns import UNVERIFIED
 from pentagym.rollout.prices import Prices
 from pentagym.rollout.progress import say
 from pentagym.rollout.stored import REPORT_FILE, RUN_FILE
+from pentagym.rollout.summary import Summary
 from pentagym.traces.importing import import_traces
 from pentagym.trainer.devices import join_devices
-from pentagym.trainer.supervised import SftSettings, begun_with
+from pentagym.trainer.supervised import SftResult, SftSettings, begun_with
 
 Logs = str | Path | Sequence[str | Path]
 
@@ -238,8 +249,9 @@ def _distill(
         models |= {RL: reinforced} if reinforced else {}
 
     say("\n== Evaluating")
-    validation = {n: stages.evaluate(n, m, "validation").mean_reward for n, m in models.items()}
-    best = _best(validation)
+    summaries = {name: stages.evaluate(name, model, "validation") for name, model in models.items()}
+    validation = {name: summary.mean_reward for name, summary in summaries.items()}
+    best = _best(summaries, tuned)
     # The verdict is on the model that is kept, so that one is always tested.
     names = [name for name in models if name != BASE or stages.plan.sizes.test_base or best == BASE]
     tested = {name: stages.evaluate(name, models[name], "test") for name in names}
@@ -250,7 +262,7 @@ def _distill(
         folder = None if name == BASE else kept if name == best else models[name]
         arm = read_arm(summary.out)
         arms[name] = replace(arm, prices=prices[0], model=str(base), folder=folder)
-    notes = [*on_stages(validation, best, skipped, arms), *on_data(stages, tuned)]
+    notes = [*on_stages(summaries, best, skipped, arms), *on_data(stages, tuned)]
     notes += [f"From the check: {warning}" for warning in warnings]
     comparison = compare_stages(arms, best, notes, margin)
     with atomic(report := out / REPORT_FILE) as draft:
@@ -271,10 +283,20 @@ def _keep(model: str, folder: Path, *, trained: bool) -> str:
     return str(folder)
 
 
-def _best(validation: Mapping[str, float | None]) -> str:
-    """A tie goes to the earlier stage."""
-    scored = {name: reward for name, reward in validation.items() if reward is not None}
-    return max(scored, key=scored.__getitem__, default=BASE)
+def _best(validation: Mapping[str, Summary], tuned: SftResult) -> str:
+    """By verified agreement, or a model that babbled would win on every turn of prose.
+
+    A tie goes to the earlier stage. But where prose is unverified, the validation loss is the only
+    measure of it, so a fall in that takes SFT past the base model.
+    """
+    prose = any(summary.parts.get(UNVERIFIED) for summary in validation.values())
+    learned = prose and (tuned.loss_after or 0.0) < (tuned.loss_before or 0.0)
+    ranks = {
+        name: (round(verified(summary), 9), learned and name != BASE)
+        for name, summary in validation.items()
+        if summary.mean_reward is not None
+    }
+    return max(ranks, key=ranks.__getitem__, default=BASE)
 
 
 def _baseline(stages: Stages) -> dict[str, Arm]:

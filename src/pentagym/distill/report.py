@@ -10,7 +10,9 @@ from pentagym.analysis.comparing.figures import Figures
 from pentagym.analysis.comparing.results import Verdict
 from pentagym.distill.stages import Stages
 from pentagym.rollout import logged
+from pentagym.rollout.logged_turns import UNVERIFIED
 from pentagym.rollout.stored import read_run
+from pentagym.rollout.summary import Summary
 from pentagym.traces.gaps import without_folders
 from pentagym.trainer.supervised import SftResult
 
@@ -43,13 +45,20 @@ def compare_stages(
     return replace(comparison, verdict=Verdict("not enough data", unknown))
 
 
+def verified(summary: Summary) -> float:
+    """The mean reward, with unverified prose as wrong."""
+    return (summary.mean_reward or 0.0) - summary.parts.get(UNVERIFIED, 0.0)
+
+
 def on_stages(
-    validation: Mapping[str, float | None],
+    validation: Mapping[str, Summary],
     best: str,
     skipped: str | None,
     tested: Mapping[str, Arm],
 ) -> Iterator[str]:
-    figures = ", ".join(f"{n} {'none' if r is None else f'{r:.3f}'}" for n, r in validation.items())
+    figures = ", ".join(f"{name} {verified(summary):.3f}" for name, summary in validation.items())
+    if any(summary.parts.get(UNVERIFIED) for summary in validation.values()):
+        figures += ", with unverified prose as wrong"
     kept = "No trained model" if best == BASE else best
     yield f"{kept} is kept. That was decided on validation tasks ({figures}), not on these."
     if best != BASE:

@@ -79,6 +79,8 @@ def _differences(rollout: Rollout) -> Differences:
     found = compare_replies(read_reply(logged_reply(task)), given, prose_paths(task), tools)
     if not finished:
         found.wrong = {"reply": "it is unfinished"}
-    elif any(piece.name == "text" for piece in found.reworded) and not own_words(rollout):
+    elif any(piece.name == "text" and piece.given for piece in found.reworded) and not own_words(
+        rollout
+    ):
         found.parts["text"], found.wrong["text"] = 0.0, "it only repeats the prompt"
     return found

@@ -85,7 +85,11 @@ def compare_replies(
     if logged.calls:
         _compare_calls(logged.calls, given.calls, prose, tools, found)
         if logged.text or given.text:
-            words = _compare(logged.text, given.text, TEXT, [TEXT], "text")
+            # Words beside a call are often filler, so only a judge can say that they are missed.
+            left_out: list[_Difference] = [Reworded("", "text", logged.text, "")]
+            words = (
+                _compare(logged.text, given.text, TEXT, [TEXT], "text") if given.text else left_out
+            )
             found.parts["text"] = _merge(words, "text", found)
     elif given.calls:
         found.parts["text"] = 0.0

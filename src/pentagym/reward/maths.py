@@ -4,7 +4,7 @@ import re
 from functools import cache, lru_cache
 from importlib.util import find_spec
 
-from pentagym.core.errors import require
+from pentagym.core.errors import RewardCrash, require
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
 from pentagym.reward import workers
@@ -67,7 +67,7 @@ def _is_comparable(expected: str) -> bool:
     """Asked apart from any reply, so that an answer that cannot be computed is not blamed on it."""
     try:
         return bool(workers.call(_CHECKS, "is_comparable", expected))
-    except workers.TooCostly:
+    except (workers.TooCostly, RewardCrash):
         return False
 
 

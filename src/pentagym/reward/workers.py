@@ -14,7 +14,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from pentagym.core.errors import RewardFailure
+from pentagym.core.errors import RewardCrash, RewardFailure
 from pentagym.reward.waiting import queued_in_thread
 
 CPU_SECONDS = 5.0
@@ -52,7 +52,11 @@ class _Worker:
             self._exchange(b"")
 
     def ask(self, function: str, arguments: tuple[Any, ...]) -> Any:
-        return self._exchange(json.dumps([function, arguments, CPU_SECONDS]).encode() + b"\n")
+        """A worker that has started and then fails does so on what it was asked to check."""
+        try:
+            return self._exchange(json.dumps([function, arguments, CPU_SECONDS]).encode() + b"\n")
+        except RewardFailure as error:
+            raise RewardCrash(str(error)) from None
 
     def stop(self) -> None:
         self.process.kill()
