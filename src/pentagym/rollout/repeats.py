@@ -79,7 +79,12 @@ class Repeats:
             )
         if steps:  # whatever their ids, conversations that are the same throughout are one task
             replies = (_text(m) for m in messages if m.role == "assistant")
-            self._copies.append((_digest([*steps, *replies, _system_digests(system)[0]]), position))
+            self._copies.append(
+                (
+                    _digest([*steps, *replies, rollout.task.answer, _system_digests(system)[0]]),
+                    position,
+                )
+            )
 
     def task_ids(self) -> list[str]:
         """In the order of `add`. A task keeps the lowest id that its conversations came with."""
@@ -125,7 +130,7 @@ def _tasks(
             yield from _tasks(rest, depth + 1, sizes)
         return
     varied = len({each.reply for each in alike}) > 1
-    if not alike[0].steps or (varied and len(alike) == sizes.total()):
+    if varied and (not alike[0].steps or len(alike) == sizes.total()):
         yield from _grouped(alike, lambda each: each.system)
     elif varied and len(alike) >= _MANY and share >= 0.2:
         # The user's message is a fixed instruction, and the input is in the system prompt.
