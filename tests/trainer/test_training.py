@@ -302,6 +302,11 @@ def test_a_generators_chance_repeats_are_left_out_and_not_refused():
     assert kept == {task.prompt for task in tasks} - {task.prompt for task in held_out}
 
 
+def test_a_held_out_task_is_known_whatever_its_spacing():
+    env = pg.Environment(labelled(range(3)), eval_tasks=[pg.Task("\ntask  1", 1)], reward=low_ids)
+    assert [task.answer for task in without_held_out(env.tasks, env.eval_tasks)] == ["0", "2"]
+
+
 def test_tasks_that_differ_only_in_their_data_are_not_the_same():
     tasks = [pg.Task("Make the tests pass.", "done", data={"bug": n}) for n in range(9)]
     env = pg.Environment(tasks[:8], eval_tasks=tasks[8:], reward=low_ids)

@@ -47,7 +47,7 @@ class _Key(NamedTuple):
     content: bytes
     prompt: bytes
     labelled: bytes | None
-    """Of the prompt and the answer, if it has one."""
+    """Of the prompt, whatever its spacing, and the answer. None without an answer."""
 
 
 class Leak(NamedTuple):
@@ -100,7 +100,8 @@ def warn_of_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> None:
 
 def _key(task: Task) -> _Key:
     content = task_bytes(replace(untagged(task), id=""))
-    labelled = None if task.answer is None else _digest(task_bytes(Task(task.prompt, task.answer)))
+    prompt = [replace(said, content=" ".join(said.content.split())) for said in task.messages]
+    labelled = None if task.answer is None else _digest(task_bytes(Task(prompt, task.answer)))
     return _Key(_digest(content), _digest(prompt_bytes(task)), labelled)
 
 
