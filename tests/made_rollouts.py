@@ -40,7 +40,7 @@ def gradients_of(learner, groups, monkeypatch, temperature=1.0):
     """The update, and its gradient before clipping. The weights are left as they were."""
     found = {}
 
-    def keep(replica):
+    def keep(replica, lr_factor):
         found.update({name: weight.grad.clone() for name, weight in replica.weights.items()})
         return 0.0
 

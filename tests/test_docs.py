@@ -132,7 +132,9 @@ def save_run(out, reply):
 def readme(page):
     page.run()
     assert pg.check(page.file).passed
-    summary = pg.evaluate(page.file, pg.ScriptedModel(adder))
+    assert (ROOT / "examples/first.py").read_text() in PAGES["README.md"]
+    reader = pg.ScriptedModel(lambda m: re.search(r"rder (\d+)", m[0].content)[1])
+    summary = pg.evaluate(page.file, reader)
     assert (summary.rollouts, summary.mean_reward) == (40, 1)
 
 

@@ -18,6 +18,7 @@ def served(monkeypatch):
 
         async def over_http(sessions, access, setup, say):
             found.append((sessions.held_out, list(setup.splits)))
+            assert [task.prompt for task in setup.splits.get("train", ())] in ([], ["a"])
 
         monkeypatch.setattr(server, "over_http", over_http)
         rest = {"limits": pg.Limits(), "idle_timeout": 1, "say": print, "setup": Setup("env")}
@@ -32,7 +33,7 @@ def test_a_chosen_task_keeps_its_split(served):
     assert served(split="train", task_id="0") == (False, ["train"])
 
 
-def test_a_trainer_gets_both_splits_and_a_warning_if_they_overlap(served, caplog):
+def test_a_trainer_gets_both_splits_and_no_held_out_task_to_train_on(served, caplog):
     assert served() == (True, ["train", "validation"])
     assert "are held-out tasks too" in caplog.text
 

@@ -236,11 +236,12 @@ def test_a_training_row_never_plays_a_held_out_task_that_hashes_the_same():
 
 
 @pytest.mark.parametrize("make", [trl.Bridge, lambda env: unsloth.SingleTurn(env, TOKENIZER)])
-def test_held_out_tasks_that_are_trained_on_get_a_warning(make, caplog):
-    for held_out, warnings in [(["What is 4 + 4?"], 0), (TASKS[1:], 1)]:
+def test_held_out_tasks_are_left_out_of_the_training_rows(make, caplog):
+    for held_out, left_out in [(["What is 4 + 4?"], 0), (TASKS[1:], 1)]:
         gym = make(env_of(eval_tasks=held_out))
-        gym.dataset(), gym.dataset("eval"), gym.close()
-        assert caplog.text.count("are held-out tasks too") == warnings
+        assert (len(gym.dataset()), len(gym.dataset("eval"))) == (2 - left_out, 1)
+        gym.close()
+        assert caplog.text.count("are held-out tasks too") == left_out
 
 
 def test_the_example_holds_its_tasks_out():

@@ -183,9 +183,9 @@ def test_a_rollout_that_changes_its_task_leaves_the_next_ones_alone(folder):
     assert hosted(folder, "using_up", [REPLY] * 2, times=2)[0]["reward"] == 2
 
 
-def test_held_out_tasks_that_are_trained_on_get_a_warning(caplog):
-    write("My envs.py:leaky", {}, None)
-    assert "are held-out tasks too" in caplog.text
+def test_held_out_tasks_that_would_be_trained_on_are_refused():
+    with pytest.raises(pg.InputError, match="are held-out tasks too"):
+        write("My envs.py:leaky", {}, None)
 
 
 def test_a_task_that_changed_after_the_export_is_refused(folder):

@@ -39,6 +39,7 @@ HOMES = {
     "Result": "sandbox.box",
     "RescoreSummary": "analysis.rescoring",
     "DistillResult": "distill.pipeline",
+    "PlanResult": "distill.pipeline",
     "ImportResult": "traces.importing",
     "Report": "analysis.checking.report",
     "Finding": "analysis.checking.report",

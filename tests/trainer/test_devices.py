@@ -26,6 +26,7 @@ from pentagym.trainer.algorithms import choose_algorithm
 from pentagym.trainer.balance import balance, pack
 from pentagym.trainer.checkpoints import Checkpoints
 from pentagym.trainer.learner import Learner
+from pentagym.trainer.objectives import Likelihood
 from pentagym.trainer.sequences import Sequence, sequences_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -73,7 +74,9 @@ def course(folder, family, full, steps):
         rewards = [[1]] if step == 1 else REWARDS
         groups = make_groups(policy, rewards, noise=0.1, age=step % 2, seed=step)
         if step == 2:
-            rows.append(learner.imitate([s for r in groups[0] for s in sequences_of(r, 1)]))
+            rows.append(
+                learner.imitate(Likelihood([s for r in groups[0] for s in sequences_of(r, 1)], 0.5))
+            )
         else:
             rows.append(asdict(learner.update(groups, 1.0)))
     checkpoints.save(steps)

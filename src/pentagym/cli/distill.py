@@ -30,7 +30,7 @@ def distill_command(
     out: options.Out = None,
     plan: Annotated[bool, Option("--plan", help="Print the plan, and train nothing.")] = False,
     max_minutes: Annotated[
-        float, Option(metavar="MINUTES", help="The plan fits the whole command into this.")
+        float, Option(metavar="M", help="The plan fits the whole command into this.")
     ] = defaults.DISTILL_MINUTES,
     test: Annotated[
         list[Path] | None,

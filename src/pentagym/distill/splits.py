@@ -99,7 +99,7 @@ def live_splits(logs: Path, curation: Curation, given: Environment) -> Splits:
                 "prompt, so it needs some dozens of different prompts."
             )
     masked = bool(read_run(logs)["settings"].get("mask_contacts"))
-    known = Recogniser(sides, contacts_masked=masked)
+    known = Recogniser(sides, contacts_masked=masked, logs=logs)
     curated = Curated(logs, curation, known.side_of)
     notes = list(_live_notes(curated, known))
     return Splits(curated, env, validation, env.eval_tasks, notes, known)

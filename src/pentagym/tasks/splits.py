@@ -92,12 +92,6 @@ def without_held_out(tasks: TaskSource, eval_tasks: TaskSource | None) -> TaskSo
     return replace(tasks, filters=(*tasks.filters, lambda task: task.id not in ids))
 
 
-def warn_of_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> None:
-    """For wherever both sides go to a trainer."""
-    if leak := find_leak(tasks, eval_tasks):
-        logging.getLogger("pentagym").warning("%s That flatters the held-out reward.", leak)
-
-
 def _key(task: Task) -> _Key:
     content = task_bytes(replace(untagged(task), id=""))
     prompt = [replace(said, content=" ".join(said.content.split())) for said in task.messages]

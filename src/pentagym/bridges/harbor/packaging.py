@@ -15,7 +15,7 @@ from pentagym.analysis.exporting.folders import Names, new_folder
 from pentagym.bridges.harbor import workspaces
 from pentagym.bridges.harbor.grading_kit import CodeKit, Files, Kit, kit_for
 from pentagym.bridges.packaged import Packaged, toml_value
-from pentagym.bridges.splits import splits_of
+from pentagym.bridges.splits import for_training, splits_of
 from pentagym.core import defaults, threads
 from pentagym.core.errors import InputError, PentagymError, SandboxFailure
 from pentagym.core.limits import Limits
@@ -31,7 +31,6 @@ from pentagym.rollout.progress import Progress
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.container import DEFAULT_IMAGE
 from pentagym.sandbox.launch import MB
-from pentagym.tasks.splits import warn_of_leak
 
 _AT_ONCE = 4
 _CONFIG = """\
@@ -70,10 +69,10 @@ def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged
     except InputError as reason:
         raise InputError(f"{address} cannot become Harbor tasks: {reason}") from None
     kit = kit_for(env, address, arguments)
+    env = for_training(env)
     # Without held-out tasks, the task folders lie directly in `out`.
     sources = {"" if env.eval_tasks is None else n: tasks for n, tasks in splits_of(env).items()}
     count = sum(source.scan().count for source in sources.values())
-    warn_of_leak(env.tasks, env.eval_tasks)
     with new_folder(out) as draft:
         names = Names()
         jobs = (

@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from pentagym.bridges.serving import PROTOCOLS, Setup
 from pentagym.bridges.serving.sessions import Sessions
+from pentagym.bridges.splits import for_training
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_positive
 from pentagym.core.rollout import Rollout
@@ -21,7 +22,6 @@ from pentagym.harness.listening import Access, listen
 from pentagym.reward.group import needs_group
 from pentagym.rollout.evaluation import choose_tasks
 from pentagym.rollout.event_loop import run_sync
-from pentagym.tasks.splits import warn_of_leak
 
 Pipes = tuple[TextIO, TextIO]
 
@@ -41,7 +41,7 @@ def serve(
     check_positive(idle_timeout=idle_timeout)
     if needs_group(env.reward):
         raise InputError("This reward compares a task's samples, but a session has only one.")
-    tasks = _tasks(env, split, task_id)
+    tasks = _tasks(for_training(env) if split == "train" else env, split, task_id)
     module = importlib.import_module(PROTOCOLS[protocol])
     held_out = split != "train" and env.eval_tasks is not None
     sessions = Sessions(env, tasks, limits, idle_timeout, partial(_report, say), held_out=held_out)
@@ -75,8 +75,7 @@ def _splits(sessions: Sessions, tasks: Iterable[Task], chosen: bool) -> dict[str
         return {"train": tasks}
     if chosen:
         return {"validation": tasks}
-    train = _tasks(sessions.env, "train", None)
-    warn_of_leak(sessions.env.tasks, sessions.env.eval_tasks)
+    train = _tasks(for_training(sessions.env), "train", None)
     return {"train": train, "validation": tasks}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from pentagym.bridges.keys import KEY, digest_of
-from pentagym.bridges.splits import Split, splits_of
+from pentagym.bridges.splits import Split, for_training, splits_of
 from pentagym.core.errors import InputError
 from pentagym.core.messages import Message
 from pentagym.core.shares import Share, interleave, share_of
@@ -15,7 +15,6 @@ from pentagym.core.suggest import unknown
 from pentagym.core.task import Task
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
-from pentagym.tasks.splits import warn_of_leak
 
 _MAX_REPEATS = 10_000_000
 
@@ -37,8 +36,7 @@ class Catalog:
         if split not in self._splits:
             raise InputError("This environment has no eval_tasks.")
         if split == "train":
-            return list(_weighted(self._splits[split]))
-        warn_of_leak(self.env.tasks, self.env.eval_tasks)
+            return list(_weighted(list(for_training(self.env).tasks)))
         return list(self._splits[split])
 
     def find(self, key: object) -> Task:

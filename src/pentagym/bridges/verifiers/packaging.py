@@ -12,7 +12,7 @@ from typing import IO
 from pentagym.analysis.exporting.folders import check_new, new_folder
 from pentagym.bridges.keys import digest_of
 from pentagym.bridges.packaged import Packaged, refuse_secrets
-from pentagym.bridges.splits import splits_of
+from pentagym.bridges.splits import for_training, splits_of
 from pentagym.bridges.verifiers import prime_rl
 from pentagym.bridges.verifiers.versions import VERSIONS
 from pentagym.core.errors import InputError
@@ -20,7 +20,6 @@ from pentagym.core.shares import Share, share_of
 from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.reward.group import needs_group
-from pentagym.tasks.splits import warn_of_leak
 
 _OUTSIDE = Path(__file__).with_name("outside")
 _PROJECT = """\
@@ -47,10 +46,9 @@ def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged
     name = _name(out.expanduser().resolve().name if out else address)
     out = (out or Path(name)).expanduser()
     check_new(out)
-    env = exportable(address, arguments)
+    env = for_training(exportable(address, arguments))
     refuse_secrets(address, arguments)
     counts = [tasks.scan().count for tasks in splits_of(env).values()]
-    warn_of_leak(env.tasks, env.eval_tasks)
     with new_folder(out) as draft:
         _fill(draft, name, env, address, arguments)
     install = shlex.join(["pip", "install", str(out.resolve())])

@@ -30,12 +30,12 @@ class RoutedRunner(Runner):
         model = TokenModel(self.model.name, self.model.renderer, sampler)
         greedy = unit[0].phase == "eval"
         sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
-        fresh = [rollout for rollout in unit if rollout.score is None]
+        fresh = [rollout for rollout in unit if not rollout.settled]
         await Runner(self.harness, self.reward, model, sampling, self.limits).run(unit)
         for rollout in fresh:
             # An outside agent has a time limit of its own, and may end without its reply.
-            if sampler.unanswered and not rollout.status.failed:
-                rollout.status, rollout.score = Status.MODEL_FAILED, None
+            if sampler.unanswered and rollout.settled:
+                rollout.status, rollout.score, rollout.crashed = Status.MODEL_FAILED, None, False
                 rollout.error = f"A call was given up while {sampler.server} was not answering."
         return unit
 
