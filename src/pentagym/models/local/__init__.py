@@ -10,6 +10,11 @@ from pentagym.core.errors import require
 # running on the machine, that can make a step twenty times slower.
 os.environ.setdefault("GOMP_SPINCOUNT", "50000")
 
+# oneDNN builds a kernel for each shape, and batches bring new shapes without end. The 1,024 that it
+# and torch would each keep take up to a gigabyte. One pass needs no more than this.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "384")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "384")
+
 # Where Linux gives huge pages only on request, asking saves most of a large tensor's page faults.
 with suppress(OSError):
     if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
