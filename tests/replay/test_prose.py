@@ -15,7 +15,7 @@ from pentagym.core.rollout import Turn
 from pentagym.core.status import Status
 from pentagym.replay.environment import check_judge, most_common_tool, turn_environment
 from pentagym.replay.probes import PROBE_CALLS
-from pentagym.replay.turns import has_prose, prose_fields, turn_tasks
+from pentagym.replay.turns import has_prose, prose_texts, turn_tasks
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.logged import logged_task
 from pentagym.rollout.logged_turns import UNVERIFIED, logged_turn
@@ -77,7 +77,6 @@ def prose_in(curated):
 def test_an_argument_is_prose_or_a_value(tmp_path, name, texts, prose):
     curated = logs_of(tmp_path, [calling("f", {name: text}) for text in thirty(*texts)])
     assert prose_in(curated) == {prose}
-    assert prose_fields(curated) == ({("f", name)} if prose else set())
 
 
 @pytest.mark.parametrize(
@@ -100,7 +99,7 @@ def test_a_reply_is_prose_or_a_value(tmp_path, texts, prose):
 def test_what_is_written_to_a_file_is_a_value(tmp_path):
     arguments = {"filePath": "a.txt", "content": "It is done.", "explanation": "I will save it."}
     curated = logs_of(tmp_path, [calling("write", arguments)] * 10)
-    assert prose_fields(curated) == {("write", "explanation")}
+    assert prose_texts(curated, next(curated.conversations("train"))) == [["I will save it."]]
 
 
 def test_labels_and_prose_may_share_a_call_type(tmp_path):

@@ -21,6 +21,8 @@ from pentagym.models.rendering import Renderer
 from pentagym.rollout.targets import TAMPERED, objections
 from pentagym.trainer import imitation
 from pentagym.trainer.demonstrations import TOO_LONG, Demonstrations
+from pentagym.trainer.logprobs import Scored
+from pentagym.trainer.objectives import Likelihood
 from pentagym.trainer.passes import mean_surprise
 from pentagym.trainer.schedule import lr_factor, token_batches
 
@@ -319,3 +321,24 @@ def test_learning_from_held_out_tasks_is_refused(tmp_path):
 def test_a_model_that_takes_no_adapter_is_told_of_full(teacher, tmp_path):
     with pytest.raises(pg.InputError, match="--full"):
         pg.sft(teacher, folder_of("mamba"), out=tmp_path)
+
+
+@pytest.mark.parametrize("family", ["smollm2", "hermes", "xml"])
+def test_prose_weighs_less_than_the_choice_of_tool_and_its_values(family):
+    note = 'Zoë said: "wyz".'
+    call = replace(CALL, arguments=json.dumps({"a": 1, "note": note, "b": 2}))
+    rollout = logged((QUESTION, said("", call)), (RESULT, said("Quux.")), EXCHANGES[2])
+    prose = [[note], ["Quux."], []]
+    shown = Demonstrations([rollout], renderer_of(family), 10_000, prose=lambda _: prose)
+    (sequence,) = shown.sequences([0])
+    pairs = list(zip(sequence.trained, sequence.weights, strict=True))
+    light, full = (
+        tokenizer_of(family).decode([sequence.ids[at] for at, w in pairs if (w == 1) == whole])
+        for whole in (False, True)
+    )
+    assert "wyz" in light and "ux" in light and not set("12") & set(light)
+    assert "add" in full and "Yes." in full and "wyz" not in full
+    logprobs = -torch.arange(len(pairs), dtype=torch.float32)
+    loss = Likelihood([sequence]).terms([sequence], Scored(logprobs, logprobs), {})["loss"]
+    weighted = sum(at * weight for at, weight in enumerate(sequence.weights))
+    assert loss.item() == pytest.approx(weighted / sum(sequence.weights))

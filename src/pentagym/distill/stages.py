@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from pentagym.analysis.checking import check
@@ -15,6 +16,7 @@ from pentagym.distill.plan import Budget, Plan
 from pentagym.distill.settings import Settings
 from pentagym.distill.splits import Splits
 from pentagym.models.protocols import ChatModel
+from pentagym.replay.turns import prose_texts
 from pentagym.rollout.evaluation import evaluate
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import say, waiting
@@ -71,8 +73,10 @@ class Stages:
             sizes.context,
             self._end_of_training(),
         )
-        out = self.run.path / "sft"
-        return fine_tune(self.splits.curated, model, out, self.settings.sft, budget)
+        curated, out = self.splits.curated, self.run.path / "sft"
+        # A live environment's reward may rest on any word of a reply.
+        prose = None if self.splits.live else partial(prose_texts, curated)
+        return fine_tune(curated, model, out, self.settings.sft, budget, prose)
 
     def reinforce(self, model: str) -> tuple[str | None, str | None]:
         """The trained model, or else why there is none. A resumed run keeps that outcome."""

@@ -12,7 +12,7 @@ from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
 from pentagym.replay.prose import ProseRule
-from pentagym.replay.replies import Path, Reply, read_reply
+from pentagym.replay.replies import Path, Reply, read_reply, texts_in
 from pentagym.replay.self_agreement import ReadTurn, SelfAgreement, conversation_id
 from pentagym.rollout.call_types import turn_costs, turn_types
 from pentagym.rollout.curation import Curated, Side
@@ -49,12 +49,13 @@ def turn_tasks(curated: Curated, side: Side) -> TaskSource:
 
 
 def count_turns(curated: Curated) -> TurnCounts:
-    return _turns_of(curated).survey[0]
+    return _turns_of(curated).counts
 
 
-def prose_fields(curated: Curated) -> set[tuple[str, str]]:
-    """The tool's name and the argument's, for each argument that holds prose in training."""
-    return _turns_of(curated).survey[1]
+def prose_texts(curated: Curated, rollout: Rollout) -> list[list[str]]:
+    """For each turn, the pieces of its reply that could have been worded otherwise."""
+    turns = _turns_of(curated).read(rollout)
+    return [[text for path, text in texts_in(turn.reply) if path in turn.prose] for turn in turns]
 
 
 def training_replies(curated: Curated) -> Iterator[ReadTurn]:
@@ -89,8 +90,8 @@ class _Turns:
                     self._rule.learn(reply, kinds[index], partial(_shown, rollout, index))
 
     @cached_property
-    def survey(self) -> tuple[TurnCounts, set[tuple[str, str]]]:
-        counts, fields = TurnCounts(), set[tuple[str, str]]()
+    def counts(self) -> TurnCounts:
+        counts = TurnCounts()
         for side in get_args(Side):
             for rollout in self._counting(side, "Counting turns"):
                 reasons = self.objections(rollout, side)
@@ -98,8 +99,7 @@ class _Turns:
                 for read, reason in zip(self.read(rollout), reasons, strict=True):
                     counts.tasks[side] += not reason
                     counts.prose[side] += not reason and bool(read.prose)
-                    fields.update(() if reason or side != "train" else _prose_arguments(read))
-        return counts, fields
+        return counts
 
     def tasks(self, side: Side) -> Iterator[Task]:
         if side not in self._repeats:
@@ -136,12 +136,6 @@ class _Turns:
 
 
 _turns_of = lru_cache(maxsize=4)(_Turns)
-
-
-def _prose_arguments(turn: ReadTurn) -> Iterator[tuple[str, str]]:
-    for path in turn.prose:
-        if path[0] == "calls":
-            yield turn.reply.calls[int(path[1])].name, str(path[2])
 
 
 def _histories(rollout: Rollout) -> Iterator[int]:

@@ -40,9 +40,11 @@ class Likelihood:
     def __init__(self, sequences: list[Sequence], lr_factor: float = 1.0) -> None:
         self.sequences, self.lr_factor = sequences, lr_factor
         self.tokens = sum(len(sequence.trained) for sequence in sequences)
+        self._total = sum(_weights(sequences))
 
     def terms(self, batch: list[Sequence], scored: Scored, others: Others) -> dict[str, Tensor]:
-        return {"loss": -scored.logprobs.sum() / self.tokens}
+        weights = scored.logprobs.new_tensor(_weights(batch))
+        return {"loss": -(scored.logprobs * weights).sum() / self._total}
 
 
 class PolicyGradient:
@@ -105,6 +107,10 @@ class PolicyGradient:
         sizes = [len(sequence.trained) for sequence in batch]
         parts = zip(*(argument.split(sizes) for argument in arguments), strict=True)
         return torch.cat([_checked(self._algorithm.loss, *part) for part in parts])
+
+
+def _weights(sequences: list[Sequence]) -> list[float]:
+    return [weight for each in sequences for weight in each.weights or [1.0] * len(each.trained)]
 
 
 def _checked(loss: losses.TokenLoss, logprobs: Tensor, old: Tensor, advantages: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ class Sequence:
     logprobs: list[float]
     """The sampler's, for those tokens."""
     advantage: float
+    weights: Series[float] = ()
+    """In a supervised loss, for those tokens. Empty weighs them all 1."""
 
     @property
     def inputs(self) -> list[int]:

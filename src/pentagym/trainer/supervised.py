@@ -13,7 +13,7 @@ from pentagym.rollout.curation import Curated, Curation
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import counting, say, waiting
 from pentagym.rollout.stored import RUN_FILE, read_run
-from pentagym.trainer.demonstrations import Demonstrations
+from pentagym.trainer.demonstrations import Demonstrations, Prose
 from pentagym.trainer.devices import join_devices
 from pentagym.trainer.schedule import index_batches, token_batches
 
@@ -106,6 +106,7 @@ def fine_tune(
     out: str | Path | None,
     settings: SftSettings,
     budget: SftBudget,
+    prose: Prose | None = None,
 ) -> SftResult:
     if not isinstance(model, str | Path):
         raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
@@ -120,7 +121,7 @@ def fine_tune(
     reading = local.renderer, budget.context or local.policy.context, curated.objections
     total = min(curated.counts["train"], budget.conversations or curated.counts["train"])
     chosen = curated.sample("train", budget.conversations)
-    train = Demonstrations(counting(chosen, "Tokenizing", total, "conversations"), *reading)
+    train = Demonstrations(counting(chosen, "Tokenizing", total, "conversations"), *reading, prose)
     validation = curated.sample(
         "validation", settings.eval_limit or budget.validation_conversations
     )
