@@ -79,7 +79,7 @@ def test_the_forecast_is_about_the_number_that_decides(pattern):
 @pytest.mark.parametrize("by_definition", [True, False])
 def test_what_a_flawless_candidate_can_show(by_definition):
     assert groups_needed(0.05, by_definition=by_definition) == 73
-    bounds = [best_bound(count, by_definition=by_definition) for count in (0, 1, 10, 72, 73)]
+    bounds = [best_bound([1] * count, by_definition=by_definition) for count in (0, 1, 10, 72, 73)]
     assert bounds[:3] == pytest.approx([1, 1, 0.3085], abs=1e-4)
     assert bounds[3] > 0.05 >= bounds[4]
 
