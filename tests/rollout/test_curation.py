@@ -2,12 +2,14 @@ import json
 from dataclasses import replace
 
 import pytest
-from logged_conversations import calling, conversation, write_logs
+from logged_conversations import TOOLS, calling, conversation, write_logs
 from runs import call
 
 import pentagym as pg
 from pentagym.rollout import targets
+from pentagym.rollout.call_types import turn_types
 from pentagym.rollout.curation import OTHER_TYPE, REPEATS_TEST, Curated, Curation
+from pentagym.traces.importing import import_test_logs
 
 SIDES = ("train", "validation", "test")
 FAILURE = "a known failure (score below 0.5)"
@@ -117,7 +119,8 @@ def everything(curated):
         ([2], [1]),
         ([6, 10], [0, 4]),
         ([50, 90], [20]),
-        ([0.3], []),
+        ([0.7], []),
+        ([None], [0.1]),
         ([None], [0]),
     ],
 )
@@ -227,6 +230,9 @@ def test_an_unfinished_import_is_refused(tmp_path):
         (calling("refund", '{"order": '), targets.BROKEN_CALL),
         (pg.Message("assistant", "It is [redacted]."), targets.MASKED),
         (pg.Message("assistant", "It is ...[truncated]"), targets.TAMPERED),
+        (pg.Message("assistant", "It is [REDACTED]."), targets.TAMPERED),
+        (pg.Message("assistant", "It is <REDACTED_EMAIL>."), targets.TAMPERED),
+        (pg.Message("assistant", "The file was redacted."), None),
     ],
 )
 def test_a_reply_that_is_no_target_says_why(reply, reason):
@@ -264,3 +270,132 @@ def test_one_call_type_can_be_chosen(tmp_path):
         pg.InputError, match=r"no call type 'refund'.*Choose from: brief-.*refunder"
     ):
         Curated(tmp_path, Curation(call_type="refund"))
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_sample_has_its_size_and_is_even_in_sorted_and_in_periodic_logs(
+    in_memory, tmp_path, monkeypatch
+):
+    if not in_memory:
+        monkeypatch.setattr("pentagym.rollout.curation._MOST_BYTES_IN_MEMORY", 0)
+    curated = Curated(write_logs(tmp_path, map(conversation, range(200))), Curation(), all_train)
+
+    def orders(limit):
+        return [int(r.task.id.removeprefix("order-")) for r in curated.sample("train", limit)]
+
+    assert len(set(orders(102))) == 102 and len({n // 4 for n in orders(102)}) == 50
+    assert orders(40) == orders(40) and len({n % 5 for n in orders(40)}) == 5
+    assert sorted(orders(500)) == orders(None) == list(range(200))
+    assert len({n // 100 for n in orders(100)[:20]}) == 1 + in_memory
+    assert not list(curated.sample("test", 5))
+
+
+def all_train(rollout):
+    return "train"
+
+
+def test_rescored_logs_keep_their_split_and_tools_in_any_order(tmp_path):
+    rows = [TWENTY_TASKS[kind](n % 20, n) for kind in ("name", "stock opening") for n in range(40)]
+    (tools := tmp_path / "tools.json").write_text('[{"name": "new", "parameters": {}}]')
+    first = Curated(imported(tmp_path / "logs", rows, tools=tools).out, Curation())
+    out = pg.rescore(first.run, lambda rollout: 1, out=tmp_path / "again").out
+    file = tmp_path / "again/rollouts.jsonl"
+    file.write_text("".join(reversed(file.read_text().splitlines(keepends=True))))
+    again = Curated(out, Curation())
+    for side in SIDES:
+        ours, theirs = ({r.source for r in c.conversations(side)} for c in (first, again))
+        assert ours == theirs
+    assert pg.export(out, "chat", out=tmp_path / "chat").rows == first.counts["train"] == 56
+    assert again.objections(conversation(1))[0] == targets.UNKNOWN_TOOL
+
+
+def test_an_unfinished_rescoring_is_refused(tmp_path):
+    logs = write_logs(tmp_path / "logs", [conversation(0)])
+    cut = pg.rescore(logs, lambda rollout: 1, out=tmp_path / "cut").out
+    file = tmp_path / "cut/run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"results": {}}))
+    with pytest.raises(pg.InputError, match="unfinished rescoring"):
+        Curated(cut, Curation())
+    with pytest.raises(pg.InputError, match="unfinished rescoring"):
+        pg.rescore(cut, lambda rollout: 1, out=tmp_path / "third")
+
+
+@pytest.mark.parametrize("prefixes", [(None, "ex"), ("ex", None), ("ticket", "ex")])
+def test_a_test_question_is_not_trained_on_whichever_file_has_ids(prefixes, tmp_path):
+    def run(name, prefix, count):
+        rows = [chat(f"Undo {n}", name, system=f"You help {name}.") for n in range(count)]
+        rows = [row | {"task_id": prefix and f"{prefix}{n}"} for n, row in enumerate(rows)]
+        return imported(tmp_path / name, rows).out
+
+    curated = Curated(run("Ann", prefixes[0], 30), Curation(), test=run("Bob", prefixes[1], 20))
+    assert curated.left_out == {REPEATS_TEST: 20}
+
+
+def test_ids_keep_apart_the_tasks_of_two_files_that_all_open_alike(tmp_path):
+    rows = [chat("Guess my word", word(n), task_id=f"task-{n}") for n in range(30)]
+    main, test = imported(tmp_path / "main", rows[:20]), imported(tmp_path / "test", rows[20:])
+    assert not Curated(main.out, Curation(), test=test.out).left_out
+
+
+def retried_request(n, reply, score):
+    response = {"id": f"{n}{reply}", "choices": [{"message": chat("", reply)["messages"][1]}]}
+    request = chat(f"Undo {n}")
+    return [{"conversation_id": f"c{n}", "request": request, "response": response, "score": score}]
+
+
+def retried_generation(n, reply, score):
+    ids = {"traceId": f"c{n}", "id": f"{n}{reply}"}
+    asked, answer = chat(f"Undo {n}", reply)["messages"]
+    return [
+        ids | {"type": "GENERATION", "input": [asked], "output": answer},
+        ids | {"observationId": ids["id"], "name": "Score", "value": score, "dataType": "NUMERIC"},
+    ]
+
+
+@pytest.mark.parametrize("rows_of", [retried_request, retried_generation])
+@pytest.mark.parametrize("scores", [(0, 1), (1, 5)])
+def test_a_failed_try_is_no_target_though_its_retry_lifts_the_mean(rows_of, scores, tmp_path):
+    tries = list(zip(("wrong", "right"), scores, strict=True))
+    rows = [row for n in range(5) for one in tries for row in rows_of(n, *one)]
+    curated = Curated(imported(tmp_path / "logs", rows).out, Curation())
+    assert [curated.objections(r) for r in everything(curated)] == [[targets.FAILED, None]] * 5
+    assert pg.export(curated.run, "chat", out=tmp_path / "chat").rows == 3
+    assert "wrong" not in (tmp_path / "chat").read_text()
+
+
+@pytest.mark.parametrize("fields", [{"Score": 0}, {"REWARD": 0}, {"scores": {"reward": 0}}])
+def test_a_reward_is_known_in_any_case_and_place(fields, tmp_path):
+    assert imported(tmp_path / "logs", [chat("Undo", "ok", **fields)]).mean_reward == 0
+
+
+@pytest.mark.parametrize("name", ["is_correct", "isSuccess", "Passed"])
+def test_a_score_that_is_not_used_is_named(name, tmp_path):
+    found = imported(tmp_path / "logs", [chat("Undo", "ok", **{name: False})])
+    assert not found.scored and f"one score: {name}." in found.warnings[-1]
+
+
+def test_test_logs_need_not_have_the_chosen_score(tmp_path):
+    (file := tmp_path / "test.jsonl").write_text(json.dumps(chat("Undo", "ok", score=0)))
+    found = import_test_logs(file, out=tmp_path / "logs", score="quality")
+    assert not found.scored and "These have: score." in found.warnings[-1]
+
+
+@pytest.mark.parametrize("names", [{}, {"name": "answerer"}])
+def test_test_logs_take_the_call_types_of_the_main_logs(names, tmp_path):
+    def rows(numbers, **fields):
+        system = "Answer from this page: {} is all".format
+        return [chat(f"Undo {n}", "ok", system=system(word(n)), **fields) for n in numbers]
+
+    main = imported(tmp_path / "main", rows(range(30), **names))
+    other = chat("Where to?", "ok", system="Route it.")
+    test = imported(tmp_path / "test", [*rows([1, 2] if names else [40, 41]), other])
+    (kind,) = main.call_types
+    curated = Curated(main.out, Curation(call_type=kind.name), test=test.out)
+    assert [turn_types(r) for r in curated.conversations("test")] == [[kind.name]] * 2
+
+
+@pytest.mark.parametrize("offered", [(), TOOLS[:1]])
+def test_a_call_to_a_current_tool_that_its_prompt_lacks_is_no_target(offered):
+    rollout = conversation(1)
+    rollout.turns[1] = replace(rollout.turns[1], tools=offered)
+    assert targets.objections(rollout, TOOLS) == [None, targets.UNKNOWN_TOOL, None]

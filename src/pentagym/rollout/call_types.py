@@ -4,8 +4,9 @@ import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import takewhile
 from statistics import median
 
 from pentagym.core.messages import Message
@@ -126,6 +127,47 @@ class Templates:
             stem = next((stem for stem in self._stems if words[: len(stem)] == stem), words)
             found.append((named and _logged_name(rollout, index)) or _prompt_name(stem, tools))
         return found
+
+
+class KnownTypes:
+    """The types of one run's calls, to give another run's calls the same names.
+
+    Each import names its own, and a smaller one may not see what varies in a prompt.
+    """
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+        self._by_prompt: dict[str, set[str]] = defaultdict(set)
+        self._stems: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+
+    def add(self, rollout: Rollout) -> None:
+        for index, name in enumerate(turn_types(rollout)):
+            words, tools = _prompt(rollout, index)
+            self._by_prompt[whole := _prompt_name(words, tools)].add(name)
+            if name == _logged_name(rollout, index):
+                self._logged.add(name)
+            elif name != whole:
+                pairs = zip(words, self._stems.get(name, (words,))[0], strict=False)
+                shared = takewhile(lambda pair: pair[0] == pair[1], pairs)
+                self._stems[name] = tuple(word for word, _ in shared), tools
+
+    def renamed(self, rollout: Rollout) -> Rollout:
+        own = turn_types(rollout)
+        types = [self._find(rollout, index) or name for index, name in enumerate(own)]
+        if types == own:
+            return rollout
+        data = {**rollout.task.data, TYPES_KEY: types}
+        return replace(rollout, task=replace(rollout.task, data=data))
+
+    def _find(self, rollout: Rollout, index: int) -> str | None:
+        if (logged := _logged_name(rollout, index)) in self._logged:
+            return logged
+        words, tools = _prompt(rollout, index)
+        names = self._by_prompt.get(_prompt_name(words, tools)) or {
+            name for name, stem in self._stems.items() if (words[: len(stem[0])], tools) == stem
+        }
+        names = names - self._logged if logged else names
+        return next(iter(names)) if len(names) == 1 else None
 
 
 def _stems(prompts: list[tuple[str, ...]]) -> Iterable[tuple[str, ...]]:

@@ -4,9 +4,10 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import accumulate
 from math import ceil
 from pathlib import Path
+from random import Random
 from typing import Any, Literal
 
 from pentagym.core.errors import InputError
@@ -15,12 +16,14 @@ from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Rollout
 from pentagym.core.suggest import unknown
 from pentagym.rollout import logged, targets
-from pentagym.rollout.call_types import turn_types
-from pentagym.rollout.known_failures import ScoreRange
+from pentagym.rollout.call_types import KnownTypes, turn_types
+from pentagym.rollout.known_failures import ScoreRange, turn_scores
 from pentagym.rollout.repeats import Repeats, compare_ids, numbered_texts
-from pentagym.rollout.stored import read_rollouts, read_run, rollouts_checksum
+from pentagym.rollout.stored import ROLLOUTS_FILE, read_rollouts, read_run, rollouts_checksum
 
 Side = Literal["train", "validation", "test"]
+_Judged = tuple[Rollout, Side, str | None, bool]
+"""A conversation, its side, why it is left out, and whether that is for its score."""
 
 OTHER_TYPE = "of another call type"
 REPEATS_TEST = "a repeat of a test task"
@@ -29,6 +32,7 @@ REPEATS_TEST = "a repeat of a test task"
 # fixed, so that every command holds the same tasks out of one run.
 _HELD_OUT: dict[Side, tuple[float, int]] = {"test": (0.2, 1000), "validation": (0.1, 200)}
 _MANY_REPEATS = 10
+_MOST_BYTES_IN_MEMORY = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -63,20 +67,27 @@ class Curation:
 
 
 def check_finished(folder: str | Path) -> None:
-    """Raises InputError for an import that stopped part-way, or is still going on."""
+    """Raises InputError for an import or a rescoring that stopped part-way, or is going on."""
     run = read_run(Path(folder).expanduser())
-    if "logs_checksum" in run["settings"] and "conversations" not in run["results"]:
+    if run["results"]:
+        return
+    if run["kind"] == "rescore":
+        raise InputError(
+            f"{folder} is an unfinished rescoring, and holds only a part of its rollouts. To "
+            f"finish it, run the same `pentagym rescore` again with --out {folder}."
+        )
+    if "logs_checksum" in run["settings"]:
         raise InputError(
             f"{folder} is an unfinished import, and holds only a part of its logs. To finish it, "
             f"run the same `pentagym import` again with --out {folder}."
         )
 
 
-def current_tools(folder: Path) -> list[ToolSpec]:
+def current_tools(folder: Path) -> tuple[ToolSpec, ...]:
     """Those that `--tools` gave when the logs were imported."""
     run = read_run(folder)
-    given = run["settings"].get("tools") if run["kind"] == logged.KIND else None
-    return [ToolSpec(**tool) for tool in given or ()]
+    given = run["settings"].get("tools") if logged.holds_logs(run) else None
+    return tuple(ToolSpec(**tool) for tool in given or ())
 
 
 class Split:
@@ -85,9 +96,11 @@ class Split:
     def __init__(
         self, run: Path, test: Path | None = None, side_of: Callable[[Rollout], Side] | None = None
     ) -> None:
-        self.scores = ScoreRange()
+        # Replies keep their logged scores when a conversation is rescored, on whatever scale.
+        self.scores, self.turn_scores = ScoreRange(), ScoreRange()
+        self._types = KnownTypes()
         self._folders = [run] if test is None else [run, test]
-        self._by_text = side_of is None and read_run(run)["kind"] == logged.KIND
+        self._by_text = side_of is None and logged.holds_logs(read_run(run))
         self._side_of = side_of
         keys, ids = self._read()
         tested = {id for key, id in zip(keys, ids, strict=True) if key[0]}
@@ -103,7 +116,8 @@ class Split:
         """With the id that its repeats share. None if it was written after the split was made."""
         if (found := self._tasks.get(_key(rollout, of_test))) is None:
             return None
-        if not self._by_text:
+        rollout = self._types.renamed(rollout) if of_test else rollout
+        if not self._by_text or found == (rollout.task.id, rollout.sample):
             return rollout
         return replace(rollout, task=replace(rollout.task, id=found[0]), sample=found[1])
 
@@ -119,14 +133,18 @@ class Split:
         for of_test, folder in enumerate(self._folders):
             for rollout in read_rollouts(folder):
                 keys.append(_key(rollout, bool(of_test)))
-                self.scores.add(rollout)
+                self.scores.add(rollout.reward)
+                self.turn_scores.add(*turn_scores(rollout))
+                if len(self._folders) > 1 and not of_test:
+                    self._types.add(rollout)
                 if self._by_text:
-                    repeats.add(rollout, "test-" * (apart and of_test))
+                    prefix = "test-" * (apart and of_test)
+                    repeats.add(rollout, of_test=bool(of_test), id_prefix=prefix)
         return keys, repeats.task_ids() if self._by_text else [key[1] for key in keys]
 
 
 class Curated:
-    """A run's conversations, filtered and split. They are read from disk each time.
+    """A run's conversations, filtered and split. A large run's are read from disk each time.
 
     Repeats of a task come with one task id, though they may have been stored with several.
     """
@@ -151,6 +169,9 @@ class Curated:
         self.warnings = [] if side_of else list(_lopsided(self._split.sizes))
         self.left_out: Counter[str] = Counter()
         self.counts: Counter[Side] = Counter()
+        self._in_memory: list[_Judged] | None = None
+        if _stored_bytes(self.run, self.test) <= _MOST_BYTES_IN_MEMORY:
+            self._in_memory = list(self._judged("train", "test"))
         for _, side, reason, _ in self._judged("train", "test"):
             if reason:
                 self.left_out[reason] += 1
@@ -171,14 +192,24 @@ class Curated:
         return (r for r, its, _, failed in self._judged(side) if its == side and failed)
 
     def sample(self, side: Side, limit: int | None) -> Iterator[Rollout]:
-        """At most `limit` conversations, evenly spread, since repeats of a task are neighbours."""
-        stride = max(1, self.counts[side] // limit) if limit else 1
-        return islice(islice(self.conversations(side), 0, None, stride), limit)
+        """`limit` conversations, or all if there are fewer, evenly spread and always the same.
+
+        Those of a run that is held in memory are shuffled, so that the first few are a sample too.
+        """
+        if not limit:
+            return self.conversations(side)
+        random = Random(0)
+        wanted = _spread(self.counts[side], min(limit, self.counts[side]), random)
+        chosen = (each for at, each in enumerate(self.conversations(side)) if at in wanted)
+        return chosen if self._in_memory is None else iter(random.sample([*chosen], len(wanted)))
 
     def objections(self, rollout: Rollout) -> list[str | None]:
         """For each turn, why its reply is neither a target nor an answer key, or None."""
-        reasons, chosen = targets.objections(rollout, self._tools), self.curation.call_type
-        if chosen is None:
+        scale = self._split.turn_scores
+        reasons = targets.objections(
+            rollout, self._tools, lambda score: self.curation.failure(score, scale)
+        )
+        if (chosen := self.curation.call_type) is None:
             return reasons
         pairs = zip(turn_types(rollout), reasons, strict=True)
         return [reason if kind == chosen else OTHER_TYPE for kind, reason in pairs]
@@ -194,8 +225,11 @@ class Curated:
         kept = ", ".join(f"{self.counts[side]} {side}" for side in ("train", "validation", "test"))
         return kept + "".join(f"; {n} left out, {why}" for why, n in self.left_out.items())
 
-    def _judged(self, *sides: Side) -> Iterator[tuple[Rollout, Side, str | None, bool]]:
-        """Each conversation, its side, why it is left out, and whether that is for its score."""
+    def _judged(self, *sides: Side) -> Iterator[_Judged]:
+        """At least the conversations of these sides."""
+        if self._in_memory is not None:
+            yield from self._in_memory
+            return
         for rollout, of_test in self._read(sides):
             side, reason = self.side_of(rollout), self.curation.objection(rollout)
             if self.own_test and side == "test" and not of_test:
@@ -232,6 +266,19 @@ def _check_trainable(run: Path) -> None:
             f"{run} is an evaluation of held-out tasks, which are never trained on. Collect the "
             "training tasks with `pentagym eval --split train`."
         )
+
+
+def _stored_bytes(*folders: Path | None) -> int:
+    files = (folder / ROLLOUTS_FILE for folder in folders if folder)
+    return sum(file.stat().st_size for file in files if file.exists())
+
+
+def _spread(total: int, count: int, random: Random) -> set[int]:
+    """One position from each of `count` stretches. A fixed step could match the logs' period."""
+    widths = [(total + at) // count for at in range(count)]
+    random.shuffle(widths)
+    ends = zip(accumulate(widths), widths, strict=True)
+    return {random.randrange(end - width, end) for end, width in ends}
 
 
 def _key(rollout: Rollout, of_test: bool) -> tuple[Any, ...]:

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 from pentagym.core.rollout import Rollout
 
+SCORES_KEY = "call_scores"
+"""In a task's data, for each turn. They are stored only where they differ from the reward."""
+
 _SCALES = (5, 10, 100)
+
+
+def turn_scores(rollout: Rollout) -> list[float | None]:
+    """Each reply's own score, in a conversation whose calls or traces were scored apart."""
+    stored = rollout.task.data.get(SCORES_KEY)
+    if isinstance(stored, list) and len(stored) == len(rollout.turns):
+        return [score if isinstance(score, int | float) else None for score in stored]
+    return [None] * len(rollout.turns)
 
 
 @dataclass
@@ -15,16 +26,17 @@ class ScoreRange:
     low: float = math.inf
     high: float = -math.inf
 
-    def add(self, rollout: Rollout) -> None:
-        if rollout.reward is not None:
-            self.low, self.high = min(self.low, rollout.reward), max(self.high, rollout.reward)
+    def add(self, *scores: float | None) -> None:
+        for score in scores:
+            if score is not None:
+                self.low, self.high = min(self.low, score), max(self.high, score)
 
     def failure(self, reward: float | None) -> str | None:
         """Why a conversation with this score is a known failure, if it is one."""
         if reward is None:
             return None
-        if self.low == self.high:  # nothing to compare with, so only the sign speaks
-            return f"a known failure (score {reward:g})" if reward <= 0 else None
+        if self.low == self.high:  # nothing to compare with, so the scale is taken for 0 to 1
+            return f"a known failure (score {reward:g})" if reward < 0.5 else None
         middle = self._middle()
         return f"a known failure (score below {middle:g})" if reward < middle else None
 

@@ -4,6 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from pentagym.core import jsonio
@@ -15,6 +16,12 @@ KIND = "logs"
 
 # Agents tell the model the time, which would make every repeat of a task a new one.
 _CLOCK = re.compile(r"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?")
+
+
+def holds_logs(run: Mapping[str, Any]) -> bool:
+    """Whether a `run.json` is of imported or recorded conversations, rescored or not."""
+    settings = run["settings"]
+    return KIND in (run["kind"], settings.get("source_kind")) or "logs_checksum" in settings
 
 
 def logged_task(
@@ -45,6 +52,14 @@ def _opening(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _opening_id(opening: Sequence[Message]) -> str:
-    texts = [without_clock(m.content) if m.role == "system" else m.content for m in opening]
-    words = [unicodedata.normalize("NFKC", text).split() for text in texts]
+    words = [_system_words(m.content) if m.role == "system" else _words(m.content) for m in opening]
     return hashlib.sha256(jsonio.dumps(words)).hexdigest()[:16]
+
+
+@lru_cache(maxsize=64)
+def _system_words(text: str) -> list[str]:
+    return _words(without_clock(text))
+
+
+def _words(text: str) -> list[str]:
+    return unicodedata.normalize("NFKC", text).split()

@@ -34,6 +34,9 @@ _COMPARED_IDS, _COMPARED_TEXT = 200, 2000
 
 class _Conversation(NamedTuple):
     position: int
+    of_test: bool
+    id: str | None
+    """The logged id of its task."""
     kind: str
     """Its call type, which tells an agent from the router or classifier beside it."""
     steps: tuple[int, ...]
@@ -51,32 +54,31 @@ class Repeats:
 
     def __init__(self) -> None:
         self._ids: list[str] = []
-        self._unnamed: list[_Conversation] = []
+        self._samples: list[int] = []
+        self._conversations: list[_Conversation] = []
         self._copies: list[tuple[int, int]] = []
-        self._named: dict[str, list[int]] = defaultdict(list)
 
-    def add(self, rollout: Rollout, id_prefix: str = "") -> None:
+    def add(self, rollout: Rollout, *, of_test: bool = False, id_prefix: str = "") -> None:
         """`id_prefix` keeps apart the logged ids of files that were numbered separately."""
         position, messages = len(self._ids), rollout.messages
         steps = [_digest(said) for m in messages if (said := _step(m))]
-        kind = call_type(rollout, 0) if rollout.turns else ""
         system = system_text(messages)
         reply = next((m for m in messages if m.role == "assistant"), Message("assistant"))
-        if logged.has_logged_id(rollout.task):
-            self._ids.append(id_prefix + rollout.task.id)
-            self._named[self._ids[-1]].append(position)
-        else:
-            self._ids.append(rollout.task.id)
-            self._unnamed.append(
-                _Conversation(
-                    position,
-                    kind,
-                    tuple(steps[:_MOST_STEPS]),
-                    _is_vague(messages),
-                    *_system_digests(system),
-                    _digest(words(_text(reply))),
-                )
+        id = id_prefix + rollout.task.id if logged.has_logged_id(rollout.task) else None
+        self._ids.append(id or rollout.task.id)
+        self._samples.append(rollout.sample)
+        self._conversations.append(
+            _Conversation(
+                position,
+                of_test,
+                id,
+                call_type(rollout, 0) if rollout.turns else "",
+                tuple(steps[:_MOST_STEPS]),
+                _is_vague(messages),
+                *_system_digests(system),
+                _digest(words(_text(reply))),
             )
+        )
         if steps:  # whatever their ids, conversations that are the same throughout are one task
             replies = (_text(m) for m in messages if m.role == "assistant")
             self._copies.append(
@@ -100,21 +102,42 @@ class Repeats:
             for position in group[1:]:
                 roots[root(position)] = root(group[0])
         names, taken = [""] * len(roots), Counter[str]()
-        for task in _grouped(range(len(roots)), root):
-            name = min(self._ids[position] for position in task)
+        # Not by position, as rescoring may store the same conversations in another order.
+        order = sorted(range(len(roots)), key=lambda at: (self._ids[at], self._samples[at]))
+        for task in _grouped(order, root):
+            name = self._ids[task[0]]
             taken[name] += 1
             for position in task:
                 names[position] = name if taken[name] == 1 else f"{name}-{taken[name]}"
         return names
 
     def _groups(self) -> Iterator[list[int]]:
-        yield from self._named.values()
+        everything = self._conversations
+        for task in _grouped((each for each in everything if each.id), lambda each: each.id):
+            yield [each.position for each in task]
         for copies in _grouped(self._copies, lambda copy: copy[0]):
             yield [position for _, position in copies]
-        sizes = Counter(each.kind for each in self._unnamed)
-        for alike in _grouped(self._unnamed, lambda each: each.steps[:1]):
+        if _ids_decide(everything):
+            return
+        sizes = Counter(each.kind for each in everything)
+        for alike in _grouped(everything, lambda each: each.steps[:1]):
             for task in _tasks(alike, 1, sizes):
-                yield [each.position for each in task]
+                yield from ([each.position for each in same] for same in _despite_ids(task))
+
+
+def _ids_decide(conversations: list[_Conversation]) -> bool:
+    """Ids tell tasks apart only within one file, and only from others that have an id."""
+    files = {each.of_test for each in conversations}
+    return len(files) < 2 and all(each.id for each in conversations)
+
+
+def _despite_ids(alike: list[_Conversation]) -> Iterator[list[_Conversation]]:
+    """Of conversations whose texts make them one task, those that their ids do not keep apart."""
+    parts: Iterable[list[_Conversation]] = [alike]
+    if len({each.id for each in alike}) >= _MANY:  # so many ids show that the opening says little
+        yield [each for each in alike if not each.id]
+        parts = _grouped(alike, lambda each: (each.steps, each.reply))
+    yield from (part for part in parts if not _ids_decide(part))
 
 
 def _tasks(

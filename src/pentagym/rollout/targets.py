@@ -1,7 +1,7 @@
 """Which logged replies a model may be taught, or held to."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -10,12 +10,17 @@ from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.secrets import MASK
 from pentagym.reward.schemas import first_problem
+from pentagym.rollout.known_failures import turn_scores
 
 CUT = ("litellm_truncated", "<truncated due to size", "...[truncated]", "[TRUNCATED]")
-HIDDEN = ("__REDACTED__", "redacted-by-litellm")
+HIDDEN = (
+    *("__REDACTED__", "*REDACTED*", "redacted-by-litellm"),
+    *("[REDACTED", "[Redacted", "<REDACTED", "<redacted", "{REDACTED"),  # as in [REDACTED_EMAIL]
+)
 MEDIA = "[media not imported]"
 MEDIA_MARKS = (MEDIA, "@@@langfuseMedia:")
 
+FAILED = "with a failure's score of its own"
 CUT_OFF = "cut off by a token limit"
 TAMPERED = "truncated or redacted by the logger"
 MASKED = "with a secret masked in the reply"
@@ -27,17 +32,22 @@ BAD_ARGUMENTS = "with arguments that the tool's schema rejects"
 _WIDENING = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref", "if"}
 
 
-def objections(rollout: Rollout, current: Collection[ToolSpec] = ()) -> list[str | None]:
+def objections(
+    rollout: Rollout,
+    current: Collection[ToolSpec] = (),
+    fails: Callable[[float], object] | None = None,
+) -> list[str | None]:
     """For each turn, why its reply is neither a target nor an answer key, or None.
 
-    Calls must fit the `current` tools, or else the turn's own unless those were inferred.
+    Calls must fit the tools that their turn offers, and the `current` ones if there are any.
+    `fails` says whether a reply's own score is that of a failure.
     """
     reasons: list[str | None] = []
     saw_media: dict[int | None, bool] = {None: False}
-    for index, turn in enumerate(rollout.turns):
+    for index, (turn, score) in enumerate(zip(rollout.turns, turn_scores(rollout), strict=True)):
         saw_media[index] = saw_media[turn.parent] or _holds(MEDIA_MARKS, *turn.inputs, turn.reply)
-        inferred = rollout.inferred_tools == tuple(tool.name for tool in turn.tools)
-        reason = _reply_objection(turn, current or (() if inferred else turn.tools))
+        failed = fails and score is not None and fails(score)
+        reason = FAILED if failed else _reply_objection(turn, current, rollout.inferred_tools)
         reasons.append(reason or (NEEDS_MEDIA if saw_media[index] else None))
     return reasons
 
@@ -55,23 +65,29 @@ def read_arguments(call: ToolCall) -> dict[str, Any] | None:
     return arguments if isinstance(arguments, dict) else None
 
 
-def _reply_objection(turn: Turn, tools: Collection[ToolSpec]) -> str | None:
+def _reply_objection(
+    turn: Turn, current: Collection[ToolSpec], inferred: tuple[str, ...]
+) -> str | None:
     if turn.stop != "end":
         return CUT_OFF
     if is_tampered(turn.reply):
         return TAMPERED
     if _holds([MASK], turn.reply):
         return MASKED
-    return next(filter(None, (_call_objection(c, tools) for c in turn.reply.tool_calls)), None)
-
-
-def _call_objection(call: ToolCall, tools: Collection[ToolSpec]) -> str | None:
-    if (arguments := read_arguments(call)) is None:
-        return BROKEN_CALL
-    tool = next((tool for tool in tools if tool.name == call.name), None)
-    if tool is None:
-        return UNKNOWN_TOOL if tools else None
-    return None if _fits(json.dumps(tool.parameters), arguments) else BAD_ARGUMENTS
+    guessed = inferred == tuple(tool.name for tool in turn.tools)
+    # An agent that is sent no list of tools may have them described in its prompt.
+    lists: list[Collection[ToolSpec]] = [turn.tools] if turn.tools or current else []
+    lists += [current] if current and current != turn.tools else []
+    for call in turn.reply.tool_calls:
+        if (arguments := read_arguments(call)) is None:
+            return BROKEN_CALL
+        for tools in lists:
+            if (tool := next((tool for tool in tools if tool.name == call.name), None)) is None:
+                return UNKNOWN_TOOL
+            exempt = guessed and tools is turn.tools
+            if not exempt and not _fits(json.dumps(tool.parameters), arguments):
+                return BAD_ARGUMENTS
+    return None
 
 
 def _fits(schema: str, arguments: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pentagym.core.messages import Message, ToolSpec, joined
 from pentagym.rollout.call_types import own_name
 from pentagym.rollout.targets import HIDDEN
-from pentagym.traces.found import Call, Found, Piece, Skip, Thread, Trace
+from pentagym.traces.found import Call, Found, Named, Piece, Skip, Thread, Trace
 from pentagym.traces.shapes.requests import with_system
 from pentagym.traces.spans import Span, fill
 
@@ -38,13 +38,17 @@ def assemble(pieces: Iterable[Span]) -> Iterator[Trace | Skip]:
         calls += [span for span in spans if span.kind == "trace" and span.request][:1]
     threads: list[Thread] = []
     results = _Results(spans)
+    given: dict[str, Named] = defaultdict(list)
+    for span in (span for span in spans if span.scored):
+        given[span.scored] += span.scores
     for span in calls:
         if span.name == _BLOCK and not span.request and span.reply and threads:
             _add_block(threads[-1], span, span.reply.messages[0], results)
         elif problem := _problem(span):
             yield Skip(span.where, problem)
         else:
-            threads.append(_thread(span, by_id.get(span.parent)))
+            scores = _nearest_scores(span, by_id, given)
+            threads.append(_thread(span, by_id.get(span.parent), scores))
     if threads:
         threads[-1].messages += results.take(threads[-1].messages[-1], threads[-1].time)
     elif not calls and (whole := next((span for span in spans if span.kind == "trace"), None)):
@@ -118,7 +122,19 @@ def _problem(span: Span) -> str:
     return "a model call's messages were redacted" if hidden else ""
 
 
-def _thread(span: Span, parent: Span | None) -> Thread:
+def _nearest_scores(span: Span, by_id: dict[str, Span], given: dict[str, Named]) -> Named:
+    """A call's own scores, or else those of the closest span around it that has some."""
+    outer: Span | None = span
+    for _ in range(_DEEPEST):
+        if outer is None:
+            break
+        if found := [*outer.scores, *given.get(outer.id, ())]:
+            return found
+        outer = by_id.get(outer.parent)
+    return []
+
+
+def _thread(span: Span, parent: Span | None, scores: Named) -> Thread:
     request, reply = span.request, span.reply
     assert request is not None
     inherited = parent.system if parent and parent.kind == "agent" else ""
@@ -130,6 +146,7 @@ def _thread(span: Span, parent: Span | None) -> Thread:
         call = replace(reply.call)
         fill(call, span.call)
         fill(call, span.as_call())
+        call.scores = scores
         # Some log the whole conversation as the output.
         echoed = len(sent) if reply.messages[: len(sent)] == sent else 0
         for message in reply.messages[echoed:]:

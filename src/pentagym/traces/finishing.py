@@ -9,6 +9,7 @@ from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.rollout.call_types import COSTS_KEY, TYPES_KEY, Templates, turn_types
+from pentagym.rollout.known_failures import SCORES_KEY
 from pentagym.rollout.logged import logged_task
 from pentagym.traces.digests import digest, message_digest
 from pentagym.traces.found import Call, Json, Skip, Trace
@@ -62,6 +63,7 @@ class Finisher:
         if any(inferred):
             rollout.inferred_tools = tuple(tool.name for tool in self.schemas.inferred)
         more = self._score(rollout, traces) | self._about_calls(rollout, tree.calls)
+        more |= self._call_scores(rollout, traces, tree.calls)
         rollout.task = self._task(turns, traces, more)
         rollout.sample = self.spool.count("task", rollout.task.id)
         self.gaps.inspect(rollout)
@@ -120,6 +122,16 @@ class Finisher:
             rollout.score = Score(scores[self.scores.name], parts)
             return {}
         return {"scores": scores} if scores else {}
+
+    def _call_scores(self, rollout: Rollout, traces: list[Trace], calls: list[Call]) -> Json:
+        """For the task's data, where the mean would hide a failure that was then retried."""
+        if rollout.reward is None:
+            return {}
+        scores = self.scores.of_calls(traces, calls)
+        if set(scores) <= {None, rollout.reward}:
+            return {}
+        each = iter(scores)
+        return {SCORES_KEY: [None if turn.from_history else next(each) for turn in rollout.turns]}
 
     def _task(self, turns: list[Turn], traces: list[Trace], more: Json) -> Task:
         opening = [*turns[0].inputs, turns[0].reply]

@@ -9,6 +9,8 @@ from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Stop, Usage
 
 Json = dict[str, Any]
+Named = list[tuple[str, float]]
+"""Scores, each with its name."""
 Notes = set[str]
 """What a reader had to leave out or guess, each worded to follow "3 rows: "."""
 
@@ -37,6 +39,8 @@ class Call:
     time: float | None = None
     seconds: float | None = None
     response_format: Json | None = None
+    scores: Named = field(default_factory=list)
+    """Those that were given to this very call. They are among its trace's too."""
 
 
 @dataclass(slots=True)
@@ -66,7 +70,7 @@ class Trace:
     id: str = ""
     """Equal messages under an equal id are the same event, logged twice."""
     session: str = ""
-    scores: list[tuple[str, float]] = field(default_factory=list)
+    scores: Named = field(default_factory=list)
     task_id: str = ""
     answer: Any = None
     data: Json = field(default_factory=dict)

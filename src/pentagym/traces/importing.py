@@ -80,12 +80,35 @@ def import_traces(
     The arguments are those of `pentagym import`. The same call on the same `out` resumes it.
     Raises InputError, and makes no folder, for an unknown format or if nothing is usable.
     """
+    return _import_files(logs, out, tools, Scores(score), mask_contacts, keep_secrets)
+
+
+def import_test_logs(
+    logs: StrPath | Iterable[StrPath],
+    *,
+    out: Path,
+    tools: StrPath | None = None,
+    score: str | None = None,
+    mask_contacts: bool = False,
+) -> ImportResult:
+    """As `import_traces`, but logs that lack the chosen score are imported unscored."""
+    return _import_files(logs, out, tools, Scores(score, optional=True), mask_contacts, False)
+
+
+def _import_files(
+    logs: StrPath | Iterable[StrPath],
+    out: str | Path | None,
+    tools: StrPath | None,
+    scores: Scores,
+    mask_contacts: bool,
+    keep_secrets: bool,
+) -> ImportResult:
     with _plain_errors(), ExitStack() as stack:
         files = find_files([logs] if isinstance(logs, str | os.PathLike) else logs)
         tools_file = Path(tools).expanduser() if tools else None
         given = read_tools_file(tools_file) if tools_file else ()
         schemas = Schemas(given)
-        identity = {"logs_checksum": _checksum(files), "score": score}
+        identity = {"logs_checksum": _checksum(files), "score": scores.chosen}
         identity["tools_checksum"] = _checksum([tools_file]) if tools_file else None
         choices = {"mask_contacts": mask_contacts, "keep_secrets": keep_secrets}
 
@@ -99,7 +122,7 @@ def import_traces(
         masker = Masker(spool, secrets=not keep_secrets, contacts=mask_contacts)
         if out and (Path(out).expanduser() / RUN_FILE).exists():
             folder()  # so that a folder of another run is refused before the long part
-        result = _import(files, Finisher(spool, gaps, schemas, Scores(score), masker), folder)
+        result = _import(files, Finisher(spool, gaps, schemas, scores, masker), folder)
         gaps.save(folder().path)
         folder().save(**asdict(result))
         return result

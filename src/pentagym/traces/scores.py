@@ -1,18 +1,24 @@
 """Which of the logged scores is the reward."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from statistics import fmean
 
 from pentagym.core.errors import InputError
 from pentagym.core.suggest import did_you_mean
-from pentagym.traces.found import Trace
+from pentagym.traces.found import Call, Trace
+
+REWARD_NAMES = ("reward", "score")
+"""In any case. The first that the logs have is the reward, unless another is chosen."""
 
 _MOST_NAMES = 1000
 
 
 class Scores:
-    def __init__(self, chosen: str | None) -> None:
-        self.name = chosen
+    def __init__(self, chosen: str | None, *, optional: bool = False) -> None:
+        """With `optional`, the logs need not have the chosen score."""
+        self.chosen, self._optional = chosen, optional
+        self.name = chosen and _usual(chosen)
         self._names: set[str] = set()
         self._of_sessions: dict[str, list[tuple[str, float]]] = defaultdict(list)
 
@@ -23,17 +29,20 @@ class Scores:
                 return
             self._of_sessions[trace.session] += trace.scores
         if len(self._names) < _MOST_NAMES:
-            self._names.update(name for name, _ in trace.scores)
+            self._names.update(_usual(name) for name, _ in trace.scores)
 
     def choose(self) -> str | None:
         """Returns a warning where the user must choose: a high `hallucination` is no success."""
         listed = ", ".join(name[:60] for name in sorted(self._names)[:20]) or "none"
         if self.name is not None and self.name not in self._names:
+            if self._optional:
+                unused = f"No score is called {self.name!r}, so none is used. These have: {listed}."
+                return unused if self._names else None
             hint = did_you_mean(self.name, self._names)
             raise InputError(
                 f"No score is called {self.name!r}. The logs have: {listed}. {hint}".rstrip()
             )
-        usual = [name for name in ("reward", "score") if name in self._names]
+        usual = [name for name in REWARD_NAMES if name in self._names]
         self.name = self.name or next(iter(usual), None)
         if self.name is None and self._names:
             has = "several scores" if len(self._names) > 1 else "one score"
@@ -45,8 +54,26 @@ class Scores:
 
     def of(self, traces: list[Trace]) -> dict[str, float]:
         """A conversation's scores. One that was given several times is their mean."""
-        values = defaultdict(list)
         shared = self._of_sessions.get(traces[0].session, [])
-        for name, value in (*shared, *(score for trace in traces for score in trace.scores)):
-            values[name].append(value)
-        return {name: fmean(found) for name, found in values.items()}
+        return _means([*shared, *(score for trace in traces for score in trace.scores)])
+
+    def of_calls(self, traces: list[Trace], calls: list[Call]) -> list[float | None]:
+        """The reward of each call itself or of its trace, whichever is lower."""
+        found: dict[int, float | None] = {}
+        for trace in traces:
+            whole = _means(trace.scores).get(self.name or "")
+            for call in (call for thread in trace.threads for call in thread.calls.values()):
+                own = _means(call.scores).get(self.name or "")
+                found[id(call)] = min((s for s in (own, whole) if s is not None), default=None)
+        return [found.get(id(call)) for call in calls]
+
+
+def _means(scores: Iterable[tuple[str, float]]) -> dict[str, float]:
+    values = defaultdict(list)
+    for name, value in scores:
+        values[_usual(name)].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def _usual(name: str) -> str:
+    return name.lower() if name.lower() in REWARD_NAMES else name

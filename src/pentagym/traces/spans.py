@@ -33,6 +33,8 @@ class Span:
     session: str = ""
     task_id: str = ""
     scores: list[tuple[str, float]] = field(default_factory=list)
+    scored: str = ""
+    """The id of the span that its scores are for, if that is another."""
     request: Request | None = None
     reply: Reply | None = None
     call: Call = field(default_factory=Call)

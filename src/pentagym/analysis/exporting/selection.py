@@ -10,7 +10,7 @@ from typing import Any
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Rollout
 from pentagym.rollout import logged, targets
-from pentagym.rollout.curation import Split, current_tools
+from pentagym.rollout.curation import Curation, Split, current_tools
 from pentagym.rollout.progress import counting
 from pentagym.rollout.stored import RolloutIndex, read_run
 
@@ -46,7 +46,10 @@ class Selection:
         return self.shortfall(rollout)
 
     def objections(self, rollout: Rollout) -> list[str | None]:
-        return targets.objections(rollout, self._tools)
+        rule = Curation(self.min_reward)
+        return targets.objections(
+            rollout, self._tools, lambda score: rule.failure(score, self._split.turn_scores)
+        )
 
     def good_enough(self, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
         for rollout in rollouts:
@@ -64,7 +67,7 @@ class Selection:
 
     def _is_held_out(self, rollout: Rollout) -> bool:
         """Logs have no environment to hold tasks out, so `traces:` and `distill` split them."""
-        if self._run["kind"] == logged.KIND:
+        if logged.holds_logs(self._run):
             named = self._split.named(rollout)
             return named is None or self._split.side_of(named) != "train"
         in_training = rollout.phase == "eval" and rollout.step is not None
@@ -79,5 +82,5 @@ class Selection:
         return Split(self.folder)
 
     @cached_property
-    def _tools(self) -> list[ToolSpec]:
+    def _tools(self) -> tuple[ToolSpec, ...]:
         return current_tools(self.folder)

@@ -8,6 +8,8 @@ from pathlib import Path
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.core.shares import Share, share_of
+from pentagym.rollout import logged
+from pentagym.rollout.curation import check_finished
 from pentagym.rollout.estimates import TaskStatistics, weighted_mean
 from pentagym.rollout.progress import counting
 from pentagym.rollout.stored import RolloutIndex, read_run, rollouts_checksum
@@ -15,6 +17,7 @@ from pentagym.rollout.stored import RolloutIndex, read_run, rollouts_checksum
 
 class Source:
     def __init__(self, path: Path) -> None:
+        check_finished(path)
         run = read_run(path)
         self.scored = self.failed = self.unscored = self.largest_group = 0
         self.has_steps = False
@@ -31,6 +34,8 @@ class Source:
         self.identity["source_checksum"] = rollouts_checksum(path)
         self.settings = {n: value for n, value in settings.items() if n not in self.identity}
         self.settings["source"] = str(path.resolve())
+        if logged.holds_logs(run):
+            self.settings["source_kind"] = logged.KIND
 
     @property
     def mean_reward(self) -> float | None:

@@ -129,7 +129,7 @@ def _score(raw: Json, place: Place) -> Span:
     row = snake(raw)
     span = Span(place.where, text(row.get("trace_id")), f"score {row.get('id') or place.where}")
     span.id += "" if row.get("id") else text([row.get("name"), row.get("value")])
-    span.session = text(row.get("session_id"))
+    span.session, span.scored = text(row.get("session_id")), text(row.get("observation_id"))
     numeric = row.get("data_type") in (None, "", "NUMERIC", "BOOLEAN")
     if numeric and (value := number(row.get("value"))) is not None:
         span.scores = [(text(row.get("name")), value)]

@@ -1,15 +1,19 @@
 """The fields that people log beside a conversation, under their usual names."""
 
 import hashlib
+import re
 from collections.abc import Collection
 
 from pentagym.core import jsonio
 from pentagym.tasks.limits import check_depth
 from pentagym.traces.found import Call, Json, Notes, Trace
+from pentagym.traces.scores import REWARD_NAMES
 from pentagym.traces.spans import TASK_IDS, fill
 from pentagym.traces.values import elapsed, first, number, obj, seconds, snake, text
 
-_SCORES = ("reward", "score", "success", "resolved", "passed", "correct", "rating")
+_SCORE = re.compile(
+    r"(is|was)?_?(reward|score|success(ful)?|(re)?solved|passed|correct|rating)", re.IGNORECASE
+)
 _STARTS = ("timestamp", "requested_at", "created_at", "created", "start_time", "time")
 _LONGEST_FIELD = 20_000
 
@@ -19,10 +23,12 @@ def task_id(row: Json) -> str:
 
 
 def scores(row: Json, notes: Notes) -> list[tuple[str, float]]:
-    labels = obj(row.get("metadata")) | row
-    named = obj(row.get("metrics")) if "reward" in row else {}
-    named |= obj(row.get("scores")) | {name: labels.get(name) for name in _SCORES}
-    if any(labels.get(name) and _score(labels[name]) is None for name in ("reward", "score")):
+    labels = (obj(row.get("metadata")) | row).items()
+    own = {name: raw for name, raw in labels if raw is not None and _SCORE.fullmatch(name)}
+    named = (obj(row.get("metrics")) if "reward" in row else {}) | obj(row.get("scores")) | own
+    if any(
+        raw and _score(raw) is None for name, raw in own.items() if name.lower() in REWARD_NAMES
+    ):
         notes.add("its reward or score is not a number")
     return [(name, value) for name, raw in named.items() if (value := _score(raw)) is not None]
 
