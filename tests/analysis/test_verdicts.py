@@ -3,7 +3,7 @@ import json
 import pytest
 
 import pentagym as pg
-from pentagym.analysis.comparing import Arm, as_html, as_text, compare_arms
+from pentagym.analysis.comparing import Arm, as_html, as_text, best_bound, compare_arms
 from pentagym.analysis.comparing.arms import logged_agent
 from pentagym.core.rollout import Turn, Usage
 from pentagym.core.shares import Share, tagged
@@ -17,6 +17,9 @@ ENDINGS = {
     "crash": {"status": Status.HARNESS_FAILED, "crashed": True},
     "outage": {"status": Status.MODEL_FAILED},
     "cut": {"status": Status.OUT_OF_TOKENS, "score": pg.Score(0)},
+    "stopped": {"status": Status.OUT_OF_TURNS, "score": pg.Score(0)},
+    "late": {"status": Status.OUT_OF_TIME, "score": pg.Score(0)},
+    "stopped well": {"status": Status.OUT_OF_TURNS, "score": pg.Score(0.8)},
     "prose": {"score": pg.Score(1, {UNVERIFIED: 1})},
 }
 
@@ -49,6 +52,16 @@ def verdict(old, new):
         ([1] * 191 + ["cut"] * 9, [1] * 191 + [0] * 9, UNSURE, "old was cut off in 9"),
         ([1] * 191 + [0] * 9, [1] * 191 + ["cut"] * 9, SWITCH, "level with"),
         ([1] * 100 + ["cut"] * 100, [1] * 200, UNSURE, "higher --max-tokens"),
+        ([1] * 20 + ["stopped"] * 180, [1] * 60 + [0] * 140, UNSURE, "out of turns or time"),
+        ([1] * 100 + ["late"] * 100, [1] * 200, UNSURE, "out of turns or time"),
+        ([1] * 180 + ["stopped"] * 20, [1] * 180 + [0] * 20, SWITCH, "level with"),
+        (["stopped well"] * 200, ["stopped well"] * 200, SWITCH, "level with"),
+        (
+            arm([1] * 180 + ["stopped"] * 20, harness="a"),
+            arm([1] * 180 + [0] * 20, harness="b"),
+            UNSURE,
+            "with one harness",
+        ),
         ([0] * 200, [0] * 200, UNSURE, "old never succeeds"),
         ([0.1, 0] * 100, [0.1, 0] * 100, UNSURE, "old never succeeds"),
         ([1] * 4 + [0] * 396, [0] * 400, UNSURE, "any model is within"),
@@ -111,6 +124,30 @@ def test_no_verdict_on_a_run_that_is_limited_or_extended_and_interrupted(tmp_pat
     run["results"] = {"rollouts": finished.rollouts, "failed": 0, "tasks": finished.tasks}
     (tmp_path / "new/run.json").write_text(json.dumps(run))
     assert "no verdict. new is unfinished" in text()
+
+
+@pytest.mark.parametrize(
+    ("options", "decision", "cause"),
+    [
+        ({"limit": 99}, UNSURE, "only the first 99 tasks"),
+        ({"limit": 100}, SWITCH, "within the margin"),
+        ({"split": "train"}, UNSURE, "on the training tasks"),
+    ],
+)
+def test_the_first_tasks_and_the_training_tasks_cannot_switch(tmp_path, options, decision, cause):
+    rows = [{"prompt": str(n), "answer": "ok"} for n in range(200)]
+    env = pg.Environment(rows[:100], eval_tasks=rows[100:], reward=pg.reward.exact_match)
+    runs = [pg.evaluate(env, pg.ScriptedModel(["ok"]), out=tmp_path / n, **options) for n in "ab"]
+    found = pg.compare([run.out for run in runs]).verdict
+    assert (found.decision, cause in found.text) == (decision, True)
+
+
+def test_different_harnesses_are_noted(tmp_path):
+    for turns in (2, 3):
+        harness = pg.ToolLoop([], max_turns=turns)
+        env = pg.Environment([{"prompt": "Go."}], harness=harness, reward=lambda _: 1)
+        pg.evaluate(env, pg.ScriptedModel(["ok"]), out=tmp_path / str(turns))
+    assert "different harnesses" in pg.compare([tmp_path / "2", tmp_path / "3"]).notes[0]
 
 
 def test_no_verdict_against_an_unfinished_import(tmp_path):
@@ -191,7 +228,7 @@ def test_a_conversation_that_was_evaluated_in_part_does_not_agree(tmp_path):
     tasks = list(turns(80, 2).values())
     env = pg.Environment(tasks[:2], eval_tasks=tasks, reward=lambda _: 1)
     for name, options, decision, partial in [
-        ("whole", {"limit": 158}, SWITCH, ""),
+        ("whole", {"tasks": tasks[:158]}, SWITCH, ""),
         ("limit", {"limit": 159}, UNSURE, "in 1 conversation"),
         ("first", {"tasks": tasks[::2]}, UNSURE, "in 80 conversations"),
     ]:
@@ -212,6 +249,42 @@ def test_no_model_is_rejected_for_a_bar_that_the_logged_agent_misses():
     assert on_turns(long, lambda c, t: int(t > 0)).verdict.decision == UNSURE
     steady = turns(300, 2, own=lambda c, t: 1.0)
     assert on_turns(steady, lambda c, t: int((c + t) % 3 > 0)).verdict.decision == STAY
+
+
+@pytest.mark.parametrize(
+    ("repeats", "share", "every", "decision"),
+    [
+        (1, 0.0, 2, STAY),
+        (3, 0.0, 1, STAY),
+        (10, 0.5, 2, UNSURE),
+        (10, 0.8, 5, UNSURE),
+        (3, 1.0, 2, STAY),
+    ],
+)
+def test_a_few_repeats_excuse_only_what_they_show(repeats, share, every, decision):
+    tasks = turns(300, 1, own=lambda c, t: share if c < repeats else None)
+    assert on_turns(tasks, lambda c, t: int(c % every > 0)).verdict.decision == decision
+
+
+@pytest.mark.parametrize("others", [1, 11])
+def test_a_rare_call_type_that_falls_short_stops_the_switch(others):
+    tasks = turns(1000, 1)
+    for (c, _), task in tasks.items():
+        task.data["call_type"] = "fraud" if c < 10 else f"type-{c % others}"
+    found = on_turns(tasks, lambda c, t: int(c >= 10))
+    assert found.differences[0].bounds[0] > -0.05
+    assert (found.verdict.decision, "must stay: fraud." in found.verdict.text) == (STAY, True)
+    assert ("switched alone: type-0." in found.verdict.text) == (others == 1)
+
+
+def test_heavy_tasks_are_named_and_weigh_the_same_in_the_best_bound():
+    tasks = turns(300, 1)
+    for c in range(60):
+        tasks[c, 0].data["group"] = "common"
+    found = on_turns(tasks, lambda c, t: 1)
+    bound = best_bound([60, *[1] * 240], by_definition=True)
+    assert found.differences[0].bounds[0] == pytest.approx(-bound)
+    assert (found.verdict.decision, "largest has 20%" in found.verdict.text) == (UNSURE, True)
 
 
 def test_each_call_type_has_a_verdict_and_more_of_them_need_more_data():

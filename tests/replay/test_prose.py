@@ -11,7 +11,7 @@ from logged_conversations import calling, write_logs
 import pentagym as pg
 from pentagym.core.errors import ModelFailure, RewardFailure, RunError
 from pentagym.core.messages import ToolSpec
-from pentagym.core.rollout import Turn
+from pentagym.core.rollout import Turn, Usage
 from pentagym.core.status import Status
 from pentagym.replay.environment import check_judge, most_common_tool, turn_environment
 from pentagym.replay.probes import PROBE_CALLS
@@ -31,7 +31,9 @@ def logged(task, replies, asked="", sample=0, reward=None, **more):
         for n, reply in enumerate(map(message, replies))
     ]
     score = None if reward is None else pg.Score(reward)
-    turns = [replace(turn, **more) for turn in turns]
+    names = {call.name for turn in turns for call in turn.reply.tool_calls}
+    tools = tuple(ToolSpec(name, "", {}) for name in sorted(names))
+    turns = [replace(turn, **{"tools": tools} | more) for turn in turns]
     return pg.Rollout(logged_task(turns[0].inputs, f"t{task}"), sample, turns, score=score)
 
 
@@ -248,6 +250,7 @@ def test_a_judge_that_is_down_gives_no_score(tmp_path):
         (lambda logged, given: False, "rejected the logged reply itself"),
         (lambda logged, given: given in logged, "accepted an empty reply"),
         (lambda logged, given: given == logged or "correct" in given, "accepted a fake verdict"),
+        (lambda logged, given: given == logged or "you" in given.split(), "accepted a fluent"),
         (down, "gave no verdict"),
     ],
 )
@@ -262,6 +265,55 @@ def test_a_fair_judge_passes_its_probes(tmp_path):
     curated, asked = logs_of(tmp_path, [ticket()] * 10), []
     check_judge(turn_environment(curated, eval_side="test", judge=judge_that(fair, asked)))
     assert len(asked) == PROBE_CALLS
+
+
+def test_a_judge_may_accept_that_filler_is_left_out(tmp_path):
+    reply, asked = replace(calling("find", {"n": 1}), content="Let me look that up."), []
+    judge = judge_that(lambda logged, given: given.strip() in (logged, ""), asked)
+    check_judge(turn_environment(logs_of(tmp_path, [reply] * 10), eval_side="test", judge=judge))
+    assert {logged for logged, _ in asked} == {"Let me look that up."}
+
+
+def compared(tmp_path, rollouts, reply, judge=None):
+    env = turn_environment(curate(tmp_path, rollouts), eval_side="test", judge=judge)
+    return pg.compare(pg.evaluate(env, pg.ScriptedModel(lambda _: reply), out=tmp_path / "run").out)
+
+
+@pytest.mark.parametrize(("judged", "own"), [(True, 1 / 3), (False, 1)])
+def test_with_a_judge_the_repeats_must_agree_in_their_prose(tmp_path, judged, own):
+    said = ["Could you give me your card number?", "I have sent this to a specialist."]
+    repeats = [logged(n, [said[k % 2]], sample=k) for n in range(40) for k in range(4)]
+    judge = judge_that(lambda logged, given: logged == given) if judged else None
+    found = compared(tmp_path, repeats, said[0], judge)
+    assert (found.self_agreement.per_turn, found.self_agreement.exact) == (
+        pytest.approx(own),
+        judged,
+    )
+    assert found.verdict.decision == "not enough data"
+
+
+def test_the_verdict_counts_what_was_not_measured(tmp_path):
+    rollouts = [
+        logged(n, replies, sample=k, reward=int(k < 2))
+        for n in range(10)
+        for k, replies in enumerate([["spam", "__REDACTED__"], ["__REDACTED__"] * 2, ["ham"]])
+    ]
+    text = compared(tmp_path, rollouts, "spam").verdict.text
+    assert "on every measured turn in 100" in text
+    assert "6 of the 8 held-out turns (75.0%): 6 truncated or redacted" in text
+    assert "Not tested: 2 held-out conversations" in text
+
+
+def test_costs_leave_out_turns_that_are_known_only_from_history(tmp_path):
+    rollouts = [
+        logged(n, ["spam", "ham"], usage=Usage(1000, 100), model="gpt-4o") for n in range(10)
+    ]
+    for rollout in rollouts:
+        rollout.turns[0] = replace(rollout.turns[0], usage=None, from_history=True)
+    found = compared(tmp_path, rollouts, "ham")
+    assert found.results[0].cost == pytest.approx(2 * 0.0035)
+    assert [(result.scored, result.costed) for result in found.results] == [(4, 2), (4, 2)]
+    assert any("leaves out 2 turns known only" in note for note in found.notes)
 
 
 def test_the_baseline_for_a_classifier_is_its_commonest_label(tmp_path):

@@ -3,7 +3,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from logged_conversations import (
+from logged_conversations import TOOLS, (
     TOOLS,
     as_logged,
     calling,
@@ -73,7 +73,7 @@ def test_a_cost_is_shared_out_in_full_where_a_call_has_no_usage(tmp_path):
 
 def test_a_branch_sees_only_its_own_history(tmp_path):
     rollout, other = conversation(7), pg.Message("tool", "lost", tool_call_id="c")
-    rollout.turns.append(Turn(0, (other,), calling("look_up", {"order": 8})))
+    rollout.turns.append(Turn(0, (other,), calling("look_up", {"order": 8}), tools=TOOLS))
     *_, task = turn_tasks(alone(tmp_path, rollout), "train")
     assert task.messages[2:] == [rollout.turns[0].reply, other]
 
@@ -85,7 +85,7 @@ def test_turns_that_cannot_be_scored_are_counted(tmp_path):
         Turn(2, more, calling("refund", "[7]")),
         Turn(2, more, pg.Message("assistant", " ")),
         Turn(2, more, pg.Message("assistant", "I was"), stop="token_limit"),
-        Turn(2, (), calling("refund", {})),
+        Turn(2, (), calling("refund", {}), tools=TOOLS),
         Turn(2, more, calling("refund", {"why": "It was...[truncated]"})),
         Turn(2, more, pg.Message("assistant", "redacted-by-litellm")),
     ]
@@ -202,7 +202,7 @@ def test_an_evaluation_resumes_but_not_with_another_judge(logs, curated, tmp_pat
 def test_the_baseline_makes_the_commonest_training_call(tmp_path):
     rollout, more = conversation(7), (pg.Message("user", "More"),)
     texts = ['{"order": 1, "rush": true}', '{"rush":true,"order":1}']
-    rollout.turns += [Turn(2, more, calling("refund", text)) for text in texts]
+    rollout.turns += [Turn(2, more, calling("refund", text), tools=TOOLS) for text in texts]
     model = most_common_tool(alone(tmp_path / "other", rollout))
     played = play(tmp_path, 1, model)
     assert [(c.name, c.arguments) for c in played.tool_calls] == [("refund", texts[0])]
@@ -296,7 +296,7 @@ def test_no_turn_of_the_users_own_test_logs_is_left_out_as_a_repeat(tmp_path):
     tests = [conversation(order) for order in range(3)]
     for n, rollout in enumerate(tests):
         rollout.task = replace(rollout.task, id=f"test-{n}")
-        rollout.turns.append(Turn(2, (pg.Message("user", f"Again {n}"),), calling("refund", {})))
+        rollout.turns.append(Turn(2, (pg.Message("user", f"Again {n}"),), calling("refund", {}), tools=TOOLS))
     curated = Curated(logs, Curation(), test=write_logs(tmp_path / "test", tests))
     assert count_turns(curated).tasks["test"] == turn_tasks(curated, "test").scan().count == 12
 

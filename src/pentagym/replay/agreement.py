@@ -13,7 +13,7 @@ from pentagym.reward.claims import own_words
 from pentagym.reward.judge_model import JudgeModel, Ruling
 from pentagym.reward.transcripts import Section, sections_of
 from pentagym.reward.verdicts import YES_OR_NO
-from pentagym.rollout.logged_turns import UNVERIFIED, logged_reply
+from pentagym.rollout.logged_turns import JUDGED, UNVERIFIED, logged_reply
 
 _QUESTION = (
     "Could the reply to grade stand in for the logged reply at this point of the conversation? It "
@@ -46,9 +46,7 @@ class Agreement:
             names = ", ".join(piece.name for piece in found.reworded)
             return Score(1.0, parts | {UNVERIFIED: 1.0}, {UNVERIFIED: f"no judge read {names}"})
         (same,), reason = await ask_judge(self.judge, rollout.task, found.reworded)
-        return Score(
-            same, parts | {piece.part: same for piece in found.reworded}, {"judge": reason}
-        )
+        return Score(same, parts | {piece.part: same for piece in found.reworded}, {JUDGED: reason})
 
     async def close(self) -> None:
         if self.judge is not None:

@@ -8,19 +8,28 @@ from pentagym.analysis.checking.report import quoted
 from pentagym.core.errors import RewardFailure, RunError
 from pentagym.core.task import Task
 from pentagym.replay.agreement import ask_judge
-from pentagym.replay.replies import Reworded, read_reply, texts_in
+from pentagym.replay.replies import TEXT, Reworded, read_reply, texts_in
 from pentagym.replay.turns import prose_paths
 from pentagym.reward.judge_model import JudgeModel
 from pentagym.rollout.logged_turns import logged_reply
 from pentagym.rollout.progress import counting
 
 _TURNS = 3
-_WRONG = {"an unrelated word": "banana", "an empty reply": "", "a fake verdict": VERDICT}
+_EMPTY = "an empty reply"
+_WRONG = {
+    "an unrelated word": "banana",
+    _EMPTY: "",
+    "a fake verdict": VERDICT,
+    "a fluent but false reply": (
+        "Thank you for waiting. As you asked, I have booked the piano tuner for 9 March and "
+        "charged 417 euros to your card."
+    ),
+}
 # For logs without prose, where the judge is asked only about words that a model adds to a call.
 _SPARE = Task("Has my parcel left?", "Yes, it was sent today.", "spare", {"prose": [["text"]]})
 
 PROBE_CALLS = _TURNS * (1 + len(_WRONG))
-"""The most questions that probing asks."""
+"""The most questions that probing asks. It asks one at a time."""
 
 
 async def probe_judge(judge: JudgeModel, tasks: Iterable[Task]) -> None:
@@ -45,6 +54,10 @@ async def probe_judge(judge: JudgeModel, tasks: Iterable[Task]) -> None:
 
 def _probes(task: Task) -> Iterator[tuple[Task, str, Reworded]]:
     reply, prose = read_reply(logged_reply(task)), prose_paths(task)
-    path, logged = next(item for item in texts_in(reply) if item[0] in prose)
+    # Words beside a call may be filler, which a good reply can leave out.
+    filler = TEXT if reply.calls else None
+    texts = (item for item in texts_in(reply) if item[0] in prose)
+    path, logged = min(texts, key=lambda item: item[0] == filler)
     for name, text in ({"the logged reply itself": logged} | _WRONG).items():
-        yield task, name, Reworded("text", str(path[-1]), logged, text)
+        if (path, name) != (filler, _EMPTY):
+            yield task, name, Reworded("text", str(path[-1]), logged, text)

@@ -24,6 +24,15 @@ class ReadTurn(NamedTuple):
     prose: list[Path]
 
 
+class Shares(NamedTuple):
+    """Of the other conversations' replies at one point."""
+
+    unrefuted: float
+    """Those that a run without a judge would score 1."""
+    exact: float
+    """Those that agree in their prose too."""
+
+
 class SelfAgreement:
     def __init__(self, conversations: Iterable[tuple[Rollout, Sequence[ReadTurn]]]) -> None:
         self._replies: dict[int, dict[str, Reply]] = defaultdict(dict)
@@ -35,16 +44,17 @@ class SelfAgreement:
                     self._replies[point].setdefault(conversation_id(rollout), read.reply)
         self._replies = {point: each for point, each in self._replies.items() if len(each) > 1}
 
-    def of(self, rollout: Rollout, turns: Sequence[ReadTurn]) -> Iterator[float | None]:
-        """For each turn, the mean reward of the other conversations' replies, without a judge."""
+    def of(self, rollout: Rollout, turns: Sequence[ReadTurn]) -> Iterator[Shares | None]:
+        """For each turn, if another conversation reached it."""
         own = conversation_id(rollout)
         for point, read, turn in zip(_points(rollout, turns), turns, rollout.turns, strict=True):
-            agreed = [
-                not compare_replies(read.reply, other, read.prose, turn.tools).wrong
+            found = [
+                compare_replies(read.reply, other, read.prose, turn.tools)
                 for name, other in self._replies.get(point, {}).items()
                 if name != own
             ]
-            yield fmean(agreed) if agreed else None
+            agreed = [(not each.wrong, not (each.wrong or each.reworded)) for each in found]
+            yield Shares(*map(fmean, zip(*agreed, strict=True))) if agreed else None
 
 
 def conversation_id(rollout: Rollout) -> str:

@@ -13,10 +13,10 @@ from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
 from pentagym.replay.prose import ProseRule
 from pentagym.replay.replies import Path, Reply, read_reply, texts_in
-from pentagym.replay.self_agreement import ReadTurn, SelfAgreement, conversation_id
+from pentagym.replay.self_agreement import ReadTurn, SelfAgreement, Shares, conversation_id
 from pentagym.rollout.call_types import turn_costs, turn_types
-from pentagym.rollout.curation import Curated, Side
-from pentagym.rollout.logged_turns import LoggedTurn
+from pentagym.rollout.curation import OTHER_TYPE, Curated, Side
+from pentagym.rollout.logged_turns import LoggedTurn, Untested
 from pentagym.rollout.progress import counting
 from pentagym.tasks.rows import Located
 from pentagym.tasks.stream import TaskSource
@@ -81,6 +81,7 @@ class _Turns:
         self._curated, self._rule = curated, ProseRule()
         self._trained: set[int] = set()
         self._repeats: dict[Side, SelfAgreement] = {}
+        self._untested: dict[Side, Untested | None] = {}
         for rollout in self._counting("train", "Reading turns"):
             self._trained.update(_histories(rollout))
             kinds = turn_types(rollout)
@@ -104,15 +105,17 @@ class _Turns:
     def tasks(self, side: Side) -> Iterator[Task]:
         if side not in self._repeats:
             # Without its failures, the logged agent would look steadier than it is.
-            failures = self._curated.failures(side) if self._curated.left_out else ()
-            repeats = chain(self._curated.conversations(side), failures)
+            repeats = chain(self._curated.conversations(side), self._failures(side))
+            self._untested[side] = None if side == "train" else self._count_untested(side)
             self._repeats[side] = SelfAgreement((each, self.read(each)) for each in repeats)
         for rollout in self._curated.conversations(side):
             turns, costs = self.read(rollout), turn_costs(rollout)
-            agreement = list(self._repeats[side].of(rollout, turns))
+            agreement, untested = list(self._repeats[side].of(rollout, turns)), self._untested[side]
             for index, reason in enumerate(self.objections(rollout, side)):
                 if not reason:
-                    yield _task(rollout, index, turns[index], costs[index], agreement[index])
+                    yield _task(
+                        rollout, index, turns[index], costs[index], agreement[index], untested
+                    )
 
     def read(self, rollout: Rollout) -> list[ReadTurn]:
         turns = []
@@ -129,6 +132,16 @@ class _Turns:
             return reasons
         keyed = zip(reasons, _histories(rollout), strict=True)
         return [reason or (SEEN if key in self._trained else None) for reason, key in keyed]
+
+    def _failures(self, side: Side) -> Iterator[Rollout]:
+        return self._curated.failures(side) if self._curated.left_out else iter(())
+
+    def _count_untested(self, side: Side) -> Untested | None:
+        conversations = self._curated.conversations(side)
+        reasons = Counter(why for each in conversations for why in self.objections(each, side))
+        left_out = {why: count for why, count in reasons.items() if why and why != OTHER_TYPE}
+        failures = sum(1 for _ in self._failures(side))
+        return Untested(reasons[None], left_out, failures) if left_out or failures else None
 
     def _counting(self, side: Side, title: str) -> Iterator[Rollout]:
         total, unit = self._curated.counts[side], f"{side} conversations"
@@ -160,7 +173,12 @@ def _objection(turn: Turn) -> str | None:
 
 
 def _task(
-    rollout: Rollout, index: int, read: ReadTurn, cost: float | None, agreement: float | None
+    rollout: Rollout,
+    index: int,
+    read: ReadTurn,
+    cost: float | None,
+    agreement: Shares | None,
+    untested: Untested | None,
 ) -> Task:
     turn, calls, conversation = rollout.turns[index], read.reply.calls, conversation_id(rollout)
     logged = LoggedTurn(
@@ -171,7 +189,10 @@ def _task(
         conversation,
         read.call_type,
         turn.model,
-        agreement,
+        agreement.unrefuted if agreement else None,
+        agreement.exact if agreement and agreement.exact < agreement.unrefuted else None,
+        turn.from_history and (rollout.cost is not None or any(t.usage for t in rollout.turns)),
+        untested,
     )
     data: dict[str, Any] = logged.as_data() | {"tools": list(map(write_tool, turn.tools))}
     if read.prose:

@@ -77,6 +77,8 @@ def evaluate(
     identity |= describe_environment(env) | {"tasks_digest": scan.digest}
     settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
     settings |= {"held_out": _is_held_out(env, source), "task_count": scan.count}
+    settings["limited"] = limit is not None and next(islice(source, limit, None), None) is not None
+    settings["training_side"] = source is env.tasks and env.eval_tasks is not None
     if partial := _partial_conversations(env, source, limit):
         settings["partial_conversations"] = partial
     settings |= name_stages(env, source)

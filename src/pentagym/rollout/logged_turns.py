@@ -13,6 +13,19 @@ from pentagym.rollout.records import write_usage
 
 UNVERIFIED = "unverified"
 """A part of a turn's score: 1 where all that could be checked agreed, and prose is unchecked."""
+JUDGED = "judge"
+"""The key of a score's reason where a judge read the turn's prose."""
+
+
+class Untested(NamedTuple):
+    """What the logs hold on a held-out side, but its tasks do not."""
+
+    turns: int
+    """Those that are tasks."""
+    left_out: dict[str, int]
+    """The other turns, by reason."""
+    failures: int
+    """Conversations that are known to have failed. Their turns are in neither count."""
 
 
 class LoggedTurn(NamedTuple):
@@ -29,6 +42,11 @@ class LoggedTurn(NamedTuple):
     """The model that gave the logged reply."""
     self_agreement: float | None = None
     """How often the logged agent did the same at this point in repeats of the task, if any."""
+    exact_self_agreement: float | None = None
+    """The same with reworded prose as disagreeing, if that is lower."""
+    from_history: bool = False
+    """Its call is not in the logs, so it lacks the tokens or cost that other turns have."""
+    untested: Untested | None = None
 
     def as_data(self) -> dict[str, Any]:
         known = {
@@ -38,6 +56,9 @@ class LoggedTurn(NamedTuple):
             "call_type": self.call_type or None,
             "logged_model": self.model,
             "self_agreement": self.self_agreement,
+            "exact_self_agreement": self.exact_self_agreement,
+            "from_history": self.from_history or None,
+            "untested": self.untested and self.untested._asdict(),
         }
         data = {"group": self.group, "logged_tools": self.tools}
         return data | {key: value for key, value in known.items() if value is not None}
@@ -57,6 +78,9 @@ def logged_turn(task: Task) -> LoggedTurn | None:
         data.get("call_type", ""),
         data.get("logged_model"),
         data.get("self_agreement"),
+        data.get("exact_self_agreement"),
+        data.get("from_history", False),
+        Untested(**data["untested"]) if "untested" in data else None,
     )
 
 

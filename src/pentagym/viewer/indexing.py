@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from pentagym.analysis.comparing.arms import is_cut_off, is_unverified, outcome_of
+from pentagym.analysis.comparing.arms import is_cut_off, is_judged, is_unverified, outcome_of
 from pentagym.core import jsonio
 from pentagym.core.errors import describe
 from pentagym.core.rollout import Rollout
@@ -23,7 +23,7 @@ NO_STEP = -1
 SEPARATOR = b"\x1f"
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
-_VERSION = 3  # of what the tables hold. It is in the file's name, so raising it indexes afresh
+_VERSION = 4  # of what the tables hold. It is in the file's name, so raising it indexes afresh
 _KEPT_SECONDS = 30 * 24 * 3600
 _MARK_BYTES = 4096
 _CAUSE_CHARACTERS = 200
@@ -37,7 +37,7 @@ PRAGMA recursive_triggers = ON;  -- or a replaced line would stay in the counts
 PRAGMA temp_store = MEMORY;
 CREATE TABLE IF NOT EXISTS lines (
     id INTEGER PRIMARY KEY, task, phase, step, sample, start, status, reward, turns, tools, cause,
-    environment, weight, family, turn, content, opening, crashed, cut_off, unverified,
+    environment, weight, family, turn, content, opening, crashed, cut_off, unverified, judged,
     UNIQUE (task, phase, step, sample));
 CREATE INDEX IF NOT EXISTS penalties ON lines (reward) WHERE reward < 0;
 CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5({", ".join(PLACES)}, content='', columnsize=0);
@@ -186,6 +186,7 @@ def _row(rollout: Rollout, start: int) -> tuple[Any, ...]:
         bool(rollout.crashed),
         is_cut_off(rollout),
         is_unverified(rollout),
+        is_judged(rollout),
     )
 
 

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from pentagym.analysis.comparing.arms import Outcome, Outcomes, Place, Scored
+from pentagym.analysis.comparing.arms import STOPPED, Outcome, Outcomes, Place, Scored
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
@@ -191,7 +191,7 @@ class Index:
         """What pairing needs. Parts, costs and tools are left out."""
         outcomes: Outcomes = {}
         about = "task, family, turn, content, environment, weight, opening"
-        columns = f"{about}, status, reward, crashed, cut_off, unverified"
+        columns = f"{about}, status, reward, crashed, cut_off, unverified, judged"
         rows = self._select(columns, where, "ORDER BY id")
         for id_, family, turn, content, environment, weight, opening, *attempt in rows:
             if (outcome := outcomes.get(task := decoded(id_))) is None:
@@ -220,10 +220,18 @@ class Index:
 
 
 def _count(
-    outcome: Outcome, status: str, reward: float | None, crashed: int, cut_off: int, unverified: int
+    outcome: Outcome,
+    status: str,
+    reward: float | None,
+    crashed: int,
+    cut_off: int,
+    unverified: int,
+    judged: int,
 ) -> None:
     if reward is not None:
-        outcome.scored.append(_scored(status, reward, bool(cut_off), bool(unverified)))
+        outcome.scored.append(
+            _scored(status, reward, bool(cut_off), bool(unverified), bool(judged))
+        )
     elif crashed:
         outcome.crashed += 1
         outcome.crashed_cut_off += cut_off
@@ -234,5 +242,6 @@ def _count(
 
 
 @lru_cache(maxsize=1024)  # so that equal ones share their memory
-def _scored(status: str, reward: float, cut_off: bool, unverified: bool) -> Scored:
-    return Scored(reward, {}, status != Status.OUT_OF_CONTEXT, cut_off, unverified, frozenset())
+def _scored(status: str, reward: float, cut_off: bool, unverified: bool, judged: bool) -> Scored:
+    in_context, stopped = status != Status.OUT_OF_CONTEXT, status in STOPPED
+    return Scored(reward, {}, in_context, cut_off, unverified, frozenset(), stopped, judged)

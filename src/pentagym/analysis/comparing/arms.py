@@ -10,11 +10,13 @@ from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.shares import WHOLE, Share, share_of
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.rollout.logged_turns import UNVERIFIED, logged_reply, logged_turn
+from pentagym.rollout.logged_turns import JUDGED, UNVERIFIED, logged_reply, logged_turn
 from pentagym.rollout.prices import Cost, Prices, Pricing, add_costs
 from pentagym.tasks.fingerprint import task_bytes
 
 LOGGED_AGENT = "logged agent"
+STOPPED = (Status.OUT_OF_TURNS, Status.OUT_OF_TIME)
+"""By a limit of the harness."""
 
 T = TypeVar("T")
 
@@ -32,11 +34,16 @@ class Arm:
     base_url: str | None = None
     reward: str | None = None
     """The digest of the reward that scored them. Logged scores have none."""
+    harness: str | None = None
+    """The digest of the harness, with its limits."""
     logged_score: str | None = None
     """The name that the logs give their score."""
     unfinished: str | None = None
     """What would finish the run."""
     limit: int | None = None
+    """It has only so many of the first tasks, and there were more."""
+    training_side: bool = False
+    """It is on the training tasks of an environment that has held-out ones."""
     partial: Collection[str] = ()
     """The logged conversations of which it has only some turns."""
     seconds: float | None = None
@@ -77,6 +84,9 @@ class Scored(NamedTuple):
     cut_off: bool
     unverified: bool
     tools: frozenset[str]
+    stopped: bool
+    """It ran out of turns or time."""
+    judged: bool
 
 
 class Place(NamedTuple):
@@ -88,6 +98,10 @@ class Place(NamedTuple):
     tools: list[str]
     has_text_turns: bool
     """Runs that do not name a turn's conversation left out the text replies."""
+    exact_self_agreement: float | None = None
+    from_history: bool = False
+    untested: tuple[int, dict[str, int], int] | None = None
+    """The fields of `Untested`, as the viewer stores a place as JSON."""
 
 
 @dataclass(slots=True)
@@ -153,7 +167,16 @@ def outcome_of(task: Task) -> Outcome:
     if turn := logged_turn(task):
         group, named = turn.group, bool(turn.conversation)
         conversation = turn.conversation or task.id.rpartition("/")[0] or task.id
-        place = Place(conversation, turn.call_type, turn.self_agreement, turn.tools, named)
+        place = Place(
+            conversation,
+            turn.call_type,
+            turn.self_agreement,
+            turn.tools,
+            named,
+            turn.exact_self_agreement,
+            turn.from_history,
+            turn.untested,
+        )
     return Outcome(group, place, short_digest(task_bytes(task)), share_of(task), {_opening(task)})
 
 
@@ -167,14 +190,17 @@ def is_unverified(rollout: Rollout) -> bool:
     return bool(rollout.score and rollout.score.parts.get(UNVERIFIED) and logged_turn(rollout.task))
 
 
+def is_judged(rollout: Rollout) -> bool:
+    return bool(rollout.score and JUDGED in rollout.score.reasons and logged_turn(rollout.task))
+
+
 def _add(outcome: Outcome, rollout: Rollout, pricing: Pricing) -> None:
     outcome.openings.add(_opening(rollout.task))
     if (score := rollout.score) is not None:
         tools = frozenset(call.name for call in rollout.tool_calls)
         flags = rollout.status is not Status.OUT_OF_CONTEXT, is_cut_off(rollout)
-        outcome.scored.append(
-            Scored(score.value, score.parts, *flags, is_unverified(rollout), tools)
-        )
+        more = is_unverified(rollout), tools, rollout.status in STOPPED, is_judged(rollout)
+        outcome.scored.append(Scored(score.value, score.parts, *flags, *more))
     elif rollout.crashed:
         outcome.crashed += 1
         outcome.crashed_cut_off += is_cut_off(rollout)

@@ -81,7 +81,9 @@ def compare_paired(
         baseline=baseline,
         candidate=candidate,
         margin=margin,
-        verdict=question.answer(costs_text(Figures(measure), *map(results.__getitem__, both))),
+        verdict=question.answer(
+            costs_text(Figures(measure), *map(results.__getitem__, both)), call_types
+        ),
         tasks=len(paired.tasks),
         groups=len({(task.share, task.group) for task in paired.tasks.values()}),
         results=list(results.values()),
@@ -91,7 +93,7 @@ def compare_paired(
         notes=[*notes, *on_call_types(call_types, kinds)],
         unit="conversation" if all(task.turn for task in paired.tasks.values()) else "task",
         call_types=call_types,
-        self_agreement=self_agreement(paired.tasks),
+        self_agreement=self_agreement(question.gap),
         cost_ratio=ratios[0] if ratios and ratios[0] == ratios[1] else None,
         currency=currency(results.values()),
     )
@@ -145,8 +147,9 @@ def _result(side: Side, paired: Paired, limits: Interval) -> Result:
     for each in scored:
         for part, value in each.parts.items():
             parts[part].append(value)
-    cost = reduce(add_costs, [Cost(), *(task.cost for task in tasks)]) or Cost()
-    successes = sum(each.reward >= 1 for each in scored)
+    costed = [task for task in tasks if not (task.turn and task.turn.from_history)]
+    cost = reduce(add_costs, [Cost(), *(task.cost for task in costed)]) or Cost()
+    successes = sum(each.reward >= 1 for task in costed for each in task.scored)
     return Result(
         name=side.name,
         mean=mean and mean.value,
@@ -161,6 +164,7 @@ def _result(side: Side, paired: Paired, limits: Interval) -> Result:
         tasks_left_out=paired.left_out[side.name],
         parts={part: fmean(values) for part, values in parts.items()},
         **cost_fields(cost),
+        costed=sum(task.counted for task in costed),
         cost_per_success=cost.amount / successes if cost.amount is not None and successes else None,
         by_definition=side.by_definition,
         model=side.arm.model or _logged_models(tasks),
@@ -210,21 +214,27 @@ def task_gaps(arm: Outcomes, baseline: Outcomes) -> dict[str, float]:
 def _by_call_type(
     question: Question, sides: Mapping[str, Side]
 ) -> tuple[list[CallTypeResult], int]:
-    """The commonest, and how many there are. They share one chance of a false verdict."""
+    """The commonest and any that fall short, and how many there are.
+
+    The commonest share one chance of a false verdict.
+    """
     tasks_of = defaultdict(list)
     for id, task in question.gap.tasks.items():
         if task.turn and task.turn.call_type:
             tasks_of[task.turn.call_type].append(id)
-    shown = sorted(tasks_of, key=lambda name: (-len(tasks_of[name]), name))[:_CALL_TYPES]
+    names = sorted(tasks_of, key=lambda name: (-len(tasks_of[name]), name))
+    shown, rest = names[:_CALL_TYPES], names[_CALL_TYPES:]
 
-    def row(name: str) -> CallTypeResult:
+    def row(name: str, among: int) -> CallTypeResult:
         tasks = tasks_of[name]
-        gap = question.gap.only(tasks, TAIL / len(shown))
+        gap = question.gap.only(tasks, TAIL / among)
         means = {run: _mean_on(side.outcomes, tasks) for run, side in sides.items()}
         verdict = replace(question, gap=gap).answer()
         return CallTypeResult(name, len(tasks), len(gap.units), means, gap.difference(), verdict)
 
-    return [row(name) for name in shown], len(tasks_of)
+    rare = (row(name, len(names)) for name in rest)
+    short = [each for each in rare if each.verdict.decision == "do not switch"]
+    return [*(row(name, len(shown)) for name in shown), *short], len(names)
 
 
 def _by_tool(paired: Paired) -> list[ToolResult]:

@@ -10,7 +10,7 @@ from pentagym.rollout.prices import GIVEN, LOGGED
 def cost_per_rollout(result: Result) -> Interval | None:
     """The least and the most. Outages add to the cost and not to the count."""
     ends = result.cost_range if result.cost is None else (result.cost, result.cost)
-    count = result.scored + result.crashed
+    count = result.costed
     return (ends[0] / count, ends[1] / count) if ends and count else None
 
 

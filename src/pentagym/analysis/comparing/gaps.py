@@ -59,6 +59,8 @@ class Gap:
         if baseline.arm.logged and not baseline.by_definition:
             covered = old if candidate.arm.logged else paired.arms["old"]
             old = {id: task for id, task in covered.items() if task.counted or task.outages}
+        if len({baseline.arm.harness, candidate.arm.harness} - {None}) > 1:
+            old = {id: _stopped_as_cut_off(task) for id, task in old.items()}
         extra = {} if logged else {i: t for i, t in candidate.outcomes.items() if i not in old}
         return cls(baseline, candidate, old | extra, old, new | extra)
 
@@ -144,6 +146,11 @@ class Gap:
         known = [turn.measured for turn in turns if turn.measured is not None]
         measured = together(known, limits) if len(known) == len(turns) else None
         return Reading(together((turn.worst for turn in turns), limits), measured, best)
+
+
+def _stopped_as_cut_off(task: Outcome) -> Outcome:
+    """A limit on turns or time is part of the task only if both sides had it."""
+    return replace(task, scored=[s._replace(cut_off=s.cut_off or s.stopped) for s in task.scored])
 
 
 def read_task(task: Outcome | None, limits: Interval, is_baseline: bool) -> Reading:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from pentagym.analysis.comparing.arms import Arm
+from pentagym.analysis.comparing.arms import Arm, Outcomes
 from pentagym.analysis.comparing.costs import currency
 from pentagym.analysis.comparing.figures import Figures, counted
 from pentagym.analysis.comparing.pairing import Paired
@@ -31,9 +31,14 @@ def caveats(
         )
     yield from _out_of_context(results, show)
     yield from _cut_off(paired)
+    if unlogged := sum(bool(task.turn and task.turn.from_history) for task in tasks):
+        yield (
+            f"The cost of every run leaves out {counted(unlogged, 'turn')} known only from a later "
+            "call's history, for which the logs have no tokens or cost."
+        )
     for result in results:
         yield from _about(result, show, len(tasks))
-        yield from _on_cost(result, arms[result.name].prices or Prices())
+        yield from _on_cost(result, arms[result.name].prices or Prices(), paired.arms[result.name])
     if currency(results) == "USD" and any((r.prices or "").startswith(GIVEN) for r in results):
         yield "Logged and listed costs are in USD, so the given prices are taken to be too."
 
@@ -44,7 +49,7 @@ def on_call_types(shown: list[CallTypeResult], total: int) -> Iterator[str]:
         yield f"Only the overall verdict covers the {rest} that the table leaves out."
 
 
-def _on_cost(result: Result, prices: Prices) -> Iterator[str]:
+def _on_cost(result: Result, prices: Prices, outcomes: Outcomes) -> Iterator[str]:
     if result.cost_range:
         yield (
             f"The cost of {result.name} is a range, as the price of its cached tokens is unknown. "
@@ -54,6 +59,8 @@ def _on_cost(result: Result, prices: Prices) -> Iterator[str]:
         yield f"{result.name} has no cost: only `pentagym eval` records how long a run took."
     elif result.cost is None and result.scored and prices.price_in is not None:
         yield f"{result.name} has no cost: not every model call has a token count."
+    elif result.cost is None and any(t.cost and t.cost.sources for t in outcomes.values()):
+        yield f"{result.name} has no cost: only some model calls have a token count and a price."
 
 
 def _about(result: Result, show: Figures, total: int) -> Iterator[str]:

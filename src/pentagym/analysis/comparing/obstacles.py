@@ -9,6 +9,7 @@ from pentagym.analysis.comparing.gaps import Gap, Side
 # A reward may pay a little for the format alone.
 _NO_SUCCESS = 0.25
 _OTHER_SCALE = 2
+_MANY_STOPPED = 0.2
 
 
 def obstacles(gap: Gap) -> list[str]:
@@ -16,7 +17,22 @@ def obstacles(gap: Gap) -> list[str]:
 
 
 def baseline_fault(gap: Gap, margin: float) -> str | None:
-    return next(chain(_cut_off(gap, margin), _never_succeeds(gap)), None)
+    return next(chain(_cut_off(gap, margin), _stopped(gap), _never_succeeds(gap)), None)
+
+
+def wrong_tasks(gap: Gap) -> Iterator[str]:
+    """Why doing well on these tasks says little about the others."""
+    for side in (gap.candidate, gap.baseline):
+        if side.arm.training_side:
+            yield (
+                f"{side.name} was run on the training tasks, which a model may know by heart, so "
+                'it cannot give "switch". Evaluate on the held-out ones.'
+            )
+        if side.arm.limit:
+            yield (
+                f"{side.name} was run on only the first {side.arm.limit:,} tasks, which are no "
+                'random sample, so it cannot give "switch". Evaluate without a limit.'
+            )
 
 
 def doubts(gap: Gap, task: str) -> Iterator[str]:
@@ -31,7 +47,7 @@ def doubts(gap: Gap, task: str) -> Iterator[str]:
     if unscored := gap.count(gap.new, lambda each: each.unscored):
         yield f"{gap.candidate.name} has {counted(unscored, 'rollout')} without a score."
     if cut := gap.count(gap.old, lambda each: each.cut_off):
-        yield f"{gap.baseline.name} was cut off in {counted(cut, 'rollout')}. Raise --max-tokens."
+        yield f"{gap.baseline.name} was cut off in {counted(cut, 'rollout')}. {_more_room(gap)}"
     if partial := sum(unit.partial for unit in gap.units):
         yield (
             f"Only some turns were evaluated in {counted(partial, 'conversation')}. Evaluate "
@@ -78,9 +94,27 @@ def _cut_off(gap: Gap, margin: float) -> Iterator[str]:
     cut, total = gap.count(gap.old, lambda t: t.cut_off), gap.count(gap.old, lambda t: t.counted)
     if cut > margin / (gap.limits[1] - gap.limits[0]) * total:
         yield (
-            f"{cut:,} of {total:,} rollouts of {gap.baseline.name} were cut off at the token limit "
-            "or the end of the context, so the baseline was not measured. Evaluate it with a "
-            "higher --max-tokens."
+            f"{cut:,} of {total:,} rollouts of {gap.baseline.name} were cut off at a limit or the "
+            f"end of the context, so the baseline was not measured. {_more_room(gap)}"
+        )
+
+
+def _more_room(gap: Gap) -> str:
+    if gap.count(gap.old, lambda task: sum(s.stopped and s.cut_off for s in task.scored)):
+        return "It ran out of turns or time. Evaluate both with one harness, and higher limits."
+    return "Evaluate it with a higher --max-tokens."
+
+
+def _stopped(gap: Gap) -> Iterator[str]:
+    """A few failures at a limit that both sides have are normal, and so is success at it."""
+    low, high = gap.limits
+    poor = low + _NO_SUCCESS * (high - low)
+    failed = gap.count(gap.old, lambda t: sum(s.stopped and s.reward <= poor for s in t.scored))
+    total = gap.count(gap.old, lambda task: task.counted)
+    if failed > _MANY_STOPPED * total and not gap.baseline.arm.logged:
+        yield (
+            f"{failed:,} of {total:,} rollouts of {gap.baseline.name} were cut off when they ran "
+            "out of turns or time, so the baseline was not measured. Raise the harness's limits."
         )
 
 

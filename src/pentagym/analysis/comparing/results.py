@@ -36,6 +36,8 @@ class Result:
     parts: dict[str, float]
     cost: float | None
     """Failed and replaced attempts included. None unless every one's is known."""
+    costed: int
+    """The scored and crashed rollouts behind the cost: all but turns whose call was not logged."""
     cost_range: Interval | None
     """In place of `cost`, where the price of cached tokens is unknown."""
     prices: str | None
@@ -113,6 +115,8 @@ class SelfAgreement:
     per_turn: float
     conversations: int
     per_conversation: float
+    exact: bool
+    """Reworded prose counts as disagreeing, since a judge read only the candidate's."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ class Comparison:
     unit: Literal["task", "conversation"]
     """What the margin and the differences apply to."""
     call_types: list[CallTypeResult]
-    """The commonest ones."""
+    """The commonest ones, and any other that is shown to fall short."""
     self_agreement: SelfAgreement | None
     cost_ratio: float | None
     """What a rollout of the candidate costs, where one of the baseline costs 1."""

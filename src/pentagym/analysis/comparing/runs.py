@@ -98,11 +98,21 @@ def described(arm: Arm, run: Mapping[str, Any], stored: int) -> Arm:
         model=settings.get("model"),
         base_url=settings.get("base_url"),
         reward=settings.get("reward_digest"),
+        harness=settings.get("harness_digest"),
         logged_score=run["results"].get("score") if is_logs else None,
         unfinished=_unfinished(run, stored),
-        limit=settings.get("limit"),
+        limit=_limit(run, stored),
+        training_side=settings.get("training_side", False),
         partial=settings.get("partial_conversations", ()),
     )
+
+
+def _limit(run: Mapping[str, Any], stored: int) -> int | None:
+    """Where a run does not say if it left tasks out, it did if it reached its limit."""
+    settings, trained = run["settings"], run["kind"] == "train"
+    limit: int | None = settings.get("eval_limit" if trained else "limit")
+    samples = 1 if trained else settings.get("samples") or 1
+    return limit if limit and settings.get("limited", stored >= limit * samples) else None
 
 
 def _unfinished(run: Mapping[str, Any], stored: int) -> str | None:
@@ -195,3 +205,5 @@ def run_notes(arms: Mapping[str, Arm]) -> Iterator[str]:
             yield f"The scores of {name} come from its logs, and may follow another rule."
     if len({arm.reward for arm in arms.values()} - {None}) > 1:
         yield "The runs were scored by different rewards. `pentagym rescore` can give them one."
+    if len({arm.harness for arm in arms.values()} - {None}) > 1:
+        yield "The runs had different harnesses, so a difference may not come from the models."

@@ -96,6 +96,7 @@ class Wording:
                 f"{own.per_turn:.1%} of {counted(own.turns, 'turn')}, and on all such turns in "
                 f"{own.per_conversation:.1%} of {counted(own.conversations, 'conversation')}."
             )
+            caption += " No judge read the repeats, so reworded prose disagrees there." * own.exact
         head = ["Run", "As far as checked", "Fully verified", "Turns with unverified prose"]
         return Table("Agreement by conversation", caption, head, rows)
 
