@@ -3,7 +3,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from logged_conversations import TOOLS, (
+from logged_conversations import (
     TOOLS,
     as_logged,
     calling,
@@ -296,7 +296,9 @@ def test_no_turn_of_the_users_own_test_logs_is_left_out_as_a_repeat(tmp_path):
     tests = [conversation(order) for order in range(3)]
     for n, rollout in enumerate(tests):
         rollout.task = replace(rollout.task, id=f"test-{n}")
-        rollout.turns.append(Turn(2, (pg.Message("user", f"Again {n}"),), calling("refund", {}), tools=TOOLS))
+        rollout.turns.append(
+            Turn(2, (pg.Message("user", f"Again {n}"),), calling("refund", {}), tools=TOOLS)
+        )
     curated = Curated(logs, Curation(), test=write_logs(tmp_path / "test", tests))
     assert count_turns(curated).tasks["test"] == turn_tasks(curated, "test").scan().count == 12
 
