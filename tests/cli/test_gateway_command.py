@@ -90,7 +90,9 @@ def test_a_model_folder_is_served(gateway):
         with openai.OpenAI(base_url=f"{facts['url']}/v1", api_key=facts["key"]) as client:
             messages = [{"role": "user", "content": "Hi"}]
             replies = [
-                client.chat.completions.create(model="x", messages=messages, max_tokens=20, seed=n)
+                client.chat.completions.create(
+                    model="x", messages=messages, max_tokens=20, seed=n, temperature=1
+                )
                 for n in (1, 1, None, None, None)
             ]
             counted = client.responses.input_tokens.count(input="Hi").input_tokens

@@ -73,7 +73,7 @@ def test_logs_become_a_model_and_a_report_and_a_second_run_trains_nothing(tmp_pa
 
 def test_an_interrupted_run_goes_on_from_its_stage(tmp_path, monkeypatch):
     logs = write_logs(tmp_path / "logs.jsonl", scored=False)
-    options = SMALL | {"env": make_env(), "out": tmp_path / "run", "sft_steps": 2}
+    options = SMALL | {"env": make_env(), "out": tmp_path / "run", "sft_steps": 2, "sft_lr": 1e-6}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(stages, "train", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
         pg.distill(logs, folder_of("llama"), **options)
@@ -260,7 +260,7 @@ def test_what_cannot_be_split_says_why(tmp_path):
     with pytest.raises(pg.InputError, match="held out if it opens like a held-out task"):
         live_splits(run, Curation(), make_env(tasks=[*TASKS[:110], pg.Task("Hi")]))
     with pytest.raises(pg.InputError, match="dozens of different prompts"):
-        live_splits(run, Curation(), make_env(tasks=[pg.Task("Hi")] * 120))
+        live_splits(run, Curation(), make_env(tasks=[pg.Task("Hi")] * 100 + TASKS[100:]))
 
 
 def arm(*rewards):

@@ -15,7 +15,7 @@ from pentagym.distill import stages
 from pentagym.distill.settings import Settings
 from pentagym.distill.sizing import Available, Estimator
 from pentagym.distill.speed import Rates, Speed
-from pentagym.distill.splits import group_of, logged_splits
+from pentagym.distill.splits import logged_splits
 from pentagym.distill.workload import Work, Workload
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.trainer import imitation
@@ -119,7 +119,7 @@ def test_the_users_own_test_logs_are_the_test_side_and_are_not_trained_on(tmp_pa
 def test_a_limit_takes_whole_conversations_of_different_tasks(tmp_path):
     logs = pg.import_traces(write(tmp_path / "l.jsonl", range(100), 3), out=tmp_path / "logs").out
     tasks = list(logged_splits(logs, Curation(), None).limited(None, 13).test)
-    assert len(tasks) == 12 and len(set(map(group_of, tasks))) == 6
+    assert len(tasks) == 12 and len({task.data["group"] for task in tasks}) == 6
 
 
 def test_sft_that_falls_behind_ends_early_with_its_rate_decayed(tmp_path, monkeypatch):
@@ -140,3 +140,50 @@ def test_sft_that_falls_behind_ends_early_with_its_rate_decayed(tmp_path, monkey
     )
     assert (found.steps, found.stopped) == (30, imitation.OUT_OF_TIME)
     assert max(rates) == 1 and rates[-1] < 0.1
+
+
+def at_best(tmp_path, rows):
+    (tmp_path / "l.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = pg.distill(tmp_path / "l.jsonl", folder_of("llama"), out=tmp_path / "r", plan=True)
+    return found.plan.rows["At best"]
+
+
+def asked(text, **fields):
+    chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "yes"}]
+    return {"messages": chat} | fields
+
+
+def test_the_plan_does_not_promise_a_switch_that_the_context_rules_out(tmp_path):
+    said = at_best(tmp_path, (asked(f"Order {n} " + "x" * 600 * (n % 4 == 0)) for n in range(400)))
+    assert "past this model's context" in said and "enough for" not in said
+
+
+def test_the_plan_weighs_repeated_tasks_as_the_verdict_does(tmp_path):
+    repeats = ((n, k) for n in range(400) for k in range(1 if n % 20 else 40))
+    said = at_best(tmp_path, (asked(f"Order {n}, {k}", task_id=f"t{n}") for n, k in repeats))
+    assert "often repeated tasks carry much of the weight" in said
+
+
+def test_test_logs_are_read_as_the_training_logs_were(tmp_path):
+    def logs(name, numbers):
+        rows = []
+        for n in numbers:
+            arguments = json.dumps({"n": n} | ({"more": 1} if n == 7 else {}))
+            call = {
+                "id": "c",
+                "type": "function",
+                "function": {"name": "f", "arguments": arguments},
+            }
+            rows.append(asked(f"Order {n}, for jo{n}@shop.org"))
+            rows[-1]["messages"][1] = {"role": "assistant", "tool_calls": [call]}
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
+        return tmp_path / name
+
+    run = pg.import_traces(logs("a.jsonl", range(30)), out=tmp_path / "a", mask_contacts=True).out
+    options = {"test": logs("b.jsonl", range(50, 55)), "out": tmp_path / "r", "plan": True}
+    with pytest.raises(pg.InputError, match="imported already"):
+        pg.distill(run, folder_of("llama"), mask_contacts=True, **options)
+    pg.distill(run, folder_of("llama"), **options)
+    trained, tested = (next(pg.read_rollouts(f)) for f in (run, tmp_path / "r/test-logs"))
+    assert tested.turns[0].tools == trained.turns[0].tools
+    assert "shop.org" not in tested.messages[0].content

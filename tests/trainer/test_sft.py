@@ -221,11 +221,12 @@ def test_training_stops_when_the_validation_loss_rises_and_keeps_the_better_mode
         patch.setattr(defaults, "SFT_STEPS", 120)
         early = pg.sft(logs, model, out=tmp_path / "early", **options)
         assert pg.sft(logs, model, out=tmp_path / "early", **options) == early
-    late = pg.sft(logs, model, out=tmp_path / "late", steps=120, **options)
-    assert (early.stopped, late.stopped, late.steps) == (imitation.OVERFITTING, None, 120)
-    assert early.steps < 120 and early.loss_after < late.loss_after
-    again = pg.sft(logs, early.model, out=tmp_path / "again", steps=1, **options)
+    assert early.stopped == imitation.OVERFITTING and early.steps < 120
+    again = pg.sft(logs, early.model, out=tmp_path / "again", steps=1, lr=1e-7)
     assert again.loss_before == pytest.approx(early.loss_after)
+    with pytest.raises(pg.RunError, match="by step 120, so the model that it began with is the b"):
+        pg.sft(logs, early.model, out=tmp_path / "worse", steps=120, **options)
+    assert not (tmp_path / "worse/model").exists()
 
 
 def test_the_rate_warms_up_and_decays():

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 from pentagym.analysis.comparing import Arm, Comparison, as_html, read_arm
 from pentagym.analysis.comparing.arms import LOGGED_AGENT
 from pentagym.analysis.comparing.figures import counted
-from pentagym.core import defaults
+from pentagym.core import defaults, jsonio
+from pentagym.core.chat_completions import write_tool
 from pentagym.core.errors import InputError
 from pentagym.core.limits import Limits, check_not_negative, check_positive
 from pentagym.distill.plan import Budget, Plan, make_plan
@@ -31,7 +32,7 @@ from pentagym.environment import Environment
 from pentagym.loading import load_environment
 from pentagym.models.protocols import ChatModel
 from pentagym.replay.environment import most_common_tool
-from pentagym.rollout.curation import Curation
+from pentagym.rollout.curation import Curation, current_tools
 from pentagym.rollout.evaluation import open_with_progress
 from pentagym.rollout.files import atomic, atomic_folder
 from pentagym.rollout.folder import RunFolder
@@ -39,9 +40,9 @@ from pentagym.rollout.identity import describe_environment, describe_tasks
 from pentagym.rollout.logged_turns import UNVERIFIED
 from pentagym.rollout.prices import Prices
 from pentagym.rollout.progress import say
-from pentagym.rollout.stored import REPORT_FILE, RUN_FILE
+from pentagym.rollout.stored import REPORT_FILE, RUN_FILE, read_rollouts, read_run
 from pentagym.rollout.summary import Summary
-from pentagym.traces.importing import import_traces
+from pentagym.traces.importing import ImportResult, import_test_logs, import_traces
 from pentagym.trainer.devices import join_devices
 from pentagym.trainer.supervised import SftResult, SftSettings, begun_with
 
@@ -184,13 +185,32 @@ def _split(
     env: Environment | None,
     judge: ChatModel | None,
 ) -> Splits:
-    if any(reading.values()) and all(map(_run_folder, filter(None, (logs, test)))):
-        raise InputError(f"{_run_folder(logs)} is imported already, so those flags cannot apply.")
-    imported = _import(logs, out / "logs", reading)
+    for folder in map(_run_folder, filter(None, (logs, test))):
+        if folder and any(reading.values()):
+            raise InputError(
+                f"{folder} is imported already, so --tools, --score and --mask-contacts cannot "
+                "apply. Give them to `pentagym import`, or give the log files here."
+            )
+    imported = _import(import_traces, logs, out / "logs", reading)
     if env is not None:
         return live_splits(imported, curation, env)
-    held_out = None if test is None else _import(test, out / "test-logs", reading)
+    if test is None:
+        return logged_splits(imported, curation, judge)
+    settings = read_run(imported)["settings"]
+    reading |= {key: reading[key] or settings.get(key) for key in ("score", "mask_contacts")}
+    reading["tools"] = reading["tools"] or _tools_file(imported, out / "tools.json")
+    held_out = _import(import_test_logs, test, out / "test-logs", reading)
     return logged_splits(imported, curation, judge, held_out)
+
+
+def _tools_file(logs: Path, path: Path) -> Path | None:
+    """The tools that training shows. Test logs that name none must not get others of their own."""
+    inferred = (r.turns[-1].tools for r in read_rollouts(logs) if r.inferred_tools)
+    if not (tools := current_tools(logs) or next(inferred, ())):
+        return None
+    with atomic(path) as draft:
+        draft.write_bytes(jsonio.dumps(list(map(write_tool, tools))))
+    return path
 
 
 def _paths(logs: Logs) -> list[Path]:
@@ -202,11 +222,13 @@ def _run_folder(logs: Logs) -> Path | None:
     return paths[0] if len(paths) == 1 and (paths[0] / RUN_FILE).is_file() else None
 
 
-def _import(logs: Logs, out: Path, reading: dict[str, Any]) -> Path:
+def _import(
+    read: Callable[..., ImportResult], logs: Logs, out: Path, reading: dict[str, Any]
+) -> Path:
     if folder := _run_folder(logs):
         return folder
     say(f"== Importing {out.name.replace('-', ' ')}")
-    found = import_traces(_paths(logs), out=out, **reading)
+    found = read(_paths(logs), out=out, **reading)
     say(f"{counted(found.conversations, 'conversation')}, {counted(found.skipped, 'row')} skipped.")
     for warning in found.warnings:
         say(f"Warning: {warning}")

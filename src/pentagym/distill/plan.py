@@ -3,6 +3,7 @@
 import gc
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from pentagym.analysis.comparing import best_bound, groups_needed
 from pentagym.analysis.comparing.figures import counted
 from pentagym.distill.settings import Settings, Sizes
 from pentagym.distill.sizing import PLANNED_SHARE, Available, Estimator
-from pentagym.distill.splits import Splits, group_of
+from pentagym.distill.splits import Splits
 from pentagym.distill.workload import read_workload
 from pentagym.models.protocols import ChatModel
 from pentagym.models.token_model import TokenModel
@@ -20,6 +21,7 @@ from pentagym.replay.environment import check_judge
 from pentagym.replay.probes import PROBE_CALLS
 from pentagym.replay.turns import count_turns, has_prose
 from pentagym.rollout import call_types
+from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.progress import waiting
 from pentagym.rollout.stored import read_rollouts
 
@@ -51,7 +53,7 @@ class Plan:
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "Plan":
-        return cls(**stored | {"sizes": Sizes(**stored["sizes"])})
+        return replace(cls(**stored), sizes=Sizes(**stored["sizes"]))
 
     def text(self) -> str:
         width = max(map(len, self.rows)) + 2
@@ -71,10 +73,6 @@ class Budget:
     def spent(self) -> float:
         return time.monotonic() - self.started
 
-    @property
-    def ends(self) -> float:
-        return self.started + 60 * self.max_minutes
-
 
 def make_plan(
     splits: Splits,
@@ -90,7 +88,7 @@ def make_plan(
     sizes = estimator.fit(60 * budget.max_minutes * PLANNED_SHARE - spent)
     stages = {name: s / 60 for name, s in ({PREPARING: spent} | estimator.stages(sizes)).items()}
     tested = splits.limited(sizes.validation_tasks, sizes.test_tasks)
-    groups = _independent_tasks(tested)
+    groups = _group_sizes(tested)
     plan = Plan(
         minutes=sum(stages.values()),
         gigabytes=estimator.peak_bytes(sizes) / 1e9,
@@ -98,7 +96,7 @@ def make_plan(
         stages=stages,
         sizes=sizes,
         judge_calls=PROBE_CALLS + estimator.judge_calls(sizes) if judge else 0,
-        independent_tasks=groups,
+        independent_tasks=len(groups),
         best_margin=best_bound(groups, by_definition=not splits.live),
         rows={},
     )
@@ -110,7 +108,7 @@ def make_plan(
         "Memory": f"about {plan.gigabytes:.1f} GB, of {estimator.speed.machine_bytes / 1e9:.0f}",
         "Time": _time(plan),
         "More time": "\n".join(_more_time(plan, estimator, spent)) or "would change nothing",
-        "At best": "\n".join(_at_best(plan, tested, judge is not None, margin)),
+        "At best": "\n".join(_at_best(plan, tested, estimator, margin)),
     }
     return replace(plan, rows=rows)
 
@@ -169,10 +167,12 @@ def _probe_judge(judge: ChatModel, splits: Splits) -> float:
     return each if isinstance(judge, TokenModel) else each / _JUDGED_AT_ONCE
 
 
-def _independent_tasks(tested: Splits) -> int:
-    """With a live environment, only those on which the logs give the logged agent a score."""
+def _group_sizes(tested: Splits) -> list[int]:
+    """The conversations of each independent test task that the logged agent has a score on."""
     scored = (rollout.task for rollout in tested.logged().rollouts if rollout.reward is not None)
-    return len(set(map(group_of, scored)))
+    turns = ((task, logged_turn(task)) for task in scored)
+    units = {(turn.group, turn.conversation) if turn else (task.id, "") for task, turn in turns}
+    return list(Counter(group for group, _ in units).values())
 
 
 def _call_types(splits: Splits) -> Iterator[str]:
@@ -256,7 +256,7 @@ def _gains(before: Sizes, after: Sizes) -> Iterator[str]:
         yield "the base model's test score"
 
 
-def _at_best(plan: Plan, tested: Splits, judged: bool, margin: float) -> Iterator[str]:
+def _at_best(plan: Plan, tested: Splits, estimator: Estimator, margin: float) -> Iterator[str]:
     groups, by_definition = plan.independent_tasks, not tested.live
     if not groups:
         yield (
@@ -268,18 +268,36 @@ def _at_best(plan: Plan, tested: Splits, judged: bool, margin: float) -> Iterato
         f"On {counted(groups, 'independent test task')}, a flawless model could be shown to be "
         f"within {100 * plan.best_margin:.1f} points of the logged agent"
     )
-    if plan.best_margin <= margin:
+    switch = f'"Switch" at a margin of {100 * margin:g}'
+    impossible = 'so only "do not switch" and "not enough data" are possible.'
+    needed, overflowing = (
+        groups_needed(margin, by_definition=by_definition),
+        _overflowing(estimator),
+    )
+    if plan.best_margin > margin and needed > groups:
+        yield f"{shown}. {switch} needs {needed:,}, {impossible}"
+    elif plan.best_margin > margin:
+        yield f"{shown}. A few often repeated tasks carry much of the weight, {impossible}"
+    elif overflowing <= margin:
         yield f'{shown}: enough for "switch" at a margin of {100 * margin:g}.'
-    else:
-        needed = groups_needed(margin, by_definition=by_definition)
+    if overflowing > margin:
         yield (
-            f'{shown}. "Switch" at a margin of {100 * margin:g} needs {needed:,}, so only "do not '
-            'switch" and "not enough data" are possible.'
+            f"About {overflowing:.0%} of the conversations go on past this model's context, and "
+            f"count as wrong. {switch} needs a model with a longer one."
         )
-    if by_definition and not judged and (prose := sum(map(has_prose, tested.test))):
+    if (
+        by_definition
+        and not estimator.has.judged_share
+        and (prose := sum(map(has_prose, tested.test)))
+    ):
         yield (
             f"{counted(prose, 'test turn')} hold prose. Without --judge, prose in other words than "
             'the logs\' is unverified, and rules out "switch" for its call type.'
         )
     if by_definition:
         yield "This measures agreement with the logs. Task success needs a live --env."
+
+
+def _overflowing(estimator: Estimator) -> float:
+    """A context that was lowered to fit memory limits only training."""
+    return estimator.load.overflowing * (estimator.has.context == estimator.speed.context)

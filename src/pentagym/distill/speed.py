@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from random import Random
+from statistics import fmean
 
 import psutil
 import torch
@@ -19,7 +20,7 @@ from pentagym.models.local.policy import TORCH_THREAD
 from pentagym.trainer.passes import accumulate_gradients
 from pentagym.trainer.sequences import Sequence
 
-_PROBE_SECONDS = 0.7
+_PROBE_SECONDS = 1.0
 _SHORTEST, _LONGEST = 16, 1024
 _ROWS, _KEYS = 256, 1536
 _DECODING_ROWS = 16
@@ -123,7 +124,7 @@ def _training_rates(model: LocalModel, dtype: torch.dtype, *, exact: bool) -> Ra
 
     pair, step = _pair_seconds(model, dtype), _seconds(partial(train, _SHORTEST))
     size, seconds = _grow(train, policy.context)
-    token = max((seconds - step) / size - pair * size / 2, seconds / size / 2)
+    token = max((seconds - step) / (size - _SHORTEST) - pair * size / 2, seconds / size / 2)
     longest = memory.longest_held(network, None, dtype)
     target = _seconds(head) / (_ROWS // 2)
     return Rates(step, token, pair, target, longest, memory.pass_bytes(network, dtype))
@@ -163,11 +164,14 @@ def _sample(model: LocalModel, rows: int, tokens: int, prompt: int) -> None:
 
 
 def _grow(work: Callable[[int], None], context: int) -> tuple[int, float]:
-    """A size that takes long enough to time well, and its seconds."""
+    """A size that takes long enough to time well, and its seconds.
+
+    Each timing is at a new size, since real batches too have their kernels built first.
+    """
     size = 2 * _SHORTEST
-    while 2 * size <= min(_LONGEST, context - 1) and _once(partial(work, size)) < _PROBE_SECONDS:
+    while 2 * size <= min(_LONGEST, context - 2) and _once(partial(work, size)) < _PROBE_SECONDS:
         size *= 2
-    return size, _seconds(partial(work, size))
+    return size, fmean(_once(partial(work, size + more)) for more in (-1, 1))
 
 
 def _seconds(work: Callable[[], None]) -> float:

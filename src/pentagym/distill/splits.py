@@ -10,7 +10,6 @@ from random import Random
 from pentagym.analysis.comparing.arms import Arm, Reread, logged_agent
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
-from pentagym.core.task import Task
 from pentagym.distill.matching import Recogniser
 from pentagym.distill.pivots import sample_tasks, with_ids
 from pentagym.environment import Environment
@@ -20,7 +19,7 @@ from pentagym.replay.turns import count_turns, turn_tasks
 from pentagym.rollout.curation import Curated, Curation, Side
 from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.stored import read_rollouts, read_run
-from pentagym.tasks.splits import split
+from pentagym.tasks.splits import split, without_held_out
 from pentagym.tasks.stream import TaskSource
 
 # The held-out sample must not change with the training seed, or seeds could not be compared.
@@ -89,6 +88,7 @@ def live_splits(logs: Path, curation: Curation, given: Environment) -> Splits:
     env = copy(given)
     if env.eval_tasks is None:
         env.tasks, env.eval_tasks = split(env.tasks, held_out=0.2)
+    env.tasks = without_held_out(env.tasks, env.eval_tasks)
     env.tasks, validation = split(env.tasks, held_out=0.1)
     sides: dict[Side, TaskSource]
     sides = {"train": env.tasks, "validation": validation, "test": env.eval_tasks}
@@ -103,12 +103,6 @@ def live_splits(logs: Path, curation: Curation, given: Environment) -> Splits:
     curated = Curated(logs, curation, known.side_of)
     notes = list(_live_notes(curated, known))
     return Splits(curated, env, validation, env.eval_tasks, notes, known)
-
-
-def group_of(task: Task) -> str:
-    """Tasks of one group are not independent."""
-    turn = logged_turn(task)
-    return turn.group if turn else task.id
 
 
 def _live_notes(curated: Curated, known: Recogniser) -> Iterator[str]:

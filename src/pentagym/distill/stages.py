@@ -29,7 +29,8 @@ from pentagym.trainer.training import train
 NO_SIGNAL = "the SFT model's samples never disagreed"
 NO_TIME = "the budget had no time left for it"
 
-_EVALUATION_ALLOWANCE = 1.4  # times its estimate: training must leave that much of the budget
+_OVERRUN_SHARE, _OVERRUN_MINUTES = 0.2, 5.0  # how far past its plan a run may go, if more
+_EVALUATION_RESERVE = 0.6  # of its estimate: it cannot be cut short, as training can
 
 
 def check_reward(splits: Splits, limits: Limits) -> list[str]:
@@ -144,12 +145,15 @@ class Stages:
             return None, NO_SIGNAL
 
     def _end_of_training(self) -> float:
-        """Flags that take the plan past the budget leave no deadline."""
-        if self.plan.minutes > self.budget.max_minutes:
+        """In time to keep to the budget, and close to the plan. Flags may have overruled both."""
+        plan = self.plan
+        if plan.minutes > self.budget.max_minutes:
             return math.inf
-        evaluating = 60 * (self.plan.stages["validation"] + self.plan.stages["test"])
-        spare = 60 * (self.budget.max_minutes - self.plan.minutes)
-        return self.budget.ends - min(_EVALUATION_ALLOWANCE * evaluating, evaluating + spare / 2)
+        overrun = max(_OVERRUN_SHARE * plan.minutes, _OVERRUN_MINUTES)
+        spare = min(self.budget.max_minutes - plan.minutes, overrun)
+        evaluating = plan.stages["validation"] + plan.stages["test"]
+        reserve = min(_EVALUATION_RESERVE * evaluating, 0.75 * spare)
+        return self.budget.started + 60 * (plan.minutes + spare - evaluating - reserve)
 
     def _folder(self, name: str) -> Path:
         return self.run.path / f"{name}{self.run.run['results'].get('folder_suffix', '')}"

@@ -13,7 +13,7 @@ from pentagym.rollout.curation import Curated
 from pentagym.trainer.demonstrations import Demonstrations
 from pentagym.trainer.sequences import Sequence
 
-_MOST_CONVERSATIONS, _MOST_SECONDS = 400, 12.0
+_MOST_CONVERSATIONS, _MOST_SECONDS = 400, 8.0
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Workload:
     exact: bool
     seconds: float
     """To tokenize a conversation."""
+    overflowing: float = 0.0
+    """The share of conversations that go on past the context."""
 
 
 def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workload:
@@ -92,6 +94,7 @@ def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workloa
         left_out=dict(scale.most_common()),
         exact=shown.read == total,
         seconds=seconds,
+        overflowing=shown.overflowing / shown.read,
     )
 
 

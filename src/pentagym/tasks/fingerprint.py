@@ -23,6 +23,11 @@ def task_bytes(task: Task) -> bytes:
     return jsonio.dumps([task.id, _prompt(task), _plain(task.answer), filled])
 
 
+def addresses_in(task: Task) -> bytes:
+    """Of the objects in its data that no hash sees into. They hold only in this process."""
+    return "".join(_ADDRESS.findall(str(dict(task.data)))).encode()
+
+
 def _prompt(task: Task) -> list[dict[str, Any]]:
     if isinstance(task.prompt, str):
         return [{"role": "user", "content": task.prompt}]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pentagym.core.errors import InputError
 from pentagym.core.shares import untagged
 from pentagym.core.task import Task
-from pentagym.tasks.fingerprint import prompt_bytes, task_bytes
+from pentagym.tasks.fingerprint import addresses_in, prompt_bytes, task_bytes
 from pentagym.tasks.source import Tasks, as_source
 from pentagym.tasks.stream import TaskSource
 
@@ -93,7 +93,7 @@ def without_held_out(tasks: TaskSource, eval_tasks: TaskSource | None) -> TaskSo
 
 
 def _key(task: Task) -> _Key:
-    content = task_bytes(replace(untagged(task), id=""))
+    content = task_bytes(replace(untagged(task), id="")) + addresses_in(task)
     prompt = [replace(said, content=" ".join(said.content.split())) for said in task.messages]
     labelled = None if task.answer is None else _digest(task_bytes(Task(prompt, task.answer)))
     return _Key(_digest(content), _digest(prompt_bytes(task)), labelled)

@@ -55,6 +55,8 @@ class Demonstrations:
     ) -> None:
         self.read = self.turns = 0
         """Conversations, and the turns of them that can be learned."""
+        self.overflowing = 0
+        """Conversations that go on past the context."""
         self.left_out: Counter[str] = Counter()
         """Turns, by reason."""
         self._renderer, self._context, self._objections = renderer, context, objections
@@ -102,6 +104,7 @@ class Demonstrations:
                 places[index] = replace(place, messages=(*messages, turn.reply), call_ids={})
                 too_long |= {index} if str(failure) == TOO_LONG else set()
         self.read += 1
+        self.overflowing += bool(too_long)
         self.turns += len(kept)
         return Rollout(rollout.task, turns=kept)
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
-from pentagym.core.errors import InputError
+from pentagym.core.errors import InputError, RunError
 from pentagym.models.local.policy import TORCH_THREAD, Policy
 from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.progress import Progress, say, waiting
@@ -21,6 +21,7 @@ from pentagym.trainer.schedule import lr_factor
 
 OVERFITTING, OUT_OF_TIME = "the validation loss rose", "out of time"
 
+_NOISE = 1.02  # a validation loss may be this many times another by chance
 _TIMED_STEPS = 5  # fewer say too little about how long the rest will take
 
 
@@ -87,9 +88,15 @@ class Imitation:
     def _keep(self, step: int, *, if_better: bool) -> bool:
         """Write the model. Returns False if the one that was written earlier stays."""
         loss, results = self._validation_loss(), self._folder.run["results"]
-        if if_better and loss is not None and loss > (results.get("loss_after") or math.inf):
+        if if_better and loss is not None and not loss <= (results.get("loss_after") or loss):
             say(f"The validation loss rose to {loss:.3f}, so step {results['steps']} is kept.")
             return False
+        if loss is not None and not loss <= _NOISE * (results["loss_before"] or loss):
+            raise RunError(
+                f"Fine-tuning raised the validation loss from {results['loss_before']:.3f} to "
+                f"{loss:.3f} by step {step}, so the model that it began with is the better one. "
+                "Try a lower learning rate or fewer steps, with another --out."
+            )
         TORCH_THREAD.submit(save_model, self._policy, self._folder.path).result()
         self._folder.save(loss_after=loss, steps=step, planned_steps=None)
         return True

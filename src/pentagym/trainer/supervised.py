@@ -185,8 +185,8 @@ def validation_interval(in_a_pass: int, steps: int) -> int:
 def _as_begun(settings: SftSettings, out: str | Path | None) -> SftSettings:
     """A run that has trained keeps its batch size and rate, even if the defaults have changed."""
     earlier = begun_with(out, "checkpoints")
-    kept = {key: getattr(settings, key) or earlier.get(key) for key in ("batch_size", "lr")}
-    return replace(settings, **kept)
+    batch_size = settings.batch_size or earlier.get("batch_size")
+    return replace(settings, batch_size=batch_size, lr=settings.lr or earlier.get("lr"))
 
 
 def begun_with(out: str | Path | None, checkpoints: str) -> dict[str, Any]:

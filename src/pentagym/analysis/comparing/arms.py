@@ -197,10 +197,17 @@ def is_judged(rollout: Rollout) -> bool:
 def _add(outcome: Outcome, rollout: Rollout, pricing: Pricing) -> None:
     outcome.openings.add(_opening(rollout.task))
     if (score := rollout.score) is not None:
-        tools = frozenset(call.name for call in rollout.tool_calls)
-        flags = rollout.status is not Status.OUT_OF_CONTEXT, is_cut_off(rollout)
-        more = is_unverified(rollout), tools, rollout.status in STOPPED, is_judged(rollout)
-        outcome.scored.append(Scored(score.value, score.parts, *flags, *more))
+        scored = Scored(
+            score.value,
+            score.parts,
+            in_context=rollout.status is not Status.OUT_OF_CONTEXT,
+            cut_off=is_cut_off(rollout),
+            unverified=is_unverified(rollout),
+            tools=frozenset(call.name for call in rollout.tool_calls),
+            stopped=rollout.status in STOPPED,
+            judged=is_judged(rollout),
+        )
+        outcome.scored.append(scored)
     elif rollout.crashed:
         outcome.crashed += 1
         outcome.crashed_cut_off += is_cut_off(rollout)
