@@ -2,6 +2,7 @@ import json
 import math
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,11 +12,13 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.cli import app
-from pentagym.distill import stages
+from pentagym.distill import pipeline
+from pentagym.distill.plan import Budget
 from pentagym.distill.settings import Settings
 from pentagym.distill.sizing import Available, Estimator
 from pentagym.distill.speed import Rates, Speed
 from pentagym.distill.splits import logged_splits
+from pentagym.distill.stages import Stages
 from pentagym.distill.workload import Work, Workload
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.trainer import imitation
@@ -102,7 +105,7 @@ def test_a_budget_that_nothing_fits_is_refused(tmp_path):
 
 def test_a_resumed_run_keeps_its_plan(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stages, "evaluate", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(pipeline, "_best", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
         assert distill(tmp_path, "--steps=0").exit_code == 130
     first = json.loads((tmp_path / "run/run.json").read_text())["results"]["plan"]
     assert json.loads(distill(tmp_path, "--max-minutes=0.01", "--json").stdout)["plan"] == first
@@ -187,3 +190,12 @@ def test_test_logs_are_read_as_the_training_logs_were(tmp_path):
     trained, tested = (next(pg.read_rollouts(f)) for f in (run, tmp_path / "r/test-logs"))
     assert tested.turns[0].tools == trained.turns[0].tools
     assert "shop.org" not in tested.messages[0].content
+
+
+def test_training_leaves_more_time_where_evaluation_proves_slower_than_planned():
+    minutes = {"validation": 5, "test": 5}
+    plan = SimpleNamespace(minutes=50, stages=minutes, base_minutes=2)
+    stages = Stages(None, None, UNSET, plan, Budget(60, 0), None)
+    on_time, slow = (stages.timed_by(SimpleNamespace(seconds=60 * taken)) for taken in (1, 5))
+    assert on_time._end_of_training() == pytest.approx(60 * (60 - 8 * 1.6))
+    assert slow._end_of_training() == pytest.approx(60 * (60 - 8 * 2.5 - 7.5))

@@ -252,6 +252,8 @@ def _plan(
         run.save(folder_suffix="-2")
         if "best" in results and (run.path / "rl/model").is_dir():
             run.save(rl={"model": "rl/model", "skipped": None})
+    else:  # an evaluation that was sized by another plan would not resume
+        shutil.rmtree(run.path / "validation", ignore_errors=True)
     plan = make_plan(splits, model, settings, judge, budget, margin)
     run.save(plan=asdict(plan))
     return plan
@@ -264,6 +266,9 @@ def _distill(
     margin: float,
     warnings: list[str],
 ) -> DistillResult:
+    say("\n== Evaluating the base model")
+    untrained = stages.evaluate(BASE, base, "validation")
+    stages = stages.timed_by(untrained)
     tuned, out = stages.fine_tune(base), stages.run.path
     models, skipped = {BASE: str(base), SFT: tuned.model}, None
     if stages.plan.sizes.steps:
@@ -271,7 +276,8 @@ def _distill(
         models |= {RL: reinforced} if reinforced else {}
 
     say("\n== Evaluating")
-    summaries = {name: stages.evaluate(name, model, "validation") for name, model in models.items()}
+    summaries = {BASE: untrained}
+    summaries |= {n: stages.evaluate(n, m, "validation") for n, m in models.items() if n != BASE}
     validation = {name: summary.mean_reward for name, summary in summaries.items()}
     best = _best(summaries, tuned)
     # The verdict is on the model that is kept, so that one is always tested.

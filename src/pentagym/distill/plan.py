@@ -1,6 +1,5 @@
 """The plan: what `distill` will do, how long that takes here, and what the logs can prove."""
 
-import gc
 import math
 import time
 from collections import Counter
@@ -41,6 +40,8 @@ class Plan:
     max_minutes: float
     stages: dict[str, float]
     """Minutes, by stage."""
+    base_minutes: float
+    """The part of validation that is the base model's, which runs first."""
     sizes: Sizes
     judge_calls: int
     """At most."""
@@ -83,7 +84,6 @@ def make_plan(
     margin: float,
 ) -> Plan:
     estimator = _measure(splits, model, settings, judge)
-    gc.collect()  # of the model that was measured
     spent = budget.spent
     sizes = estimator.fit(60 * budget.max_minutes * PLANNED_SHARE - spent)
     stages = {name: s / 60 for name, s in ({PREPARING: spent} | estimator.stages(sizes)).items()}
@@ -94,6 +94,7 @@ def make_plan(
         gigabytes=estimator.peak_bytes(sizes) / 1e9,
         max_minutes=budget.max_minutes,
         stages=stages,
+        base_minutes=estimator.base_validation(sizes) / 60,
         sizes=sizes,
         judge_calls=PROBE_CALLS + estimator.judge_calls(sizes) if judge else 0,
         independent_tasks=len(groups),
@@ -122,18 +123,20 @@ def _measure(
 
         started = time.monotonic()
         local = LocalModel(model, lora_rank=settings.sft.lora_rank)
-    with waiting("Measuring this machine's speed"):
-        speed = measure(local, time.monotonic() - started)
+        load_seconds = time.monotonic() - started
     has = _available(splits, local.policy.context, judge)
     with waiting("Tokenizing a sample of the logs"):
-        while True:
-            load = read_workload(splits.curated, local.renderer, has.context)
-            estimator = Estimator(settings, has, load, speed)
-            fits = estimator.peak_bytes(estimator.fit(0)) <= _MEMORY_SHARE * speed.machine_bytes
-            shorter = max(load.conversation.lengths) * 3 // 4
-            if fits or shorter < max(_SHORTEST_CONTEXT, 2 * load.prefix):
-                return estimator
-            has = replace(has, context=shorter)
+        load = read_workload(splits.curated, local.renderer, has.context)
+    with waiting("Measuring this machine's speed"):
+        speed = measure(local, load, load_seconds)
+    while True:
+        estimator = Estimator(settings, has, load, speed)
+        fits = estimator.peak_bytes(estimator.fit(0)) <= _MEMORY_SHARE * speed.machine_bytes
+        shorter = max(load.conversation.lengths) * 3 // 4
+        if fits or shorter < max(_SHORTEST_CONTEXT, 2 * load.prefix):
+            return estimator
+        has = replace(has, context=shorter)
+        load = read_workload(splits.curated, local.renderer, shorter)
 
 
 def _available(splits: Splits, context: int, judge: ChatModel | None) -> Available:

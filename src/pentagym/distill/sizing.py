@@ -24,6 +24,7 @@ _FEWEST_LIVE_STEPS = 5
 # On logged turns, RL adds a few points to SFT, and only after many updates.
 _FEWEST_LOGGED_STEPS = defaults.STEPS // 2
 _MOST_PIVOT_TRIALS = 2000
+_FRAGMENTATION = 1.25
 _LOOPING_SHARE = 0.02  # of a tuned model's greedy replies, which run on to the limit
 
 
@@ -79,11 +80,14 @@ class Estimator:
         rl = {"RL": self._rl(sizes)} if sizes.steps else {}
         return {"SFT": self._sft(sizes), **rl, "validation": validation, "test": test}
 
+    def base_validation(self, sizes: Sizes) -> float:
+        return self._evaluation(sizes, sizes.validation_tasks, True)
+
     def total(self, sizes: Sizes) -> float:
         return sum(self.stages(sizes).values())
 
     def peak_bytes(self, sizes: Sizes) -> float:
-        """Memory that one stage has freed is mostly kept by the process for the next."""
+        """Batches of changing sizes leave gaps in the heap, which add to what training holds."""
         speed, load = self.speed, self.load
         longest = min(sizes.context, max(load.conversation.lengths))
         batch = load.prefix + load.conversation.tokens * self._conversations_in_a_step(sizes)
@@ -93,7 +97,7 @@ class Estimator:
         training = min(tokens, max(held, speed.pass_tokens, tokens / 8)) * rates.token_bytes
         nodes = self._prompts(sizes.test_tasks).tokens + self._turns(sizes.test_tasks) * load.reply
         sampling = min(nodes, speed.cache_nodes) * speed.node_bytes + speed.loaded_bytes / 2
-        return speed.loaded_bytes + max(training, sampling) + min(training, sampling) / 2
+        return speed.loaded_bytes + max(_FRAGMENTATION * training, sampling)
 
     def judge_calls(self, sizes: Sizes) -> int:
         """At most: a reply that is wrong in form, or equal to the logged one, needs none."""
@@ -237,7 +241,7 @@ class Estimator:
         reply = min(limit, self.load.reply)
         reply += (limit - reply) * (0.5 if untrained else _LOOPING_SHARE)
         steps = replies * reply / at_once + (limit if untrained else (limit + reply) / 2)
-        return self.speed.sampling_seconds(prompts, replies * reply, self.load.context, steps)
+        return self.speed.sampling_seconds(prompts, replies * reply, steps)
 
     def _prompts(self, tasks: int) -> Work:
         load, turns = self.load, self._turns(tasks)

@@ -10,23 +10,23 @@ from statistics import fmean
 import psutil
 import torch
 
-from pentagym.distill.workload import Work
+from pentagym.distill.workload import Work, Workload
 from pentagym.models.local import memory
 from pentagym.models.local.attention import attend_causally, head_logits
 from pentagym.models.local.chat import LocalModel
 from pentagym.models.local.jobs import Job
 from pentagym.models.local.llama_training import mixed_precision
 from pentagym.models.local.policy import TORCH_THREAD
+from pentagym.models.local.tree_engine import TreeEngine
 from pentagym.trainer.passes import accumulate_gradients
 from pentagym.trainer.sequences import Sequence
 
 _PROBE_SECONDS = 1.0
 _SHORTEST, _LONGEST = 16, 1024
 _ROWS, _KEYS = 256, 1536
-_DECODING_ROWS = 16
+_DECODING_ROWS, _DECODING_STEPS = 16, 3
 _READ_RATE = 2e8  # bytes a second, at least, once the files are downloaded
 _FORWARD_SHARE = 0.4  # of a forward and a backward pass, where only adapters learn
-_GATHERING = 2.0  # a decoding step gathers its keys, and attends to other rollouts' too
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Speed:
     decode_step: float
     """However few rollouts are left."""
     decode_token: float
+    """After a prompt like the logs'."""
     shares_prefixes: bool
     context: int
     load_seconds: float
@@ -70,33 +71,30 @@ class Speed:
     node_bytes: int
     pass_tokens: int
 
-    def sampling_seconds(self, prompts: Work, tokens: float, context: float, steps: float) -> float:
-        """To sample `tokens` in `steps`, each token after `context` others."""
+    def sampling_seconds(self, prompts: Work, tokens: float, steps: float) -> float:
         prefill = prompts.tokens * self.prefill_token + prompts.pairs * self.prefill_pair
-        each = self.decode_token + _GATHERING * context * self.prefill_pair
-        return prefill + tokens * each + steps * self.decode_step
+        return prefill + tokens * self.decode_token + steps * self.decode_step
 
 
-def measure(model: LocalModel, load_seconds: float) -> Speed:
-    return TORCH_THREAD.submit(_measure, model, load_seconds).result()
+def measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
+    return TORCH_THREAD.submit(_measure, model, load, load_seconds).result()
 
 
-def _measure(model: LocalModel, load_seconds: float) -> Speed:
+def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
     network, loaded = model.policy.network, psutil.Process().memory_info().rss
     rl = _training_rates(model, network.dtype, exact=True)
     dtype = mixed_precision(network)
     sft = rl if dtype == network.dtype else _training_rates(model, dtype, exact=False)
     with torch.no_grad():
         pair = _pair_seconds(model, network.dtype)
-    size, seconds = _grow(partial(_sample, model, 1, 1), model.policy.context)
-    one, many = (_decoding_seconds(model, rows) for rows in (1, _DECODING_ROWS))
-    each = max(0.0, many - one) / (_DECODING_ROWS - 1)
+    size, seconds = _grow(partial(_prefill, model), model.policy.context)
+    step, each = _decoding_seconds(model, load, pair)
     return Speed(
         sft=sft,
         rl=rl,
         prefill_token=max(seconds / size - pair * size / 2, seconds / size / 2),
         prefill_pair=pair,
-        decode_step=max(0.0, one - each),
+        decode_step=step,
         decode_token=each,
         shares_prefixes=model.policy.on_tree,
         context=model.policy.context,
@@ -151,16 +149,31 @@ def _pair_seconds(model: LocalModel, dtype: torch.dtype) -> float:
     return _seconds(attend) / 4 * layers / (_ROWS * _KEYS)
 
 
-def _decoding_seconds(model: LocalModel, rows: int) -> float:
-    steps = 5
-    first = _seconds(partial(_sample, model, rows, 1, 2))
-    return max(0.0, _seconds(partial(_sample, model, rows, 1 + steps, 2)) - first) / steps
+def _decoding_seconds(model: LocalModel, load: Workload, pair: float) -> tuple[float, float]:
+    """For a step, and for each token in it. Most of that is reading a long prompt's KV cache."""
+    step = _step_seconds(model, [_ids(model, 2)])
+    if isinstance(model.engine, TreeEngine):
+        # Short replies end early, so on average a step has a part of the rollouts in flight.
+        spread = load.prompts[:: max(1, len(load.prompts) // _DECODING_ROWS)]
+        prompts = [prompt[: model.policy.context - 2 - _DECODING_STEPS] for prompt in spread]
+        model.engine.skip_prefill(prompts)
+        scale, attention = load.context / fmean(map(len, prompts)), 0.0
+    else:
+        prompts = [_ids(model, 2) for _ in range(_DECODING_ROWS)]
+        scale, attention = 1.0, load.context * pair
+    each = max(0.0, _step_seconds(model, prompts) - step) / len(prompts)
+    model.engine.release()
+    return step, each * scale + attention
 
 
-def _sample(model: LocalModel, rows: int, tokens: int, prompt: int) -> None:
-    jobs = [Job(_ids(model, prompt), tokens, 0.0, frozenset(), Random(0)) for _ in range(rows)]
-    while running := [job for job in jobs if not job.done]:
-        model.engine.step(running)
+def _step_seconds(model: LocalModel, prompts: list[list[int]]) -> float:
+    jobs = [Job(prompt, 2 + _DECODING_STEPS, 1.0, frozenset(), Random()) for prompt in prompts]
+    seconds = [_once(partial(model.engine.step, jobs)) for _ in range(2 + _DECODING_STEPS)]
+    return fmean(seconds[2:])  # the first is the prefill, and the second builds kernels
+
+
+def _prefill(model: LocalModel, tokens: int) -> None:
+    model.engine.step([Job(_ids(model, tokens), 1, 0.0, frozenset(), Random(0))])
 
 
 def _grow(work: Callable[[int], None], context: int) -> tuple[int, float]:

@@ -1,10 +1,13 @@
 """The stages of distilling. Each keeps a run folder of its own, from which it resumes."""
 
+import ctypes
+import gc
 import math
+import platform
 import time
 from collections import defaultdict
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +34,13 @@ NO_TIME = "the budget had no time left for it"
 
 _OVERRUN_SHARE, _OVERRUN_MINUTES = 0.2, 5.0  # how far past its plan a run may go, if more
 _EVALUATION_RESERVE = 0.6  # of its estimate: it cannot be cut short, as training can
+
+
+def _release_memory() -> None:
+    """glibc keeps what a stage has freed, in pieces too small for the next one's tensors."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_reward(splits: Splits, limits: Limits) -> list[str]:
@@ -63,9 +73,16 @@ class Stages:
     plan: Plan
     budget: Budget
     limits: Limits
+    slowness: float = 1.0
+    """How long evaluating takes, where the plan's estimate is 1."""
+
+    def timed_by(self, base: Summary) -> "Stages":
+        """The base model's validation shows how much time training must leave for the rest."""
+        return replace(self, slowness=max(1.0, base.seconds / 60 / self.plan.base_minutes))
 
     def fine_tune(self, model: str | Path) -> SftResult:
         say("\n== Supervised fine-tuning")
+        _release_memory()
         sizes = self.plan.sizes
         budget = SftBudget(
             sizes.sft_steps,
@@ -90,6 +107,7 @@ class Stages:
         return outcome["model"] and str(self.run.path / outcome["model"]), outcome["skipped"]
 
     def evaluate(self, name: str, model: str | Path | ChatModel, side: str) -> Summary:
+        _release_memory()
         summary = evaluate(
             self.splits.env,
             model,
@@ -151,7 +169,8 @@ class Stages:
             return math.inf
         overrun = max(_OVERRUN_SHARE * plan.minutes, _OVERRUN_MINUTES)
         spare = min(self.budget.max_minutes - plan.minutes, overrun)
-        evaluating = plan.stages["validation"] + plan.stages["test"]
+        evaluating = plan.stages["validation"] + plan.stages["test"] - plan.base_minutes
+        evaluating *= self.slowness
         reserve = min(_EVALUATION_RESERVE * evaluating, 0.75 * spare)
         return self.budget.started + 60 * (plan.minutes + spare - evaluating - reserve)
 

@@ -4,9 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from statistics import fmean, median
 
+from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.models.rendering import Renderer
 from pentagym.rollout.curation import Curated
@@ -66,6 +67,8 @@ class Workload:
     """To tokenize a conversation."""
     overflowing: float = 0.0
     """The share of conversations that go on past the context."""
+    prompts: tuple[list[int], ...] = ()
+    """Of the first turns, as many as an evaluation has in flight."""
 
 
 def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workload:
@@ -81,7 +84,8 @@ def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workloa
     sequences = shown.sequences(range(len(shown)))
     lengths = tuple(len(sequence.ids) for sequence in sequences)
     whole = sum((span(min(prefix, n - 1), n) for n in lengths), Work(0, 0, 0, lengths))
-    replies = [size for sequence in sequences for size in _reply_sizes(sequence)]
+    replies = [size for sequence in sequences for _, size in _replies(sequence)]
+    prompts = (sequence.ids[:at] for sequence in sequences for at, _ in _replies(sequence))
     scale = Counter({why: round(n * total / shown.read) for why, n in shown.left_out.items()})
     return Workload(
         conversation=(whole + Work(0, 0, sum(replies))) * (1 / len(shown)),
@@ -94,11 +98,13 @@ def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workloa
         left_out=dict(scale.most_common()),
         exact=shown.read == total,
         seconds=seconds,
+        prompts=tuple(islice(prompts, defaults.EVAL_CONCURRENCY)),
         overflowing=shown.overflowing / shown.read,
     )
 
 
-def _reply_sizes(sequence: Sequence) -> Iterator[int]:
+def _replies(sequence: Sequence) -> Iterator[tuple[int, int]]:
+    """Where each begins, and its tokens."""
     trained = sequence.trained
     starts = [at for at in range(len(trained)) if not at or trained[at - 1] + 1 != trained[at]]
-    return (stop - start for start, stop in pairwise([*starts, len(trained)]))
+    return ((trained[start], stop - start) for start, stop in pairwise([*starts, len(trained)]))

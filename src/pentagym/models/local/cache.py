@@ -23,6 +23,12 @@ class NodeCache:
     def hidden(self, nodes: list[int]) -> Tensor:
         return self._stores["hidden", 0][0, nodes]
 
+    def fill(self, size: int) -> None:
+        """Take the nodes up to `size` as complete, with zeros. That is good only for timing."""
+        for name, store in list(self._stores.items()):
+            self._write(name, store.new_zeros(len(store), size - self.size, store.shape[2]))
+        self.size = size
+
     def keep(self, nodes: list[int]) -> None:
         """Renumber: `nodes` become 0, 1, 2 and so on, and the rest are forgotten."""
         index = torch.tensor(nodes, dtype=torch.long)

@@ -57,6 +57,13 @@ class TreeEngine:
         self._compute()
         self._draw()
 
+    @torch.inference_mode()
+    def skip_prefill(self, prompts: list[list[int]]) -> None:
+        """For timing decoding at a real length, after a first step. Release the engine then."""
+        for prompt in prompts:
+            self._tree.add(prompt)
+        self._cache.fill(len(self._tree))
+
     def _room(self) -> int:
         """Free nodes, once every running job has all that it may still need."""
         promised = sum(job.max_tokens - len(job.ids) for job in self._running)
