@@ -10,7 +10,7 @@ import torch
 # On a CPU, larger batches are no faster per token, so there is no reason to take more.
 _CPU_CACHE_BYTES = 2 << 30
 _CPU_PASS_BYTES = 3 << 29
-_CPU_HELD_BYTES = 3 << 30
+_CPU_HELD_BYTES = 5 << 29
 _GPU_SHARE = 0.5
 _ASSUMED_BYTES = 8 << 30
 
