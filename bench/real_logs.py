@@ -37,7 +37,6 @@ def against_the_plan(plan: dict[str, Any], done: Finished) -> Iterator[Row]:
     yield Row("Memory", f"{gigabytes:.1f} GB", "8 GB", gigabytes <= 8)
     error = plan["gigabytes"] / gigabytes - 1
     yield Row("  planned", f"{plan['gigabytes']:.1f} GB, {error:+.0%}", "50%", abs(error) <= 0.5)
-    yield Row("SFT", plan["rows"]["SFT"].partition(": ")[2])
 
 
 def agreement(folder: Path, targets: bool) -> Iterator[Row]:
@@ -58,6 +57,7 @@ def agreement(folder: Path, targets: bool) -> Iterator[Row]:
 def rows(logs: str, out: Path, flags: list[str]) -> Iterator[Row]:
     result, done = distill(logs, out, flags)
     yield from against_the_plan(result["plan"], done)
+    yield Row("SFT", next(n for n in result["comparison"]["notes"] if n.startswith("SFT took")))
     for folder in sorted((out / "test").iterdir()):
         yield from agreement(folder, logs == "clean" and folder.name == result["best"].lower())
     yield Row("Verdict", result["comparison"]["verdict"]["decision"])

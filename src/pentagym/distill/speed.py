@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 from statistics import fmean
@@ -84,7 +84,10 @@ def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
     network, loaded = model.policy.network, psutil.Process().memory_info().rss
     rl = _training_rates(model, network.dtype, exact=True)
     dtype = mixed_precision(network)
-    sft = rl if dtype == network.dtype else _training_rates(model, dtype, exact=False)
+    if dtype == network.dtype:
+        sft = replace(rl, longest=memory.longest_held(network, supervised=True))
+    else:
+        sft = _training_rates(model, dtype, exact=False)
     with torch.no_grad():
         pair = _pair_seconds(model, network.dtype)
     size, seconds = _grow(partial(_prefill, model), model.policy.context)
@@ -123,7 +126,7 @@ def _training_rates(model: LocalModel, dtype: torch.dtype, *, exact: bool) -> Ra
     pair, step = _pair_seconds(model, dtype), _seconds(partial(train, _SHORTEST))
     size, seconds = _grow(train, policy.context)
     token = max((seconds - step) / (size - _SHORTEST) - pair * size / 2, seconds / size / 2)
-    longest = memory.longest_held(network, None, dtype)
+    longest = memory.longest_held(network, None, dtype, supervised=not exact)
     target = _seconds(head) / (_ROWS // 2)
     return Rates(step, token, pair, target, longest, memory.pass_bytes(network, dtype))
 

@@ -38,7 +38,7 @@ def accumulate_gradients(
     Unless it must be `exact`, to match a sampler's logprobs, a CPU may use mixed precision.
     """
     dtype = policy.network.dtype if exact else mixed_precision(policy.network)
-    longest = longest_held(policy.network, capacity, dtype)
+    longest = longest_held(policy.network, capacity, dtype, supervised=not exact)
     capacity = capacity or pass_capacity(policy.network, dtype)
     if policy.on_tree:
         walk = _TreePass(policy.network, loss, temperature, entropy_gradient, longest, dtype)

@@ -36,13 +36,20 @@ def pass_capacity(network: Any, dtype: torch.dtype | None = None) -> int:
 
 
 def longest_held(
-    network: Any, capacity: int | None = None, dtype: torch.dtype | None = None
+    network: Any,
+    capacity: int | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    supervised: bool = False,
 ) -> int:
     """A sequence is never split. Past this many tokens, its activations are not kept either.
 
-    `capacity` is a micro-batch's size where that has been found by running out of memory.
+    `capacity` is a micro-batch's size where that has been found by running out of memory. Logs
+    have a few very long conversations, which a `supervised` pass does not let set its peak.
     """
-    on_cpu = min(machine_bytes() // 4, max(_CPU_HELD_BYTES, 4 * weight_bytes(network)))
+    on_cpu = machine_bytes() // 3
+    if supervised:
+        on_cpu = min(machine_bytes() // 4, max(_CPU_HELD_BYTES, 4 * weight_bytes(network)))
     fitting = capacity or _budget(network, on_cpu) // pass_bytes(network, dtype)
     return int(fitting * 3 // 2)
 
