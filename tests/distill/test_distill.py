@@ -345,3 +345,9 @@ def test_the_call_timeout_reaches_the_judge(monkeypatch):
     line = "distill absent.jsonl --model m --judge j --call-timeout 7 --samples 1"
     assert CliRunner().invoke(cli.app, line.split()).exit_code == 2
     assert timeouts == [7]
+
+
+def test_with_an_environment_the_plan_leaves_a_switch_open_to_a_better_model(tmp_path):
+    logs, options = write_logs(tmp_path / "l.jsonl"), {"env": make_env(), "out": tmp_path / "r"}
+    said = pg.distill(logs, folder_of("llama"), plan=True, **options).plan.rows["At best"]
+    assert "needs 73, so it takes a model that does better than the logged agent" in said

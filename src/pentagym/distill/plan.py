@@ -268,11 +268,13 @@ def _at_best(plan: Plan, tested: Splits, estimator: Estimator, margin: float) ->
         )
         return
     shown = (
-        f"On {counted(groups, 'independent test task')}, a flawless model could be shown to be "
-        f"within {100 * plan.best_margin:.1f} points of the logged agent"
+        f"On {counted(groups, 'independent test task')}, a model that always matched the logged "
+        f"agent could be shown to be within {100 * plan.best_margin:.1f} points of it"
     )
     switch = f'"Switch" at a margin of {100 * margin:g}'
     impossible = 'so only "do not switch" and "not enough data" are possible.'
+    if tested.live:  # where the logged agent fails, a model can make up for having few tasks
+        impossible = "so it takes a model that does better than the logged agent."
     needed, overflowing = (
         groups_needed(margin, by_definition=by_definition),
         _overflowing(estimator),
