@@ -98,7 +98,7 @@ def test_each_session_has_its_own_task_state_and_reward(folder):
 
             result = await c.call_tool("pentagym_reply", {"text": "crash"})
             assert result.structured_content == {"status": "reward_failed", "reward": 0}
-            assert result.is_error and "hidden" not in result.model_dump_json()
+            assert not result.is_error and "hidden" not in result.model_dump_json()
         async with connect(url, terminate_on_close=False) as unfinished:
             await say(unfinished, "increase", by=9)
         async with connect(url, "2026-07-28") as sessionless:
