@@ -12,13 +12,12 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.cli import app
-from pentagym.distill import pipeline
+from pentagym.distill import pipeline, stages
 from pentagym.distill.plan import Budget
 from pentagym.distill.settings import Settings
 from pentagym.distill.sizing import Available, Estimator
 from pentagym.distill.speed import Rates, Speed
 from pentagym.distill.splits import logged_splits
-from pentagym.distill.stages import Stages
 from pentagym.distill.workload import Work, Workload
 from pentagym.rollout.curation import Curated, Curation
 from pentagym.trainer import imitation
@@ -195,7 +194,34 @@ def test_test_logs_are_read_as_the_training_logs_were(tmp_path):
 def test_training_leaves_more_time_where_evaluation_proves_slower_than_planned():
     minutes = {"validation": 5, "test": 5}
     plan = SimpleNamespace(minutes=50, stages=minutes, base_minutes=2)
-    stages = Stages(None, None, UNSET, plan, Budget(60, 0), None)
-    on_time, slow = (stages.timed_by(SimpleNamespace(seconds=60 * taken)) for taken in (1, 5))
+    given = stages.Stages(None, None, UNSET, plan, Budget(60, 0), None)
+    on_time, slow = (given.timed_by(SimpleNamespace(seconds=60 * taken)) for taken in (1, 5))
     assert on_time._end_of_training() == pytest.approx(60 * (60 - 8 * 1.6))
     assert slow._end_of_training() == pytest.approx(60 * (60 - 8 * 2.5 - 7.5))
+
+
+def test_a_slow_test_stage_ends_in_time_and_the_same_command_finishes_it(tmp_path, monkeypatch):
+    lost, evaluate = [0.0], stages.evaluate
+
+    def ten_seconds_a_turn(*args, out, **options):
+        before = len(list(pg.read_rollouts(out))) if out.exists() else 0
+        summary = evaluate(*args, out=out, **options)
+        lost[0] += 10 * (summary.rollouts - before) * (out.parts[-2:] == ("test", "sft"))
+        return summary
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stages, "evaluate", ten_seconds_a_turn)
+        clock = SimpleNamespace(monotonic=lambda: time.monotonic() + lost[0])
+        patch.setattr(stages, "time", clock)
+        patch.setattr(stages.Stages, "_deadline", lambda self: self.budget.started + 240)
+        slow = SimpleNamespace(seconds=60)  # on the six validation turns
+        test = stages.Stages.test
+        patch.setattr(stages.Stages, "test", lambda s, m, _: test(s, m, dict.fromkeys(m, slow)))
+        cut = json.loads(distill(tmp_path, "--steps=0", "--sft-steps=1", "--json").stdout)
+    planned, tested = cut["plan"]["sizes"]["test_tasks"], cut["comparison"]["tasks"]
+    assert 12 <= tested < planned and lost[0] == 10 * tested <= 240
+    assert cut["comparison"]["groups"] == tested / 2  # whole conversations
+    assert f"time for {tested} of the {planned} test tasks" in str(cut["comparison"]["notes"])
+    assert "first" not in cut["comparison"]["verdict"]["text"]
+    whole = json.loads(distill(tmp_path, "--json").stdout)["comparison"]
+    assert whole["tasks"] == planned and "There was time" not in str(whole["notes"])

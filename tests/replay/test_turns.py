@@ -17,7 +17,7 @@ import pentagym as pg
 from pentagym.core.errors import ModelFailure
 from pentagym.core.rollout import Turn
 from pentagym.core.secrets import MASK
-from pentagym.distill.pivots import pivots, sample_tasks
+from pentagym.distill.pivots import pivots, random_ids
 from pentagym.replay.environment import most_common_tool, turn_environment
 from pentagym.replay.turns import SEEN, count_turns, turn_tasks
 from pentagym.rollout.call_types import call_type
@@ -227,7 +227,7 @@ def test_pivots_are_the_turns_whose_samples_disagree(logs, curated, tmp_path):
     wanted = [task.id for task in env.tasks if re.search("[02468]/0/1$", task.id)]
     assert wanted
     for _ in range(2):  # the second only resumes
-        kept = pivots(env, unsure(), tmp_path / "pivots", samples=2, limit=None, seed=0)
+        kept = pivots(env, unsure(), tmp_path / "pivots", samples=2, limit=1000, seed=0)
         assert [task.id for task in kept.tasks] == wanted
     assert len((tmp_path / "pivots/rollouts.jsonl").read_text().splitlines()) == 42
     assert (env.tasks.scan().count, kept.eval_tasks) == (21, env.eval_tasks)
@@ -250,7 +250,7 @@ def test_held_out_turns_cannot_be_named_for_training(logs, curated, tmp_path):
 
 def test_a_sample_follows_from_its_seed(curated):
     tasks = turn_tasks(curated, "train")
-    one, same, other = ([task.id for task in sample_tasks(tasks, 6, seed)] for seed in (0, 0, 1))
+    one, same, other = (random_ids(tasks, 6, seed) for seed in (0, 0, 1))
     assert one == same != other
     assert len(one) == 6
 
@@ -287,7 +287,7 @@ def test_settled_pivots_do_not_change_with_a_retry(curated, tmp_path):
         return as_logged(messages) if seen[key] < 3 else "Hm."
 
     for settled, count in [(False, 0), (True, 0), (False, 7)]:
-        options = {"samples": 2, "limit": None, "seed": 0, "settled": settled}
+        options = {"samples": 2, "limit": 1000, "seed": 0, "settled": settled}
         assert len(list(pivots(env, pg.ScriptedModel(flaky), out, **options).tasks)) == count
 
 

@@ -282,15 +282,15 @@ def _distill(
     best = _best(summaries, tuned)
     # The verdict is on the model that is kept, so that one is always tested.
     names = [name for name in models if name != BASE or stages.plan.sizes.test_base or best == BASE]
-    tested = {name: stages.evaluate(name, models[name], "test") for name in names}
+    tested, count = stages.test({name: models[name] for name in names}, summaries)
     kept = _keep(models[best], out / "model", trained=best != BASE)
 
-    arms = {LOGGED_AGENT: replace(stages.splits.logged(), prices=prices[1])} | _baseline(stages)
+    arms = {LOGGED_AGENT: replace(stages.splits.logged(count), prices=prices[1])}
+    arms |= _baseline(stages, count)
     for name, summary in tested.items():
         folder = None if name == BASE else kept if name == best else models[name]
-        arm = read_arm(summary.out)
-        arms[name] = replace(arm, prices=prices[0], model=str(base), folder=folder)
-    notes = [*on_stages(summaries, best, skipped, arms), *on_data(stages, tuned)]
+        arms[name] = replace(_arm(summary), prices=prices[0], model=str(base), folder=folder)
+    notes = [*on_stages(summaries, best, skipped, arms), *on_data(stages, tuned, count)]
     notes += [f"From the check: {warning}" for warning in warnings]
     comparison = compare_stages(arms, best, notes, margin)
     with atomic(report := out / REPORT_FILE) as draft:
@@ -327,8 +327,13 @@ def _best(validation: Mapping[str, Summary], tuned: SftResult) -> str:
     return max(ranks, key=ranks.__getitem__, default=BASE)
 
 
-def _baseline(stages: Stages) -> dict[str, Arm]:
+def _baseline(stages: Stages, count: int) -> dict[str, Arm]:
     if stages.splits.live:
         return {}
-    summary = stages.evaluate(COMMON, most_common_tool(stages.splits.curated), "test")
-    return {COMMON: replace(read_arm(summary.out), model=None, folder=None)}
+    summary = stages.evaluate(COMMON, most_common_tool(stages.splits.curated), "test", count)
+    return {COMMON: replace(_arm(summary), model=None, folder=None)}
+
+
+def _arm(tested: Summary) -> Arm:
+    """The test tasks are in random order, so the first ones are a fair sample."""
+    return replace(read_arm(tested.out), limit=None)

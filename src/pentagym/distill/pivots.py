@@ -25,7 +25,7 @@ def pivots(
     out: str | Path,
     *,
     samples: int,
-    limit: int | None,
+    limit: int,
     seed: int,
     max_tokens: int | None = None,
     limits: Limits | None = None,
@@ -36,7 +36,7 @@ def pivots(
     The samples are an evaluation in `out`, which the same call resumes. If it is `settled`, failed
     samples are not tried again, since that could change the turns under a run that uses them.
     """
-    tried = sample_tasks(env.tasks, limit, seed)
+    tried = _with_ids(env.tasks, set(random_ids(env.tasks, limit, seed)), env.tasks.name)
     if not settled:
         evaluate(
             env,
@@ -52,18 +52,15 @@ def pivots(
     ids = {rate.id for rate in rates.tasks if rate.signal}
     say(f"The samples disagree on {len(ids):,} of {len(rates.tasks):,} training turns.")
     kept = copy(env)
-    kept.tasks = with_ids(env.tasks, ids, f"the set of turns whose samples disagree in {out}")
+    kept.tasks = _with_ids(env.tasks, ids, f"the set of turns whose samples disagree in {out}")
     return kept
 
 
-def sample_tasks(tasks: TaskSource, limit: int | None, seed: int) -> TaskSource:
+def random_ids(tasks: TaskSource, limit: int, seed: int) -> list[str]:
     """Up to `limit`, at random. The first ones would all be from a few conversations."""
-    if limit is None:
-        return tasks
     random = Random(seed)
-    ids = heapq.nsmallest(limit, (task.id for task in tasks), key=lambda _: random.random())
-    return with_ids(tasks, set(ids), tasks.name)
+    return heapq.nsmallest(limit, (task.id for task in tasks), key=lambda _: random.random())
 
 
-def with_ids(tasks: TaskSource, ids: Collection[str], name: str) -> TaskSource:
+def _with_ids(tasks: TaskSource, ids: Collection[str], name: str) -> TaskSource:
     return replace(tasks, name=name, filters=(*tasks.filters, lambda task: task.id in ids))

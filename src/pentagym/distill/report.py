@@ -71,10 +71,15 @@ def on_stages(
         yield f"RL added nothing: {skipped}, so it was skipped."
 
 
-def on_data(stages: Stages, tuned: SftResult) -> Iterator[str]:
+def on_data(stages: Stages, tuned: SftResult, tested: int) -> Iterator[str]:
     splits, sizes = stages.splits, stages.plan.sizes
     early = f" It stopped early: {tuned.stopped}." if tuned.stopped else ""
     yield f"SFT took {tuned.steps:,} steps on {tuned.conversations:,} conversations.{early}"
+    if tested < (planned := splits.conversation_ends()[-1]):
+        yield (
+            f"There was time for {tested:,} of the {planned:,} test tasks in the plan, drawn at "
+            "random. The same command goes on with the rest."
+        )
     if sizes.max_tokens:
         yield f"A reply of more than {sizes.max_tokens:,} tokens was cut off, and scored as that."
     yield f"Conversations: {splits.curated.tally()}."

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from random import Random
 
@@ -11,7 +12,7 @@ from pentagym.analysis.comparing.arms import Arm, Reread, logged_agent
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.distill.matching import Recogniser
-from pentagym.distill.pivots import sample_tasks, with_ids
+from pentagym.distill.pivots import random_ids
 from pentagym.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.replay.environment import turn_environment
@@ -19,6 +20,7 @@ from pentagym.replay.turns import count_turns, turn_tasks
 from pentagym.rollout.curation import Curated, Curation, Side
 from pentagym.rollout.logged_turns import logged_turn
 from pentagym.rollout.stored import read_rollouts, read_run
+from pentagym.tasks.source import as_source
 from pentagym.tasks.splits import split, without_held_out
 from pentagym.tasks.stream import TaskSource
 
@@ -44,16 +46,20 @@ class Splits:
         return self.known is not None
 
     def limited(self, validation: int | None, test: int | None) -> "Splits":
-        """With at most so many tasks on each held-out side."""
-        sample = _sample_live if self.live else _sample_turns
-        held_out = sample(self.validation, validation), sample(self.test, test)
+        """With at most so many tasks on each held-out side, in the order that they were drawn."""
+        held_out = self._sample(self.validation, validation), self._sample(self.test, test)
         return replace(self, validation=held_out[0], test=held_out[1])
 
-    def logged(self) -> Arm:
+    def conversation_ends(self) -> list[int]:
+        """The counts of test tasks that split no conversation."""
+        names = (turn.conversation if (turn := logged_turn(t)) else t.id for t in self.test)
+        return list(accumulate(len(list(turns)) for _, turns in groupby(names)))
+
+    def logged(self, limit: int | None = None) -> Arm:
         """The logged agent on the test tasks, as far as the logs tell."""
+        by_id = {task.id: task for task in islice(self.test, limit)}
         if (known := self.known) is None:
-            return logged_agent(self.test)
-        by_id = {task.id: task for task in self.test}
+            return logged_agent(by_id.values())
 
         def read() -> Iterator[Rollout]:
             # Unfiltered, since leaving out its bad conversations would flatter the logged agent.
@@ -63,6 +69,14 @@ class Splits:
                         yield replace(rollout, task=by_id[id])
 
         return Arm(Reread(read), logged=True)
+
+    def _sample(self, tasks: TaskSource, limit: int | None) -> TaskSource:
+        if limit is None:
+            return tasks
+        ids = random_ids(tasks, limit, _SAMPLE_SEED) if self.live else _random_turns(tasks, limit)
+        places = {id: place for place, id in enumerate(ids)}
+        drawn = sorted((task for task in tasks if task.id in places), key=lambda t: places[t.id])
+        return replace(as_source(drawn), name=tasks.name)
 
 
 def logged_splits(
@@ -114,14 +128,8 @@ def _live_notes(curated: Curated, known: Recogniser) -> Iterator[str]:
         )
 
 
-def _sample_live(tasks: TaskSource, limit: int | None) -> TaskSource:
-    return sample_tasks(tasks, limit, _SAMPLE_SEED)
-
-
-def _sample_turns(tasks: TaskSource, limit: int | None) -> TaskSource:
+def _random_turns(tasks: TaskSource, limit: int) -> list[str]:
     """Whole conversations at random, and one of every task before a second of any."""
-    if limit is None:
-        return tasks
     conversations: dict[tuple[str, str], list[str]] = defaultdict(list)
     for task in tasks:
         if turn := logged_turn(task):
@@ -137,4 +145,4 @@ def _sample_turns(tasks: TaskSource, limit: int | None) -> TaskSource:
         if ids and len(ids) + len(conversations[key]) > limit:
             break
         ids += conversations[key]
-    return with_ids(tasks, set(ids[:limit]), tasks.name)
+    return ids[:limit]

@@ -6,6 +6,7 @@ import math
 import platform
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,7 +34,7 @@ NO_SIGNAL = "the SFT model's samples never disagreed"
 NO_TIME = "the budget had no time left for it"
 
 _OVERRUN_SHARE, _OVERRUN_MINUTES = 0.2, 5.0  # how far past its plan a run may go, if more
-_EVALUATION_RESERVE = 0.6  # of its estimate: it cannot be cut short, as training can
+_EVALUATION_RESERVE = 0.6  # of its estimate: a verdict needs test tasks more than it needs steps
 
 
 def _release_memory() -> None:
@@ -106,13 +107,41 @@ class Stages:
         outcome = self.run.run["results"]["rl"]
         return outcome["model"] and str(self.run.path / outcome["model"]), outcome["skipped"]
 
-    def evaluate(self, name: str, model: str | Path | ChatModel, side: str) -> Summary:
+    def test(
+        self, models: Mapping[str, str], validation: Mapping[str, Summary]
+    ) -> tuple[dict[str, Summary], int]:
+        """Every model on the same tasks, and how many of those there was time for.
+
+        Each round takes the conversations that fit in half of the time that is left, at the last
+        round's pace. No rollout is stopped midway, since the slow ones tend to be the wrong ones.
+        """
+        ends, sizes = self.splits.conversation_ends(), self.plan.sizes
+        measured = sum(validation[name].seconds for name in models) / sizes.validation_tasks
+        pace = max(measured, 60 * self.plan.stages["test"] / sizes.test_tasks)
+        deadline = self._deadline() if self.settings.sft.eval_limit is None else math.inf
+        done, summaries = self.run.run["results"].get("tested", 0), {}
+        while True:
+            started = time.monotonic()
+            fitting = [end for end in ends if end <= done + (deadline - started) / 2 / pace]
+            count = max(done, ends[0], *fitting)
+            if summaries and count == done:
+                return summaries, count
+            self.run.save(tested=count)
+            limit = count if count < ends[-1] else None
+            summaries = {n: self.evaluate(n, model, "test", limit) for n, model in models.items()}
+            if count > done:
+                pace, done = (time.monotonic() - started) / (count - done), count
+
+    def evaluate(
+        self, name: str, model: str | Path | ChatModel, side: str, limit: int | None = None
+    ) -> Summary:
         _release_memory()
         summary = evaluate(
             self.splits.env,
             model,
             tasks=self.splits.test if side == "test" else self.splits.validation,
             out=self._folder(side) / name.lower().replace(" ", "-"),
+            limit=limit,
             temperature=0,
             max_tokens=self.plan.sizes.max_tokens,
             limits=self.limits,
@@ -162,17 +191,20 @@ class Stages:
         except NoSignal:
             return None, NO_SIGNAL
 
-    def _end_of_training(self) -> float:
-        """In time to keep to the budget, and close to the plan. Flags may have overruled both."""
-        plan = self.plan
-        if plan.minutes > self.budget.max_minutes:
+    def _deadline(self) -> float:
+        """Within the budget, and close to the plan. Flags may have overruled both."""
+        plan, budget = self.plan, self.budget
+        if plan.minutes > budget.max_minutes:
             return math.inf
         overrun = max(_OVERRUN_SHARE * plan.minutes, _OVERRUN_MINUTES)
-        spare = min(self.budget.max_minutes - plan.minutes, overrun)
+        return budget.started + 60 * min(budget.max_minutes, plan.minutes + overrun)
+
+    def _end_of_training(self) -> float:
+        plan, deadline = self.plan, self._deadline()
+        spare = (deadline - self.budget.started) / 60 - plan.minutes
         evaluating = plan.stages["validation"] + plan.stages["test"] - plan.base_minutes
         evaluating *= self.slowness
-        reserve = min(_EVALUATION_RESERVE * evaluating, 0.75 * spare)
-        return self.budget.started + 60 * (plan.minutes + spare - evaluating - reserve)
+        return deadline - 60 * (evaluating + min(_EVALUATION_RESERVE * evaluating, 0.75 * spare))
 
     def _folder(self, name: str) -> Path:
         return self.run.path / f"{name}{self.run.run['results'].get('folder_suffix', '')}"
