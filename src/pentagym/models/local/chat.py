@@ -17,7 +17,7 @@ class LocalModel(TokenModel):
         self._description = describe_local(name)
         loading = TORCH_THREAD.submit(load_policy, name, lora_rank=lora_rank, full=full, seed=seed)
         self.policy = loading.result()
-        sampler = LocalSampler(self.policy)
+        sampler = TORCH_THREAD.submit(LocalSampler, self.policy).result()
         self.engine = sampler.engine
         ends = self.policy.network.generation_config.eos_token_id
         stop_ids = [ends] if isinstance(ends, int) else ends or []

@@ -25,7 +25,10 @@ T = TypeVar("T")
 log = logging.getLogger("pentagym")
 
 TORCH_THREAD = ThreadPoolExecutor(1, "pentagym-torch")
-"""All tensor work runs here: the event loop stays free, and there is one team of CPU threads."""
+"""All tensor work runs here, so that the event loop stays free and there is one OpenMP pool.
+
+With a second pool there are more threads than cores, and OpenMP's sleep after every operation.
+"""
 
 if hasattr(os, "register_at_fork"):
     # A child inherits the executor without its thread, and would wait for that for ever.
