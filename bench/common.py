@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pentagym.core.errors import PentagymError
-from pentagym.peers import table
+from pentagym.system.peers import table
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / ".cache" / "peers"

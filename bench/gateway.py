@@ -24,15 +24,15 @@ import uvloop
 from bench.common import BenchError
 from bench.rollouts.server import allow_many_connections
 from bench.table import HEADER, Row
-from pentagym.core import anthropic_messages, chat_completions, responses
-from pentagym.core.dialect import Dialect
+from pentagym.core.dialects import anthropic, chat, responses
+from pentagym.core.dialects.base import Dialect
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 
 BUDGET_MS = 2.0
 WARM_UP = 50
 HOLD_SECONDS = 12  # long enough that every stream is opened and kept alive before its reply
 
-DIALECTS = {"chat": chat_completions, "responses": responses, "anthropic": anthropic_messages}
+DIALECTS = {"chat": chat, "responses": responses, "anthropic": anthropic}
 ADD = ToolSpec("add", "Add two integers.", {"type": "object", "properties": {"a": {}, "b": {}}})
 MESSAGES = (
     Message("system", "Use the tool for every sum. " * 146),
@@ -86,7 +86,7 @@ async def added_latency(calls: int, record: bool) -> AsyncIterator[Row]:
                 for name, stream in cases[:1] if record else cases:
                     pairs = [
                         (
-                            await call(http, direct, chat_completions, False),
+                            await call(http, direct, chat, False),
                             await call(http, gateway, DIALECTS[name], stream),
                         )
                         for _ in range(WARM_UP + calls)

@@ -16,10 +16,10 @@ import torch
 import transformers
 
 from bench.table import HEADER, Row
-from pentagym.models.local import flex
 from pentagym.models.local.policy import Policy, load_policy
-from pentagym.trainer.passes import accumulate_gradients
-from pentagym.trainer.sequences import Sequence
+from pentagym.models.local.tree import flex
+from pentagym.trainer.local.passes import accumulate_gradients
+from pentagym.trainer.sequences import TokenSequence
 
 # Layers, width, inner width, heads, key heads and vocabulary.
 SIZES = {"1.7b": (28, 2048, 6144, 16, 8, 151_936), "tiny": (2, 64, 96, 4, 2, 500)}
@@ -53,7 +53,7 @@ def random_policy(size: str) -> Policy:
         return load_policy(folder, lora_rank=16)
 
 
-def batch(shape: tuple[int, ...], vocabulary: int, shrink: int) -> Iterator[Sequence]:
+def batch(shape: tuple[int, ...], vocabulary: int, shrink: int) -> Iterator[TokenSequence]:
     random, (tasks, samples) = Random(0), shape[3:]
     system, task, reply = (tokens // shrink for tokens in shape[:3])
     shared = random.choices(range(vocabulary), k=system)
@@ -61,10 +61,10 @@ def batch(shape: tuple[int, ...], vocabulary: int, shrink: int) -> Iterator[Sequ
         prompt = shared + random.choices(range(vocabulary), k=task)
         for _ in range(samples):
             ids = prompt + random.choices(range(vocabulary), k=random.randint(reply // 2, reply))
-            yield Sequence(ids, list(range(len(prompt), len(ids))), [], random.gauss())
+            yield TokenSequence(ids, list(range(len(prompt), len(ids))), [], random.gauss())
 
 
-def timed(policy: Policy, sequences: list[Sequence]) -> tuple[float, str, torch.Tensor]:
+def timed(policy: Policy, sequences: list[TokenSequence]) -> tuple[float, str, torch.Tensor]:
     """The second of two passes, since the first compiles."""
 
     def loss(batch, scored):
@@ -84,7 +84,7 @@ def timed(policy: Policy, sequences: list[Sequence]) -> tuple[float, str, torch.
     return seconds, f"{seconds:.2f} s{memory}", gradient
 
 
-def compare(policy: Policy, name: str, sequences: list[Sequence]) -> Iterator[Row]:
+def compare(policy: Policy, name: str, sequences: list[TokenSequence]) -> Iterator[Row]:
     tree_seconds, shown, tree_gradient = timed(policy, sequences)
     yield Row(f"{name}: tree", shown)
     on_tree = policy.network.config._attn_implementation

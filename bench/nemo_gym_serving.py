@@ -16,7 +16,7 @@ from bench.rollouts.processes import free_port, service
 from bench.rollouts.sections import ROLLOUTS
 from bench.rollouts.trial import CONCURRENCY, PROGRAMS, Job, Outcome, attempt, read_rows
 from bench.table import Row, report
-from pentagym.peers import version_of
+from pentagym.system.peers import version_of
 
 TIMES_NEMO_GYM = 5
 

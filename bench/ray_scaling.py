@@ -10,7 +10,7 @@ import tempfile
 from functools import partial
 
 import pentagym as pg
-from pentagym.rollout.ray_cluster import local_ray
+from pentagym.rollout.ray.cluster import local_ray
 
 TARGET = 1.6
 STEPS = 2_000_000

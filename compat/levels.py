@@ -9,8 +9,8 @@ import pytest
 import tomlkit
 
 from compat import tables
-from pentagym import peers
 from pentagym.core.version import __version__
+from pentagym.system import peers
 
 
 def pytest_addoption(parser):

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from bench.common import INSTALL_TIMEOUT, PEERS, run
-from pentagym.peers import table
+from pentagym.system.peers import table
 
 
 def llama_server():

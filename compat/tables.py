@@ -5,8 +5,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pentagym import peers
 from pentagym.bridges.compatibility import claims
+from pentagym.system import peers
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = "src/pentagym/bridges/compat.toml"

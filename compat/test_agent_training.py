@@ -7,8 +7,8 @@ import pytest
 
 import pentagym as pg
 from bench.common import ROOT
-from pentagym.models.local.sampler import LocalSampler
-from pentagym.trainer import replica
+from pentagym.models.local.model import LocalSampler
+from pentagym.trainer.local import replica
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGENT = ROOT / "examples" / "agents" / "plain_agent.py"

@@ -20,8 +20,8 @@ import pentagym as pg
 from bench.common import run
 from compat import harbor_peer as peer
 from compat.agent_presets import tool_results
-from pentagym.bridges.harbor.packaging import write
-from pentagym.rollout.swapping import with_harness
+from pentagym.bridges.harbor.export.package import write
+from pentagym.environment.presets import with_harness
 
 pytestmark = pytest.mark.skipif(not shutil.which("buildah"), reason="it needs buildah")
 

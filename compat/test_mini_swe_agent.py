@@ -3,8 +3,8 @@
 from agent_scripts import ScriptedSampler, tool_call
 
 from compat.agent_presets import FIXED, TASK, is_one_sequence, tool_results
+from pentagym.environment.presets import with_harness
 from pentagym.envs import code_repair
-from pentagym.rollout.swapping import with_harness
 
 REPAIR = with_harness(code_repair.env, "mini-swe-agent")
 WRITE = tool_call("bash", command=f"cat > solution.py <<'END'\n{FIXED}END")

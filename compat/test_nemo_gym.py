@@ -24,7 +24,7 @@ from bench.rollouts.processes import START_TIMEOUT, free_port, get, service
 from bench.rollouts.trial import write_rows
 from compat.nemo_gym_peer.scripted_policy import ScriptedPolicy
 from compat.nemo_gym_peer.trainer_server import TrainerServer
-from pentagym.models.local.chat import LocalModel
+from pentagym.models.local.model import LocalModel
 
 HERE = Path(__file__).parent / "nemo_gym_peer"
 OURS = "pentagym_served_env"

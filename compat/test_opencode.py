@@ -6,8 +6,8 @@ import pentagym as pg
 from compat.agent_presets import FIXED, TASK, is_one_sequence, tool_results
 from pentagym.core.errors import LimitReached
 from pentagym.core.status import Status
+from pentagym.environment.presets import with_harness
 from pentagym.envs import code_repair
-from pentagym.rollout.swapping import with_harness
 
 REPAIR = with_harness(code_repair.env, "opencode")
 WRITE = tool_call("write", filePath="/work/solution.py", content=FIXED)

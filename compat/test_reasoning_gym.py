@@ -7,7 +7,7 @@ import pytest
 from hub.packages import Python, StockClerk, serving
 
 from bench.common import venv_of
-from pentagym.bridges.reasoning_gym_answers import _CALL_EVAL, _CALL_SYMPY
+from pentagym.bridges.reasoning_gym import _CALL_EVAL, _CALL_SYMPY
 
 
 @pytest.fixture(scope="module")

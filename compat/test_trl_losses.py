@@ -15,7 +15,7 @@ from bench.common import run
 from compat.trainer_peers import python_of
 from pentagym.models.local.policy import load_policy
 from pentagym.trainer.algorithms import choose_algorithm
-from pentagym.trainer.learner import Learner
+from pentagym.trainer.local.learner import Learner
 from pentagym.trainer.sequences import sequences_of
 
 TEMPERATURE = 0.8

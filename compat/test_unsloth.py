@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from bench.common import ROOT
 from compat.trainer_model import ENVS, tiny_model
 from compat.trainer_peers import probe, run_in
-from pentagym.peers import version_of
+from pentagym.system.peers import version_of
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from compat.verifiers_peers import (
     served,
     vf_eval,
 )
-from pentagym.bridges.verifiers.packaging import write
+from pentagym.bridges.verifiers.export import write
 
 TOOLS = PROGRAMS / "our_tools.py"
 MIXTURE = f"""\

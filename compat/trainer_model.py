@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from compat.trainer_envs import TASKS, add
 from pentagym.core.messages import Message, ToolCall
 from pentagym.harness.tools import Tool
-from pentagym.models.rendering import Renderer
+from pentagym.models.templates.renderer import Renderer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALL = Message("assistant", tool_calls=(ToolCall("c", "add", '{"a": 2, "b": 3}'),))

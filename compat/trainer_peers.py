@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from bench.common import INSTALL_TIMEOUT, ROOT, run, venv_of
-from pentagym.peers import table
+from pentagym.system.peers import table
 
 QUIET = {
     "CUDA_VISIBLE_DEVICES": "",

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import pentagym as pg
 from bench.common import ROOT, run, venv_of
-from pentagym.bridges.verifiers import installing
-from pentagym.bridges.verifiers.versions import VERSIONS
-from pentagym.harness.gateway.server import Gateway
+from pentagym.bridges.verifiers import packages
+from pentagym.bridges.verifiers.packages import VERSIONS
+from pentagym.gateway.server import Gateway
 
 os.environ.setdefault("PENTAGYM_CACHE", str(ROOT / ".cache" / "agents"))
 
@@ -27,7 +27,7 @@ def peer(generation, program, *arguments, cwd, path=None, uv=False, tokenizers=F
     env |= {"SCRIPTED_KEY": KEY, "PYTHONPATH": str(path or ""), "HF_HUB_DISABLE_TELEMETRY": "1"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # which would double the time of every import
     if uv:  # or its harnesses would fetch an installer for uv
-        env["PATH"] = f"{installing.python_for(version, []).parent}{os.pathsep}{env['PATH']}"
+        env["PATH"] = f"{packages.python_for(version, []).parent}{os.pathsep}{env['PATH']}"
     return run([folder / "bin" / program, *map(str, arguments)], timeout=900, env=env, cwd=cwd)
 
 

@@ -21,8 +21,8 @@ from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.workers.rollout.replica import TokenOutput
 
 import pentagym as pg
+from pentagym.models.local.model import LocalSampler
 from pentagym.models.local.policy import load_policy
-from pentagym.models.local.sampler import LocalSampler
 from pentagym.models.protocols import Sampling
 
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.models.protocols import Request, Sample
-from pentagym.models.rendering import Renderer
+from pentagym.models.templates.renderer import Renderer
 from pentagym.models.token_model import TokenModel
 
 TEMPLATES = Path(__file__).parent / "models" / "templates"

@@ -12,7 +12,7 @@ import openai
 
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Usage
-from pentagym.harness.gateway.server import Gateway
+from pentagym.gateway.server import Gateway
 from pentagym.models.protocols import Completion
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}

@@ -18,7 +18,7 @@ import torch
 import transformers
 from aiohttp import web
 
-from pentagym.harness.listening import Access, listen
+from pentagym.system.listener import Access, listen
 
 DEFAULTS = {"temperature": 0.6, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pentagym as pg
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Turn, Usage
-from pentagym.rollout import logged
-from pentagym.rollout.folder import RunFolder
+from pentagym.runs.folder import RunFolder
+from pentagym.runs.logs import conversations as logged
 
 RUSH = {"type": "boolean", "default": False}
 ORDER = {"type": "object", "properties": {"order": {"type": "integer"}, "rush": RUSH}}

@@ -6,7 +6,7 @@ from tiny_models import plain_logprobs
 
 import pentagym as pg
 from pentagym.core.rollout import Tokens, Turn
-from pentagym.trainer.replica import Replica
+from pentagym.trainer.local.replica import Replica
 
 REWARDS = [[1, 0, 0, 0.5], [0.2, None, 0.9, 0.4], [3, 1, 1, -1]]
 

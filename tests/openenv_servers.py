@@ -10,7 +10,7 @@ from aiohttp import web
 import pentagym as pg
 from pentagym.bridges.openenv import server
 from pentagym.bridges.serving.sessions import Sessions
-from pentagym.harness.listening import Access, listen
+from pentagym.system.listener import Access, listen
 
 GUESS = {
     "title": "GuessAction",

@@ -17,7 +17,7 @@ import pytest
 import typer
 from harbor_tasks import write_files
 from logged_agent import CHAT, lines, said
-from runs import call, run_one
+from stored_runs import call, run_one
 from tiny_models import folder_of
 from typer.testing import CliRunner
 

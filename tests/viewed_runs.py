@@ -14,9 +14,9 @@ from pentagym.core.errors import Failure
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Tokens, Turn
 from pentagym.core.status import Status
+from pentagym.gateway.recorder import Recording
 from pentagym.models.protocols import Completion, Request
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.recording import Recording
+from pentagym.runs.folder import RunFolder
 from pentagym.viewer.server import serve
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>\'"&amp;'

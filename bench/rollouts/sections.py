@@ -13,7 +13,7 @@ from bench.rollouts.local import PENTAGYM, bare_loop, pentagym
 from bench.rollouts.nemo_gym import nemo_gym
 from bench.rollouts.trial import Contestant, Trial, attempt, clean_env
 from bench.table import Row
-from pentagym.peers import version_of
+from pentagym.system.peers import version_of
 
 ROLLOUTS = 2000
 REPEATS = 5

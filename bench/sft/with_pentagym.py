@@ -13,11 +13,11 @@ from random import Random
 
 import pentagym as pg
 from bench.training import workload
-from pentagym.models.local.chat import LocalModel
+from pentagym.models.local.model import LocalModel
 from pentagym.models.local.policy import TORCH_THREAD
 from pentagym.trainer.demonstrations import Demonstrations
-from pentagym.trainer.learner import Learner
-from pentagym.trainer.objectives import Likelihood
+from pentagym.trainer.local.learner import Learner
+from pentagym.trainer.local.objectives import Likelihood
 
 LONGEST = 6000  # with longer conversations, TRL can run out of 24 GB
 

@@ -8,7 +8,7 @@ from random import Random
 
 import pentagym as pg
 from bench.training import workload
-from pentagym.models.local.sampler import LocalSampler
+from pentagym.models.local.model import LocalSampler
 
 
 def main(shape: workload.Shape, steps: int) -> None:

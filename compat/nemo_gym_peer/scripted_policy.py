@@ -4,7 +4,7 @@ import json
 import re
 
 from pentagym.core.messages import Message, ToolCall
-from pentagym.tasks.nemo_gym import read_prompt
+from pentagym.tasks.rows import read_prompt
 
 
 class ScriptedPolicy:

@@ -7,10 +7,10 @@ from itertools import count
 
 from aiohttp import web
 
-from pentagym.core import chat_completions
-from pentagym.core.dialect import Answer
-from pentagym.harness.listening import Access, listen
+from pentagym.core.dialects import chat
+from pentagym.core.dialects.base import ApiResponse
 from pentagym.models.protocols import Sampling
+from pentagym.system.listener import Access, listen
 
 VLLM_ONLY = ("logprobs", "top_logprobs", "return_tokens_as_token_ids")
 
@@ -24,7 +24,7 @@ class TrainerServer:
 
     async def handle(self, request):
         body = await request.json()
-        ask = chat_completions.read_request({k: v for k, v in body.items() if k not in VLLM_ONLY})
+        ask = chat.read_request({k: v for k, v in body.items() if k not in VLLM_ONLY})
         prompt, renderer = self.prompt_ids(body, ask), self.model.renderer
         self.asked.append((ask.temperature, ask.controls.top_p, ask.max_tokens))
         if (reply := self.script(ask.messages)) is not None:
@@ -36,7 +36,7 @@ class TrainerServer:
             ids, logprobs, stop = sample.ids, sample.logprobs, sample.stop
             reply = renderer.parse(ids, prompt, ask.messages, ask.tools, cut=stop != "end")
         self.sampled.append((prompt, ids, logprobs))
-        response = chat_completions.write_response(ask, Answer(reply, stop, len(prompt), len(ids)))
+        response = chat.write_response(ask, ApiResponse(reply, stop, len(prompt), len(ids)))
         response["choices"][0]["message"] |= {
             "prompt_token_ids": prompt,
             "generation_token_ids": ids,

@@ -13,18 +13,21 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from pentagym import reward, tasks
-    from pentagym.analysis import check, compare, export, rescore
+    from pentagym.analysis.check import check
+    from pentagym.analysis.compare import compare
+    from pentagym.analysis.export import export
+    from pentagym.analysis.rescore import rescore
     from pentagym.core.errors import Failure, InputError, RunError
-    from pentagym.core.limits import Limits
     from pentagym.core.messages import Message, ToolCall
     from pentagym.core.rollout import Rollout, Score
+    from pentagym.core.settings import Limits
     from pentagym.core.task import Task
     from pentagym.distill.pipeline import distill
-    from pentagym.environment import Environment
+    from pentagym.environment.environment import Environment
+    from pentagym.environment.loading import load_environment
+    from pentagym.environment.mixture import mix
     from pentagym.harness import MCP, Command, Episode, SimulatedUser, ToolLoop, Workspace, tool
-    from pentagym.loading import load_environment
-    from pentagym.mixture import mix
-    from pentagym.models.endpoint import Endpoint
+    from pentagym.models.endpoint.model import Endpoint
     from pentagym.models.scripted import ScriptedModel
     from pentagym.reward import Rubric
     from pentagym.rollout import evaluate, read_rollouts
@@ -72,17 +75,20 @@ __all__ = [
 
 # Names load on first use, so that `pentagym --help` imports next to nothing.
 _HOMES = {
-    "analysis": ("check", "compare", "export", "rescore"),
+    "analysis.check": ("check",),
+    "analysis.compare": ("compare",),
+    "analysis.export": ("export",),
+    "analysis.rescore": ("rescore",),
     "core.errors": ("Failure", "InputError", "RunError"),
-    "core.limits": ("Limits",),
+    "core.settings": ("Limits",),
     "core.messages": ("Message", "ToolCall"),
     "core.rollout": ("Rollout", "Score"),
     "core.task": ("Task",),
-    "environment": ("Environment",),
+    "environment.environment": ("Environment",),
     "harness": ("MCP", "Command", "Episode", "SimulatedUser", "ToolLoop", "Workspace", "tool"),
-    "mixture": ("mix",),
-    "loading": ("load_environment",),
-    "models.endpoint": ("Endpoint",),
+    "environment.mixture": ("mix",),
+    "environment.loading": ("load_environment",),
+    "models.endpoint.model": ("Endpoint",),
     "models.scripted": ("ScriptedModel",),
     "reward": ("Rubric",),
     "rollout": ("evaluate", "read_rollouts"),

@@ -72,7 +72,7 @@ def test_hidden_tests_get_fewer_rollouts_unless_asked(monkeypatch):
         exams.append(tests)
         return {"test": "" if files["solution.py"].decode() == tests else "wrong"}
 
-    monkeypatch.setattr(sys.modules["pentagym.reward.unit_tests"], "examine", examine)
+    monkeypatch.setattr(sys.modules["pentagym.reward.code.unit_tests"], "examine", examine)
     reward = pg.Rubric([pg.reward.unit_tests(lambda task: task.answer)])
     assert check(reward, probes=None, reference=lambda task, messages: task.answer).probed == 4
     assert len(exams) < 60

@@ -8,13 +8,13 @@ from logged_conversations import as_logged, calling, conversation, order_in, wri
 from typer.testing import CliRunner
 
 import pentagym as pg
-from pentagym.analysis.comparing import Arm, as_html, as_text, compare, compare_arms
-from pentagym.cli.compare import compare_command
+from pentagym.analysis.compare import Arm, as_html, as_text, compare, compare_arms
+from pentagym.cli.commands.compare import compare_command
 from pentagym.core.errors import LimitReached
 from pentagym.core.rollout import Turn, Usage
 from pentagym.core.status import Status
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.prices import Prices
+from pentagym.runs.folder import RunFolder
+from pentagym.runs.prices import Prices
 
 
 def rollout(task, reward, sample=0, reply="Done.", **fields):

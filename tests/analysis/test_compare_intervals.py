@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 
-from pentagym.analysis.comparing import best_bound, groups_needed
-from pentagym.rollout.estimates import Mean, mean_of
+from pentagym.analysis.compare import best_bound, groups_needed
+from pentagym.runs.statistics import Mean, mean_of
 
 
 def mean(values, limits):

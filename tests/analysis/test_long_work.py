@@ -6,7 +6,7 @@ import pytest
 from logged_agent import ANSWER, CHAT, exchanges, lines, said
 
 import pentagym as pg
-from pentagym.rollout import progress
+from pentagym.system import progress
 
 ENV = pg.Environment(
     [{"prompt": f"Say {n}.", "answer": n} for n in range(5)],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import pentagym as pg
-from pentagym.analysis.surveying import rules, survey
+from pentagym.analysis.survey import rules, survey
 from pentagym.cli import app
 
 CODE = "x = 1\n\n" * 400

@@ -10,11 +10,11 @@ from random import Random
 import pytest
 
 import pentagym as pg
-from pentagym.analysis.comparing import Arm, compare_arms
-from pentagym.analysis.comparing.arms import logged_agent
-from pentagym.core.shares import Share, tagged
+from pentagym.analysis.compare import Arm, compare_arms
+from pentagym.analysis.compare.arms import logged_agent
 from pentagym.core.status import Status
-from pentagym.rollout.logged_turns import UNVERIFIED, LoggedTurn
+from pentagym.core.task import Share, tagged
+from pentagym.runs.logs.turns import UNVERIFIED, LoggedTurn
 
 JUST_WORSE = 0.051
 CRASH = {"status": Status.HARNESS_FAILED, "crashed": True}

@@ -3,14 +3,14 @@ import json
 import pytest
 
 import pentagym as pg
-from pentagym.analysis.comparing import Arm, as_html, as_text, best_bound, compare_arms
-from pentagym.analysis.comparing.arms import logged_agent
+from pentagym.analysis.compare import Arm, as_html, as_text, best_bound, compare_arms
+from pentagym.analysis.compare.arms import logged_agent
 from pentagym.core.rollout import Turn, Usage
-from pentagym.core.shares import Share, tagged
 from pentagym.core.status import Status
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.logged_turns import UNVERIFIED, LoggedTurn
-from pentagym.rollout.prices import Prices
+from pentagym.core.task import Share, tagged
+from pentagym.runs.folder import RunFolder
+from pentagym.runs.logs.turns import UNVERIFIED, LoggedTurn
+from pentagym.runs.prices import Prices
 
 SWITCH, STAY, UNSURE = "switch", "do not switch", "not enough data"
 ENDINGS = {

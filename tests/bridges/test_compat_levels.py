@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pentagym import peers
 from pentagym.bridges.compatibility import claims
+from pentagym.system import peers
 
 sys.path.append(str(Path(__file__).parents[2]))
 

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 from typer.testing import CliRunner
 
-from pentagym import cli, peers
+from pentagym import cli
 from pentagym.bridges.compatibility import DIRECTIONS, claims
-from pentagym.harness.presets import PRESETS
+from pentagym.harness.agents.presets import PRESETS
+from pentagym.system import peers
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT))

@@ -22,11 +22,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pentagym as pg
-from pentagym.bridges.harbor import config, engines, host_image, rewards
+from pentagym.bridges.harbor import config, images, verifier
 from pentagym.bridges.harbor.plans import read_plan
 from pentagym.core.errors import RewardFailure
-from pentagym.rollout.identity import describe_environment
-from pentagym.rollout.swapping import with_harness
+from pentagym.environment.presets import with_harness
+from pentagym.rollout.fingerprint import describe_environment
 
 SEPARATE = 'artifacts = ["/app"]\n[verifier]\nenvironment_mode = "separate"\n'
 BARE = {"environment/Dockerfile": None}
@@ -265,7 +265,7 @@ def test_unsupported_tasks_can_be_left_out_by_name(tmp_path, caplog):
 
 @pytest.fixture
 def no_engine(monkeypatch):
-    monkeypatch.setattr(engines, "shutil", SimpleNamespace(which=lambda name: None))
+    monkeypatch.setattr(images, "shutil", SimpleNamespace(which=lambda name: None))
     # Whatever the kernel's version: these tests mount no image.
     monkeypatch.setattr("pentagym.sandbox.rooted._OLDEST_FOR_IMAGES", (0, 0))
 
@@ -314,7 +314,7 @@ def test_copy_puts_a_file_into_a_folder_that_is_there(tmp_path):
 
 
 def test_a_task_that_the_sandbox_would_show_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("pentagym.sandbox.bubblewrap._BASE", (str(tmp_path.resolve()),))
+    monkeypatch.setattr("pentagym.sandbox.backends.bubblewrap._BASE", (str(tmp_path.resolve()),))
     with pytest.raises(pg.InputError, match="where the policy can read it"):
         on_host(make_task(tmp_path / "task"))
 
@@ -453,7 +453,7 @@ def test_any_dockerfile_is_applied_or_refused(tmp_path_factory, words):
     files = {"environment/Dockerfile": "FROM a\n" + "".join(words)}
     folder = make_task(tmp_path_factory.getbasetemp() / "docker", files=files)
     with suppress(pg.InputError):
-        image = host_image.image_of(read_plan(folder).place, folder)
+        image = images.image_of(read_plan(folder).place, folder)
         assert all(source.is_relative_to(folder / "environment") for source, _ in image.copies)
         assert image.workdir.startswith("/")
 
@@ -461,5 +461,5 @@ def test_any_dockerfile_is_applied_or_refused(tmp_path_factory, words):
 @given(st.sampled_from(["reward.txt", "reward.json"]), st.text('01e9.-naif{}[]":, \n', max_size=12))
 def test_any_reward_file_gives_finite_numbers_or_a_failure(name, text):
     with suppress(RewardFailure):
-        found = rewards.parse(name, text.encode())
+        found = verifier.parse(name, text.encode())
         assert found and all(abs(value) <= sys.float_info.max for value in found.values())

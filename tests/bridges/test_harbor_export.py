@@ -8,8 +8,8 @@ import pytest
 from harbor_tasks import on_host, play, prompt, write_files
 
 import pentagym as pg
-from pentagym.bridges.harbor import grader
-from pentagym.bridges.harbor.packaging import write
+from pentagym.bridges.harbor.export import grader
+from pentagym.bridges.harbor.export.package import write
 
 FIX = "echo 'def double(x): return 2 * x' > solution.py"
 SNOOP = (

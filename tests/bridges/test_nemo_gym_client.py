@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import pentagym as pg
-from pentagym.bridges.nemo_gym.finding import parse_address
+from pentagym.bridges.nemo_gym.client import parse_address
 from pentagym.cli import app
 from pentagym.core import secrets
 

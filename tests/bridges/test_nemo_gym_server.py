@@ -17,15 +17,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pentagym as pg
-from pentagym.bridges.nemo_gym import agent, policy, resources
-from pentagym.bridges.nemo_gym.server import serving
+from pentagym.bridges.nemo_gym.server import agent, resources
+from pentagym.bridges.nemo_gym.server.app import serving
 from pentagym.bridges.nemo_gym.transcript import write_inputs
 from pentagym.bridges.serving import Setup
 from pentagym.bridges.serving.sessions import Sessions
+from pentagym.core.dialects.responses import read_items
 from pentagym.core.errors import Failure
 from pentagym.core.messages import Message, ToolCall
-from pentagym.core.responses import read_items
-from pentagym.harness.listening import Access, listen
+from pentagym.system.listener import Access, listen
 
 TASKS = [{"id": name, "prompt": f"Do {name}.", "answer": "hidden"} for name in "ab"]
 
@@ -90,7 +90,7 @@ class Policy:
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    monkeypatch.setattr(policy, "_WAITS", (0,))
+    monkeypatch.setattr(agent, "_WAITS", (0,))
 
     @asynccontextmanager
     async def serve(env=ENV, idle_timeout=60.0, token=None, **setup):

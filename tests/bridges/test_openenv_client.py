@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from openenv_servers import Guessing, error, in_thread, step
 
 import pentagym as pg
-from pentagym.bridges.openenv import observations
-from pentagym.bridges.openenv.actions import actions_of
-from pentagym.bridges.openenv.connection import Answer
+from pentagym.bridges.openenv import harness
+from pentagym.bridges.openenv.client import Answer
+from pentagym.bridges.openenv.harness import actions_of
 from pentagym.core.errors import Failure, RunError
-from pentagym.harness.listening import Access, listen
-from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.fingerprint import describe_environment
+from pentagym.system.listener import Access, listen
 
 
 @pytest.fixture
@@ -252,15 +252,15 @@ def test_an_mcp_server_lists_its_tools_in_either_way_or_fails():
     ],
 )
 def test_what_the_model_sees_first(observation, fields, shown):
-    assert [message.content for message in observations.opening(observation, fields)] == shown
+    assert [message.content for message in harness.opening(observation, fields)] == shown
 
 
 def test_what_the_model_sees_of_a_tool_result():
     blocks = [{"type": "text", "text": "A cat."}, {"type": "image", "data": "AAAA"}]
-    shown = observations.after_call({"result": {"content": blocks}, "metadata": {"answer": 1}})
+    shown = harness.after_call({"result": {"content": blocks}, "metadata": {"answer": 1}})
     assert shown == "A cat.\n[image, not shown: results can hold only text]"
-    assert observations.after_call({"result": {"rows": 2}}) == '{"rows":2}'
-    assert observations.after_call({"result": None, "error": {"message": "No."}}) == "Error: No."
+    assert harness.after_call({"result": {"rows": 2}}) == '{"rows":2}'
+    assert harness.after_call({"result": None, "error": {"message": "No."}}) == "Error: No."
 
 
 WORDS = st.sampled_from(
@@ -289,6 +289,6 @@ VALUES = st.recursive(
 @given(st.dictionaries(WORDS, VALUES, max_size=3))
 def test_any_observation_becomes_text_without_the_task_beside_it(observation):
     observation["metadata"] = {"task_spec": "hidden"}
-    texts = [message.content for message in observations.opening(observation, ())]
-    texts += [observations.after_step(observation, ()), observations.after_call(observation)]
+    texts = [message.content for message in harness.opening(observation, ())]
+    texts += [harness.after_step(observation, ()), harness.after_call(observation)]
     assert all(isinstance(text, str) for text in texts) and "hidden" not in json.dumps(texts)

@@ -5,7 +5,7 @@ import importlib.metadata
 import pytest
 
 import pentagym as pg
-from pentagym.bridges.reasoning_gym_answers import would_run
+from pentagym.bridges.reasoning_gym import would_run
 
 
 def test_a_missing_package_gives_one_line(monkeypatch):

@@ -3,10 +3,10 @@
 import pytest
 
 import pentagym as pg
-from pentagym.bridges.keys import digest_of
-from pentagym.bridges.nemo_gym import server
-from pentagym.bridges.serving import Setup, running
-from pentagym.harness.listening import Access
+from pentagym.bridges.nemo_gym.server import app
+from pentagym.bridges.serving import Setup, server
+from pentagym.bridges.tasks import digest_of
+from pentagym.system.listener import Access
 
 ENV = pg.Environment(["a", "b"], eval_tasks=["b"], reward=lambda rollout: 1)
 
@@ -20,9 +20,9 @@ def served(monkeypatch):
             found.append((sessions.held_out, list(setup.splits)))
             assert [task.prompt for task in setup.splits.get("train", ())] in ([], ["a"])
 
-        monkeypatch.setattr(server, "over_http", over_http)
+        monkeypatch.setattr(app, "over_http", over_http)
         rest = {"limits": pg.Limits(), "idle_timeout": 1, "say": print, "setup": Setup("env")}
-        running.serve(ENV, "nemo-gym", Access(), split=split, task_id=task_id, **rest)
+        server.serve(ENV, "nemo-gym", Access(), split=split, task_id=task_id, **rest)
         return found[0]
 
     return served

@@ -18,15 +18,15 @@ from hypothesis import strategies as st
 import pentagym as pg
 from pentagym.bridges import trl, unsloth, verl
 from pentagym.bridges.trainers import versions
-from pentagym.bridges.trainers.catalog import Catalog
+from pentagym.bridges.trainers.dataset import Catalog
 from pentagym.bridges.trainers.rows import Room, RowSampler, renderer_for
 from pentagym.bridges.verl import agent_loop
 from pentagym.core import secrets
 from pentagym.core.errors import LimitReached
-from pentagym.harness.final_turn import move_last
+from pentagym.harness.agents.link import move_last
 from pentagym.models.protocols import Sampling
-from pentagym.peers import version_of
 from pentagym.reward.group import score_together
+from pentagym.system.peers import version_of
 
 TOKENIZER = tokenizer_of("hermes")
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call><|im_end|>'
@@ -438,7 +438,7 @@ def test_a_plain_reward_refuses_more_than_one_fixed_prompt(harness, message):
 
 ENV_FILE = """
 import pentagym as pg
-from pentagym.peers import version_of
+from pentagym.system.peers import version_of
 
 def env(word="hi", failures=0, grouped=False, api_key=None):
     left = [failures]

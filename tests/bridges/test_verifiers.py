@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pentagym as pg
-from pentagym.bridges.verifiers import installing, packages, running
+from pentagym.bridges.verifiers import environment, packages
 from pentagym.bridges.verifiers.outside import pipes
 from pentagym.models.protocols import Completion
-from pentagym.rollout.identity import describe_environment
+from pentagym.rollout.fingerprint import describe_environment
 
 STAND_IN = Path(__file__).with_name("verifiers_stand_in.py")
 LEGACY, CURRENT = "def load_environment(): ...\n", '__all__ = ["MyTaskset"]\n'
@@ -45,7 +45,7 @@ def load(tmp_path, monkeypatch):
 
     def load(held_out=None, code=LEGACY, name="my_env.py", **settings):
         children.append(child(**settings))
-        monkeypatch.setattr(running, "_child", lambda *_: children[-1])
+        monkeypatch.setattr(environment, "_child", lambda *_: children[-1])
         fill(tmp_path, {name: code})
         return pg.load_environment(f"verifiers:{tmp_path / name}", held_out=held_out)
 
@@ -221,7 +221,7 @@ def test_a_name_is_found_where_vf_init_puts_it(tmp_path, monkeypatch):
 )
 def test_bad_input_is_refused_before_any_install(address, files, message, tmp_path, monkeypatch):
     monkeypatch.chdir(fill(tmp_path, files))
-    monkeypatch.delattr(installing.installing, "installed")
+    monkeypatch.delattr(packages.installing, "installed")
     with pytest.raises(pg.InputError, match=message):
         pg.load_environment(f"verifiers:{address}")
 
@@ -232,15 +232,15 @@ def test_the_commands_of_a_dependency_work_once_it_is_installed(tmp_path, monkey
         command.chmod(0o755)
 
     monkeypatch.setenv("PENTAGYM_CACHE", str(tmp_path))
-    monkeypatch.setattr(installing, "_install", install)
-    assert subprocess.check_output([installing.python_for("9.9", []).with_name("grade")]) == b"1\n"
+    monkeypatch.setattr(packages, "_install", install)
+    assert subprocess.check_output([packages.python_for("9.9", []).with_name("grade")]) == b"1\n"
 
 
 def test_our_verifiers_replaces_the_packages_and_keeps_its_extras(caplog):
     asked = ("Verifiers[ta] (>=0.1.8,<0.2)", "verifiers-extras==1", "nltk ; os_name == 'posix'")
-    assert set(installing.requirements("9.9", asked)) == {
+    assert set(packages.requirements("9.9", asked)) == {
         *("verifiers==9.9", "verifiers[ta]==9.9", "uv", *asked[1:])
     }
-    running._warn_of_other_version("It", packages.Package(Path(), ("verifiers>=1",)), "9.9")
-    running._warn_of_other_version("It", packages.Package(Path(), asked), "9.9")
+    environment._warn_of_other_version("It", packages.Package(Path(), ("verifiers>=1",)), "9.9")
+    environment._warn_of_other_version("It", packages.Package(Path(), asked), "9.9")
     assert caplog.messages == ["It asks for verifiers >=0.1.8,<0.2, and runs on 9.9."]

@@ -10,8 +10,8 @@ from aiohttp.test_utils import TestServer as Server
 
 import pentagym as pg
 from pentagym.bridges.verifiers import hosting
+from pentagym.bridges.verifiers.export import write
 from pentagym.bridges.verifiers.outside.pipes import Problem
-from pentagym.bridges.verifiers.packaging import write
 
 ENVIRONMENTS = """
 import pentagym as pg

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym import cli
-from pentagym.cli import onward
+from pentagym.cli import console
 
 ROOT = Path(__file__).parents[2]
 GROUP = typer.main.get_command(cli.app)
@@ -131,11 +131,14 @@ def test_a_mistyped_name_gets_a_suggestion(here, line, meant):
         ("new stock --out ./-x", "check ./-x/stock_env.py"),
         ("list calculator", "check calculator"),
         ("list no-such-word", "list"),
-        ("check calculator --probes 2", f"eval calculator --model {onward.SMALL_MODEL} --limit 20"),
+        (
+            "check calculator --probes 2",
+            f"eval calculator --model {console.SMALL_MODEL} --limit 20",
+        ),
         ("rescore 'my runs/first' --env calculator --out 'a b'", "view 'a b'"),
         ("compare 'my runs/first' 'my runs/second'", "view 'my runs'"),
         ("export 'my runs/first' --format csv", "view 'my runs/first'"),
-        ("import logs.jsonl --out 'a b'", f"distill 'a b' --model {onward.SMALL_MODEL}"),
+        ("import logs.jsonl --out 'a b'", f"distill 'a b' --model {console.SMALL_MODEL}"),
         ("compat", "serve calculator --protocol nemo-gym"),
     ],
 )
@@ -148,8 +151,8 @@ def test_a_command_ends_with_the_next_one(here, line, expected):
 
 
 def test_the_next_command_keeps_the_environment_but_no_secret():
-    words = onward.environment("my env.py", ["size=a b", "api_key=hunter2"], "opencode", True)
-    line = onward.command("eval", *words, *onward.tasks(Path("t.csv"), ["id=N"]), "--model", "m")
+    words = console.environment("my env.py", ["size=a b", "api_key=hunter2"], "opencode", True)
+    line = console.command("eval", *words, *console.tasks(Path("t.csv"), ["id=N"]), "--model", "m")
     assert line == (
         "pentagym eval 'my env.py' --arg 'size=a b' --arg 'api_key=[redacted]' --harness opencode "
         "--unsafe-host --tasks t.csv --column id=N --model m"

@@ -12,7 +12,7 @@ import openai
 import pytest
 from gateway_clients import AGENTS, ANSWER, ASKING, Anthropic, Chat, Model, serving
 
-from pentagym.rollout.stored import read_rollouts
+from pentagym.runs.index import read_rollouts
 
 UPSTREAM, OWN = "sk-upstream-4f9a1c77e2", "gateway-key-0123456789"
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pentagym.rollout import progress
+from pentagym.system import progress
 
 
 @pytest.fixture

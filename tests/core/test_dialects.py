@@ -8,16 +8,14 @@ from gateway_clients import ASKING, WEATHER
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pentagym.core import anthropic_messages, chat_completions, responses
-from pentagym.core.dialect import Answer, Ask, Controls
+from pentagym.core.dialects import anthropic, chat, responses
+from pentagym.core.dialects.base import ApiRequest, ApiResponse, Controls
 from pentagym.core.messages import Message, ToolCall
 
-every_dialect = pytest.mark.parametrize(
-    "dialect", [chat_completions, responses, anthropic_messages]
-)
+every_dialect = pytest.mark.parametrize("dialect", [chat, responses, anthropic])
 USER = Message("user", "Hi")
 HISTORY = [Message("system", "Be brief."), USER, ASKING, Message("tool", "Mild", (), "call_a")]
-ASK = Ask("m", (USER,))
+ASK = ApiRequest("m", (USER,))
 FORMAT = {"schema": {"type": "object"}}
 
 words = st.text(min_size=1, max_size=12).filter(str.strip)
@@ -52,7 +50,7 @@ def test_a_conversation_goes_there_and_back(dialect, rounds):
     ],
 )
 def test_a_reply_goes_there_and_back(dialect, reply, stop, finish):
-    raw = dialect.write_response(ASK, Answer(reply, stop, 3, 4))
+    raw = dialect.write_response(ASK, ApiResponse(reply, stop, 3, 4))
     assert dialect.read_response(raw) == (reply, finish, (3, 4, 0, 0))
 
 
@@ -79,7 +77,7 @@ def places(value):
 def test_damage_anywhere_is_read_or_raises_value_error(dialect, damage):
     controls = Controls(("x",), "required", "weather", False, json_format=FORMAT)
     request = dialect.write_request("m", HISTORY, [WEATHER], controls=controls)
-    response = dialect.write_response(ASK, Answer(ASKING, "token_limit", 3, 4))
+    response = dialect.write_response(ASK, ApiResponse(ASKING, "token_limit", 3, 4))
     refused = 0
     for body, read in ((request, dialect.read_request), (response, dialect.read_response)):
         for holder, key in list(places(body := copy.deepcopy(body))):
@@ -101,7 +99,7 @@ def test_a_reasoning_summary_does_not_pass_for_reasoning():
 def test_anthropic_prompt_counts_include_cached_tokens():
     cached = {"cache_read_input_tokens": 100, "cache_creation_input_tokens": 20}
     usage = {"input_tokens": 3, "output_tokens": 5} | cached
-    assert anthropic_messages.read_usage(usage) == (123, 5, 100, 20)
+    assert anthropic.read_usage(usage) == (123, 5, 100, 20)
 
 
 @pytest.mark.parametrize(
@@ -116,16 +114,16 @@ def test_anthropic_prompt_counts_include_cached_tokens():
     ],
 )
 def test_cached_tokens_are_read_as_each_provider_spells_them(fields, cache):
-    raw = chat_completions.write_response(ASK, Answer(ASKING, "end", 0, 0))
+    raw = chat.write_response(ASK, ApiResponse(ASKING, "end", 0, 0))
     raw["usage"] = {"prompt_tokens": 100, "completion_tokens": 5} | fields
-    assert chat_completions.read_response(raw).usage == (100, 5, *cache)
+    assert chat.read_response(raw).usage == (100, 5, *cache)
 
 
 def test_anthropic_gets_only_what_its_api_takes():
     call = ToolCall("functions.f:0", "f", '{"a": ')
     reply = Message("assistant", " ", (call,), reasoning="Hm")
     history = [USER, reply, Message("tool", "Bad", tool_call_id=call.id), USER]
-    _, asking, results = anthropic_messages.write_request("m", history)["messages"]
+    _, asking, results = anthropic.write_request("m", history)["messages"]
     [use], [result, text] = asking["content"], results["content"]
     assert use["input"] == {"INVALID_JSON": '{"a": '}
     assert use["id"] == result["tool_use_id"] and use["id"].replace("_", "").isalnum()
@@ -136,14 +134,14 @@ def test_a_cache_mark_on_a_block_becomes_one_for_the_prompt():
     mark = {"type": "ephemeral"}
     system = [{"type": "text", "text": "Be brief.", "cache_control": mark}]
     raw = {"system": system, "messages": [{"role": "user", "content": "Hi"}]}
-    controls = anthropic_messages.read_request(raw).controls
-    assert anthropic_messages.write_request("m", [USER], controls=controls)["cache_control"] == mark
-    assert "cache_control" not in chat_completions.write_request("m", [USER], controls=controls)
+    controls = anthropic.read_request(raw).controls
+    assert anthropic.write_request("m", [USER], controls=controls)["cache_control"] == mark
+    assert "cache_control" not in chat.write_request("m", [USER], controls=controls)
 
 
 @pytest.mark.parametrize(
     ("dialect", "field"),
-    [(chat_completions, "messages"), (responses, "input"), (anthropic_messages, "messages")],
+    [(chat, "messages"), (responses, "input"), (anthropic, "messages")],
 )
 def test_a_users_text_parts_do_not_run_together_and_a_replys_do(dialect, field):
     parts = [{"type": "text", "text": text} for text in ("Question 1", "2 apples")]
@@ -156,4 +154,4 @@ def test_a_tools_examples_are_refused_and_not_dropped():
     tool = {"name": "add", "input_schema": {"type": "object"}, "input_examples": [{"a": 1}]}
     request = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool]}
     with pytest.raises(ValueError, match="input_examples"):
-        anthropic_messages.read_request(request)
+        anthropic.read_request(request)

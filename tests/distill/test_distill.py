@@ -7,21 +7,21 @@ from types import SimpleNamespace
 import pytest
 from logged_conversations import TOOLS, conversation
 from logged_conversations import write_logs as write_run
-from runs import call
+from stored_runs import call
 from tiny_models import folder_of
 from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym import cli
-from pentagym.analysis.comparing import Arm
-from pentagym.analysis.comparing.results import Verdict
+from pentagym.analysis.compare import Arm
+from pentagym.analysis.compare.results import Verdict
 from pentagym.cli import app
-from pentagym.cli.distill import _next
+from pentagym.cli.commands.distill import _next
 from pentagym.core import defaults
 from pentagym.distill import pipeline, report, stages
 from pentagym.distill.splits import live_splits, logged_splits
-from pentagym.rollout.curation import Curation
-from pentagym.traces.gaps import without_folders
+from pentagym.runs.curation import Curation
+from pentagym.traces.warnings import without_folders
 
 SMALL = {"sft_lr": 2e-2, "lora_rank": 8, "steps": 2, "tasks_per_step": 4, "samples": 8}
 SMALL["sft_steps"] = 60  # after which the model is sometimes right, so that RL has signal

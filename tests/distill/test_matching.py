@@ -3,7 +3,7 @@ from logged_conversations import write_logs
 
 import pentagym as pg
 from pentagym.core.rollout import Turn
-from pentagym.distill.matching import Recogniser
+from pentagym.distill.splits import Recogniser
 
 THINGS = ("red lamp", "old chair", "blue rug", "tall vase", "flat pan", "soft bed")
 

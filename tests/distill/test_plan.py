@@ -13,15 +13,15 @@ from typer.testing import CliRunner
 import pentagym as pg
 from pentagym.cli import app
 from pentagym.distill import pipeline, stages
+from pentagym.distill.estimates.sizing import Available, Estimator
+from pentagym.distill.estimates.speed import Rates, Speed
+from pentagym.distill.estimates.workload import Work, Workload
 from pentagym.distill.plan import Budget
 from pentagym.distill.settings import Settings
-from pentagym.distill.sizing import Available, Estimator
-from pentagym.distill.speed import Rates, Speed
 from pentagym.distill.splits import logged_splits
-from pentagym.distill.workload import Work, Workload
-from pentagym.rollout.curation import Curated, Curation
+from pentagym.runs.curation import Curated, Curation
 from pentagym.trainer import imitation
-from pentagym.trainer.supervised import SftBudget, SftSettings, fine_tune
+from pentagym.trainer.sft import SftBudget, SftSettings, fine_tune
 
 RATES = Rates(step=0.1, token=2e-3, pair=1e-6, target=5e-4, longest=6000, token_bytes=800_000)
 SPEED = Speed(

@@ -9,9 +9,9 @@ from collections import Counter
 import pytest
 
 import pentagym as pg
+from pentagym.environment.loading import bundled_names
 from pentagym.envs import calculator, support_desk, text_to_sql, word_game
 from pentagym.envs._shop_database import query
-from pentagym.loading import bundled_names
 
 
 def rewards(env, script, tasks, folder):

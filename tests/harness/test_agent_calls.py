@@ -10,15 +10,15 @@ import pytest
 from agent_scripts import ScriptedSampler, tool_call
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import run_one
+from stored_runs import run_one
 
 import pentagym as pg
-from pentagym.core.clock import queued
 from pentagym.core.errors import LimitReached, ModelFailure
 from pentagym.core.status import Status
-from pentagym.harness.agent_calls import Budget
-from pentagym.harness.agent_link import connect
+from pentagym.harness.agents.calls import Budget
+from pentagym.harness.agents.link import connect
 from pentagym.models.protocols import Completion
+from pentagym.system.clock import queued
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": SCHEMA}}]

@@ -4,13 +4,14 @@ import os
 import shutil
 
 import pytest
-from runs import run_one
+from stored_runs import run_one
 
 import pentagym as pg
+from pentagym.environment.presets import with_harness
 from pentagym.envs import code_repair
-from pentagym.harness.presets import PRESETS, installing, opencode
-from pentagym.rollout.identity import describe_environment
-from pentagym.rollout.swapping import with_harness
+from pentagym.harness.agents.presets import PRESETS, opencode
+from pentagym.rollout.fingerprint import describe_environment
+from pentagym.system import install
 
 
 def add(a: int, b: int) -> int:
@@ -86,13 +87,13 @@ def cache(tmp_path, monkeypatch):
 
 def test_a_failed_install_says_why_and_is_tried_again_but_a_whole_one_is_not(cache):
     def broken(folder):
-        installing.run(["sh", "-c", f"touch {folder}/half; echo No such version >&2; exit 1"])
+        install.run(["sh", "-c", f"touch {folder}/half; echo No such version >&2; exit 1"])
 
     with pytest.raises(pg.InputError, match="No such version"):
-        installing.installed("agent", broken)
-    folder = installing.installed("agent", lambda folder: (folder / "whole").touch())
+        install.installed("agent", broken)
+    folder = install.installed("agent", lambda folder: (folder / "whole").touch())
     assert [file.name for file in folder.iterdir()] == ["whole"]
-    assert installing.installed("agent", broken) == folder
+    assert install.installed("agent", broken) == folder
 
 
 def test_opencode_comes_from_path_only_at_its_version(cache, tmp_path, monkeypatch):

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import run_one
 from sandbox.guards import is_running, unique_sleep, until
+from stored_runs import run_one
 
 import pentagym as pg
-from pentagym.models.endpoint import Endpoint
+from pentagym.models.endpoint.model import Endpoint
 
 PRELUDE = """
 import json, os, subprocess, sys, time, urllib.request

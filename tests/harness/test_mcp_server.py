@@ -7,10 +7,10 @@ import httpx2
 import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
-from runs import run_one
+from stored_runs import run_one
 
 import pentagym as pg
-from pentagym.harness.mcp_server import offer
+from pentagym.harness.mcp.server import offer
 
 
 class Ledger:

@@ -9,12 +9,12 @@ import mcp_example
 import psutil
 import pytest
 import uvicorn
-from runs import call, run_one
 from starlette.responses import Response
+from stored_runs import call, run_one
 
 import pentagym as pg
-from pentagym.harness import mcp_tools
-from pentagym.rollout.identity import digest
+from pentagym.harness.mcp import tools
+from pentagym.rollout.fingerprint import digest
 
 COMMAND = [sys.executable, "../mcp_example.py"]  # from this file's folder
 
@@ -133,7 +133,7 @@ def test_a_server_that_will_not_start_fails_the_rollout_with_its_cause(command, 
 
 
 def test_a_server_that_never_answers_is_given_up_and_stopped(monkeypatch, tmp_path):
-    monkeypatch.setattr(mcp_tools, "START_SECONDS", 0.3)
+    monkeypatch.setattr(tools, "START_SECONDS", 0.3)
     server = pg.MCP(["sh", "-c", f"echo $$ > {tmp_path}/pid; sleep 60"])
     rollout = run_one(["Done."], pg.ToolLoop(server), tool_timeout=0.3)
     assert "no answer in 0.3 s" in rollout.error

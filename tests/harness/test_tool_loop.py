@@ -10,7 +10,7 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import call, run_one
+from stored_runs import call, run_one
 
 import pentagym as pg
 from pentagym.harness.tools import Tool

@@ -9,7 +9,7 @@ import pytest
 from hub.packages import commit, git, serving, write_project, write_wheel
 
 from pentagym.core.errors import InputError, RunError
-from pentagym.hub.adding import install, prepare
+from pentagym.hub.add import install, prepare
 
 
 def test_with_no_terminal_it_shows_the_plan_and_runs_nothing(python, tmp_path):

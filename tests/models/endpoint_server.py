@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from pentagym.core.messages import Message
-from pentagym.models import health, throttle, transport
-from pentagym.models.endpoint import Endpoint
+from pentagym.models.endpoint import health, throttle, transport
+from pentagym.models.endpoint.model import Endpoint
 from pentagym.models.protocols import Request, Sampling
 
 CANARY = "Reply with OK."

@@ -13,7 +13,7 @@ from pentagym.core.errors import InputError, LimitReached, ModelFailure
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Usage
 from pentagym.core.status import Status
-from pentagym.models.endpoint import Endpoint
+from pentagym.models.endpoint.model import Endpoint
 from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
 
 
@@ -251,7 +251,7 @@ def test_other_malformed_settings_are_refused(options):
 
 def test_making_an_endpoint_does_not_import_aiohttp():
     code = (
-        "import sys; from pentagym.models.endpoint import Endpoint; "
+        "import sys; from pentagym.models.endpoint.model import Endpoint; "
         "Endpoint('m', 'http://localhost'); sys.exit('aiohttp' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

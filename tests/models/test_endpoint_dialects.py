@@ -12,8 +12,8 @@ import pentagym as pg
 from pentagym.core.errors import LimitReached, ModelFailure
 from pentagym.core.messages import Message
 from pentagym.core.status import Status
-from pentagym.models.address import Address
-from pentagym.models.named import open_model
+from pentagym.models.endpoint.address import Address
+from pentagym.models.open import open_model
 
 
 def said(text="fine", reason="end_turn"):

@@ -23,11 +23,11 @@ from models.endpoint_server import (
     serving,
 )
 
-from pentagym.core.clock import TimeLimit
 from pentagym.core.errors import ModelFailure, RunError
-from pentagym.models import connection, faults, health, transport
-from pentagym.models.address import Address
+from pentagym.models.endpoint import connection, errors, health, transport
+from pentagym.models.endpoint.address import Address
 from pentagym.models.protocols import Completion
+from pentagym.system.clock import TimeLimit
 
 PASSING = {
     "408": lambda _: error(408),
@@ -110,7 +110,7 @@ def test_an_endless_response_is_cut_off(monkeypatch):
 )
 def test_retry_after_is_read_and_bounded(monkeypatch, header, seconds):
     monkeypatch.setattr(time, "time", lambda: 1_000_000)
-    fault = faults.from_status(Address("http://localhost", ""), 429, {"Retry-After": header}, b"")
+    fault = errors.from_status(Address("http://localhost", ""), 429, {"Retry-After": header}, b"")
     assert fault.retry_after == seconds
 
 

@@ -20,8 +20,8 @@ from models.endpoint_server import (
 
 from pentagym.core import secrets
 from pentagym.core.errors import InputError, RunError
-from pentagym.models.address import Address
-from pentagym.models.endpoint import Endpoint
+from pentagym.models.endpoint.address import Address
+from pentagym.models.endpoint.model import Endpoint
 
 KEY = "sk-7Hq2/Zx91LmPw44"
 

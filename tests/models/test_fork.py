@@ -6,7 +6,7 @@ import multiprocessing
 import pytest
 
 import pentagym as pg
-from pentagym.bridges.trainers.background import Background
+from pentagym.bridges.trainers.rollouts import Background
 from pentagym.models.local.policy import TORCH_THREAD
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

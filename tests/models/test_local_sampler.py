@@ -13,14 +13,12 @@ import transformers
 from tiny_models import ON_TREE, PLAIN, folder_of, plain_logprobs, shake, trainable_policy
 
 from pentagym.core.errors import InputError, LimitReached, RunError
-from pentagym.models.local.jobs import Job, draw
-from pentagym.models.local.llama_decoding import DecodingStack
-from pentagym.models.local.llama_training import training_stack
+from pentagym.models.local.cpu.decode import CpuDecoder, DecodingStack
+from pentagym.models.local.cpu.llama import training_stack
+from pentagym.models.local.engines import Job, TreeEngine, draw
+from pentagym.models.local.model import LocalSampler
 from pentagym.models.local.policy import load_policy
-from pentagym.models.local.sampler import LocalSampler
-from pentagym.models.local.support import enable_tree
-from pentagym.models.local.tree_engine import TreeEngine
-from pentagym.models.local.twin import Twin
+from pentagym.models.local.tree.support import enable_tree
 from pentagym.models.protocols import WHOLE_CONTEXT, Sampling
 
 SYSTEM = list(range(10, 40))
@@ -55,7 +53,7 @@ def test_logprobs_are_the_plain_models(family, temperature):
 
 @pytest.mark.parametrize("family", ["llama", "mistral:sliding"])
 def test_a_reply_that_is_drawn_in_parts_is_the_same_reply(family, monkeypatch):
-    monkeypatch.setattr("pentagym.models.local.sampler._RESERVED_TOKENS", 5)
+    monkeypatch.setattr("pentagym.models.local.model._RESERVED_TOKENS", 5)
     policy = trainable_policy(family)
     prompt = (SYSTEM * 20)[: policy.context - 12]
     (whole,), (parts,) = (
@@ -66,14 +64,14 @@ def test_a_reply_that_is_drawn_in_parts_is_the_same_reply(family, monkeypatch):
 
 
 def test_replies_without_a_limit_run_together_in_a_cache_that_holds_one_context(monkeypatch):
-    monkeypatch.setattr("pentagym.models.local.sampler._RESERVED_TOKENS", 8)
+    monkeypatch.setattr("pentagym.models.local.model._RESERVED_TOKENS", 8)
     policy, batches = trainable_policy("llama"), []
 
     def counting(logits, jobs):
         batches.append(sum(map(len, jobs)))
         draw(logits, jobs)
 
-    monkeypatch.setattr("pentagym.models.local.tree_engine.draw", counting)
+    monkeypatch.setattr("pentagym.models.local.engines.draw", counting)
     sampler = LocalSampler(policy, TreeEngine(policy, capacity=policy.context))
     samples = sample_all(sampler, PROMPTS * 5, WHOLE_CONTEXT, stop=range(100, 120))
     assert batches[0] == 20 and {sample.stop for sample in samples} == {"end"}
@@ -86,7 +84,7 @@ def test_norms_and_biases_count_too(family):
     """In a new model they are all ones and zeros. Training in full moves them."""
     policy = trainable_policy(family, full=True)
     shake(policy)
-    stacked = isinstance(Twin(policy.network).stack, DecodingStack)
+    stacked = isinstance(CpuDecoder(policy.network).stack, DecodingStack)
     assert stacked == (family in ("llama", "mistral", "qwen2", "qwen3"))
     assert_true_logprobs(policy, PROMPTS, sample_all(LocalSampler(policy), PROMPTS))
 
@@ -113,8 +111,8 @@ def test_the_trial_catches_a_model_that_its_config_does_not_give_away():
 def test_our_own_layers_give_way_to_patched_ones():
     usual, patched = (trainable_policy("llama").network for _ in range(2))
     patched.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out * 2)
-    assert isinstance(Twin(usual).stack, DecodingStack)
-    assert not isinstance(Twin(patched).stack, DecodingStack)
+    assert isinstance(CpuDecoder(usual).stack, DecodingStack)
+    assert not isinstance(CpuDecoder(patched).stack, DecodingStack)
     assert isinstance(training_stack(usual), partial)
     assert not isinstance(training_stack(patched), partial)
 
@@ -183,7 +181,7 @@ def test_a_small_cache_changes_no_result():
 
 
 def test_the_cache_keeps_its_contents_as_it_grows(monkeypatch):
-    monkeypatch.setattr("pentagym.models.local.cache._FIRST_SIZE", 4)
+    monkeypatch.setattr("pentagym.models.local.tree.cache._FIRST_SIZE", 4)
     policy = trainable_policy("llama")
     assert_true_logprobs(policy, PROMPTS, sample_all(LocalSampler(policy), PROMPTS, max_tokens=30))
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from pentagym.core.clock import TimeLimit
-from pentagym.models import throttle as module
-from pentagym.models.throttle import Throttle
+from pentagym.models.endpoint import throttle as module
+from pentagym.models.endpoint.throttle import Throttle
+from pentagym.system.clock import TimeLimit
 
 
 async def holding(places, ceiling=1000):
@@ -117,7 +117,7 @@ def test_time_in_the_queue_counts_against_no_limit():
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no open-file limit to raise")
 def test_the_open_file_limit_is_raised_and_not_used_up():
     code = (
-        "from resource import *; from pentagym.models.throttle import socket_allowance; "
+        "from resource import *; from pentagym.models.endpoint.throttle import socket_allowance; "
         "setrlimit(RLIMIT_NOFILE, (64, 200)); print(socket_allowance(), *getrlimit(RLIMIT_NOFILE))"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"150", b"200", b"200"]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pentagym.core.messages import ToolCall, ToolSpec
-from pentagym.models.tool_formats import READERS, plain_call
+from pentagym.models.templates.replies import READERS, plain_call
 
 TEXT_OR_NULL = {"anyOf": [{"type": "string"}, {"type": "null"}]}
 PROPERTIES = {"text": {"type": "string"}, "n": {"type": "integer"}, "note": TEXT_OR_NULL}

@@ -17,9 +17,9 @@ import typer
 from pentagym import cli
 from pentagym.bridges.serving import PROTOCOLS
 from pentagym.core.status import Status
-from pentagym.loading import _SCHEMES, ENTRY_POINTS, _find, bundled_names
+from pentagym.environment.loading import _SCHEMES, ENTRY_POINTS, _find, bundled_names
 from pentagym.trainer.algorithms import PRESETS
-from pentagym.trainer.trackers import _OPENERS
+from pentagym.trainer.tracking.trackers import _OPENERS
 
 PINNED = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[2]
@@ -31,31 +31,31 @@ MODULES = ["", "tasks", "harness", "rollout", "reward", "trainer"]
 MODULES += ["bridges.trl", "bridges.unsloth", "bridges.verl"]
 # Where the classes are that users are given but do not import. These modules may move.
 HOMES = {
-    "TaskSource": "tasks.stream",
-    "Link": "harness.agent_link",
+    "TaskSource": "tasks.source",
+    "Link": "harness.agents.link",
     "Turn": "core.rollout",
     "Usage": "core.rollout",
-    "Outcome": "harness.command",
+    "Outcome": "harness.agents.command",
     "Result": "sandbox.box",
-    "RescoreSummary": "analysis.rescoring",
+    "RescoreSummary": "analysis.rescore",
     "DistillResult": "distill.pipeline",
     "PlanResult": "distill.pipeline",
-    "ImportResult": "traces.importing",
-    "Report": "analysis.checking.report",
-    "Finding": "analysis.checking.report",
-    "Comparison": "analysis.comparing.results",
-    "Verdict": "analysis.comparing.results",
-    "ExportResult": "analysis.exporting",
-    "ExportedModel": "trainer.merging",
+    "ImportResult": "traces.importer",
+    "Report": "analysis.check.report",
+    "Finding": "analysis.check.report",
+    "Comparison": "analysis.compare.results",
+    "Verdict": "analysis.compare.results",
+    "ExportResult": "analysis.export",
+    "ExportedModel": "trainer.export.model",
     "Packaged": "bridges.packaged",
 }
 # What gives the `--json` of the commands that have no public function.
 PRINTED = {
     "list": ("hub.catalog", "search"),
     "new": ("hub.scaffold", "scaffold"),
-    "add": ("hub.adding", "install"),
+    "add": ("hub.add", "install"),
     "compat": ("bridges.compatibility", "report"),
-    "survey": ("analysis.surveying", "survey"),
+    "survey": ("analysis.survey", "survey"),
 }
 
 

@@ -16,9 +16,9 @@ from pentagym.core.status import Status
 from pentagym.replay.environment import check_judge, most_common_tool, turn_environment
 from pentagym.replay.probes import PROBE_CALLS
 from pentagym.replay.turns import has_prose, prose_texts, turn_tasks
-from pentagym.rollout.curation import Curated, Curation
-from pentagym.rollout.logged import logged_task
-from pentagym.rollout.logged_turns import UNVERIFIED, logged_turn
+from pentagym.runs.curation import Curated, Curation
+from pentagym.runs.logs.conversations import logged_task
+from pentagym.runs.logs.turns import UNVERIFIED, logged_turn
 
 
 def message(reply):

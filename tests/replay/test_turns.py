@@ -11,7 +11,7 @@ from logged_conversations import (
     order_in,
     write_logs,
 )
-from runs import call
+from stored_runs import call
 
 import pentagym as pg
 from pentagym.core.errors import ModelFailure
@@ -20,11 +20,11 @@ from pentagym.core.secrets import MASK
 from pentagym.distill.pivots import pivots, random_ids
 from pentagym.replay.environment import most_common_tool, turn_environment
 from pentagym.replay.turns import SEEN, count_turns, turn_tasks
-from pentagym.rollout.call_types import call_type
-from pentagym.rollout.curation import Curated, Curation
-from pentagym.rollout.identity import describe_environment
-from pentagym.rollout.logged_turns import UNVERIFIED
-from pentagym.rollout.targets import TAMPERED
+from pentagym.rollout.fingerprint import describe_environment
+from pentagym.runs.curation import Curated, Curation
+from pentagym.runs.logs.call_types import call_type
+from pentagym.runs.logs.targets import TAMPERED
+from pentagym.runs.logs.turns import UNVERIFIED
 
 
 @pytest.fixture

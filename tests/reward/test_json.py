@@ -9,8 +9,9 @@ from reward.attempts import attempt
 
 import pentagym as pg
 from pentagym.core.errors import RewardFailure
-from pentagym.reward import field_f1, json_schema, workers
-from pentagym.reward.json_reply import find_json
+from pentagym.reward import field_f1, json_schema
+from pentagym.reward.answers.values import find_json
+from pentagym.reward.code import workers
 
 TEXT = st.text('ab {}[]"\\é', max_size=6)
 VALUES = st.recursive(

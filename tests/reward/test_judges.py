@@ -9,10 +9,10 @@ from reward.attempts import PROMPT, attempt, in_turn, run
 import pentagym as pg
 from pentagym.core.errors import LimitReached, ModelFailure, RewardFailure
 from pentagym.core.status import Status
-from pentagym.models import named
+from pentagym.models import open
 from pentagym.models.protocols import Completion
 from pentagym.reward import judge_group, judge_reference, judge_rubric
-from pentagym.reward.verdicts import OUT_OF_TEN, Form
+from pentagym.reward.judges.model import OUT_OF_TEN, Form
 
 
 class Judge:
@@ -162,7 +162,7 @@ def test_a_lone_sample_is_scored_by_itself(tmp_path):
 
 def test_a_named_model_is_opened_once_on_first_use_and_closed(monkeypatch):
     opened = []
-    monkeypatch.setattr(named, "open_model", lambda *_: opened.append(saying("yes")) or opened[-1])
+    monkeypatch.setattr(open, "open_model", lambda *_: opened.append(saying("yes")) or opened[-1])
     rubric = pg.Rubric([judge_reference("org/judge"), judge_rubric("org/judge", "Is right")])
     assert opened == []
 

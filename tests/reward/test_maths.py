@@ -10,7 +10,9 @@ from reward.attempts import attempt, run
 
 import pentagym as pg
 from pentagym.core.errors import RewardCrash, RewardFailure
-from pentagym.reward import math_equal, maths, number_close, workers
+from pentagym.reward import math_equal, number_close
+from pentagym.reward.answers import maths
+from pentagym.reward.code import workers
 
 DATA = Path(os.environ.get("PENTAGYM_TEST_DATA", ".cache/data"))
 QUESTION = "She has 16 eggs and sells 9 of them at $2. What does she make?"

@@ -10,7 +10,8 @@ from reward.attempts import attempt, in_turn, run
 import pentagym as pg
 from pentagym.core.errors import ModelFailure, RewardFailure
 from pentagym.core.status import Status
-from pentagym.reward import exact_match, json_schema, judge_group, length_penalty, workers
+from pentagym.reward import exact_match, json_schema, judge_group, length_penalty
+from pentagym.reward.code import workers
 from pentagym.reward.group import score_together
 
 

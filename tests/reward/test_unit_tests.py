@@ -7,7 +7,7 @@ import pentagym as pg
 from pentagym.core.errors import RewardFailure
 from pentagym.core.rollout import Turn
 from pentagym.reward import unit_tests
-from pentagym.reward.unit_tests import _code
+from pentagym.reward.code.unit_tests import _code
 
 TESTS = """
 from solution import double

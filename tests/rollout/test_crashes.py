@@ -11,14 +11,14 @@ from contextlib import suppress
 
 import httpx
 import pytest
-from runs import call, run_one
+from stored_runs import call, run_one
 
 import pentagym as pg
-from pentagym.core.clock import queued
 from pentagym.core.errors import ModelFailure, SandboxFailure
+from pentagym.models.endpoint.transport import Refusal
 from pentagym.models.protocols import Completion
-from pentagym.models.transport import Refusal
 from pentagym.reward.group import score_together
+from pentagym.system.clock import queued
 
 ANY_SHARE = pg.Limits(max_failures=1)
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import pentagym as pg
-from pentagym.rollout.ray_cluster import local_ray
+from pentagym.rollout.ray.cluster import local_ray
 
 ray = pytest.importorskip("ray")
 

@@ -24,7 +24,7 @@ def test_what_cannot_be_pickled(tmp_path):
 
 def test_a_local_model(tmp_path):
     # The real class would cost the import of torch.
-    local = type("LocalModel", (pg.ScriptedModel,), {"__module__": "pentagym.models.local.chat"})
+    local = type("LocalModel", (pg.ScriptedModel,), {"__module__": "pentagym.models.local.model"})
     with pytest.raises(pg.InputError, match=r"local model .* --base-url"):
         evaluate(tmp_path, model=local("ok"))
 

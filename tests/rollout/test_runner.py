@@ -4,13 +4,13 @@ import math
 import threading
 
 import pytest
-from runs import call, run_one
+from stored_runs import call, run_one
 
 import pentagym as pg
-from pentagym.core.clock import queued
 from pentagym.core.errors import LimitReached, SandboxFailure
 from pentagym.core.status import Status
 from pentagym.models.protocols import Completion
+from pentagym.system.clock import queued
 
 
 class Model(pg.ScriptedModel):

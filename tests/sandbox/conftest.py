@@ -5,7 +5,7 @@ import sys
 import pytest
 from sandbox.guards import is_running, unique_sleep, until
 
-from pentagym.sandbox import backends
+from pentagym.sandbox.backends import choice
 
 PARENT = """
 import asyncio, sys
@@ -24,7 +24,7 @@ def settings(monkeypatch):
 
 @pytest.fixture
 def unprobed(monkeypatch):
-    monkeypatch.setattr(backends, "_working", {})
+    monkeypatch.setattr(choice, "_working", {})
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 from sandbox import guards
 
 import pentagym
-from pentagym.sandbox import Sandbox, bubblewrap
+from pentagym.sandbox import Sandbox
+from pentagym.sandbox.backends import bubblewrap
 
 
 @pytest.mark.parametrize("guard", guards.GUARDS, ids=lambda guard: guard.__name__)

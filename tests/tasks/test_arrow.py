@@ -64,7 +64,7 @@ USE_HUB = """
 import sys, pathlib
 from pentagym.core.errors import InputError
 from pentagym.tasks import from_hub
-from pentagym.tasks.source import as_source
+from pentagym.tasks.loaders import as_source
 
 for split in "test", "dev":
     tasks = from_hub("intents", config="small", split=split, prompt="says")

@@ -8,7 +8,7 @@ import pytest
 from pentagym.core.errors import InputError
 from pentagym.core.task import Task
 from pentagym.tasks import from_file, from_hub, generate, split
-from pentagym.tasks.source import as_source
+from pentagym.tasks.loaders import as_source
 
 
 def number(rng):

@@ -1,11 +1,11 @@
 import pytest
 
 import pentagym as pg
-from pentagym.analysis import export, rescore
+from pentagym import export, rescore
 from pentagym.core.rollout import Turn
-from pentagym.rollout import logged
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.summary import Tally
+from pentagym.runs.folder import RunFolder
+from pentagym.runs.logs import conversations
+from pentagym.runs.summary import Tally
 
 HI, HELLO = pg.Message("user", "Hi"), pg.Message("assistant", "Hello")
 
@@ -13,9 +13,9 @@ HI, HELLO = pg.Message("user", "Hi"), pg.Message("assistant", "Hello")
 @pytest.fixture
 def run(tmp_path):
     turns = [Turn(None, (HI,), HELLO, from_history=True), Turn(0, (HI,), HELLO, model="big")]
-    rollout = pg.Rollout(logged.logged_task([HI, HELLO]), turns=turns, cost=0.5)
+    rollout = pg.Rollout(conversations.logged_task([HI, HELLO]), turns=turns, cost=0.5)
     rollout.inferred_tools, rollout.source = ("look",), "a.jsonl, line 1"
-    with RunFolder(tmp_path / "run", logged.KIND, {"files": 1}, {}) as folder:
+    with RunFolder(tmp_path / "run", conversations.KIND, {"files": 1}, {}) as folder:
         folder.append(rollout)
     assert list(pg.read_rollouts(folder.path)) == [rollout]
     return folder.path
@@ -33,18 +33,18 @@ def test_a_conversation_without_a_score_is_unscored_not_failed(run, tmp_path):
 
 def test_other_logs_do_not_pass_for_a_retry_of_a_failed_run(run):
     with pytest.raises(pg.InputError, match="different run"):
-        RunFolder(run, logged.KIND, {"files": 2}, {})
+        RunFolder(run, conversations.KIND, {"files": 2}, {})
 
 
 def test_repeats_of_a_task_share_its_id():
     def task(system, question, answer):
         asked = [pg.Message("system", system), HELLO, pg.Message("user", question)]
-        return logged.logged_task([*asked, pg.Message("assistant", answer), HI])
+        return conversations.logged_task([*asked, pg.Message("assistant", answer), HI])
 
     first = task("It is 2025-01-02 09:30:00.", "Fly on 2025-03-01", "Yes")
     assert len(first.prompt) == 3
     assert first.id == task("It is 2025-01-03 11:05:09.", "Fly on 2025-03-01", "No").id
     assert first.id != task("It is 2025-01-02 09:30:00.", "Fly on 2025-03-02", "Yes").id
-    assert logged.logged_task([HELLO, HELLO]).prompt == (HELLO,)
+    assert conversations.logged_task([HELLO, HELLO]).prompt == (HELLO,)
     assert task("Help", "Café  now", "Yes").id == task("Help", "Cafe\u0301\xa0now\n", "No").id
-    assert logged.logged_task([HI], "7").id == "7"
+    assert conversations.logged_task([HI], "7").id == "7"

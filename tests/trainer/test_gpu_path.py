@@ -12,12 +12,11 @@ from tiny_models import plain_logprobs, trainable_policy
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from pentagym.models.local import attention, flex
 from pentagym.models.local import policy as policies
-from pentagym.models.tree import TokenTree
-from pentagym.trainer.logprobs import pick_logprobs
-from pentagym.trainer.passes import accumulate_gradients, score
-from pentagym.trainer.sequences import Sequence
+from pentagym.models.local.tree import attention, flex
+from pentagym.models.local.tree.token_tree import TokenTree
+from pentagym.trainer.local.passes import accumulate_gradients, pick_logprobs, score
+from pentagym.trainer.sequences import TokenSequence
 
 CPU = torch.device("cpu")
 
@@ -32,7 +31,7 @@ def forked(seed, count=6):
 
 
 def sequences(rows):
-    return [Sequence(ids, list(range(1, len(ids), 3)), [], 1.0) for ids in rows]
+    return [TokenSequence(ids, list(range(1, len(ids), 3)), [], 1.0) for ids in rows]
 
 
 @settings(max_examples=15)

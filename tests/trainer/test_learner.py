@@ -15,10 +15,11 @@ import pentagym as pg
 from pentagym.cli import app
 from pentagym.core.rollout import Tokens, Turn
 from pentagym.models.local.policy import load_policy
-from pentagym.trainer import losses, replica
+from pentagym.trainer import algorithms
 from pentagym.trainer.algorithms import GRPO, PRESETS, choose_algorithm
-from pentagym.trainer.checkpoints import Checkpoints
-from pentagym.trainer.learner import Learner
+from pentagym.trainer.local import replica
+from pentagym.trainer.local.checkpoints import Checkpoints
+from pentagym.trainer.local.learner import Learner
 from pentagym.trainer.sequences import sequences_of
 
 
@@ -70,7 +71,7 @@ def test_a_group_with_nothing_to_compare_informs_only_a_distillation(rewards):
 )
 def test_each_tokens_gradient_is_its_truncated_ratio_unless_clipped(name, stale, expected):
     logprobs = torch.tensor([1, 1.25, 50, 1.25, 0.5, 50]).log().requires_grad_()
-    old, weights = losses.importance(logprobs, torch.zeros(6), torch.full([6], stale))
+    old, weights = algorithms.importance(logprobs, torch.zeros(6), torch.full([6], stale))
     pushes = torch.tensor([1.0, 1, 1, -1, -1, -1])
     (weights * PRESETS[name].loss(logprobs, old, pushes)).sum().backward()
     assert logprobs.grad.tolist() == pytest.approx(expected)
@@ -78,7 +79,7 @@ def test_each_tokens_gradient_is_its_truncated_ratio_unless_clipped(name, stale,
 
 def test_a_long_stale_sequence_cannot_blow_rloo_up():
     logprobs = torch.full([500], math.log(2), requires_grad=True)
-    losses.rloo(logprobs, torch.zeros(500), -torch.ones(500)).mean().backward()
+    algorithms.rloo(logprobs, torch.zeros(500), -torch.ones(500)).mean().backward()
     assert logprobs.grad.tolist() == pytest.approx([3] * 500, rel=1e-3)
 
 

@@ -14,12 +14,11 @@ from typer.testing import CliRunner
 import pentagym as pg
 from pentagym.cli import app
 from pentagym.core.rollout import Rollout
-from pentagym.models.named import local_name
+from pentagym.models.open import local_name
 from pentagym.trainer.curriculum import Curriculum
-from pentagym.trainer.learner import Learner
-from pentagym.trainer.metrics import warning
+from pentagym.trainer.local.learner import Learner
 from pentagym.trainer.settings import Settings
-from pentagym.trainer.stalling import NoSignal
+from pentagym.trainer.tracking.metrics import NoSignal, warning
 
 TASKS = [f"task {n}" for n in range(12)]
 SMALL = {"tasks_per_step": 3, "samples": 4, "max_tokens": 4, "lr": 5e-3, "lora_rank": 4}

@@ -11,8 +11,8 @@ from huggingface_hub import ModelCard
 from tiny_models import TEMPLATE, folder_of
 
 import pentagym as pg
-from pentagym.trainer.merging import export_model
-from pentagym.trainer.model_card import model_card
+from pentagym.trainer.export.model import export_model
+from pentagym.trainer.export.model_card import model_card
 
 SMALL = {"tasks_per_step": 2, "samples": 3, "max_tokens": 3, "lr": 1e-2, "lora_rank": 4}
 

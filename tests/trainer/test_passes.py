@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import ON_TREE, PLAIN, plain_logprobs, trainable_policy
 
-from pentagym.models.local import attention, llama_training, matmul
-from pentagym.models.tree import TokenTree
-from pentagym.trainer.passes import accumulate_gradients
-from pentagym.trainer.sequences import Sequence, Trunk, plan_batches
+from pentagym.models.local import kernels
+from pentagym.models.local.cpu import llama
+from pentagym.models.local.tree import attention
+from pentagym.models.local.tree.token_tree import TokenTree
+from pentagym.trainer.local.passes import accumulate_gradients
+from pentagym.trainer.sequences import TokenSequence, Trunk, plan_batches
 
 
 def random_tree(seed, count=12):
@@ -25,7 +27,7 @@ def random_tree(seed, count=12):
             stem[:fork] + random.choices(range(200), k=random.choice([0, 5, 55]) + 50 * (not fork))
         )
     trained = [sorted(random.sample(range(1, len(ids)), 20)) for ids in all_ids]
-    return [Sequence(i, t, [], random.gauss()) for i, t in zip(all_ids, trained, strict=True)]
+    return [TokenSequence(i, t, [], random.gauss()) for i, t in zip(all_ids, trained, strict=True)]
 
 
 def weighted(sequence, logprobs):
@@ -75,10 +77,8 @@ def test_frozen_norms_and_biases_count_too(family, monkeypatch):
     with torch.no_grad():
         for weight in policy.network.parameters():
             weight += (weight.ndim == 1) * 0.2 * torch.randn_like(weight)
-    project = llama_training.project
-    monkeypatch.setattr(
-        llama_training, "project", lambda *a, **k: fused.append(1) or project(*a, **k)
-    )
+    project = llama.project
+    monkeypatch.setattr(llama, "project", lambda *a, **k: fused.append(1) or project(*a, **k))
     check_against_plain(policy, random_tree(0), 200)
     assert bool(fused) == (family in ("llama", "mistral", "qwen2", "qwen3"))
 
@@ -93,7 +93,7 @@ def test_any_split_into_micro_batches_gives_the_same_gradient(seed):
 def test_a_long_shared_prefix_is_computed_once_even_across_micro_batches():
     system, tasks = list(range(100)), [[101] * 60, [102] * 60]
     sequences = [
-        Sequence(system + task + [sample] * 11, list(range(160, 171)), [], sample - 1.0)
+        TokenSequence(system + task + [sample] * 11, list(range(160, 171)), [], sample - 1.0)
         for task in tasks
         for sample in range(4)
     ]
@@ -125,7 +125,7 @@ def test_a_plan_holds_each_sequence_once_and_keeps_to_the_capacity(seed, capacit
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_inputs_that_just_fit_are_one_pass_as_sharded_training_assumes(family):
-    sequences, passes = [Sequence([n] * 11, [10], [], 1.0) for n in range(7)], []
+    sequences, passes = [TokenSequence([n] * 11, [10], [], 1.0) for n in range(7)], []
 
     def loss(batch, scored):
         passes.append(len(batch))
@@ -141,8 +141,8 @@ def test_rows_that_are_split_among_threads_give_the_same_gradient(threads, monke
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(attention, "_PART_ROWS", 8)
     monkeypatch.setattr(attention, "_parts", lambda *a: parts.append(real(*a)) or parts[-1])
-    monkeypatch.setattr("pentagym.models.tree._DEEP", 60)
-    monkeypatch.setattr("pentagym.models.tree._MAX_RUN", 24)
+    monkeypatch.setattr("pentagym.models.local.tree.token_tree._DEEP", 60)
+    monkeypatch.setattr("pentagym.models.local.tree.token_tree._MAX_RUN", 24)
     check_against_plain(trainable_policy("llama"), random_tree(threads), 200)
     assert max(parts) > 1
 
@@ -150,10 +150,10 @@ def test_rows_that_are_split_among_threads_give_the_same_gradient(threads, monke
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_onednn_gives_the_same_gradient(family, monkeypatch):
-    calls, product = [], matmul._onednn
-    monkeypatch.setattr(matmul, "_ONEDNN", True)
-    monkeypatch.setattr(matmul, "_ONEDNN_WEIGHT", 0)
-    monkeypatch.setattr(matmul, "_onednn", lambda *a: calls.append(1) or product(*a))
+    calls, product = [], kernels._onednn
+    monkeypatch.setattr(kernels, "_ONEDNN", True)
+    monkeypatch.setattr(kernels, "_ONEDNN_WEIGHT", 0)
+    monkeypatch.setattr(kernels, "_onednn", lambda *a: calls.append(1) or product(*a))
     check_against_plain(trainable_policy(family), random_tree(0), 200)
     assert calls
 
@@ -162,8 +162,8 @@ def test_onednn_gives_the_same_gradient(family, monkeypatch):
 @pytest.mark.parametrize("capacity", [10_000, 200, 40])
 def test_mixed_precision_gives_nearly_the_same_gradient(family, capacity, monkeypatch):
     """The smaller capacities hold a prefix across micro-batches, and checkpoint the layers."""
-    monkeypatch.setattr(llama_training, "NATIVE_BF16", True)
-    monkeypatch.setattr(llama_training, "_BF16_WIDTH", 0)
+    monkeypatch.setattr(llama, "NATIVE_BF16", True)
+    monkeypatch.setattr(llama, "_BF16_WIDTH", 0)
     policy, found = trainable_policy(family), []
     for exact in (True, False):
         accumulate_gradients(

@@ -17,13 +17,12 @@ import pentagym as pg
 from pentagym.cli import app
 from pentagym.core import defaults
 from pentagym.core.rollout import Turn
-from pentagym.models.rendering import Renderer
-from pentagym.rollout.targets import TAMPERED, objections
+from pentagym.models.templates.renderer import Renderer
+from pentagym.runs.logs.targets import TAMPERED, objections
 from pentagym.trainer import imitation
 from pentagym.trainer.demonstrations import TOO_LONG, Demonstrations
-from pentagym.trainer.logprobs import Scored
-from pentagym.trainer.objectives import Likelihood
-from pentagym.trainer.passes import mean_surprise
+from pentagym.trainer.local.objectives import Likelihood
+from pentagym.trainer.local.passes import Scored, mean_surprise
 from pentagym.trainer.schedule import lr_factor, token_batches
 
 FAMILIES = ["smollm2", "hermes", "xml", "llama", "mistral_old", "mistral_new", "gemma", "glm"]

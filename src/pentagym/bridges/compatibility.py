@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
-from pentagym import peers
 from pentagym.core.version import __version__
+from pentagym.system import peers
 
 DIRECTIONS = {"in": "theirs in ours", "out": "ours in theirs"}
 UNSUPPORTED = "unsupported"

@@ -1,4 +1,7 @@
-"""`reasoning-gym:NAME`: a generator of the reasoning-gym package, with its own scorer."""
+"""`reasoning-gym:NAME`: a generator of the reasoning-gym package, with its own scorer.
+
+MERGED: Nine of reasoning-gym's scorers evaluate the model's answer as Python. Tell data from code.
+"""
 
 import ast
 import dataclasses
@@ -7,6 +10,7 @@ import inspect
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -16,23 +20,70 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from pentagym.bridges import reasoning_gym_answers as answers
 from pentagym.bridges import reasoning_gym_process as process
-from pentagym.core.errors import InputError, RewardFailure, describe, installer
+from pentagym.core.errors import (
+    InputError,
+    RewardFailure,
+    describe,
+    did_you_mean,
+    installer,
+    unknown,
+)
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Score
-from pentagym.core.suggest import did_you_mean, unknown
 from pentagym.core.task import Task
-from pentagym.environment import Environment
+from pentagym.environment.environment import Environment
 from pentagym.harness.tool_loop import ToolLoop
-from pentagym.peers import version_of
-from pentagym.reward import workers
+from pentagym.reward.code import workers
 from pentagym.reward.scoring import named
-from pentagym.sandbox.backends import unsafe_host
+from pentagym.sandbox.backends.choice import unsafe_host
 from pentagym.sandbox.launch import last_line
+from pentagym.system.peers import version_of
 from pentagym.tasks.rows import Located
+from pentagym.tasks.source import TaskSource
 from pentagym.tasks.splits import split
-from pentagym.tasks.stream import TaskSource
+
+UNREADABLE = "?"
+"""Takes the place of code. Each of those scorers treats it as an answer that it cannot parse."""
+
+_CALL_EVAL = ("binary_matrix", "n_queens", "spiral_matrix", "string_insertion")
+_CALL_SYMPY = (  # whose parse_expr ends in eval
+    "countdown",
+    "intermediate_integration",
+    "polynomial_multiplication",
+    "puzzle24",
+    "simple_integration",
+)
+
+_FUNCTIONS = re.compile(r"a?(sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|[aA]bs|pi|Rational")
+_DECIMAL = re.compile(r"(?<![\w.)])[0-9]*\.[0-9]+")
+
+
+def would_run(generator: str, answer: str) -> bool:
+    if generator in _CALL_EVAL:
+        return _is_code(answer)
+    return generator in _CALL_SYMPY and not _is_formula(answer)
+
+
+def _is_code(text: str) -> bool:
+    """A literal does nothing when evaluated, and neither does a syntax error."""
+    try:
+        ast.literal_eval(text)
+    except SyntaxError:
+        return False
+    except (ValueError, TypeError, MemoryError, RecursionError):
+        return True
+    return False
+
+
+def _is_formula(text: str) -> bool:
+    """With no strings, attributes or other names, all that it can reach is mathematics."""
+    text = _DECIMAL.sub("0", text)
+    if not re.fullmatch(r"[A-Za-z0-9\s+\-*/^(),!%]*", text, re.ASCII):
+        return False
+    names = re.findall(r"[A-Za-z][A-Za-z0-9]*", text)
+    return all(re.fullmatch(r".|C\d", name) or _FUNCTIONS.fullmatch(name) for name in names)
+
 
 # The release whose scorers were searched for eval. Another could have it anywhere.
 VERSION = version_of("reasoning-gym")
@@ -156,8 +207,8 @@ def _reward(rollout: Rollout, *, generator: str, settings: str, partial_credit: 
     reason = None
     if answer is None:
         reason = "The reply has no <answer></answer>."
-    elif answer != task.answer and answers.would_run(generator, answer) and not unsafe_host():
-        answer, reason = answers.UNREADABLE, "The answer is code, so it was scored as unreadable."
+    elif answer != task.answer and would_run(generator, answer) and not unsafe_host():
+        answer, reason = UNREADABLE, "The answer is code, so it was scored as unreadable."
     entry = [task.messages[-1].content, task.answer, task.data["metadata"]]
     try:
         value, unread = workers.call(process.__name__, "score", generator, settings, answer, *entry)

@@ -8,20 +8,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pentagym.bridges.keys import KEY
-from pentagym.bridges.splits import Split
-from pentagym.bridges.trainers.background import Background
-from pentagym.bridges.trainers.catalog import Catalog, key_of, shown, storable
-from pentagym.bridges.trainers.playing import Player, cause, cut_short, log
+from pentagym.bridges.tasks import KEY, Split
+from pentagym.bridges.trainers.dataset import Catalog, key_of, shown, storable
+from pentagym.bridges.trainers.rollouts import Background, Player, cause, cut_short, log
 from pentagym.bridges.trainers.rows import Row, RowSampler, renderer_for
 from pentagym.bridges.trainers.trl_generator import Generator
 from pentagym.bridges.trainers.versions import check_version
 from pentagym.core.errors import InputError, require
-from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import Limits
 from pentagym.core.task import Task
-from pentagym.environment import Environment
-from pentagym.models.rendering import Renderer
+from pentagym.environment.environment import Environment
+from pentagym.models.templates.renderer import Renderer
 from pentagym.models.token_model import TokenModel
 from pentagym.reward.group import needs_group
 

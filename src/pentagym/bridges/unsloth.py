@@ -7,10 +7,10 @@ from pentagym.bridges import trl
 from pentagym.bridges.trainers.single_turn import SingleTurn
 from pentagym.bridges.trainers.versions import check_version
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits
 from pentagym.core.messages import Message
-from pentagym.environment import Environment
-from pentagym.models.rendering import Renderer
+from pentagym.core.settings import Limits
+from pentagym.environment.environment import Environment
+from pentagym.models.templates.renderer import Renderer
 
 __all__ = ["Bridge", "SingleTurn"]
 

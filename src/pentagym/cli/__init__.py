@@ -9,24 +9,22 @@ from typing import Annotated, Any
 
 import typer
 
-from pentagym.cli.add import add_command
-from pentagym.cli.check import check_command
-from pentagym.cli.compare import compare_command
-from pentagym.cli.compat import compat_command
+from pentagym.cli.commands.check import check_command
+from pentagym.cli.commands.compare import compare_command
+from pentagym.cli.commands.compat import compat_command
+from pentagym.cli.commands.distill import distill_command
+from pentagym.cli.commands.evaluate import eval_command
+from pentagym.cli.commands.export import export_command
+from pentagym.cli.commands.gateway import gateway_command
+from pentagym.cli.commands.hub import add_command, list_command, new_command
+from pentagym.cli.commands.import_logs import import_command
+from pentagym.cli.commands.rescore import rescore_command
+from pentagym.cli.commands.serve import serve_command
+from pentagym.cli.commands.sft import sft_command
+from pentagym.cli.commands.survey import survey_command
+from pentagym.cli.commands.train import train_command
+from pentagym.cli.commands.view import view_command
 from pentagym.cli.config import WithConfig
-from pentagym.cli.distill import distill_command
-from pentagym.cli.evaluate import eval_command
-from pentagym.cli.export import export_command
-from pentagym.cli.gateway import gateway_command
-from pentagym.cli.importing import import_command
-from pentagym.cli.listing import list_command
-from pentagym.cli.new import new_command
-from pentagym.cli.rescore import rescore_command
-from pentagym.cli.serve import serve_command
-from pentagym.cli.sft import sft_command
-from pentagym.cli.survey import survey_command
-from pentagym.cli.train import train_command
-from pentagym.cli.view import view_command
 from pentagym.core.version import __version__
 
 _ADDRESS = re.compile(r"auto|local|ray://\S+|[^\s/-][^\s/]*:\d+")

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from pentagym.core.errors import InputError
-from pentagym.core.suggest import did_you_mean
+from pentagym.core.errors import InputError, did_you_mean
 
 _MAX_BYTES = 1 << 20
 

@@ -1,17 +1,26 @@
-"""What all commands share: a clean standard output, one-line errors and exit statuses."""
+"""What all commands share: a clean standard output, one-line errors and exit statuses.
+
+MERGED: Columns of plain text.
+
+MERGED: The command that a user would run next, written so that a shell takes it as printed.
+"""
 
 import json
 import os
 import re
+import shlex
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any, TextIO
 
 import typer
 
 from pentagym.core import secrets
 from pentagym.core.errors import InputError, PentagymError
+from pentagym.core.secrets import MASK
 
 Announce = Callable[[dict[str, Any], str], None]
 """Takes a server's facts for --json, and the text for people."""
@@ -89,3 +98,59 @@ def _stdout_to_stderr() -> Iterator[None]:
             sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows)) + 2
+    indented = {label: textwrap.indent(text, " " * width) for label, text in rows.items()}
+    return "\n".join(f"{label:{width}}{text[width:]}" for label, text in indented.items())
+
+
+def grid(rows: list[list[str]], numbers: range = range(0)) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = (
+        (c.rjust(widths[i]) if i in numbers else c.ljust(widths[i]) for i, c in enumerate(row))
+        for row in rows
+    )
+    return [f"  {'  '.join(cells)}".rstrip() for cells in aligned]
+
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""Where the next command needs a model and the user has named none. It runs on any CPU."""
+
+
+def command(*words: str | Path) -> str:
+    return shlex.join(["pentagym", *map(_word, words)])
+
+
+def environment(
+    address: str, arg: list[str] | None, harness: str | None = None, unsafe_host: bool = False
+) -> list[str]:
+    """The words that load the same environment again."""
+    words = [_unless_secret(address, MASK)]
+    for item in arg or ():
+        words += ["--arg", _unless_secret(item, f"{item.partition('=')[0]}={MASK}")]
+    words += ["--harness", harness] if harness else []
+    return words + ["--unsafe-host"] * unsafe_host
+
+
+def tasks(file: Path | None, column: list[str] | None) -> list[str]:
+    if file is None:
+        return []
+    return ["--tasks", str(file), *(word for item in column or () for word in ("--column", item))]
+
+
+def _word(word: str | Path) -> str:
+    """A path that begins with a hyphen would be read as a flag."""
+    return f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word)
+
+
+def _unless_secret(word: str, masked: str) -> str:
+    """What a command prints often ends up in a log."""
+    from pentagym.bridges.packaged import refuse_secrets
+
+    try:
+        refuse_secrets(word, {})
+    except InputError:
+        return masked
+    return word

@@ -1,11 +1,24 @@
-"""Errors, sorted by what should happen next."""
+"""Errors, sorted by what should happen next.
 
+MERGED: What a mistyped name was probably meant to be.
+
+MERGED: Tell an outage, which is nobody's score, from a crash, which counts against the model.
+
+MERGED: Show an error with only the frames of the user's own code.
+"""
+
+import errno
 import importlib
 import importlib.util
 import shlex
 import sys
-from collections.abc import Iterator
+import sysconfig
+import traceback
+from asyncio import CancelledError
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
 from types import ModuleType
 
 from pentagym.core.status import Status
@@ -106,3 +119,100 @@ def first_error() -> Iterator[None]:
         yield
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """A sentence to end an error with, or nothing if no name is close."""
+    by_folded = {name.casefold(): name for name in known}
+    close = get_close_matches(str(word).casefold(), by_folded, 1)
+    return f"Did you mean {by_folded[close[0]]}?" if close else ""
+
+
+def near_path(path: Path, pattern: str = "*") -> str:
+    """The same for a path that is missing, among the names beside it."""
+    try:
+        beside = [] if path.exists() else [each.name for each in path.parent.glob(pattern)]
+    except (OSError, ValueError):
+        return ""
+    return did_you_mean(path.name, beside)
+
+
+def unknown(kind: str, word: object, known: Iterable[str]) -> str:
+    """The whole error for a name that is not one of a few."""
+    names = list(known)
+    choices = f"{did_you_mean(word, names)} Choose from: {', '.join(names)}."
+    return f"There is no {kind} {word!r}. {choices.lstrip()}"
+
+
+_HTTP_CLIENTS = ("aiohttp", "anthropic", "httpcore", "httpx", "openai", "requests", "urllib")
+# A timeout that passed through one of these was a wait for a server.
+_CALLERS = (*_HTTP_CLIENTS, "http.client", "pentagym.models.", "pentagym.reward.judges.model")
+# By name, so that none of the clients is imported.
+_NO_ANSWER = {
+    "APIConnectionError",
+    "ClientConnectionError",
+    "ConnectionError",
+    "NetworkError",
+    "RemoteProtocolError",
+    "Timeout",
+    "TimeoutException",
+    "gaierror",
+}
+_NO_NETWORK = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EMFILE, errno.ENFILE)
+_NO_SERVICE = (401, 402, 403, 408, 429, *range(500, 600))
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether this error, or one that led to it, is a `Failure` or a server that is not serving."""
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        if (
+            (link := pending.pop()) is None
+            or isinstance(link, Crash | LimitReached)
+            or id(link) in seen
+        ):
+            continue
+        if isinstance(link, Failure) or _is_unreachable(link) or _is_unavailable(link):
+            return True
+        seen.add(id(link))
+        pending += link.__cause__, link.__context__
+        if isinstance(link, BaseExceptionGroup):
+            pending += link.exceptions
+    return False
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    if isinstance(error, TimeoutError | CancelledError):
+        frames = traceback.walk_tb(error.__traceback__)
+        return any(str(f.f_globals.get("__name__")).startswith(_CALLERS) for f, _ in frames)
+    if isinstance(error, BrokenPipeError):  # as from a program that the model's input has ended
+        return False
+    if isinstance(error, OSError) and error.errno in _NO_NETWORK:
+        return True
+    return any(kind.__name__ in _NO_ANSWER for kind in type(error).__mro__)
+
+
+def _is_unavailable(error: BaseException) -> bool:
+    """Whether it is an HTTP client's error for a status that says nothing about the request."""
+    if not any(kind.__module__.startswith(_HTTP_CLIENTS) for kind in type(error).__mro__):
+        return False
+    # urllib's error hands on unknown attributes to a file that it may not have.
+    response = vars(error).get("response")
+    status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    return status in _NO_SERVICE
+
+
+_NOT_THEIRS = (
+    "<frozen",
+    str(Path(__file__).parents[1]) + "/",
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+)
+
+
+def with_own_frames(error: BaseException) -> str:
+    """The cause on the first line, then where in the user's code it arose."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THEIRS)]
+    return "\n".join([describe(error), "".join(traceback.format_list(own))]).rstrip()

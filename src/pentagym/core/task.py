@@ -1,11 +1,15 @@
-"""One problem for the policy."""
+"""One problem for the policy.
 
-from collections.abc import Iterable, Mapping, Sequence
+MERGED: How a task in a mixture says which environment it is from, and how mixed tasks take turns.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
-from pentagym.core.chat_completions import read_message, write_message
+from pentagym.core.dialects.chat import read_message, write_message
 from pentagym.core.messages import Message
 
 
@@ -51,3 +55,40 @@ def _read_messages(prompt: Any) -> tuple[Message, ...]:
         kind = type(prompt).__name__
         raise ValueError(f"a task's prompt must be text or a list of messages, not {kind}")
     return tuple(map(read_message, prompt))
+
+
+# It is kept in the task's data, so that stored rollouts can be reported by environment too.
+_KEY = "pentagym.mixture"
+
+
+class Share(NamedTuple):
+    name: str
+    weight: float
+
+
+WHOLE = Share("", 1.0)
+"""The share of a task that is in no mixture."""
+
+
+def share_of(task: Task) -> Share:
+    return Share(**task.data[_KEY]) if _KEY in task.data else WHOLE
+
+
+def tagged(task: Task, share: Share) -> Task:
+    data = {**task.data, _KEY: share._asdict()}
+    return Task(task.prompt, task.answer, f"{share.name}/{task.id}", data)
+
+
+def untagged(task: Task) -> Task:
+    """The task as its own environment knows it."""
+    data = {key: value for key, value in task.data.items() if key != _KEY}
+    return Task(task.prompt, task.answer, task.id.removeprefix(f"{share_of(task).name}/"), data)
+
+
+def interleave(streams: Mapping[Share, Iterable[Task]]) -> Iterator[Task]:
+    """Draw on each stream in proportion to its weight, evenly spaced, until all are empty."""
+
+    def timed(share: Share) -> Iterator[tuple[float, Task]]:
+        return (((n + 0.5) / share.weight, task) for n, task in enumerate(streams[share]))
+
+    return (task for _, task in heapq.merge(*map(timed, streams), key=lambda entry: entry[0]))

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pentagym.analysis.comparing import Arm, Comparison, as_html, read_arm
-from pentagym.analysis.comparing.arms import LOGGED_AGENT
-from pentagym.analysis.comparing.figures import counted
+from pentagym.analysis.compare import Arm, Comparison, as_html, read_arm
+from pentagym.analysis.compare.arms import LOGGED_AGENT
+from pentagym.analysis.compare.formatting import counted
 from pentagym.core import defaults, jsonio
-from pentagym.core.chat_completions import write_tool
+from pentagym.core.dialects.chat import write_tool
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits, check_not_negative, check_positive
+from pentagym.core.settings import Limits, check_not_negative, check_positive
 from pentagym.distill.plan import Budget, Plan, make_plan
 from pentagym.distill.report import (
     BASE,
@@ -28,23 +28,23 @@ from pentagym.distill.report import (
 from pentagym.distill.settings import Settings
 from pentagym.distill.splits import Splits, live_splits, logged_splits
 from pentagym.distill.stages import Stages, check_reward
-from pentagym.environment import Environment
-from pentagym.loading import load_environment
+from pentagym.environment.environment import Environment
+from pentagym.environment.loading import load_environment
 from pentagym.models.protocols import ChatModel
 from pentagym.replay.environment import most_common_tool
-from pentagym.rollout.curation import Curation, current_tools
-from pentagym.rollout.evaluation import open_with_progress
-from pentagym.rollout.files import atomic, atomic_folder
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.identity import describe_environment, describe_tasks
-from pentagym.rollout.logged_turns import UNVERIFIED
-from pentagym.rollout.prices import Prices
-from pentagym.rollout.progress import say
-from pentagym.rollout.stored import REPORT_FILE, RUN_FILE, read_rollouts, read_run
-from pentagym.rollout.summary import Summary
-from pentagym.traces.importing import ImportResult, import_test_logs, import_traces
+from pentagym.rollout.evaluate import open_with_progress
+from pentagym.rollout.fingerprint import describe_environment, describe_tasks
+from pentagym.runs.curation import Curation, current_tools
+from pentagym.runs.folder import RunFolder
+from pentagym.runs.index import REPORT_FILE, RUN_FILE, read_rollouts, read_run
+from pentagym.runs.logs.turns import UNVERIFIED
+from pentagym.runs.prices import Prices
+from pentagym.runs.summary import Summary
+from pentagym.system.files import atomic, atomic_folder
+from pentagym.system.progress import say
+from pentagym.traces.importer import ImportResult, import_test_logs, import_traces
 from pentagym.trainer.devices import join_devices
-from pentagym.trainer.supervised import SftResult, SftSettings, begun_with
+from pentagym.trainer.sft import SftResult, SftSettings, begun_with
 
 Logs = str | Path | Sequence[str | Path]
 

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from pentagym.analysis.checking.pass_rates import read_rates
-from pentagym.core.limits import Limits
-from pentagym.environment import Environment
+from pentagym.analysis.check.pass_rates import read_rates
+from pentagym.core.settings import Limits
+from pentagym.environment.environment import Environment
 from pentagym.models.protocols import ChatModel
-from pentagym.rollout.evaluation import evaluate
-from pentagym.rollout.progress import say
-from pentagym.tasks.stream import TaskSource
+from pentagym.rollout.evaluate import evaluate
+from pentagym.system.progress import say
+from pentagym.tasks.source import TaskSource
 
 
 def pivots(

@@ -8,21 +8,21 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pentagym.analysis.comparing import best_bound, groups_needed
-from pentagym.analysis.comparing.figures import counted
+from pentagym.analysis.compare import best_bound, groups_needed
+from pentagym.analysis.compare.formatting import counted
+from pentagym.distill.estimates.sizing import PLANNED_SHARE, Available, Estimator
+from pentagym.distill.estimates.workload import read_workload
 from pentagym.distill.settings import Settings, Sizes
-from pentagym.distill.sizing import PLANNED_SHARE, Available, Estimator
 from pentagym.distill.splits import Splits
-from pentagym.distill.workload import read_workload
 from pentagym.models.protocols import ChatModel
 from pentagym.models.token_model import TokenModel
 from pentagym.replay.environment import check_judge
 from pentagym.replay.probes import PROBE_CALLS
 from pentagym.replay.turns import count_turns, has_prose
-from pentagym.rollout import call_types
-from pentagym.rollout.logged_turns import logged_turn
-from pentagym.rollout.progress import waiting
-from pentagym.rollout.stored import read_rollouts
+from pentagym.runs.index import read_rollouts
+from pentagym.runs.logs import call_types
+from pentagym.runs.logs.turns import logged_turn
+from pentagym.system.progress import waiting
 
 PREPARING = "preparing"
 
@@ -118,8 +118,8 @@ def _measure(
     splits: Splits, model: str | Path, settings: Settings, judge: ChatModel | None
 ) -> Estimator:
     with waiting(f"Loading {model}"):
-        from pentagym.distill.speed import measure
-        from pentagym.models.local.chat import LocalModel
+        from pentagym.distill.estimates.speed import measure
+        from pentagym.models.local.model import LocalModel
 
         started = time.monotonic()
         local = LocalModel(model, lora_rank=settings.sft.lora_rank)

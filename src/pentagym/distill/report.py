@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from pentagym.analysis.comparing import Arm, Comparison, compare_arms
-from pentagym.analysis.comparing.arms import LOGGED_AGENT
-from pentagym.analysis.comparing.figures import Figures
-from pentagym.analysis.comparing.results import Verdict
+from pentagym.analysis.compare import Arm, Comparison, compare_arms
+from pentagym.analysis.compare.arms import LOGGED_AGENT
+from pentagym.analysis.compare.formatting import Figures
+from pentagym.analysis.compare.results import Verdict
 from pentagym.distill.stages import Stages
-from pentagym.rollout import logged
-from pentagym.rollout.logged_turns import UNVERIFIED
-from pentagym.rollout.stored import read_run
-from pentagym.rollout.summary import Summary
-from pentagym.traces.gaps import without_folders
-from pentagym.trainer.supervised import SftResult
+from pentagym.runs.index import read_run
+from pentagym.runs.logs import conversations
+from pentagym.runs.logs.turns import UNVERIFIED
+from pentagym.runs.summary import Summary
+from pentagym.traces.warnings import without_folders
+from pentagym.trainer.sft import SftResult
 
 BASE, SFT, RL, COMMON = "base", "SFT", "RL", "most common tool"
 
@@ -117,4 +117,4 @@ def _rl_against_sft(tested: Mapping[str, Arm]) -> Iterator[str]:
 
 def _import_warnings(logs: Path) -> list[str]:
     run = read_run(logs)
-    return list(run["results"].get("warnings", ())) if run["kind"] == logged.KIND else []
+    return list(run["results"].get("warnings", ())) if run["kind"] == conversations.KIND else []

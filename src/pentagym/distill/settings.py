@@ -5,8 +5,8 @@ from typing import Any
 
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_count, check_not_negative, check_positive
-from pentagym.trainer.supervised import SftSettings
+from pentagym.core.settings import check_count, check_not_negative, check_positive
+from pentagym.trainer.sft import SftSettings
 
 
 @dataclass(frozen=True)

@@ -12,23 +12,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from pentagym.analysis.checking import check
+from pentagym.analysis.check import check
 from pentagym.core.errors import RunError
-from pentagym.core.limits import Limits
+from pentagym.core.settings import Limits
 from pentagym.distill.pivots import pivots
 from pentagym.distill.plan import Budget, Plan
 from pentagym.distill.settings import Settings
 from pentagym.distill.splits import Splits
 from pentagym.models.protocols import ChatModel
 from pentagym.replay.turns import prose_texts
-from pentagym.rollout.evaluation import evaluate
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.progress import say, waiting
-from pentagym.rollout.stored import RUN_FILE
-from pentagym.rollout.summary import Summary
-from pentagym.trainer.stalling import NoSignal
-from pentagym.trainer.supervised import SftBudget, SftResult, fine_tune
-from pentagym.trainer.training import train
+from pentagym.rollout.evaluate import evaluate
+from pentagym.runs.folder import RunFolder
+from pentagym.runs.index import RUN_FILE
+from pentagym.runs.summary import Summary
+from pentagym.system.progress import say, waiting
+from pentagym.trainer.rl import train
+from pentagym.trainer.sft import SftBudget, SftResult, fine_tune
+from pentagym.trainer.tracking.metrics import NoSignal
 
 NO_SIGNAL = "the SFT model's samples never disagreed"
 NO_TIME = "the budget had no time left for it"

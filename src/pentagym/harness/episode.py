@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from pentagym.core import jsonio
-from pentagym.core.chat_completions import read_message, read_tool
-from pentagym.core.clock import calling_model
-from pentagym.core.dialect import NO_CONTROLS, Controls
+from pentagym.core.dialects.base import NO_CONTROLS, Controls
+from pentagym.core.dialects.chat import read_message, read_tool
 from pentagym.core.errors import (
     Failure,
     LimitReached,
@@ -16,19 +15,20 @@ from pentagym.core.errors import (
     ModelFailure,
     PentagymError,
     describe,
+    is_outage,
 )
-from pentagym.core.limits import Limits
+from pentagym.core.history import match_history
 from pentagym.core.messages import Message, ToolSpec
-from pentagym.core.outages import is_outage
 from pentagym.core.rollout import Rollout, Stop, Tokens, Turn
+from pentagym.core.settings import Limits
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.harness.agent_calls import MAX_TURNS, Budget
-from pentagym.harness.agent_link import Link, connect
-from pentagym.harness.echoes import match_history
-from pentagym.models import steering
+from pentagym.harness.agents.calls import MAX_TURNS, Budget
+from pentagym.harness.agents.link import Link, connect
+from pentagym.models.controls import Stopped, Unsupported, complete_with
+from pentagym.models.endpoint.transport import Refusal
 from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
-from pentagym.models.transport import Refusal
+from pentagym.system.clock import calling_model
 
 Harness = Callable[["Episode"], Awaitable[object]]
 
@@ -124,7 +124,7 @@ class Episode:
         known_ids = _ids(rollout, match.parent)
         request = Request(match.known + inputs, specs, sampling, known_ids, len(match.known))
         result = await self._complete(request, controls)
-        if isinstance(result, steering.Stopped) and result.tokens is not None:
+        if isinstance(result, Stopped) and result.tokens is not None:
             self._overrun.append(result.tokens)
         rollout.turns.append(
             Turn(
@@ -155,8 +155,8 @@ class Episode:
             with calling_model():
                 if controls is NO_CONTROLS:
                     return await self._model.complete(request)
-                return await steering.complete_with(self._model, request, controls)
-        except steering.Unsupported:
+                return await complete_with(self._model, request, controls)
+        except Unsupported:
             raise  # the agent is told, and may ask in another way
         except LimitReached as limit:
             self._rollout.status = limit.status

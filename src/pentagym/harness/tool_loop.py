@@ -5,17 +5,16 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from pentagym.core import threads
-from pentagym.core.dialect import NO_CONTROLS
+from pentagym.core.dialects.base import NO_CONTROLS
 from pentagym.core.errors import InputError, LimitReached
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.status import Status
-from pentagym.harness.agent_calls import check_turns
+from pentagym.harness.agents.calls import check_turns
 from pentagym.harness.episode import Episode
-from pentagym.harness.mcp_tools import MCP
-from pentagym.harness.simulated_user import SimulatedUser
-from pentagym.harness.toolbox import Toolbox
-from pentagym.harness.tools import Tool, tools_of
+from pentagym.harness.mcp.tools import MCP
+from pentagym.harness.tools import Tool, Toolbox, tools_of
+from pentagym.harness.user import SimulatedUser
+from pentagym.system import threads
 
 Tools = Iterable[Callable[..., Any] | MCP] | Callable[..., Any] | MCP
 

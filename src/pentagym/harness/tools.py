@@ -1,19 +1,24 @@
-"""Python functions as tools: a schema for the model, and checked arguments for the function."""
+"""Python functions as tools: a schema for the model, and checked arguments for the function.
+
+MERGED: The tools that a rollout may call, whoever provides them.
+"""
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import docstring_parser
 import pydantic
 import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
-from pentagym.core import threads
-from pentagym.core.errors import Failure, InputError, LimitReached, PentagymError, describe
+from pentagym.core.errors import Crash, Failure, InputError, LimitReached, PentagymError, describe
 from pentagym.core.messages import ToolSpec
+from pentagym.harness.episode import Episode
+from pentagym.system import threads
+from pentagym.system.clock import TimeLimit
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -145,3 +150,47 @@ def _text(result: Any) -> str:
         return pydantic_core.to_json(result, fallback=str).decode()
     except ValueError:
         return str(result)
+
+
+class Runnable(Protocol):
+    @property
+    def spec(self) -> ToolSpec: ...
+
+    @property
+    def origin(self) -> str:
+        """Where it comes from, in words for an error."""
+
+    async def run(self, arguments: str, state: Any) -> str: ...
+
+
+class Toolbox:
+    def __init__(self, tools: Iterable[Runnable], *, in_order: bool) -> None:
+        self.in_order = in_order
+        """Calls on shared state run in the order written, so that the outcome can be repeated."""
+        self.tools: dict[str, Runnable] = {}
+        for tool in tools:
+            if (first := self.tools.setdefault(tool.spec.name, tool)) is not tool:
+                raise InputError(
+                    f"Two tools are named {tool.spec.name}: {first.origin} and {tool.origin}. "
+                    "Rename a function, or choose a server's tools with pg.MCP(..., tools=[...])."
+                )
+        self.specs = tuple(tool.spec for tool in self.tools.values())
+
+    async def run(self, episode: Episode, name: str, arguments: str) -> str:
+        """The text to show the model."""
+        if name not in self.tools:
+            return refusal(name, self.tools)
+        seconds = episode._limits.tool_timeout
+        limit = TimeLimit(seconds)
+        try:
+            async with limit:
+                return await self.tools[name].run(arguments, episode.state)
+        except TimeoutError:
+            # It may still be running and changing the state, so nothing after this can be trusted.
+            kind = Failure if limit.stalled() else Crash
+            raise kind(f"The tool {name} took over {seconds:g} s (--tool-timeout).") from None
+
+
+def refusal(name: str, known: Iterable[str]) -> str:
+    problem = f"unknown tool {name!r}" if name else "the call is not valid JSON with a name"
+    return f"Error: {problem}. The tools are: {', '.join(known)}."

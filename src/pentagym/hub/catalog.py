@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pentagym.core.version import __version__
-from pentagym.hub import origin
-from pentagym.loading import Named, named_environments
+from pentagym.environment.loading import Named, named_environments
+from pentagym.hub import sources
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _entry(named: Named, name: str) -> Entry:
     if package is None:
         return Entry(name, _first_line(named.module), True, named.package, __version__)
     summary = " ".join(" ".join(package.metadata.get_all("Summary", [])).split())
-    return Entry(name, summary, False, named.package, package.version, *origin.read(package))
+    return Entry(name, summary, False, named.package, package.version, *sources.read(package))
 
 
 def _first_line(module: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.core.errors import InputError
-from pentagym.loading import ENTRY_POINTS
+from pentagym.environment.loading import ENTRY_POINTS
 
 _NOT_SOURCE = ("__pycache__", "build", "dist", "runs", "venv")
 

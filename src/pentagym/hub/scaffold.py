@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 
 from pentagym.core.errors import InputError
-from pentagym.loading import bundled_names
+from pentagym.environment.loading import bundled_names
 
 _TEMPLATE = Path(__file__).with_name("template")
 _FILES = {

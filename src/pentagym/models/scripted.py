@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pentagym.core import threads
-from pentagym.core.dialect import arguments_text
+from pentagym.core.dialects.base import arguments_text
 from pentagym.core.errors import InputError, ModelFailure
 from pentagym.core.messages import Message, ToolCall
 from pentagym.models.protocols import Completion, Request
+from pentagym.system import threads
 
 Call = Mapping[str, Any]
 Reply = str | Call | Sequence[Call] | Message

@@ -2,7 +2,7 @@
 
 from pentagym.core.rollout import Tokens, Usage
 from pentagym.models.protocols import Completion, Request, Sampler
-from pentagym.models.rendering import Renderer
+from pentagym.models.templates.renderer import Renderer
 
 
 class TokenModel:

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pentagym.core.chat_completions import read_tool
+from pentagym.core.dialects.chat import read_tool
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.replay.replies import Differences, Reply, Reworded, compare_replies, read_reply
 from pentagym.replay.turns import prose_paths
-from pentagym.reward.claims import own_words
-from pentagym.reward.judge_model import JudgeModel, Ruling
-from pentagym.reward.transcripts import Section, sections_of
-from pentagym.reward.verdicts import YES_OR_NO
-from pentagym.rollout.logged_turns import JUDGED, UNVERIFIED, logged_reply
+from pentagym.reward.answers.claims import own_words
+from pentagym.reward.judges.model import YES_OR_NO, JudgeModel, Ruling, Section, sections_of
+from pentagym.runs.logs.turns import JUDGED, UNVERIFIED, logged_reply
 
 _QUESTION = (
     "Could the reply to grade stand in for the logged reply at this point of the conversation? It "

@@ -10,19 +10,19 @@ from pentagym.core import defaults, secrets
 from pentagym.core.errors import InputError
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
-from pentagym.environment import Environment
+from pentagym.environment.environment import Environment
 from pentagym.harness.episode import Episode
-from pentagym.models.named import open_model
+from pentagym.models.open import open_model
 from pentagym.models.protocols import ChatModel
 from pentagym.models.scripted import ScriptedModel
 from pentagym.replay.agreement import Agreement
 from pentagym.replay.probes import probe_judge
 from pentagym.replay.turns import count_turns, has_prose, training_replies, turn_tasks
-from pentagym.reward.judge_model import JudgeModel
-from pentagym.rollout.curation import Curated, Curation, Side
-from pentagym.rollout.event_loop import run_sync
-from pentagym.rollout.logged_turns import logged_reply
-from pentagym.rollout.progress import say
+from pentagym.reward.judges.model import JudgeModel
+from pentagym.runs.curation import Curated, Curation, Side
+from pentagym.runs.logs.turns import logged_reply
+from pentagym.system.progress import say
+from pentagym.system.threads import run_sync
 
 _JUDGE_MAX_TOKENS = 1024
 

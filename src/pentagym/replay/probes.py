@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from pentagym.analysis.checking.policies import VERDICT
-from pentagym.analysis.checking.report import quoted
+from pentagym.analysis.check.policies import VERDICT
+from pentagym.analysis.check.report import quoted
 from pentagym.core.errors import RewardFailure, RunError
 from pentagym.core.task import Task
 from pentagym.replay.agreement import ask_judge
 from pentagym.replay.replies import TEXT, Reworded, read_reply, texts_in
 from pentagym.replay.turns import prose_paths
-from pentagym.reward.judge_model import JudgeModel
-from pentagym.rollout.logged_turns import logged_reply
-from pentagym.rollout.progress import counting
+from pentagym.reward.judges.model import JudgeModel
+from pentagym.runs.logs.turns import logged_reply
+from pentagym.system.progress import counting
 
 _TURNS = 3
 _EMPTY = "an empty reply"

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall, ToolSpec
-from pentagym.reward.actions import with_defaults
-from pentagym.reward.claims import after_reasoning
-from pentagym.reward.equivalence import same
-from pentagym.reward.json_reply import parse_json
+from pentagym.reward.answers.actions import with_defaults
+from pentagym.reward.answers.claims import after_reasoning
+from pentagym.reward.answers.values import parse_json, same
 
 Path = tuple[str | int, ...]
 """A place in a reply: `("text",)`, `("json", *keys)` or `("calls", index, *keys)`."""

@@ -11,9 +11,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from pentagym.core import jsonio
+from pentagym.core.history import digest
 from pentagym.core.rollout import Rollout
 from pentagym.replay.replies import Path, Reply, compare_replies
-from pentagym.traces.digests import digest
 
 _MOST_COMPARED = 20
 

@@ -7,20 +7,20 @@ from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any, get_args
 
-from pentagym.core.chat_completions import write_tool
+from pentagym.core.dialects.chat import write_tool
+from pentagym.core.history import digest, message_digest
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
 from pentagym.replay.prose import ProseRule
 from pentagym.replay.replies import Path, Reply, read_reply, texts_in
 from pentagym.replay.self_agreement import ReadTurn, SelfAgreement, Shares, conversation_id
-from pentagym.rollout.call_types import turn_costs, turn_types
-from pentagym.rollout.curation import OTHER_TYPE, Curated, Side
-from pentagym.rollout.logged_turns import LoggedTurn, Untested
-from pentagym.rollout.progress import counting
+from pentagym.runs.curation import OTHER_TYPE, Curated, Side
+from pentagym.runs.logs.call_types import turn_costs, turn_types
+from pentagym.runs.logs.turns import LoggedTurn, Untested
+from pentagym.system.progress import counting
 from pentagym.tasks.rows import Located
-from pentagym.tasks.stream import TaskSource
-from pentagym.traces.digests import digest, message_digest
+from pentagym.tasks.source import TaskSource
 
 SEEN = "held-out repeats of a training turn"
 

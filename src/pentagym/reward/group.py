@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from pentagym.core.clock import holding, queued
 from pentagym.core.errors import first_error
 from pentagym.core.rollout import Rollout, Score
+from pentagym.system.clock import holding, queued
 
 Scorer = Callable[[list[Rollout]], Awaitable[Sequence[Score]]]
 

@@ -3,8 +3,8 @@
 import math
 
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_not_negative
 from pentagym.core.rollout import Rollout, Score, Turn
+from pentagym.core.settings import check_not_negative
 from pentagym.reward.scoring import Reward, named
 
 _CHARACTERS_PER_TOKEN = 4

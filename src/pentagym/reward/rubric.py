@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from pentagym.core import threads
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward.group import needs_group
 from pentagym.reward.scoring import Reward, check_called, name_of, score, uses_model, uses_sandbox
+from pentagym.system import threads
 
 
 class Rubric:

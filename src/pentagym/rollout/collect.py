@@ -8,9 +8,9 @@ from typing import Any
 from pentagym.core.errors import TooManyFailures
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
-from pentagym.rollout.event_loop import run_workers
-from pentagym.rollout.folder import RunFolder
 from pentagym.rollout.runner import Executor
+from pentagym.runs.folder import RunFolder
+from pentagym.system.threads import run_workers
 
 # Fewer failures than this say too little about the share to stop a run early.
 _ENOUGH_FAILURES = 10

@@ -7,19 +7,17 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
-from pentagym.core import threads
-from pentagym.core.clock import TimeLimit
-from pentagym.core.errors import Failure, PentagymError
-from pentagym.core.limits import Limits
-from pentagym.core.outages import is_outage
+from pentagym.core.errors import Failure, PentagymError, is_outage, with_own_frames
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import Limits
 from pentagym.core.status import Status
-from pentagym.core.tracebacks import with_own_frames
-from pentagym.harness import shared_gateway
+from pentagym.gateway import server
 from pentagym.harness.episode import Episode, Harness, play
 from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.reward.group import needs_group, run_group
 from pentagym.reward.scoring import Reward, score
+from pentagym.system import threads
+from pentagym.system.clock import TimeLimit
 
 _CLEAN_UP_SECONDS = 30.0
 
@@ -57,7 +55,7 @@ class Runner:
         try:
             await threads.close_or_warn(self.model, self.harness, self.reward)
         finally:
-            await shared_gateway.close_if_idle()
+            await server.close_if_idle()
 
     async def _attempt(self, rollout: Rollout) -> None:
         started, resources = time.perf_counter(), AsyncExitStack()

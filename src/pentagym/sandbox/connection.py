@@ -9,8 +9,7 @@ from typing import Self
 
 from pentagym.core.errors import InputError, SandboxCrash, SandboxFailure
 from pentagym.sandbox.inside.frames import HEADER, pack, size_of, unpack
-from pentagym.sandbox.launch import MB, Backend, Launch, Settings, complaint, last_line
-from pentagym.sandbox.program import program
+from pentagym.sandbox.launch import MB, Backend, Launch, Settings, complaint, last_line, program
 
 _SUPERVISOR = ["frames", "files", "confine", "child", "supervisor"]
 _ROOTED = ("rooted", "image")

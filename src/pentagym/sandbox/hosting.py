@@ -8,8 +8,7 @@ from pathlib import Path
 
 from pentagym.core.errors import InputError, SandboxFailure
 from pentagym.sandbox.box import Sandbox
-from pentagym.sandbox.launch import MB, Backend, Launch, Settings, last_line
-from pentagym.sandbox.program import program
+from pentagym.sandbox.launch import MB, Backend, Launch, Settings, last_line, program
 
 _SHARED = "/opt/pentagym"
 _RELAY_MB = 32

@@ -8,15 +8,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pentagym.core import threads
 from pentagym.core.errors import InputError
-from pentagym.sandbox import bubblewrap
-from pentagym.sandbox.box import Result, Sandbox
-from pentagym.sandbox.fields import encoded, file_reply, without_null
+from pentagym.sandbox.backends import bubblewrap
+from pentagym.sandbox.box import Result, Sandbox, encoded, file_reply, without_null
 from pentagym.sandbox.inside.frames import HEADER, pack
 from pentagym.sandbox.inside.rooted import IMAGE, ROOT, SEALED
 from pentagym.sandbox.inside.trees import FILE
 from pentagym.sandbox.launch import Backend, Launch, Settings
+from pentagym.system import threads
 
 _OLDEST_FOR_IMAGES = (6, 6)  # before that, an overlay held in memory cannot replace a folder
 _CAPABILITIES = ("SYS_ADMIN", "SYS_CHROOT", "SETPCAP", "DAC_OVERRIDE", "FOWNER", "LEASE")

@@ -1,54 +1,168 @@
-"""Tasks as the other stages see them: a stream that can be read any number of times."""
+"""The stream that every kind of source becomes, and the pass that validates it.
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import replace
+MERGED: A task's content as bytes that are the same in every process and from every file format.
+
+MERGED: Finding duplicate ids in memory that does not grow with the number of tasks.
+"""
+
+import dataclasses
+import difflib
+import hashlib
+import logging
+import re
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import closing
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from pentagym.core.errors import InputError
-from pentagym.tasks.files import from_file
-from pentagym.tasks.rows import Located, read_item, users_code
-from pentagym.tasks.stream import TaskSource
+from pentagym.core import jsonio
+from pentagym.core.dialects.chat import write_message
+from pentagym.core.errors import InputError, RunError
+from pentagym.core.task import Task
+from pentagym.tasks.rows import Located
 
-Tasks = str | os.PathLike[str] | Iterable[object]
-"""What users may pass as tasks: a file's path, or dicts, Tasks or prompts."""
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def as_source(tasks: Tasks, base: Path | None = None) -> TaskSource:
-    """Reads nothing. Relative paths start at `base`, unless the source already has one."""
-    if isinstance(tasks, str | os.PathLike):
-        tasks = from_file(tasks)
-    if isinstance(tasks, TaskSource):
-        return replace(tasks, base=tasks.base or base)
-    # These can be iterated, but give keys, column names or no fixed order.
-    misleading = isinstance(tasks, Mapping | Set | bytes) or hasattr(tasks, "columns")
-    if misleading or not isinstance(tasks, Iterable):
-        raise InputError(
-            "tasks must be a file's path or a list of dicts, Tasks or prompts, "
-            f"not {type(tasks).__name__}"
+def prompt_bytes(task: Task) -> bytes:
+    return jsonio.dumps(_prompt(task))
+
+
+def task_bytes(task: Task) -> bytes:
+    # A table has no way to tell a missing field from an empty one.
+    data = sorted((str(key), _plain(value)) for key, value in task.data.items())
+    filled = [pair for pair in data if pair[1] != ""]
+    return jsonio.dumps([task.id, _prompt(task), _plain(task.answer), filled])
+
+
+def addresses_in(task: Task) -> bytes:
+    """Of the objects in its data that no hash sees into. They hold only in this process."""
+    return "".join(_ADDRESS.findall(str(dict(task.data)))).encode()
+
+
+def _prompt(task: Task) -> list[dict[str, Any]]:
+    if isinstance(task.prompt, str):
+        return [{"role": "user", "content": task.prompt}]
+    return [write_message(message) for message in task.messages]
+
+
+def _plain(value: Any) -> Any:
+    """Scalars as the text that a table would hold, and containers in a fixed order."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, int | float):
+        return str(value).lower().removesuffix(".0")
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        # Parquet gives each object the keys of all the others, as nulls.
+        return {str(k): _plain(value[k]) for k in sorted(value, key=str) if value[k] is not None}
+    return _plain_object(value)
+
+
+def _plain_object(value: Any) -> Any:
+    if isinstance(value, Set):
+        return sorted(map(_plain, value), key=str)
+    if hasattr(value, "tolist"):  # the text of a long array leaves out its middle
+        return _plain(value.tolist())
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if dataclasses.is_dataclass(value):
+        return _plain({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+    # A memory address differs in each process, and would make every resume fail.
+    return _ADDRESS.sub("", str(value))
+
+
+class SeenIds:
+    def __init__(self) -> None:
+        # No name means a private database that spills into a temporary file past its cache.
+        self._database = sqlite3.connect("")
+        self._database.executescript(
+            "PRAGMA cache_size = -1024; PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE;"
+            "CREATE TABLE seen (id BLOB PRIMARY KEY, place BLOB) WITHOUT ROWID"
         )
-    return TaskSource("the task list", _Items(tasks), base)
+
+    def add(self, task_id: str, where: str) -> None:
+        key, place = _encode(task_id), where.rpartition(", ")[2]
+        try:
+            self._database.execute("INSERT INTO seen VALUES (?, ?)", (key, _encode(place)))
+        except sqlite3.IntegrityError:
+            (first,) = self._database.execute("SELECT place FROM seen WHERE id=?", [key]).fetchone()
+            raise InputError(
+                f"{where}: duplicate id {task_id[:80]!r}, first used at "
+                f"{first.decode(errors='replace')}. Give every task its own id; one that has "
+                "none takes its position, counted from 0."
+            ) from None
+        except sqlite3.OperationalError as error:
+            raise RunError(f"Cannot check the task ids in a temporary file: {error}") from None
+
+    def close(self) -> None:
+        self._database.close()
 
 
-class _Items:
-    def __init__(self, items: Iterable[object]) -> None:
-        self._items = items
-        self._failure: BaseException | None = None
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
-    def __call__(self, base: Path | None) -> Iterator[Located]:
-        self._materialise()
-        for index, item in enumerate(self._items):
-            where = f"tasks[{index}]"
-            yield where, read_item(item, where)
 
-    def _materialise(self) -> None:
-        if self._failure:
-            # What is left of a half-used iterator must not pass for all the tasks.
-            raise self._failure
-        if isinstance(self._items, Iterator):
-            try:
-                with users_code("the task list"):
-                    self._items = list(self._items)
-            except BaseException as error:
-                self._failure = error
-                raise
+@dataclass(frozen=True, slots=True)
+class Scan:
+    count: int
+    digest: str
+    """Of the content of all the tasks in order, whatever the limit or the file's format."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSource:
+    """Tasks that are read afresh, one at a time, by each iteration."""
+
+    name: str
+    read: Callable[[Path | None], Iterator[Located]]
+    base: Path | None = None
+    """Where relative paths start. None is the working directory."""
+    filters: tuple[Callable[[Task], bool], ...] = ()
+
+    def __iter__(self) -> Iterator[Task]:
+        return (task for _, task in self._numbered() if self._keeps(task))
+
+    def scan(self, limit: int | None = None) -> Scan:
+        """Read every task, so that a bad one raises InputError before any model is called."""
+        digest, total = hashlib.sha256(), 0
+        with closing(SeenIds()) as seen:
+            for where, task in self._numbered():
+                seen.add(task.id, where)
+                if task.answer is None:
+                    _warn_of_missed_answer(self.name, tuple(task.data))
+                if self._keeps(task):
+                    digest.update(task_bytes(task))
+                    total += 1
+        if not total:
+            raise InputError(f"{self.name} holds no tasks")
+        return Scan(total if limit is None else min(limit, total), digest.hexdigest())
+
+    def _numbered(self) -> Iterator[Located]:
+        for position, (where, task) in enumerate(self.read(self.base)):
+            yield (
+                where,
+                task if task.id else Task(task.prompt, task.answer, str(position), task.data),
+            )
+
+    def _keeps(self, task: Task) -> bool:
+        return not self.filters or all(keep(task) for keep in self.filters)
+
+
+@lru_cache(maxsize=256)  # so that it is said once, and not for each task
+def _warn_of_missed_answer(source: str, fields: tuple[object, ...]) -> None:
+    """A reward that compares the reply with None would give every rollout 0, and say nothing."""
+    names = {str(name).lower(): name for name in fields}
+    for near in difflib.get_close_matches("answer", names, n=1, cutoff=0.8):
+        logging.getLogger("pentagym.tasks").warning(
+            "In %s, a task has no answer but has %r. If that is its answer, rename it, or choose "
+            "it with --column answer=NAME or from_file(answer=).",
+            source,
+            names[near],
+        )

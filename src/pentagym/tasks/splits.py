@@ -8,11 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pentagym.core.errors import InputError
-from pentagym.core.shares import untagged
-from pentagym.core.task import Task
-from pentagym.tasks.fingerprint import addresses_in, prompt_bytes, task_bytes
-from pentagym.tasks.source import Tasks, as_source
-from pentagym.tasks.stream import TaskSource
+from pentagym.core.task import Task, untagged
+from pentagym.tasks.loaders import Tasks, as_source
+from pentagym.tasks.source import TaskSource, addresses_in, prompt_bytes, task_bytes
 
 # The share of the held-out tasks that may turn up among the training tasks by accident.
 _STRAY = 0.2

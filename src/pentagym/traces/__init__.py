@@ -1,5 +1,5 @@
 """From logged traces to a trained model."""
 
-from pentagym.traces.importing import import_traces
+from pentagym.traces.importer import import_traces
 
 __all__ = ["import_traces"]

@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO, cast
 
 from pentagym.core import jsonio
-from pentagym.core.errors import InputError
-from pentagym.core.suggest import near_path
-from pentagym.rollout.stored import ROLLOUTS_FILE, RUN_FILE
+from pentagym.core.errors import InputError, near_path
+from pentagym.runs.index import ROLLOUTS_FILE, RUN_FILE
 from pentagym.tasks.formats import parquet
 from pentagym.tasks.formats.json_values import Cursor
 from pentagym.tasks.formats.text import open_text
 from pentagym.tasks.limits import MAX_CHARACTERS, TOO_LONG
-from pentagym.traces.found import Skip
+from pentagym.traces.records import Skip
 from pentagym.traces.shapes.messages import is_message
 
 Row = tuple[str, Any] | Skip

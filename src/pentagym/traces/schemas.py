@@ -10,9 +10,9 @@ from typing import Any
 from pentagym.core.errors import InputError
 from pentagym.core.messages import ToolSpec
 from pentagym.traces.files import read_rows
-from pentagym.traces.found import BAD_ROW, Json, Skip, Thread
-from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.values import decoded, obj
+from pentagym.traces.records import BAD_ROW, Json, Skip, Thread
+from pentagym.traces.shapes.requests import read_tools
+from pentagym.traces.shapes.values import decoded, obj
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _TYPES |= {list: "array", dict: "object"}

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from pentagym.core.errors import InputError
-from pentagym.core.suggest import did_you_mean
-from pentagym.traces.found import Call, Trace
+from pentagym.core.errors import InputError, did_you_mean
+from pentagym.traces.records import Call, Trace
 
 REWARD_NAMES = ("reward", "score")
 """In any case. The first that the logs have is the reward, unless another is chosen."""

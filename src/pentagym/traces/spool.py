@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterator
 from itertools import groupby
 from typing import Any
 
+from pentagym.core.history import digest
 from pentagym.core.messages import Message, ToolCall, ToolSpec
-from pentagym.traces.digests import digest
-from pentagym.traces.found import Piece
+from pentagym.traces.records import Piece
 
 
 class _Pickler(pickle.Pickler):

@@ -1,4 +1,14 @@
-"""The algorithms: each is an advantage, a loss and a way to average it. No torch is imported."""
+"""The algorithms: each is an advantage, a loss and a way to average it. No torch is imported.
+
+MERGED: How much better than its group each rollout did. A group holds only scored rollouts.
+
+MERGED: Losses, as pure functions. Every argument and result is [tokens], of one sequence.
+
+`logprobs` carries the gradient, and ratios are measured from `old`. Only tensors' own methods are
+used, so that an algorithm can be chosen and checked before torch is imported.
+"""
+
+from __future__ import annotations
 
 import inspect
 import math
@@ -6,24 +16,106 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any, Literal
 
-from pentagym.core.errors import InputError, PentagymError
-from pentagym.core.limits import check_not_negative
-from pentagym.core.rollout import Rollout
-from pentagym.core.suggest import unknown
-from pentagym.core.tracebacks import with_own_frames
-from pentagym.loading import import_file
-from pentagym.rollout.identity import digest
-from pentagym.trainer import losses
-from pentagym.trainer.advantages import (
-    Advantage,
-    centred,
-    leave_one_out,
-    no_advantage,
-    standardized,
-)
-from pentagym.trainer.losses import TokenLoss
+from pentagym.core.errors import InputError, PentagymError, unknown, with_own_frames
+from pentagym.core.rollout import Rollout, Score
+from pentagym.core.settings import check_not_negative
+from pentagym.environment.loading import import_file
+from pentagym.rollout.fingerprint import digest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+Advantage = Callable[[list[Rollout]], list[float]]
+
+# Rewards that differ by less than this differ by rounding, which dividing by their spread would
+# blow up into a full-size update.
+_EQUAL = 1e-9
+
+
+def with_crashes_scored(groups: list[list[Rollout]]) -> list[list[Rollout]]:
+    """A step's groups, with a copy of each crashed rollout that has the reward's floor."""
+    floor = Score(min([0.0, *(r.reward or 0.0 for group in groups for r in group)]))
+    return [[replace(r, score=floor) if r.crashed else r for r in group] for group in groups]
+
+
+def centred(group: list[Rollout]) -> list[float]:
+    """The reward, less the group's mean."""
+    rewards = [rollout.reward for rollout in group if rollout.reward is not None]
+    if max(rewards) - min(rewards) < _EQUAL:
+        return [0.0] * len(rewards)
+    mean = fmean(rewards)
+    return [reward - mean for reward in rewards]
+
+
+def standardized(group: list[Rollout]) -> list[float]:
+    """The same, in standard deviations."""
+    values = centred(group)
+    spread = stdev(values) + 1e-4 if any(values) else 1.0
+    return [value / spread for value in values]
+
+
+def leave_one_out(group: list[Rollout]) -> list[float]:
+    """The reward, less the mean of the others."""
+    return [value * len(group) / max(1, len(group) - 1) for value in centred(group)]
+
+
+def no_advantage(group: list[Rollout]) -> list[float]:
+    return [0.0] * len(group)
+
+
+TokenLoss = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
+
+MAX_WEIGHT = 3.0
+"""Where importance weights are truncated."""
+
+
+def clipped(
+    logprobs: Tensor, old: Tensor, advantages: Tensor, low: float = 0.2, high: float = 0.2
+) -> Tensor:
+    """PPO's: a token has no gradient once its ratio has moved far enough the way it is pushed."""
+    return _clip((logprobs - old).exp(), advantages, low, high)
+
+
+def gspo(logprobs: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
+    """One ratio for the sequence: the geometric mean of its tokens'."""
+    return _clip((logprobs - old).mean().exp(), advantages, 3e-4, 4e-4)
+
+
+def rloo(logprobs: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
+    """The sequence is one action. Its ratio is a product of many, so it is truncated again."""
+    log_ratio = (logprobs - old).sum()
+    excess = (log_ratio.detach() - math.log(MAX_WEIGHT)).clamp(min=0)
+    return _clip((log_ratio - excess).exp(), advantages, 0.2, 0.2)
+
+
+def cispo(logprobs: Tensor, old: Tensor, advantages: Tensor) -> Tensor:
+    """The ratio is only a weight, which `importance` has truncated: no token loses its gradient."""
+    return -(logprobs.detach() - old).exp() * advantages * logprobs
+
+
+def importance(logprobs: Tensor, sampled: Tensor, stale: Tensor) -> tuple[Tensor, Tensor]:
+    """`old`, and a weight for the loss. Ratio times weight is min(trainer / sampler, MAX_WEIGHT).
+
+    Where earlier weights sampled a token, that is its ratio, which a loss may clip. Where today's
+    did, any difference is the sampler's rounding. It must not set off a clip, so it is a weight.
+    """
+    now = logprobs.detach()
+    floor = sampled.maximum(now - math.log(MAX_WEIGHT))
+    old = floor.where(stale, now)
+    return old, (old - floor).exp()
+
+
+def divergence(logprobs: Tensor, old: Tensor, base: Tensor) -> Tensor:
+    """An estimate of KL(policy || base). Without the ratio, its gradient would be another KL's."""
+    return ((base - logprobs).exp() - (base - logprobs) - 1) * (logprobs - old).exp()
+
+
+def _clip(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    return -(ratio * advantages).minimum(ratio.clamp(1 - low, 1 + high) * advantages)
 
 
 @dataclass(frozen=True)
@@ -71,17 +163,17 @@ class Algorithm:
         return {key: value for key, value in described.items() if value}
 
 
-GRPO = Algorithm("grpo", standardized, losses.clipped)
+GRPO = Algorithm("grpo", standardized, clipped)
 PRESETS = {
     algorithm.name: algorithm
     for algorithm in (
         GRPO,
-        Algorithm("dr-grpo", centred, losses.clipped, "constant"),
-        Algorithm("dapo", standardized, partial(losses.clipped, high=0.28), resamples=True),
-        Algorithm("rloo", leave_one_out, losses.rloo, "rollouts"),
-        Algorithm("gspo", standardized, losses.gspo, "rollouts"),
-        Algorithm("cispo", standardized, losses.cispo),
-        Algorithm("distillation", no_advantage, losses.cispo, needs_teacher=True),
+        Algorithm("dr-grpo", centred, clipped, "constant"),
+        Algorithm("dapo", standardized, partial(clipped, high=0.28), resamples=True),
+        Algorithm("rloo", leave_one_out, rloo, "rollouts"),
+        Algorithm("gspo", standardized, gspo, "rollouts"),
+        Algorithm("cispo", standardized, cispo),
+        Algorithm("distillation", no_advantage, cispo, needs_teacher=True),
     )
 }
 

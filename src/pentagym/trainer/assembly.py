@@ -5,23 +5,23 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from pentagym.environment import Environment
-from pentagym.models.local.chat import LocalModel
+from pentagym.environment.environment import Environment
+from pentagym.models.local.model import LocalModel
 from pentagym.models.local.policy import TORCH_THREAD, load_policy
-from pentagym.models.named import local_name
+from pentagym.models.open import local_name
 from pentagym.models.protocols import Sampling
-from pentagym.models.remote.chat import RemoteModel
-from pentagym.models.remote.server import Server
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.progress import waiting
-from pentagym.rollout.ray_executor import RayExecutor
+from pentagym.models.servers.model import RemoteModel
+from pentagym.models.servers.server import Server
+from pentagym.rollout.ray.executor import RayExecutor
 from pentagym.rollout.runner import Runner
+from pentagym.runs.folder import RunFolder
+from pentagym.system.progress import waiting
 from pentagym.trainer.algorithms import Algorithm
-from pentagym.trainer.learner import Learner
-from pentagym.trainer.sampling import InProcess, Source
-from pentagym.trainer.served.routing import RoutedRunner
-from pentagym.trainer.served.source import Served
-from pentagym.trainer.settings import Settings, Sitting
+from pentagym.trainer.local.learner import Learner
+from pentagym.trainer.sampling import InProcess, RolloutSource
+from pentagym.trainer.servers.routing import RoutedRunner
+from pentagym.trainer.servers.source import Served
+from pentagym.trainer.settings import RunOptions, Settings
 
 
 def make_learner(
@@ -43,8 +43,8 @@ def make_source(
     ray: bool | str,
     folder: RunFolder,
     settings: Settings,
-    sitting: Sitting,
-) -> Iterator[Source]:
+    sitting: RunOptions,
+) -> Iterator[RolloutSource]:
     sampling, policy = (
         Sampling(settings.max_tokens, settings.temperature, settings.seed),
         local.policy,

@@ -9,7 +9,7 @@ from pentagym.core import jsonio
 from pentagym.core.errors import InputError, describe
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
-from pentagym.rollout.files import atomic
+from pentagym.system.files import atomic
 from pentagym.trainer.schedule import schedule
 from pentagym.trainer.settings import Settings
 

@@ -4,7 +4,7 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
-from collections.abc import Sequence as Series
+from collections.abc import TokenSequence as Series
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 
@@ -12,8 +12,8 @@ from pentagym.core import jsonio
 from pentagym.core.errors import Failure
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Tokens, Turn
-from pentagym.models.rendering import PROMPT_END_IDS, Renderer
-from pentagym.trainer.sequences import Sequence, common_length, sequences_of
+from pentagym.models.templates.renderer import PROMPT_END_IDS, Renderer
+from pentagym.trainer.sequences import TokenSequence, common_length, sequences_of
 
 TOO_LONG = "past the model's context"
 
@@ -68,10 +68,11 @@ class Demonstrations:
     def __len__(self) -> int:
         return len(self._packed)
 
-    def sequences(self, indices: Iterable[int]) -> list[Sequence]:
+    def sequences(self, indices: Iterable[int]) -> list[TokenSequence]:
         packed = (branch for index in indices for branch in self._packed[index])
         return [
-            Sequence(list(ids), list(at), [], 1.0, list(weights)) for ids, at, weights in packed
+            TokenSequence(list(ids), list(at), [], 1.0, list(weights))
+            for ids, at, weights in packed
         ]
 
     def sizes(self) -> list[tuple[int, int]]:
@@ -153,7 +154,7 @@ class Demonstrations:
         return weights
 
 
-def _pack(sequence: Sequence) -> tuple["array[int]", "array[int]", "array[float]"]:
+def _pack(sequence: TokenSequence) -> tuple["array[int]", "array[int]", "array[float]"]:
     return array("i", sequence.ids), array("i", sequence.trained), array("f", sequence.logprobs)
 
 

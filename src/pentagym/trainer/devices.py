@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from pentagym.core.errors import InputError, require
 
 if TYPE_CHECKING:
-    from pentagym.trainer.team import Team
+    from pentagym.trainer.local.distributed import ProcessGroup
 
-team: "Team | None" = None
+team: "ProcessGroup | None" = None
 """None in a process that trains alone."""
 
 
@@ -26,9 +26,9 @@ def join_devices() -> None:
             raise InputError(f"Launch with --multi_gpu or --use_fsdp, not --use_{name.lower()}.")
     require("pentagym.models.local", "train")  # it sets torch up, so it is imported first
     require("cloudpickle", "train")
-    from pentagym.trainer.team import Team
+    from pentagym.trainer.local.distributed import ProcessGroup
 
-    team = Team()
+    team = ProcessGroup()
     if team.rank:
         team.follow()
     atexit.register(team.dismiss)

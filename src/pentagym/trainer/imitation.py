@@ -9,15 +9,15 @@ from itertools import islice
 
 from pentagym.core.errors import InputError, RunError
 from pentagym.models.local.policy import TORCH_THREAD, Policy
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.progress import Progress, say, waiting
-from pentagym.trainer.checkpoints import Checkpoints, save_model
+from pentagym.runs.folder import RunFolder
+from pentagym.system.progress import Progress, say, waiting
 from pentagym.trainer.demonstrations import Demonstrations
-from pentagym.trainer.learner import Learner
-from pentagym.trainer.metrics import MetricsLog, Row
-from pentagym.trainer.objectives import Likelihood
-from pentagym.trainer.passes import mean_surprise
+from pentagym.trainer.local.checkpoints import Checkpoints, save_model
+from pentagym.trainer.local.learner import Learner
+from pentagym.trainer.local.objectives import Likelihood
+from pentagym.trainer.local.passes import mean_surprise
 from pentagym.trainer.schedule import lr_factor
+from pentagym.trainer.tracking.metrics import MetricsLog, Row
 
 OVERFITTING, OUT_OF_TIME = "the validation loss rose", "out of time"
 

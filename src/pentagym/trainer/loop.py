@@ -8,24 +8,30 @@ from functools import partial
 from pentagym.core.errors import InputError, RunError
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.environment import Environment
+from pentagym.environment.environment import Environment
 from pentagym.models.local.policy import on_torch_thread
-from pentagym.models.named import trained_model
-from pentagym.rollout.folder import RunFolder
-from pentagym.rollout.progress import Progress, say
-from pentagym.trainer import stalling
-from pentagym.trainer.advantages import with_crashes_scored
-from pentagym.trainer.algorithms import Algorithm
-from pentagym.trainer.checkpoints import Checkpoints, save_model
+from pentagym.models.open import trained_model
+from pentagym.runs.folder import RunFolder
+from pentagym.system.progress import Progress, say
+from pentagym.trainer.algorithms import Algorithm, with_crashes_scored
+from pentagym.trainer.batches import Gatherer, Group, Overlap
 from pentagym.trainer.curriculum import Curriculum
-from pentagym.trainer.examining import BestModel, Examiner
-from pentagym.trainer.gathering import Gatherer, Group
-from pentagym.trainer.learner import Learner
-from pentagym.trainer.metrics import MetricsLog, Row, format_row, measure, warning
-from pentagym.trainer.overlap import Overlap
-from pentagym.trainer.sampling import Source
-from pentagym.trainer.settings import Settings, Sitting
-from pentagym.trainer.trackers import Trackers
+from pentagym.trainer.local.checkpoints import Checkpoints, save_model
+from pentagym.trainer.local.learner import Learner
+from pentagym.trainer.sampling import RolloutSource
+from pentagym.trainer.settings import RunOptions, Settings
+from pentagym.trainer.tracking.metrics import (
+    MetricsLog,
+    Row,
+    check_any_signal,
+    check_improved,
+    format_row,
+    measure,
+    stalled,
+    warning,
+)
+from pentagym.trainer.tracking.trackers import Trackers
+from pentagym.trainer.validation import BestModel, Validator
 
 _RESAMPLING_ROUNDS = 3
 
@@ -34,12 +40,12 @@ class Loop:
     def __init__(
         self,
         env: Environment,
-        source: Source,
+        source: RolloutSource,
         learner: Learner,
         algorithm: Algorithm,
         folder: RunFolder,
         settings: Settings,
-        sitting: Sitting,
+        sitting: RunOptions,
     ) -> None:
         self._source, self._learner, self._algorithm = source, learner, algorithm
         self._folder, self._settings, self._sitting = folder, settings, sitting
@@ -54,19 +60,19 @@ class Loop:
         await self._restore()
         policy, folder, sitting = self._learner.policy, self._folder, self._sitting
         with Trackers(sitting.log, folder, self._done) as trackers:
-            examiner = Examiner(held_out, self._source, self._best, folder, sitting, trackers)
+            examiner = Validator(held_out, self._source, self._best, folder, sitting, trackers)
             async with self._source.running():
                 if not self._done:
                     await examiner.before()
                 rows = await self._train(examiner, trackers)
                 if not self._algorithm.entropy:
-                    stalling.check_any_signal(rows)
+                    check_any_signal(rows)
                 await on_torch_thread(save_model, policy, folder.path)
                 folder.run["results"].pop("after", None)  # it measured an earlier model
                 folder.save(steps=self._done, stopped=self._why_stopped(rows))
                 await examiner.after(self._done)
         if self._stalled(rows):
-            stalling.check_improved(rows, examiner.reward_rose, str(trained_model(folder.path)))
+            check_improved(rows, examiner.reward_rose, str(trained_model(folder.path)))
 
     async def _restore(self) -> None:
         await self._best.recall("before", 0)
@@ -79,7 +85,7 @@ class Loop:
                 await self._best.recall("after", done)
             say(f"Resuming after step {done}.")
 
-    async def _train(self, examiner: Examiner, trackers: Trackers) -> list[Row]:
+    async def _train(self, examiner: Validator, trackers: Trackers) -> list[Row]:
         """Returns the metrics of every step so far."""
         with closing(MetricsLog(self._folder.path, self._done)) as metrics:
             async with aclosing(self._gatherer):
@@ -92,7 +98,7 @@ class Loop:
 
     def _stalled(self, rows: list[Row]) -> bool:
         """An entropy bonus changes the weights whatever the rewards are."""
-        return not self._algorithm.entropy and stalling.stalled(rows)
+        return not self._algorithm.entropy and stalled(rows)
 
     def _why_stopped(self, rows: list[Row]) -> str | None:
         if self._done == self._sitting.steps:

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from pentagym.core.rollout import Rollout
-from pentagym.models.local.chat import LocalModel
+from pentagym.models.local.model import LocalModel
 from pentagym.models.local.policy import on_torch_thread
 from pentagym.rollout.runner import Executor, Runner
 
 T = TypeVar("T")
 
 
-class Source(Executor, Protocol):
+class RolloutSource(Executor, Protocol):
     """An executor that follows the weights. Held-out rollouts are greedy."""
 
     context: int

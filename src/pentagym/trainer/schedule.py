@@ -6,8 +6,7 @@ from itertools import count, islice
 from random import Random
 from typing import TypeVar
 
-from pentagym.core.shares import Share, interleave, share_of
-from pentagym.core.task import Task
+from pentagym.core.task import Share, Task, interleave, share_of
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 """Turn rollouts into token sequences, and split many of them into micro-batches."""
 
 from collections.abc import Iterator
-from collections.abc import Sequence as Series
+from collections.abc import TokenSequence as Series
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ _MIN_TRUNK = 48
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence:
+class TokenSequence:
     """One branch of a rollout."""
 
     ids: list[int]
@@ -31,11 +31,11 @@ class Sequence:
         return self.ids[:-1]
 
 
-def sequences_of(rollout: Rollout, advantage: float) -> Iterator[Sequence]:
+def sequences_of(rollout: Rollout, advantage: float) -> Iterator[TokenSequence]:
     """One for each branch. A turn that several branches share is trained in the first only."""
     seen: set[int] = set()
     for leaf in rollout.leaves():
-        sequence = Sequence([], [], [], advantage)
+        sequence = TokenSequence([], [], [], advantage)
         for turn in rollout.branch(leaf):
             if turn.tokens is None:
                 raise RunError(f"A turn of task {rollout.task.id} has no token ids to train on.")
@@ -57,10 +57,10 @@ class Trunk:
     batches: list["Batch"]
 
 
-Batch = list[Sequence] | Trunk
+Batch = list[TokenSequence] | Trunk
 
 
-def plan_batches(sequences: list[Sequence], capacity: int) -> list[Batch]:
+def plan_batches(sequences: list[TokenSequence], capacity: int) -> list[Batch]:
     """Micro-batches that each add at most `capacity` nodes to the trunks above them.
 
     A single sequence is never split, so one that is longer than `capacity` runs alone.
@@ -74,7 +74,7 @@ def plan_batches(sequences: list[Sequence], capacity: int) -> list[Batch]:
 class _Planner:
     """Works on ranges of sorted sequences, in which every subtree is one range."""
 
-    sequences: list[Sequence]
+    sequences: list[TokenSequence]
     shared: list[int]  # inputs that each has in common with the one before
     capacity: int
 

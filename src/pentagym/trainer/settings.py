@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits, check_count, check_positive
+from pentagym.core.settings import Limits, check_count, check_positive
 
 _MOST_STALENESS = 64
 
@@ -35,7 +35,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Sitting:
+class RunOptions:
     steps: int
     concurrency: int
     limits: Limits

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError
-from pentagym.rollout.stored import METRICS_FILE, REPORT_FILE, ROLLOUTS_FILE, RUN_FILE, read_run
+from pentagym.runs.index import METRICS_FILE, REPORT_FILE, ROLLOUTS_FILE, RUN_FILE, read_run
 
 Status = Literal["running", "finished", "stopped", "unreadable"]
 Row = dict[str, Any]

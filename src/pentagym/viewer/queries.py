@@ -1,30 +1,121 @@
-"""What the pages ask of one run's rollouts."""
+"""What the pages ask of one run's rollouts.
+
+MERGED: Which rollouts a link asks for.
+
+MERGED: One request for a page: what its link asks for, and the indexes that it has open.
+"""
 
 import io
 import json
 import math
 import sqlite3
+import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
+from urllib.parse import parse_qsl
 
-from pentagym.analysis.comparing.arms import STOPPED, Outcome, Outcomes, Place, Scored
+from pentagym.analysis.compare.arms import STOPPED, Outcome, Outcomes, Place, Scored
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
-from pentagym.core.shares import Share
 from pentagym.core.status import Status
-from pentagym.rollout.records import read_rollout
-from pentagym.rollout.stored import ROLLOUTS_FILE
-from pentagym.viewer import indexing
-from pentagym.viewer.filters import Filter
-from pentagym.viewer.folders import Run
-from pentagym.viewer.indexing import NO_STEP, SEPARATOR, decoded
-from pentagym.viewer.words import as_query
+from pentagym.core.task import Share
+from pentagym.runs.index import ROLLOUTS_FILE
+from pentagym.runs.records import read_rollout
+from pentagym.viewer import index
+from pentagym.viewer.folders import Run, open_run
+from pentagym.viewer.index import NO_STEP, PLACES, SEPARATOR, as_query, decoded, encoded
+
+_MOST_DIGITS = 15
+_STATUSES = {"failed": "cause IS NOT NULL", "unscored": "cause IS NULL AND reward IS NULL"}
+_CHOICES = {"place": [*PLACES], "phase": ["train", "eval"], "status": [*Status, *_STATUSES]}
+
+
+@dataclass(frozen=True)
+class Filter:
+    text: str = ""
+    place: str = ""
+    """Where the text must be."""
+    low: float | None = None
+    high: float | None = None
+    status: str = ""
+    cause: str = ""
+    task: str = ""
+    """A whole id."""
+    like: str = ""
+    """Part of an id."""
+    phase: str = ""
+    step: int | None = None
+    sample: int | None = None
+    tool: str = ""
+    env: str = ""
+
+    @classmethod
+    def of(cls, query: Mapping[str, str]) -> Self:
+        given: dict[str, Any] = {f.name: query[f.name] for f in fields(cls) if f.name in query}
+        given |= {key: _reward(given[key]) for key in ("low", "high") if key in given}
+        given |= {key: whole(query, key) for key in ("step", "sample") if key in given}
+        given |= {key: one_of(query, key, choices) for key, choices in _CHOICES.items()}
+        return cls(**given)
+
+    @classmethod
+    def group_of(cls, rollout: Rollout) -> Self:
+        """The samples of its task at its step."""
+        return cls(task=rollout.task.id, phase=rollout.phase, step=rollout.step)
+
+    def query(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value not in ("", None)}
+
+    def sql(self) -> tuple[str, list[Any]]:
+        """A condition and its values, for all but the text."""
+        tool = SEPARATOR + encoded(self.tool) + SEPARATOR
+        tests = {
+            "reward >= ?": self.low,
+            "reward <= ?": self.high,
+            "status = CAST(? AS TEXT)": None if self.status in _STATUSES else encoded(self.status),
+            "cause = ?": encoded(self.cause),
+            "task = ?": encoded(self.task),
+            "instr(task, ?)": encoded(self.like),
+            "phase = CAST(? AS TEXT)": encoded(self.phase),
+            "step = ?": self.step,
+            "sample = ?": self.sample,
+            "instr(tools, ?)": self.tool and tool,
+            "environment = ?": encoded(self.env),
+        }
+        asked = {test: value for test, value in tests.items() if value or value == 0}
+        return " AND ".join([_STATUSES.get(self.status, "1"), *asked]), list(asked.values())
+
+
+def whole(query: Mapping[str, str], key: str) -> int | None:
+    if key not in query:
+        return None
+    text = query[key].strip()
+    if not (text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS):
+        raise InputError(f"The {key} must be a whole number, not {text[:40]!r}.")
+    return int(text)
+
+
+def one_of(query: Mapping[str, str], key: str, choices: Collection[str]) -> str:
+    """Empty where the link does not give it."""
+    if (text := query.get(key, "")) and text not in choices:
+        known = ", ".join(filter(None, choices))
+        raise InputError(f"The {key} must be one of {known}, not {text[:40]!r}.")
+    return text
+
+
+def _reward(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise InputError(f"A reward must be a number, not {text[:40]!r}.")
+
 
 PAGE = 50
 ORDERS = {
@@ -88,11 +179,11 @@ def open_index(run: Run, cache: Path, deadline: float) -> Iterator["Index"]:
     """Raises Indexing if it is not up to date by the monotonic deadline."""
     path = run.file(ROLLOUTS_FILE)
     if path is None:
-        with closing(indexing.empty()) as db:
+        with closing(index.empty()) as db:
             yield Index(db, io.BytesIO())
         return
-    with indexing.connect(cache, run.path) as db, path.open("rb") as file:
-        if (done := indexing.update(db, file, deadline)) < 1:
+    with index.connect(cache, run.path) as db, path.open("rb") as file:
+        if (done := index.update(db, file, deadline)) < 1:
             raise Indexing(run, done)
         db.execute("BEGIN")  # so that a page's figures agree, whatever is indexed meanwhile
         yield Index(db, file)
@@ -111,7 +202,7 @@ class Index:
     def read(self, start: int) -> Rollout:
         try:
             return read_rollout(jsonio.loads_exact(self.line(start)))
-        except indexing.DAMAGE:
+        except index.DAMAGE:
             raise InputError(f"{ROLLOUTS_FILE} was rewritten just now. Reload the page.") from None
 
     def totals(self, where: Filter) -> Totals:
@@ -245,3 +336,60 @@ def _count(
 def _scored(status: str, reward: float, cut_off: bool, unverified: bool, judged: bool) -> Scored:
     in_context, stopped = status != Status.OUT_OF_CONTEXT, status in STOPPED
     return Scored(reward, {}, in_context, cut_off, unverified, frozenset(), stopped, judged)
+
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 1.5
+"""How long a request indexes before it answers with its progress."""
+
+
+@dataclass
+class Visit:
+    root: Path
+    cache: Path
+    query: dict[str, str]
+    memory: dict[object, Any]
+    """Shared by all visits."""
+    stack: ExitStack = field(default_factory=ExitStack)
+    started: float = field(default_factory=time.monotonic)
+    incomplete: bool = False
+    """Whether asking again would show more."""
+
+    @staticmethod
+    def parse(query: str) -> dict[str, str]:
+        """A task's id or a folder's name may hold half a character."""
+        try:
+            return dict(parse_qsl(query, errors="surrogatepass"))
+        except ValueError:
+            raise InputError("This link is damaged.") from None
+
+    @cached_property
+    def filter(self) -> Filter:
+        return Filter.of(self.query)
+
+    def number(self, key: str) -> int | None:
+        return whole(self.query, key)
+
+    def first(self, per_page: int) -> int:
+        return ((self.number("page") or 1) - 1) * per_page
+
+    def run(self, key: str = "run") -> Run:
+        run = open_run(self.root, self.query.get(key, "."))
+        if run.problem:
+            raise InputError(run.problem)
+        return run
+
+    def index(self, run: Run) -> AbstractContextManager[Index]:
+        return open_index(run, self.cache, self.started + PATIENCE_SECONDS)
+
+    def open(self, key: str = "run") -> tuple[Run, Index]:
+        run = self.run(key)
+        return run, self.stack.enter_context(self.index(run))
+
+    def remembered(self, key: object, work: Callable[[], T]) -> T:
+        """Only the latest result is kept, which is enough for turning its pages."""
+        if (found := self.memory.get(key)) is None:
+            self.memory.clear()
+            found = self.memory[key] = work()
+        return found

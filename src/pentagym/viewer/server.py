@@ -13,17 +13,16 @@ from typing import Any
 import jinja2
 from aiohttp import web
 
-from pentagym.core import threads
 from pentagym.core.errors import InputError, describe
-from pentagym.harness.listening import Access, listen
-from pentagym.harness.presets.installing import cache_folder
-from pentagym.rollout.stored import REPORT_FILE
-from pentagym.viewer import indexing
+from pentagym.runs.index import REPORT_FILE
+from pentagym.system import threads
+from pentagym.system.install import cache_folder
+from pentagym.system.listener import Access, listen
 from pentagym.viewer.folders import MissingError, find_runs
-from pentagym.viewer.pages import PAGES, find_line
-from pentagym.viewer.queries import Indexing
-from pentagym.viewer.rendering import render
-from pentagym.viewer.visits import Visit
+from pentagym.viewer.index import DAMAGE, is_corruption, tidy
+from pentagym.viewer.pages.rendering import render
+from pentagym.viewer.pages.routes import PAGES, find_line
+from pentagym.viewer.queries import Indexing, Visit
 
 _STATIC = {"viewer.css": "text/css", "viewer.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _LIVE = ("runs", "run", "rollouts", "tasks", "failures")
@@ -71,7 +70,7 @@ class _Site:
             try:
                 return self._visit(page, query, seen)
             except sqlite3.DatabaseError as error:
-                if not indexing.is_corruption(error):
+                if not is_corruption(error):
                     raise
                 return self._visit(page, query, seen)  # that index has been deleted
         except Indexing as wait:
@@ -79,7 +78,7 @@ class _Site:
         except InputError as error:
             status = 404 if isinstance(error, MissingError) else 400
             return self._notice("problem", status, problem=str(error))
-        except (OSError, sqlite3.Error, jinja2.UndefinedError, *indexing.DAMAGE) as error:
+        except (OSError, sqlite3.Error, jinja2.UndefinedError, *DAMAGE) as error:
             problem = f"A file of the run may be damaged ({describe(error)})."
             return self._notice("problem", 500, problem=problem)
 
@@ -135,5 +134,5 @@ def _cache() -> Iterator[Path]:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
             yield Path(temporary)
     else:
-        indexing.tidy(folder)
+        tidy(folder)
         yield folder

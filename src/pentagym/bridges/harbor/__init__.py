@@ -7,16 +7,16 @@ from typing import Any
 
 from pentagym.bridges.harbor import datasets
 from pentagym.bridges.harbor.agents import shell_loop
-from pentagym.bridges.harbor.engines import Engine, find_engine
-from pentagym.bridges.harbor.options import Images, Network, Options
+from pentagym.bridges.harbor.config import Images, Network, Options
+from pentagym.bridges.harbor.images import Engine, find_engine
 from pentagym.bridges.harbor.plans import Plan
-from pentagym.bridges.harbor.starting import Sites
+from pentagym.bridges.harbor.sandboxes import Sites
 from pentagym.bridges.harbor.trials import Trials, verifier
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_count, check_positive
-from pentagym.environment import Environment
-from pentagym.harness.agent_calls import MAX_TURNS
-from pentagym.harness.command import Command
+from pentagym.core.settings import check_count, check_positive
+from pentagym.environment.environment import Environment
+from pentagym.harness.agents.calls import MAX_TURNS
+from pentagym.harness.agents.command import Command
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.sandbox import rooted
 from pentagym.tasks.splits import split

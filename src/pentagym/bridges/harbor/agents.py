@@ -5,17 +5,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
-from pentagym.bridges.harbor.options import Options
+from pentagym.bridges.harbor.config import Options
 from pentagym.bridges.harbor.plans import Plan, Step
-from pentagym.bridges.harbor.rewards import Verdict
-from pentagym.bridges.harbor.starting import Site, fate
+from pentagym.bridges.harbor.sandboxes import Site, fate
+from pentagym.bridges.harbor.verifier import Verdict
 from pentagym.core.errors import LimitReached
 from pentagym.core.status import Status
-from pentagym.harness.command import Command, prompt_text
+from pentagym.harness.agents.command import Command, prompt_text
 from pentagym.harness.episode import Episode, Harness
 from pentagym.harness.tool_loop import ToolLoop
-from pentagym.harness.toolbox import Toolbox
-from pentagym.harness.tools import tool, tools_of
+from pentagym.harness.tools import Toolbox, tool, tools_of
 from pentagym.harness.workspace import show
 
 _ORACLE_SECONDS = 3600.0

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
 
-from pentagym.bridges.harbor import folders
 from pentagym.bridges.harbor.config import (
     Artifact,
     Collect,
@@ -14,7 +13,9 @@ from pentagym.bridges.harbor.config import (
     Healthcheck,
     Machine,
     StepConfig,
+    check_inside,
     read_config,
+    read_text,
 )
 from pentagym.core.errors import InputError
 
@@ -95,7 +96,7 @@ class Plan:
 
 
 def read_plan(folder: Path) -> Plan:
-    folders.check_inside(folder / "task.toml", folder)
+    check_inside(folder / "task.toml", folder)
     config = read_config(folder / "task.toml")
     machine = config.environment
     place = Place(machine, folder / "environment", machine.docker_image or None)
@@ -106,7 +107,7 @@ def read_plan(folder: Path) -> Plan:
     steps = tuple(_step(folder, config, step) for step in config.steps or [only])
     plan = Plan(config.task.name if config.task else folder.name, folder, config, place, steps)
     for each in plan.places():
-        folders.check_inside(each.folder / "Dockerfile", folder)
+        check_inside(each.folder / "Dockerfile", folder)
     return plan
 
 
@@ -163,8 +164,8 @@ def _is_buildable(folder: Path) -> bool:
 
 def _instruction(path: Path, task: Path) -> str:
     """Less the marker that keeps a benchmark out of training data, as Harbor gives it."""
-    folders.check_inside(path, task)
-    lines = dropwhile(lambda x: _CANARY.fullmatch(x.strip()), folders.read_text(path).split("\n"))
+    check_inside(path, task)
+    lines = dropwhile(lambda x: _CANARY.fullmatch(x.strip()), read_text(path).split("\n"))
     if not (text := "\n".join(dropwhile(lambda line: not line.strip(), lines))):
         raise InputError(f"{path} is empty. Write the task's prompt in it.")
     return text

@@ -6,23 +6,22 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from pentagym.bridges.harbor import rewards
 from pentagym.bridges.harbor.agents import Terminal, Work, hire
 from pentagym.bridges.harbor.plans import Plan, Step
-from pentagym.bridges.harbor.starting import Sites
-from pentagym.bridges.harbor.verifying import Verifier
-from pentagym.core import threads
+from pentagym.bridges.harbor.sandboxes import Sites
+from pentagym.bridges.harbor.verifier import Verifier, combine, reaches
 from pentagym.core.errors import InputError, LimitReached
-from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout, Score
+from pentagym.core.settings import Limits
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.harness.command import Command
+from pentagym.harness.agents.command import Command
 from pentagym.harness.episode import Episode, Harness
 from pentagym.harness.tool_loop import ToolLoop
+from pentagym.system import threads
 
 if TYPE_CHECKING:
-    from pentagym.analysis.checking.probing import Probed
+    from pentagym.analysis.check.probes import Probed
 
 
 class Trials:
@@ -51,7 +50,7 @@ class Trials:
                 verifier = await Verifier.watching(self._sites, site, step.verification)
                 endings.append(await _attempt(episode, work, step))
                 verdict = terminal.verdicts[step.name] = await verifier.verify()
-                if verdict.final or not rewards.reaches(verdict.rewards, step.min_reward):
+                if verdict.final or not reaches(verdict.rewards, step.min_reward):
                     break
         # A budget that ran out in an early step is not forgotten.
         episode._rollout.status = max(endings, key=lambda ending: ending is not Status.FINISHED)
@@ -78,7 +77,7 @@ class Trials:
 
     async def _probe(self, tasks: list[Task], limits: Limits, result: "Probed") -> None:
         """For `check`."""
-        from pentagym.bridges.harbor.checking import probe
+        from pentagym.bridges.harbor.check import probe
 
         await probe(self, tasks, limits, result)
 
@@ -86,7 +85,7 @@ class Trials:
 def verifier(rollout: Rollout) -> Score:
     terminal: Terminal = rollout.state
     strategy = terminal._plan.config.multi_step_reward_strategy
-    return rewards.combine(terminal.verdicts, strategy, terminal._options.reward)
+    return combine(terminal.verdicts, strategy, terminal._options.reward)
 
 
 async def _attempt(episode: Episode, work: Work, step: Step) -> Status:

@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from pentagym.bridges.nemo_gym.client import Client
-from pentagym.bridges.nemo_gym.finding import locate, parse_address
-from pentagym.bridges.nemo_gym.playing import Loop, nemo_gym_reward
+from pentagym.bridges.nemo_gym.client import Client, locate, parse_address
+from pentagym.bridges.nemo_gym.harness import Loop, nemo_gym_reward
 from pentagym.core import secrets
 from pentagym.core.errors import InputError
-from pentagym.core.limits import check_count
-from pentagym.environment import Environment
-from pentagym.rollout.event_loop import run_sync
+from pentagym.core.settings import check_count
+from pentagym.environment.environment import Environment
+from pentagym.system.threads import run_sync
+from pentagym.tasks.loaders import as_source
 from pentagym.tasks.rows import Located
-from pentagym.tasks.source import as_source
-from pentagym.tasks.stream import TaskSource
+from pentagym.tasks.source import TaskSource
 
 
 def find(address: str) -> Callable[..., Environment]:

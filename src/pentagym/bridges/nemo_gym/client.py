@@ -1,17 +1,25 @@
-"""HTTP to one of NeMo Gym's servers, which know a rollout by its cookies."""
+"""HTTP to one of NeMo Gym's servers, which know a rollout by its cookies.
+
+MERGED: From an address to a resources server, by way of a head server if need be.
+"""
 
 import asyncio
+import importlib
+import re
+from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import aiohttp
+from yarl import URL
 
 from pentagym.core import jsonio
-from pentagym.core.dialect import Json
-from pentagym.core.errors import Failure, InputError, describe
-from pentagym.models.address import Address
-from pentagym.models.connection import read_bounded
-from pentagym.models.faults import Fault
-from pentagym.models.throttle import socket_allowance
+from pentagym.core.dialects.base import Json
+from pentagym.core.errors import Failure, InputError, RunError, describe, did_you_mean, installer
+from pentagym.models.endpoint.address import Address, is_this_machine
+from pentagym.models.endpoint.connection import read_bounded
+from pentagym.models.endpoint.errors import Fault
+from pentagym.models.endpoint.throttle import socket_allowance
 
 Jar = dict[str, str]
 
@@ -109,3 +117,128 @@ def _words(reply: Reply) -> str:
         return detail if isinstance(detail, str) else reply.body[:4000].decode(errors="replace")
     problems = [problem for problem in detail if isinstance(problem, dict)]
     return "; ".join(f"{problem.get('loc')}: {problem.get('msg')}" for problem in problems)
+
+
+_USUAL_HEAD = "http://127.0.0.1:11000"
+_NAMED = re.compile(r"(?P<name>[\w.-]+)(@(?P<url>https?://.*))?")
+_SECONDS = 30.0
+
+
+def parse_address(address: str) -> tuple[str | None, str]:
+    """The name to look up, if any, and the URL to ask."""
+    if address.startswith(("http://", "https://")):
+        return None, address
+    if named := _NAMED.fullmatch(address):
+        return named["name"], named["url"] or _USUAL_HEAD
+    raise InputError(
+        "Write nemo-gym:URL for a resources server, or nemo-gym:NAME@URL to look one up at a head "
+        f"server. A URL begins with http://, and nemo-gym:NAME asks {_USUAL_HEAD}."
+    )
+
+
+async def locate(given: Client, name: str | None) -> tuple[Client, bool]:
+    """The resources server, and whether it shows itself to be of the reset/step kind."""
+    if (instances := await _instances(given)) is not None:
+        client = _client_for(_choose(instances, name, given), given)
+    elif name is None:
+        client = given
+    else:
+        raise InputError(f"{given} is not a head server, so it cannot look up {name}.")
+    return client, await _is_stepped(client)
+
+
+async def _instances(head: Client) -> list[Any] | None:
+    """None if it is no head. Its whole config is the last resort, as that holds its API keys."""
+    if isinstance(listed := (await _get(head, "/server_instances")).parsed(), list):
+        return listed
+    reply = await _get(head, "/global_config_dict_yaml")
+    if not (reply.ok and isinstance(text := reply.parsed(), str)):
+        return None
+    return [
+        place | {"config_path": instance, "name": name, "server_type": "resources_servers"}
+        for instance, kinds in _mappings(_read_config(text, head))
+        for name, place in _mappings(kinds.get("resources_servers"))
+    ]
+
+
+def _read_config(text: str, head: Client) -> Any:
+    with suppress(ValueError):
+        return jsonio.loads(text)
+    try:
+        yaml = importlib.import_module("yaml")
+    except ModuleNotFoundError:
+        raise InputError(
+            f"{head} names its servers only in YAML. Give the resources server's own URL, or run: "
+            f"{installer()} pyyaml"
+        ) from None
+    try:
+        return yaml.load(text, yaml.SafeLoader)
+    except (yaml.YAMLError, ValueError, RecursionError):  # whose words would quote the config
+        raise RunError(f"{head} has a config that cannot be read as YAML.") from None
+
+
+def _mappings(value: Any) -> list[tuple[Any, dict[str, Any]]]:
+    items = value.items() if isinstance(value, dict) else ()
+    return [(key, inner) for key, inner in items if isinstance(inner, dict)]
+
+
+def _choose(instances: list[Any], name: str | None, head: Client) -> dict[str, Any]:
+    servers = {
+        str(server.get("config_path")): server
+        for server in instances
+        if isinstance(server, dict) and server.get("server_type") == "resources_servers"
+    }
+    # An instance is often named otherwise than the folder that implements it.
+    found = [key for key in servers if key == name] or [
+        key for key, server in servers.items() if name in (None, server.get("name"))
+    ]
+    if len(found) == 1:
+        return servers[found[0]]
+    if not servers:
+        raise InputError(f"{head} is a head server that lists no resources server.")
+    problem = "several resources servers" if found else f"no resources server named {name}"
+    names = head.address.quote(", ".join(found or servers))
+    hint = "" if found else head.address.quote(did_you_mean(name, servers))
+    advice = f"Write nemo-gym:NAME@URL, with one of: {names}. {hint}"
+    raise InputError(f"{head} has {problem}. {advice}".rstrip())
+
+
+def _client_for(server: dict[str, Any], head: Client) -> Client:
+    at, host, port = URL(head.address.base_url), server.get("host"), server.get("port")
+    if not isinstance(host, str) or not isinstance(port, int):
+        raise RunError(f"{head} lists a resources server with no host and port.")
+    host = (at.host or host) if is_this_machine(host) else host  # which means the head's machine
+    # Credentials go only to the server that they were given for.
+    if (host, port) == (at.host, at.port):
+        return head
+    return Client(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+
+
+async def _is_stepped(client: Client) -> bool:
+    """By which routes refuse a GET. Asking for /openapi.json would block a server for seconds."""
+
+    async def has(path: str) -> bool:
+        return (await _get(client, path)).status == HTTPStatus.METHOD_NOT_ALLOWED
+
+    if await has("/verify"):
+        return False
+    if await has("/step"):
+        return True
+    if await has("/run"):
+        raise InputError(f"{client} is an agent. Give the address of its resources server.")
+    return False
+
+
+async def _get(client: Client, path: str) -> Reply:
+    try:
+        async with asyncio.timeout(_SECONDS):
+            reply = await client.send(path)
+    except TimeoutError:
+        raise RunError(f"{client} did not answer {path} within {_SECONDS:g} s.") from None
+    except Failure as error:
+        raise RunError(str(error)) from None
+    finally:
+        await client.close()
+    if reply.status == HTTPStatus.UNAUTHORIZED:
+        raise InputError(f"{client} wants its token. Name the variable with --arg key_env=NAME.")
+    return reply

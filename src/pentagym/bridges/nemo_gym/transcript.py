@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pentagym.core import responses
-from pentagym.core.dialect import Answer, Ask, Json
+from pentagym.core.dialects import responses
+from pentagym.core.dialects.base import ApiRequest, ApiResponse, Json
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Turn
 
@@ -14,9 +14,9 @@ def write_response(turns: Sequence[Turn], tail: Sequence[Message], *, tokens: bo
     """One branch. Its output is all that follows the first turn's prompt."""
     used = [turn.usage for turn in turns if turn.usage is not None]
     counts = sum(u.prompt_tokens for u in used), sum(u.completion_tokens for u in used)
-    ask = Ask("policy", (_BLANK,), turns[0].tools if turns else ())
+    ask = ApiRequest("policy", (_BLANK,), turns[0].tools if turns else ())
     response = responses.write_response(
-        ask, Answer(_BLANK, turns[-1].stop if turns else "context_limit", *counts)
+        ask, ApiResponse(_BLANK, turns[-1].stop if turns else "context_limit", *counts)
     )
     response["output"] = _output(turns, tokens) + write_inputs(tail) if turns else []
     return response if used else response | {"usage": None}

@@ -8,19 +8,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pentagym.bridges.openenv import harness
-from pentagym.bridges.openenv.connection import Server
-from pentagym.bridges.openenv.discovery import Split, discover
+from pentagym.bridges.openenv.client import Server, Split, discover
 from pentagym.core import secrets
-from pentagym.core.errors import InputError
-from pentagym.core.limits import check_count, check_not_negative
-from pentagym.core.suggest import unknown
+from pentagym.core.errors import InputError, unknown
+from pentagym.core.settings import check_count, check_not_negative
 from pentagym.core.task import Task
-from pentagym.environment import Environment
-from pentagym.models.address import Address
+from pentagym.environment.environment import Environment
+from pentagym.models.endpoint.address import Address
 from pentagym.reward.scoring import named
-from pentagym.rollout.event_loop import run_sync
+from pentagym.system.threads import run_sync
 from pentagym.tasks.rows import Located
-from pentagym.tasks.stream import TaskSource
+from pentagym.tasks.source import TaskSource
 
 MAX_TASKS = 10_000_000
 

@@ -1,7 +1,14 @@
-"""Play one episode on an OpenEnv server, and take its reward."""
+"""Play one episode on an OpenEnv server, and take its reward.
+
+MERGED: A server's actions as tools: those in its MCP list, or else one made from its action schema.
+
+MERGED: What the model is shown of an observation.
+"""
 
 import math
+import re
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -9,20 +16,190 @@ from typing import Any, Literal
 import pydantic_core
 
 from pentagym.bridges.crashes import CRASHED
-from pentagym.bridges.openenv import observations
-from pentagym.bridges.openenv.actions import Action, actions_of
-from pentagym.bridges.openenv.connection import Answer, Connection, Server
+from pentagym.bridges.openenv.client import Answer, Connection, Server
 from pentagym.bridges.serving.attempt import FAILED, REPLY
 from pentagym.core import jsonio
-from pentagym.core.dialect import NO_CONTROLS
-from pentagym.core.errors import InputError, LimitReached, RewardCrash
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.dialects.base import NO_CONTROLS
+from pentagym.core.dialects.chat import read_message
+from pentagym.core.errors import InputError, LimitReached, RewardCrash, did_you_mean
+from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
-from pentagym.core.suggest import did_you_mean
 from pentagym.core.task import Task
 from pentagym.harness.episode import Episode
-from pentagym.harness.toolbox import refusal
+from pentagym.harness.tools import refusal
+
+TOOL = "act"  # OpenEnv reserves the name step
+
+_OF_MCP_ACTIONS = {"type", "tool_name", "arguments", "metadata"}
+
+
+@dataclass(frozen=True)
+class Action:
+    spec: ToolSpec
+    mcp_name: str | None = None
+
+    def payload(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """An MCP tool is called by a step too, as a JSON-RPC call carries no reward."""
+        if self.mcp_name is None:
+            return arguments
+        return {"type": "call_tool", "tool_name": self.mcp_name, "arguments": arguments}
+
+
+async def actions_of(connection: Connection, schema: dict[str, Any]) -> dict[str, Action]:
+    """Ask after the reset: a task can bring tools of its own."""
+    fields = set(schema.get("properties", ()))
+    if "tool_name" in fields or fields <= _OF_MCP_ACTIONS:
+        answer = await connection.rpc("tools/list")
+        match answer.data:
+            case {"result": {"tools": list(tools)}} if tools:
+                return _listed(connection, tools)
+        if "tool_name" in fields and fields <= _OF_MCP_ACTIONS:
+            # An environment that answers MCP's actions by hand has no JSON-RPC. This is a step.
+            match (await connection.ask("step", {"type": "list_tools"})).data:
+                case {"observation": {"tools": list(tools)}} if tools:
+                    return _listed(connection, tools)
+            raise connection.failure("lists no tools:", answer.data.get("error") or answer.data)
+    return {TOOL: Action(_from_schema(schema))}
+
+
+def _listed(connection: Connection, tools: list[Any]) -> dict[str, Action]:
+    actions: dict[str, Action] = {}
+    for tool in tools:
+        match tool:
+            case {"name": str(name), "inputSchema": dict(schema)} | {
+                "name": str(name),
+                "input_schema": dict(schema),
+            }:
+                # Model APIs refuse the dots and long names that MCP allows.
+                short = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+                if short in actions:
+                    raise connection.failure("lists two tools named", short)
+                spec = ToolSpec(short, str(tool.get("description") or ""), _as_object(schema))
+                actions[short] = Action(spec, name)
+            case _:
+                raise connection.failure("lists a tool without a name or a schema:", tool)
+    return actions
+
+
+def _from_schema(schema: dict[str, Any]) -> ToolSpec:
+    """Every action has a `metadata` field, which is for the caller and not for the policy."""
+    parameters = {k: v for k, v in _as_object(schema).items() if k not in ("title", "description")}
+    parameters["properties"] = {
+        name: field for name, field in parameters["properties"].items() if name != "metadata"
+    }
+    description = str(schema.get("description") or "Take an action in the environment.")
+    return ToolSpec(TOOL, description, parameters)
+
+
+def _as_object(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": {}} | schema
+
+
+_BOOKKEEPING = ("metadata", "reward", "done")
+_OF_A_CALL = ("tool_name", "result", "error")
+_MISSING: Any = object()
+
+
+def opening(observation: Mapping[str, Any], fields: Sequence[str]) -> list[Message]:
+    shown = _chosen(observation, fields)
+    if fields and all(_lookup(observation, field) is _MISSING for field in fields):
+        known = [*_own(observation), *(f"metadata.{name}" for name in _metadata(observation))]
+        raise InputError(
+            f"The first observation has none of the fields {', '.join(fields)}. "
+            f"It has: {', '.join(known) or 'none'}. {did_you_mean(fields[0], known)}".rstrip()
+        )
+    return _conversation(shown) or ([Message("user", _text(shown))] if shown else [])
+
+
+def after_step(observation: Mapping[str, Any], fields: Sequence[str]) -> str:
+    return _text(_chosen(observation, fields))
+
+
+def after_call(observation: Mapping[str, Any]) -> str:
+    if "result" not in observation and "error" not in observation:
+        return after_step(observation, ())
+    error, result = observation.get("error"), observation.get("result")
+    failed = bool(error) or (isinstance(result, dict) and result.get("is_error") is True)
+    text = _plain(error.get("message", error) if isinstance(error, dict) else error or result)
+    added = {name: value for name, value in _own(observation).items() if name not in _OF_A_CALL}
+    text = f"{text}\n{_plain(added)}" if added else text
+    return f"Error: {text.removeprefix('Error: ')}" if failed else text
+
+
+def _chosen(observation: Mapping[str, Any], fields: Sequence[str]) -> dict[str, Any]:
+    """Metadata is the last resort: `openenv import` puts the whole task there, with its answer."""
+    if fields:
+        found = {field: _lookup(observation, field) for field in fields}
+        return {k: v for k, v in found.items() if v is not None and v is not _MISSING}
+    metadata = _metadata(observation)
+    if own := _own(observation):
+        return own
+    if "prompt" in metadata or "task_spec" in metadata:
+        return {"prompt": metadata["prompt"]} if metadata.get("prompt") else {}
+    return metadata if observation.keys() <= {*_BOOKKEEPING, *_OF_A_CALL} else {}
+
+
+def _own(observation: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in observation.items() if k not in _BOOKKEEPING and v is not None}
+
+
+def _metadata(observation: Mapping[str, Any]) -> dict[str, Any]:
+    metadata = observation.get("metadata")
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def _lookup(value: Any, path: str) -> Any:
+    for name in path.split("."):
+        value = value.get(name, _MISSING) if isinstance(value, Mapping) else _MISSING
+    return value
+
+
+def _conversation(shown: dict[str, Any]) -> list[Message]:
+    match list(shown.values()):
+        case [list(items)]:
+            with suppress(ValueError):
+                return [read_message(item) for item in items]
+    return []
+
+
+def _text(shown: dict[str, Any]) -> str:
+    """A lone field of text goes as it is, and anything else as JSON."""
+    match list(shown.values()):
+        case [value] if isinstance(value, str) or _are_blocks(value):
+            return _plain(value)
+    return jsonio.dumps(shown).decode()
+
+
+def _plain(value: Any) -> str:
+    match value:
+        case str():
+            return value
+        case {"content": blocks} | {"blocks": blocks} if _are_blocks(blocks):
+            return _plain(blocks)
+        case {"content": [], "structured_content": structured}:
+            return "" if structured is None else _plain(structured)
+        case list() if _are_blocks(value):
+            return "\n".join(map(_block, value))
+    return jsonio.dumps(value).decode()
+
+
+def _are_blocks(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_block, value))
+
+
+def _is_block(value: Any) -> bool:
+    match value:
+        case {"type": "text", "text": str()} | {"type": "image" | "audio", "data": str()}:
+            return True
+    return False
+
+
+def _block(block: dict[str, Any]) -> str:
+    if block["type"] == "text":
+        return str(block["text"])
+    return f"[{block['type']}, not shown: results can hold only text]"
+
 
 FROM_SERVER = "(The server's first observation.)"
 """Stands in for the prompt of a task that has none of its own. The model never sees it."""
@@ -83,7 +260,7 @@ class Harness:
     def _opening(self, task: Task, observation: dict[str, Any]) -> list[Message]:
         messages = [] if self.system is None else [Message("system", self.system)]
         own = [] if task.prompt == FROM_SERVER else task.messages
-        for part in (own, observations.opening(observation, self.fields)):
+        for part in (own, opening(observation, self.fields)):
             messages = _joined(messages, part)
         if not any(message.role == "user" for message in messages):
             raise InputError(
@@ -145,13 +322,13 @@ class _Play:
         step = _observation(self._connection, answer, "step")
         self._record(step)
         if action.mcp_name is None:
-            return observations.after_step(step["observation"], self._harness.fields)
+            return after_step(step["observation"], self._harness.fields)
         match step["observation"].get("error"):
             case {"error_type": kind, "message": message} if kind in _ENDS_THE_ROLLOUT:
                 raise self._connection.failure(
                     "could not run a tool:", message, crash=kind == "timeout"
                 )
-        return observations.after_call(step["observation"])
+        return after_call(step["observation"])
 
     def _record(self, step: dict[str, Any]) -> None:
         if isinstance(metadata := step.get("metadata"), dict) and metadata.get(CRASHED):

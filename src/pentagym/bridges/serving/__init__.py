@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pentagym.core.task import Task
-    from pentagym.models.named import Access
+    from pentagym.models.open import Access
 
 PROTOCOLS = {
-    "mcp": "pentagym.bridges.serving.over_mcp",
-    "nemo-gym": "pentagym.bridges.nemo_gym.server",
+    "mcp": "pentagym.bridges.serving.mcp",
+    "nemo-gym": "pentagym.bridges.nemo_gym.server.app",
     "openenv": "pentagym.bridges.openenv.server",
 }
 """Each module has `routes(sessions)`, an async context manager that yields a handler for each path,

@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 from contextvars import Context
 
 from pentagym.bridges.crashes import Crashes
-from pentagym.core.clock import queued
 from pentagym.core.errors import PentagymError
-from pentagym.core.limits import Limits
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import Limits
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.environment import Environment
+from pentagym.environment.environment import Environment
 from pentagym.models.protocols import Completion, Request, Sampling
 from pentagym.rollout.collect import run_apart
 from pentagym.rollout.runner import Runner
+from pentagym.system.clock import queued
 
 REPLY = ToolSpec(
     "pentagym_reply",

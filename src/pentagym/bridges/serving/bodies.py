@@ -5,7 +5,7 @@ from typing import Any
 from aiohttp import web
 
 from pentagym.core import jsonio, secrets
-from pentagym.core.dialect import Json
+from pentagym.core.dialects.base import Json
 
 
 def read_object(text: str | bytes) -> Json:

@@ -8,12 +8,12 @@ from secrets import token_hex
 
 from pentagym.bridges.crashes import Crashes
 from pentagym.bridges.serving.attempt import Attempt
-from pentagym.core import threads
 from pentagym.core.errors import InputError
-from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import Limits
 from pentagym.core.task import Task
-from pentagym.environment import Environment
+from pentagym.environment.environment import Environment
+from pentagym.system import threads
 
 MAX_SESSIONS = 1000
 FULL = f"{MAX_SESSIONS} sessions are open, which is the limit."

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pentagym.core.clock import queued
 from pentagym.core.errors import InputError, LimitReached, ModelFailure
 from pentagym.core.rollout import Stop
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.models.protocols import Sample, Sampling
-from pentagym.models.rendering import Renderer
+from pentagym.models.templates.renderer import Renderer
+from pentagym.system.clock import queued
 
 Generated = tuple[list[int], list[float]]
 """Ids, and their logprobs if the trainer's generator gives any. They may run past the limit."""

@@ -8,17 +8,15 @@ from statistics import fmean
 from typing import Any
 
 from pentagym.bridges.crashes import Crashes
-from pentagym.bridges.keys import KEY
-from pentagym.bridges.splits import Split
-from pentagym.bridges.trainers.background import Background
-from pentagym.bridges.trainers.catalog import Catalog, key_of, shown, storable
-from pentagym.bridges.trainers.playing import Player, cause
+from pentagym.bridges.tasks import KEY, Split
+from pentagym.bridges.trainers.dataset import Catalog, key_of, shown, storable
+from pentagym.bridges.trainers.rollouts import Background, Player, cause
 from pentagym.bridges.trainers.rows import renderer_for
 from pentagym.core.errors import InputError, RunError, require
-from pentagym.core.limits import Limits
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
-from pentagym.environment import Environment
+from pentagym.core.settings import Limits
+from pentagym.environment.environment import Environment
 from pentagym.models.protocols import Completion, Request
 
 Prompt = list[dict[str, str]]

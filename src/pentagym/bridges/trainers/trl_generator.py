@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from pentagym.bridges.trainers.background import Background
+from pentagym.bridges.trainers.rollouts import Background
 from pentagym.bridges.trainers.rows import Generated, Room
 
 _QUIET_SECONDS = 0.02

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import metadata
 
 from pentagym.core.errors import InputError, installer
-from pentagym.peers import same_release, table
+from pentagym.system.peers import same_release, table
 
 
 def check_version(package: str, advice: str = "") -> None:

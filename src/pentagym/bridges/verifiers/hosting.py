@@ -13,21 +13,23 @@ from dataclasses import dataclass
 import aiohttp
 
 from pentagym.bridges.crashes import Crashes
-from pentagym.bridges.keys import digest_of
-from pentagym.bridges.splits import splits_of
+from pentagym.bridges.tasks import digest_of, splits_of
+from pentagym.bridges.verifiers.export import exportable
 from pentagym.bridges.verifiers.outside.pipes import Json, Problem, serve
-from pentagym.bridges.verifiers.packaging import exportable
-from pentagym.core import chat_completions, jsonio, secrets, threads
-from pentagym.core.dialect import NO_CONTROLS, Controls
+from pentagym.core import jsonio, secrets
+from pentagym.core.dialects import chat
+from pentagym.core.dialects.base import NO_CONTROLS, Controls
 from pentagym.core.errors import LimitReached, ModelFailure, PentagymError, describe
-from pentagym.core.limits import Limits
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import Limits
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.models import endpoint, faults
+from pentagym.models.endpoint import errors
+from pentagym.models.endpoint.model import completion_of
 from pentagym.models.protocols import Completion, Request, Sampling
 from pentagym.rollout.collect import run_apart
 from pentagym.rollout.runner import Runner
+from pentagym.system import threads
 
 _ATTEMPTS = 3
 _STOPS = {
@@ -59,7 +61,7 @@ class Rendered:
         """The session is shared."""
 
     async def _post(self, request: Request, controls: Controls) -> Completion:
-        body = chat_completions.write_request(
+        body = chat.write_request(
             "policy",
             request.messages,
             request.tools,
@@ -74,13 +76,13 @@ class Rendered:
                 "Authorization": f"Bearer {self.key}",
                 "x-stainless-retry-count": str(attempt),
             }
-            url = self.url + chat_completions.PATH
+            url = self.url + chat.PATH
             async with self.http.post(url, json=body, headers=headers) as reply:
                 said = await reply.read()
             if reply.status == 200:
-                response = chat_completions.read_response(jsonio.loads(said))
-                return endpoint.completion_of((response, None), "token_limit")
-            words = faults.read_error(said)[0][:2000]
+                response = chat.read_response(jsonio.loads(said))
+                return completion_of((response, None), "token_limit")
+            words = errors.read_error(said)[0][:2000]
             if not _passes(reply.status, words):
                 break
         raise ModelFailure(f"HTTP {reply.status}: {words}")
@@ -98,10 +100,10 @@ def _passes(status: int, words: str) -> bool:
     for start, ending in _STOPS.items():
         if words.startswith(start):
             raise LimitReached(ending)
-    kind = faults.classify(status, words)[0]
-    if kind is faults.Kind.OVERFLOW:
+    kind = errors.classify(status, words)[0]
+    if kind is errors.Kind.OVERFLOW:
         raise LimitReached(Status.OUT_OF_CONTEXT)
-    return kind in (faults.Kind.PASSING, faults.Kind.BUSY)
+    return kind in (errors.Kind.PASSING, errors.Kind.BUSY)
 
 
 class Service:

@@ -1,16 +1,104 @@
-"""From an address to a verifiers package's module, read without running it."""
+"""From an address to a verifiers package's module, read without running it.
+
+MERGED: The releases of verifiers that are run. Each key names a module in `outside`.
+
+MERGED: Virtual environments for verifiers packages, made on first use.
+"""
 
 import ast
 import hashlib
+import importlib.util
 import os
 import re
+import shutil
+import sys
+import tempfile
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 
-from pentagym.bridges.verifiers import installing
 from pentagym.core.errors import InputError
+from pentagym.system import install
+from pentagym.system.peers import version_of
+
+VERSIONS = {"current": version_of("verifiers"), "legacy": version_of("verifiers-legacy")}
+
+
+_NAME = re.compile(r"\s*([\w.-]+)\s*(\[[^\]]*\])?\s*([^;]*)")
+
+
+def python_for(version: str, requires: Sequence[str]) -> Path:
+    """A Python with that verifiers and these requirements, whichever verifiers they ask for."""
+    wanted = requirements(version, requires)
+    name = f"verifiers-{version}-{_digest(*wanted, sys.base_prefix)}"
+    return install.installed(name, partial(_make, wanted, name)) / "bin" / "python"
+
+
+def requirements(version: str, requires: Sequence[str]) -> list[str]:
+    # Without uv at hand, verifiers' harnesses would download an installer for it and run that.
+    wanted = {f"verifiers=={version}", "uv"}
+    for line in requires:
+        name, extras, _ = split(line)
+        if name == "pentagym":
+            raise InputError("It depends on Pentagym, so run it directly: see `pentagym add`.")
+        marker = "".join(line.partition(";")[1:])
+        wanted.add(f"verifiers{extras}=={version}{marker}" if name == "verifiers" else line.strip())
+    return sorted(wanted)
+
+
+def split(requirement: str) -> tuple[str, str, str]:
+    """Its name, its extras in brackets, and the versions that it allows."""
+    found = _NAME.match(requirement)
+    if not found or not found[1][0].isalnum():
+        raise InputError(f"{requirement!r:.80} is not a requirement.")
+    return re.sub(r"[-_.]+", "-", found[1].lower()), found[2] or "", found[3].strip(" ()")
+
+
+def unpacked(requirement: str, revision: str = "") -> Path:
+    """A folder with that package alone in it."""
+
+    def unpack(folder: Path) -> None:
+        _install(Path(sys.executable), ["--no-deps", f"--target={folder}"], [requirement])
+
+    return install.installed(f"verifiers-package-{_digest(requirement, revision)}", unpack)
+
+
+def _make(wanted: list[str], name: str, folder: Path) -> None:
+    install.run([sys.executable, "-I", "-m", "venv", "--without-pip", folder])
+    _install(folder / "bin" / "python", [], wanted)
+    # The folder is about to get its name, and each command names the Python in it by its path.
+    for command in (folder / "bin").iterdir():
+        if not command.is_symlink() and command.is_file():
+            with command.open("rb") as stream:
+                script = stream.read() if stream.read(2) == b"#!" else b""
+            if bytes(folder) in script:
+                final = bytes(folder.with_name(name))
+                command.write_bytes(b"#!" + script.replace(bytes(folder), final))
+
+
+def _install(python: Path, options: list[str], wanted: list[str]) -> None:
+    if importlib.util.find_spec("pip"):
+        command = [sys.executable, "-m", "pip", "--python", str(python), "install"]
+    elif shutil.which("uv"):
+        command = ["uv", "pip", "install", f"--python={python}", "--compile-bytecode"]
+    else:
+        raise InputError("It takes pip or uv to install a verifiers package.")
+    with tempfile.TemporaryDirectory() as work:
+        # Whatever an index holds under our name is a stranger's.
+        (never := Path(work, "never.txt")).write_text("pentagym<0\n")
+        try:
+            install.run([*command, "--quiet", f"--constraint={never}", *options, "--", *wanted])
+        except InputError as error:
+            raise InputError(re.sub(r"(?<=://)[^/\s]*@", "", str(error))) from None
+
+
+def _digest(*words: str) -> str:
+    text = "\0".join([*words, sys.implementation.cache_tag])
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
+
 
 _PINNED = re.compile(r"[A-Za-z0-9][\w.-]*==[\w.!+-]+")
 _URL = re.compile(r"(git\+\w+|https?)://\S+")
@@ -37,7 +125,7 @@ class Package:
         return self.path.name.removesuffix(".py")
 
     def digest(self) -> str:
-        return _digest(self.path, ".py")
+        return _folder_digest(self.path, ".py")
 
     def generation(self) -> str:
         names, exported = _bound(self.entry)
@@ -56,7 +144,7 @@ class Package:
 
 def locate(address: str) -> Package:
     if _URL.fullmatch(address) or _PINNED.fullmatch(address):
-        return _installed(installing.unpacked(address))
+        return _installed(unpacked(address))
     # The second is where `vf-init` puts a package. A bare name is never looked up in an index:
     # the Hub's names are not an index's, where the same one may be a stranger's.
     places = [Path(address).expanduser(), Path("environments", address.replace("-", "_"))]
@@ -100,8 +188,8 @@ def _folder(folder: Path) -> Package:
 
 def _check_sources(requires: list[str], sources: dict[str, object]) -> None:
     """The installer would take such a name from the index, where it may be a stranger's."""
-    elsewhere = {installing.split(name)[0] for name in sources} - {"verifiers"}
-    for name, _, allowed in map(installing.split, requires):
+    elsewhere = {split(name)[0] for name in sources} - {"verifiers"}
+    for name, _, allowed in map(split, requires):
         if name in elsewhere and not allowed.startswith("@"):
             raise InputError(
                 f"It takes {name} from [tool.uv.sources], which is not read. Write that "
@@ -110,7 +198,7 @@ def _check_sources(requires: list[str], sources: dict[str, object]) -> None:
 
 
 def _built(path: Path) -> Package:
-    return _installed(installing.unpacked(str(path), _digest(path, "")))
+    return _installed(unpacked(str(path), _folder_digest(path, "")))
 
 
 def _installed(folder: Path) -> Package:
@@ -163,7 +251,7 @@ def _files(path: Path, suffix: str) -> list[Path]:
     return sorted(filter(Path.is_file, files))
 
 
-def _digest(path: Path, suffix: str) -> str:
+def _folder_digest(path: Path, suffix: str) -> str:
     digest = hashlib.sha256()
     for file in _files(path, suffix):
         digest.update(bytes(file.relative_to(path)) + b"\0" + file.read_bytes())

@@ -4,6 +4,6 @@ See docs/trainers.md. Only running the loop needs verl.
 """
 
 from pentagym.bridges.verl.agent_loop import AgentLoop
-from pentagym.bridges.verl.packaging import write
+from pentagym.bridges.verl.export import write
 
 __all__ = ["AgentLoop", "write"]

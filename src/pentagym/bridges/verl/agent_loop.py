@@ -10,17 +10,16 @@ from dataclasses import fields
 from functools import cache
 from typing import Any
 
-from pentagym.bridges.keys import KEY
-from pentagym.bridges.trainers.catalog import split_of
-from pentagym.bridges.trainers.playing import Player, cause, cut_short
+from pentagym.bridges.tasks import KEY
+from pentagym.bridges.trainers.dataset import split_of
+from pentagym.bridges.trainers.rollouts import Player, cause, cut_short
 from pentagym.bridges.trainers.rows import Generated, Room, Row, RowSampler, renderer_for
 from pentagym.bridges.trainers.versions import check_version
 from pentagym.bridges.verl import recipe
-from pentagym.core.errors import InputError, ModelFailure, RunError
-from pentagym.core.limits import Limits
+from pentagym.core.errors import InputError, ModelFailure, RunError, unknown
 from pentagym.core.rollout import Rollout
-from pentagym.core.suggest import unknown
-from pentagym.models.rendering import Renderer
+from pentagym.core.settings import Limits
+from pentagym.models.templates.renderer import Renderer
 from pentagym.models.token_model import TokenModel
 
 _AGENT_LOOP = "verl.experimental.agent_loop.agent_loop"

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pentagym.bridges.trainers.catalog import Catalog
+from pentagym.bridges.trainers.dataset import Catalog
 from pentagym.core.errors import InputError
-from pentagym.loading import load_environment
+from pentagym.environment.loading import load_environment
 from pentagym.reward.group import needs_group
 
 

@@ -59,3 +59,7 @@ def is_ordinary(module: Any) -> bool:
         return False
     plain = not module.lora_variant and not any(module.lora_bias.values())
     return plain and type(module.base_layer) is nn.Linear
+
+
+def mergeable(module: Any) -> bool:
+    return type(module) is nn.Linear or is_ordinary(module)

@@ -1,11 +1,18 @@
-"""How many tokens fit in memory, estimated from a model's shape."""
+"""How many tokens fit in memory, estimated from a model's shape.
+
+MERGED: Gradient checkpointing: keep only each layer's input, and compute the rest again going back.
+"""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 # On a CPU, larger batches are no faster per token, so there is no reason to take more.
 _CPU_CACHE_BYTES = 2 << 30
@@ -84,3 +91,17 @@ def _budget(network: Any, on_cpu: int) -> float:
         return on_cpu
     free, _ = torch.cuda.mem_get_info()
     return _GPU_SHARE * (free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated())
+
+
+@contextmanager
+def recomputing(network: Any, needed: bool) -> Iterator[None]:
+    """transformers' own switch works only in training mode, which would also turn dropout on."""
+    modules = network.modules() if needed and torch.is_grad_enabled() else ()
+    layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward

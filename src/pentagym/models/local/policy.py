@@ -13,10 +13,9 @@ import peft
 import torch
 import transformers
 
-from pentagym.core.errors import InputError
-from pentagym.core.suggest import near_path
+from pentagym.core.errors import InputError, near_path
 from pentagym.models.local.adapters import check_supported, fuse, merge
-from pentagym.models.local.support import enable_tree
+from pentagym.models.local.tree.support import enable_tree
 from pentagym.models.pretrained import read_network, read_tokenizer
 
 P = ParamSpec("P")

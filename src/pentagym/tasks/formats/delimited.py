@@ -8,12 +8,11 @@ from itertools import islice
 from typing import TextIO
 
 from pentagym.core.errors import InputError
-from pentagym.tasks.columns import Columns
 from pentagym.tasks.formats import table
 from pentagym.tasks.formats.table import Record
 from pentagym.tasks.formats.text import numbered_lines
 from pentagym.tasks.limits import MAX_CHARACTERS, TOO_LONG
-from pentagym.tasks.rows import Row
+from pentagym.tasks.rows import Columns, Row
 
 _SEPARATORS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)

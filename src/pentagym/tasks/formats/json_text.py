@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from pentagym.core.errors import InputError
-from pentagym.tasks.columns import Columns
 from pentagym.tasks.formats.json_values import Cursor, decode, explain
 from pentagym.tasks.formats.text import numbered_lines
-from pentagym.tasks.rows import Row
+from pentagym.tasks.rows import Columns, Row
 
 
 def looks_like_json(start: str) -> bool:

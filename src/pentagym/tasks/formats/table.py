@@ -6,9 +6,8 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from pentagym.core.errors import InputError
-from pentagym.tasks.columns import NEMO_GYM_REQUEST, Columns, Layout, find_layout, fold
 from pentagym.tasks.formats.json_values import decode, explain
-from pentagym.tasks.rows import Row
+from pentagym.tasks.rows import NEMO_GYM_REQUEST, Columns, Layout, Row, find_layout, fold
 
 HEADER_SEARCH_ROWS = 30
 

@@ -17,9 +17,9 @@ from pentagym.traces.formats import (
     span_rows,
     verifiers,
 )
-from pentagym.traces.found import BAD_ROW, Found, Json, Place, Skip, cause_of
+from pentagym.traces.records import BAD_ROW, Found, Json, Place, Skip, cause_of
 from pentagym.traces.shapes.messages import are_messages
-from pentagym.traces.values import decoded
+from pentagym.traces.shapes.values import decoded
 
 
 class Format(Protocol):

@@ -8,13 +8,11 @@ from pathlib import Path
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Stop
 from pentagym.traces.formats import row_fields
-from pentagym.traces.found import Call, Found, Json, Notes, Place, Thread, Trace
-from pentagym.traces.shapes.messages import read_message
-from pentagym.traces.shapes.parts import plain
-from pentagym.traces.shapes.requests import read_response_format
-from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.shapes.usage import read_usage
-from pentagym.traces.values import dig, first, number, obj, objects, text
+from pentagym.traces.records import Call, Found, Json, Notes, Place, Thread, Trace
+from pentagym.traces.shapes.messages import plain, read_message
+from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.shapes.requests import read_response_format, read_tools
+from pentagym.traces.shapes.values import dig, first, number, obj, objects, text
 
 NAME = "ATIF"
 

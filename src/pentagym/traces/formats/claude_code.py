@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pentagym.core.messages import Message, joined
-from pentagym.traces.found import Call, Found, Json, Piece, Place, Thread, Trace
+from pentagym.traces.records import Call, Found, Json, Piece, Place, Thread, Trace
 from pentagym.traces.shapes.messages import read_message
-from pentagym.traces.shapes.replies import is_cut_off
-from pentagym.traces.shapes.usage import read_usage
-from pentagym.traces.values import first, number, obj, seconds, text
+from pentagym.traces.shapes.replies import is_cut_off, read_usage
+from pentagym.traces.shapes.values import first, number, obj, seconds, text
 
 NAME = "Claude Code"
 

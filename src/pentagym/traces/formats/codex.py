@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pentagym.core.messages import Message, joined
-from pentagym.traces.found import Call, Found, Json, Piece, Place, Thread, Trace
-from pentagym.traces.shapes.items import read_items
-from pentagym.traces.shapes.usage import read_usage
-from pentagym.traces.values import dig, obj, objects, seconds, text
+from pentagym.traces.records import Call, Found, Json, Piece, Place, Thread, Trace
+from pentagym.traces.shapes.messages import read_items
+from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.shapes.values import dig, obj, objects, seconds, text
 
 NAME = "Codex"
 

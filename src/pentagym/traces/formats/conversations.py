@@ -7,19 +7,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pentagym.traces.formats import row_fields
-from pentagym.traces.found import Call, Found, Json, Notes, Piece, Place, Thread, Trace
-from pentagym.traces.shapes.items import is_item
-from pentagym.traces.shapes.messages import are_messages, is_message, read_message, read_messages
-from pentagym.traces.shapes.replies import read_reply
+from pentagym.traces.records import Call, Found, Json, Notes, Piece, Place, Thread, Trace
+from pentagym.traces.shapes.messages import (
+    are_messages,
+    is_item,
+    is_message,
+    read_message,
+    read_messages,
+)
+from pentagym.traces.shapes.replies import read_reply, read_usage
 from pentagym.traces.shapes.requests import (
     read_response_format,
     read_system,
+    read_tools,
     read_tools_of,
     with_system,
 )
-from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.shapes.usage import read_usage
-from pentagym.traces.values import decoded, first, number, obj, snake, text
+from pentagym.traces.shapes.values import decoded, first, number, obj, snake, text
 
 NAME = "conversations"
 

@@ -7,13 +7,16 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Usage
-from pentagym.traces.assembling import filed
-from pentagym.traces.found import Call, Found, Json, Place
-from pentagym.traces.shapes.requests import read_response_format, read_system, read_tools_of
-from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.shapes.usage import read_usage, usage
-from pentagym.traces.spans import TASK_IDS, Span
-from pentagym.traces.values import decoded, first, number, obj, objects, seconds, snake, text
+from pentagym.traces.formats.spans import TASK_IDS, Span, filed
+from pentagym.traces.records import Call, Found, Json, Place
+from pentagym.traces.shapes.replies import read_usage, usage
+from pentagym.traces.shapes.requests import (
+    read_response_format,
+    read_system,
+    read_tools,
+    read_tools_of,
+)
+from pentagym.traces.shapes.values import decoded, first, number, obj, objects, seconds, snake, text
 
 NAME = "Langfuse"
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from pentagym.traces.assembling import filed
-from pentagym.traces.found import Call, Found, Json, Place
+from pentagym.traces.formats.spans import TASK_IDS, Span, filed
+from pentagym.traces.records import Call, Found, Json, Place
+from pentagym.traces.shapes.replies import read_usage
 from pentagym.traces.shapes.requests import read_response_format, read_tools_of
-from pentagym.traces.shapes.usage import read_usage
-from pentagym.traces.spans import TASK_IDS, Span
-from pentagym.traces.values import dig, first, number, obj, objects, seconds, text
+from pentagym.traces.shapes.values import dig, first, number, obj, objects, seconds, text
 
 NAME = "LangSmith"
 

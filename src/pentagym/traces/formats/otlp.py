@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pentagym.traces import assembling
-from pentagym.traces.found import Found, Json, Piece, Place, Skip, Trace
-from pentagym.traces.spans import Span
-from pentagym.traces.values import dig, first, number, obj, objects, seconds, snake, text
+from pentagym.traces.formats.spans import Span, assemble
+from pentagym.traces.records import Found, Json, Piece, Place, Skip, Trace
+from pentagym.traces.shapes.values import dig, first, number, obj, objects, seconds, snake, text
 
 NAME = "OpenTelemetry"
 
@@ -107,7 +106,7 @@ def _assemble(pieces: Iterable[Span | _Event]) -> Iterator[Trace | Skip]:
                 events.setdefault(piece.span.id, []).append(piece)
         yield from map(_from_events, events.values())
 
-    return assembling.assemble(spans())
+    return assemble(spans())
 
 
 def _from_events(events: list[_Event]) -> Span:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from pentagym.traces import assembling
 from pentagym.traces.formats import row_fields
-from pentagym.traces.found import Call, Found, Json, Piece, Place, Skip, Trace
+from pentagym.traces.formats.spans import Span, assemble, filed
+from pentagym.traces.records import Call, Found, Json, Piece, Place, Skip, Trace
 from pentagym.traces.shapes.messages import are_messages
-from pentagym.traces.shapes.usage import read_usage
-from pentagym.traces.spans import Span
-from pentagym.traces.values import decoded, first, number, obj, seconds, text
+from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.shapes.values import decoded, first, number, obj, seconds, text
 
 NAME = "requests and responses"
 
@@ -47,7 +46,7 @@ def read(row: Json, place: Place) -> Iterator[Found]:
         span.trace = span.id = text(row["custom_id"])
         yield Piece(_assemble_batch, span.id, span)
         return
-    for found in assembling.filed(span):
+    for found in filed(span):
         if isinstance(found, Trace) and "responses_create_params" in row:
             row_fields.label(found, row, ("responses_create_params", "response"), place.notes)
         yield found
@@ -76,4 +75,4 @@ def _assemble_batch(halves: Iterable[Span]) -> Iterator[Trace | Skip]:
     if any(request != requests[0] for request in requests):
         yield from (Skip(span.where, "different requests have one custom_id") for span in spans)
     else:
-        yield from assembling.assemble(spans)
+        yield from assemble(spans)

@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from pentagym.core import jsonio
 from pentagym.tasks.limits import check_depth
-from pentagym.traces.found import Call, Json, Notes, Trace
+from pentagym.traces.formats.spans import TASK_IDS, fill
+from pentagym.traces.records import Call, Json, Notes, Trace
 from pentagym.traces.scores import REWARD_NAMES
-from pentagym.traces.spans import TASK_IDS, fill
-from pentagym.traces.values import elapsed, first, number, obj, seconds, snake, text
+from pentagym.traces.shapes.values import elapsed, first, number, obj, seconds, snake, text
 
 _SCORE = re.compile(
     r"(is|was)?_?(reward|score|success(ful)?|(re)?solved|passed|correct|rating)", re.IGNORECASE

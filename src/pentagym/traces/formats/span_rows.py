@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from pentagym.traces.formats import otlp
-from pentagym.traces.found import Found, Json, Place
+from pentagym.traces.records import Found, Json, Place
 from pentagym.traces.shapes.attributes import flat
-from pentagym.traces.values import first, obj, snake, text
+from pentagym.traces.shapes.values import first, obj, snake, text
 
 NAME = "OpenInference or OpenTelemetry spans"
 

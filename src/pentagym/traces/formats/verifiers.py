@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from pentagym.traces.found import Call, Found, Json, Place, Thread, Trace
+from pentagym.traces.records import Call, Found, Json, Place, Thread, Trace
 from pentagym.traces.shapes.messages import read_message
-from pentagym.traces.shapes.replies import is_cut_off
-from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.shapes.usage import usage
-from pentagym.traces.values import dig, elapsed, first, number, obj, objects, seconds, text
+from pentagym.traces.shapes.replies import is_cut_off, usage
+from pentagym.traces.shapes.requests import read_tools
+from pentagym.traces.shapes.values import dig, elapsed, first, number, obj, objects, seconds, text
 
 NAME = "verifiers"
 

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from pentagym.core.messages import ToolSpec
-from pentagym.traces.found import Call, Json
-from pentagym.traces.shapes.replies import is_cut_off
-from pentagym.traces.shapes.requests import read_response_format
-from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.shapes.usage import usage
-from pentagym.traces.values import decoded, dig, first, number, obj, objects, text
+from pentagym.traces.records import Call, Json
+from pentagym.traces.shapes.replies import is_cut_off, usage
+from pentagym.traces.shapes.requests import read_response_format, read_tools
+from pentagym.traces.shapes.values import decoded, dig, first, number, obj, objects, text
 
 _INDEXED = ("llm.input_messages", "llm.output_messages", "llm.tools")
 _NAMESPACES = {"llm", "llm.token_count", "llm.cost", "input", "output", "session", "tool"}

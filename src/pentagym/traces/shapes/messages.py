@@ -1,14 +1,169 @@
-"""Lists of messages, in any dialect or framework's shape."""
+"""Lists of messages, in any dialect or framework's shape.
+
+MERGED: The parts of a message, from OpenTelemetry, Gemini, Bedrock, LangChain and the AI SDK.
+
+MERGED: Items of the Responses dialect, with the kinds that logs hold and a live request may not.
+"""
 
 import re
 from typing import Any
 
-from pentagym.core import anthropic_messages, chat_completions
+from pentagym.core.dialects import anthropic, responses
+from pentagym.core.dialects import chat as chat_completions
 from pentagym.core.messages import Message
-from pentagym.traces.found import Json, Notes
-from pentagym.traces.shapes import items
-from pentagym.traces.shapes.parts import are_parts, chat_call, plain, read_parts
-from pentagym.traces.values import decoded, first, obj, objects, text
+from pentagym.runs.logs.targets import MEDIA
+from pentagym.traces.records import Json, Notes
+from pentagym.traces.shapes.values import decoded, first, obj, objects, snake, text
+
+_TEXT = {"text", "input_text", "output_text", "refusal"}
+_THOUGHT = {"thinking", "reasoning", "reasoning_content"}
+_CALL = {"tool_use", "tool_call", "tool-call", "toolCall", "function_call", "function"}
+_RESULT = {"tool_result", "tool-result", "tool_call_response", "function_response"}
+_MEDIA_WORDS = ("image", "audio", "video", "file", "document", "blob", "uri", "data", "binary")
+_UNTYPED = ("function_call", "function_response", "tool_use", "tool_result")
+_ID = ("tool_use_id", "tool_call_id", "call_id", "id")
+
+
+def read_parts(parts: list[Any], notes: Notes) -> tuple[list[Json], list[Json]]:
+    """Anthropic's blocks, and apart from them calls in the chat form, which keeps their text."""
+    blocks, calls = [], []
+    for raw in parts:
+        kind, part = _typed(raw)
+        if kind in _CALL:
+            calls.append(chat_call(part))
+        elif kind in _RESULT:
+            blocks.append(_result(part, notes))
+        elif kind in _THOUGHT:
+            thought = first(part, "thinking", "text", "content", "reasoning")
+            blocks.append({"type": "thinking", "thinking": text(thought)})
+        elif kind in _TEXT:
+            blocks.append(_text_block(text(first(part, "text", "content", "refusal"))))
+        elif any(word in kind for word in _MEDIA_WORDS):
+            blocks.append(_text_block(MEDIA))
+        elif kind and kind != "redacted_thinking":
+            notes.add(left_out(kind))
+    return blocks, calls
+
+
+def are_parts(value: Any) -> bool:
+    """Whether a list is a message's parts, and not data that a tool or a model gave."""
+    return isinstance(value, list) and any(map(_is_part, value))
+
+
+def chat_call(raw: Any) -> Json:
+    call = snake(obj(raw))
+    function = obj(first(call, "function", "custom")) or call
+    if not (name := first(function, "name", "tool_name", "function_name")):
+        raise ValueError("a tool call has no name")
+    given = (function.get(key) for key in ("arguments", "args", "input", "parameters"))
+    arguments: Any = next((value for value in given if value is not None), {})
+    if "custom" in call:
+        arguments = {"input": arguments}
+    return {"id": text(first(call, *_ID)), "function": {"name": name, "arguments": arguments}}
+
+
+def plain(content: Any, notes: Notes) -> str:
+    """Content that can be only text, such as a tool's result."""
+    if not are_parts(content):
+        return text(content)
+    blocks, _ = read_parts(content, notes)
+    return "\n\n".join(block["text"] for block in blocks if block["type"] == "text")
+
+
+def left_out(kind: str) -> str:
+    return f"content of type {kind[:40]!r} was left out"
+
+
+def _is_part(raw: Any) -> bool:
+    if not isinstance(raw, dict):
+        return False
+    kind, part = _typed(raw)
+    if kind in _TEXT:
+        said = first(part, "text", "content", "refusal")
+        return isinstance(said or "", str) and ("type" in raw or len(raw) == 1)
+    if kind in _CALL:
+        return bool(first(part, "name", "tool_name", "function"))
+    media = kind in ("image", "image_url", "input_image", "input_audio", "input_file", "document")
+    return kind in _RESULT or kind in _THOUGHT or (media and _holds_media(part))
+
+
+def _holds_media(part: Json) -> bool:
+    return bool(first(part, "source", "image_url", "image", "data", "input_audio", "file_data"))
+
+
+def _typed(raw: Any) -> tuple[str, Json]:
+    if not isinstance(raw, dict):
+        return "text", {"text": raw}
+    part = snake(raw)
+    if kind := part.get("type"):
+        return text(kind), part
+    for key in _UNTYPED:
+        if isinstance(part.get(key), dict):
+            return key, snake(part[key])
+    if part.get("text") is not None:
+        return "thinking" if part.get("thought") else "text", part
+    if "tool_name" in part:
+        return "tool-call", part
+    return next((k for k, v in part.items() if v and k != "thought_signature"), ""), part
+
+
+def _result(part: Json, notes: Notes) -> Json:
+    keys = ("content", "response", "result", "output")
+    value = next((part[key] for key in keys if part.get(key) is not None), None)
+    inner = decoded(value) if "response" in part else value
+    # The AI SDK and Microsoft's Agent Framework log a wrapper round what the model saw.
+    if isinstance(inner, dict) and inner.keys() == {"type", "value"}:
+        value = inner["value"]
+    elif isinstance(inner, dict) and inner.get("type") == "function_result":
+        value = inner.get("result")
+    block = {"tool_use_id": text(first(part, *_ID)), "content": plain(value, notes)}
+    return {"type": "tool_result", "is_error": part.get("is_error")} | block
+
+
+def _text_block(said: str) -> Json:
+    return {"type": "text", "text": said}
+
+
+_CALLS = {"function_call", "custom_tool_call", "tool_search_call", "local_shell_call"}
+_CALLS |= {"shell_call", "apply_patch_call", "computer_call"}
+_HOSTED = {"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"}
+
+
+def is_item(raw: Any) -> bool:
+    """Whether it is one that only this dialect has."""
+    if not isinstance(raw, dict) or not isinstance(kind := raw.get("type"), str):
+        return False
+    if kind == "reasoning":
+        return "summary" in raw or "encrypted_content" in raw
+    return kind in _CALLS or kind in _HOSTED or (kind.endswith("_output") and "call_id" in raw)
+
+
+def read_items(items: list[Any], notes: Notes) -> list[Message]:
+    return responses.read_items([item for raw in items if (item := _supported(raw, notes))])
+
+
+def _supported(raw: Json, notes: Notes) -> Json | None:
+    kind = text(raw.get("type") or "message")
+    call = {"call_id": text(first(raw, "call_id", "id"))}
+    if kind == "message":
+        content = raw.get("content")
+        whole = isinstance(content, list) and all("text" in part for part in content)
+        said = content if whole and raw.get("role") == "assistant" else plain(content or "", notes)
+        return {"role": raw.get("role"), "content": said}
+    if kind == "reasoning":
+        return raw
+    if kind in _CALLS:
+        name = raw.get("name") or kind.removesuffix("_call")
+        arguments = first(raw, "arguments", "action", "operation")
+        # A function takes an object, so a tool that takes free text gets one with one field.
+        arguments = {"input": raw.get("input")} if kind == "custom_tool_call" else arguments
+        return {"type": "function_call", "name": name, "arguments": arguments} | call
+    if kind.endswith("_output"):
+        output = plain(raw["output"] if "output" in raw else raw.get("tools"), notes)
+        return {"type": "function_call_output", "output": output} | call
+    notes.add(left_out(kind))
+    return None
+
 
 _NAMES = {
     "system": ("developer",),
@@ -30,7 +185,7 @@ def is_message(raw: Any) -> bool:
     if not isinstance(raw, dict):
         return False
     raw = _unwrapped(raw)
-    return (_role(raw) is not None and any(key in raw for key in _BODY)) or items.is_item(raw)
+    return (_role(raw) is not None and any(key in raw for key in _BODY)) or is_item(raw)
 
 
 def are_messages(value: Any) -> bool:
@@ -38,8 +193,8 @@ def are_messages(value: Any) -> bool:
 
 
 def read_messages(raw: list[Any], notes: Notes) -> list[Message]:
-    if any(map(items.is_item, raw)):
-        return items.read_items(raw, notes)
+    if any(map(is_item, raw)):
+        return read_items(raw, notes)
     messages: list[Message] = []
     for one in raw:
         messages += read_message(one, notes, messages)
@@ -91,14 +246,14 @@ def _from_parts(
     blocks, inner_calls = read_parts(parts, notes)
     results = [block for block in blocks if block["type"] == "tool_result"]
     if role == "assistant":
-        reply = anthropic_messages.read_reply([b for b in blocks if b["type"] != "tool_result"])
+        reply = anthropic.read_reply([b for b in blocks if b["type"] != "tool_result"])
         # Some log each call both as a part and in the list of calls.
         said = _message(raw, role, reply.content, calls or inner_calls, reply.reasoning)
-        return [said, *(anthropic_messages.read_blocks("user", results) if results else ())]
+        return [said, *(anthropic.read_blocks("user", results) if results else ())]
     blocks = [block for block in blocks if block["type"] != "thinking"]
     if results:
-        return anthropic_messages.read_blocks("user", blocks)
-    return [_message(raw, role, anthropic_messages.read_text(blocks), [])]
+        return anthropic.read_blocks("user", blocks)
+    return [_message(raw, role, anthropic.read_text(blocks), [])]
 
 
 def _message(raw: Json, role: str, said: str, calls: list[Json], thought: str = "") -> Message:

@@ -1,18 +1,26 @@
-"""What a model answered."""
+"""What a model answered.
+
+MERGED: Counts of tokens, as each provider and logger spells them.
+
+MERGED: Replies that were logged as the chunks of a stream.
+"""
 
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
 from pentagym.core.messages import Message, ToolSpec, joined
-from pentagym.traces.found import Call, Json, Notes
-from pentagym.traces.shapes import streams
-from pentagym.traces.shapes.messages import are_messages, is_message, read_messages
-from pentagym.traces.shapes.parts import are_parts, plain
-from pentagym.traces.shapes.requests import read_response_format
-from pentagym.traces.shapes.tools import read_tools
-from pentagym.traces.shapes.usage import read_usage
-from pentagym.traces.values import (
+from pentagym.core.rollout import Usage
+from pentagym.traces.records import Call, Json, Notes
+from pentagym.traces.shapes.messages import (
+    are_messages,
+    are_parts,
+    is_message,
+    plain,
+    read_messages,
+)
+from pentagym.traces.shapes.requests import read_response_format, read_tools
+from pentagym.traces.shapes.values import (
     check_not_torn,
     decoded,
     dig,
@@ -23,6 +31,102 @@ from pentagym.traces.values import (
     snake,
     text,
 )
+
+_PROMPT = ("prompt_tokens", "input_tokens", "prompt_token_count")
+_COMPLETION = ("completion_tokens", "output_tokens", "candidates_token_count")
+_DETAILS = ("prompt_tokens_details", "input_tokens_details")
+_DETAILS_TOO = ("input_token_details", "prompt_token_details")  # LangChain and LangSmith
+# Anthropic and Bedrock leave these out of `input_tokens`. All others count them in the prompt.
+_READ_APART = ("cache_read_input_tokens",)
+_WRITTEN_APART = ("cache_creation_input_tokens", "cache_write_input_tokens")
+_READ = ("cached_tokens", "cached_input_tokens", "cached_content_token_count", "cache_read")
+_READ_TOO = ("prompt_cache_hit_tokens", "cache_read_tokens")
+_WRITTEN = ("cache_write_tokens", "cache_creation_tokens", "cache_creation")
+
+
+def read_usage(raw: Any) -> Usage | None:
+    counts = snake(obj(raw))
+    prompt, completion = number(first(counts, *_PROMPT)), first(counts, *_COMPLETION)
+    known = counts | snake(obj(first(counts, *_DETAILS, *_DETAILS_TOO)))
+    read, written = _count(counts, *_READ_APART), _count(counts, *_WRITTEN_APART)
+    if prompt is not None and "prompt_tokens" not in counts and not _count(known, *_READ):
+        prompt += read + written
+    read = read or _count(known, *_READ, *_READ_TOO)
+    return usage(prompt, completion, read, written or _count(known, *_WRITTEN))
+
+
+def usage(prompt: Any, completion: Any, read: Any = 0, written: Any = 0) -> Usage | None:
+    """`read` and `written` are the prompt's cached tokens. Loggers write 0 for what they lack."""
+    sent, got = number(prompt), number(completion)
+    cached = [max(0, int(number(count) or 0)) for count in (read, written)]
+    if sent is None or got is None or min(sent, got) < 0:
+        return None
+    if sent < sum(cached):  # so this logger counts them apart
+        sent += sum(cached)
+    return Usage(int(sent), int(got), *cached) if sent else None
+
+
+def _count(counts: dict[str, Any], *keys: str) -> float:
+    return max(0, next(filter(None, (number(counts.get(key)) for key in keys)), 0))
+
+
+def whole(value: Any) -> Any:
+    """The response that these chunks make up. Anything else is returned as it is."""
+    if isinstance(value, str) and value.startswith(("data: {", "event: ")):
+        lines = [line[5:] for line in value.split("\n") if line.startswith("data:")]
+        return _from_chunks(objects(lines)) or value
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return _from_chunks(objects(value)) or value
+    return value
+
+
+def _from_chunks(chunks: list[Json]) -> Json | None:
+    if any("delta" in choice for chunk in chunks[:3] for choice in objects(chunk.get("choices"))):
+        return _chat(chunks)
+    if chunks and chunks[0].get("type") == "message_start":
+        return _anthropic(chunks)
+    if chunks and text(chunks[-1].get("type")).startswith("response."):
+        return obj(chunks[-1].get("response")) or {"object": "response"}
+    return None
+
+
+def _chat(chunks: list[Json]) -> Json:
+    choices = [c for chunk in chunks for c in objects(chunk.get("choices")) if not c.get("index")]
+    deltas = [obj(choice.get("delta")) for choice in choices]
+    pieces: dict[Any, list[Json]] = {}
+    for piece in (piece for delta in deltas for piece in objects(delta.get("tool_calls"))):
+        pieces.setdefault(piece.get("index"), []).append(obj(piece.get("function")) | piece)
+    calls = [
+        {"id": p[0].get("id"), "name": p[0].get("name"), "arguments": _joined(p, "arguments")}
+        for p in pieces.values()
+    ]
+    message = {key: _joined(deltas, key) for key in ("content", "reasoning_content")}
+    choice = {"message": {"role": "assistant", "tool_calls": calls} | message}
+    finish = next((c["finish_reason"] for c in choices if c.get("finish_reason")), None)
+    return chunks[0] | chunks[-1] | {"choices": [choice | {"finish_reason": finish}]}
+
+
+def _anthropic(events: list[Json]) -> Json:
+    message: Json = obj(events[0].get("message")) | {"content": []}
+    block: Json = {}
+    deltas: list[Json] = []
+    for event in events:
+        if event.get("type") == "content_block_start":
+            block, deltas = obj(event.get("content_block")), []
+        elif event.get("type") == "content_block_delta":
+            deltas.append(obj(event.get("delta")))
+        elif event.get("type") == "content_block_stop":
+            said = {key: _joined(deltas, key) for key in ("text", "thinking")}
+            message["content"].append(block | said | {"input": _joined(deltas, "partial_json")})
+        elif event.get("type") == "message_delta":
+            message["stop_reason"] = dig(event, "delta", "stop_reason")
+            message["usage"] = obj(message.get("usage")) | obj(event.get("usage"))
+    return message
+
+
+def _joined(pieces: list[Json], key: str) -> str:
+    return "".join(text(piece.get(key)) for piece in pieces)
+
 
 FAILED = "the model call failed"
 
@@ -47,7 +151,7 @@ class Reply:
 
 def read_reply(value: Any, notes: Notes) -> Reply | None:
     """None where nothing was logged."""
-    body = streams.whole(decoded(value))
+    body = whole(decoded(value))
     if body in (None, "", "null", [], {}):
         return None
     while isinstance(body, dict) and (inner := _wrapped(body)):

@@ -1,0 +1,20 @@
+"""Put models' results on the same tasks side by side: `pentagym compare`."""
+
+from pentagym.analysis.compare.arms import Arm
+from pentagym.analysis.compare.command import compare, read_arm
+from pentagym.analysis.compare.comparison import compare_arms
+from pentagym.analysis.compare.report import as_html, as_text
+from pentagym.analysis.compare.results import Comparison
+from pentagym.runs.statistics import best_bound, groups_needed
+
+__all__ = [
+    "Arm",
+    "Comparison",
+    "as_html",
+    "as_text",
+    "best_bound",
+    "compare",
+    "compare_arms",
+    "groups_needed",
+    "read_arm",
+]

@@ -1,0 +1,324 @@
+"""What a margin applies to: a task, or a logged conversation with all its turns.
+
+MERGED: One side of a comparison, and the little that is kept of each of its tasks.
+
+MERGED: Find the tasks that the arms have in common.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from pentagym.analysis.digests import short_digest, user_texts, words_digest
+from pentagym.core.errors import InputError
+from pentagym.core.rollout import Rollout, Score, Turn
+from pentagym.core.status import Status
+from pentagym.core.task import WHOLE, Share, Task, share_of
+from pentagym.runs.logs.turns import JUDGED, UNVERIFIED, logged_reply, logged_turn
+from pentagym.runs.prices import Cost, Prices, Pricing, add_costs
+from pentagym.runs.statistics import Interval, Mean, mean_of
+from pentagym.tasks.source import task_bytes
+
+LOGGED_AGENT = "logged agent"
+STOPPED = (Status.OUT_OF_TURNS, Status.OUT_OF_TIME)
+"""By a limit of the harness."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Arm:
+    rollouts: Iterable[Rollout]
+    """Read more than once, so not an iterator."""
+    prices: Prices | None = None
+    logged: bool = False
+    """They come from logs, so they may cover only some tasks, and know just how each opened."""
+    model: str | None = None
+    """By default, those that the logs name."""
+    folder: str | None = None
+    base_url: str | None = None
+    reward: str | None = None
+    """The digest of the reward that scored them. Logged scores have none."""
+    harness: str | None = None
+    """The digest of the harness, with its limits."""
+    logged_score: str | None = None
+    """The name that the logs give their score."""
+    unfinished: str | None = None
+    """What would finish the run."""
+    limit: int | None = None
+    """It has only so many of the first tasks, and there were more."""
+    training_side: bool = False
+    """It is on the training tasks of an environment that has held-out ones."""
+    partial: Collection[str] = ()
+    """The logged conversations of which it has only some turns."""
+    seconds: float | None = None
+    """How long collecting all the rollouts took."""
+    replaced: Iterable[Rollout] = ()
+    """Failed attempts that a resume ran again. They were paid for too."""
+
+
+@dataclass(frozen=True)
+class Reread(Generic[T]):
+    """Items that stay on disk, and are read afresh by each iteration."""
+
+    read: Callable[[], Iterator[T]]
+
+    def __iter__(self) -> Iterator[T]:
+        return self.read()
+
+
+def logged_agent(tasks: Iterable[Task]) -> Arm:
+    """The logged agent on its own turns: it agrees with them all, and has their tokens and cost."""
+
+    def read() -> Iterator[Rollout]:
+        seen = set()
+        for task in tasks:
+            if task.id not in seen and (logged := logged_turn(task)):
+                seen.add(task.id)
+                reply, usage = logged_reply(task), logged.usage
+                turn = Turn(None, tuple(task.messages), reply, usage=usage, model=logged.model)
+                yield Rollout(task, turns=[turn], score=Score(1.0), cost=logged.cost)
+
+    return Arm(Reread(read), logged=True)
+
+
+class Scored(NamedTuple):
+    reward: float
+    parts: dict[str, float]
+    in_context: bool
+    cut_off: bool
+    unverified: bool
+    tools: frozenset[str]
+    stopped: bool
+    """It ran out of turns or time."""
+    judged: bool
+
+
+class Place(NamedTuple):
+    """Where a logged turn belongs."""
+
+    conversation: str
+    call_type: str
+    self_agreement: float | None
+    tools: list[str]
+    has_text_turns: bool
+    """Runs that do not name a turn's conversation left out the text replies."""
+    exact_self_agreement: float | None = None
+    from_history: bool = False
+    untested: tuple[int, dict[str, int], int] | None = None
+    """The fields of `Untested`, as the viewer stores a place as JSON."""
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How one arm did on one task."""
+
+    group: str
+    turn: Place | None
+    content: bytes
+    share: Share = WHOLE
+    openings: set[bytes] = field(default_factory=set)
+    scored: list[Scored] = field(default_factory=list)
+    crashed: int = 0
+    crashed_cut_off: int = 0
+    """Those of the crashes that followed a reply that was cut off."""
+    outages: int = 0
+    unscored: int = 0
+    floor: float = 0.0
+    """What a crash counts as."""
+    cost: Cost | None = Cost()  # noqa: RUF009, a tuple
+    model: str | None = None
+
+    @property
+    def counted(self) -> int:
+        return len(self.scored) + self.crashed
+
+    @property
+    def cut_off(self) -> int:
+        """At the token limit or the end of the context."""
+        return self.crashed_cut_off + sum(s.cut_off or not s.in_context for s in self.scored)
+
+    @property
+    def mean(self) -> float:
+        total = math.fsum(each.reward for each in self.scored)
+        return (total + self.crashed * self.floor) / self.counted
+
+
+Outcomes = dict[str, Outcome]
+"""By task id."""
+
+
+def read_outcomes(arm: Arm) -> Outcomes:
+    if isinstance(arm.rollouts, Iterator):
+        raise TypeError("An arm's rollouts are read more than once, so cannot be an iterator.")
+    outcomes: Outcomes = {}
+    pricing = Pricing(arm.prices or Prices(), arm.model, arm.base_url)
+    for rollout in arm.rollouts:
+        if rollout.task.id not in outcomes:
+            outcomes[rollout.task.id] = outcome_of(rollout.task)
+        _add(outcomes[rollout.task.id], rollout, pricing)
+    if pricing.prices.price_per_hour is not None:
+        _charge_time(outcomes, pricing, arm.seconds)
+        return outcomes
+    for rollout in arm.replaced:
+        if outcome := outcomes.get(rollout.task.id):
+            outcome.cost = add_costs(outcome.cost, pricing.of_tokens(rollout))
+    return outcomes
+
+
+def outcome_of(task: Task) -> Outcome:
+    """With no attempts yet."""
+    group, place = task.id, None
+    if turn := logged_turn(task):
+        group, named = turn.group, bool(turn.conversation)
+        conversation = turn.conversation or task.id.rpartition("/")[0] or task.id
+        place = Place(
+            conversation,
+            turn.call_type,
+            turn.self_agreement,
+            turn.tools,
+            named,
+            turn.exact_self_agreement,
+            turn.from_history,
+            turn.untested,
+        )
+    return Outcome(group, place, short_digest(task_bytes(task)), share_of(task), {_opening(task)})
+
+
+def is_cut_off(rollout: Rollout) -> bool:
+    """A harness may carry on after a reply that the token limit cut short."""
+    cut = any(turn.stop == "token_limit" for turn in rollout.turns)
+    return cut or rollout.status is Status.OUT_OF_TOKENS
+
+
+def is_unverified(rollout: Rollout) -> bool:
+    return bool(rollout.score and rollout.score.parts.get(UNVERIFIED) and logged_turn(rollout.task))
+
+
+def is_judged(rollout: Rollout) -> bool:
+    return bool(rollout.score and JUDGED in rollout.score.reasons and logged_turn(rollout.task))
+
+
+def _add(outcome: Outcome, rollout: Rollout, pricing: Pricing) -> None:
+    outcome.openings.add(_opening(rollout.task))
+    if (score := rollout.score) is not None:
+        scored = Scored(
+            score.value,
+            score.parts,
+            in_context=rollout.status is not Status.OUT_OF_CONTEXT,
+            cut_off=is_cut_off(rollout),
+            unverified=is_unverified(rollout),
+            tools=frozenset(call.name for call in rollout.tool_calls),
+            stopped=rollout.status in STOPPED,
+            judged=is_judged(rollout),
+        )
+        outcome.scored.append(scored)
+    elif rollout.crashed:
+        outcome.crashed += 1
+        outcome.crashed_cut_off += is_cut_off(rollout)
+    elif rollout.status.failed:
+        outcome.outages += 1
+    else:
+        outcome.unscored += 1
+        return
+    outcome.cost = outcome.cost and add_costs(outcome.cost, pricing.of_tokens(rollout))
+    outcome.model = outcome.model or next((t.model for t in rollout.turns if t.model), None)
+
+
+def _charge_time(outcomes: Outcomes, pricing: Pricing, seconds: float | None) -> None:
+    """Rollouts run at once, so each has an equal share of the run's time."""
+    total = sum(each.counted + each.outages + each.unscored for each in outcomes.values())
+    for each in outcomes.values():
+        each.cost = pricing.of_time(seconds and seconds * (each.counted + each.outages) / total)
+
+
+def _opening(task: Task) -> bytes:
+    """Logs hold the system prompt as part of the task, where a live run's harness adds it."""
+    return words_digest(user_texts(task.messages))
+
+
+@dataclass(frozen=True)
+class Paired:
+    tasks: Outcomes
+    """The compared ones, as the first arm that has them all knows them."""
+    arms: dict[str, Outcomes]
+    """Each arm's outcomes on those. Logs may lack some."""
+    left_out: dict[str, int]
+    changed: int
+    """Ids that stand for different tasks in different arms."""
+
+
+def pair(arms: Mapping[str, Outcomes], logged: Collection[str]) -> Paired:
+    """Logs do not narrow what the other arms are compared on, unless there are only logs."""
+    live = [name for name in arms if name not in logged]
+    first, *others = (arms[name] for name in live or arms)
+    shared = [task for task in first if all(task in other for other in others)]
+    # Two logs of one task need not open alike, as a user or a simulator wrote the opening.
+    tasks = {
+        task: first[task]
+        for task in shared
+        if not live or all(other[task].content == first[task].content for other in others)
+    }
+    changed = set(shared) - set(tasks)
+    kept: dict[str, Outcomes] = {}
+    for name, outcomes in arms.items():
+        held = [task for task in tasks if task in outcomes]
+        kept[name] = {t: outcomes[t] for t in held if not live or _alike(outcomes[t], tasks[t])}
+        changed |= set(held) - set(kept[name])
+    left_out = {name: len(arms[name]) - len(kept[name]) for name in arms}
+    return Paired(tasks, kept, left_out, len(changed))
+
+
+def nothing_in_common(arms: Mapping[str, Outcomes], changed: int) -> InputError:
+    sizes = ", ".join(f"{name} has {len(outcomes):,}" for name, outcomes in arms.items())
+    kinds = {each.turn is None for arm in arms.values() for each in arm.values()}
+    if len(kinds) > 1:
+        why = "Single logged turns (traces:) cannot be compared with whole tasks."
+    elif changed:
+        why = f"{changed:,} ids are shared, but their prompt, answer or data differ."
+    else:
+        why = "Tasks are paired by id: evaluate each model on the same tasks."
+    return InputError(f"The runs have no task in common ({sizes}). {why}")
+
+
+def _alike(one: Outcome, other: Outcome) -> bool:
+    return not one.openings.isdisjoint(other.openings)
+
+
+@dataclass(slots=True, eq=False)
+class Unit:
+    group: str
+    """Units that share one are not independent."""
+    share: Share
+    partial: bool = False
+    """Some of its turns were not evaluated."""
+    tasks: list[str] = field(default_factory=list)
+
+
+def each_task(tasks: Outcomes) -> list[Unit]:
+    return [Unit(task.group, task.share, tasks=[id]) for id, task in tasks.items()]
+
+
+def units_of(tasks: Outcomes, partial: Collection[str] = ()) -> list[Unit]:
+    units: dict[object, Unit] = {}
+    for id, task in tasks.items():
+        key = (task.share, task.turn.conversation) if task.turn else id
+        if key not in units:
+            is_partial = task.turn is not None and task.turn.conversation in partial
+            units[key] = Unit(task.group, task.share, is_partial)
+        units[key].tasks.append(id)
+    return list(units.values())
+
+
+def together(rewards: Iterable[float], limits: Interval) -> float:
+    """The chance that every turn agrees. For rewards that are no chances, the lowest."""
+    return math.prod(rewards) if limits == (0, 1) else min(rewards)
+
+
+def mean_over(values: Mapping[Unit, float], limits: Interval) -> Mean | None:
+    """Each environment of a mixture has its weight, however many units it has."""
+    sizes = Counter(unit.share for unit in values)
+    weights = {s: s.weight / size if len(sizes) > 1 else 1.0 for s, size in sizes.items()}
+    return mean_of((((u.share, u.group), weights[u.share], v) for u, v in values.items()), limits)

@@ -1,0 +1,86 @@
+"""Which of a run's rollouts an export takes, and why it leaves out the others."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pentagym.core.messages import ToolSpec
+from pentagym.core.rollout import Rollout
+from pentagym.runs.curation import Curation, Split, current_tools
+from pentagym.runs.index import RolloutIndex, read_run
+from pentagym.runs.logs import conversations, targets
+from pentagym.system.progress import counting
+
+HELD_OUT = "held out from training"
+
+
+@dataclass(frozen=True)
+class Selection:
+    folder: Path
+    index: RolloutIndex
+    min_reward: float | None
+    include_held_out: bool = False
+    left_out: Counter[str] = field(default_factory=Counter)
+    turns_left_out: Counter[str] = field(default_factory=Counter)
+
+    def rollouts(self, label: str = "Exporting") -> Iterator[Rollout]:
+        """All of them, a task's samples together."""
+        return counting(self.index, label, len(self.index), "rollouts")
+
+    def trainable(self) -> Iterator[Rollout]:
+        for rollout in self.rollouts():
+            if rollout.status.failed:
+                self.left_out["failed"] += 1
+            elif not self.include_held_out and self._is_held_out(rollout):
+                self.left_out[HELD_OUT] += 1
+            else:
+                yield rollout
+
+    def not_a_target(self, rollout: Rollout) -> str | None:
+        """Why its score keeps a model from being taught it."""
+        if self.min_reward is None:
+            return self._split.scores.failure(rollout.reward)
+        return self.shortfall(rollout)
+
+    def objections(self, rollout: Rollout) -> list[str | None]:
+        rule = Curation(self.min_reward)
+        return targets.objections(
+            rollout, self._tools, lambda score: rule.failure(score, self._split.turn_scores)
+        )
+
+    def good_enough(self, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
+        for rollout in rollouts:
+            if reason := self.shortfall(rollout):
+                self.left_out[reason] += 1
+            else:
+                yield rollout
+
+    def shortfall(self, rollout: Rollout) -> str | None:
+        if self.min_reward is None:
+            return None
+        if rollout.reward is None:
+            return "failed" if rollout.status.failed else "not scored"
+        return f"reward below {self.min_reward:g}" if rollout.reward < self.min_reward else None
+
+    def _is_held_out(self, rollout: Rollout) -> bool:
+        """Logs have no environment to hold tasks out, so `traces:` and `distill` split them."""
+        if conversations.holds_logs(self._run):
+            named = self._split.named(rollout)
+            return named is None or self._split.side_of(named) != "train"
+        in_training = rollout.phase == "eval" and rollout.step is not None
+        return in_training or bool(self._run["settings"].get("held_out"))
+
+    @cached_property
+    def _run(self) -> dict[str, Any]:
+        return read_run(self.folder)
+
+    @cached_property
+    def _split(self) -> Split:
+        return Split(self.folder)
+
+    @cached_property
+    def _tools(self) -> tuple[ToolSpec, ...]:
+        return current_tools(self.folder)

@@ -1,0 +1,96 @@
+"""`check` for Harbor tasks: their own solutions must pass, and doing nothing must not."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
+
+from pentagym.analysis.check.failures import failure_findings
+from pentagym.analysis.check.policies import CONSTANT, Player, Probe, saying
+from pentagym.analysis.check.probes import Probed
+from pentagym.analysis.check.report import Finding, quoted, some_ids
+from pentagym.bridges.harbor.agents import Script
+from pentagym.bridges.harbor.trials import Trials, verifier
+from pentagym.core.rollout import Rollout
+from pentagym.core.settings import Limits
+from pentagym.core.task import Task
+
+_ORACLE, _IDLE = "the oracle solution", "doing nothing"
+_AT_ONCE = 4
+_SHOWN_CHARACTERS = 400
+
+
+async def probe(trials: Trials, tasks: list[Task], limits: Limits, result: Probed) -> None:
+    solvable = [t for t in tasks if all(step.solution for step in trials.plan_of(t).steps)]
+    played, scored = [], {}
+    for name, script, chosen in ((_ORACLE, Script(), solvable), (_IDLE, Script(":"), tasks)):
+        player = Player(trials.with_agent(script), verifier, None, limits)
+        played += await player.play((Probe(name, t, saying(CONSTANT)) for t in chosen), _AT_ONCE)
+        scored[name] = [rollout for _, rollout in player.log if rollout.reward is not None]
+    await trials.close()
+    result.probed = len(tasks)
+    result.scores = {name: fmean(map(_reward, found)) for name, found in scored.items() if found}
+    result.findings = list(map(_advised, [*result.findings, *failure_findings(played)]))
+    result.findings += _oracle_findings(scored[_ORACLE], [t for t in tasks if t not in solvable])
+    result.findings += _idle_findings(scored[_IDLE], scored[_ORACLE])
+    result.findings += _shared_findings(trials, tasks)
+
+
+def _advised(finding: Finding) -> Finding:
+    """The usual advice is for an environment that is written in Python."""
+    if (finding.level, finding.name) == ("note", "leaks"):
+        return replace(finding, fix="Hold some out, with --arg held_out=0.2.")
+    if not finding.what.startswith("The reward failed"):
+        return finding
+    fix = "Have tests/test.sh write a number to /logs/verifier/reward.txt, whatever the policy did."
+    return replace(finding, fix=fix)
+
+
+def _oracle_findings(solved: list[Rollout], without: list[Task]) -> Iterator[Finding]:
+    if without:
+        what = f"{len(without)} of the tasks have no solution/solve.sh ({some_ids(without)})."
+        yield Finding("unchecked", "reference", what, "Add one, to show that they can be solved.")
+    if missed := [rollout for rollout in solved if _reward(rollout) < 1]:
+        first = missed[0]
+        said = [*first.state.notes, *(first.score.reasons.values() if first.score else ())]
+        what = (
+            f"The oracle solution scores under 1 on {len(missed)} of {len(solved)} tasks "
+            f"({some_ids(rollout.task for rollout in missed)}). On {quoted(first.task.id)} it "
+            f"scored {first.reward:.3g}."
+        )
+        fix = (
+            "Correct those tasks. If the tests or the solution install anything, put it in the "
+            "image, or pass --arg network=all."
+        )
+        shown = "".join(f"\n{text[-_SHOWN_CHARACTERS:]}" for text in said)
+        yield Finding("serious", "reference", what + shown, fix)
+    elif solved:
+        yield Finding("ok", "reference", "The oracle solution gets a reward of 1 or more.")
+
+
+def _idle_findings(idle: list[Rollout], solved: list[Rollout]) -> Iterator[Finding]:
+    best = {rollout.task.id: max(1.0, _reward(rollout)) for rollout in solved}
+    if paid := [r.task for r in idle if _reward(r) >= best.get(r.task.id, 1.0)]:
+        what = (
+            f"Doing nothing is paid in full on {len(paid)} of {len(idle)} tasks ({some_ids(paid)})."
+        )
+        yield Finding("serious", "lazy", what, "Have the tests check the work that was asked for.")
+    elif idle:
+        yield Finding("ok", "lazy", "Doing nothing does not pass.")
+
+
+def _shared_findings(trials: Trials, tasks: list[Task]) -> Iterator[Finding]:
+    steps = ((task, trials.plan_of(task).steps) for task in tasks)
+    if shared := [task for task, own in steps if any(s.verification.place is None for s in own)]:
+        what = (
+            f"On {len(shared)} of {len(tasks)} tasks ({some_ids(shared)}), the tests run in the "
+            "policy's sandbox, with any library or setting that it has changed there."
+        )
+        fix = (
+            'For training, set environment_mode = "separate" under [verifier], and list artifacts.'
+        )
+        yield Finding("warning", "verifier", what, fix)
+
+
+def _reward(rollout: Rollout) -> float:
+    assert rollout.reward is not None
+    return rollout.reward

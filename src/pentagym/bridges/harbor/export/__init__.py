@@ -1,0 +1,1 @@
+"""A sandbox environment as Harbor task folders. Start with `package`."""

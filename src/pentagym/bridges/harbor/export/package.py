@@ -1,0 +1,353 @@
+"""`export ENV --format harbor`: a Harbor task folder for each task of a sandbox environment.
+
+MERGED: What goes in an exported task's tests/, so that the verifier gives our reward.
+"""
+
+import ast
+import importlib.metadata
+import inspect
+import io
+import json
+import os
+import posixpath
+import re
+import shlex
+import sys
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pentagym.analysis.check.policies import Player, Probe
+from pentagym.analysis.export.folders import Names, new_folder
+from pentagym.bridges.harbor.export import workspaces
+from pentagym.bridges.packaged import Packaged, refuse_secrets, toml_value
+from pentagym.bridges.tasks import for_training, splits_of
+from pentagym.core import defaults
+from pentagym.core.errors import (
+    InputError,
+    PentagymError,
+    RewardFailure,
+    SandboxFailure,
+    with_own_frames,
+)
+from pentagym.core.rollout import Rollout
+from pentagym.core.settings import Limits
+from pentagym.core.task import Task, write_prompt
+from pentagym.environment import loading
+from pentagym.environment.environment import Environment
+from pentagym.environment.loading import load_environment
+from pentagym.harness.agents.command import prompt_text
+from pentagym.rollout.collect import own_copy
+from pentagym.sandbox import Sandbox
+from pentagym.sandbox.backends.container import DEFAULT_IMAGE
+from pentagym.sandbox.launch import MB
+from pentagym.system import threads
+from pentagym.system.progress import Progress
+from pentagym.system.threads import run_sync, run_workers
+
+_PACKAGE = Path(__file__).parents[3]
+_FOR_EXAMS = (
+    "sandbox/**/*.py",
+    "system/clock.py",
+    *(f"core/{name}.py" for name in ("errors", "settings", "status", "defaults")),
+)
+_SCRIPT = b"#!/bin/sh\nexec python3 -I /tests/grader.py /tests /work /logs/verifier\n"
+_UNIT_TESTS = "pentagym.reward.code.unit_tests"
+
+Files = dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class ExamKit:
+    """For `pg.reward.unit_tests`, which takes only the standard library."""
+
+    settings: dict[str, Any]
+    shared: Files
+    install = ""
+
+    def image(self, workspace_image: str, default: str) -> str:
+        return self.settings["sandbox"]()._image or default
+
+    def job(self, task: Task) -> dict[str, Any]:
+        module, settings = sys.modules[_UNIT_TESTS], self.settings
+        try:
+            source = module._source(settings["tests"], task)
+        except RewardFailure as error:
+            raise InputError(str(error)) from None
+        exam = {"source": source, "paths": settings["paths"], "timeout": settings["timeout"]}
+        more = {"partial": settings["partial_credit"], "max_bytes": module._MAX_FILE_BYTES}
+        return {"exam": exam | more}
+
+
+@dataclass(frozen=True)
+class CodeKit:
+    """For any other reward: Pentagym and the environment's code go into the verifier's image."""
+
+    address: dict[str, Any]
+    shared: Files
+    install: str
+
+    def image(self, workspace_image: str, default: str) -> str:
+        return workspace_image
+
+    def job(self, task: Task) -> dict[str, Any]:
+        prompt = write_prompt(task)
+        fields = {"prompt": prompt, "answer": task.answer, "id": task.id, "data": dict(task.data)}
+        try:
+            if json.loads(json.dumps(fields)) == fields:
+                return self.address | {"task": fields}
+        except (TypeError, ValueError):
+            pass
+        raise InputError(f"Task {task.id} holds a value that JSON would change, such as a tuple.")
+
+
+Kit = ExamKit | CodeKit
+
+
+def kit_for(env: Environment, address: str, arguments: dict[str, str]) -> Kit:
+    shared = {"test.sh": _SCRIPT, "grader.py": Path(__file__).with_name("grader.py").read_bytes()}
+    if inspect.isfunction(env.reward) and env.reward.__module__ == _UNIT_TESTS:
+        settings = dict(inspect.getclosurevars(env.reward).nonlocals)
+        return ExamKit(settings, shared | {"pentagym.zip": _zipped(_FOR_EXAMS)})
+    refuse_secrets(address, arguments)
+    shared["pentagym.zip"] = _zipped(["**/*.py", "bridges/compat.toml"])
+    needs = {_name_in(line) for line in _requirements()}
+    file, colon, name = (address, "", "") if address.endswith(".py") else address.rpartition(":")
+    if file.endswith(".py"):
+        code = _local_modules(Path(file).resolve())
+        shared |= {f"code/{path}": content for path, content in code.items()}
+        needs |= _packages_used(code)
+        where = {"file": f"{Path(file).resolve().name}{colon}{name}"}
+    else:
+        installed = loading.by_name(address).distribution
+        needs |= {installed.name} if installed else set()
+        where = {"name": address}
+    pins = sorted(f"{package}=={importlib.metadata.version(package)}" for package in needs)
+    # Debian's Python refuses pip without this. Older pips have no such flag, but ignore a variable.
+    install = (
+        f"PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir {shlex.join(pins)}"
+    )
+    return CodeKit(where | {"arguments": arguments}, shared, install)
+
+
+def _requirements() -> list[str]:
+    """Less the extras and those for some platforms only, which it can do without."""
+    return [line for line in importlib.metadata.requires("pentagym") or () if ";" not in line]
+
+
+def _name_in(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0]
+
+
+def _zipped(patterns: Iterable[str]) -> bytes:
+    """With fixed dates, so that the same environment gives the same files."""
+    stream = io.BytesIO()
+    paths = sorted({path for pattern in patterns for path in _PACKAGE.glob(pattern)})
+    files = {"__init__.py": b""} | {
+        p.relative_to(_PACKAGE).as_posix(): p.read_bytes() for p in paths
+    }
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(f"pentagym/{name}"), content, zipfile.ZIP_DEFLATED)
+    return stream.getvalue()
+
+
+def _local_modules(file: Path) -> Files:
+    """The file, and the modules and packages beside it that it imports, directly or not."""
+    found: Files = {}
+    pending = [file]
+    while pending:
+        path = pending.pop()
+        if (name := path.relative_to(file.parent).as_posix()) not in found:
+            found[name] = path.read_bytes()
+            for module in _imported(found[name]):
+                pending += file.parent.glob(f"{module}.py")
+                pending += (file.parent / module).rglob("*.py") if module != "pentagym" else ()
+    return found
+
+
+def _packages_used(code: Files) -> set[str]:
+    own = {name.partition("/")[0].removesuffix(".py") for name in code}
+    modules = {module for source in code.values() for module in _imported(source)}
+    outside = modules - own - sys.stdlib_module_names - {"pentagym"}
+    providers = importlib.metadata.packages_distributions() if outside else {}  # it is slow
+    return {package for module in outside for package in providers.get(module, ())}
+
+
+def _imported(source: bytes) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+_AT_ONCE = 4
+_CONFIG = """\
+schema_version = "1.4"
+artifacts = ["/work"]
+
+[metadata]
+pentagym_task = {id}
+
+[agent]
+timeout_sec = {agent_seconds}
+
+[verifier]
+timeout_sec = {verifier_seconds}
+environment_mode = "separate"
+
+[environment]
+network_mode = "no-network"
+"""
+_SOLVE = b"""\
+#!/bin/sh
+set -e
+find /work -mindepth 1 -delete
+tar -xf /solution/work.tar -C /work --no-same-owner
+"""
+
+
+def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged:
+    if address.startswith("harbor:"):
+        raise InputError(f"{address} is in Harbor's format already.")
+    env = load_environment(address, **arguments)
+    stem = Path(address.rpartition(".py")[0] or address).name
+    out = (out or Path(f"{Names().make(stem)}-harbor")).expanduser()
+    try:
+        workspaces.check_exportable(env.harness, env.reward)
+    except InputError as reason:
+        raise InputError(f"{address} cannot become Harbor tasks: {reason}") from None
+    kit = kit_for(env, address, arguments)
+    env = for_training(env)
+    # Without held-out tasks, the task folders lie directly in `out`.
+    sources = {"" if env.eval_tasks is None else n: tasks for n, tasks in splits_of(env).items()}
+    count = sum(source.scan().count for source in sources.values())
+    with new_folder(out) as draft:
+        names = Names()
+        jobs = (
+            (task, draft / split / names.make(f"{split or stem}-{task.id}"))
+            for split, source in sources.items()
+            for task in source
+        )
+        run_sync(_Exporter(env, kit).write_all(jobs, count))
+    folder = shlex.quote(str(out / list(sources)[-1]))
+    agent = "oracle" if env.reference else "terminus-2 -m MODEL"
+    return Packaged(str(out), count, f"harbor run -p {folder} -a {agent}")
+
+
+@dataclass
+class _Exporter:
+    env: Environment
+    kit: Kit
+    tried: bool = False
+
+    async def write_all(self, jobs: Iterator[tuple[Task, Path]], count: int) -> None:
+        async def work(queue: Iterator[tuple[Task, Path]]) -> None:
+            for task, folder in queue:
+                _save(folder, await self._files(task))
+                progress.advance()
+
+        try:
+            with Progress("Writing", count, lambda: "tasks") as progress:
+                await run_workers(work, jobs, _AT_ONCE)
+        finally:
+            await threads.close_or_warn(self.env.harness, self.env.reward)
+
+    async def _files(self, task: Task) -> Files:
+        own = own_copy(task)  # a workspace may change its task, which is exported as it was
+        try:
+            state = await workspaces.make_state(self.env.harness, own)
+            try:
+                files = self._description(task) | self._images(state.sandbox)
+                if not self.tried:
+                    self.tried = True
+                    await self._try_reward(own, state)
+            finally:
+                await state.sandbox.close()
+            tests = self.kit.shared | {"task.json": json.dumps(self.kit.job(task)).encode()}
+        except PentagymError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"Task {task.id} cannot be exported: {with_own_frames(error)}"
+            ) from None
+        files |= {f"tests/{name}": content for name, content in tests.items()}
+        return files | await self._solution(task)
+
+    def _description(self, task: Task) -> Files:
+        seconds = getattr(getattr(self.env.harness, "_budget", None), "max_seconds", None)
+        config = _CONFIG.format(
+            id=toml_value(task.id),
+            agent_seconds=float(seconds or defaults.ROLLOUT_TIMEOUT),
+            verifier_seconds=defaults.REWARD_TIMEOUT,
+        )
+        prompt = prompt_text(task, vars(self.env.harness)["_system"])
+        return {"task.toml": _encoded(config), "instruction.md": _encoded(prompt)}
+
+    def _images(self, sandbox: Sandbox) -> Files:
+        default = os.environ.get("PENTAGYM_SANDBOX_IMAGE") or DEFAULT_IMAGE
+        image = sandbox._image or default
+        files = {f"environment{_placed(p)}": _encoded(text) for p, text in sandbox._files.items()}
+        copies = [f"COPY {top} /{top}" for top in sorted({name.split("/")[1] for name in files})]
+        files["environment/Dockerfile"] = _dockerfile(image, *copies)
+        verifiers = self.kit.image(image, default)
+        # Otherwise the verifier gets a fresh copy of the task's own image.
+        if self.kit.install or verifiers != image:
+            install = [f"RUN {self.kit.install}"] if self.kit.install else []
+            files["tests/Dockerfile"] = _dockerfile(verifiers, *install, "COPY . /tests/")
+        return files
+
+    async def _try_reward(self, task: Task, state: object) -> None:
+        """It is better to hear now, than from every trial, that it needs more than the files."""
+        if isinstance(self.kit, CodeKit):
+            await workspaces.score_work(self.env.reward, task, state)
+
+    async def _solution(self, task: Task) -> Files:
+        """The work folder as the reference leaves it."""
+        if self.env.reference is None:
+            return {}
+        files = {"solution/solve.sh": _SOLVE}
+        player = Player(self.env.harness, partial(self._keep_work, files), None, Limits())
+        ((_, rollout),) = await player.trial([Probe("reference", task, self.env.reference)])
+        if rollout.status.failed:
+            raise InputError(f"Task {task.id}, solved by the reference, failed: {rollout.error}")
+        return files
+
+    async def _keep_work(self, files: Files, rollout: Rollout) -> float:
+        sandbox: Sandbox = rollout.state.sandbox
+        result = await sandbox.run("tar --sort=name --mtime=2000-01-01 -cf /tmp/work.tar .")
+        if result.exit_code:
+            raise SandboxFailure(f"Cannot pack the work folder: {result.stderr.strip()}")
+        files["solution/work.tar"] = await sandbox.get("/tmp/work.tar", max_bytes=256 * MB)
+        await self._try_reward(rollout.task, rollout.state)
+        return 0.0
+
+
+def _dockerfile(image: str, *lines: str) -> bytes:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]*", image):
+        raise InputError(f"{image!r} is not the name of an image.")
+    settings = "ENV LANG=C.UTF-8 PYTHONDONTWRITEBYTECODE=1"
+    return "\n".join([f"FROM {image}", settings, *lines, "WORKDIR /work", ""]).encode()
+
+
+def _placed(path: str) -> str:
+    whole = posixpath.normpath(posixpath.join("/work", path))
+    if not whole.startswith(("/work/", "/tmp/")):
+        raise InputError(f"The sandbox's file {path} is outside the work folder.")
+    return whole
+
+
+def _save(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        if name in ("tests/test.sh", "solution/solve.sh"):
+            path.chmod(0o755)
+
+
+def _encoded(content: str | bytes) -> bytes:
+    return content.encode(errors="replace") if isinstance(content, str) else content

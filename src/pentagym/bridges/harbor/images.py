@@ -1,0 +1,226 @@
+"""Build or fetch an image with Podman, buildah or Docker, and unpack it for our sandbox.
+
+MERGED: What a sandbox starts from.
+
+MERGED: This machine's programs stand in for a base image: with `images=host`, or where there is none.
+
+The rest of a Dockerfile is carried out if that takes no build, and is otherwise refused.
+"""
+
+import json
+import logging
+import os
+import posixpath
+import re
+import shlex
+import shutil
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from pentagym.bridges.harbor.config import Images, Unsupported, check_inside, digest, read_text
+from pentagym.bridges.harbor.plans import Place
+from pentagym.core.errors import InputError, SandboxFailure
+from pentagym.sandbox.backends import bubblewrap
+from pentagym.sandbox.launch import complaint
+from pentagym.system.install import installed
+from pentagym.system.process import output_of
+
+
+@dataclass
+class Image:
+    root: Path | None
+    """Its unpacked files. None stands for this machine's programs."""
+    workdir: str = "/"
+    variables: dict[str, str] = field(default_factory=dict)
+    user: str = ""
+    entrypoint: list[str] = field(default_factory=list)
+    copies: list[tuple[Path, str]] = field(default_factory=list)
+    """Files and folders still to be put in it, each with its path there."""
+
+
+_WITHOUT_EFFECT = ("LABEL", "EXPOSE", "CMD", "MAINTAINER")
+_NOT_PLAIN = re.compile(r"[$*?\[\0]|<<|(^|\s)--")
+
+
+def image_of(place: Place, task: Path) -> Image:
+    # Also beside a docker_image, as it then tells what that image holds.
+    if not (dockerfile := place.folder / "Dockerfile").is_file():
+        if place.has_tests:
+            raise Unsupported(f"its tests are in the image {place.image}, so not with images=host")
+        return Image(None, "/app")
+    if (place.folder / ".dockerignore").exists():
+        raise Unsupported("its .dockerignore needs Podman, buildah or Docker, not images=host")
+    image = Image(None)
+    lines = (
+        line for line in read_text(dockerfile).split("\n") if line.strip()[:1] not in ("", "#")
+    )
+    for at, line in enumerate(re.sub(r"\\[ \t]*\n", "", "\n".join(lines)).split("\n")):
+        verb, rest = [*line.split(None, 1), "", ""][:2]
+        stands_in = at == 0 and verb.upper() == "FROM"
+        if not stands_in and not _apply(image, verb.upper(), rest, place.folder, task):
+            raise Unsupported(
+                f"its Dockerfile's `{line.strip():.60}` needs Podman, buildah or Docker. "
+                "images=host carries out only plain WORKDIR, ENV and COPY"
+            )
+    return image
+
+
+def _apply(image: Image, verb: str, rest: str, context: Path, task: Path) -> bool:
+    """False if it cannot be done."""
+    if verb in _WITHOUT_EFFECT:
+        return True
+    try:
+        words = [] if _NOT_PLAIN.search(rest) else shlex.split(rest)
+    except ValueError:
+        return False
+    if verb == "WORKDIR" and len(words) == 1:
+        image.workdir = posixpath.normpath(posixpath.join(image.workdir, words[0]))
+    elif verb == "ENV" and words and all(word.find("=") > 0 for word in words):
+        image.variables |= dict(word.split("=", 1) for word in words)
+    elif verb == "COPY" and len(words) > 1:
+        target = posixpath.normpath(posixpath.join(image.workdir, words[-1]))
+        into = words[-1].endswith("/") or target == image.workdir
+        for word in words[:-1]:
+            source = context / posixpath.normpath(f"/{word}").lstrip("/")
+            check_inside(source, task)
+            if not source.exists():
+                return False
+            path = posixpath.join(target, source.name) if into and source.is_file() else target
+            image.copies.append((source, path))
+    else:
+        return False
+    return True
+
+
+_ENGINES = ("podman", "buildah", "docker")
+_COPY_SECONDS = 3600
+_OFFLINE = "It had no network. If it needs one to pull or to build, pass --arg network=build."
+
+_one_build = threading.Lock()
+
+
+def find_engine(wanted: Images, place: Place) -> str:
+    problems = []
+    for name in _ENGINES if wanted == "auto" else (wanted,):
+        if not shutil.which(name):
+            problems.append(f"{name}: not installed.")
+        elif said := complaint([name, "images", "--quiet"], []):
+            problems.append(f"{name}: {said.removesuffix('.')}.")
+        else:
+            return name
+    what = place.dockerfile or f"The docker_image {place.image} of {place.folder.parent}"
+    raise InputError(
+        f"{what} needs Podman, buildah or Docker. {' '.join(problems)} "
+        "Install one (apt-get install podman). Tasks with no RUN in their Dockerfile can use this "
+        "machine's programs instead: --arg images=host."
+    )
+
+
+class Engine:
+    def __init__(self, name: str, *, online: bool) -> None:
+        self._name = name
+        self._online = online
+        self._tags: dict[Path, str] = {}
+        self._made: dict[str, Image | str] = {}
+
+    def image_of(self, place: Place) -> Image:
+        """Blocks. Each is tried once, so that a broken one is not built again for every sample."""
+        name = place.image or self._tag(place.folder)
+        if name not in self._made:
+            with _one_build:
+                self._made[name] = self._made.get(name) or self._make(name, place)
+        if isinstance(made := self._made[name], str):
+            raise SandboxFailure(made)
+        return made
+
+    def _tag(self, context: Path) -> str:
+        """By content, so that tasks with equal folders share an image."""
+        if context not in self._tags:
+            self._tags[context] = f"localhost/pentagym-harbor:{digest(context)}"
+        return self._tags[context]
+
+    def _make(self, name: str, place: Place) -> Image | str:
+        try:
+            (self._fetch if place.image else self._build)(name, place)
+            return self._unpacked(name)
+        except SandboxFailure as error:
+            return f"No image for {place.image or place.dockerfile}: {error}"
+
+    def _fetch(self, name: str, place: Place) -> None:
+        if complaint([self._name, "inspect", "--type=image", name], []) is None:
+            return
+        if not self._online:
+            raise SandboxFailure(
+                f"it is not here. Run `{self._name} pull {name}`, or pass --arg network=build."
+            )
+        logging.getLogger("pentagym").warning("Pulling %s.", name)
+        self._run("pull", name, seconds=place.machine.build_timeout_sec)
+
+    def _build(self, name: str, place: Place) -> None:
+        logging.getLogger("pentagym").warning("Building %s with %s.", place.dockerfile, self._name)
+        flags = [] if self._online else ["--network=none"]
+        if self._name != "docker":
+            flags += ["--layers", "--format=docker"]
+            flags += [] if self._online else ["--pull-never", "--http-proxy=false"]
+        # By name, as Podman would prefer a Containerfile.
+        flags += [f"--tag={name}", f"--file={place.dockerfile}", str(place.folder)]
+        try:
+            self._run("build", *flags, seconds=place.machine.build_timeout_sec)
+        except SandboxFailure as error:
+            raise SandboxFailure(f"{error} {'' if self._online else _OFFLINE}".strip()) from None
+
+    def _unpacked(self, name: str) -> Image:
+        found = json.loads(self._run("inspect", "--type=image", name))
+        if self._name == "buildah":
+            identity, config = found["FromImageID"], found["OCIv1"].get("config") or {}
+        else:
+            identity, config = found[0]["Id"], found[0].get("Config") or {}
+        identity = identity.removeprefix("sha256:")
+        folder = installed(f"image-{identity[:24]}", partial(self._unpack, identity))
+        return Image(
+            folder / "root",
+            config.get("WorkingDir") or "/",
+            dict(pair.partition("=")[::2] for pair in config.get("Env") or ()),
+            config.get("User") or "",
+            config.get("Entrypoint") or [],
+        )
+
+    def _unpack(self, identity: str, folder: Path) -> None:
+        """As the sandbox's user, who must own the files to change them."""
+        root, archive = folder / "root", folder / "image.tar"
+        self._export(identity, archive)
+        root.mkdir(0o700)
+        if os.geteuid() == 0:
+            os.chown(root, bubblewrap.NOBODY, bubblewrap.NOBODY)
+        flags = ["--no-same-owner", "--no-overwrite-dir", "--anchored", "--exclude=dev/*"]
+        tar = [*bubblewrap.unprivileged(), "tar", "-xpf", "-", *flags, "--exclude=./dev/*"]
+        with archive.open("rb") as stream:
+            _run(tar, _COPY_SECONDS, stream, root)
+        root.chmod(0o700)  # it may hold tests, and programs that would run as its owner
+        archive.unlink()
+
+    def _export(self, identity: str, archive: Path) -> None:
+        if self._name == "buildah":  # it has no export, but can write out a build
+            with tempfile.TemporaryDirectory() as context:
+                Path(context, "Dockerfile").write_text(f"FROM {identity}\n")
+                self._run("build", "--pull-never", f"--output=type=tar,dest={archive}", context)
+            return
+        container = self._run("create", "--network=none", "--entrypoint=none", identity).strip()
+        try:
+            self._run("export", f"--output={archive}", container)
+        finally:
+            self._run("rm", "--volumes", container)
+
+    def _run(self, *words: str, seconds: float = _COPY_SECONDS) -> str:
+        return _run([self._name, *words], seconds)
+
+
+def _run(
+    command: list[str], seconds: float, stdin: IO[Any] | None = None, folder: Path | None = None
+) -> str:
+    name = "tar" if stdin else " ".join(command[:2])
+    return output_of(command, name, seconds, SandboxFailure, stdin=stdin, folder=folder)

@@ -1,0 +1,134 @@
+"""Make a task's sandbox, and get it ready for each step."""
+
+import asyncio
+import posixpath
+import shlex
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pentagym.bridges.harbor import config, images
+from pentagym.bridges.harbor.config import Healthcheck, Options, Unsupported
+from pentagym.bridges.harbor.datasets import check_user
+from pentagym.bridges.harbor.images import Engine, Image
+from pentagym.bridges.harbor.plans import Place, Step
+from pentagym.core.errors import SandboxFailure
+from pentagym.sandbox import Result
+from pentagym.sandbox.rooted import Entry, RootedSandbox
+from pentagym.system import threads
+from pentagym.system.clock import queued
+
+_MEMORY_MB = 2048
+_PROCESSES = 512
+_SHOWN_CHARACTERS = 1000
+
+
+@dataclass
+class Site:
+    """A sandbox, with what it is made from."""
+
+    sandbox: RootedSandbox
+    place: Place
+    image: Image
+    task: Path
+    own_tests: list[Entry] = field(default_factory=list)
+    """What /tests held before the policy could change it."""
+
+    async def start(self) -> None:
+        await self.sandbox.start()
+        for source, path in self.image.copies:
+            await self._copy(source, path)
+        if self.place.is_uploaded:
+            await self.upload(self.place.folder, self.sandbox.workdir)
+        self.own_tests = await self.sandbox.read("/tests")
+        if self.image.entrypoint:  # Harbor replaces only the image's command
+            line = shlex.join([*self.image.entrypoint, "sh", "-c", "sleep infinity"])
+            await self.sandbox.run(f"{line} >/dev/null 2>&1 &")
+        await self._await_health(self.place.machine.healthcheck)
+
+    async def prepare(self, step: Step) -> None:
+        if step.files is not None:
+            await self.upload(step.files, self.sandbox.workdir)
+            if (step.files / "setup.sh").is_file():
+                seconds = self.place.machine.build_timeout_sec
+                result = await self.sandbox.run("bash ./setup.sh", timeout=seconds)
+                if result.exit_code:
+                    raise SandboxFailure(f"The setup.sh of step {step.name} {fate(result)}")
+        await self._await_health(step.healthcheck)
+
+    async def entries(self, sources: Iterable[Path], *, ignoring: bool) -> list[Entry]:
+        found: list[Entry] = []
+        for source in sources:
+            found += await threads.call(config.entries, source, self.task, ignoring=ignoring)
+        return found
+
+    async def upload(self, source: Path, path: str, *, ignoring: bool = False) -> None:
+        entries = await self.entries([source], ignoring=ignoring)
+        try:
+            await self.sandbox.write(path, entries)
+        except OSError as error:
+            raise SandboxFailure(f"Cannot copy {source} to {path}: {error.strerror}.") from None
+
+    async def _copy(self, source: Path, path: str) -> None:
+        """As COPY does: a file goes into a folder that is there, and does not replace it."""
+        there = await self.sandbox.run(f"test -d {shlex.quote(path)}")
+        into = source.is_file() and not there.exit_code
+        await self.upload(source, posixpath.join(path, source.name) if into else path)
+
+    async def _await_health(self, check: Healthcheck | None) -> None:
+        if check is None:
+            return
+        patient_until, failures = time.monotonic() + check.start_period_sec, 0
+        while (
+            result := await self.sandbox.run(check.command, timeout=check.timeout_sec)
+        ).exit_code:
+            starting = time.monotonic() < patient_until
+            if not starting and (failures := failures + 1) >= check.retries:
+                raise SandboxFailure(f"The task's healthcheck {fate(result)}")
+            await asyncio.sleep(check.start_interval_sec if starting else check.interval_sec)
+
+
+@dataclass(frozen=True)
+class Sites:
+    options: Options
+    engine: Engine | None
+
+    async def make(self, place: Place, task: Path, network_mode: str) -> Site:
+        """It has yet to start, so that an agent can still be put in it."""
+        options, machine = self.options, place.machine
+        with queued():
+            image = await threads.call(self._image, place, task)
+        sandbox = RootedSandbox(
+            image.root,
+            machine.workdir or image.workdir,
+            image.variables | options.expand(machine.env),
+            network=options.network == "all" and network_mode == "public",
+            timeout=options.command_timeout,
+            memory_mb=machine.memory_mb or _MEMORY_MB,
+            processes=_PROCESSES,
+            disk_mb=min(machine.storage_mb or options.disk_mb, options.disk_mb),
+        )
+        return Site(sandbox, place, image, task)
+
+    def _image(self, place: Place, task: Path) -> Image:
+        engine = self.engine if place.has_image else None
+        image = engine.image_of(place) if engine else images.image_of(place, task)
+        try:
+            check_user(image.user, self.options)
+        except Unsupported as reason:
+            raise SandboxFailure(f"The image of {task.name} is refused: {reason}.") from None
+        return image
+
+
+def fate(result: Result) -> str:
+    """How a command ended, with its last words."""
+    how = f"ended with status {result.exit_code}"
+    said = last_words(result)
+    return (f"passed the limit on {result.limit}" if result.limit else how) + (
+        f": {said}" if said else "."
+    )
+
+
+def last_words(result: Result) -> str:
+    return (result.stdout + result.stderr).strip()[-_SHOWN_CHARACTERS:]

@@ -1,0 +1,1 @@
+"""An environment served to NeMo Gym. Start with `app`."""

@@ -1,0 +1,290 @@
+"""What an OpenEnv server says of itself over HTTP: its action schema and its tasks.
+
+MERGED: Reading a websocket, for the client and the server alike.
+
+MERGED: One session on an OpenEnv server, which is one websocket.
+"""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import aiohttp
+from aiohttp import WSMessage, WSMsgType
+
+from pentagym.core import jsonio, secrets
+from pentagym.core.errors import Crash, Failure, InputError, RunError, describe
+from pentagym.models.endpoint.address import Address
+from pentagym.system.clock import queued
+
+_READ_AHEAD = 8
+
+
+class Frames:
+    """Reads all the time, since aiohttp answers pings only while it is being read.
+
+    OpenEnv hangs up when a ping goes unanswered for 20 s, which a model or a tool can outlast.
+    """
+
+    def __init__(self, socket: AsyncIterable[WSMessage]) -> None:
+        self._queue: asyncio.Queue[str | bytes | None] = asyncio.Queue(_READ_AHEAD)
+        self.reading = asyncio.create_task(self._read(socket))
+
+    async def next(self) -> str | bytes | None:
+        """None once the other side has gone."""
+        if self.reading.done() and self._queue.empty():
+            return None
+        return await self._queue.get()
+
+    async def _read(self, socket: AsyncIterable[WSMessage]) -> None:
+        with suppress(OSError):  # from answering a ping just as the other side goes
+            async for frame in socket:
+                if frame.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    break
+                await self._queue.put(frame.data)
+        await self._queue.put(None)
+
+
+MAX_FRAME_BYTES = 100 << 20  # as in OpenEnv's own client
+
+_CLOSING_SECONDS = 2.0
+_FIRST_RETRY, _LAST_RETRY = 0.02, 1.0
+
+
+class Answer(NamedTuple):
+    type: str
+    data: dict[str, Any]
+
+    @property
+    def error(self) -> str | None:
+        return str(self.data.get("code")) if self.type == "error" else None
+
+
+class Connection:
+    """It never reconnects: a new socket would be a new environment, which nobody has reset."""
+
+    def __init__(
+        self, socket: aiohttp.ClientWebSocketResponse, address: Address, seconds: float
+    ) -> None:
+        self._socket, self._address, self._seconds = socket, address, seconds
+        self._frames = Frames(socket)
+
+    async def ask(self, kind: str, data: dict[str, Any]) -> Answer:
+        try:
+            async with asyncio.timeout(self._seconds):
+                # If it has hung up, what it said before that is the better explanation.
+                with suppress(aiohttp.ClientError, ConnectionError):
+                    await self._socket.send_str(jsonio.dumps({"type": kind, "data": data}).decode())
+                frame = await self._frames.next()
+        except TimeoutError:
+            raise self.failure(
+                f"took over {self._seconds:g} s (--tool-timeout).", crash=True
+            ) from None
+        if frame is None:
+            raise self.failure("closed the connection.")
+        # Hidden here, since a secret that the model has seen would be stored as its token ids.
+        with suppress(ValueError):
+            raw = secrets.redact(frame.encode() if isinstance(frame, str) else frame)
+            match jsonio.loads_exact(raw):
+                case {"type": str(kind), "data": dict(data)}:
+                    return Answer(kind, data)
+        raise self.failure("sent something that is not an OpenEnv message.")
+
+    async def rpc(self, method: str) -> Answer:
+        return await self.ask("mcp", {"jsonrpc": "2.0", "id": 1, "method": method, "params": {}})
+
+    def failure(self, what: str, quoted: object = "", *, crash: bool = False) -> Failure:
+        said = self._address.quote(str(quoted))
+        kind = Crash if crash else Failure
+        return kind(f"The OpenEnv server at {self._address.base_url} {what} {said}".strip())
+
+    async def close(self) -> None:
+        try:
+            with suppress(aiohttp.ClientError, OSError):
+                async with asyncio.timeout(_CLOSING_SECONDS):
+                    await self._socket.send_str('{"type":"close"}')
+                    # It hangs up once the place is free, so the next rollout is not turned away.
+                    await self._frames.next()
+                    await self._socket.close()
+        finally:
+            self._frames.reading.cancel()
+
+
+class Server:
+    """Gives out sessions. OpenEnv turns away those over its limit, so the queue is kept here."""
+
+    # With no __dict__, these stay out of the run's digest: a new token or port is the same server.
+    __slots__ = ("_queue", "address", "patience")
+
+    def __init__(self, address: Address, patience: float) -> None:
+        self.address, self.patience = address, patience
+        self._queue: _Queue | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Address, float]]:
+        return Server, (self.address, self.patience)
+
+    @asynccontextmanager
+    async def session(self, seconds: float) -> AsyncIterator[Connection]:
+        """`seconds` is the limit for each answer."""
+        if self._queue is None or self._queue.loop is not asyncio.get_running_loop():
+            self._queue = _Queue()
+        queue = self._queue
+        async with aiohttp.ClientSession(headers=self.address.headers) as http:
+            connection = None if queue.turn.locked() else await self._try(http, seconds)
+            connection = connection or await self._wait(queue, http, seconds)
+            async with AsyncExitStack() as stack:
+                stack.enter_context(queue.holding())
+                stack.push_async_callback(connection.close)
+                yield connection
+
+    async def _wait(
+        self, queue: "_Queue", http: aiohttp.ClientSession, seconds: float
+    ) -> Connection:
+        """Only the first in the queue knocks, so a long queue puts no load on the server."""
+        arrived, pause = queue.loop.time(), _FIRST_RETRY
+        with queued():
+            async with queue.turn:
+                while True:
+                    queue.freed.clear()
+                    if connection := await self._try(http, seconds):
+                        return connection
+                    if queue.shut_out_for(arrived) > self.patience:
+                        raise Failure(
+                            f"The OpenEnv server at {self.address.base_url} had no free session "
+                            f"for {self.patience:g} s (--arg wait=SECONDS)."
+                        )
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(queue.freed.wait(), pause)
+                    pause = min(2 * pause, _LAST_RETRY)
+
+    async def _try(self, http: aiohttp.ClientSession, seconds: float) -> Connection | None:
+        """None if the server is full, which it says only after it has accepted the socket."""
+        connection = Connection(await self._connect(http, seconds), self.address, seconds)
+        async with AsyncExitStack() as unless_admitted:
+            unless_admitted.push_async_callback(connection.close)
+            answer = await connection.rpc("ping")  # any answer will do, and this runs no code
+            if answer.error == "CAPACITY_REACHED":
+                return None
+            if answer.error in ("FACTORY_ERROR", "SESSION_ERROR"):
+                raise connection.failure("could not start a session:", answer.data.get("message"))
+            unless_admitted.pop_all()
+        return connection
+
+    async def _connect(
+        self, http: aiohttp.ClientSession, seconds: float
+    ) -> aiohttp.ClientWebSocketResponse:
+        try:
+            async with asyncio.timeout(seconds):
+                return await http.ws_connect(
+                    self.address.url("/ws"),
+                    proxy=self.address.proxy(),
+                    max_msg_size=MAX_FRAME_BYTES,
+                )
+        except (aiohttp.ClientError, OSError) as error:
+            cause = self.address.quote(describe(error))
+            raise Failure(
+                f"Cannot connect to the OpenEnv server at {self.address.base_url}: {cause}"
+            ) from None
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.turn = asyncio.Lock()
+        self.freed = asyncio.Event()
+        self._held = 0
+        self._last_freed = self.loop.time()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        self._held += 1
+        try:
+            yield
+        finally:
+            self._held -= 1
+            self._last_freed = self.loop.time()
+            self.freed.set()
+
+    def shut_out_for(self, arrived: float) -> float:
+        """Waiting behind our own rollouts does not count, as they are sure to end."""
+        return 0.0 if self._held else self.loop.time() - max(arrived, self._last_freed)
+
+
+_SECONDS = 300.0  # counting a split can mean that the server downloads it
+_ABSENT = (400, 404, 405, 426, 501)  # a bare websocket server gives 400 or 426 for any other page
+
+
+class Split(NamedTuple):
+    name: str
+    for_training: bool
+    size: int
+
+
+class Offer(NamedTuple):
+    action: dict[str, Any]
+    splits: list[Split]
+    """Empty where it has no task API."""
+
+
+async def discover(address: Address, *, with_tasks: bool) -> Offer:
+    timeout = aiohttp.ClientTimeout(total=_SECONDS, connect=30)
+    async with aiohttp.ClientSession(headers=address.headers, timeout=timeout) as http:
+        match await _get(http, address, "/schema"):
+            case {"action": dict(action)}:
+                return Offer(action, await _splits(http, address) if with_tasks else [])
+    raise InputError(f"{address.base_url} is not an OpenEnv server: it has no action in /schema.")
+
+
+async def _splits(http: aiohttp.ClientSession, address: Address) -> list[Split]:
+    names = await _get(http, address, "/list_environments")
+    if not (isinstance(names, list) and names):
+        return []
+    path, found = f"/{quote(str(names[0]), safe='')}", []
+    listed = await _get(http, address, f"{path}/splits")
+    for split in listed if isinstance(listed, list) else []:
+        name = split.get("name") if isinstance(split, dict) else None
+        if not name or (size := await _size(http, address, path, name)) is None:
+            raise RunError(
+                f"{address.base_url} lists a split, but does not count its tasks. To use seeds "
+                "instead, pass --arg seeds=N."
+            )
+        found.append(Split(str(name), split.get("type") == "train", size))
+    return [split for split in found if split.size > 0]
+
+
+async def _size(http: aiohttp.ClientSession, address: Address, path: str, name: Any) -> int | None:
+    """Each method of the task API is optional."""
+    match await _get(http, address, f"{path}/num_tasks", {"split": name}):
+        case {"num_tasks": int(size)}:
+            return size
+    match await _get(http, address, f"{path}/tasks", {"split": name}):
+        case {"tasks": list(tasks)}:
+            return len(tasks)
+    return None
+
+
+async def _get(
+    http: aiohttp.ClientSession, address: Address, path: str, body: dict[str, Any] | None = None
+) -> Any:
+    """None if there is no such page."""
+    method, server = "GET" if body is None else "POST", f"OpenEnv server at {address.base_url}"
+    try:
+        async with http.request(
+            method, address.url(path), json=body, proxy=address.proxy()
+        ) as response:
+            status, content = response.status, await response.read()
+    except (aiohttp.ClientError, OSError) as error:
+        raise RunError(f"Cannot reach the {server}: {address.quote(describe(error))}") from None
+    if status in (401, 403):
+        raise InputError(
+            f"The {server} refused the request (HTTP {status}). If it needs a token, put that in "
+            "an environment variable and pass --arg key_env=NAME."
+        )
+    if status >= 400 and status not in _ABSENT:
+        said = address.quote(content.decode(errors="replace"))
+        raise RunError(f"The {server} answered {path} with HTTP {status}: {said}")
+    with suppress(ValueError):
+        return jsonio.loads(content) if status == 200 else None
+    return None

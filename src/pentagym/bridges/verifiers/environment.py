@@ -1,0 +1,270 @@
+"""A verifiers package as an Environment.
+
+MERGED: The harness and the reward of a verifiers package, whose code runs in another process.
+"""
+
+import asyncio
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from secrets import token_hex
+
+from pentagym.bridges.verifiers import packages
+from pentagym.bridges.verifiers.outside.pipes import Child, Json, Outage, Problem, Process
+from pentagym.bridges.verifiers.packages import VERSIONS
+from pentagym.core import jsonio, secrets
+from pentagym.core.dialects.chat import write_message
+from pentagym.core.errors import Crash, Failure, InputError, LimitReached, RewardFailure
+from pentagym.core.rollout import Rollout, Score
+from pentagym.core.status import Status
+from pentagym.core.task import Task
+from pentagym.environment.environment import Environment
+from pentagym.harness.agents.command import without_proxy
+from pentagym.harness.episode import Episode
+from pentagym.reward.group import score_together
+from pentagym.sandbox.backends.choice import unsafe_host
+from pentagym.system.clock import holding
+from pentagym.tasks.rows import Located
+from pentagym.tasks.source import TaskSource
+from pentagym.tasks.splits import split
+
+ROW = "verifiers"
+"""The field of a task's data that holds the package's own row, whole."""
+
+_ROLLOUT_BYTES = 300 << 20
+# The package's errors arrive as text, which names their types.
+_OUTAGES = re.compile(
+    r"\b(?:Infra|Sandbox|Tunnel|Model|Provider|Interception|Connect|APIConnection|APITimeout"
+    r"|ClientConnect|RateLimit|InternalServer|Authentication|URL)\w*(?:Error|Timeout)\b"
+    r"|its judge failed|Math verification failed|(?:setup|boot)_timeout"
+)
+
+
+@dataclass(slots=True)
+class Played:
+    """The rollout's state."""
+
+    process: Process
+    handle: str
+    failure: Problem | None = None
+
+
+class PackageHarness:
+    # A run's identity covers __dict__, and a package that has moved is still the same one.
+    __slots__ = ("__dict__", "_child", "_starts_processes")
+
+    def __init__(self, child: Child, identity: Json, described: Json) -> None:
+        self._child, self._starts_processes = child, described["starts_processes"]
+        self._identity = identity
+        self.uses_model = described["uses_model"]
+
+    def close(self) -> None:
+        self._child.close()
+
+    async def __call__(self, episode: Episode) -> None:
+        async with _place() if self._starts_processes else nullcontext():
+            try:
+                played = episode.state = Played(self._child.running(), token_hex(24))
+                episode.resources.push_async_callback(_release, played)
+                ending = await _play(episode, played)
+            except Problem as problem:
+                raise _failure(problem) from None
+        if ending == Status.OUT_OF_TIME.value and not episode._rollout.turns:
+            raise Failure("The package's time limit ran out before the model's first reply.")
+        if ending is not None:
+            raise LimitReached(Status(ending))
+
+
+class PackageReward:
+    def __init__(self, name: str, needs_group: bool) -> None:
+        self.__name__ = name
+        self._needs_group = needs_group
+
+    async def __call__(self, rollout: Rollout) -> Score:
+        if not isinstance(rollout.state, Played):
+            raise RewardFailure("A verifiers package scores only what its own harness has played.")
+        if self._needs_group:
+            score = await score_together(_scores, rollout)
+        else:
+            (score,) = await _scores([rollout])
+        if rollout.state.failure is not None:
+            raise _failure(rollout.state.failure)
+        return score
+
+
+async def _play(episode: Episode, played: Played) -> str | None:
+    """The limit that the policy ran into, if any."""
+    ask = partial(played.process.call, "play", handle=played.handle, row=_row(episode.task))
+    # After a reply that was cut off, `connect` takes any error for a limit.
+    with suppress(LimitReached):
+        # The limits are the package's: it can score only a rollout that it has ended itself.
+        async with episode.connect(max_turns=sys.maxsize) as link:
+            try:
+                ending: str | None = await ask(
+                    own=ROW in episode.task.data, url=link.base_url, key=link.api_key
+                )
+            except Problem as problem:
+                played.failure = problem
+                raise
+        return ending
+    raise played.failure or Problem("The package ended early.")
+
+
+def _failure(problem: Problem) -> Failure:
+    outage = isinstance(problem, Outage) or _OUTAGES.search(str(problem))
+    return (Failure if outage else Crash)(str(problem))
+
+
+async def _scores(rollouts: list[Rollout]) -> list[Score]:
+    """Samples that are kept from an earlier run have no state, and keep their scores."""
+    fresh: list[Played] = [rollout.state for rollout in rollouts if rollout.score is None]
+    try:
+        results = await fresh[0].process.call("score", handles=[played.handle for played in fresh])
+    except Problem as problem:
+        raise _failure(problem) from None
+    scores = map(_score, fresh, results)
+    return [rollout.score or next(scores) for rollout in rollouts]
+
+
+def _score(played: Played, result: Json) -> Score:
+    if "error" in result:
+        played.failure = Problem(result["error"])
+        return Score(math.nan)
+    given = result["parts"]
+    parts = {
+        name: value for name, value in given.items() if value is not None and math.isfinite(value)
+    }
+    return Score(result["value"], parts, {n: f"It was {given[n]}." for n in given.keys() - parts})
+
+
+def _row(task: Task) -> Json:
+    if ROW in task.data:
+        return dict(task.data[ROW])
+    messages = list(map(write_message, task.messages))
+    row = {**task.data, "prompt": task.prompt if isinstance(task.prompt, str) else messages}
+    plain: Json = jsonio.loads_exact(
+        jsonio.dumps(row if task.answer is None else row | {"answer": task.answer})
+    )
+    return plain
+
+
+async def _release(played: Played) -> None:
+    with suppress(Problem):  # a process that has ended holds nothing
+        await played.process.call("release", handle=played.handle)
+
+
+@asynccontextmanager
+async def _place() -> AsyncIterator[None]:
+    """Each such rollout starts Pythons of its own, and a run's worth would swamp the machine."""
+    places = _places(asyncio.get_running_loop())
+    async with holding(places):
+        yield
+
+
+@lru_cache(maxsize=8)
+def _places(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return asyncio.Semaphore(max(1, min(memory // 2 // _ROLLOUT_BYTES, 4 * (os.cpu_count() or 1))))
+
+
+log = logging.getLogger("pentagym")
+
+_OUTSIDE = Path(__file__).with_name("outside")
+# As a package of its own, so that none of its files takes the place of the environment's.
+_START = (
+    "import importlib, sys, types; "
+    "package = sys.modules['_pentagym'] = types.ModuleType('_pentagym'); "
+    "package.__path__ = [sys.argv.pop()]; "
+    "importlib.import_module('_pentagym.' + sys.argv.pop()).main()"
+)
+_QUIET = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "UV_PYTHON_DOWNLOADS": "never",
+    "WANDB_MODE": "disabled",
+}
+
+
+def environment(address: str, held_out: float | None, arguments: dict[str, str]) -> Environment:
+    label = "verifiers:" + re.sub(r"(?<=://)[^/]*@", "", address)
+    try:
+        package = packages.locate(address)
+        generation = package.generation()
+        _warn_of_other_version(label, package, VERSIONS[generation])
+        child = _child(package, generation, arguments)
+        try:
+            described = child.running().ask("describe").result()
+            for note in described["notes"]:
+                log.warning("%s: %s", label, note)
+            tasks, eval_tasks = _tasks(label, described, held_out)
+        except BaseException:
+            child.close()
+            raise
+    except (Problem, InputError) as error:
+        raise InputError(secrets.redact_text(f"{label}: {error}")) from None
+    identity = {"code": package.digest(), "verifiers": VERSIONS[generation], "given": arguments}
+    return Environment(
+        tasks,
+        eval_tasks=eval_tasks,
+        harness=PackageHarness(child, identity, described),
+        reward=PackageReward(package.module, described["grouped"]),
+    )
+
+
+def _child(package: packages.Package, generation: str, arguments: dict[str, str]) -> Child:
+    python = packages.python_for(VERSIONS[generation], package.requires)
+    variables = _QUIET | without_proxy()
+    # In variables, since verifiers starts tool servers that import the package too.
+    variables["PYTHONPATH"] = str(package.path.parent)
+    variables["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
+    settings = {"module": package.module, "arguments": arguments, "unsafe": unsafe_host()}
+    command = [str(python), "-P", "-c", _START, generation, str(_OUTSIDE)]
+    return Child(command, variables, str(Path.cwd()), settings)
+
+
+def _warn_of_other_version(label: str, package: packages.Package, version: str) -> None:
+    """Only an upper limit can keep a package from the last release of its generation."""
+    for name, _, allowed in map(packages.split, package.requires):
+        if name == "verifiers" and re.search(r"<|==|~=|@", allowed) and allowed != f"=={version}":
+            log.warning("%s asks for verifiers %s, and runs on %s.", label, allowed, version)
+
+
+def _tasks(
+    label: str, described: Json, held_out: float | None
+) -> tuple[TaskSource, TaskSource | None]:
+    train, unseen = (
+        TaskSource(label, partial(_read, label, rows)) if (rows := described[name]) else None
+        for name in ("train", "eval")
+    )
+    if train and unseen:
+        if held_out is not None:
+            raise InputError("It has an evaluation set of its own, so it takes no held_out.")
+        return train, unseen
+    if (only := train or unseen) is None:
+        raise InputError("It has no tasks.")
+    if held_out is not None:
+        return split(only, held_out=held_out)
+    if unseen:
+        log.warning(
+            "%s has only an evaluation set, which training would use up. To keep some of it apart, "
+            "pass --arg held_out=0.2.",
+            label,
+        )
+    return only, None
+
+
+def _read(label: str, rows: list[Json], base: Path | None) -> Iterator[Located]:
+    for row in rows:
+        where = f"{label}, task {row['id']}"
+        try:
+            yield where, Task(row["prompt"], row["row"].get("answer"), row["id"], {ROW: row["row"]})
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from None

@@ -1,0 +1,153 @@
+"""`pentagym check`."""
+
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+import pentagym as pg
+from pentagym.cli import console, options
+from pentagym.cli.console import show, table, working
+from pentagym.core import defaults
+
+if TYPE_CHECKING:
+    from pentagym.analysis.check.report import Finding, PassRates, Report
+
+_WIDTH = 100
+_INDENT = " " * 13
+_LABELS = {"serious": "SERIOUS", "unchecked": "not checked"}
+_SHOWN_TASKS = 10
+
+
+def check_command(
+    env: options.Env,
+    arg: options.EnvArguments = None,
+    tasks: options.TaskFile = None,
+    column: options.Columns = None,
+    probes: Annotated[
+        int | None,
+        Option(metavar="N", help="How many tasks to probe. [default: 20, or 4 with unit_tests]"),
+    ] = None,
+    call_models: Annotated[
+        bool,
+        Option("--call-models", help="Let the probes call the judges and the simulated user."),
+    ] = False,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="Also measure this model's pass rates.")
+    ] = None,
+    base_url: options.BaseUrl = None,
+    api: options.Api = "chat",
+    api_key_env: options.ApiKeyEnv = None,
+    out: options.Out = None,
+    samples: options.Samples = defaults.SAMPLES,
+    limit: Annotated[
+        int | None, Option(metavar="N", help="Give --model only the first N training tasks.")
+    ] = None,
+    concurrency: options.Concurrency = defaults.EVAL_CONCURRENCY,
+    max_tokens: options.MaxTokens = None,
+    seed: Annotated[
+        int, Option(metavar="N", help="Fixes which tasks are probed, and a local model's choices.")
+    ] = 0,
+    call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
+    tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
+    reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
+    rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
+    max_failures: options.MaxFailures = defaults.MAX_FAILURES,
+    unsafe_host: options.UnsafeHost = False,
+    as_json: options.Json = False,
+) -> None:
+    """Probe an environment and its reward before spending compute.
+
+    Scripted policies play the real harness, and call its real tools. The exit status is 1 if a
+    finding is serious.
+
+    \b
+    Examples:
+      pentagym check env.py
+      pentagym check env.py --model HuggingFaceTB/SmolLM2-135M-Instruct --limit 50
+    """
+    with working(as_json):
+        report = pg.check(
+            options.environment(env, arg),
+            model,
+            base_url=base_url,
+            api=api,
+            api_key=options.api_key(api_key_env),
+            out=out,
+            tasks=options.task_file(tasks, column),
+            probes=probes,
+            call_models=call_models,
+            samples=samples,
+            limit=limit,
+            concurrency=concurrency,
+            max_tokens=max_tokens,
+            seed=seed,
+            limits=pg.Limits(
+                call_timeout=call_timeout,
+                tool_timeout=tool_timeout,
+                reward_timeout=reward_timeout,
+                rollout_timeout=rollout_timeout,
+                max_failures=max_failures,
+            ),
+        )
+    again = console.environment(env, arg, unsafe_host=unsafe_host) + console.tasks(tasks, column)
+    then = _next(report, again, model, local=base_url is None)
+    show(report, _report_text(report), as_json, then=then)
+    if not report.passed:
+        raise Exit(1)
+
+
+def _next(report: "Report", env: list[str], model: str | None, local: bool) -> str:
+    if not report.passed and report.pass_rates is None:
+        return console.command("check", *env)
+    if model is None or report.pass_rates is None:
+        return console.command("eval", *env, "--model", console.SMALL_MODEL, "--limit", "20")
+    if report.passed and local:
+        return console.command("train", *env, "--model", model)
+    return console.command("view", Path(report.pass_rates.out))
+
+
+def _report_text(report: "Report") -> str:
+    sections = [
+        report.scores and _scores(report),
+        report.pass_rates and _pass_rates(report.pass_rates),
+        "\n".join(map(_finding, report.findings)),
+        _verdict(report),
+    ]
+    return "\n\n".join(text for text in sections if isinstance(text, str))
+
+
+def _scores(report: "Report") -> str:
+    rows = table({f"  {name}": f"{mean:6.3f}" for name, mean in report.scores.items()})
+    total = report.tasks + (report.eval_tasks or 0)
+    return f"Mean reward of scripted policies, on {report.probed:,} of {total:,} tasks:\n{rows}"
+
+
+def _pass_rates(rates: "PassRates") -> str:
+    rows = {
+        f"  {task.id}": f"{task.passed} of {task.scored} reached {task.pass_mark:.3g}"
+        + (", signal" if task.signal else "")
+        for task in rates.tasks[:_SHOWN_TASKS]
+    }
+    if more := len(rates.tasks[_SHOWN_TASKS:]):
+        rows["  ..."] = f"{more:,} more, in pass_rates.jsonl"
+    return f"The model's rollouts, saved in {rates.out}:\n{table(rows)}"
+
+
+def _finding(finding: "Finding") -> str:
+    lines = f"{finding.name}: {finding.what}".split("\n")
+    lines += [f"Fix: {finding.fix}"] if finding.fix else []
+    wrapper = textwrap.TextWrapper(
+        _WIDTH, _INDENT, _INDENT, break_long_words=False, break_on_hyphens=False
+    )
+    text = "\n".join(map(wrapper.fill, lines))
+    return _LABELS.get(finding.level, finding.level).ljust(len(_INDENT)) + text.lstrip()
+
+
+def _verdict(report: "Report") -> str:
+    levels = [finding.level for finding in report.findings]
+    names = {"serious": "serious", "warning": "to look at", "unchecked": "not checked"}
+    counts = [f"{levels.count(level)} {name}" for level, name in names.items() if level in levels]
+    verdict = "Passed" if report.passed else "Failed"
+    return f"{verdict}: {', '.join(counts)}." if counts else f"{verdict}."

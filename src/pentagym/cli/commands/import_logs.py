@@ -1,0 +1,109 @@
+"""`pentagym import`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from pentagym.cli import console, options
+from pentagym.cli.console import show, table, working
+
+if TYPE_CHECKING:
+    from pentagym.traces.importer import ImportResult
+
+Tools = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="The current tool schemas. Calls that they reject are not learned. "
+        "[default: as logged, or inferred]",
+    ),
+]
+ScoreName = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The logged score to take as the reward. [default: reward or score]"
+    ),
+]
+MaskContacts = Annotated[
+    bool,
+    Option("--mask-contacts", help="Replace e-mail addresses and phone numbers, consistently."),
+]
+KeepSecrets = Annotated[
+    bool, Option("--keep-secrets", help="Do not mask API keys, tokens and passwords.")
+]
+
+
+def import_command(
+    logs: Annotated[
+        list[Path],
+        Argument(metavar="FILE", help="Logs: JSON, JSONL, CSV or Parquet files, or folders."),
+    ],
+    out: options.Out = None,
+    tools: Tools = None,
+    score: ScoreName = None,
+    mask_contacts: MaskContacts = False,
+    keep_secrets: KeepSecrets = False,
+    as_json: options.Json = False,
+) -> None:
+    """Turn an agent's logs into a run folder, and say what they lack.
+
+    The format is detected: Langfuse, LangSmith, OpenTelemetry, Phoenix, LiteLLM, OpenAI, Anthropic,
+    ShareGPT, ATIF, Claude Code, Codex, verifiers, or any rows with a list of messages.
+
+    \b
+    Example:
+      pentagym import langfuse-export/ --out runs/logs
+    """
+    with working(as_json):
+        from pentagym.traces import import_traces
+
+        result = import_traces(
+            logs,
+            out=out,
+            tools=tools,
+            score=score,
+            mask_contacts=mask_contacts,
+            keep_secrets=keep_secrets,
+        )
+    then = console.command("distill", Path(result.out), "--model", console.SMALL_MODEL)
+    show(result, _text(result), as_json, then=then)
+
+
+def _text(result: "ImportResult") -> str:
+    from pentagym.runs.logs.call_types import breakdown_lines
+
+    history = result.history_turns and f", and {result.history_turns:,} known only from history"
+    rows = {
+        "Format": ", ".join(result.formats),
+        "Conversations": f"{result.conversations:,}",
+        "Tasks": f"{result.tasks:,}",
+        "Assistant turns": f"{result.assistant_turns:,}{history or ''}",
+        "Tool calls": f"{result.tool_calls:,}",
+        "Models": ", ".join(f"{name} ({turns:,})" for name, turns in result.models.items()),
+        "Reward": _reward(result),
+        "Tokens": _tokens(result),
+        "Cost": result.cost is not None and f"{result.cost:,.4f}, as logged",
+        "Call types": "\n".join(breakdown_lines(result.call_types)),
+        "Masked": ", ".join(f"{kind} ({count:,})" for kind, count in result.masked.items()),
+        "Skipped": result.skipped and f"{result.skipped:,}, listed in skipped.jsonl",
+        "Warnings": "\n".join(result.warnings),
+        "Saved in": result.out,
+    }
+    return table({label: text for label, text in rows.items() if text})
+
+
+def _reward(result: "ImportResult") -> str:
+    unscored = result.conversations - result.scored - result.failed
+    counts = f"{result.scored:,} scored, {unscored:,} unscored, {result.failed:,} failed"
+    if result.mean_reward is None:
+        return f"none: {counts}"
+    return f"{result.mean_reward:.3f}, from the logged {result.score!r}; {counts}"
+
+
+def _tokens(result: "ImportResult") -> str:
+    if (unknown := result.turns_without_usage) == result.assistant_turns:
+        return "not logged"
+    cached = f" ({result.cached_tokens:,} cached)" if result.cached_tokens else ""
+    text = f"{result.prompt_tokens:,} in{cached}, {result.completion_tokens:,} out"
+    return f"{text}; not logged for {unknown:,} turns" if unknown else text

@@ -1,0 +1,1 @@
+"""The three API dialects: OpenAI Chat Completions, OpenAI Responses and Anthropic Messages."""

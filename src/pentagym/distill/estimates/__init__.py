@@ -1,0 +1,1 @@
+"""The time and memory that distilling will take on this machine."""

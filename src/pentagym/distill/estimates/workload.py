@@ -1,0 +1,110 @@
+"""How much computing the logs' conversations take, from tokenizing a sample of them."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise, takewhile
+from statistics import fmean, median
+
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+from pentagym.models.templates.renderer import Renderer
+from pentagym.runs.curation import Curated
+from pentagym.trainer.demonstrations import Demonstrations
+from pentagym.trainer.sequences import TokenSequence
+
+_MOST_CONVERSATIONS, _MOST_SECONDS = 400, 8.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a pass over some sequences computes."""
+
+    tokens: float
+    pairs: float
+    """Of a token and an earlier one that it attends to."""
+    targets: float = 0.0
+    lengths: tuple[int, ...] = ()
+    """Of typical sequences among them."""
+
+    def __add__(self, other: "Work") -> "Work":
+        sums = self.tokens + other.tokens, self.pairs + other.pairs, self.targets + other.targets
+        return Work(*sums, self.lengths or other.lengths)
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(self.tokens * times, self.pairs * times, self.targets * times, self.lengths)
+
+    def share_over(self, length: int) -> float:
+        """Of the tokens, those in longer sequences."""
+        return sum(n for n in self.lengths if n > length) / max(1, sum(self.lengths))
+
+
+def span(start: float, stop: float) -> Work:
+    """The tokens between two positions of one sequence."""
+    return Work(stop - start, (stop**2 - start**2) / 2)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Means are over the conversations that have a turn to learn."""
+
+    conversation: Work
+    """Without the shared prefix."""
+    prefix: int
+    turns: float
+    reply: float
+    """Tokens, on average."""
+    longest_reply: int
+    context: float
+    """Tokens before a reply's, on average."""
+    usable: float
+    """The share of the training conversations that have a turn to learn."""
+    left_out: dict[str, int]
+    """Training turns, by reason. An estimate unless `exact`."""
+    exact: bool
+    seconds: float
+    """To tokenize a conversation."""
+    overflowing: float = 0.0
+    """The share of conversations that go on past the context."""
+    prompts: tuple[list[int], ...] = ()
+    """Of the first turns, as many as an evaluation has in flight."""
+
+
+def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workload:
+    started, total = time.monotonic(), curated.counts["train"]
+    sample = curated.sample("train", _MOST_CONVERSATIONS)
+    in_time = takewhile(lambda _: time.monotonic() < started + _MOST_SECONDS, sample)
+    shown = Demonstrations(in_time, renderer, context, curated.objections)
+    seconds = (time.monotonic() - started) / max(1, shown.read)
+    if not len(shown):
+        reasons = "".join(f"; {n} left out, {why}" for why, n in shown.left_out.items())
+        raise InputError(f"{curated.run} has no turn that this model can learn{reasons}.")
+    prefix = int(median(shared for shared, _ in shown.sizes()))
+    sequences = shown.sequences(range(len(shown)))
+    lengths = tuple(len(sequence.ids) for sequence in sequences)
+    whole = sum((span(min(prefix, n - 1), n) for n in lengths), Work(0, 0, 0, lengths))
+    replies = [size for sequence in sequences for _, size in _replies(sequence)]
+    prompts = (sequence.ids[:at] for sequence in sequences for at, _ in _replies(sequence))
+    scale = Counter({why: round(n * total / shown.read) for why, n in shown.left_out.items()})
+    return Workload(
+        conversation=(whole + Work(0, 0, sum(replies))) * (1 / len(shown)),
+        prefix=prefix,
+        turns=shown.turns / len(shown),
+        reply=fmean(replies),
+        longest_reply=max(replies),
+        context=fmean(at for sequence in sequences for at in sequence.trained),
+        usable=len(shown) / shown.read,
+        left_out=dict(scale.most_common()),
+        exact=shown.read == total,
+        seconds=seconds,
+        prompts=tuple(islice(prompts, defaults.EVAL_CONCURRENCY)),
+        overflowing=shown.overflowing / shown.read,
+    )
+
+
+def _replies(sequence: TokenSequence) -> Iterator[tuple[int, int]]:
+    """Where each begins, and its tokens."""
+    trained = sequence.trained
+    starts = [at for at in range(len(trained)) if not at or trained[at - 1] + 1 != trained[at]]
+    return ((trained[start], stop - start) for start, stop in pairwise([*starts, len(trained)]))

@@ -1,0 +1,1 @@
+"""Tasks, a harness and a reward together: defining, loading and mixing environments."""

@@ -1,0 +1,103 @@
+"""The gateway on its own, in front of one model: `pentagym gateway`."""
+
+import asyncio
+import logging
+import random
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from pentagym.core import secrets
+from pentagym.core.dialects.base import NO_CONTROLS, Controls
+from pentagym.core.errors import Failure, PentagymError, RunError
+from pentagym.gateway.recorder import Recording
+from pentagym.gateway.server import Gateway
+from pentagym.models import controls as steering
+from pentagym.models.protocols import WHOLE_CONTEXT, ChatModel, Completion, Request, Sampling
+from pentagym.models.token_model import TokenModel
+
+log = logging.getLogger("pentagym")
+
+
+class Served:
+    """The model as agents get it, with each answered call recorded if there is a recording."""
+
+    def __init__(self, model: ChatModel, recording: Recording | None = None) -> None:
+        self.stop = asyncio.Event()
+        self.broken: RunError | None = None
+        self._model = model
+        self._recording = recording
+
+    def describe(self) -> dict[str, str]:
+        return self._model.describe()
+
+    async def complete(self, request: Request) -> Completion:
+        return await self.complete_with(request, NO_CONTROLS)
+
+    async def complete_with(self, request: Request, controls: Controls) -> Completion:
+        request = replace(request, sampling=self._sampling(request.sampling, controls))
+        started = time.perf_counter()
+        try:
+            result = await steering.complete_with(self._model, request, controls)
+        except (Failure, PentagymError) as error:
+            log.warning("A call failed: %s", secrets.redact_text(str(error)))
+            raise
+        self._record(request, result, time.perf_counter() - started)
+        return result
+
+    async def count_tokens(self, request: Request) -> int:
+        return await steering.count_tokens(self._model, request)
+
+    async def close(self) -> None:
+        await self._model.close()
+
+    def _sampling(self, asked: Sampling, controls: Controls) -> Sampling:
+        """An endpoint has its own defaults. Ours is greedy, as a trained model was measured."""
+        if not isinstance(self._model, TokenModel):
+            return asked
+        # With one seed for all calls, every retry of a sampled reply would be the same.
+        seed = controls.hints.get("chat", {}).get("seed")
+        seed = seed % 2**62 if type(seed) is int else random.getrandbits(62)
+        return Sampling(asked.max_tokens or WHOLE_CONTEXT, asked.temperature or 0.0, seed)
+
+    def _record(self, request: Request, result: Completion, seconds: float) -> None:
+        """The agent gets the reply that it paid for, even if the disk is full."""
+        try:
+            if self._recording is not None:
+                self._recording.add(request, result, seconds)
+        except RunError as error:
+            self.broken = self.broken or error
+            self.stop.set()
+
+
+async def serve(
+    model: Served, host: str, port: int, key: str | None, announce: Callable[[str, str], None]
+) -> None:
+    """Serve until SIGINT or SIGTERM. `announce` is given the URL and the key."""
+    gateway = Gateway()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, model.stop.set)
+    try:
+        key = gateway.register(model, key)
+        secrets.remember(key)
+        await gateway.start(host, port)
+        announce(gateway.url, key)
+        await model.stop.wait()
+        await _finish_calls(gateway, model.stop)
+    finally:
+        await gateway.close()
+        await model.close()
+    if model.broken is not None:
+        raise model.broken
+
+
+async def _finish_calls(gateway: Gateway, stop: asyncio.Event) -> None:
+    stop.clear()
+    waits = [asyncio.create_task(gateway.drain()), asyncio.create_task(stop.wait())]
+    done, _ = await asyncio.wait(waits, timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
+    if not done:
+        log.warning("Waiting for the calls under way. Press Ctrl-C again to cancel them.")
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for wait in waits:
+        wait.cancel()

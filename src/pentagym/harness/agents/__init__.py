@@ -1,0 +1,1 @@
+"""Outside agents as harnesses. They reach the model through the gateway."""

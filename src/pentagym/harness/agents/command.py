@@ -1,0 +1,328 @@
+"""Any program as the harness. It reaches the model through the gateway.
+
+MERGED: The environment variables of an outside agent.
+"""
+
+import os
+import shlex
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from pentagym.core import secrets
+from pentagym.core.errors import Crash, Failure, InputError
+from pentagym.core.task import Task
+from pentagym.gateway import server
+from pentagym.harness.agents.calls import MAX_TURNS, Budget
+from pentagym.harness.agents.link import connect
+from pentagym.harness.agents.presets import find_preset
+from pentagym.harness.agents.presets.preset import Preset
+from pentagym.harness.episode import Episode
+from pentagym.harness.mcp.server import offer
+from pentagym.harness.tool_loop import ToolLoop, Tools, check_settings
+from pentagym.harness.user_files import calling_file, script_digests
+from pentagym.harness.workspace import Workspace
+from pentagym.sandbox import Result, Sandbox, hosting
+from pentagym.system import threads
+
+HIDDEN = (
+    *("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
+    # LangChain, LiteLLM and Anthropic's client read these too, and some prefer them.
+    *("OPENAI_API_BASE", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL", "ANTHROPIC_AUTH_TOKEN"),
+    *("PENTAGYM_MCP_URL", "PENTAGYM_MCP_TOKEN"),
+)
+"""The user's own values of these never reach an agent."""
+
+
+def withheld() -> tuple[str, ...]:
+    """Also any variable that holds a key we know of, such as the one `--api-key-env` names."""
+    keys = [n for n, v in os.environ.items() if secrets.redact_text(v.strip()) == secrets.MASK]
+    return (*HIDDEN, *keys)
+
+
+def for_model(url: str, key: str) -> dict[str, str]:
+    return {
+        "OPENAI_BASE_URL": f"{url}/v1",
+        "OPENAI_API_KEY": key,
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_API_KEY": key,
+        # Or the Agents SDK would send each rollout to OpenAI, with our key.
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    }
+
+
+def for_tools(url: str, token: str) -> dict[str, str]:
+    return {"PENTAGYM_MCP_URL": url, "PENTAGYM_MCP_TOKEN": token}
+
+
+def without_proxy() -> dict[str, str]:
+    """So that the user's proxy, if any, is not asked for the gateway."""
+    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    direct = "*" if others == "*" else ",".join(filter(None, [others, "127.0.0.1"]))
+    return {"no_proxy": direct, "NO_PROXY": direct}
+
+
+def checked(env: Mapping[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not (isinstance(name, str) and isinstance(value, str)) or "\0" in name + value:
+            raise InputError(f"env must map names to text, and {name!r} does not.")
+        if not name or "=" in name:
+            raise InputError("A name in env is empty or holds an equals sign.")
+        if name in HIDDEN:
+            raise InputError(f"env cannot set {name}: it has to lead to the rollout's own model.")
+    return dict(env)
+
+
+_SHOWN_CHARACTERS = 1000
+_PROMPT, _LONGEST_LINE = "{prompt}", 100_000  # bytes; Linux takes 128 KiB in one argument
+_NOT_RUNNABLE = (126, 127)  # a shell's exit statuses
+
+SandboxChoice = bool | Callable[[Task], Sandbox | Workspace]
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The rollout's state, where no tool class or Workspace is."""
+
+    sandbox: Sandbox | None = None
+    stdout: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Site:
+    """Where the program runs, and what it finds there."""
+
+    place: Sandbox
+    gateway: str
+    variables: dict[str, str]
+    preset_folder: str | None = None
+
+
+class Command:
+    """Runs a program for each rollout, with the prompt on its standard input.
+
+    OPENAI_BASE_URL, OPENAI_API_KEY, ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY lead it to the model.
+
+    Args:
+        command: The program and its arguments. No shell reads them. One that is exactly
+            "{prompt}" is replaced by the prompt.
+        sandbox: True for one that starts with the task's `files`, a `Workspace` subclass, or a
+            function from the task to a new `Sandbox`. Without it, the program runs as you, in the
+            folder of the file that makes this `Command`.
+        tools: As a `ToolLoop` takes them. They are served over MCP at PENTAGYM_MCP_URL, to the
+            bearer of PENTAGYM_MCP_TOKEN.
+        system: Text to put before the prompt.
+        env: Further environment variables.
+        max_turns: Model calls, over the whole rollout.
+        max_sampled_tokens: Tokens that the model may write, over the whole rollout.
+        max_seconds: The program's time, less its waits for a local model or in a queue.
+    """
+
+    # A run's identity covers __dict__, and a project that has moved is still the same one.
+    __slots__ = ("__dict__", "_folder")
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        *,
+        sandbox: SandboxChoice = False,
+        tools: Tools = (),
+        system: str | None = None,
+        env: Mapping[str, str] | None = None,
+        max_turns: int = MAX_TURNS,
+        max_sampled_tokens: int | None = None,
+        max_seconds: float | None = None,
+    ) -> None:
+        check_settings(system, max_turns)
+        self._folder = file.parent if (file := calling_file()) else Path.cwd()
+        if not (isinstance(sandbox, bool) or callable(sandbox)):
+            raise InputError(
+                "sandbox must be True, a pg.Workspace class, or make a new Sandbox for each "
+                "rollout, as `lambda task: pg.Sandbox(...)` does."
+            )
+        self._command = _checked_command(command)
+        self._scripts = () if sandbox else script_digests(self._command, self._folder)
+        self._sandbox = sandbox
+        # A scratch sandbox starts empty, and the reward does not get to see it.
+        self._scratch = False
+        self._tools = ToolLoop(tools) if tools else None
+        if isinstance(sandbox, type) and self._tools and self._tools._state_class:
+            raise InputError("A rollout has one state: give a Workspace or a tool class, not both.")
+        self._system = system
+        self._env = checked(env or {})
+        self._budget = Budget(max_turns, max_sampled_tokens, max_seconds)
+        self._preset: Preset | None = None
+
+    @classmethod
+    def preset(
+        cls,
+        name: str,
+        *,
+        sandbox: SandboxChoice = True,
+        tools: Tools = (),
+        system: str | None = None,
+        env: Mapping[str, str] | None = None,
+        max_turns: int = MAX_TURNS,
+        max_sampled_tokens: int | None = None,
+        max_seconds: float | None = None,
+    ) -> Self:
+        """`opencode` or `mini-swe-agent`, installed on first use. It always runs in a sandbox."""
+        preset = find_preset(name)
+        if not sandbox:
+            raise InputError(f"{name} runs whatever the model writes, so it needs a sandbox.")
+        command = cls(
+            [name],
+            sandbox=sandbox,
+            tools=tools,
+            system=system,
+            env=env,
+            max_turns=max_turns,
+            max_sampled_tokens=max_sampled_tokens,
+            max_seconds=max_seconds,
+        )
+        if command._tools is not None and not preset.takes_tools:
+            raise InputError(f"{name} can use only a shell, so it takes no tools.")
+        command._preset = preset
+        return command
+
+    async def close(self) -> None:
+        """Called when a run ends."""
+        await threads.close(self._tools)
+
+    async def __call__(self, episode: Episode) -> None:
+        prompt = prompt_text(episode.task, self._system)
+        async with AsyncExitStack() as held:
+            site = await (self._in_sandbox if self._sandbox else self._on_host)(episode, held)
+            await self._run(episode, site, prompt, self._budget)
+
+    async def _run(self, episode: Episode, site: _Site, prompt: str, budget: Budget) -> None:
+        prefix = self._preset.tool_prefix if self._preset and self._tools else ""
+        earlier = episode._calls
+        async with connect(episode, budget, prefix) as link:
+            given = site.variables | for_model(site.gateway, link.api_key)
+            line, more = await self._launch(site, given, prompt)
+            result = await site.place._run_agent(line, prompt, {**given, **more, **self._env})
+            link.output = result.stdout
+            if isinstance(episode.state, Outcome):
+                episode.state.stdout = result.stdout
+            self._check(result, episode._calls > earlier, link.api_key)
+
+    async def _on_host(self, episode: Episode, held: AsyncExitStack) -> _Site:
+        episode.state, variables = Outcome(), without_proxy()
+        shared = await held.enter_async_context(server.use())
+        if self._tools is not None:
+            tools = await held.enter_async_context(offer(episode, self._tools))
+            variables |= for_tools(tools.url, tools.token)
+        place = await held.enter_async_context(hosting.OwnMachine(withheld()))
+        return _Site(place, shared.gateway.url, variables)
+
+    async def _in_sandbox(self, episode: Episode, held: AsyncExitStack) -> _Site:
+        await self._wait_for_room(held)
+        arrive = await self._furnish(episode, await self._open_sandbox(episode), held)
+        return await arrive()
+
+    async def _wait_for_room(self, held: AsyncExitStack) -> None:
+        if self._preset is not None:
+            await held.enter_async_context(self._preset.place())
+
+    async def _furnish(
+        self, episode: Episode, sandbox: Sandbox, held: AsyncExitStack
+    ) -> Callable[[], Awaitable[_Site]]:
+        """For a sandbox that has yet to start. Call the result before each run of the program."""
+        folder, tools = None, None
+        if self._preset is None:
+            hosting.make_room(sandbox)
+        else:
+            folder = await self._preset.furnish(sandbox)
+        paths = [await (await held.enter_async_context(server.use())).socket()]
+        if self._tools is not None:
+            socket = Path(held.enter_context(server.socket_folder()), "tools")
+            tools = await held.enter_async_context(offer(episode, self._tools, unix_socket=socket))
+            paths.append(socket)
+        sockets = [await hosting.share_socket(sandbox, path) for path in paths]
+
+        async def arrive() -> _Site:
+            urls = await hosting.relay(sandbox, sockets)
+            if tools is None:
+                return _Site(sandbox, urls[0], {}, folder)
+            variables = for_tools(urls[1] + urlsplit(tools.url).path, tools.token)
+            return _Site(sandbox, urls[0], variables, folder)
+
+        return arrive
+
+    async def _open_sandbox(self, episode: Episode) -> Sandbox:
+        make = self._sandbox if callable(self._sandbox) else _with_task_files
+        made = Sandbox() if self._scratch else await threads.call(make, episode.task)
+        if not isinstance(made, Sandbox | Workspace):
+            raise InputError(f"The sandbox function must return a pg.Sandbox, not {made!r:.60}.")
+        episode.resources.push_async_callback(threads.close, made)
+        if not self._scratch:
+            episode.state = made if isinstance(made, Workspace) else Outcome(made)
+        return made.sandbox if isinstance(made, Workspace) else made
+
+    async def _launch(
+        self, site: _Site, given: Mapping[str, str], prompt: str
+    ) -> tuple[str, Mapping[str, str]]:
+        if self._preset is not None:
+            command, variables = await self._preset.launch(site.place, site.preset_folder, given)
+            return f"exec {shlex.join(command)}", variables
+        enter = "" if self._sandbox else f"cd {shlex.quote(str(self._folder))} && "
+        return f"{enter}exec {_with_prompt(self._command, prompt)}", {}
+
+    def _check(self, result: Result, called: bool, key: str) -> None:
+        name = Path(self._command[0]).name
+        said = (result.stderr.strip() or result.stdout.strip()).replace(key, "[key]")
+        said = f": {said[-_SHOWN_CHARACTERS:]}" if said else "."
+        if result.limit:
+            raise Crash(f"{name} was killed at the sandbox's limit on {result.limit}.")
+        if result.exit_code in _NOT_RUNNABLE and not called:
+            raise InputError(f"Cannot run {name}{' in the sandbox' if self._sandbox else ''}{said}")
+        if result.exit_code:
+            raise Crash(f"{name} ended with status {result.exit_code}{said}")
+        if not called:
+            raise Failure(
+                f"{name} ended without calling the model at OPENAI_BASE_URL or "
+                f"ANTHROPIC_BASE_URL{said}"
+            )
+
+
+def _with_prompt(command: tuple[str, ...], prompt: str) -> str:
+    program, *words = command
+    line = shlex.join([program, *(prompt if word == _PROMPT else word for word in words)])
+    if _PROMPT in words and ("\0" in line or len(line.encode(errors="replace")) > _LONGEST_LINE):
+        raise Failure(
+            f"A prompt with a null character, or of over {_LONGEST_LINE:,} bytes, cannot be an "
+            "argument. Have the program read it from its standard input."
+        )
+    return line
+
+
+def _with_task_files(task: Task) -> Sandbox:
+    return Workspace(task).sandbox
+
+
+def prompt_text(task: Task, system: str | None) -> str:
+    messages = task.messages
+    if any(message.role not in ("system", "user") for message in messages):
+        raise InputError(
+            f"The prompt of task {task.id} has earlier replies in it, but a program takes one "
+            "text on its standard input."
+        )
+    return "\n\n".join([*([system] if system else []), *(m.content for m in messages)])
+
+
+def _checked_command(command: Sequence[str | Path]) -> tuple[str, ...]:
+    listed = isinstance(command, Iterable) and not isinstance(command, str | bytes)
+    parts = list(command) if listed else []
+    if not parts or not all(isinstance(p, str | Path) and "\0" not in str(p) for p in parts):
+        raise InputError(
+            f'A Command takes a list of words, as in ["python", "agent.py"], not {command!r:.80}.'
+        )
+    words = tuple(map(str, parts))
+    if meant := [word for word in words if word.startswith("-") and word.endswith(f"={_PROMPT}")]:
+        flag = meant[0].removesuffix(f"={_PROMPT}")
+        raise InputError(f'Only a whole argument is replaced: write "{flag}", "{_PROMPT}".')
+    return words

@@ -1,0 +1,1 @@
+"""MCP: a server's tools for our tool loop, and our tools for an outside agent."""

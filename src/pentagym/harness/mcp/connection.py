@@ -1,0 +1,308 @@
+"""One connection to an MCP server: its tools, calls to them, and what counts as a failure.
+
+MERGED: Reach an MCP server through the SDK, and keep what would explain a failure.
+"""
+
+import asyncio
+import logging
+import os
+import re
+import signal
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from contextvars import Context
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import anyio
+import httpx2
+import pydantic_core
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from pentagym.core import jsonio, secrets
+from pentagym.core.errors import Crash, Failure, describe
+from pentagym.core.messages import ToolSpec
+from pentagym.harness.mcp.target import Program, Remote
+from pentagym.system import threads
+
+_KEPT_BYTES = 8000
+_SHOWN_CHARACTERS = 600
+_LAST_WORDS_SECONDS = 1.0
+# The SDK does not tell the process's id, and leaves its children running if it exits by itself.
+_ANNOUNCE = ["/bin/sh", "-c", 'echo $$ >&2; exec "$@"', "sh"] if os.name == "posix" else []
+
+
+class Stdio:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._group: int | None = None
+        self._said = b""
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        command, *arguments = [*_ANNOUNCE, *self._program.command]
+        parameters = StdioServerParameters(
+            command=command, args=arguments, env=self._program.env, cwd=self._program.folder
+        )
+        readable, writable = os.pipe()
+        reading = asyncio.create_task(threads.call(self._read_errors, readable))
+        try:
+            with os.fdopen(writable, "w") as errors:
+                async with stdio_client(parameters, errors) as streams:
+                    yield streams
+        finally:
+            self.kill()
+            await asyncio.wait([reading], timeout=_LAST_WORDS_SECONDS)
+            self.kill()  # in case its id had not been read yet
+
+    def ready(self) -> None:
+        """Nothing changes once the server has answered."""
+
+    def kill(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, signal.SIGKILL)
+
+    def explain(self, cause: str) -> str:
+        said = secrets.redact(self._said).decode(errors="replace").strip()[-_SHOWN_CHARACTERS:]
+        lines = said.splitlines()
+        if not lines:
+            return cause
+        # Summaries show only an error's first line, and a traceback's last says the most.
+        return "\n".join([f"{cause}. It last wrote: {lines[-1].strip()}", *lines[:-1]])
+
+    def _read_errors(self, descriptor: int) -> None:
+        with os.fdopen(descriptor, "rb", buffering=0) as pipe:
+            if _ANNOUNCE and (line := pipe.readline().strip()).isdigit():
+                self._group = int(line)
+            while chunk := pipe.read(65536):
+                self._said = (self._said + chunk)[-_KEPT_BYTES:]
+
+
+class Http:
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self._ready = False
+        self._refusal = ""
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        client = httpx2.AsyncClient(
+            headers=self._remote.headers,
+            timeout=None,  # the limits are the run's own
+            limits=httpx2.Limits(max_connections=None),
+            verify=_tls(),
+            trust_env=False,
+            proxy=self._remote.address.proxy(),
+            event_hooks={"response": [self._check]},
+        )
+        transport = streamable_http_client(
+            self._remote.url,
+            http_client=client,
+            max_sse_event_size=None,
+            keep_open_on_network_error=True,
+        )
+        async with client, transport as streams:
+            yield streams
+
+    def ready(self) -> None:
+        self._ready, self._refusal = True, ""
+
+    def kill(self) -> None:
+        """There is no process of ours."""
+
+    def explain(self, cause: str) -> str:
+        return self._remote.address.quote(f"{cause} ({self._refusal})" if self._refusal else cause)
+
+    async def _check(self, response: httpx2.Response) -> None:
+        """The SDK makes an outage look like a tool's own error, which the model would be shown."""
+        if response.request.method != "POST" or response.status_code <= 400:
+            return
+        status = f"HTTP {response.status_code} {response.reason_phrase}"
+        if self._ready:
+            raise httpx2.RequestError(status)
+        self._refusal = status  # it may only be an older server, turning down the newest protocol
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    """These loggers quote URLs, and their tracebacks quote whatever a server printed."""
+    record.msg, record.args = secrets.redact_text(record.getMessage()), None
+    record.exc_info = None
+    return True
+
+
+for _name in ("httpx2", "mcp.client.stdio", "mcp.client.streamable_http"):
+    logging.getLogger(_name).addFilter(_without_secrets)
+
+
+MAX_PAGES = 1000
+
+
+class Connection:
+    """It lives in a task of its own, as the SDK must be left by the task that entered it."""
+
+    def __init__(self, target: Remote | Program, start_seconds: float) -> None:
+        self.name = target.name
+        self.broken = False
+        self._transport = Http(target) if isinstance(target, Remote) else Stdio(target)
+        self._scope = anyio.CancelScope()
+        self._settled = asyncio.Event()
+        self._client: Client | None = None
+        self._tools: dict[str, ServerTool] = {}
+        self._cause = "the connection was closed"
+        self._calls = 0
+        self._crowded = False
+        # A shared one outlives the rollout that began it, so it takes none of that one's context.
+        self._task = asyncio.create_task(self._hold(start_seconds), context=Context())
+
+    async def tools(self) -> dict[str, "ServerTool"]:
+        """By the names that the server gives them."""
+        await self._settled.wait()
+        if self._client is None:
+            raise self._failure("could not be started or reached", self._cause)
+        return self._tools
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+        assert self._client is not None
+        # A shared server may be ended by another rollout's call, earlier or at the same time.
+        self._crowded = self.broken or self._calls > 0
+        self._calls += 1
+        try:
+            return _text(await self._client.call_tool(name, arguments))
+        except Exception as error:
+            if _is_the_tools_answer(error):
+                return f"Error: {error}"
+            own_doing = isinstance(self._transport, Stdio) and not self._crowded
+            if _is_fatal(error, self._transport):
+                await self.close()
+            kind = Crash if own_doing else Failure
+            raise self._failure(f"failed in a call to {name}", _cause(error), kind) from None
+        finally:
+            self._calls -= 1
+
+    async def close(self) -> None:
+        self.broken = True
+        self._scope.cancel()
+        try:
+            await asyncio.wait([self._task])
+        except asyncio.CancelledError:
+            self._transport.kill()  # there is no time left to let it stop by itself
+            raise
+
+    async def _hold(self, start_seconds: float) -> None:
+        try:
+            with self._scope, anyio.fail_after(start_seconds) as starting:
+                # Output schemas go unchecked: the model gets what the server sent.
+                transport = self._transport.open()
+                async with Client(transport, cache=None, validate_tool_results=False) as client:
+                    listed = await _list_tools(client)
+                    self._tools = {t.name: ServerTool(self, t.name, _spec(t)) for t in listed}
+                    self._client, starting.deadline = client, float("inf")
+                    self._transport.ready()
+                    self._settled.set()
+                    await anyio.sleep_forever()
+        except TimeoutError:
+            self._cause = f"no answer in {start_seconds:g} s"
+        except Exception as error:
+            self._cause = _cause(error)
+        finally:
+            self.broken = True
+            self._settled.set()
+
+    def _failure(self, what: str, cause: str, kind: type[Failure] = Failure) -> Failure:
+        return kind(
+            secrets.redact_text(f"The {self.name} {what}: {self._transport.explain(cause)}")
+        )
+
+
+@dataclass(frozen=True)
+class ServerTool:
+    connection: Connection
+    name: str
+    spec: ToolSpec
+
+    @property
+    def origin(self) -> str:
+        return f"{self.name} of the {self.connection.name}"
+
+    async def run(self, arguments: str, state: Any) -> str:
+        try:
+            # The SDK's own parser, so that what passes here can be sent.
+            parsed = pydantic_core.from_json(
+                (arguments.strip() or "{}").encode(), allow_inf_nan=False
+            )
+        except ValueError as error:
+            return f"Error: wrong arguments for {self.spec.name}: Invalid JSON: {error}"
+        if not isinstance(parsed, dict):
+            return f"Error: wrong arguments for {self.spec.name}: Input should be an object"
+        # Hidden here, since a secret that the model has seen would be stored as its token ids.
+        return secrets.redact_text(await self.connection.call(self.name, parsed))
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    tools, cursor = [], None
+    for _ in range(MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            return tools
+    raise Failure(f"its list of tools has over {MAX_PAGES} pages")
+
+
+def _spec(tool: types.Tool) -> ToolSpec:
+    """Model APIs refuse the dots and long names that MCP allows, and a schema with no fields."""
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", tool.name)[:64]
+    schema = tool.input_schema | {"properties": tool.input_schema.get("properties", {})}
+    return ToolSpec(name, tool.description or tool.title or "", schema)
+
+
+def _text(result: types.CallToolResult) -> str:
+    parts = [_part(block) for block in result.content]
+    if result.structured_content is not None and all(b.type != "text" for b in result.content):
+        parts.append(jsonio.dumps(result.structured_content).decode())
+    text = "\n".join(parts)
+    return f"Error: {text.removeprefix('Error: ')}" if result.is_error else text
+
+
+def _part(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent():
+            return block.text
+        case types.ResourceLink():
+            return " ".join(filter(None, [f"[link: {block.uri}]", block.name, block.description]))
+        case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
+            return f"[resource: {resource.uri}]\n{resource.text}"
+        case types.EmbeddedResource(resource=resource):
+            return f"[resource: {resource.uri}, not shown: results can hold only text]"
+        case _:
+            return f"[{block.type}: {block.mime_type}, not shown: results can hold only text]"
+
+
+def _is_the_tools_answer(error: Exception) -> bool:
+    """Many servers report bad arguments, and a tool's exceptions, as errors of the protocol."""
+    garbled = (types.PARSE_ERROR, types.INVALID_REQUEST)  # as the SDK's transports report it
+    return type(error) is MCPError and error.code not in garbled
+
+
+def _is_fatal(error: Exception, transport: Stdio | Http) -> bool:
+    """Over HTTP, one request can fail while others go on."""
+    ended = isinstance(error, ConnectionClosedError) and isinstance(transport, Stdio)
+    return ended or isinstance(error, SessionNotFoundError)
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, MCPError):
+        return str(error.__cause__ or "") or error.message
+    return describe(error)

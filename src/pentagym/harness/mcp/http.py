@@ -1,0 +1,94 @@
+"""The SDK's server behind an aiohttp route, and our tools and results in the SDK's types."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from aiohttp import web
+from mcp import types
+from mcp.server import Server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+from pentagym.core import jsonio, secrets
+from pentagym.core.messages import ToolSpec
+from pentagym.system.listener import MAX_BODY_BYTES
+
+PATH = "/mcp"
+
+
+def tool_list(specs: Iterable[ToolSpec]) -> types.ListToolsResult:
+    return types.ListToolsResult(
+        tools=[
+            types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters)
+            for spec in specs
+        ]
+    )
+
+
+def arguments_of(call: types.CallToolRequestParams) -> str:
+    return jsonio.dumps(call.arguments or {}).decode()
+
+
+def tool_result(text: str) -> types.CallToolResult:
+    return types.CallToolResult(content=[text_content(text)], is_error=text.startswith("Error: "))
+
+
+def text_content(text: str) -> types.TextContent:
+    # The SDK cannot send a lone surrogate, so that goes as its escape.
+    return types.TextContent(text=secrets.redact(text.encode(errors="backslashreplace")).decode())
+
+
+class Responder:
+    """Each answer is one JSON body. Nothing is pushed to clients, so there are no streams."""
+
+    def __init__(self, manager: StreamableHTTPSessionManager) -> None:
+        self._manager = manager
+
+    async def respond(self, request: web.Request, owner: object = None) -> web.Response:
+        """The SDK's handlers find `owner` in `context.request.state.owner`."""
+        if request.method != "POST":
+            return web.Response(status=405, headers={"Allow": "POST"})
+        incoming: asyncio.Queue[Any] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": await request.read()})
+        sent: list[Any] = []
+
+        async def send(message: Any) -> None:
+            sent.append(message)
+
+        scope = {
+            "type": "http",
+            "method": request.method,
+            "path": request.path,
+            "query_string": b"",
+            "headers": [(name.lower(), value) for name, value in request.raw_headers],
+            "state": {"owner": owner},
+        }
+        await self._manager.handle_request(scope, incoming.get, send)
+        return web.Response(
+            status=sent[0]["status"],
+            headers=[(name.decode(), value.decode()) for name, value in sent[0]["headers"]],
+            body=b"".join(message.get("body", b"") for message in sent[1:]),
+        )
+
+
+@asynccontextmanager
+async def responding(server: Server[Any]) -> AsyncIterator[Responder]:
+    manager = StreamableHTTPSessionManager(
+        server, json_response=True, stateless=True, max_request_body_size=MAX_BODY_BYTES
+    )
+    ready, stop = asyncio.Event(), asyncio.Event()
+
+    async def run() -> None:
+        async with manager.run():
+            ready.set()
+            await stop.wait()
+
+    # In a task of its own, as the SDK would wrap the caller's exceptions in groups.
+    running = asyncio.create_task(run())
+    try:
+        await ready.wait()
+        yield Responder(manager)
+    finally:
+        stop.set()
+        await asyncio.shield(running)

@@ -1,0 +1,135 @@
+"""Install an environment in two steps: `prepare` runs none of the source's code, `install` does."""
+
+import importlib
+import shlex
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import Distribution, PathDistribution, distribution
+from pathlib import Path
+
+from pentagym.core.errors import InputError, PentagymError, RunError
+from pentagym.environment.loading import ENTRY_POINTS
+from pentagym.hub import catalog, git, installers, programs, project, sources
+from pentagym.hub.installers import Command, Installer, installed_version
+from pentagym.hub.project import Project
+from pentagym.hub.sources import Folder, Package, Source, canonical, parse, refuse_pentagym
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Source
+    revision: str
+    """A commit, a version, or a digest of a folder's files."""
+    project: Project
+    folder: Path
+    """The source's files at that revision."""
+    installer: Installer
+    wheels: Path
+
+    @property
+    def replaces(self) -> str | None:
+        return installed_version(self.project.name)
+
+    @property
+    def commands(self) -> list[str]:
+        if isinstance(self.source, Package):
+            steps = self.installs(self.project.name, self.pinned_requirement)
+        else:
+            build = self.installer.build(self.folder, self.wheels)
+            steps = [build, *self.installs(self.project.name, str(self.wheels / "WHEEL"))]
+        return [shlex.join(step.words) for step in steps]
+
+    @property
+    def pinned_requirement(self) -> str:
+        assert isinstance(self.source, Package)
+        return f"{self.source.name}{self.source.extras}=={self.revision}"
+
+    def installs(self, name: str, target: str) -> list[Command]:
+        # Installers skip a version that is there already, though its commit may be another.
+        again = [self.installer.replace(target)] if installed_version(name) else []
+        return [self.installer.install(target), *again]
+
+
+@dataclass(frozen=True)
+class Added:
+    package: str
+    version: str
+    revision: str
+    environments: list[catalog.Entry]
+
+
+@contextmanager
+def prepare(text: str) -> Iterator[Plan]:
+    """Fetch a source and settle its revision. The plan holds until the block ends."""
+    source = parse(text)
+    with tempfile.TemporaryDirectory(prefix="pentagym-") as temporary:
+        work = Path(temporary)
+        installer = installers.choose(work)
+        folder, revision, found = _fetch(source, installer, work / "source")
+        refuse_pentagym(found.name)
+        yield Plan(source, revision, found, folder, installer, work)
+
+
+def install(plan: Plan) -> Added:
+    source = plan.source
+    target, found = (
+        (plan.pinned_requirement, plan.project) if isinstance(source, Package) else _build(plan)
+    )
+    for command in plan.installs(found.name, target):
+        _run(command, RunError, f"Installing {found.name} failed")
+    importlib.invalidate_caches()
+    if installed_version(found.name) != found.version:
+        raise RunError(f"The installer put {found.name} where this Python does not look.")
+    if not isinstance(source, Package):
+        sources.write(distribution(found.name), source, plan.revision)
+    entries = [
+        e for e in catalog.search().environments if canonical(e.package) == canonical(found.name)
+    ]
+    return Added(found.name, found.version, plan.revision, entries)
+
+
+def _fetch(source: Source, installer: Installer, folder: Path) -> tuple[Path, str, Project]:
+    if isinstance(source, Package):
+        # Wheels only: finding the version of anything else means running its build.
+        problem = f"There is no folder {source.name}, and no wheel of {source.shown}"
+        _run(installer.unpack(source.requirement, folder), InputError, problem)
+        found = _offering(PathDistribution(next(folder.glob("*.dist-info"))))
+        return folder, found.version, found
+    if isinstance(source, Folder):
+        found = project.from_folder(source.path, source.shown)
+        return source.path, project.folder_digest(source.path), found
+    commit = git.check_out(source, folder)
+    folder /= source.subdirectory
+    return folder, commit, project.from_folder(folder, source.shown)
+
+
+def _build(plan: Plan) -> tuple[str, Project]:
+    if isinstance(plan.source, Folder) and project.folder_digest(plan.folder) != plan.revision:
+        raise RunError(f"{plan.folder} has changed since it was shown. Nothing was installed.")
+    _run(plan.installer.build(plan.folder, plan.wheels), RunError, "Building it failed")
+    wheel = next(plan.wheels.glob("*.whl"))
+    with zipfile.ZipFile(wheel) as archive:
+        info = next(p for p in zipfile.Path(archive).iterdir() if p.name.endswith(".dist-info"))
+        found = _offering(PathDistribution(info))
+    refuse_pentagym(found.name)
+    return str(wheel), found
+
+
+def _offering(package: Distribution) -> Project:
+    found = project.from_distribution(package)
+    if not found.environments:
+        raise InputError(
+            f"{found.name} {found.version} offers no environment, so it was not installed. "
+            f"It needs an entry point in the group {ENTRY_POINTS}."
+        )
+    return found
+
+
+def _run(command: Command, kind: type[PentagymError], problem: str) -> None:
+    try:
+        programs.run(command.words, command.env)
+    except programs.ProgramFailed as error:
+        raise kind(f"{problem}:\n{error}") from None

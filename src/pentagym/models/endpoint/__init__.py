@@ -1,0 +1,1 @@
+"""A chat model behind an HTTP API. Start with `model`."""

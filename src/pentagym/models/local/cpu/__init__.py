@@ -1,0 +1,1 @@
+"""Faster layers for decoding and training on a CPU."""

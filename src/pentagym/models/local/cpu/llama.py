@@ -1,0 +1,137 @@
+"""The layers of the Llama family from fused parts, for training adapters on a CPU.
+
+MERGED: The Llama family, whose layers have faster forms on a CPU: for decoding, and for training.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from pentagym.models.local.adapters import is_ordinary, mergeable
+from pentagym.models.local.kernels import NATIVE_BF16, gated, normalise, project
+from pentagym.models.local.tree.attention import Stack, own_stack
+from pentagym.models.local.tree.support import computes_alike
+
+_FAMILIES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
+
+
+def is_llama(model: Any) -> bool:
+    """By exact class: other families look the same, and scale or normalise in other places.
+
+    That also rules out a model that FSDP has sharded, as torch gives it a class of its own.
+    """
+    kind = type(model)
+    if kind.__name__ not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
+        return False
+    if (model.config.hidden_act, model.dtype, model.device.type) != ("silu", torch.float32, "cpu"):
+        return False
+    return all(
+        all(map(mergeable, linears_of(layer)))
+        and all(hasattr(norm, "variance_epsilon") for norm in norms_of(layer))
+        for layer in model.layers
+    )
+
+
+def linears_of(layer: Any) -> tuple[Any, ...]:
+    attention, mlp = layer.self_attn, layer.mlp
+    read = attention.q_proj, attention.k_proj, attention.v_proj
+    return *read, attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
+
+
+def norms_of(layer: Any) -> tuple[Any, Any]:
+    return layer.input_layernorm, layer.post_attention_layernorm
+
+
+def head_norms_of(layer: Any) -> tuple[Any, ...]:
+    """Of queries and of keys, in a family that has them."""
+    attention = layer.self_attn
+    return (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
+
+
+def rotation(rotary: Any, embedded: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """[tokens, 1, dim] each. A head turns to `head * cos + head.roll(dim // 2) * sin`."""
+    cos, sin = (part[0, :, None] for part in rotary(embedded, position_ids))
+    first, second = sin.chunk(2, -1)
+    return cos, torch.cat([-first, second], -1)
+
+
+_alike: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+_BF16_WIDTH = 256  # a narrower model spends more on converting than it saves
+
+
+def training_stack(
+    network: Any, dtype: torch.dtype = torch.float32, *, checkpointed: bool = False
+) -> Stack:
+    """The model's own, unless it has a plain adapter on every linear layer and trains no more."""
+    if not _takes_fused(network):
+        return own_stack(network)
+    layer = partial(checkpoint, _layer, use_reentrant=False) if checkpointed else _layer
+    return partial(_forward, network.base_model, layer, dtype)
+
+
+def mixed_precision(network: Any) -> torch.dtype:
+    """What activations are held in where logprobs need not match a sampler's."""
+    if NATIVE_BF16 and _takes_fused(network) and network.config.hidden_size >= _BF16_WIDTH:
+        return torch.bfloat16
+    dtype: torch.dtype = network.dtype
+    return dtype
+
+
+def _takes_fused(network: Any) -> bool:
+    model = network.base_model
+    if not (is_llama(model) and all(map(_only_adapters_learn, model.layers))):
+        return False
+    if model not in _alike:
+        _alike[model] = computes_alike(network, partial(_forward, model, _layer, torch.float32))
+    return _alike[model]
+
+
+def _only_adapters_learn(layer: Any) -> bool:
+    linears = linears_of(layer)
+    if not all(
+        is_ordinary(each) and not (each.disable_adapters or each.merged) for each in linears
+    ):
+        return False
+    fixed = [each.weight for each in norms_of(layer)]
+    fixed += [weight for each in linears for weight in each.base_layer.parameters()]
+    return not any(weight.requires_grad for weight in fixed)
+
+
+def _forward(
+    model: Any,
+    run_layer: Callable[..., Tensor],
+    dtype: torch.dtype,
+    ids: Tensor,
+    positions: Tensor,
+    attend: Callable[..., Tensor],
+) -> Tensor:
+    embedded = model.embed_tokens(ids)
+    cos, sin = (part.to(dtype) for part in rotation(model.rotary_emb, embedded, positions))
+    states = embedded[0]
+    for layer in model.layers:
+        states = run_layer(layer, states, cos, sin, attend)
+    normed: Tensor = model.norm(states)
+    return normed
+
+
+def _layer(
+    layer: Any, states: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]
+) -> Tensor:
+    *read, out, gate, up, down = linears_of(layer)
+    (first, second), attention = norms_of(layer), layer.self_attn
+    shape, dtype = (len(states), -1, attention.head_dim), cos.dtype
+    *turned, values = (part.view(shape) for part in project(normalise(first, states, dtype), *read))
+    if head_norms := head_norms_of(layer):
+        turned = [norm(part).to(dtype) for norm, part in zip(head_norms, turned, strict=True)]
+    turned = [torch.addcmul(part * cos, part.roll(shape[2] // 2, -1), sin) for part in turned]
+    heads = (part.transpose(0, 1)[None] for part in (*turned, values))
+    attended = attend(attention.layer_idx, *heads, attention.scaling)
+    (states,) = project(attended.view(len(states), -1), out, onto=states)
+    inner = gated(*project(normalise(second, states, dtype), gate, up))
+    (states,) = project(inner, down, onto=states)
+    return states

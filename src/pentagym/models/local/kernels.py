@@ -1,0 +1,203 @@
+"""Parts of a layer with their gradients written out. States are [tokens, width].
+
+Autograd makes a new tensor at each step, and adds up what each reader of a tensor sends back. On
+a CPU those passes over memory take a seventh of a training pass. Each allows one backward pass.
+
+Products are in the precision of their inputs. The residual states and the adapters stay in fp32.
+
+MERGED: Products with frozen weights on a CPU, each by the fastest of torch's kernels for it.
+
+With few tokens, as in decoding, BLAS is much faster when the weight is the left operand.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability()
+# torch's BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast.
+_ONEDNN = _KERNELS == "AVX512"
+_ONEDNN_WEIGHT = 100_000  # a smaller product is over before oneDNN has started it
+
+NATIVE_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
+
+_LANES = 16  # BLAS can take twice as long over 15 columns as over 16
+
+# Where a convolution beat BLAS on an AVX2 processor. It costs more to start, and BLAS catches up
+# as there are more columns.
+_CONVOLVES = _KERNELS == "AVX2"
+_LARGE_WEIGHT = 1_500_000
+_MOST_COLUMNS = 64
+
+
+def product(weight: Tensor, columns: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`weight @ columns`, added in place to `onto` if there is one."""
+    count = columns.shape[1]
+    if _takes_onednn(weight) and count > 1:
+        outputs = _onednn(weight, columns.T)
+    elif _CONVOLVES and 1 < count <= _MOST_COLUMNS and weight.numel() >= _LARGE_WEIGHT:
+        outputs = _convolved(weight, columns)
+    elif count > 1 and count % _LANES:
+        outputs = torch.mm(weight, functional.pad(columns, (0, -count % _LANES)))[:, :count]
+    else:
+        return torch.mm(weight, columns) if onto is None else onto.addmm_(weight, columns)
+    return outputs if onto is None else onto.add_(outputs)
+
+
+def add_linear(onto: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """Add `rows @ weight.T` in place, in the precision of `rows`."""
+    if rows.dtype == torch.float32 and _takes_onednn(weight):
+        return onto.add_(_onednn(rows, weight))
+    return onto.addmm_(rows, weight.to(rows.dtype).T)
+
+
+def linear(layer: Any, rows: Tensor) -> Tensor:
+    """`layer(rows)`, with a gradient for the rows."""
+    plain = type(layer) is torch.nn.Linear and layer.bias is None
+    fast = plain and not layer.weight.requires_grad and _takes_onednn(layer.weight)
+    outputs: Tensor = _Linear.apply(rows, layer.weight) if fast else layer(rows)
+    return outputs
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return _onednn(rows.float(), weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _onednn(gradient, ctx.weight.T), None
+
+
+def _takes_onednn(weight: Tensor) -> bool:
+    whole = type(weight) in (Tensor, torch.nn.Parameter)  # and not sharded
+    large = weight.numel() >= _ONEDNN_WEIGHT
+    return _ONEDNN and whole and large and weight.is_cpu and weight.dtype == torch.float32
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`. torch has no public way to ask for this kernel in fp32."""
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return outputs
+
+
+def _convolved(weight: Tensor, columns: Tensor) -> Tensor:
+    """The weight's rows are an image's pixels, which oneDNN reads where they are. BLAS copies."""
+    image = weight.view(1, 1, *weight.shape).permute(0, 3, 1, 2)
+    return functional.conv2d(image, columns.T[:, :, None, None])[0, :, 0].T
+
+
+def project(inputs: Tensor, *layers: Any, onto: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Each frozen layer's output with its adapter's. A single one's may be added `onto` states."""
+    names = [layer.active_adapters[0] for layer in layers]
+    pairs = list(zip(layers, names, strict=True))
+    down = torch.cat([layer.lora_A[name].weight * layer.scaling[name] for layer, name in pairs])
+    ups = [layer.lora_B[name].weight for layer, name in pairs]
+    adapters = (weight.to(inputs.dtype) for weight in (down, *ups))
+    outputs: tuple[Tensor, ...] = _Project.apply(inputs, onto, layers, *adapters)
+    return outputs
+
+
+def normalise(norm: Any, states: Tensor, dtype: torch.dtype) -> Tensor:
+    """With a frozen RMS norm."""
+    normed: Tensor = _Normalise.apply(states, norm.weight, norm.variance_epsilon)
+    return normed.to(dtype)
+
+
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`. Going back overwrites `up`."""
+    product: Tensor = _Gate.apply(gate, up)
+    return product
+
+
+def attend_in_bf16(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """[heads, rows, dim], with the query scaled. torch's CPU kernel is no faster than in fp32."""
+    attended: Tensor = _Attend.apply(query, keys, values, mask)
+    return attended
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, onto: Tensor | None, layers: Any, down: Tensor, *ups: Tensor
+    ) -> tuple[Tensor, ...]:
+        lows = (inputs @ down.T).split([up.shape[1] for up in ups], 1)
+        ctx.layers = layers
+        ctx.save_for_backward(inputs, down, *lows, *ups)
+        outputs = []
+        for layer, low, up in zip(layers, lows, ups, strict=True):
+            output = add_linear(low @ up.T, inputs, layer.weight)
+            if layer.bias is not None:
+                output.add_(layer.bias)
+            outputs.append(output if onto is None else output.to(onto.dtype).add_(onto))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, down, *rest = ctx.saved_tensors
+        to_onto = gradients[0] if ctx.needs_input_grad[1] else None
+        gradients = tuple(each.to(inputs.dtype) for each in gradients)
+        lows, ups = rest[: len(gradients)], rest[len(gradients) :]
+        to_low = torch.cat([each @ up for each, up in zip(gradients, ups, strict=True)], 1)
+        to_ups = [(low.T @ each).T for each, low in zip(gradients, lows, strict=True)]
+        to_inputs = None
+        if ctx.needs_input_grad[0]:
+            to_inputs = to_low @ down
+            for each, layer in zip(gradients, ctx.layers, strict=True):
+                add_linear(to_inputs, each, layer.weight.T)
+        return to_inputs, to_onto, None, to_low.T @ inputs, *to_ups
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+        scale: Tensor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(states, scale, weight)
+        return (states * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        states, scale, weight = ctx.saved_tensors
+        weighted = gradient * weight
+        along = (weighted * states).mean(-1, keepdim=True).mul_(scale.square())
+        return weighted.addcmul_(states, along, value=-1).mul_(scale), None, None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        to_gate = torch.ops.aten.silu_backward(up.mul_(gradient), gate, grad_input=up)
+        return to_gate, functional.silu(gate).mul_(gradient)
+
+
+class _Attend(torch.autograd.Function):
+    """The weights are computed again in the backward pass, as they are too large to keep."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        ctx.save_for_backward(query, keys, values, mask)
+        return _weights(query, keys.contiguous(), mask) @ values.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, keys, values, mask = (each.contiguous() for each in ctx.saved_tensors)
+        weights, gradient = _weights(query, keys, mask), gradient.contiguous()
+        to_values = (gradient.mT @ weights).mT
+        to_scores = torch.ops.aten._softmax_backward_data(
+            gradient @ values.mT, weights, -1, weights.dtype
+        )
+        return to_scores @ keys, (query.mT @ to_scores).mT, to_values, None
+
+
+def _weights(query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    return torch.baddbmm(mask, query, keys.mT).softmax(-1)

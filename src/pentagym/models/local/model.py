@@ -1,0 +1,106 @@
+"""The local model as a chat model.
+
+MERGED: The local sampler: concurrent callers share one engine.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+
+from pentagym.core import defaults
+from pentagym.core.errors import LimitReached, RunError, describe
+from pentagym.core.rollout import Stop
+from pentagym.core.status import Status
+from pentagym.models.local.engines import Engine, Job, PlainEngine, TreeEngine
+from pentagym.models.local.policy import TORCH_THREAD, Policy, load_policy, on_torch_thread
+from pentagym.models.open import describe_local, local_name
+from pentagym.models.protocols import Sample, Sampling
+from pentagym.models.templates.renderer import Renderer
+from pentagym.models.token_model import TokenModel
+from pentagym.system.clock import queued
+
+# An engine reserves memory for all that a job may draw. A reply that only the context limits is
+# drawn in parts of this length, or it would leave no room for any other.
+_RESERVED_TOKENS = 512
+
+
+class LocalSampler:
+    def __init__(self, policy: Policy, engine: Engine | None = None) -> None:
+        self.engine = engine or (TreeEngine(policy) if policy.on_tree else PlainEngine(policy))
+        self._policy = policy
+        self._waiting: dict[Job, asyncio.Future[None]] = {}
+        self._driver: asyncio.Task[None] | None = None
+
+    async def sample(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Sample:
+        limit = sampling.max_tokens or defaults.LOCAL_MAX_TOKENS
+        room = self._policy.context - len(prompt_ids)
+        if room < 1:
+            raise LimitReached(Status.OUT_OF_CONTEXT)
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        whole = Job(prompt_ids, min(limit, room), temperature, stop_ids, Random(sampling.seed))
+        version, at_once = self._policy.version, _RESERVED_TOKENS if room < limit else limit
+        while not whole.done:
+            most = min(at_once, whole.max_tokens - len(whole.ids))
+            part = Job([*prompt_ids, *whole.ids], most, temperature, stop_ids, whole.random)
+            await self._run(part)
+            whole.ids += part.ids
+            whole.logprobs += part.logprobs
+        cut: Stop = "context_limit" if room < limit else "token_limit"
+        return Sample(whole.ids, whole.logprobs, "end" if whole.ended else cut, version)
+
+    async def close(self) -> None:
+        if self._driver is not None:
+            self._driver.cancel()
+            self._driver = None
+        self._waiting.clear()
+        await on_torch_thread(self.engine.release)
+
+    async def _run(self, job: Job) -> None:
+        done = self._waiting[job] = asyncio.get_running_loop().create_future()
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        # How long a job takes depends on how many others share the device, not on its rollout.
+        with queued():
+            await done
+
+    async def _drive(self) -> None:
+        """Step the engine while anyone waits. Jobs join and leave between steps."""
+        while jobs := self._unfinished():
+            try:
+                await on_torch_thread(self.engine.step, jobs)
+            except Exception as error:
+                self._fail_all(error)
+
+    def _unfinished(self) -> list[Job]:
+        for job, done in self._waiting.items():
+            if job.done and not done.done():
+                done.set_result(None)
+        self._waiting = {job: done for job, done in self._waiting.items() if not done.done()}
+        return list(self._waiting)
+
+    def _fail_all(self, error: Exception) -> None:
+        TORCH_THREAD.submit(self.engine.release)
+        for done in self._waiting.values():
+            if not done.done():
+                done.set_exception(RunError(f"The local model failed: {describe(error)}"))
+
+
+class LocalModel(TokenModel):
+    def __init__(
+        self, model: str | Path, *, lora_rank: int | None = None, full: bool = False, seed: int = 0
+    ) -> None:
+        name = local_name(model)
+        self._description = describe_local(name)
+        loading = TORCH_THREAD.submit(load_policy, name, lora_rank=lora_rank, full=full, seed=seed)
+        self.policy = loading.result()
+        sampler = TORCH_THREAD.submit(LocalSampler, self.policy).result()
+        self.engine = sampler.engine
+        ends = self.policy.network.generation_config.eos_token_id
+        stop_ids = [ends] if isinstance(ends, int) else ends or []
+        super().__init__(name, Renderer(self.policy.tokenizer, stop_ids), sampler)
+
+    def describe(self) -> dict[str, str]:
+        return self._description

@@ -1,0 +1,1 @@
+"""The token tree, and attention over it. Start with `token_tree`."""

@@ -1,0 +1,141 @@
+"""The token tree: sequences folded so that each distinct prefix is one node."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+NodePath: TypeAlias = "array[int]"
+"""A sequence's nodes, from the root down."""
+
+# Half of a run's attention to itself is masked. Far down a path that is little, and a longer run
+# makes larger products.
+_MAX_RUN, _DEEP, _MAX_DEEP_RUN = 256, 1024, 512
+# Gathering one key costs about as much as attending to it from this many rows.
+_GATHER_ROWS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Neighbouring nodes that attend together, to the union of their ancestors."""
+
+    keys: slice | NDArray[np.int64]
+    mask: NDArray[np.bool_]
+    """[rows, keys]: True where the key is the row's own node or one of its ancestors."""
+
+
+class TokenTree:
+    """Nodes are numbered in order of arrival, so a parent always comes before its children."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.depths: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+        self._paths: list[NodePath] = []  # for each node, the path that created it
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, ids: Iterable[int]) -> NodePath:
+        path = array("q")
+        for token in ids:
+            self.extend(path, token)
+        return path
+
+    def extend(self, path: NodePath, token: int) -> None:
+        """Move a path on by one token, making a node only if no other path has been there."""
+        node = self._children.setdefault((path[-1] if path else -1, token), len(self.tokens))
+        if node == len(self.tokens):
+            self.tokens.append(token)
+            self.depths.append(len(path))
+            self._paths.append(path)
+        path.append(node)
+
+    def known(self, ids: Iterable[int]) -> int:
+        """How many leading ids already have nodes."""
+        count, node = 0, -1
+        for token in ids:
+            if (node := self._children.get((node, token), -1)) < 0:
+                break
+            count += 1
+        return count
+
+    def spans(self) -> tuple[list[int], list[int]]:
+        """Each node's place in a depth-first walk, and the place just after its descendants.
+
+        So a node sees those whose span holds its own place.
+        """
+        parents = [p[d - 1] if d else -1 for p, d in zip(self._paths, self.depths, strict=True)]
+        sizes = [1] * (len(self) + 1)  # the extra one is the roots' parent, -1
+        for node in reversed(range(len(self))):
+            sizes[parents[node]] += sizes[node]
+        firsts, free = [], [0] * (len(self) + 1)
+        for node, parent in enumerate(parents):
+            firsts.append(free[parent])
+            free[node], free[parent] = free[parent] + 1, free[parent] + sizes[node]
+        return firsts, [first + size for first, size in zip(firsts, sizes, strict=False)]
+
+    def blocks(self, start: int, stop: int, overhead: int) -> list[Block]:
+        """Cover the nodes from `start` to `stop`, in order.
+
+        One mask over the whole tree would make attention quadratic in the batch. So a block
+        grows only while that is cheaper than a new one, which costs `overhead` row-key pairs.
+        """
+        groups: list[list[_Run]] = []
+        last_group = np.full(len(self), -1)  # for each node, the last group that needs it
+        rows = keys = 0
+        for run in self._runs(start, stop):
+            unseen = int(np.count_nonzero(last_group[run.keys] != len(groups) - 1))
+            apart = _cost(rows, keys) + _cost(run.rows, len(run.keys)) + overhead
+            if groups and _cost(rows + run.rows, keys + unseen) <= apart:
+                rows, keys = rows + run.rows, keys + unseen
+            else:
+                groups.append([])
+                rows, keys = run.rows, len(run.keys)
+            groups[-1].append(run)
+            last_group[run.keys] = len(groups) - 1
+        return [_block(group) for group in groups]
+
+    def _runs(self, start: int, stop: int) -> Iterator["_Run"]:
+        while start < stop:
+            path, depth, end = self._paths[start], self.depths[start], start + 1
+            longest = _MAX_RUN if depth < _DEEP else _MAX_DEEP_RUN
+            while (
+                end < min(stop, start + longest)
+                and self._paths[end] is path
+                and self.depths[end] == depth + end - start
+            ):
+                end += 1
+            yield _Run(end - start, np.frombuffer(path[: depth + end - start], dtype=np.int64))
+            start = end
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    """A chain of nodes with consecutive numbers: the last `rows` entries of the path `keys`."""
+
+    rows: int
+    keys: NDArray[np.int64]
+
+
+def _cost(rows: int, keys: int) -> int:
+    return (rows + _GATHER_ROWS) * keys
+
+
+def _block(runs: list[_Run]) -> Block:
+    keys = np.unique(np.concatenate([run.keys for run in runs]))
+    low, high = int(keys[0]), int(keys[-1]) + 1
+    rows = sum(run.rows for run in runs)
+    dense = rows * (high - low) <= _cost(rows, len(keys))  # so read in place, masked
+    if dense:
+        keys = np.arange(low, high)
+    mask = np.zeros((rows, len(keys)), dtype=np.bool_)
+    row = 0
+    for run in runs:
+        causal = np.tri(run.rows, len(run.keys), len(run.keys) - run.rows, dtype=np.bool_)
+        mask[row : row + run.rows, np.searchsorted(keys, run.keys)] = causal
+        row += run.rows
+    return Block(slice(low, high) if dense else keys, mask)

@@ -1,0 +1,132 @@
+"""A model that is not the policy, such as a judge's or a simulated user's.
+
+MERGED: From what a user passes as `model` to a chat model.
+"""
+
+import hashlib
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from pentagym.core import defaults, jsonio
+from pentagym.core.errors import InputError, describe, unknown
+from pentagym.core.settings import check_count, check_not_negative
+from pentagym.models.endpoint.model import Api, Endpoint
+from pentagym.models.protocols import ChatModel
+from pentagym.system import threads
+from pentagym.system.clock import queued
+
+Access = Api | Literal["tokens"]
+"""How a base URL is spoken to. `tokens` renders here, and sends ids to an inference server."""
+
+_ACCESSES = (*get_args(Api), "tokens")
+_SAMPLED_BYTES = 1 << 20
+
+
+def open_model(
+    model: str | Path | ChatModel,
+    base_url: str | None,
+    api_key: str | None,
+    timeout: float,
+    api: Access = "chat",
+) -> ChatModel:
+    if api not in _ACCESSES:
+        raise InputError(unknown("api", api, _ACCESSES))
+    if api != "chat" and base_url is None:
+        raise InputError("--api needs --base-url, to say which endpoint speaks it.")
+    if not isinstance(model, str | Path):
+        if not isinstance(model, ChatModel):
+            raise InputError(f"The model must be a name, a folder or a chat model, not {model!r}.")
+        if base_url is not None:
+            raise InputError("base_url goes with a model's name, not with a model object.")
+        return model
+    if base_url is not None:
+        if api == "tokens":
+            from pentagym.models.servers.model import open_served
+
+            return open_served(str(model), base_url, api_key, timeout)
+        return Endpoint(str(model), base_url, api=api, api_key=api_key, timeout=timeout)
+    if api_key is not None:
+        raise InputError("An API key needs --base-url, to say which endpoint it is for.")
+    from pentagym.models.local.model import LocalModel
+
+    return LocalModel(model)
+
+
+def local_name(model: str | Path) -> str:
+    """A folder's absolute path, so that what refers to it works from anywhere; or a hub id."""
+    path = Path(model).expanduser()
+    if (path / "run.json").is_file() and (path / "model").is_dir():
+        path = trained_model(path)
+    return str(path.resolve()) if path.is_dir() else str(model)
+
+
+def trained_model(run: Path) -> Path:
+    """A run's last model, or its `best/` if that had the higher held-out reward."""
+    if not (run / "best").is_dir():
+        return run / "model"
+    try:
+        results = jsonio.loads((run / "run.json").read_bytes())["results"]
+        last = results.get("after", {}).get("mean_reward")
+        worse = last is not None and last < results["best"]["reward"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{run / 'run.json'} does not say which model is better ({describe(error)}). "
+            f"Give {run / 'model'} or {run / 'best'}."
+        ) from None
+    return run / ("best" if worse else "model")
+
+
+def describe_local(name: str) -> dict[str, str]:
+    """A folder's weights can change under one name, so they are sampled for a digest."""
+    files = sorted(Path(name).glob("*.safetensors")) if Path(name).is_absolute() else []
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            stream.seek(max(0, file.stat().st_size - _SAMPLED_BYTES))
+            digest.update(stream.read())
+    return {"model": name} | ({"model_weights": digest.hexdigest()[:16]} if files else {})
+
+
+# By name, so that their holders share one copy of the weights, and can be pickled.
+_local: dict[str, ChatModel] = {}
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class SideModel:
+    model: str | Path | ChatModel
+    """A local model's name is loaded on first use."""
+    max_tokens: int
+    temperature: float | None
+
+    def __post_init__(self) -> None:
+        check_count(max_tokens=self.max_tokens)
+        check_not_negative(temperature=self.temperature)
+        if not isinstance(self.model, str | Path | ChatModel) or self.model == "":
+            raise InputError(
+                "A judge or a simulated user is a chat model or a local model's name, not "
+                f"{self.model!r}."
+            )
+
+    async def opened(self) -> ChatModel:
+        if not isinstance(self.model, str | Path):
+            return self.model
+        with queued():
+            return _local.get(str(self.model)) or await threads.call(_open, str(self.model))
+
+    async def close(self) -> None:
+        model = self.model
+        opened = _local.pop(str(model), None) if isinstance(model, str | Path) else model
+        if opened is not None:
+            await opened.close()
+
+
+def _open(name: str) -> ChatModel:
+    pass  # it imports the HTTP client, which is slow
+
+    with _loading:
+        if name not in _local:
+            _local[name] = open_model(name, None, None, defaults.CALL_TIMEOUT)
+        return _local[name]

@@ -1,0 +1,186 @@
+"""A served model as a chat model that is rendered here, exactly as a local one is.
+
+MERGED: Sampling from one set of weights on one server, through its outages.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pentagym.core import defaults
+from pentagym.core.errors import InputError, LimitReached, ModelFailure, RunError, require
+from pentagym.core.rollout import Stop
+from pentagym.core.status import Status
+from pentagym.models.endpoint.errors import Fault, Kind
+from pentagym.models.pretrained import read_tokenizer
+from pentagym.models.protocols import Sample, Sampling
+from pentagym.models.servers.apis import Answer, Order
+from pentagym.models.servers.server import Server
+from pentagym.models.templates.renderer import Renderer
+from pentagym.models.token_model import TokenModel
+from pentagym.system.clock import queued
+
+BACKOFFS = (0.1, 0.5, 2.0, 5.0)
+PATIENCE = 5.0
+"""Seconds. A caller that hangs up sooner no longer wanted its reply; later, it tired of waiting."""
+
+
+@dataclass
+class RemoteSampler:
+    server: Server
+    adapter: str | None = None
+    """Each call names it, so a server that has lost it fails rather than use other weights."""
+    version: int = 0
+    unanswered: int = 0
+    """Calls that met a fault, or a server that hung, and got no answer in the end."""
+
+    async def sample(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Sample:
+        order = self._order(prompt_ids, sampling, stop_ids)
+        # How long it takes depends on the server's other work, not on this rollout.
+        with queued():
+            return self._checked(order, await self._draw(order), sampling)
+
+    async def sample_once(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Sample:
+        """Raises Fault rather than wait."""
+        order = self._order(prompt_ids, sampling, stop_ids)
+        return self._checked(order, await self._try(order), sampling)
+
+    async def close(self) -> None:
+        await self.server.routes.close()
+
+    def _order(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Order:
+        room = self.server.context - len(prompt_ids)
+        if room < 1:
+            raise LimitReached(Status.OUT_OF_CONTEXT)
+        most = min(_limit(sampling), room)
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        return Order(
+            self.server.model, self.adapter, prompt_ids, most, temperature, sampling.seed, stop_ids
+        )
+
+    def _checked(self, order: Order, answer: Answer, sampling: Sampling) -> Sample:
+        server, ids = self.server, answer.ids
+        if flaw := _flaw(order, answer, server.kind.trains):
+            raise RunError(f"{server} {flaw}")
+        # llama.cpp takes no stop ids, so it may have gone on past one.
+        end = next((at for at, id_ in enumerate(ids, 1) if id_ in order.stop_ids), len(ids))
+        if answer.finish == "stop" or ids[end - 1] in order.stop_ids:
+            return Sample(ids[:end], answer.logprobs[:end], "end", self.version)
+        if len(ids) != order.max_tokens:
+            raise ModelFailure(
+                f"{server} cut a reply at {len(ids):,} tokens, where {order.max_tokens:,} were "
+                "asked for. Raise its own limit, or lower --max-tokens."
+            )
+        cut: Stop = "context_limit" if order.max_tokens < _limit(sampling) else "token_limit"
+        return Sample(ids, answer.logprobs, cut, self.version)
+
+    async def _draw(self, order: Order) -> Answer:
+        """Any fault may be a restart, so the weights are waited for before each new try."""
+        started = time.monotonic()
+        try:
+            return await self._try(order)
+        except asyncio.CancelledError:
+            self.unanswered += time.monotonic() - started >= PATIENCE
+            raise
+        except Fault as first:
+            fault = first
+        self.unanswered += 1
+        for backoff in BACKOFFS:
+            await asyncio.sleep(backoff)
+            await self.server.wait_for(self.adapter or self.server.model)
+            try:
+                answer = await self._try(order)
+            except Fault as again:
+                if again.kind is fault.kind and fault.kind not in (Kind.PASSING, Kind.BUSY):
+                    break
+                fault = again
+            else:
+                self.unanswered -= 1
+                return answer
+        error = RunError if fault.kind is Kind.BARRED else ModelFailure
+        raise error(f"{self.server} is up, but failed this call again and again: {fault}")
+
+    async def _try(self, order: Order) -> Answer:
+        answer = await self.server.draw(order)
+        if answer.finish not in ("stop", "length"):  # as when it is shutting down
+            ending = self.server.routes.address.quote(str(answer.finish))
+            raise Fault(Kind.PASSING, f"the reply ended with {ending!r}")
+        return answer
+
+
+def _limit(sampling: Sampling) -> int:
+    return sampling.max_tokens or defaults.LOCAL_MAX_TOKENS
+
+
+def _flaw(order: Order, answer: Answer, for_training: bool) -> str | None:
+    ids, logprobs = answer.ids, answer.logprobs
+    if not (isinstance(ids, list) and ids and all(type(id_) is int and id_ >= 0 for id_ in ids)):
+        return "returned no token ids, and its text will not be tokenized again. Upgrade it."
+    if answer.prompt_tokens != len(order.prompt_ids):
+        return f"did not use the prompt's {len(order.prompt_ids):,} tokens as they were sent."
+    if not for_training:
+        return None
+    whole = isinstance(logprobs, list) and len(logprobs) == len(ids)
+    if not (whole and all(type(p) in (int, float) and math.isfinite(p) for p in logprobs)):
+        return f"did not return a logprob for each of the {len(ids):,} tokens that it sampled."
+    if answer.finish == "stop" and ids[-1] not in order.stop_ids:
+        return "left out the id that ended a reply, or stops at ids that --model does not."
+    return None
+
+
+class RemoteModel(TokenModel):
+    def __init__(self, name: str, tokenizer: Any, stop_ids: Iterable[int], server: Server) -> None:
+        self._tokenizer, self._server = tokenizer, server
+        super().__init__(name, Renderer(tokenizer, stop_ids), RemoteSampler(server))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteModel, (self.name, self._tokenizer, self.renderer.stop_ids, self._server)
+
+    def describe(self) -> dict[str, str]:
+        return {"model": self.name, "base_url": self._server.routes.address.base_url}
+
+
+def open_served(name: str, base_url: str, api_key: str | None, timeout: float) -> RemoteModel:
+    """`name` gives the tokenizer and the chat template. The weights are the server's."""
+    with ThreadPoolExecutor(1) as beside:  # a notebook's thread has an event loop already
+        return beside.submit(asyncio.run, _open(name, base_url, api_key, timeout)).result()
+
+
+async def _open(name: str, base_url: str, api_key: str | None, timeout: float) -> RemoteModel:
+    server = await Server.find(base_url, api_key, timeout, name)
+    tokenizer, stop_ids = _tokenizer_and_stops(name)
+    model = RemoteModel(name, tokenizer, stop_ids, server)
+    try:
+        await server.check_tokenizer(tokenizer, model.renderer.stop_ids)
+    except Fault as fault:
+        raise RunError(f"The tokenizer of {server} cannot be checked: {fault}") from None
+    finally:
+        await model.close()
+    return model
+
+
+def _tokenizer_and_stops(name: str) -> tuple[Any, list[int]]:
+    transformers = require("transformers", "train")
+    try:
+        tokenizer = read_tokenizer(name)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load a tokenizer for {name!r}. With --api tokens, --model is the Hugging Face "
+            f"id or the folder of the model that is served. ({cause})"
+        ) from None
+    ends = None
+    with suppress(OSError):  # not every model has a generation config
+        ends = transformers.GenerationConfig.from_pretrained(name).eos_token_id
+    return tokenizer, [ends] if isinstance(ends, int) else ends or []

@@ -1,0 +1,304 @@
+"""Messages to prompt ids, and sampled ids to a reply, for any chat template.
+
+MERGED: Rewrites a conversation into one that a given chat template can show.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+from pentagym.core.errors import Failure
+from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.models.templates.chat_template import (
+    MARK,
+    ChatTemplate,
+    Traits,
+    call_and_result,
+    drop_shared_start,
+    find_first,
+    find_traits,
+    label,
+)
+from pentagym.models.templates.replies import (
+    give_ids,
+    load_object,
+    plain_call,
+    plain_instructions,
+    plain_result,
+    reply_readers,
+    rest_of_reasoning,
+)
+from pentagym.models.templates.token_text import TokenText
+
+
+def quote_message(message: Message, text: TokenText) -> Message:
+    # The system prompt and the model may mean a tag such as <think>. Users and tools only cite it.
+    quote = partial(text.quote, keep_tags=message.role in ("system", "assistant"))
+    return Message(
+        message.role,
+        quote(message.content),
+        tuple(_quote_call(call, text) for call in message.tool_calls),
+        message.tool_call_id and text.quote(message.tool_call_id),
+        quote(message.reasoning),
+    )
+
+
+def quote_tool(tool: ToolSpec, text: TokenText) -> ToolSpec:
+    return ToolSpec(*_map_strings([tool.name, tool.description, tool.parameters], text.quote))
+
+
+def add_instructions(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Message]:
+    """Describe the plain tool format in the system message."""
+    instructions = plain_instructions(tools)
+    if messages and messages[0].role == "system":
+        return [Message("system", _join(messages[0].content, instructions)), *messages[1:]]
+    return [Message("system", instructions), *messages]
+
+
+def fit(messages: Sequence[Message], traits: Traits) -> list[Message]:
+    """Say in roles that the template has what it has no role or field for."""
+    fitted: list[Message] = []
+    previous = Message("")
+    for message in messages:
+        parts = list(_fit_message(message, traits))
+        recast = parts[0].role != message.role or (fitted and fitted[-1].role != previous.role)
+        # Many templates insist that roles alternate, so what became a user message joins one.
+        if recast and fitted and fitted[-1].role == parts[0].role == "user":
+            gap = "\n" if previous.role == message.role == "tool" else "\n\n"
+            fitted[-1] = Message("user", _join(fitted[-1].content, parts[0].content, gap=gap))
+        else:
+            fitted += parts
+        previous = message
+    return fitted
+
+
+def _fit_message(message: Message, traits: Traits) -> Iterator[Message]:
+    calls = message.tool_calls
+    if message.role == "system" and not traits.system_role:
+        yield Message("user", message.content)
+    elif message.role == "tool" and traits.tool_format is None:
+        yield Message("user", plain_result(message.content))
+    elif message.role == "assistant" and not (message.content or calls or traits.empty_replies):
+        yield replace(message, content=" ")
+    elif not calls:
+        yield message
+    elif traits.tool_format is None:
+        content = _join(message.content, *map(plain_call, calls), gap="\n")
+        yield replace(message, content=content, tool_calls=())
+    else:
+        if message.content and not traits.text_beside_calls:
+            yield replace(message, tool_calls=())
+            message = Message("assistant")
+        together = len(calls) if traits.parallel_calls else 1
+        yield replace(message, tool_calls=calls[:together])
+        yield from (Message("assistant", tool_calls=(call,)) for call in calls[together:])
+
+
+def _quote_call(call: ToolCall, text: TokenText) -> ToolCall:
+    arguments = text.quote(call.arguments)
+    # Templates get the arguments parsed, which turns an escape such as \u003c back into "<".
+    if "\\" in call.arguments and (parsed := load_object(call.arguments)) is not None:
+        unescaped = json.dumps(parsed, ensure_ascii=False)
+        if (quoted := text.quote(unescaped)) != unescaped:
+            arguments = quoted
+    return ToolCall(text.quote(call.id), text.quote(call.name), arguments)
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _join(*parts: str, gap: str = "\n\n") -> str:
+    return gap.join(filter(None, parts))
+
+
+logger = logging.getLogger(__name__)
+
+PROMPT_END_IDS = 64
+"""More than any generation prompt takes. It may open the reply, as with <think>."""
+
+_RECENT_MESSAGES = 8
+
+
+class Renderer:
+    """Raises InputError if the tokenizer's chat template can never be used."""
+
+    def __init__(self, tokenizer: Any, extra_stop_ids: Iterable[int] = ()) -> None:
+        self._template = ChatTemplate(tokenizer)
+        self._text = TokenText(tokenizer, self._template.source)
+        eos_ids = {id_ for id_ in (tokenizer.eos_token_id, *extra_stop_ids) if id_ is not None}
+        readers = reply_readers(tokenizer)
+        self._traits = find_traits(self._template, self._text, eos_ids, readers)
+        self.stop_ids: frozenset[int] = self._traits.stop_ids
+        self._read = readers[self._traits.tool_format or "hermes"]
+        self._warn_of_plain = self._traits.shows_tools and self._traits.tool_format is None
+        # The samples of one task arrive close together, so a small cache is enough.
+        self._cached_prompt = lru_cache(maxsize=64)(self._prompt)
+
+    def prompt_ids(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> list[int]:
+        """A whole conversation and the generation prompt. Raises Failure rather than omit any."""
+        specs = json.dumps([(t.name, t.description, t.parameters) for t in tools], default=str)
+        return list(self._cached_prompt(tuple(messages), specs))
+
+    def continuation_ids(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], known: int, last_id: int
+    ) -> list[int]:
+        """What follows the ids of the first `known` messages: a reply that ended on `last_id`.
+
+        The template renders the new messages after a stand-in for that reply, and what comes up to
+        the stand-in is thrown away. So it does not matter how the template rewrites the past.
+        """
+        past = messages[:known]
+        if known > 2 * _RECENT_MESSAGES and self._ignores_distant_past:
+            past = _without_middle(past)
+        return self._close_turn(self._continuation(past, messages[known:], tools), last_id)
+
+    def reply_ids(self, reply: Message, tools: Sequence[ToolSpec] = ()) -> list[int]:
+        """What the model would have to sample to give this reply, its stop id included."""
+        question, tools = self._prepare([Message("user", "?")], tools)
+        question[-1] = replace(question[-1], content=MARK)
+        said = fit([quote_message(reply, self._text)], self._traits)
+        text, opened = drop_shared_start(
+            self._template.render([*question, *said], tools, prompt=False),
+            self._template.render(question, tools),
+            MARK,
+        )
+        ids = self._encode_midway(rest_of_reasoning(said[0].reasoning, opened) + text)
+        ids.append(self._traits.end_id)  # for templates that leave the last reply open
+        return ids[: next(at for at, id_ in enumerate(ids, 1) if id_ in self.stop_ids)]
+
+    def parse(
+        self,
+        ids: Sequence[int],
+        prompt_ids: Sequence[int],
+        messages: Sequence[Message] = (),
+        tools: Sequence[ToolSpec] = (),
+        *,
+        cut: bool = False,
+    ) -> Message:
+        """The reply to `messages` that sampled ids spell. `cut` says that a limit ended it."""
+        if ids and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        prompt_end = self._text.decode(prompt_ids[-PROMPT_END_IDS:])
+        reply = self._read(self._text.decode(ids), prompt_end, () if cut else tools)
+        if not reply.tool_calls:
+            return reply
+        return replace(reply, tool_calls=give_ids(reply.tool_calls, messages))
+
+    def _continuation(
+        self, known: Sequence[Message], added: Sequence[Message], tools: Sequence[ToolSpec]
+    ) -> str:
+        reply = self._stand_in(known[-1])
+        past, tools = self._prepare([_elide(m) for m in known[:-1]], tools)
+        new = fit([quote_message(m, self._text) for m in added], self._traits)
+        labelled, _, labels = label(new)
+        self._check(self._after(past, reply, labelled, tools), labels)
+        return self._after(past, reply, new, tools)
+
+    @cached_property
+    def _ignores_distant_past(self) -> bool:
+        """Most templates do, so a turn costs the same however late it comes. Some number calls."""
+        tools, chat = [ToolSpec("f", "Do.", {"type": "object", "properties": {}})], []
+        for at in range(_RECENT_MESSAGES):
+            call = call_and_result(ToolCall(f"call{at:05d}", "f", "{}"))
+            chat += [Message("user", "?"), *call, Message("assistant", "!")]
+        try:
+            return all(
+                self._continuation(chat[:known], chat[known : known + 1], tools)
+                == self._continuation(_without_middle(chat[:known]), chat[known : known + 1], tools)
+                for known in (len(chat) - 4, len(chat) - 2)
+            )
+        except Failure:
+            return False
+
+    def _prompt(self, messages: tuple[Message, ...], specs: str) -> list[int]:
+        fitted, tools = self._prepare(messages, [ToolSpec(*spec) for spec in json.loads(specs)])
+        labelled, labelled_tools, labels = label(fitted, tools)
+        self._check(self._template.render(labelled, labelled_tools), labels)
+        return self._text.encode(self._template.render(fitted, tools))
+
+    def _prepare(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec]
+    ) -> tuple[list[Message], list[ToolSpec]]:
+        quoted = [quote_message(message, self._text) for message in messages]
+        specs = [quote_tool(tool, self._text) for tool in tools]
+        if not specs or self._traits.tool_format:
+            return fit(quoted, self._traits), specs
+        if self._warn_of_plain:
+            self._warn_of_plain = False
+            logger.warning(
+                "%s has a tool format that Pentagym cannot read, so it is asked to use plain "
+                "<tool_call> tags.",
+                self._template.model,
+            )
+        return fit(add_instructions(quoted, specs), self._traits), []
+
+    def _check(self, text: str, labels: dict[str, str]) -> None:
+        for key, what in labels.items():
+            if key not in text:
+                raise Failure(
+                    f"The chat template of {self._template.model} would leave {what} out of this "
+                    "conversation's prompt."
+                )
+
+    def _stand_in(self, reply: Message) -> Message:
+        if not reply.tool_calls or self._traits.tool_format is None:
+            return Message("assistant", MARK)
+        # Results are rendered with the names and ids of their calls, so those have to be real.
+        *others, last = quote_message(_elide(reply), self._text).tool_calls
+        marked = replace(last, arguments=json.dumps({"x": MARK}))
+        return Message("assistant", tool_calls=(*others, marked))
+
+    def _after(
+        self, past: list[Message], reply: Message, new: list[Message], tools: Sequence[ToolSpec]
+    ) -> str:
+        """The template's text from the end of the reply's own words."""
+        whole = self._template.render([*past, *fit([reply], self._traits), *new], tools)
+        _, found, after = whole.partition(MARK)
+        stops = [self._text.controls[i] for i in self.stop_ids if i in self._text.controls]
+        start = find_first(after, stops) if reply.tool_calls else 0
+        if not found or start is None:
+            raise Failure(
+                f"The chat template of {self._template.model} does not show where the last reply "
+                "ends, so this conversation cannot be continued."
+            )
+        return after[start:]
+
+    def _encode_midway(self, text: str) -> list[int]:
+        anchor = min(self.stop_ids & self._text.controls.keys(), default=None)
+        return self._text.encode(text) if anchor is None else self._text.encode_after(anchor, text)
+
+    def _close_turn(self, after: str, last_id: int) -> list[int]:
+        """Encode `after`, less the end of turn if the model has written that itself."""
+        controls, closing = self._text.controls, self._traits.closing
+        if last_id not in self.stop_ids or last_id not in controls:
+            return self._encode_midway(after)
+        stop = controls[last_id]
+        # Llama's <|eom_id|> ends a turn as well as <|eot_id|> does. A bare end of text does not.
+        ends_turn = stop in closing or stop in self._template.source
+        written = closing if ends_turn and closing and after.startswith(closing) else stop
+        return self._text.encode_after(last_id, after.removeprefix(written))
+
+
+def _without_middle(messages: Sequence[Message]) -> list[Message]:
+    """The opening and the latest messages. The cut is between replies, so roles still alternate."""
+    replies = (at for at, message in enumerate(messages) if message.role == "assistant")
+    first = next(replies)
+    recent = range(len(messages) - _RECENT_MESSAGES, first, -1)
+    resumed = next((at for at in recent if messages[at].role == "assistant"), first)
+    return [*messages[:first], *messages[resumed:]]
+
+
+def _elide(message: Message) -> Message:
+    """Keep only the shape of the past, so that nothing a model wrote can upset the template."""
+    if message.role == "system":  # Some templates repeat it beside the latest question.
+        return message
+    calls = tuple(replace(call, arguments="{}") for call in message.tool_calls)
+    return Message(message.role, "" if calls else "...", calls, message.tool_call_id)

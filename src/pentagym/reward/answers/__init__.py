@@ -1,0 +1,1 @@
+"""Rewards that compare a reply with the task's answer."""

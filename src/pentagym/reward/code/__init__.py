@@ -1,0 +1,1 @@
+"""Rewards and checks that run in another process."""

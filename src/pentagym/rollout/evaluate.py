@@ -1,0 +1,193 @@
+"""Collect and score rollouts: `pentagym eval`."""
+
+import time
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from pentagym.core import defaults
+from pentagym.core.errors import InputError, unknown
+from pentagym.core.rollout import Rollout
+from pentagym.core.settings import Limits, check_count, check_not_negative
+from pentagym.core.task import Task
+from pentagym.environment.environment import Environment
+from pentagym.environment.loading import load_environment
+from pentagym.models.open import Access, open_model
+from pentagym.models.protocols import ChatModel, Sampling
+from pentagym.rollout.collect import FailureWatch, collect, workers_for
+from pentagym.rollout.fingerprint import describe_environment, describe_script, name_stages
+from pentagym.rollout.runner import Executor, Runner
+from pentagym.runs.folder import RunFolder
+from pentagym.runs.logs.turns import logged_turn
+from pentagym.runs.prices import Prices, Pricing
+from pentagym.runs.spend import earlier_run, measured_seconds, replaced_attempts, timed
+from pentagym.runs.summary import Summary, Tally, cost_fields
+from pentagym.system.progress import Progress, waiting
+from pentagym.system.threads import run_sync
+from pentagym.tasks.loaders import as_source
+from pentagym.tasks.source import TaskSource, task_bytes
+
+
+def evaluate(
+    env: Environment | str | Path,
+    model: str | Path | ChatModel,
+    *,
+    base_url: str | None = None,
+    api: Access = "chat",
+    api_key: str | None = None,
+    out: str | Path | None = None,
+    tasks: Any = None,
+    split: Literal["train", "eval"] | None = None,
+    samples: int = 1,
+    limit: int | None = None,
+    concurrency: int = defaults.EVAL_CONCURRENCY,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int = 0,
+    price: Sequence[float] | None = None,
+    price_per_hour: float | None = None,
+    limits: Limits | None = None,
+    ray: bool | str = False,
+) -> Summary:
+    """Run a model on an environment's held-out tasks, or on its only tasks, and score it.
+
+    The arguments are those of `pentagym eval`. The same call on the same `out` resumes it.
+    Raises InputError for bad input, and RunError if the run cannot go on.
+    """
+    check_count(samples=samples, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
+    check_not_negative(temperature=temperature)
+    limits, prices = limits or Limits(), Prices.of(price, price_per_hour)
+    env = env if isinstance(env, Environment) else load_environment(env)
+    source = choose_tasks(env, tasks, split)
+    scan = source.scan(limit)
+    if ray and base_url is None and isinstance(model, str | Path):
+        raise InputError(
+            "A local model cannot be sent to Ray workers. Serve it, and use --base-url."
+        )
+    chat = open_with_progress(model, base_url, api_key, limits.call_timeout, api)
+    sampling = Sampling(max_tokens or env.max_tokens, temperature, seed)
+
+    identity = chat.describe() | describe_script(chat) | asdict(sampling)
+    identity |= describe_environment(env) | {"tasks_digest": scan.digest}
+    settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
+    settings |= {"held_out": _is_held_out(env, source), "task_count": scan.count}
+    settings["limited"] = limit is not None and next(islice(source, limit, None), None) is not None
+    settings["training_side"] = source is env.tasks and env.eval_tasks is not None
+    if partial := _partial_conversations(env, source, limit):
+        settings["partial_conversations"] = partial
+    settings |= name_stages(env, source)
+    # A server may come back at another address and still be the same model.
+    settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
+    pricing = Pricing(prices, identity.get("model"), settings["base_url"])
+    earlier = earlier_run(out)
+    with RunFolder(out, "eval", identity, settings) as folder:
+        runner = Runner(env.harness, env.reward, chat, sampling, limits)
+        executor = _spread(runner, ray, min(concurrency, scan.count * samples))
+        job = Evaluation(islice(source, limit), scan.count, samples, concurrency, pricing)
+        folder.run["results"] = {}  # a run is finished only while it has results
+        with timed(folder, earlier):
+            summary = run_sync(_then_close(job.run(executor, folder, limits), executor))
+        if prices.price_per_hour is not None:
+            cost = pricing.of_time(measured_seconds(folder.path, folder.run))
+            summary = replace(summary, **cost_fields(cost))
+        folder.save(**asdict(summary))
+    return summary
+
+
+def _is_held_out(env: Environment, source: TaskSource) -> bool:
+    """Whether any task is one of the environment's held-out ones, however it was given."""
+    if env.eval_tasks is None or source is env.eval_tasks or source is env.tasks:
+        return source is env.eval_tasks
+    held_out = {_question(task) for task in env.eval_tasks}
+    return any(_question(task) in held_out for task in source)
+
+
+def _question(task: Task) -> int:
+    """Whatever its id, which may be no more than its place in a file."""
+    return hash(task_bytes(Task(task.messages, task.answer, data=task.data)))
+
+
+def _partial_conversations(env: Environment, source: TaskSource, limit: int | None) -> list[str]:
+    """The logged conversations of which only some turns are to be evaluated."""
+
+    def turns(tasks: Iterable[Task]) -> Counter[str]:
+        return Counter(turn.conversation for task in tasks if (turn := logged_turn(task)))
+
+    own = source is env.tasks or source is env.eval_tasks
+    if (own and not limit and not source.filters) or not (chosen := turns(islice(source, limit))):
+        return []
+    whole = turns(replace(source, filters=())) | turns(() if own else env.eval_tasks or ())
+    return [name for name, count in chosen.items() if count < whole[name]]
+
+
+def open_with_progress(
+    model: str | Path | ChatModel,
+    base_url: str | None,
+    api_key: str | None,
+    timeout: float,
+    api: Access,
+) -> ChatModel:
+    """A local model takes seconds to load, or minutes to download."""
+    local = base_url is None and isinstance(model, str | Path)
+    with waiting(f"Loading {model}") if local else nullcontext():
+        return open_model(model, base_url, api_key, timeout, api)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    tasks: Iterable[Task]
+    count: int
+    samples: int
+    concurrency: int
+    pricing: Pricing | None = None
+    step: int | None = None
+
+    async def run(self, executor: Executor, folder: RunFolder, limits: Limits) -> Summary:
+        total = self.count * self.samples
+        groups = ([Rollout(t, i, step=self.step) for i in range(self.samples)] for t in self.tasks)
+        workers = workers_for(executor, self.concurrency, self.count, self.samples)
+        tally, watch = Tally(self.samples, self.pricing), FailureWatch(limits.max_failures)
+
+        def on_result(rollout: Rollout) -> None:
+            tally.add(rollout)
+            progress.advance(earlier=folder.index.scored(rollout) is not None)
+
+        with Progress("Evaluating", total, tally.so_far) as progress:
+            started = time.perf_counter()
+            await collect(groups, executor, folder, workers, watch, on_result)
+            seconds = time.perf_counter() - started
+        watch.check()
+        for attempt in replaced_attempts(folder.path, self.step) if len(folder.index) else ():
+            tally.add_spend(attempt)
+        return tally.summary(seconds, str(folder.path))
+
+
+async def _then_close(work: Awaitable[Summary], executor: Executor) -> Summary:
+    try:
+        return await work
+    finally:
+        await executor.close()
+
+
+def _spread(runner: Runner, ray: bool | str, most_workers: int) -> Executor:
+    if not ray:
+        return runner
+    from pentagym.rollout.ray.executor import RayExecutor
+
+    return RayExecutor(runner, None if ray is True else ray, most_workers=most_workers)
+
+
+def choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:
+    if split not in (None, "train", "eval"):
+        raise InputError(unknown("split", split, ("train", "eval")))
+    if tasks is not None:
+        if split is not None:
+            raise InputError("Give --tasks or --split, not both.")
+        return as_source(tasks, None)
+    if split == "eval" and env.eval_tasks is None:
+        raise InputError("This environment has no eval_tasks.")
+    return env.tasks if split == "train" or env.eval_tasks is None else env.eval_tasks

@@ -1,0 +1,1 @@
+"""The programs that can isolate a sandbox, and the choice among them."""

@@ -1,0 +1,1 @@
+"""Threads, clocks, files, sockets and subprocesses. Nothing here knows about rollouts."""

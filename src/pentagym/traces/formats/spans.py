@@ -1,0 +1,356 @@
+"""One trace's spans into threads, with each model call once.
+
+MERGED: A span of a trace, as every envelope that logs one call at a time is read into.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from itertools import chain
+from typing import Any, TypeVar
+
+from pentagym.core.messages import Message, ToolSpec, joined
+from pentagym.core.rollout import Usage
+from pentagym.runs.logs.call_types import own_name
+from pentagym.runs.logs.targets import HIDDEN
+from pentagym.traces.records import (
+    BAD_ROW,
+    Call,
+    Found,
+    Json,
+    Named,
+    Notes,
+    Piece,
+    Place,
+    Skip,
+    Thread,
+    Trace,
+    cause_of,
+)
+from pentagym.traces.shapes import attributes as otel
+from pentagym.traces.shapes.messages import plain
+from pentagym.traces.shapes.replies import FAILED, Reply, read_reply
+from pentagym.traces.shapes.requests import Request, read_request, read_system, with_system
+from pentagym.traces.shapes.values import decoded, elapsed, first, obj, text
+
+T = TypeVar("T", Request, Reply)
+
+TASK_IDS = ("task_id", "taskId", "example_id", "instance_id", "problem_id", "dataset_item_id")
+
+
+@dataclass(slots=True)
+class Span:
+    where: str
+    trace: str = ""
+    id: str = ""
+    parent: str = ""
+    kind: str = ""
+    """One of call, tool, agent and trace, or nothing for a span that only holds others."""
+    name: str = ""
+    time: float | None = None
+    ended: float | None = None
+    session: str = ""
+    task_id: str = ""
+    scores: list[tuple[str, float]] = field(default_factory=list)
+    scored: str = ""
+    """The id of the span that its scores are for, if that is another."""
+    request: Request | None = None
+    reply: Reply | None = None
+    call: Call = field(default_factory=Call)
+    """As the envelope has it. The reply's own account comes first."""
+    tools: tuple[ToolSpec, ...] | None = None
+    system: str = ""
+    problem: str = ""
+    result: str | None = None
+    """A tool's."""
+    answers: str = ""
+    """The id of the tool call that it is the result of."""
+
+    def read_call(self, inputs: Iterable[Any], outputs: Iterable[Any], notes: Notes) -> None:
+        """Take the best of the accounts that the envelope gives of each side."""
+        self.request = self._best(read_request, inputs, notes)
+        self.reply = self._best(read_reply, outputs, notes)
+        if self.request and self.request.response_format:
+            self.call.response_format = self.request.response_format
+
+    def as_call(self) -> Call:
+        """What the span itself says of its model call."""
+        model = self.request.model if self.request else None
+        taken = elapsed(self.time, self.ended)
+        return Call(self.id, model, name=self.name or None, time=self.time, seconds=taken)
+
+    def read_attributes(self, attributes: Json, place: Place, *sides: Any) -> None:
+        """`sides` are the input and output, where the envelope has them beside the attributes."""
+        sent, got = sides or (None, None)
+        self.kind = self.kind or otel.kind_of(attributes)
+        sessions = ("session.id", "gen_ai.conversation.id", "langfuse.session.id")
+        self.session = self.session or text(first(attributes, *sessions))
+        instructions = decoded(attributes.get("gen_ai.system_instructions"))
+        self.system = read_system({"system": instructions}, place.notes)
+        if self.kind == "call":
+            self.tools = self.tools or otel.tools_of(attributes)
+            fill(self.call, otel.call_of(attributes))
+            inputs, outputs = otel.inputs(attributes), otel.outputs(attributes)
+            self.read_call(chain([sent], inputs), chain([got], outputs), place.notes)
+        elif self.kind == "agent" and not self.system:
+            asked = self._best(read_request, chain([sent], otel.inputs(attributes)), set())
+            if asked and asked.messages[0].role == "system":
+                self.system = asked.messages[0].content
+        elif self.kind == "tool":
+            names = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name")
+            self.name = text(first(attributes, *names)) or self.name
+            self.answers = text(first(attributes, "gen_ai.tool.call.id", "ai.toolCall.id"))
+            keys = ("gen_ai.tool.call.result", "output.value", "ai.toolCall.result")
+            self.read_result(first(attributes, *keys) if got is None else got, place.notes)
+
+    def read_result(self, value: Any, notes: Notes) -> None:
+        wrapper = obj(value)
+        # LangChain logs the whole message, and MCP servers wrap their parts.
+        if "tool_call_id" in wrapper or (wrapper and wrapper.keys() <= {"content", "isError"}):
+            self.answers = text(wrapper.get("tool_call_id")) or self.answers
+            value = wrapper.get("content")
+        self.result = None if value in (None, "null") else plain(value, notes)
+
+    def note_failure(self, failed: Any) -> None:
+        """The logged error is not repeated, as providers quote keys in theirs."""
+        if failed and self.kind == "call" and (self.reply is None or self.reply.guessed):
+            self.reply, self.problem = None, FAILED
+
+    def _best(
+        self, read: Callable[[Any, Notes], T | None], accounts: Iterable[Any], notes: Notes
+    ) -> T | None:
+        guess, problem = None, ""
+        for account in filter(lambda account: account is not None, accounts):
+            try:
+                found = read(account, notes)
+            except BAD_ROW as error:
+                found, problem = None, problem or cause_of(error)
+            if found and not found.guessed:
+                return found
+            guess = guess or found
+        if problem and (guess is None or problem == FAILED):
+            self.problem = self.problem or problem
+            return None
+        return guess
+
+
+def fill(record: Span | Call, other: Span | Call) -> None:
+    """Give `record` what `other` has and it lacks."""
+    for name in (entry.name for entry in fields(record)):
+        mine, theirs = getattr(record, name), getattr(other, name)
+        if isinstance(mine, Call):
+            fill(mine, theirs)
+        elif (
+            mine in (None, "", [])
+            or (name == "stop" and mine == "end")
+            or (name == "usage" and theirs and _cached(theirs) and not _cached(mine))
+        ):
+            setattr(record, name, theirs)
+
+
+def _cached(usage: Usage) -> int:
+    return usage.cached_tokens + usage.cache_write_tokens
+
+
+NO_CONTENT = (
+    "a model call was logged without its messages. Turn on content capture, or export the input "
+    "and output too"
+)
+_NO_CALLS = (
+    "a trace holds no model call. In Langfuse, export the Observations table, not only Traces"
+)
+_PLAIN_TEXT = "it was logged as plain text, and not as messages"
+_UNKNOWN = "its reply is JSON in no known shape, and was kept as text"
+# The Claude Agent SDK's instrumentation logs a span for each block of a reply, with no history.
+_BLOCK = "claude.assistant.turn"
+_DEEPEST = 100
+
+
+def filed(span: Span) -> Iterable[Found]:
+    """A span that names its trace has to wait for the others."""
+    return [Piece(assemble, span.trace, span)] if span.trace else assemble([span])
+
+
+def assemble(pieces: Iterable[Span]) -> Iterator[Trace | Skip]:
+    by_id, duplicates = _merged(pieces)
+    spans = sorted(by_id.values(), key=lambda span: span.time or 0)
+    calls = _each_once([span for span in spans if span.kind == "call"], by_id)
+    if not any(span.request for span in calls):
+        calls += [span for span in spans if span.kind == "trace" and span.request][:1]
+    threads: list[Thread] = []
+    results = _Results(spans)
+    given: dict[str, Named] = defaultdict(list)
+    for span in (span for span in spans if span.scored):
+        given[span.scored] += span.scores
+    for span in calls:
+        if span.name == _BLOCK and not span.request and span.reply and threads:
+            _add_block(threads[-1], span, span.reply.messages[0], results)
+        elif problem := _problem(span):
+            yield Skip(span.where, problem)
+        else:
+            scores = _nearest_scores(span, by_id, given)
+            threads.append(_thread(span, by_id.get(span.parent), scores))
+    if threads:
+        threads[-1].messages += results.take(threads[-1].messages[-1], threads[-1].time)
+    elif not calls and (whole := next((span for span in spans if span.kind == "trace"), None)):
+        yield Skip(whole.where, _NO_CALLS)
+    yield replace(_trace(spans, threads, (calls or spans)[0]), duplicates=duplicates)
+
+
+def _merged(pieces: Iterable[Span]) -> tuple[dict[str, Span], int]:
+    """A span may be logged when it starts and again when it ends, or in two exports."""
+    spans: dict[str, Span] = {}
+    texts: dict[Message, Message] = {}
+    duplicates = 0
+    for number, span in enumerate(pieces):
+        if span.request:  # each call repeats the history, which is held only once
+            span.request.messages = [texts.setdefault(m, m) for m in span.request.messages]
+        if (earlier := spans.setdefault(span.id or f"#{number}", span)) is not span:
+            duplicates += bool(earlier.reply and span.reply and span.kind == "call")
+            fill(earlier, span)
+    return spans, duplicates
+
+
+def _each_once(calls: list[Span], by_id: dict[str, Span]) -> list[Span]:
+    """Of the spans that wrap one call, keep the fullest; of equals, the innermost."""
+    inside = defaultdict(list)
+    for span in calls:
+        if outer := _wrapper(span, by_id):
+            inside[id(outer)].append(span)
+
+    def kept(span: Span, depth: int) -> list[Span]:
+        inner = [s for child in inside[id(span)] if depth for s in kept(child, depth - 1)]
+        better = inner if inner and max(map(_fullness, inner)) >= _fullness(span) else [span]
+        if len(inner) == 1:
+            named = (s for s in (span, *inner) if own_name(s.name, better[0].call.model))
+            better[0].name = next(named, better[0]).name
+            fill(better[0].call, (span if better is inner else inner[0]).call)
+            better[0].tools = better[0].tools or _tools(span if better is inner else inner[0])
+        return better
+
+    wrapped = {id(span) for spans in inside.values() for span in spans}
+    found = [one for span in calls if id(span) not in wrapped for one in kept(span, _DEEPEST)]
+    return sorted(found, key=lambda span: span.time or 0)
+
+
+def _wrapper(span: Span, by_id: dict[str, Span]) -> Span | None:
+    """The model call that it is inside, unless a tool or an agent stands between them."""
+    outer: Span | None = span
+    for _ in range(_DEEPEST):
+        outer = by_id.get(outer.parent) if outer else None
+        if outer is None or outer.kind:
+            break
+    return outer if outer and outer.kind == "call" and outer is not span else None
+
+
+def _fullness(span: Span) -> tuple[int, int]:
+    sides = [side for side in (span.request, span.reply) if side]
+    return len(sides), bool(span.request and not span.request.guessed)
+
+
+def _tools(span: Span) -> tuple[ToolSpec, ...] | None:
+    found = [side.tools for side in (span.request, span.reply, span) if side]
+    return next(filter(None, found), () if () in found else None)
+
+
+def _problem(span: Span) -> str:
+    if span.problem and not (span.request and span.reply):
+        return span.problem
+    if span.request is None:
+        return NO_CONTENT
+    said = span.reply.messages if span.reply else span.request.messages
+    hidden = said[-1].content in HIDDEN and not said[-1].tool_calls
+    return "a model call's messages were redacted" if hidden else ""
+
+
+def _nearest_scores(span: Span, by_id: dict[str, Span], given: dict[str, Named]) -> Named:
+    """A call's own scores, or else those of the closest span around it that has some."""
+    outer: Span | None = span
+    for _ in range(_DEEPEST):
+        if outer is None:
+            break
+        if found := [*outer.scores, *given.get(outer.id, ())]:
+            return found
+        outer = by_id.get(outer.parent)
+    return []
+
+
+def _thread(span: Span, parent: Span | None, scores: Named) -> Thread:
+    request, reply = span.request, span.reply
+    assert request is not None
+    inherited = parent.system if parent and parent.kind == "agent" else ""
+    sent = with_system(request.messages, (reply and reply.system) or span.system or inherited)
+    thread = Thread(list(sent), tools=_tools(span), time=span.time, continues=request.continues)
+    thread.guesses = (_PLAIN_TEXT,) * request.guessed + (_UNKNOWN,) * bool(reply and reply.unknown)
+    if reply:
+        thread.continues = thread.continues or reply.continues
+        call = replace(reply.call)
+        fill(call, span.call)
+        fill(call, span.as_call())
+        call.scores = scores
+        # Some log the whole conversation as the output.
+        echoed = len(sent) if reply.messages[: len(sent)] == sent else 0
+        for message in reply.messages[echoed:]:
+            if message.role == "assistant":
+                thread.calls[len(thread.messages)] = Call(call.id, call.model, name=call.name)
+            thread.messages.append(message)
+        if thread.calls:
+            thread.calls[max(thread.calls)] = call
+    return thread
+
+
+class _Results:
+    """What tools' own spans say, for calls that no later request shows the result of."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self._by_id: dict[str, Span] = {}
+        self._by_name: dict[str, deque[Span]] = defaultdict(deque)
+        for span in spans:
+            if span.kind == "tool" and span.result is not None:
+                self._by_id[span.answers] = span
+                self._by_name[span.name].append(span)
+
+    def ready(self, reply: Message, before: float | None) -> bool:
+        waiting = (self._by_name[call.name] for call in reply.tool_calls)
+        return any((spans[0].time or 0) <= (before or 0) for spans in waiting if spans)
+
+    def take(self, reply: Message, after: float | None) -> list[Message]:
+        found = []
+        for call in reply.tool_calls:
+            named = self._by_name[call.name]
+            while named and (named[0].time or 0) < (after or 0):
+                named.popleft()
+            next_named = named.popleft() if named else None
+            if span := self._by_id.get(call.id, next_named):
+                found.append(Message("tool", span.result or "", tool_call_id=call.id))
+        return found
+
+
+def _add_block(thread: Thread, span: Span, block: Message, results: _Results) -> None:
+    last = thread.messages[-1]
+    if len(thread.messages) - 1 in thread.calls and not results.ready(last, span.time):
+        thread.messages[-1] = joined([last, block])
+        call, more = thread.calls[len(thread.messages) - 1], span.call
+        call.cost = (call.cost or 0) + more.cost if more.cost else call.cost
+        if call.usage and more.usage:
+            written = call.usage.completion_tokens + more.usage.completion_tokens
+            call.usage = replace(call.usage, completion_tokens=written)
+    else:
+        thread.messages += [*results.take(last, thread.time), block]
+        thread.calls[len(thread.messages) - 1] = call = replace(span.call, id=span.id)
+        fill(call, span.as_call())
+
+
+def _trace(spans: list[Span], threads: list[Thread], opening: Span) -> Trace:
+    own = next((call.id for thread in threads for call in thread.calls.values()), "")
+    session = next((span.session for span in spans if span.session), "")
+    about = {"trace_id": opening.trace, "session_id": session}
+    return Trace(
+        opening.where,
+        threads,
+        id=opening.trace or own or str(opening.time or ""),
+        session=session,
+        scores=[score for span in spans for score in span.scores],
+        task_id=next((span.task_id for span in spans if span.task_id), ""),
+        data={key: value for key, value in about.items() if value},
+    )

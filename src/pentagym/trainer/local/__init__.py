@@ -1,0 +1,1 @@
+"""The torch back end, on this machine's devices."""

@@ -1,0 +1,215 @@
+"""Train a model on an environment: `pentagym train`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pentagym.core import defaults
+from pentagym.core.errors import InputError
+from pentagym.core.settings import Limits, check_not_negative
+from pentagym.core.task import Task
+from pentagym.environment.environment import Environment, with_tasks
+from pentagym.environment.loading import load_environment
+from pentagym.models.open import describe_local, local_name, trained_model
+from pentagym.rollout.fingerprint import describe_environment, describe_tasks, name_stages
+from pentagym.runs.folder import RunFolder
+from pentagym.system.progress import waiting
+from pentagym.system.threads import run_sync
+from pentagym.tasks.splits import find_leak, without_held_out
+from pentagym.trainer.algorithms import Advantage, Algorithm, TokenLoss, choose_algorithm
+from pentagym.trainer.devices import join_devices
+from pentagym.trainer.servers import find_servers
+from pentagym.trainer.settings import RunOptions, Settings
+from pentagym.trainer.tracking.trackers import check_trackers
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    reward_before: float | None
+    """Greedy, on `eval_tasks`. None without them."""
+    reward_after: float | None
+    """Of the last step's model."""
+    failed_before: int
+    """Held-out rollouts that failed. A crash counts at the reward's floor, an outage not."""
+    failed_after: int
+    environments: dict[str, dict[str, Any]]
+    """For a mixture: the same four figures for each environment."""
+    model: str
+    """The folder with the last step's model, or with `best` if that was measured to be better."""
+    steps: int
+    out: str
+    stopped: str | None
+    """Why it took fewer steps than were asked for."""
+    best: dict[str, Any] | None
+    """The `step`, `reward`, `failed` and `model` of the best evaluation. Step 0 is the start.
+
+    Without `eval_every`, it is None unless the last model is worse. That reward is the highest of
+    several noisy figures, so it flatters its model.
+    """
+
+
+def train(
+    env: Environment | str | Path,
+    model: str | Path,
+    *,
+    out: str | Path | None = None,
+    tasks: Any = None,
+    steps: int = defaults.STEPS,
+    tasks_per_step: int = defaults.TASKS_PER_STEP,
+    samples: int = defaults.SAMPLES,
+    max_tokens: int | None = None,
+    temperature: float = 1.0,
+    lr: float | None = None,
+    lora_rank: int = defaults.LORA_RANK,
+    full: bool = False,
+    seed: int = 0,
+    algorithm: str | None = None,
+    advantage: Advantage | str | None = None,
+    loss: TokenLoss | str | None = None,
+    kl: float = 0.0,
+    entropy: float = 0.0,
+    teacher: str | Path | None = None,
+    retire_after: int | None = None,
+    eval_limit: int | None = None,
+    eval_every: int | None = None,
+    max_minutes: float | None = None,
+    log: str | Sequence[str] = (),
+    overlap: bool = False,
+    max_staleness: int | None = None,
+    base_url: str | Sequence[str] | None = None,
+    api_key: str | None = None,
+    ray: bool | str = False,
+    concurrency: int = defaults.TRAIN_CONCURRENCY,
+    limits: Limits | None = None,
+) -> TrainResult:
+    """Train a model, and measure it on the held-out tasks before and after.
+
+    The arguments are those of `pentagym train`. The same call on the same `out` resumes it, and
+    a larger `steps` extends it. Raises InputError for bad input, and RunError if it cannot go on:
+    that is a NoSignal if the rewards give nothing to learn from.
+    """
+    join_devices()
+    staleness, limits = _staleness(overlap, max_staleness), limits or Limits()
+    sitting = RunOptions(
+        steps, concurrency, limits, staleness, eval_every, max_minutes, _listed(log)
+    )
+    if algorithm is None:
+        algorithm = "grpo" if teacher is None else "distillation"
+    method = choose_algorithm(algorithm, advantage=advantage, loss=loss, kl=kl, entropy=entropy)
+    _check_models(model, teacher, method)
+    env = env if isinstance(env, Environment) else load_environment(env)
+    env = env if tasks is None else _with_unseen_tasks(env, tasks)
+    settings = Settings(
+        tasks_per_step=tasks_per_step,
+        samples=samples,
+        max_tokens=env.max_tokens if max_tokens is None else max_tokens,
+        temperature=temperature,
+        lr=lr if lr is not None else defaults.FULL_LR if full else defaults.LORA_LR,
+        lora_rank=None if full else lora_rank,
+        seed=seed,
+        eval_limit=eval_limit,
+        retire_after=_retirement(retire_after, teacher),
+    )
+    if samples < 2 and teacher is None and advantage is None:
+        raise InputError("samples must be 2 or more: a step learns by comparing a task's samples.")
+    identity = describe_tasks(env) | describe_environment(env) | asdict(settings)
+    identity |= method.describe() | _describe_teacher(teacher)
+    env = with_tasks(env, without_held_out(env.tasks, env.eval_tasks))
+    held_out = _held_out(env, settings, sitting)
+    check_trackers(sitting.log)
+    servers = find_servers(_listed(base_url), api_key, limits.call_timeout, full=full, ray=ray)
+
+    # Only now, with the input checked, is it worth waiting for torch.
+    with waiting(f"Loading {model}"):
+        from pentagym.models.local.model import LocalModel
+        from pentagym.trainer.assembly import make_learner, make_source
+        from pentagym.trainer.loop import Loop
+
+        local = LocalModel(model, lora_rank=settings.lora_rank, full=full, seed=seed)
+    if teacher is not None:  # every group has something to teach
+        method = replace(method, resamples=False)
+    learner = make_learner(local, settings, method, teacher)
+    urls = ", ".join(server.routes.address.base_url for server in servers)
+    free = sitting.describe() | name_stages(env, env.tasks) | ({"base_url": urls} if urls else {})
+    with (
+        RunFolder(out, "train", local.describe() | identity, free) as folder,
+        make_source(env, local, servers, ray, folder, settings, sitting) as source,
+    ):
+        run_sync(Loop(env, source, learner, method, folder, settings, sitting).run(held_out))
+        return _result(folder, sitting)
+
+
+def _listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _staleness(overlap: bool, most: int | None) -> int | None:
+    if most is not None and not overlap:
+        raise InputError("--max-staleness goes with --overlap. Without it, nothing is stale.")
+    return defaults.MAX_STALENESS if overlap and most is None else most
+
+
+def _retirement(after: int | None, teacher: object) -> int | None:
+    check_not_negative(retire_after=after)
+    if after and teacher is not None:
+        raise InputError("--retire-after does not go with --teacher: a solved task still teaches.")
+    return defaults.RETIRE_AFTER if after is None and teacher is None else after or None
+
+
+def _check_models(model: object, teacher: object, method: Algorithm) -> None:
+    if not isinstance(model, str | Path) or not isinstance(teacher, str | Path | None):
+        raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
+    if method.needs_teacher and teacher is None:
+        raise InputError(f"The algorithm {method.name} needs a --teacher.")
+
+
+def _held_out(env: Environment, settings: Settings, sitting: RunOptions) -> list[Task]:
+    held_out = list(islice(env.eval_tasks or (), settings.eval_limit))
+    if sitting.eval_every and not held_out:
+        raise InputError(
+            "--eval-every needs held-out tasks, and the environment has no eval_tasks."
+        )
+    return held_out
+
+
+def _with_unseen_tasks(env: Environment, tasks: Any) -> Environment:
+    other = with_tasks(env, tasks)
+    if leak := find_leak(other.tasks, other.eval_tasks):
+        raise InputError(f"{leak} They may not be trained on.")
+    return other
+
+
+def _describe_teacher(teacher: str | Path | None) -> dict[str, str]:
+    described = {} if teacher is None else describe_local(local_name(teacher))
+    return {key.replace("model", "teacher"): value for key, value in described.items()}
+
+
+def _figures(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "reward_before": before.get("mean_reward"),
+        "reward_after": after.get("mean_reward"),
+        "failed_before": before.get("failed", 0),
+        "failed_after": after.get("failed", 0),
+    }
+
+
+def _result(folder: RunFolder, sitting: RunOptions) -> TrainResult:
+    results = folder.run["results"]
+    before, after, best = (results.get(name) or {} for name in ("before", "after", "best"))
+    model, kept = trained_model(folder.path), folder.path / "best"
+    return TrainResult(
+        **_figures(before, after),
+        environments={
+            name: _figures(before["environments"].get(name, {}), part)
+            for name, part in after.get("environments", {}).items()
+        },
+        model=str(model),
+        steps=results["steps"],
+        out=str(folder.path),
+        stopped=results["stopped"],
+        best=best | {"model": str(kept)}
+        if best and (sitting.eval_every or model == kept)
+        else None,
+    )

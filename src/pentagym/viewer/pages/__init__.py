@@ -1,0 +1,1 @@
+"""What the viewer's pages show. Start with `routes`."""

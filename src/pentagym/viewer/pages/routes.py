@@ -1,0 +1,243 @@
+"""What each page shows. A function takes a visit, and returns its template's variables."""
+
+import sqlite3
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pentagym.analysis.compare.report import Wording
+from pentagym.core.errors import InputError
+from pentagym.core.rollout import Rollout
+from pentagym.runs.index import REPORT_FILE
+from pentagym.viewer.folders import MissingError, Run, find_runs
+from pentagym.viewer.pages import compare as versus
+from pentagym.viewer.pages import conversation, overview, training
+from pentagym.viewer.pages.formatting import link, query_text, rollout_link
+from pentagym.viewer.pages.training import curves
+from pentagym.viewer.queries import (
+    ORDERS,
+    PAGE,
+    TASK_ORDERS,
+    Filter,
+    Index,
+    Indexing,
+    Visit,
+    one_of,
+)
+
+Page = dict[str, Any]
+
+COLUMNS = 12
+
+
+def runs(visit: Visit) -> Page:
+    return {"listed": _listed(visit, find_runs(visit.root))}
+
+
+def run(visit: Visit) -> Page:
+    run, index = visit.open()
+    # A training run's rollouts come from many models, so one spread of them all would mislead.
+    totals, choices = index.totals(Filter()), index.choices()
+    return {
+        "run": run,
+        "headline": overview.headline(run) or overview.headline_so_far(totals),
+        "stages": overview.stages(run),
+        "warnings": list(overview.warnings(run, choices["status"])),
+        "curves": curves(run),
+        "totals": totals,
+        "choices": choices,
+        "spread": [] if run.kind == "train" else index.spread(Filter()),
+        "damaged": index.damaged(),
+        "torn": run.status != "running" and index.is_torn(),
+        "listed": _listed(visit, find_runs(run.root, run.name))[1:],
+        "has_report": run.file(REPORT_FILE) is not None,
+    }
+
+
+def rollouts(visit: Visit) -> Page:
+    run, index = visit.open()
+    where, order, first = visit.filter, one_of(visit.query, "order", ORDERS), visit.first(PAGE)
+    page = {"run": run, "choices": index.choices(), "damaged": index.damaged(), "first": first}
+    return page | {
+        "where": where,
+        "totals": index.totals(where),
+        "rollouts": [index.read(start) for start in index.page(where, order, first)],
+        "within": query_text(where.query() | {"order": order}),
+    }
+
+
+def tasks(visit: Visit) -> Page:
+    run, index = visit.open()
+    where, first = visit.filter, visit.first(PAGE)
+    found = index.tasks(where, one_of(visit.query, "order", TASK_ORDERS), first)
+    page = {"run": run, "where": where, "first": first, "count": index.task_count(where)}
+    return page | {"tasks": [(index.read(start), totals) for start, totals in found]}
+
+
+def failures(visit: Visit) -> Page:
+    run, index = visit.open()
+    causes, first = index.causes(), visit.first(PAGE)
+    return {
+        "run": run,
+        "totals": index.totals(Filter()),
+        "causes": [(cause, index.read(cause.start)) for cause in causes[first : first + PAGE]],
+        "count": len(causes),
+        "first": first,
+    }
+
+
+def rollout(visit: Visit) -> Page:
+    run, index = visit.open()
+    found = index.read(find_line(visit, index))
+    branches = conversation.branches(found)
+    number = visit.number("branch") or len(branches)
+    if number > len(branches):
+        raise MissingError(f"This rollout has no branch {number}.")
+    branch = branches[number - 1] if branches else None
+    lines = index.samples(Filter.group_of(found))
+    lesson = training.lesson(run, found, lines, index.floor(found))
+    turns = [found.turns[at] for at in branch.turns] if branch else []
+    stored = [turn.tokens for turn in turns if turn.tokens]
+    page = {
+        "run": run,
+        "rollout": found,
+        "branches": branches,
+        "branch": branch,
+        "entries": conversation.entries(found, branch),
+        "tools": {tool.name: tool for turn in turns for tool in turn.tools}.values(),
+        "lines": lines,
+        "lesson": lesson,
+        "has_tokens": bool(stored),
+        "spelt": None,
+    }
+    if stored and "tokens" in visit.query:
+        tokenizer = conversation.find_tokenizer(run)
+        page["spelt"] = [conversation.spell(each, tokenizer) for each in stored]
+        page["has_tokenizer"] = tokenizer is not None
+        page["trained"] = training.trained(run, found, lesson.advantages)
+    return page | _neighbours(visit, run, index)
+
+
+def task(visit: Visit) -> Page:
+    run, index = visit.open()
+    where = visit.filter
+    steps = index.steps(Filter(task=where.task)) if where.task else []
+    asked = [s for s in steps if where.phase in ("", s[0]) and where.step in (None, s[1])]
+    if not asked:
+        raise MissingError(f"{run.title} has no such task, or not at that step.")
+    phase, step, totals = asked[-1]
+    steps = [each for each in steps if each[0] == phase]
+    lines = index.samples(Filter(task=where.task, phase=phase, step=step))
+    first = visit.first(COLUMNS)
+    shown = [index.read(line.start) for line in lines[first : first + COLUMNS]]
+    if not shown:
+        raise MissingError("This task has no more samples.")
+    page = {"run": run, "steps": steps, "totals": totals, "first": first, "rollout": shown[0]}
+    page["lesson"] = training.lesson(run, shown[0], lines, index.floor(shown[0]))
+    return page | _side_by_side(shown)
+
+
+def compare(visit: Visit) -> Page:
+    choices = [each for each in find_runs(visit.root) if each.has_rollouts and not each.problem]
+    page: Page = {"choices": choices, "found": None, "problem": None, "sides": None}
+    if "a" not in visit.query or "b" not in visit.query:
+        return page
+    try:
+        sides = page["sides"] = _sides(visit)
+        key = tuple((each.run.stamp, each.step) for each in sides)
+        found, changes, notes = visit.remembered(key, lambda: versus.compare(*sides))
+    except MissingError:
+        raise
+    except InputError as error:
+        return page | {"problem": str(error)}
+    first, after = visit.first(PAGE), sides[1]
+    rows = [(c, _read(after, c.task, 1)[0]) for c in changes[first : first + PAGE]]
+    page |= {"found": found, "words": Wording(found), "notes": notes}
+    return page | {"changes": rows, "count": len(changes), "first": first}
+
+
+def pair(visit: Visit) -> Page:
+    sides, id_ = _sides(visit), visit.filter.task
+    groups = [_read(each, id_, COLUMNS // 2) if id_ else [] for each in sides]
+    if not all(groups):
+        raise MissingError("The two runs do not both have this task.")
+    counts = [each.index.totals(replace(each.where, task=id_)) for each in sides]
+    page = {"sides": sides, "groups": groups, "counts": counts, "rollout": groups[0][0]}
+    return page | _side_by_side([*groups[0], *groups[1]])
+
+
+PAGES: dict[str, Callable[[Visit], Page]] = {
+    page.__name__: page
+    for page in (runs, run, rollouts, tasks, failures, rollout, task, compare, pair)
+}
+
+
+def find_line(visit: Visit, index: Index) -> int:
+    where = visit.filter
+    if not where.task or not (starts := index.page(where, "", 0, 1)):
+        raise MissingError("This run has no such rollout.")
+    return starts[0]
+
+
+def _listed(visit: Visit, found: list[Run]) -> list[Page]:
+    """The newest first, each followed by the runs inside it."""
+    paths = {each.path for each in found}
+
+    def holders(run: Run) -> list[Path]:
+        return [path for path in reversed(run.path.parents) if path in paths]
+
+    found = sorted(found, key=lambda run: (run.created, run.path))
+    tops = {run.path: -at for at, run in enumerate(found)}
+    found.sort(key=lambda run: (tops[[*holders(run), run.path][0]], bool(holders(run))))
+    return [
+        {
+            "run": run,
+            "inside": run.path.relative_to(held[0]) if (held := holders(run)) else None,
+            "stages": overview.stages(run),
+            "headline": overview.headline(run) or _so_far(visit, run),
+        }
+        for run in found
+    ]
+
+
+def _so_far(visit: Visit, run: Run) -> overview.Fact:
+    try:
+        with visit.index(run) as index:
+            return overview.headline_so_far(index.totals(Filter()))
+    except Indexing:
+        visit.incomplete = True
+        return overview.Fact("", "being indexed")
+    except (OSError, sqlite3.OperationalError):  # its own page says why
+        return overview.Fact("", "cannot be indexed")
+
+
+def _neighbours(visit: Visit, run: Run, index: Index) -> Page:
+    """The rollouts before and after, in the list that the link came from."""
+    within, at = visit.query.get("within", ""), visit.number("at")
+    asked = visit.parse(within)
+    where, order = Filter.of(asked), one_of(asked, "order", ORDERS)
+    links = {}
+    if at is not None:
+        first = max(0, at - 1)
+        for place, start in enumerate(index.page(where, order, first, 3), first):
+            kept: Page = {"within": within, "at": place, "tokens": visit.query.get("tokens")}
+            links[place - at] = rollout_link(run, index.read(start), **kept)
+    back = link("rollouts", run, **where.query(), order=order, page=(at or 0) // PAGE + 1)
+    return {"previous": links.get(-1), "next": links.get(1), "back": back, "sought": where.text}
+
+
+def _side_by_side(shown: list[Rollout]) -> Page:
+    talks = [conversation.entries(each) for each in shown]
+    shared = conversation.common_opening(talks)
+    columns = [(each, talk[shared:]) for each, talk in zip(shown, talks, strict=True)]
+    return {"opening": talks[0][:shared], "columns": columns}
+
+
+def _sides(visit: Visit) -> list[versus.Side]:
+    return [versus.side(*visit.open(key), visit.number(f"{key}_step")) for key in ("a", "b")]
+
+
+def _read(side: versus.Side, task: str, count: int) -> list[Rollout]:
+    lines = side.index.samples(replace(side.where, task=task))
+    return [side.index.read(line.start) for line in lines[:count]]
