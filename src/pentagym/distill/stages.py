@@ -119,7 +119,8 @@ class Stages:
         measured = sum(validation[name].seconds for name in models) / sizes.validation_tasks
         pace = max(measured, 60 * self.plan.stages["test"] / sizes.test_tasks)
         deadline = self._deadline() if self.settings.sft.eval_limit is None else math.inf
-        done, summaries = self.run.run["results"].get("tested", 0), {}
+        done = self.run.run["results"].get("tested", 0)
+        summaries: dict[str, Summary] = {}
         while True:
             started = time.monotonic()
             fitting = [end for end in ends if end <= done + (deadline - started) / 2 / pace]

@@ -4,7 +4,7 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
-from collections.abc import TokenSequence as Series
+from collections.abc import Sequence as Series
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 

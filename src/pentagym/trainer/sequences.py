@@ -1,7 +1,7 @@
 """Turn rollouts into token sequences, and split many of them into micro-batches."""
 
 from collections.abc import Iterator
-from collections.abc import TokenSequence as Series
+from collections.abc import Sequence as Series
 from dataclasses import dataclass
 from itertools import pairwise
 

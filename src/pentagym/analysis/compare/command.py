@@ -79,9 +79,7 @@ def read_arm(folder: str | Path) -> Arm:
         return (r for r in read_rollouts(folder) if r.phase == "eval" and r.step == last)
 
     # Logs that were scored again are in a folder of another kind, but still name their source.
-    arm = Arm(
-        Reread(read), conversations=run["kind"] == conversations.KIND or bool(next(read()).source)
-    )
+    arm = Arm(Reread(read), logged=run["kind"] == conversations.KIND or bool(next(read()).source))
     arm = replace(described(arm, run, stored[last]), folder=str(folder))
     if run["kind"] not in ("eval", "train"):
         return arm

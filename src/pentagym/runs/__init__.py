@@ -1,0 +1,1 @@
+"""The run folder: writing it, reading it, and summarising what it holds."""

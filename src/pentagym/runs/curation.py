@@ -1,0 +1,323 @@
+"""Which of a run's conversations are fit to learn from, and which are held out."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
+from math import ceil
+from pathlib import Path
+from random import Random
+from typing import Any, Literal
+
+from pentagym.core.errors import InputError, unknown
+from pentagym.core.messages import ToolSpec
+from pentagym.core.rollout import Rollout
+from pentagym.core.settings import check_count
+from pentagym.runs.index import ROLLOUTS_FILE, read_rollouts, read_run, rollouts_checksum
+from pentagym.runs.logs import conversations as logged
+from pentagym.runs.logs import targets
+from pentagym.runs.logs.call_types import KnownTypes, turn_types
+from pentagym.runs.logs.repeats import Repeats, compare_ids, numbered_texts
+from pentagym.runs.logs.targets import ScoreRange, turn_scores
+
+Side = Literal["train", "validation", "test"]
+_Judged = tuple[Rollout, Side, str | None, bool]
+"""A conversation, its side, why it is left out, and whether that is for its score."""
+
+OTHER_TYPE = "of another call type"
+REPEATS_TEST = "a repeat of a test task"
+
+# A share of the tasks, up to a number past which more would only slow evaluation down. They are
+# fixed, so that every command holds the same tasks out of one run.
+_HELD_OUT: dict[Side, tuple[float, int]] = {"test": (0.2, 1000), "validation": (0.1, 200)}
+_MANY_REPEATS = 10
+_MOST_BYTES_IN_MEMORY = 64_000_000
+
+
+@dataclass(frozen=True)
+class Curation:
+    min_reward: float | None = None
+    """Replaces the rule for known failures, and leaves out what has no score."""
+    max_logged_turns: int | None = None
+    drop_errors: bool = False
+    call_type: str | None = None
+
+    def __post_init__(self) -> None:
+        check_count(max_logged_turns=self.max_logged_turns)
+
+    def objection(self, rollout: Rollout) -> str | None:
+        """Why it is left out, whatever its score."""
+        if rollout.status.failed:
+            return "failed"
+        if rollout.phase == "eval" and rollout.step is not None:
+            return "a training run's held-out task"
+        if not rollout.turns:
+            return "no assistant turn"
+        if self.call_type is not None and self.call_type not in turn_types(rollout):
+            return OTHER_TYPE
+        if self.max_logged_turns is not None and len(rollout.turns) > self.max_logged_turns:
+            return f"more than {self.max_logged_turns} turns"
+        return "has an error" if self.drop_errors and _has_error(rollout) else None
+
+    def failure(self, reward: float | None, scores: ScoreRange) -> str | None:
+        if self.min_reward is None or reward is None:
+            return scores.failure(reward)
+        return f"reward below {self.min_reward:g}" if reward < self.min_reward else None
+
+
+def check_finished(folder: str | Path) -> None:
+    """Raises InputError for an import or a rescoring that stopped part-way, or is going on."""
+    run = read_run(Path(folder).expanduser())
+    if run["results"]:
+        return
+    if run["kind"] == "rescore":
+        raise InputError(
+            f"{folder} is an unfinished rescoring, and holds only a part of its rollouts. To "
+            f"finish it, run the same `pentagym rescore` again with --out {folder}."
+        )
+    if "logs_checksum" in run["settings"]:
+        raise InputError(
+            f"{folder} is an unfinished import, and holds only a part of its logs. To finish it, "
+            f"run the same `pentagym import` again with --out {folder}."
+        )
+
+
+def current_tools(folder: Path) -> tuple[ToolSpec, ...]:
+    """Those that `--tools` gave when the logs were imported."""
+    run = read_run(folder)
+    given = run["settings"].get("tools") if logged.holds_logs(run) else None
+    return tuple(ToolSpec(**tool) for tool in given or ())
+
+
+class Split:
+    """Every conversation's task and side. No filter moves a task from one side to another."""
+
+    def __init__(
+        self, run: Path, test: Path | None = None, side_of: Callable[[Rollout], Side] | None = None
+    ) -> None:
+        # Replies keep their logged scores when a conversation is rescored, on whatever scale.
+        self.scores, self.turn_scores = ScoreRange(), ScoreRange()
+        self._types = KnownTypes()
+        self._folders = [run] if test is None else [run, test]
+        self._by_text = side_of is None and logged.holds_logs(read_run(run))
+        self._side_of = side_of
+        keys, ids = self._read()
+        tested = {id for key, id in zip(keys, ids, strict=True) if key[0]}
+        held = _hold_out(set(ids) - tested, ["validation"] if test else ["test", "validation"])
+        self._sides: dict[str, Side] = held | dict.fromkeys(tested, "test")
+        self.sizes = Counter[str]()
+        self._tasks: dict[tuple[Any, ...], tuple[str, int]] = {}
+        for key, id in zip(keys, ids, strict=True):
+            self._tasks[key] = id, self.sizes[id]
+            self.sizes[id] += 1
+
+    def named(self, rollout: Rollout, *, of_test: bool = False) -> Rollout | None:
+        """With the id that its repeats share. None if it was written after the split was made."""
+        if (found := self._tasks.get(_key(rollout, of_test))) is None:
+            return None
+        rollout = self._types.renamed(rollout) if of_test else rollout
+        if not self._by_text or found == (rollout.task.id, rollout.sample):
+            return rollout
+        return replace(rollout, task=replace(rollout.task, id=found[0]), sample=found[1])
+
+    def side_of(self, named: Rollout) -> Side:
+        side = self._sides.get(named.task.id, "train")
+        if self._side_of is None or (side == "test" and len(self._folders) > 1):
+            return side
+        return self._side_of(named)
+
+    def _read(self) -> tuple[list[tuple[Any, ...]], list[str]]:
+        keys, repeats = [], Repeats()
+        apart = self._by_text and len(self._folders) > 1 and _numbered_apart(*self._folders)
+        for of_test, folder in enumerate(self._folders):
+            for rollout in read_rollouts(folder):
+                keys.append(_key(rollout, bool(of_test)))
+                self.scores.add(rollout.reward)
+                self.turn_scores.add(*turn_scores(rollout))
+                if len(self._folders) > 1 and not of_test:
+                    self._types.add(rollout)
+                if self._by_text:
+                    prefix = "test-" * (apart and of_test)
+                    repeats.add(rollout, of_test=bool(of_test), id_prefix=prefix)
+        return keys, repeats.task_ids() if self._by_text else [key[1] for key in keys]
+
+
+class Curated:
+    """A run's conversations, filtered and split. A large run's are read from disk each time.
+
+    Repeats of a task come with one task id, though they may have been stored with several.
+    """
+
+    def __init__(
+        self,
+        run: str | Path,
+        curation: Curation,
+        side_of: Callable[[Rollout], Side] | None = None,
+        test: str | Path | None = None,
+    ) -> None:
+        """`side_of` replaces the split by task. `test` is a run folder that is the test side."""
+        self.run, self.curation = Path(run).expanduser(), curation
+        self.test = None if test is None else Path(test).expanduser()
+        self.own_test = self.test is not None
+        _check_trainable(self.run)
+        if self.test is not None:
+            check_finished(self.test)
+        self._tools = current_tools(self.run)
+        self._split = Split(self.run, self.test, side_of)
+        self.side_of = self._split.side_of
+        self.warnings = [] if side_of else list(_lopsided(self._split.sizes))
+        self.left_out: Counter[str] = Counter()
+        self.counts: Counter[Side] = Counter()
+        self._in_memory: list[_Judged] | None = None
+        if _stored_bytes(self.run, self.test) <= _MOST_BYTES_IN_MEMORY:
+            self._in_memory = list(self._judged("train", "test"))
+        for _, side, reason, _ in self._judged("train", "test"):
+            if reason:
+                self.left_out[reason] += 1
+            else:
+                self.counts[side] += 1
+        if not self.counts["train"]:
+            self._check_call_type()
+            raise InputError(
+                " ".join([f"{self.run} has nothing to train on: {self.tally()}.", *self._advice()])
+                + (" A conversation is held out if it opens like a held-out task." * bool(side_of))
+            )
+
+    def conversations(self, side: Side) -> Iterator[Rollout]:
+        return (r for r, its, reason, _ in self._judged(side) if its == side and not reason)
+
+    def failures(self, side: Side) -> Iterator[Rollout]:
+        """Those that are left out only for their score."""
+        return (r for r, its, _, failed in self._judged(side) if its == side and failed)
+
+    def sample(self, side: Side, limit: int | None) -> Iterator[Rollout]:
+        """`limit` conversations, or all if there are fewer, evenly spread and always the same.
+
+        Those of a run that is held in memory are shuffled, so that the first few are a sample too.
+        """
+        if not limit:
+            return self.conversations(side)
+        random = Random(0)
+        wanted = _spread(self.counts[side], min(limit, self.counts[side]), random)
+        chosen = (each for at, each in enumerate(self.conversations(side)) if at in wanted)
+        return chosen if self._in_memory is None else iter(random.sample([*chosen], len(wanted)))
+
+    def objections(self, rollout: Rollout) -> list[str | None]:
+        """For each turn, why its reply is neither a target nor an answer key, or None."""
+        scale = self._split.turn_scores
+        reasons = targets.objections(
+            rollout, self._tools, lambda score: self.curation.failure(score, scale)
+        )
+        if (chosen := self.curation.call_type) is None:
+            return reasons
+        pairs = zip(turn_types(rollout), reasons, strict=True)
+        return [reason if kind == chosen else OTHER_TYPE for kind, reason in pairs]
+
+    def describe(self) -> dict[str, Any]:
+        """What a resumed run must agree on."""
+        checksums = {"conversations": rollouts_checksum(self.run)}
+        if self.test is not None:
+            checksums["test_conversations"] = rollouts_checksum(self.test)
+        return checksums | asdict(self.curation)
+
+    def tally(self) -> str:
+        kept = ", ".join(f"{self.counts[side]} {side}" for side in ("train", "validation", "test"))
+        return kept + "".join(f"; {n} left out, {why}" for why, n in self.left_out.items())
+
+    def _judged(self, *sides: Side) -> Iterator[_Judged]:
+        """At least the conversations of these sides."""
+        if self._in_memory is not None:
+            yield from self._in_memory
+            return
+        for rollout, of_test in self._read(sides):
+            side, reason = self.side_of(rollout), self.curation.objection(rollout)
+            if self.own_test and side == "test" and not of_test:
+                reason = reason or REPEATS_TEST
+            if rollout.reward is None and self.curation.min_reward is not None and not of_test:
+                reason = reason or "not scored"
+            failure = None if reason else self.curation.failure(rollout.reward, self._split.scores)
+            yield rollout, side, reason or failure, bool(failure)
+
+    def _read(self, sides: tuple[Side, ...]) -> Iterator[tuple[Rollout, bool]]:
+        folders = [] if self.own_test and sides == ("test",) else [(self.run, False)]
+        folders += [(self.test, True)] if self.test is not None and "test" in sides else []
+        for folder, of_test in folders:
+            for rollout in read_rollouts(folder):
+                if named := self._split.named(rollout, of_test=of_test):
+                    yield named, of_test
+
+    def _check_call_type(self) -> None:
+        if (chosen := self.curation.call_type) is not None:
+            known = Counter(kind for r in read_rollouts(self.run) for kind in turn_types(r))
+            if chosen not in known:
+                raise InputError(unknown("call type", chosen, dict(known.most_common(50))))
+
+    def _advice(self) -> Iterator[str]:
+        yield from self.warnings
+        if any("known failure" in reason for reason in self.left_out):
+            yield "If those scores do not mean failure, give the lowest good one as --min-reward."
+
+
+def _check_trainable(run: Path) -> None:
+    check_finished(run)
+    if read_run(run)["settings"].get("held_out"):
+        raise InputError(
+            f"{run} is an evaluation of held-out tasks, which are never trained on. Collect the "
+            "training tasks with `pentagym eval --split train`."
+        )
+
+
+def _stored_bytes(*folders: Path | None) -> int:
+    files = (folder / ROLLOUTS_FILE for folder in folders if folder)
+    return sum(file.stat().st_size for file in files if file.exists())
+
+
+def _spread(total: int, count: int, random: Random) -> set[int]:
+    """One position from each of `count` stretches. A fixed step could match the logs' period."""
+    widths = [(total + at) // count for at in range(count)]
+    random.shuffle(widths)
+    ends = zip(accumulate(widths), widths, strict=True)
+    return {random.randrange(end - width, end) for end, width in ends}
+
+
+def _key(rollout: Rollout, of_test: bool) -> tuple[Any, ...]:
+    return of_test, rollout.task.id, rollout.sample, rollout.step, rollout.phase
+
+
+def _hold_out(ids: Iterable[str], sides: list[Side]) -> dict[str, Side]:
+    """One task is always left to train on."""
+    rest = sorted(ids, key=lambda i: hashlib.sha256(i.encode(errors="replace")).digest())
+    total, held = len(rest), {}
+    for side in sides:
+        share, most = _HELD_OUT[side]
+        for _ in range(min(ceil(share * total), most, len(rest) - 1)):
+            held[rest.pop()] = side
+    return held
+
+
+def _numbered_apart(run: Path, test: Path) -> bool:
+    """Two files may each count their tasks from 0, so equal numbers need the texts' support."""
+    ours, theirs = (numbered_texts(read_rollouts(folder)) for folder in (test, run))
+    better, worse = compare_ids(ours, theirs)
+    return not ours.keys().isdisjoint(theirs) and better <= 3 * worse
+
+
+def _lopsided(repeats: Counter[str]) -> Iterator[str]:
+    for id, count in repeats.most_common(1):
+        if count >= _MANY_REPEATS and count > _HELD_OUT["test"][0] * repeats.total():
+            yield (
+                f"{count:,} of the {repeats.total():,} conversations count as one task, {id!r}, "
+                "and are all on one side of the split. Logs that ask the same thing are taken for "
+                "one task: if they are not, give each a task_id, as a field or in its metadata."
+            )
+
+
+def _has_error(rollout: Rollout) -> bool:
+    sent = [*(message for turn in rollout.turns for message in turn.inputs), *rollout.tail]
+    results = (message.content.lstrip().lower() for message in sent if message.role == "tool")
+    return (
+        rollout.error is not None
+        or any(targets.read_arguments(call) is None for call in rollout.tool_calls)
+        or any(text.startswith(("error", "traceback", '{"error"')) for text in results)
+    )

@@ -1,0 +1,209 @@
+"""A run folder, open for writing by one process."""
+
+import json
+import logging
+import math
+import platform
+import sys
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from pentagym.core import secrets
+from pentagym.core.errors import InputError, TooManyFailures
+from pentagym.core.rollout import Rollout
+from pentagym.core.version import __version__
+from pentagym.runs.index import (
+    FORMAT_VERSION,
+    METRICS_FILE,
+    ROLLOUTS_FILE,
+    RUN_FILE,
+    RolloutIndex,
+    read_run,
+)
+from pentagym.runs.logs import conversations
+from pentagym.runs.records import write_rollout
+from pentagym.system.files import LineLog, atomic, writing
+
+log = logging.getLogger("pentagym")
+
+_OUR_FILES = (ROLLOUTS_FILE, METRICS_FILE, "checkpoints", "model", "best")
+_STOPPED_AT = "stopped_at_max_failures"
+
+
+class RunFolder:
+    """Creates the folder, or resumes it if it holds the same run.
+
+    `identity` is what must not change between sittings; `settings` is what may.
+    """
+
+    def __init__(
+        self, out: str | Path | None, kind: str, identity: dict[str, Any], settings: dict[str, Any]
+    ) -> None:
+        self.path = _make_folder(out, kind)
+        with ExitStack() as stack:
+            stack.callback(self._lock().release)
+            earlier = self._earlier_run()
+            self.index = RolloutIndex(self.path)
+            stack.callback(lambda: self.index.close())
+            self.run = _new_run(kind, identity, settings)
+            if earlier is not None:
+                self._resume(earlier)
+            self.save()
+            self._rollouts = stack.enter_context(closing(LineLog(self.path / ROLLOUTS_FILE)))
+            self._stack = stack.pop_all()
+        if not out:
+            log.warning("Saving in %s. To resume it, add --out %s.", self.path, self.path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._stack:
+            if isinstance(error, TooManyFailures):
+                self.run[_STOPPED_AT] = self.run["settings"].get("max_failures")
+                self.save()
+
+    def append(self, rollout: Rollout) -> None:
+        self._rollouts.append(write_rollout(rollout))
+
+    def save(self, **results: Any) -> None:
+        """Write `run.json`, with these results added."""
+        self.run["results"] |= results
+        with atomic(self.path / RUN_FILE) as draft:
+            draft.write_bytes(_encode(self.run))
+
+    def _lock(self) -> filelock.BaseFileLock:
+        """The system drops this lock when its process dies, so a kill leaves none behind."""
+        lock = filelock.FileLock(self.path / ".lock", thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is writing to {self.path}. Use another --out."
+            ) from None
+        except OSError:
+            with writing(self.path):
+                raise
+        return lock
+
+    def _earlier_run(self) -> dict[str, Any] | None:
+        if (self.path / RUN_FILE).exists():
+            return read_run(self.path)
+        if taken := [name for name in _OUR_FILES if (self.path / name).exists()]:
+            raise InputError(f"{self.path} holds {taken[0]} but no {RUN_FILE}. Use another --out.")
+        return None
+
+    def _has_results(self) -> bool:
+        """Fine-tuning stores no rollouts, and distilling keeps each stage in its own folder."""
+        trained = [*self.path.glob("checkpoints"), *self.path.glob("sft/checkpoints")]
+        return self.index.any_scored or bool(trained)
+
+    def _resume(self, earlier: dict[str, Any]) -> None:
+        run = json.loads(_encode(self.run))  # as it would be read back
+        if changes := _changes(earlier, run):
+            # A run that failed outright, as with a mistyped model, may be put right in place.
+            if self._has_results() or not _same_attempts(earlier, run, len(self.index)):
+                raise InputError(
+                    f"{self.path} holds a different run: {'; '.join(changes)}. "
+                    "Use another --out, or the earlier settings."
+                )
+            self._forget_crashes()
+            return
+        if run["kind"] == "eval" and len(self.index) and (lowered := _lowered(earlier, run)):
+            raise InputError(
+                f"{self.path} holds a larger run: {lowered}. Its summary would leave out rollouts "
+                "that stay in the folder. Use another --out, or the earlier settings."
+            )
+        # What made everything crash may have been put right unseen, as by installing a package.
+        limit = run["settings"].get("max_failures")
+        if limit is not None and earlier.get(_STOPPED_AT) == limit and not self._has_results():
+            self._forget_crashes()
+        before, now = (r["settings"].get("base_url") for r in (earlier, run))
+        if before != now:
+            log.warning("Resuming at %s a run that was begun at %s.", now or "this machine", before)
+        self.run |= {"created": earlier["created"], "results": earlier["results"]}
+
+    def _forget_crashes(self) -> None:
+        """For a run that starts again with nothing scored. They would be kept as the model's."""
+        if self.index.any_crashed:
+            self.index.close()
+            with writing(self.path / ROLLOUTS_FILE):
+                (self.path / ROLLOUTS_FILE).write_bytes(b"")
+            self.index = RolloutIndex(self.path)
+
+
+def _make_folder(out: str | Path | None, kind: str) -> Path:
+    stem = f"runs/{kind}-{datetime.now():%Y%m%d-%H%M%S}"
+    for copy in count(1):
+        path = Path(out).expanduser() if out else Path(stem if copy == 1 else f"{stem}-{copy}")
+        try:
+            path.mkdir(parents=True, exist_ok=bool(out))
+            break
+        except OSError as error:
+            if out or not path.is_dir():
+                raise InputError(f"Cannot make the folder {path}: {error.strerror}.") from None
+    return path
+
+
+def _new_run(kind: str, identity: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    loaded = [name for name in ("torch", "transformers", "peft") if name in sys.modules]
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "settings": identity | settings,
+        "fixed": list(identity),
+        "versions": {"pentagym": __version__, "python": platform.python_version()}
+        | {name: str(sys.modules[name].__version__) for name in loaded},
+        "results": {},
+    }
+
+
+def _encode(run: dict[str, Any]) -> bytes:
+    return secrets.redact(json.dumps(run, indent=2, default=str).encode()) + b"\n"
+
+
+def _changes(earlier: dict[str, Any], run: dict[str, Any]) -> list[str]:
+    if earlier["kind"] != run["kind"]:
+        return [f"it was made by {earlier['kind']}, not {run['kind']}"]
+    changes = []
+    for key in dict.fromkeys([*earlier["fixed"], *run["fixed"]]):
+        before, now = earlier["settings"].get(key), run["settings"].get(key)
+        if key == "model" and _moved(earlier["settings"], run["settings"]):
+            continue
+        if before != now and key.endswith("_digest"):
+            owner = "model" if key == "script_digest" else "environment"
+            changes.append(f"the {owner}'s {key.removesuffix('_digest')} changed")
+        elif before != now:
+            changes.append(f"{key} was {before!r} and is now {now!r}")
+    return changes
+
+
+def _moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """The same weights, in a run folder of the same name: a folder above it has moved."""
+    weights = before.get("model_weights")
+    if weights is None or weights != now.get("model_weights"):
+        return False
+    return Path(before["model"]).parts[-2:] == Path(now["model"]).parts[-2:]
+
+
+def _lowered(earlier: dict[str, Any], run: dict[str, Any]) -> str | None:
+    for key in ("samples", "limit"):
+        before, now = earlier["settings"].get(key), run["settings"].get(key)
+        if (now or math.inf) < (before or math.inf):
+            return f"{key} was {before or 'not set'} and is now {now}"
+    return None
+
+
+def _same_attempts(earlier: dict[str, Any], run: dict[str, Any], stored: int) -> bool:
+    """Whether new lines will replace the stored ones, and so leave nothing of the earlier run."""
+    if earlier["kind"] == conversations.KIND:  # these have no reward, yet did not fail
+        return not stored
+    keys = ("tasks_digest", "eval_tasks_digest", "samples", "limit")
+    same = all(earlier["settings"].get(key) == run["settings"].get(key) for key in keys)
+    return not stored or (same and earlier["kind"] == run["kind"])

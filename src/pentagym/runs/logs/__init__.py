@@ -1,0 +1,1 @@
+"""What is known about imported conversations: call types, repeats and training targets."""

@@ -1,0 +1,65 @@
+"""Conversations that were logged, not played: they come with no task, so one is made for each."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from pentagym.core import jsonio
+from pentagym.core.messages import Message
+from pentagym.core.task import Task
+
+KIND = "logs"
+"""Of a run folder that holds them."""
+
+# Agents tell the model the time, which would make every repeat of a task a new one.
+_CLOCK = re.compile(r"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?")
+
+
+def holds_logs(run: Mapping[str, Any]) -> bool:
+    """Whether a `run.json` is of imported or recorded conversations, rescored or not."""
+    settings = run["settings"]
+    return KIND in (run["kind"], settings.get("source_kind")) or "logs_checksum" in settings
+
+
+def logged_task(
+    messages: Sequence[Message],
+    id: str | None = None,
+    answer: Any = None,
+    data: Mapping[str, Any] | None = None,
+) -> Task:
+    """The task that a conversation opens with. Without an `id`, equal openings get equal ones."""
+    opening = _opening(messages)
+    return Task(opening, answer, id or _opening_id(opening), data or {})
+
+
+def has_logged_id(task: Task) -> bool:
+    """Whether the logs named the task. If not, its id was made from its opening."""
+    return task.id != _opening_id(task.messages)
+
+
+def without_clock(text: str) -> str:
+    return _CLOCK.sub("", text)
+
+
+def _opening(messages: Sequence[Message]) -> Sequence[Message]:
+    """Up to the first answer to a user: a greeting before that says nothing of the task."""
+    asked = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
+    answers = (at for at in range(asked + 1, len(messages)) if messages[at].role == "assistant")
+    return messages[: next(answers, len(messages))]
+
+
+def _opening_id(opening: Sequence[Message]) -> str:
+    words = [_system_words(m.content) if m.role == "system" else _words(m.content) for m in opening]
+    return hashlib.sha256(jsonio.dumps(words)).hexdigest()[:16]
+
+
+@lru_cache(maxsize=64)
+def _system_words(text: str) -> list[str]:
+    return _words(without_clock(text))
+
+
+def _words(text: str) -> list[str]:
+    return unicodedata.normalize("NFKC", text).split()

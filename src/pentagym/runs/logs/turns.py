@@ -1,0 +1,95 @@
+"""What a task that was cut from a logged conversation says about the logged turn.
+
+It is kept in the task's data, so that a stored run can be compared without the logs.
+"""
+
+from typing import Any, NamedTuple
+
+from pentagym.core import jsonio
+from pentagym.core.messages import Message, ToolCall
+from pentagym.core.rollout import Usage
+from pentagym.core.task import Task
+from pentagym.runs.records import write_usage
+
+UNVERIFIED = "unverified"
+"""A part of a turn's score: 1 where all that could be checked agreed, and prose is unchecked."""
+JUDGED = "judge"
+"""The key of a score's reason where a judge read the turn's prose."""
+
+
+class Untested(NamedTuple):
+    """What the logs hold on a held-out side, but its tasks do not."""
+
+    turns: int
+    """Those that are tasks."""
+    left_out: dict[str, int]
+    """The other turns, by reason."""
+    failures: int
+    """Conversations that are known to have failed. Their turns are in neither count."""
+
+
+class LoggedTurn(NamedTuple):
+    group: str
+    """The id of its conversation's task. Turns that share one are not independent."""
+    tools: list[str]
+    """The names of those that it called. Empty for a reply in words."""
+    usage: Usage | None
+    cost: float | None
+    conversation: str = ""
+    """Names its conversation among all of them. Empty in a run that did not store it."""
+    call_type: str = ""
+    model: str | None = None
+    """The model that gave the logged reply."""
+    self_agreement: float | None = None
+    """How often the logged agent did the same at this point in repeats of the task, if any."""
+    exact_self_agreement: float | None = None
+    """The same with reworded prose as disagreeing, if that is lower."""
+    from_history: bool = False
+    """Its call is not in the logs, so it lacks the tokens or cost that other turns have."""
+    untested: Untested | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        known = {
+            "logged_usage": self.usage and write_usage(self.usage),
+            "logged_cost": self.cost,
+            "conversation": self.conversation or None,
+            "call_type": self.call_type or None,
+            "logged_model": self.model,
+            "self_agreement": self.self_agreement,
+            "exact_self_agreement": self.exact_self_agreement,
+            "from_history": self.from_history or None,
+            "untested": self.untested and self.untested._asdict(),
+        }
+        data = {"group": self.group, "logged_tools": self.tools}
+        return data | {key: value for key, value in known.items() if value is not None}
+
+
+def logged_turn(task: Task) -> LoggedTurn | None:
+    data = task.data
+    if "logged_tools" not in data or "group" not in data:
+        return None
+    usage = Usage(**data["logged_usage"]) if "logged_usage" in data else None
+    return LoggedTurn(
+        str(data["group"]),
+        data["logged_tools"],
+        usage,
+        data.get("logged_cost"),
+        data.get("conversation", ""),
+        data.get("call_type", ""),
+        data.get("logged_model"),
+        data.get("self_agreement"),
+        data.get("exact_self_agreement"),
+        data.get("from_history", False),
+        Untested(**data["untested"]) if "untested" in data else None,
+    )
+
+
+def logged_reply(task: Task) -> Message:
+    """The answer is the logged text, or the logged calls."""
+    if isinstance(task.answer, str):
+        return Message("assistant", task.answer)
+    calls = (
+        ToolCall(f"call_{index}", call["name"], jsonio.dumps(call["arguments"]).decode())
+        for index, call in enumerate(task.answer)
+    )
+    return Message("assistant", task.data.get("logged_text", ""), tuple(calls))

@@ -1,0 +1,180 @@
+"""A rollout as a line of `rollouts.jsonl`, and back. docs/run-folder.md describes the fields."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pentagym.core.dialects.chat import read_message, read_tool, write_message, write_tool
+from pentagym.core.messages import ToolSpec
+from pentagym.core.rollout import NOT_STORED, Rollout, Score, Tokens, Turn, Usage
+from pentagym.core.status import Status
+from pentagym.core.task import Task, write_prompt
+
+Record = dict[str, Any]
+
+_EXACT = frozenset({str, int, bool, type(None)})
+
+
+@dataclass(frozen=True, slots=True)
+class InexactTask(Task):
+    """A task that was read back with values that JSON changed, such as tuples and sets."""
+
+    inexact: tuple[str, ...] = ()
+    """Which: `answer`, `data.NAME`, or `data` where it is the names that changed."""
+
+
+def write_rollout(rollout: Rollout) -> Record:
+    score = rollout.score
+    record = {
+        "task_id": rollout.task.id,
+        "sample": rollout.sample,
+        "status": rollout.status.value,
+        "reward": rollout.reward,
+    }
+    rest = {
+        "error": rollout.error,
+        "crashed": rollout.crashed or None,
+        "ending": rollout.ending and rollout.ending.value,
+        "phase": None if rollout.step is None else rollout.phase,
+        "step": rollout.step,
+        "parts": score and (score.parts or None),
+        "reasons": score and (score.reasons or None),
+        "seconds": round(rollout.seconds, 4),
+        "cost": rollout.cost,
+        "inferred_tools": rollout.inferred_tools or None,
+        "source": rollout.source,
+        "task": _write_task(rollout.task),
+        "turns": [_write_turn(turn, rollout.turns) for turn in rollout.turns],
+        "tail": [write_message(message) for message in rollout.tail] or None,
+    }
+    return record | _present(rest)
+
+
+def read_rollout(record: Record) -> Rollout:
+    reward = record["reward"]
+    score = Score(reward, record.get("parts", {}), record.get("reasons", {}))
+    turns: list[Turn] = []
+    for turn in record["turns"]:
+        turns.append(_read_turn(turn, turns))
+    return Rollout(
+        task=_read_task(record["task"], record["task_id"]),
+        sample=record["sample"],
+        turns=turns,
+        tail=tuple(map(read_message, record.get("tail", ()))),
+        status=Status(record["status"]),
+        ending=Status(record["ending"]) if "ending" in record else None,
+        crashed=record.get("crashed", False),
+        score=None if reward is None else score,
+        error=record.get("error"),
+        seconds=record["seconds"],
+        phase=record.get("phase", "eval"),
+        step=record.get("step"),
+        cost=record.get("cost"),
+        inferred_tools=tuple(record.get("inferred_tools", ())),
+        source=record.get("source"),
+        _state=NOT_STORED,
+    )
+
+
+def _write_task(task: Task) -> Record:
+    prompt = write_prompt(task)
+    record = _present({"prompt": prompt, "answer": task.answer, "data": dict(task.data) or None})
+    plain = type(task) is Task and type(task.answer) in _EXACT and not task.data
+    if not plain and (inexact := _inexact(task)):
+        record["inexact"] = inexact
+    return record
+
+
+def _read_task(record: Record, id_: str) -> Task:
+    given = record["prompt"], record.get("answer"), id_, record.get("data", {})
+    return InexactTask(*given, tuple(record["inexact"])) if "inexact" in record else Task(*given)
+
+
+def _inexact(task: Task) -> list[str]:
+    if isinstance(task, InexactTask):
+        return list(task.inexact)
+    # Any other answer, such as NumPy's True, would be read back as text.
+    exact = isinstance(task.answer, str | list | dict | None) and _is_exact(task.answer)
+    names = [] if exact else ["answer"]
+    for name, value in task.data.items():
+        if type(name) is not str:
+            return [*names, "data"]
+        if not _is_exact(value):
+            names.append(f"data.{name}")
+    return names
+
+
+def _is_exact(value: Any) -> bool:
+    """Whether what is read back from JSON will do all that this value does."""
+    kind = type(value)
+    if kind in _EXACT:
+        return True
+    if kind is list:
+        return all(map(_is_exact, value))
+    if kind is dict:
+        return all(type(key) is str and _is_exact(item) for key, item in value.items())
+    if isinstance(value, float):
+        return math.isfinite(value)
+    # NumPy's single truth values, integers and texts.
+    single = kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return single and value.dtype.kind in "biuU"
+
+
+def _write_turn(turn: Turn, turns: list[Turn]) -> Record:
+    same_tools = turn.tools == _inherited_tools(turn.parent, turns)
+    record = {
+        "parent": turn.parent,
+        "inputs": [write_message(message) for message in turn.inputs],
+        "reply": write_message(turn.reply),
+        "stop": turn.stop,
+        "tools": None if same_tools else [write_tool(tool) for tool in turn.tools],
+        "usage": turn.usage and write_usage(turn.usage),
+        "tokens": turn.tokens and _fields(turn.tokens),
+        "model": turn.model,
+        "from_history": turn.from_history or None,
+        "name": turn.name,
+        "time": turn.time,
+        "seconds": turn.seconds,
+        "response_format": turn.response_format,
+    }
+    return _present(record)
+
+
+def _read_turn(record: Record, turns: list[Turn]) -> Turn:
+    parent, tools = record.get("parent"), record.get("tools")
+    return Turn(
+        parent=parent,
+        inputs=tuple(map(read_message, record["inputs"])),
+        reply=read_message(record["reply"]),
+        tools=_inherited_tools(parent, turns) if tools is None else tuple(map(read_tool, tools)),
+        stop=record["stop"],
+        usage=Usage(**record["usage"]) if "usage" in record else None,
+        tokens=Tokens(**record["tokens"]) if "tokens" in record else None,
+        model=record.get("model"),
+        from_history=record.get("from_history", False),
+        name=record.get("name"),
+        time=record.get("time"),
+        seconds=record.get("seconds"),
+        response_format=record.get("response_format"),
+    )
+
+
+def _inherited_tools(parent: int | None, turns: list[Turn]) -> tuple[ToolSpec, ...]:
+    return () if parent is None else turns[parent].tools
+
+
+def write_usage(usage: Usage) -> Record:
+    record = {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
+    if usage.cached_tokens:
+        record["cached_tokens"] = usage.cached_tokens
+    if usage.cache_write_tokens:
+        record["cache_write_tokens"] = usage.cache_write_tokens
+    return record
+
+
+def _fields(value: Tokens) -> Record:
+    return {name: getattr(value, name) for name in value.__slots__}
+
+
+def _present(record: Record) -> Record:
+    return {key: value for key, value in record.items() if value is not None}

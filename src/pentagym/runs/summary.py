@@ -1,0 +1,206 @@
+"""What a set of rollouts comes to, worked out as they stream past."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from pentagym.core.rollout import Rollout, Score
+from pentagym.core.task import WHOLE, Share, share_of
+from pentagym.runs.logs.turns import logged_turn
+from pentagym.runs.prices import Cost, Pricing, add_costs
+from pentagym.runs.statistics import TaskStatistics, weighted_mean
+
+_MAX_CAUSES = 20
+
+
+@dataclass(frozen=True)
+class Part:
+    """One environment of a mixture."""
+
+    weight: float
+    rollouts: int
+    failed: int
+    mean_reward: float | None
+    interval: tuple[float, float] | None
+    crashed: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    rollouts: int
+    """How many were scored."""
+    failed: int
+    """How many have no reward because something broke: crashes and outages."""
+    crashed: int
+    """Those of the failed that count at the reward's floor. The rest are outages, in no mean."""
+    unscored: int
+    """How many were logged without a score. They are in no mean."""
+    mean_reward: float | None
+    """For a mixture, the weighted mean of its environments' means."""
+    interval: tuple[float, float] | None
+    """95%, by task, and for logged turns by their logged task. None with fewer than two."""
+    tasks: int
+    pass_at_k: dict[int, float]
+    """A rollout passes with a reward of 1 or more."""
+    pass_hat_k: dict[int, float]
+    parts: dict[str, float]
+    environments: dict[str, Part]
+    """Empty but for a mixture."""
+    statuses: dict[str, int]
+    failures: dict[str, int]
+    """Counts by cause."""
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    turns_without_usage: int
+    cost: float | None
+    """None without prices, or where the endpoint did not report every turn's tokens."""
+    cost_range: tuple[float, float] | None
+    """In place of `cost`, where the price of cached tokens is unknown."""
+    prices: str | None
+    """Those behind the cost, and where they are from."""
+    seconds: float
+    """Collection only."""
+    out: str
+
+
+@dataclass(slots=True)
+class _Samples:
+    rewards: list[float] = field(default_factory=list)
+    crashes: int = 0
+    count: int = 0
+    group: str | None = None
+    """For a logged turn, its logged task."""
+
+
+class Tally:
+    """Holds a task only until its `samples` rollouts are in, so memory stays flat."""
+
+    def __init__(self, samples: int, pricing: Pricing | None = None) -> None:
+        self.scored = self.failed = self.crashed = self.unscored = 0
+        self._samples, self._pricing = samples, pricing
+        self._reward_total = self._floor = 0.0
+        self._open: dict[tuple[Share, str], _Samples] = defaultdict(_Samples)
+        self._turns: dict[tuple[Share, str], _Samples] = defaultdict(_Samples)
+        self._statistics = TaskStatistics()
+        self._by_share: dict[Share, TaskStatistics] = defaultdict(TaskStatistics)
+        self._failed_by_share: Counter[Share] = Counter()
+        self._crashed_by_share: Counter[Share] = Counter()
+        self._part_totals: dict[str, float] = defaultdict(float)
+        self._part_counts: Counter[str] = Counter()
+        self._statuses: Counter[str] = Counter()
+        self._causes: Counter[str] = Counter()
+        self._prompt_tokens = self._completion_tokens = self._cached_tokens = self._no_usage = 0
+        self._cost: Cost | None = Cost()
+
+    def add(self, rollout: Rollout) -> None:
+        self._statuses[rollout.status.value] += 1
+        self.add_spend(rollout)
+        task = share_of(rollout.task), rollout.task.id
+        samples = self._open[task]
+        samples.count += 1
+        if rollout.score is not None:
+            self._count_score(rollout.score)
+            samples.rewards.append(rollout.score.value)
+        elif rollout.status.failed:
+            self._count_failure(rollout)
+            samples.crashes += rollout.crashed
+        else:
+            self.unscored += 1
+        if logged := logged_turn(rollout.task):
+            samples.group = logged.group
+        if samples.count == self._samples:
+            self._close(task)
+
+    def add_spend(self, rollout: Rollout) -> None:
+        """Alone, it is for an attempt that a later one replaced."""
+        if self._pricing and self._cost is not None:
+            self._cost = add_costs(self._cost, self._pricing.of_tokens(rollout))
+        for turn in rollout.turns:
+            if turn.usage is None:
+                self._no_usage += 1
+            else:
+                self._prompt_tokens += turn.usage.prompt_tokens
+                self._completion_tokens += turn.usage.completion_tokens
+                self._cached_tokens += turn.usage.cached_tokens
+
+    def so_far(self) -> str:
+        total, count = self._reward_total + self._floor * self.crashed, self.scored + self.crashed
+        mean = f"{total / count:.3f}" if count else "-"
+        return f"reward {mean}, {failures_text(self.failed, self.crashed)}"
+
+    def summary(self, seconds: float, out: str) -> Summary:
+        for task in list(self._open):
+            self._close(task)
+        while self._turns:
+            (share, _), turns = self._turns.popitem()
+            self._by_share[share].add(turns.rewards, turns.crashes)
+        statistics, shares = self._statistics, self._by_share
+        mean, interval = weighted_mean([(share.weight, part) for share, part in shares.items()])
+        return Summary(
+            rollouts=self.scored,
+            failed=self.failed,
+            crashed=self.crashed,
+            unscored=self.unscored,
+            mean_reward=mean,
+            interval=interval,
+            tasks=statistics.tasks,
+            pass_at_k=statistics.pass_at_k(),
+            pass_hat_k=statistics.pass_hat_k(),
+            parts={name: self._part_totals[name] / n for name, n in self._part_counts.items()},
+            environments={s.name: self._part(s) for s in sorted(shares) if s is not WHOLE},
+            statuses=dict(self._statuses.most_common()),
+            failures=dict(self._causes.most_common()),
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=self._completion_tokens,
+            cached_tokens=self._cached_tokens,
+            turns_without_usage=self._no_usage,
+            **cost_fields(self._cost),
+            seconds=seconds,
+            out=out,
+        )
+
+    def _close(self, task: tuple[Share, str]) -> None:
+        share, samples = task[0], self._open.pop(task)
+        self._statistics.add(samples.rewards, samples.crashes)
+        self._failed_by_share[share] += samples.count - len(samples.rewards)
+        self._crashed_by_share[share] += samples.crashes
+        if samples.group is None:
+            self._by_share[share].add(samples.rewards, samples.crashes)
+        else:
+            turns = self._turns[share, samples.group]
+            turns.rewards += samples.rewards
+            turns.crashes += samples.crashes
+
+    def _part(self, share: Share) -> Part:
+        own, crashed = self._by_share[share], self._crashed_by_share[share]
+        mean, interval = weighted_mean([(1.0, own)], (self._floor, own.limits[1]))
+        failed = self._failed_by_share[share]
+        return Part(share.weight, own.rollouts - crashed, failed, mean, interval, crashed)
+
+    def _count_score(self, score: Score) -> None:
+        self.scored += 1
+        self._reward_total += score.value
+        self._floor = min(self._floor, score.value)
+        for name, value in score.parts.items():
+            self._part_totals[name] += value
+            self._part_counts[name] += 1
+
+    def _count_failure(self, rollout: Rollout) -> None:
+        self.failed += 1
+        self.crashed += rollout.crashed
+        cause = f"{rollout.status}: {rollout.error}"
+        known = cause in self._causes or len(self._causes) < _MAX_CAUSES
+        self._causes[cause if known else "other causes"] += 1
+
+
+def cost_fields(cost: Cost | None) -> dict[str, Any]:
+    """As a summary and a comparison's result have them."""
+    cost = cost or Cost()
+    return {"cost": cost.amount, "cost_range": cost.range, "prices": cost.source}
+
+
+def failures_text(failed: int, crashed: int) -> str:
+    if not crashed:
+        return f"{failed:,} failed"
+    return f"{failed:,} failed ({crashed:,} crashed, {failed - crashed:,} in outages)"
