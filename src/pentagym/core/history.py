@@ -17,7 +17,15 @@ import orjson
 
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall, ToolSpec
-from pentagym.core.rollout import Turn
+from pentagym.core.rollout import Stop, Turn
+from pentagym.core.status import Status
+
+STATUS_AFTER: dict[Stop, Status] = {
+    "end": Status.FINISHED,
+    "token_limit": Status.OUT_OF_TOKENS,
+    "context_limit": Status.OUT_OF_CONTEXT,
+}
+"""A rollout's status, from why its last reply stopped."""
 
 # How alike an echo and a reply are. It settles which of two samples of one prompt is meant.
 _OTHER, _SAME_IDS, _SAME_MEANING, _SAME = range(4)

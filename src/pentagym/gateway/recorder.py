@@ -23,10 +23,9 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.core import jsonio
-from pentagym.core.history import match_history
+from pentagym.core.history import STATUS_AFTER, match_history
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Turn
-from pentagym.harness.episode import STATUS_AFTER
 from pentagym.models.protocols import Completion, Request
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.index import ROLLOUTS_FILE
