@@ -12,10 +12,11 @@ from pathlib import Path
 
 from pentagym.core.errors import InputError, PentagymError, RunError
 from pentagym.environment.loading import ENTRY_POINTS
-from pentagym.hub import catalog, git, installers, programs, project, sources
+from pentagym.hub import catalog, git, installers, project, sources
 from pentagym.hub.installers import Command, Installer, installed_version
 from pentagym.hub.project import Project
 from pentagym.hub.sources import Folder, Package, Source, canonical, parse, refuse_pentagym
+from pentagym.system import process
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,6 @@ def _offering(package: Distribution) -> Project:
 
 def _run(command: Command, kind: type[PentagymError], problem: str) -> None:
     try:
-        programs.run(command.words, command.env)
-    except programs.ProgramFailed as error:
-        raise kind(f"{problem}:\n{error}") from None
+        process.run(command.words, env=command.env)
+    except process.ProgramFailed as error:
+        raise kind(f"{problem}:\n{error.last_lines()}") from None

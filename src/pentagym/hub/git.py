@@ -8,14 +8,14 @@ from urllib.parse import unquote, urlsplit
 
 from pentagym.core.errors import InputError
 from pentagym.core.secrets import MASK
-from pentagym.hub.programs import ProgramFailed, run
 from pentagym.hub.sources import Repository
+from pentagym.system.process import ProgramFailed, run
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def check_out(source: Repository, folder: Path) -> str:
-    """Returns the commit."""
+    """Clone the source into `folder`, and return the hash of its commit."""
     if not shutil.which("git"):
         raise InputError("Installing from a repository needs git, which is not installed.")
     try:
@@ -26,9 +26,9 @@ def check_out(source: Repository, folder: Path) -> str:
         _git("-C", folder, "remote", "set-url", "origin", source.public_url)
         _git("-C", folder, "submodule", "--quiet", "update", "--init", "--recursive")
     except ProgramFailed as error:
-        reason = _masked(str(error), source.url)
+        reason = _masked(error.last_lines(), source.url)
         raise InputError(f"Cannot fetch {source.public_url}:\n{reason}") from None
-    _refuse_pointers(folder, source.subdirectory)
+    _refuse_lfs_pointers(folder, source.subdirectory)
     return commit
 
 
@@ -36,7 +36,8 @@ def _git(*arguments: str | Path) -> str:
     at_terminal = sys.stdin and sys.stdin.isatty()
     # A relative core.hooksPath in the user's settings would find hooks in the checkout.
     command = ["git", "-c", "core.hooksPath=/dev/null", *arguments]
-    return run(command, {} if at_terminal else {"GIT_TERMINAL_PROMPT": "0"})
+    env = {} if at_terminal else {"GIT_TERMINAL_PROMPT": "0"}
+    return run(command, env=env).decode(errors="replace").strip()
 
 
 def _resolve(source: Repository, folder: Path) -> str:
@@ -56,8 +57,8 @@ def _masked(text: str, url: str) -> str:
     return text
 
 
-def _refuse_pointers(folder: Path, inside: str) -> None:
-    """Without git-lfs, large files arrive as short notes, which would pass for the data."""
+def _refuse_lfs_pointers(folder: Path, inside: str) -> None:
+    """Without git-lfs, large files arrive as pointer files, which would pass for the data."""
     stored = _git("-C", folder, "ls-files", "-z", "--", f":(attr:filter=lfs){inside}")
     for name in stored.split("\0"):
         file = folder / name

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pentagym.core.errors import InputError
-from pentagym.system.process import output_of
+from pentagym.system import process
 
 _INSTALL_SECONDS = 1800
 
@@ -43,8 +43,11 @@ def installed(name: str, install: Callable[[Path], None]) -> Path:
 
 def run(command: Sequence[str | Path]) -> str:
     """What an installer printed. Raises InputError with its last words if it fails."""
-    name = " ".join(Path(part).name for part in command[:3])
-    return output_of(command, name, _INSTALL_SECONDS, InputError, folder="/", umask=0o022).strip()
+    try:
+        output = process.run(command, timeout=_INSTALL_SECONDS, folder="/", umask=0o022)
+    except process.ProgramFailed as error:
+        raise InputError(str(error)) from None
+    return output.decode(errors="replace").strip()
 
 
 def _fill(folder: Path, install: Callable[[Path], None]) -> None:

@@ -19,15 +19,15 @@ import threading
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from pentagym.bridges.harbor.config import Images, Unsupported, check_inside, digest, read_text
 from pentagym.bridges.harbor.plans import Place
 from pentagym.core.errors import InputError, SandboxFailure
 from pentagym.sandbox.backends import bubblewrap
 from pentagym.sandbox.launch import complaint
+from pentagym.system import process
 from pentagym.system.install import installed
-from pentagym.system.process import output_of
 
 
 @dataclass
@@ -220,7 +220,11 @@ class Engine:
 
 
 def _run(
-    command: list[str], seconds: float, stdin: IO[Any] | None = None, folder: Path | None = None
+    command: list[str], seconds: float, stdin: IO[bytes] | None = None, folder: Path | None = None
 ) -> str:
     name = "tar" if stdin else " ".join(command[:2])
-    return output_of(command, name, seconds, SandboxFailure, stdin=stdin, folder=folder)
+    try:
+        output = process.run(command, name=name, timeout=seconds, stdin=stdin, folder=folder)
+    except process.ProgramFailed as error:
+        raise SandboxFailure(str(error)) from None
+    return output.decode(errors="replace")
