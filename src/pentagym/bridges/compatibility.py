@@ -18,7 +18,7 @@ class Claim:
     stages: list[str]
     direction: str
     pentagym_version: str | None
-    """The one that passed the tests."""
+    """The version of Pentagym that passed the tests."""
     peer_version: str
     tests: list[str]
     level: str
@@ -61,7 +61,7 @@ def claims(table: peers.Table) -> list[Claim]:
 
 def _claim(table: peers.Table, name: str) -> Claim:
     row, passed = table.rows[name], table.passed.get(name, {})
-    counts = bool(row.tests) and passed.get("of") == table.digest(name)
+    is_current = bool(row.tests) and passed.get("of") == table.digest(name)
     reason = row.note
     if row.tests:
         since = " since its pins or tests changed" if passed else ""
@@ -71,17 +71,17 @@ def _claim(table: peers.Table, name: str) -> Claim:
         peer=row.peer,
         stages=list(row.stages),
         direction=DIRECTIONS[row.direction],
-        pentagym_version=passed["pentagym"] if counts else None,
+        pentagym_version=passed["pentagym"] if is_current else None,
         peer_version=table.peers[row.peer].version,
         tests=list(row.tests),
-        level=peers.LEVELS[row.earns] if counts else peers.NOT_RUN,
-        reason=None if counts else reason,
-        note=row.note if counts else None,
+        level=peers.LEVELS[row.earns] if is_current else peers.NOT_RUN,
+        reason=None if is_current else reason,
+        note=row.note if is_current else None,
     )
 
 
 def _installed(table: peers.Table) -> Iterator[Installed]:
-    """From the packages' metadata: importing a trainer can take a minute, or need a GPU."""
+    """Read only metadata: importing a trainer can take a minute, or need a GPU."""
     # Of a package's entries, the first is its current release.
     current: dict[str, peers.Peer] = {}
     for peer in table.peers.values():

@@ -1,1 +1,4 @@
-"""Write, find and install environments: `pentagym new`, `list` and `add`."""
+"""Write, find and install environments.
+
+Start at `scaffold` for `pentagym new`, `catalog` for `pentagym list`, and `add` for `pentagym add`.
+"""

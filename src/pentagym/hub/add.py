@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from importlib.metadata import Distribution, PathDistribution, distribution
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from pentagym.core.errors import InputError, PentagymError, RunError
 from pentagym.environment.loading import ENTRY_POINTS
-from pentagym.hub import catalog, git, installers, project, sources
-from pentagym.hub.installers import Command, Installer, installed_version
+from pentagym.hub import catalog, git, project, sources
 from pentagym.hub.project import Project
-from pentagym.hub.sources import Folder, Package, Source, canonical, parse, refuse_pentagym
+from pentagym.hub.sources import Folder, Package, Source, parse, refuse_pentagym
 from pentagym.system import process
+from pentagym.system.install import Command, Installer, find_installer, installed_version
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,10 @@ class Plan:
     @property
     def commands(self) -> list[str]:
         if isinstance(self.source, Package):
-            steps = self.installs(self.project.name, self.pinned_requirement)
+            steps = self.install_commands(self.project.name, self.pinned_requirement)
         else:
             build = self.installer.build(self.folder, self.wheels)
-            steps = [build, *self.installs(self.project.name, str(self.wheels / "WHEEL"))]
+            steps = [build, *self.install_commands(self.project.name, str(self.wheels / "WHEEL"))]
         return [shlex.join(step.words) for step in steps]
 
     @property
@@ -48,8 +50,8 @@ class Plan:
         assert isinstance(self.source, Package)
         return f"{self.source.name}{self.source.extras}=={self.revision}"
 
-    def installs(self, name: str, target: str) -> list[Command]:
-        # Installers skip a version that is there already, though its commit may be another.
+    def install_commands(self, name: str, target: str) -> list[Command]:
+        # Installers skip a version that is there already, even if it came from another commit.
         again = [self.installer.replace(target)] if installed_version(name) else []
         return [self.installer.install(target), *again]
 
@@ -64,11 +66,11 @@ class Added:
 
 @contextmanager
 def prepare(text: str) -> Iterator[Plan]:
-    """Fetch a source and settle its revision. The plan holds until the block ends."""
+    """Fetch a source and pin its revision. The plan is valid until the block ends."""
     source = parse(text)
     with tempfile.TemporaryDirectory(prefix="pentagym-") as temporary:
         work = Path(temporary)
-        installer = installers.choose(work)
+        installer = find_installer(work)
         folder, revision, found = _fetch(source, installer, work / "source")
         refuse_pentagym(found.name)
         yield Plan(source, revision, found, folder, installer, work)
@@ -79,16 +81,15 @@ def install(plan: Plan) -> Added:
     target, found = (
         (plan.pinned_requirement, plan.project) if isinstance(source, Package) else _build(plan)
     )
-    for command in plan.installs(found.name, target):
+    for command in plan.install_commands(found.name, target):
         _run(command, RunError, f"Installing {found.name} failed")
     importlib.invalidate_caches()
     if installed_version(found.name) != found.version:
         raise RunError(f"The installer put {found.name} where this Python does not look.")
     if not isinstance(source, Package):
-        sources.write(distribution(found.name), source, plan.revision)
-    entries = [
-        e for e in catalog.search().environments if canonical(e.package) == canonical(found.name)
-    ]
+        sources.write_origin(distribution(found.name), source, plan.revision)
+    name = canonicalize_name(found.name)
+    entries = [e for e in catalog.search().environments if canonicalize_name(e.package) == name]
     return Added(found.name, found.version, plan.revision, entries)
 
 
@@ -97,7 +98,7 @@ def _fetch(source: Source, installer: Installer, folder: Path) -> tuple[Path, st
         # Wheels only: finding the version of anything else means running its build.
         problem = f"There is no folder {source.name}, and no wheel of {source.shown}"
         _run(installer.unpack(source.requirement, folder), InputError, problem)
-        found = _offering(PathDistribution(next(folder.glob("*.dist-info"))))
+        found = _with_environments(PathDistribution(next(folder.glob("*.dist-info"))))
         return folder, found.version, found
     if isinstance(source, Folder):
         found = project.from_folder(source.path, source.shown)
@@ -114,12 +115,12 @@ def _build(plan: Plan) -> tuple[str, Project]:
     wheel = next(plan.wheels.glob("*.whl"))
     with zipfile.ZipFile(wheel) as archive:
         info = next(p for p in zipfile.Path(archive).iterdir() if p.name.endswith(".dist-info"))
-        found = _offering(PathDistribution(info))
+        found = _with_environments(PathDistribution(info))
     refuse_pentagym(found.name)
     return str(wheel), found
 
 
-def _offering(package: Distribution) -> Project:
+def _with_environments(package: Distribution) -> Project:
     found = project.from_distribution(package)
     if not found.environments:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Describe the environments that have names, from their files and without running them."""
+"""List the bundled and installed environments, from their files and without running them."""
 
 import ast
 import importlib.util
@@ -47,7 +47,8 @@ def _entry(named: Named, name: str) -> Entry:
     if package is None:
         return Entry(name, _first_line(named.module), True, named.package, __version__)
     summary = " ".join(" ".join(package.metadata.get_all("Summary", [])).split())
-    return Entry(name, summary, False, named.package, package.version, *sources.read(package))
+    url, revision = sources.read_origin(package)
+    return Entry(name, summary, False, named.package, package.version, url, revision)
 
 
 def _first_line(module: str) -> str:

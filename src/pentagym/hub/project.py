@@ -1,4 +1,4 @@
-"""What a package says about itself, read without running any of it."""
+"""A package's metadata, read without running any of its code."""
 
 import hashlib
 import os
@@ -81,5 +81,5 @@ def _builder(system: dict[str, Any], folder: Path) -> str:
 
 
 def _line(value: Any) -> str:
-    """A line break in a stranger's text could pass for another row of what we show."""
+    """A line break in untrusted metadata could fake a row of the plan that the user approves."""
     return " ".join(str(value).split())

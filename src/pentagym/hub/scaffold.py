@@ -36,13 +36,11 @@ def scaffold(name: str, out: Path | None = None) -> Scaffold:
         raise InputError(f"{name} is the name of a bundled environment. Choose another.")
     # With the suffix, an environment called json or rich does not take that package's place.
     module = f"{name.replace('-', '_')}_env"
-    words = {"name": name, "module": module, "package": module.replace("_", "-")}
-    files = {
-        Template(file).substitute(words): Template((_TEMPLATE / source).read_text()).substitute(
-            words
-        )
-        for source, file in _FILES.items()
-    }
+    values = {"name": name, "module": module, "package": module.replace("_", "-")}
+    files = {}
+    for source, target in _FILES.items():
+        text = Template((_TEMPLATE / source).read_text()).substitute(values)
+        files[Template(target).substitute(values)] = text
     folder = out or Path(name)
     _write(folder, files)
     return Scaffold(name, str(folder), str(folder / f"{module}.py"), list(files))

@@ -1,6 +1,7 @@
-"""What the text given to `pentagym add` names. It is data: never an option or a command.
+"""Where an environment comes from: a folder, a git repository or a package index.
 
-MERGED: Where an installed package came from, kept in its own metadata so that it goes when that does.
+The text given to `pentagym add` is untrusted, and never becomes an option or a command. After the
+install, the source is recorded in the package's own metadata, so an uninstall removes the record.
 """
 
 import base64
@@ -15,19 +16,19 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import parse_qs, urlsplit, urlunsplit
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from pentagym.core.errors import InputError
 
 _GIT_SCHEMES = ("https", "http", "ssh", "git", "file")
 _SCP = re.compile(r"\w[\w.-]*@\w[\w.-]*:(?!-)[^:]+")
 _HUB = re.compile(r"hf:(?://)?(?P<rest>(?:(?:datasets|spaces)/)?\w[\w.-]*/\w[\w.-]*(?:[@#].+)?)")
-_VERSION = r" *(?:[=!~]=|[<>]=?) *\d[\w.*+!]*"
-_PACKAGE = re.compile(
-    rf"(?P<name>[a-z0-9](?:[\w.-]*[a-z0-9])?)(?P<extras>\[[\w,.-]+\])?(?:{_VERSION}(?:,{_VERSION})*)?",
-    re.ASCII | re.IGNORECASE,
-)
 # Installers take a name that ends like this for a local file, and would build it unasked.
 _FILE = re.compile(r".*\.(py|whl|zip|tar|gz|tgz|bz2|tbz|xz|txz|tlz|lz|lzma|zst)", re.IGNORECASE)
 _FORMS = "Give a git URL, a folder, a package name or hf:OWNER/NAME."
+_DIRECT_URL = "direct_url.json"  # PEP 610, which `pip freeze` reads too
+_DIGEST = "pentagym_digest.json"  # PEP 610 has no place for a folder's revision
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,13 @@ class Folder:
 @dataclass(frozen=True)
 class Repository:
     url: str = field(repr=False)
-    """With any credentials, so for git alone."""
+    """It may hold credentials, so only git is given it."""
     revision: str = ""
     subdirectory: str = ""
 
     @property
     def public_url(self) -> str:
-        return without_credentials(self.url)
+        return _without_credentials(self.url)
 
     @property
     def shown(self) -> str:
@@ -79,25 +80,54 @@ def parse(text: str) -> Source:
         return _repository(text.removeprefix("git+"))
     if os.path.isdir(path := os.path.expanduser(text)):  # noqa: PTH111, PTH112 (these never raise)
         return Folder(Path(path).resolve())
-    found = _PACKAGE.fullmatch(text)
-    if found and not _FILE.fullmatch(found["name"]) and not _FILE.fullmatch(text):
-        refuse_pentagym(found["name"])
-        return Package(text, found["name"], found["extras"] or "")
+    if package := _package(text):
+        refuse_pentagym(package.name)
+        return package
     # A mistyped URL may still hold a password.
     what = "That" if re.search("[@?]", text) else repr(text)
     raise InputError(f"{what} is not a folder or a package name. {_FORMS}")
 
 
-def canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 def refuse_pentagym(name: str) -> None:
-    if canonical(name) == "pentagym":
+    if canonicalize_name(name) == "pentagym":
         raise InputError("A package named pentagym would replace Pentagym, so it is not installed.")
 
 
-def without_credentials(url: str) -> str:
+def read_origin(package: Distribution) -> tuple[str | None, str | None]:
+    """The URL and revision that it was installed from. A package from an index has neither."""
+    try:
+        record = json.loads(package.read_text(_DIRECT_URL) or "{}")
+        digest = json.loads(package.read_text(_DIGEST) or "null")
+        revision = record.get("vcs_info", {}).get("commit_id", digest)
+        return _without_credentials(record["url"]), revision
+    except (ValueError, KeyError, TypeError):
+        return None, None
+
+
+def write_origin(package: Distribution, source: Folder | Repository, revision: str) -> None:
+    """The installer saw only a temporary wheel, so its own record is of no use."""
+    if isinstance(source, Folder):
+        _write_metadata(package, _DIRECT_URL, {"url": source.path.as_uri(), "dir_info": {}})
+        _write_metadata(package, _DIGEST, revision)
+        return
+    record = {"url": source.public_url, "vcs_info": {"vcs": "git", "commit_id": revision}}
+    inside = {"subdirectory": source.subdirectory} if source.subdirectory else {}
+    _write_metadata(package, _DIRECT_URL, record | inside)
+
+
+def _package(text: str) -> Package | None:
+    """Accept a name, extras and version bounds. A URL, a marker or `===` can hold any text."""
+    try:
+        found = Requirement(text)
+    except ValueError:
+        return None
+    is_file = _FILE.fullmatch(found.name) or _FILE.fullmatch(text.strip())
+    if is_file or found.url or found.marker or "===" in text:
+        return None
+    return Package(text, found.name, f"[{','.join(sorted(found.extras))}]" if found.extras else "")
+
+
+def _without_credentials(url: str) -> str:
     if "://" not in url:
         return url
     parts = urlsplit(url)
@@ -148,33 +178,7 @@ def _split_scp(text: str) -> tuple[str, str]:
     return f"{host}:{path}", revision
 
 
-_STANDARD = "direct_url.json"  # PEP 610, which `pip freeze` reads too
-_DIGEST = "pentagym_digest.json"  # the standard has no place for a folder's revision
-
-
-def read(package: Distribution) -> tuple[str | None, str | None]:
-    """Its URL and revision. A package from an index has neither."""
-    try:
-        record = json.loads(package.read_text(_STANDARD) or "{}")
-        digest = json.loads(package.read_text(_DIGEST) or "null")
-        revision = record.get("vcs_info", {}).get("commit_id", digest)
-        return without_credentials(record["url"]), revision
-    except (ValueError, KeyError, TypeError):
-        return None, None
-
-
-def write(package: Distribution, source: Folder | Repository, revision: str) -> None:
-    """The installer saw only a temporary wheel, so its own record is of no use."""
-    if isinstance(source, Folder):
-        _put(package, _STANDARD, {"url": source.path.as_uri(), "dir_info": {}})
-        _put(package, _DIGEST, revision)
-        return
-    record = {"url": source.public_url, "vcs_info": {"vcs": "git", "commit_id": revision}}
-    inside = {"subdirectory": source.subdirectory} if source.subdirectory else {}
-    _put(package, _STANDARD, record | inside)
-
-
-def _put(package: Distribution, name: str, value: Any) -> None:
+def _write_metadata(package: Distribution, name: str, value: Any) -> None:
     """Write a metadata file, and list it in RECORD, from which an uninstall works."""
     record = next(
         file

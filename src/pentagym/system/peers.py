@@ -1,21 +1,23 @@
-"""Reads bridges/compat.toml. It is below the bridges, as the harness presets have pins too."""
+"""The compatibility table, bridges/compat.toml: the versions of other projects that are tested.
+
+This module is below the bridges because the agent presets take their pins from the table too.
+"""
 
 import hashlib
-import operator
 import pkgutil
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from packaging.version import Version
 
 STAGES = ("tasks", "harness", "rollout", "reward", "trainer")
 LEVELS = {"end to end": "ran end to end", "interface": "ran against its real interface"}
 NOT_RUN = "not run here"
-
-_COMPARISONS = {">=": operator.ge, "<": operator.lt, "==": operator.eq}
-_RELEASE = re.compile(r"v?(\d{1,20}(?:\.\d{1,20})*)([-_.]?(?:a|b|c|rc|pre|dev))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,10 @@ class Peer:
     also: Sequence[str] = ()
 
     def supports(self, version: str) -> bool:
-        """By hand, since the base install does not have `packaging`."""
-        bounds = re.findall(r"([<>=]+)([^,]+)", self.supported)
-        release, final = _release(version)
-        # A pre-release is before its release, yet `<` does not let it in either.
-        return bool(release) and all(
-            _COMPARISONS[sign]((release, final or sign == "<"), _release(bound))
-            for sign, bound in bounds
-        )
+        from packaging.specifiers import SpecifierSet
+
+        found = _version(version)
+        return found is not None and SpecifierSet(self.supported).contains(found, prereleases=True)
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Pairing:
-    """What NeMo Gym's makers say goes with one of its releases."""
+    """What NeMo Gym's maintainers say works with one of its releases."""
 
     pairs_with: str
     gym: str | None = None
@@ -76,15 +74,15 @@ class Table:
     passed: Mapping[str, Mapping[str, str]]
 
     def digest(self, name: str) -> str:
-        """Of all that a row's level depends on."""
+        """A hash of everything that a row's level depends on."""
         row = self.rows[name]
         needs = [self.environments[each] for each in row.environments]
         pins = [pin for each in needs for pin in (*each.install, *each.then)]
-        words = [name, self.peers[row.peer].version, row.earns, *row.tests, *pins]
-        return hashlib.sha256("\n".join(words).encode()).hexdigest()[:12]
+        parts = [name, self.peers[row.peer].version, row.earns, *row.tests, *pins]
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
 
     def pinned(self, package: str) -> list[str]:
-        """Each version of it that the table names, or that a test's environment has."""
+        """Each version of the package that the table names or that a test environment pins."""
         found = [peer.version for peer in self.peers.values() if peer.package == package]
         for needs in self.environments.values():
             pins = (
@@ -104,12 +102,18 @@ def version_of(peer: str) -> str:
 
 
 def same_release(one: str, other: str) -> bool:
-    return _release(one) == _release(other)
+    """A build such as 2.1+cpu or 2.1.post1 counts as its release, but a pre-release does not."""
+    a, b = _version(one), _version(other)
+    if a is None or b is None:
+        return False
+    return a.is_prerelease == b.is_prerelease and _version(a.base_version) == _version(
+        b.base_version
+    )
 
 
 def parse(text: str) -> Table:
     raw = tomllib.loads(text)
-    data = _filled(raw, {name: peer["version"] for name, peer in raw["peers"].items()})
+    data = _with_versions(raw, {name: peer["version"] for name, peer in raw["peers"].items()})
     return Table(
         {name: Peer(**fields) for name, fields in data["peers"].items()},
         {name: Requirements(**fields) for name, fields in data["environments"].items()},
@@ -119,21 +123,20 @@ def parse(text: str) -> Table:
     )
 
 
-def _filled(value: Any, versions: Mapping[str, str]) -> Any:
+def _with_versions(value: Any, versions: Mapping[str, str]) -> Any:
     if isinstance(value, dict):
-        return {key: _filled(item, versions) for key, item in value.items()}
+        return {key: _with_versions(item, versions) for key, item in value.items()}
     if isinstance(value, list):
-        return [_filled(item, versions) for item in value]
+        return [_with_versions(item, versions) for item in value]
     if isinstance(value, str):
         return re.sub(r"\{([\w.-]+)\}", lambda found: versions[found[1]], value)
     return value
 
 
-def _release(version: str) -> tuple[list[int], bool]:
-    """Its numbers without trailing zeros, and whether it is final rather than a pre-release."""
-    if not (found := _RELEASE.match(version)):
-        return [], False
-    numbers = [int(part) for part in found[1].split(".")]
-    while len(numbers) > 1 and not numbers[-1]:
-        numbers.pop()
-    return numbers, not found[2]
+def _version(text: str) -> "Version | None":
+    from packaging.version import Version
+
+    try:
+        return Version(text)
+    except ValueError:
+        return None

@@ -1,110 +1,34 @@
-"""From an address to a verifiers package's module, read without running it.
+"""Find a verifiers package's module without running it, and build a Python that can run it.
 
-MERGED: The releases of verifiers that are run. Each key names a module in `outside`.
-
-MERGED: Virtual environments for verifiers packages, made on first use.
+Start at `locate`, then `python_for`.
 """
 
 import ast
 import hashlib
-import importlib.util
 import os
 import re
-import shutil
 import sys
-import tempfile
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from pentagym.core.errors import InputError
 from pentagym.system import install
 from pentagym.system.peers import version_of
 
 VERSIONS = {"current": version_of("verifiers"), "legacy": version_of("verifiers-legacy")}
-
-
-_NAME = re.compile(r"\s*([\w.-]+)\s*(\[[^\]]*\])?\s*([^;]*)")
-
-
-def python_for(version: str, requires: Sequence[str]) -> Path:
-    """A Python with that verifiers and these requirements, whichever verifiers they ask for."""
-    wanted = requirements(version, requires)
-    name = f"verifiers-{version}-{_digest(*wanted, sys.base_prefix)}"
-    return install.installed(name, partial(_make, wanted, name)) / "bin" / "python"
-
-
-def requirements(version: str, requires: Sequence[str]) -> list[str]:
-    # Without uv at hand, verifiers' harnesses would download an installer for it and run that.
-    wanted = {f"verifiers=={version}", "uv"}
-    for line in requires:
-        name, extras, _ = split(line)
-        if name == "pentagym":
-            raise InputError("It depends on Pentagym, so run it directly: see `pentagym add`.")
-        marker = "".join(line.partition(";")[1:])
-        wanted.add(f"verifiers{extras}=={version}{marker}" if name == "verifiers" else line.strip())
-    return sorted(wanted)
-
-
-def split(requirement: str) -> tuple[str, str, str]:
-    """Its name, its extras in brackets, and the versions that it allows."""
-    found = _NAME.match(requirement)
-    if not found or not found[1][0].isalnum():
-        raise InputError(f"{requirement!r:.80} is not a requirement.")
-    return re.sub(r"[-_.]+", "-", found[1].lower()), found[2] or "", found[3].strip(" ()")
-
-
-def unpacked(requirement: str, revision: str = "") -> Path:
-    """A folder with that package alone in it."""
-
-    def unpack(folder: Path) -> None:
-        _install(Path(sys.executable), ["--no-deps", f"--target={folder}"], [requirement])
-
-    return install.installed(f"verifiers-package-{_digest(requirement, revision)}", unpack)
-
-
-def _make(wanted: list[str], name: str, folder: Path) -> None:
-    install.run([sys.executable, "-I", "-m", "venv", "--without-pip", folder])
-    _install(folder / "bin" / "python", [], wanted)
-    # The folder is about to get its name, and each command names the Python in it by its path.
-    for command in (folder / "bin").iterdir():
-        if not command.is_symlink() and command.is_file():
-            with command.open("rb") as stream:
-                script = stream.read() if stream.read(2) == b"#!" else b""
-            if bytes(folder) in script:
-                final = bytes(folder.with_name(name))
-                command.write_bytes(b"#!" + script.replace(bytes(folder), final))
-
-
-def _install(python: Path, options: list[str], wanted: list[str]) -> None:
-    if importlib.util.find_spec("pip"):
-        command = [sys.executable, "-m", "pip", "--python", str(python), "install"]
-    elif shutil.which("uv"):
-        command = ["uv", "pip", "install", f"--python={python}", "--compile-bytecode"]
-    else:
-        raise InputError("It takes pip or uv to install a verifiers package.")
-    with tempfile.TemporaryDirectory() as work:
-        # Whatever an index holds under our name is a stranger's.
-        (never := Path(work, "never.txt")).write_text("pentagym<0\n")
-        try:
-            install.run([*command, "--quiet", f"--constraint={never}", *options, "--", *wanted])
-        except InputError as error:
-            raise InputError(re.sub(r"(?<=://)[^/\s]*@", "", str(error))) from None
-
-
-def _digest(*words: str) -> str:
-    text = "\0".join([*words, sys.implementation.cache_tag])
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
-
+"""The release that runs each generation of package. Each key names a module in `outside`."""
 
 _PINNED = re.compile(r"[A-Za-z0-9][\w.-]*==[\w.!+-]+")
 _URL = re.compile(r"(git\+\w+|https?)://\S+")
 _NOT_MODULES = ("setup", "conftest", "tests", "test")
 _NOT_SOURCE = ("__pycache__", "build", "outputs", "runs", "venv")
-_ADDRESSES = (
+_ADDRESS_FORMS = (
     "Give a folder, a .py or .whl file, NAME==VERSION, or a git+https:// URL. To get the folder "
     "of one from the Environments Hub, run `prime env pull OWNER/NAME`."
 )
@@ -128,11 +52,12 @@ class Package:
         return _folder_digest(self.path, ".py")
 
     def generation(self) -> str:
-        names, exported = _bound(self.entry)
+        """The key in VERSIONS of the API that it is written for."""
+        names, exported = _module_names(self.entry)
         if "load_environment" in names and not any(n.endswith("Taskset") for n in exported):
             return "legacy"
         if "*" in names and any(
-            "load_environment" in _bound(file)[0] for file in _files(self.path, ".py")
+            "load_environment" in _module_names(file)[0] for file in _files(self.path, ".py")
         ):
             return "legacy"
         if "__all__" in names:
@@ -144,7 +69,7 @@ class Package:
 
 def locate(address: str) -> Package:
     if _URL.fullmatch(address) or _PINNED.fullmatch(address):
-        return _installed(unpacked(address))
+        return _installed(_unpacked(address))
     # The second is where `vf-init` puts a package. A bare name is never looked up in an index:
     # the Hub's names are not an index's, where the same one may be a stranger's.
     places = [Path(address).expanduser(), Path("environments", address.replace("-", "_"))]
@@ -153,7 +78,55 @@ def locate(address: str) -> Package:
             return _folder(path) if path.is_dir() else _file(path)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    raise InputError(f"There is no such folder or file. {_ADDRESSES}")
+    raise InputError(f"There is no such folder or file. {_ADDRESS_FORMS}")
+
+
+def python_for(version: str, requires: Sequence[str]) -> Path:
+    """A Python with that verifiers and these requirements, whichever verifiers they ask for."""
+    wanted = requirements(version, requires)
+    name = f"verifiers-{version}-{_digest(*wanted, sys.base_prefix)}"
+    return install.virtual_environment(name, sys.executable, wanted) / "bin" / "python"
+
+
+def requirements(version: str, requires: Sequence[str]) -> list[str]:
+    # Without uv, verifiers' harnesses would download an installer for it and run that.
+    wanted = {f"verifiers=={version}", "uv"}
+    for line in requires:
+        name, extras, _ = split(line)
+        if name == "pentagym":
+            raise InputError("It depends on Pentagym, so run it directly: see `pentagym add`.")
+        marker = "".join(line.partition(";")[1:])
+        wanted.add(f"verifiers{extras}=={version}{marker}" if name == "verifiers" else line.strip())
+    return sorted(wanted)
+
+
+def split(requirement: str) -> tuple[str, str, str]:
+    """Its canonical name, its extras in brackets, and the versions or "@ URL" that it allows."""
+    try:
+        found = Requirement(requirement.strip())
+    except ValueError:
+        raise InputError(f"{requirement!r:.80} is not a requirement.") from None
+    # The extras stay as written, because they are hashed into the name of a folder in the cache.
+    extras = (
+        requirement[requirement.index("[") : requirement.index("]") + 1] if found.extras else ""
+    )
+    allowed = f"@ {found.url}" if found.url else str(found.specifier)
+    return canonicalize_name(found.name), extras, allowed
+
+
+def _unpacked(requirement: str, revision: str = "") -> Path:
+    """A folder in the cache that holds this package without its dependencies."""
+
+    def unpack(folder: Path) -> None:
+        options = ("--no-deps", f"--target={folder}")
+        install.install_packages(Path(sys.executable), [requirement], *options)
+
+    return install.installed(f"verifiers-package-{_digest(requirement, revision)}", unpack)
+
+
+def _digest(*words: str) -> str:
+    text = "\0".join([*words, sys.implementation.cache_tag])
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def _file(path: Path) -> Package:
@@ -161,11 +134,11 @@ def _file(path: Path) -> Package:
         return Package(path)
     if path.name.endswith((".whl", ".tar.gz")):
         return _built(path)
-    raise InputError(f"That is not a package. {_ADDRESSES}")
+    raise InputError(f"That is not a package. {_ADDRESS_FORMS}")
 
 
 def _folder(folder: Path) -> Package:
-    """It runs where it is, as under verifiers' own editable install."""
+    """The package runs in place, as under verifiers' own editable install."""
     file = folder / "pyproject.toml"
     if not file.is_file():
         if (folder / "setup.py").is_file():
@@ -188,7 +161,7 @@ def _folder(folder: Path) -> Package:
 
 def _check_sources(requires: list[str], sources: dict[str, object]) -> None:
     """The installer would take such a name from the index, where it may be a stranger's."""
-    elsewhere = {split(name)[0] for name in sources} - {"verifiers"}
+    elsewhere = {canonicalize_name(name) for name in sources} - {"verifiers"}
     for name, _, allowed in map(split, requires):
         if name in elsewhere and not allowed.startswith("@"):
             raise InputError(
@@ -198,7 +171,7 @@ def _check_sources(requires: list[str], sources: dict[str, object]) -> None:
 
 
 def _built(path: Path) -> Package:
-    return _installed(unpacked(str(path), _folder_digest(path, "")))
+    return _installed(_unpacked(str(path), _folder_digest(path, "")))
 
 
 def _installed(folder: Path) -> Package:
@@ -222,7 +195,7 @@ def _entry(folder: Path, project: str) -> Path:
     raise InputError(f"{folder} has no {wanted}.py or {wanted}/__init__.py.")
 
 
-def _bound(file: Path) -> tuple[set[str], set[str]]:
+def _module_names(file: Path) -> tuple[set[str], set[str]]:
     """The names that a module defines or imports, and those in its `__all__`."""
     try:
         tree = ast.parse(file.read_bytes())

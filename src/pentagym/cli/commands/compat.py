@@ -74,5 +74,7 @@ def _rows(report: "Report", level: str) -> list[str]:
 
 
 def _installed(found: "Installed") -> list[str]:
-    said = _STATUSES[found.status].format(pinned=", ".join(found.pinned), supported=found.supported)
-    return [found.package, found.version, said]
+    status = _STATUSES[found.status].format(
+        pinned=", ".join(found.pinned), supported=found.supported
+    )
+    return [found.package, found.version, status]

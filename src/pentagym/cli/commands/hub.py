@@ -1,9 +1,4 @@
-"""`pentagym add`.
-
-MERGED: `pentagym new`.
-
-MERGED: `pentagym list`.
-"""
+"""`pentagym new`, `pentagym list` and `pentagym add`."""
 
 import shlex
 import sys
@@ -65,7 +60,7 @@ def list_command(
         found = search(words or [])
         names = [] if found.environments else [entry.name for entry in search().environments]
     if found.environments:
-        text = entries_text(found.environments)
+        text = _entries_text(found.environments)
         then = console.command("check", found.environments[0].name)
     else:
         text = f"No environment matches. {did_you_mean('-'.join(words or ()), names)}".rstrip()
@@ -73,7 +68,7 @@ def list_command(
     show(found, text, as_json, then=then)
 
 
-def entries_text(entries: "list[Entry]") -> str:
+def _entries_text(entries: "list[Entry]") -> str:
     return table({entry.name: _about(entry) for entry in entries})
 
 
@@ -111,11 +106,11 @@ def add_command(
         with prepare(source) as plan:
             tell(_plan_text(plan))
             if not yes:
-                _ask()
+                _confirm()
             with waiting("Installing"):
                 added = install(plan)
     then = console.command("check", added.environments[0].name)
-    show(added, f"Installed:\n{entries_text(added.environments)}", as_json, then=then)
+    show(added, f"Installed:\n{_entries_text(added.environments)}", as_json, then=then)
 
 
 def _plan_text(plan: "Plan") -> str:
@@ -136,7 +131,7 @@ def _plan_text(plan: "Plan") -> str:
     return f"{table({label: text for label, text in rows.items() if text})}\n\n{warning}"
 
 
-def _ask() -> None:
+def _confirm() -> None:
     if not (sys.stdin and sys.stdin.isatty()):
         raise InputError("Nothing was installed: there is no terminal to ask in. Pass --yes.")
     print("Install it? [y/N] ", end="", file=sys.stderr, flush=True)

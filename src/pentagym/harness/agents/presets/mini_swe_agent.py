@@ -1,18 +1,17 @@
 """mini-swe-agent, in a virtual environment made from the Python that the sandbox sees."""
 
-import importlib.util
 import shlex
 import shutil
 import sys
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from pentagym.core.errors import InputError
 from pentagym.harness.agents.presets.preset import Preset, Variables
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.backends.bubblewrap import SYSTEM_PATH
-from pentagym.system.install import installed, run
+from pentagym.system.install import run, virtual_environment
 from pentagym.system.peers import table, version_of
 
 _VARIABLES = {
@@ -41,8 +40,9 @@ class MiniSweAgent(Preset):
     def install(self, backend: str) -> Path | None:
         if backend in ("container", "image"):
             return None  # packages built for this machine's Python would not fit the image's
-        python, release = _system_python()
-        return installed(f"{self.name}-{self.version}-{release}", partial(self._fill, python))
+        python, tag = _system_python()
+        name, pins = f"{self.name}-{self.version}-{tag}", table().environments[self.name].install
+        return virtual_environment(name, python, pins, copy=True)
 
     async def launch(
         self, sandbox: Sandbox, folder: str | None, given: Variables
@@ -54,19 +54,8 @@ class MiniSweAgent(Preset):
                     f"The sandbox's image needs: pip install {self.name}=={self.version}"
                 )
         python = "python3" if folder is None else f"{folder}/bin/python"
-        # With -I, the task's files cannot stand in for the agent's modules.
+        # With -I, the task's files cannot shadow the agent's modules.
         return [python, "-I", "-c", _START, *_FLAGS], _VARIABLES
-
-    def _fill(self, python: str, folder: Path) -> None:
-        run([python, "-I", "-m", "venv", "--without-pip", folder])
-        target = ["--python", str(folder / "bin" / "python")]
-        if importlib.util.find_spec("pip"):
-            install = [sys.executable, "-m", "pip", *target, "install"]
-        elif shutil.which("uv"):
-            install = ["uv", "pip", "install", *target, "--compile-bytecode", "--link-mode=copy"]
-        else:
-            raise InputError(f"The {self.name} harness needs pip or uv to install it.")
-        run([*install, "--quiet", *table().environments[self.name].install])
 
 
 @cache
