@@ -27,7 +27,6 @@ from pentagym.core.errors import InputError, LimitReached, ModelFailure
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Usage
 from pentagym.core.status import Status
-from pentagym.gateway import server
 from pentagym.models.endpoint.model import Endpoint
 from pentagym.models.protocols import Completion
 
@@ -147,7 +146,7 @@ def test_a_wrong_or_revoked_key_gets_nothing(agent):
 
 
 def test_requests_that_no_client_would_send(monkeypatch):
-    monkeypatch.setattr(server, "MAX_BODY_BYTES", 1 << 20)
+    monkeypatch.setattr("pentagym.system.listener.MAX_BODY_BYTES", 1 << 20)
 
     async def main():
         async with serving(Model(ANSWER)) as (gateway, key), aiohttp.ClientSession() as http:

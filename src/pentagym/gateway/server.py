@@ -1,6 +1,6 @@
-"""The one gateway of an event loop. It starts when a rollout first needs it.
+"""The gateway: an HTTP server that gives each API key its own model. `routes` has the handlers.
 
-MERGED: The gateway's sockets and keys. aiohttp is imported only when it starts to listen.
+Rollouts share one gateway for each event loop, through `use`. It starts when one first needs it.
 """
 
 import asyncio
@@ -9,31 +9,25 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from secrets import token_hex
-from typing import TYPE_CHECKING
 
 from pentagym.gateway.accounts import Accounts
 from pentagym.models.endpoint.throttle import socket_allowance
 from pentagym.models.protocols import ChatModel
-from pentagym.system.sockets import bind, url_of
+from pentagym.system.listener import Address, listen
 
-if TYPE_CHECKING:
-    from aiohttp import web
-
-
-MAX_BODY_BYTES = 32 << 20
-KEEP_ALIVE_SECONDS = 10.0
-
-_BACKLOG = 4096
+_KEEP_ALIVE_SECONDS = 10.0
 _CLOSING_SECONDS = 1.0
+
+_of_loop: dict[asyncio.AbstractEventLoop, "SharedGateway"] = {}
 
 
 class Gateway:
     """Serves each registered model to whoever holds its key, from one event loop."""
 
-    def __init__(self, *, keep_alive: float = KEEP_ALIVE_SECONDS) -> None:
+    def __init__(self, *, keep_alive: float = _KEEP_ALIVE_SECONDS) -> None:
         self._keep_alive = keep_alive
         self._accounts = Accounts()
-        self._runner: web.AppRunner | None = None
+        self._listeners = AsyncExitStack()
         self._url: str | None = None
 
     @property
@@ -44,7 +38,7 @@ class Gateway:
         return self._url
 
     def register(self, model: ChatModel, key: str | None = None) -> str:
-        """The key that reaches this model: a new random one, unless one is given."""
+        """Return the key that reaches this model: a new random one, unless one is given."""
         key = key or f"pg-{token_hex(24)}"
         self._accounts.open(key, model)
         return key
@@ -54,18 +48,11 @@ class Gateway:
         self._accounts.close(key)
 
     async def start(self, host: str = "127.0.0.1", port: int = 0) -> None:
-        from aiohttp import web
-
-        runner = await self._ready()
-        listener = bind(host, port)
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        self._url = url_of(listener)
+        self._url = await self._listen(Address(host, port))
 
     async def listen_unix(self, path: str | Path) -> None:
         """Serve the same routes on a Unix socket, which a sandbox with no network can be given."""
-        from aiohttp import web
-
-        await web.UnixSite(await self._ready(), str(path), backlog=_BACKLOG).start()
+        await self._listen(Address(unix_socket=path))
 
     async def drain(self) -> None:
         """Refuse new calls, and wait for those under way."""
@@ -74,40 +61,33 @@ class Gateway:
     async def close(self) -> None:
         """Cancel unfinished calls and stop listening. The models are left open."""
         await self._accounts.close_all()
-        runner, self._runner, self._url = self._runner, None, None
-        if runner is not None:
-            await runner.cleanup()
+        self._url = None
+        await self._listeners.aclose()
 
-    async def _ready(self) -> "web.AppRunner":
-        if self._runner is None:
-            from aiohttp import web
+    async def _listen(self, address: Address) -> str:
+        """The routes check each request's key, so the listener needs no token of its own."""
+        from pentagym.gateway.routes import Routes  # it imports aiohttp
 
-            from pentagym.gateway.routes import Routes
-
-            socket_allowance()  # which raises the limit on open files
-            app = web.Application(client_max_size=MAX_BODY_BYTES)
-            app.router.add_route("*", "/{path:.*}", Routes(self._accounts, self._keep_alive).handle)
-            runner = web.AppRunner(app, access_log=None, shutdown_timeout=_CLOSING_SECONDS)
-            await runner.setup()
-            self._runner = self._runner or runner
-        return self._runner
-
-
-_of_loop: dict[asyncio.AbstractEventLoop, "SharedGateway"] = {}
+        socket_allowance()  # raises the limit on open files
+        routes = {"/{path:.*}": Routes(self._accounts, self._keep_alive).handle}
+        listening = listen(routes, address, closing_seconds=_CLOSING_SECONDS)
+        return await self._listeners.enter_async_context(listening)
 
 
 class SharedGateway:
+    """An event loop's gateway, with a count of the rollouts that are using it."""
+
     def __init__(self) -> None:
         self.gateway = Gateway()
         self.users = 0
         self._started = False
         self._socket: Path | None = None
         self._opening = asyncio.Lock()
-        self._held = AsyncExitStack()
-        self._held.push_async_callback(self.gateway.close)
+        self._resources = AsyncExitStack()
+        self._resources.push_async_callback(self.gateway.close)
         self._loop = asyncio.get_running_loop()
-        self._unwanted = asyncio.Event()
-        self._keeper = asyncio.create_task(self._keep())
+        self._closing = asyncio.Event()
+        self._closer = asyncio.create_task(self._close_later())
 
     async def start(self) -> None:
         async with self._opening:
@@ -119,21 +99,21 @@ class SharedGateway:
         """The same routes on a Unix socket, for sandboxes."""
         async with self._opening:
             if self._socket is None:
-                path = Path(self._held.enter_context(socket_folder()), "gateway")
+                path = Path(self._resources.enter_context(socket_folder()), "gateway")
                 await self.gateway.listen_unix(path)
                 self._socket = path
             return self._socket
 
     async def close(self) -> None:
         self._forget()
-        self._unwanted.set()
-        await asyncio.shield(self._keeper)
+        self._closing.set()
+        await asyncio.shield(self._closer)
 
-    async def _keep(self) -> None:
-        """A loop cancels its tasks as it ends, so this closes even what nobody else did."""
-        async with self._held:
+    async def _close_later(self) -> None:
+        """A loop cancels its tasks as it ends, so this runs even if nobody calls `close`."""
+        async with self._resources:
             try:
-                await self._unwanted.wait()
+                await self._closing.wait()
             finally:
                 self._forget()
 
@@ -155,7 +135,7 @@ async def use() -> AsyncIterator[SharedGateway]:
 
 
 async def close_if_idle() -> None:
-    """Another run on this loop may still be using it."""
+    """Close this loop's gateway, unless another run on the loop is still using it."""
     shared = _of_loop.get(asyncio.get_running_loop())
     if shared is not None and not shared.users:
         await shared.close()

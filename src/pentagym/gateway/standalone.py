@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,15 +12,16 @@ from pentagym.core.dialects.base import NO_CONTROLS, Controls
 from pentagym.core.errors import Failure, PentagymError, RunError
 from pentagym.gateway.recorder import Recording
 from pentagym.gateway.server import Gateway
-from pentagym.models import controls as steering
+from pentagym.models.controls import complete_with, count_tokens
 from pentagym.models.protocols import WHOLE_CONTEXT, ChatModel, Completion, Request, Sampling
 from pentagym.models.token_model import TokenModel
+from pentagym.system.listener import on_stop_signal
 
 log = logging.getLogger("pentagym")
 
 
 class Served:
-    """The model as agents get it, with each answered call recorded if there is a recording."""
+    """Wraps the served model: sets default sampling, and records each answered call."""
 
     def __init__(self, model: ChatModel, recording: Recording | None = None) -> None:
         self.stop = asyncio.Event()
@@ -39,7 +39,7 @@ class Served:
         request = replace(request, sampling=self._sampling(request.sampling, controls))
         started = time.perf_counter()
         try:
-            result = await steering.complete_with(self._model, request, controls)
+            result = await complete_with(self._model, request, controls)
         except (Failure, PentagymError) as error:
             log.warning("A call failed: %s", secrets.redact_text(str(error)))
             raise
@@ -47,19 +47,19 @@ class Served:
         return result
 
     async def count_tokens(self, request: Request) -> int:
-        return await steering.count_tokens(self._model, request)
+        return await count_tokens(self._model, request)
 
     async def close(self) -> None:
         await self._model.close()
 
-    def _sampling(self, asked: Sampling, controls: Controls) -> Sampling:
-        """An endpoint has its own defaults. Ours is greedy, as a trained model was measured."""
+    def _sampling(self, requested: Sampling, controls: Controls) -> Sampling:
+        """An endpoint has its own defaults. A local model is greedy, as it was when evaluated."""
         if not isinstance(self._model, TokenModel):
-            return asked
+            return requested
         # With one seed for all calls, every retry of a sampled reply would be the same.
         seed = controls.hints.get("chat", {}).get("seed")
         seed = seed % 2**62 if type(seed) is int else random.getrandbits(62)
-        return Sampling(asked.max_tokens or WHOLE_CONTEXT, asked.temperature or 0.0, seed)
+        return Sampling(requested.max_tokens or WHOLE_CONTEXT, requested.temperature or 0.0, seed)
 
     def _record(self, request: Request, result: Completion, seconds: float) -> None:
         """The agent gets the reply that it paid for, even if the disk is full."""
@@ -76,8 +76,7 @@ async def serve(
 ) -> None:
     """Serve until SIGINT or SIGTERM. `announce` is given the URL and the key."""
     gateway = Gateway()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, model.stop.set)
+    on_stop_signal(model.stop.set)
     try:
         key = gateway.register(model, key)
         secrets.remember(key)

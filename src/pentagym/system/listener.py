@@ -1,34 +1,49 @@
-"""Where a server of tools or environments may listen, and whom it lets in."""
+"""Serve HTTP: where to listen, which requests to let in, and stopping on a signal.
 
+aiohttp is slow to import, so it is imported only when something listens.
+"""
+
+import asyncio
 import hmac
 import ipaddress
+import os
+import signal
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
-
-from aiohttp import web
 
 from pentagym.core import secrets
 from pentagym.core.errors import InputError
-from pentagym.system.sockets import bind, url_of
+
+if TYPE_CHECKING:
+    from aiohttp import web
 
 MAX_BODY_BYTES = 32 << 20
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Handler = Callable[["web.Request"], Awaitable["web.StreamResponse"]]
 
-_BACKLOG = 1024
-_CLOSING_SECONDS = 0.1
+_BACKLOG = 4096
 
 
 @dataclass(frozen=True)
-class Access:
+class Address:
+    """Where to listen. Given only this, `listen` lets every request through to the handlers."""
+
     host: str = "127.0.0.1"
     port: int = 0
+    unix_socket: str | Path | None = field(default=None, kw_only=True)
+    """If given, it replaces the host and port."""
+
+
+@dataclass(frozen=True)
+class Access(Address):
+    """An address that refuses web pages, and that needs a token unless it is on loopback."""
+
     token: str | None = field(default=None, repr=False)
-    unix_socket: str | Path | None = None
-    """If given, this is listened on in place of the host and port."""
 
     def __post_init__(self) -> None:
         if self.token is not None and not secrets.fits_header(self.token):
@@ -39,46 +54,89 @@ class Access:
                 "environment variable, and name that with --key-env."
             )
 
-    def refusal(self, request: web.Request) -> web.Response | None:
+    def refusal(self, request: "web.Request") -> "web.Response | None":
         """Host and Origin are checked, or any web page could call a server on loopback."""
+        from aiohttp import web
+
         host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
         if _is_loopback(self.host) and not _is_local_url(f"http://{host}"):
             return web.Response(status=421, text="The Host header must name localhost.")
         if origin is not None and not _is_local_url(origin):
             return web.Response(status=403, text="Requests from web pages are refused.")
-        if self.token is not None and not _holds(request, self.token):
+        if self.token is not None and not _has_token(request, self.token):
             text = "Send the header Authorization: Bearer TOKEN."
             return web.Response(status=401, text=text, headers={"WWW-Authenticate": "Bearer"})
         return None
 
 
 @asynccontextmanager
-async def listen(routes: dict[str, Handler], access: Access) -> AsyncIterator[str]:
-    """Serve each path with its handler, and yield the URL that the paths are under."""
+async def listen(
+    routes: dict[str, Handler], address: Address, *, closing_seconds: float = 0.1
+) -> AsyncIterator[str]:
+    """Serve each path with its handler, and yield the base URL.
 
-    @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        refusal = access.refusal(request)
-        return await handler(request) if refusal is None else refusal
+    On leaving the block, requests under way get `closing_seconds` to finish.
+    """
+    from aiohttp import web
 
-    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    if isinstance(address, Access):
+
+        @web.middleware
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            refusal = address.refusal(request)
+            return await handler(request) if refusal is None else refusal
+
+        app.middlewares.append(guard)
     app.add_routes(web.route("*", path, handler) for path, handler in routes.items())
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_CLOSING_SECONDS)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=closing_seconds)
     await runner.setup()
-    with bind(access.host, access.port, access.unix_socket) as listener:
+    with _bind(address) as listener:
         try:
-            url = url_of(listener)
+            url = _url_of(listener)
             await web.SockSite(runner, listener, backlog=_BACKLOG).start()
             yield url
         finally:
             try:
                 await runner.cleanup()
             finally:
-                if access.unix_socket is not None:
-                    Path(access.unix_socket).unlink(missing_ok=True)
+                if address.unix_socket is not None:
+                    Path(address.unix_socket).unlink(missing_ok=True)
 
 
-def _holds(request: web.Request, token: str) -> bool:
+def on_stop_signal(stop: Callable[[], object]) -> None:
+    """Call `stop` at each SIGINT or SIGTERM, for as long as the running loop lasts.
+
+    A KeyboardInterrupt could land in the middle of a request, and print that request's traceback.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError):  # on Windows
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+
+
+def _bind(address: Address) -> socket.socket:
+    """One socket, as a name such as localhost would get a different free port for each address."""
+    host, port, unix_socket = address.host, address.port, address.unix_socket
+    try:
+        if unix_socket is not None:
+            return socket.create_server(str(unix_socket), family=socket.AF_UNIX)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        why = os.strerror(number) if number > 0 else str(error).partition(" (while")[0].rstrip(".")
+        where = unix_socket or f"{host}, port {port}"
+        raise InputError(f"Cannot listen on {where}: {why}.") from None
+
+
+def _url_of(listener: socket.socket) -> str:
+    if isinstance(address := listener.getsockname(), str):
+        return "http://localhost"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
+    return f"http://[{host}]:{address[1]}" if ":" in host else f"http://{host}:{address[1]}"
+
+
+def _has_token(request: "web.Request", token: str) -> bool:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     same = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
     return same and scheme.lower() == "bearer"

@@ -1,4 +1,4 @@
-"""Answer a browser on this machine. Only reading is offered."""
+"""The viewer's HTTP server. It is read-only, and listens only on loopback."""
 
 import hashlib
 import sqlite3
@@ -41,7 +41,7 @@ _HEADERS = {
 
 @asynccontextmanager
 async def serve(root: Path, port: int) -> AsyncIterator[str]:
-    """Yields the address, which is on loopback."""
+    """Serve the runs under `root`, and yield the URL."""
     with _cache() as cache:
         site = _Site(root.resolve(), cache)
         async with listen({"/{page:.*}": site.handle}, Access(port=port)) as url:
@@ -93,7 +93,7 @@ class _Site:
 
 
 def _page(page: str, visit: Visit, seen: str | None) -> web.Response:
-    """A page that is live sends back its stamp, to ask whether anything has changed."""
+    """A live page polls with its stamp, and gets 204 if nothing has changed."""
     stamp = _stamp(page, visit) if page in _LIVE else ""
     if stamp == seen:
         return web.Response(status=204)
@@ -124,7 +124,7 @@ def _file(page: str, visit: Visit) -> web.Response:
 
 @contextmanager
 def _cache() -> Iterator[Path]:
-    """It holds the runs' words, so it is private. A temporary one serves if it cannot be made."""
+    """The index folder: private, as it holds the runs' text, and temporary if it cannot be made."""
     try:
         folder = cache_folder() / "view"
         folder.parent.mkdir(parents=True, exist_ok=True)

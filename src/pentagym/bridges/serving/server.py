@@ -1,14 +1,13 @@
-"""Check what is to be served, then serve it until told to stop."""
+"""Serve an environment over one of PROTOCOLS until a signal stops it."""
 
 import asyncio
 import importlib
-import signal
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
-from typing import Any, TextIO
+from typing import Any, Protocol, TextIO, runtime_checkable
 
 from pentagym.bridges.serving import PROTOCOLS, Setup
 from pentagym.bridges.serving.sessions import Sessions
@@ -20,10 +19,26 @@ from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
 from pentagym.reward.group import needs_group
 from pentagym.rollout.evaluate import choose_tasks
-from pentagym.system.listener import Access, listen
+from pentagym.system.listener import Access, listen, on_stop_signal
 from pentagym.system.threads import run_sync
 
 Pipes = tuple[TextIO, TextIO]
+
+
+@runtime_checkable
+class _OwnListener(Protocol):
+    """The module of a protocol that needs a `Setup`, and so does its own listening."""
+
+    async def over_http(
+        self, sessions: Sessions, access: Access, setup: Setup, say: Callable[[str], None]
+    ) -> None: ...
+
+
+@runtime_checkable
+class _Stdio(Protocol):
+    """The module of a protocol that can also serve one session on standard input and output."""
+
+    async def over_stdio(self, sessions: Sessions, stdin: TextIO, stdout: TextIO) -> None: ...
 
 
 def serve(
@@ -42,17 +57,17 @@ def serve(
     if needs_group(env.reward):
         raise InputError("This reward compares a task's samples, but a session has only one.")
     tasks = _tasks(for_training(env) if split == "train" else env, split, task_id)
-    module = importlib.import_module(PROTOCOLS[protocol])
+    module: Any = importlib.import_module(PROTOCOLS[protocol])
     held_out = split != "train" and env.eval_tasks is not None
     sessions = Sessions(env, tasks, limits, idle_timeout, partial(_report, say), held_out=held_out)
-    if isinstance(where, Access) and hasattr(module, "over_http"):
+    if isinstance(where, Access) and isinstance(module, _OwnListener):
         splits = _splits(sessions, tasks, chosen=split is not None or task_id is not None)
         work = module.over_http(sessions, where, replace(setup, splits=splits), say)
-    elif setup != Setup(setup.address) and not hasattr(module, "over_http"):
+    elif setup != Setup(setup.address) and not isinstance(module, _OwnListener):
         raise InputError(f"--out, --model and the endpoint's options do not go with {protocol}.")
     elif isinstance(where, Access):
         work = _over_http(module, sessions, where, say)
-    elif hasattr(module, "over_stdio"):
+    elif isinstance(module, _Stdio):
         work = module.over_stdio(sessions, *where)
     else:
         raise InputError(f"{protocol} is served only over HTTP.")
@@ -70,7 +85,7 @@ def _tasks(env: Environment, split: str | None, task_id: str | None) -> Iterable
 
 
 def _splits(sessions: Sessions, tasks: Iterable[Task], chosen: bool) -> dict[str, Iterable[Task]]:
-    """A trainer needs both, so it gets both unless the user has chosen."""
+    """A trainer needs both splits, so it gets both unless the user chose a split or a task."""
     if not sessions.held_out:
         return {"train": tasks}
     if chosen:
@@ -94,9 +109,7 @@ async def _over_http(
 
 async def _until_stopped(work: Coroutine[Any, Any, None], sessions: Sessions) -> None:
     serving = asyncio.create_task(work)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        with suppress(NotImplementedError):  # on Windows
-            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+    on_stop_signal(serving.cancel)
     try:
         with suppress(asyncio.CancelledError):
             await serving

@@ -129,7 +129,7 @@ def _say(announce: Announce | None, protocol: str, key_env: str | None, line: st
 
 
 def _take_pipes() -> tuple[TextIO, TextIO]:
-    """Private copies, so that the environment's code can neither read nor write the protocol."""
+    """Duplicate stdin and stdout, so that the environment's code cannot touch the protocol."""
     stdin = os.fdopen(os.dup(0), encoding="utf-8", errors="replace")
     stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", newline="\n")
     nothing = os.open(os.devnull, os.O_RDONLY)

@@ -1,7 +1,6 @@
 """`pentagym view`."""
 
 import os
-import signal
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Annotated
@@ -56,14 +55,12 @@ async def _view(root: Path, port: int | None, announce: Announce) -> None:
     import asyncio
 
     from pentagym.analysis.compare.formatting import counted, printable
+    from pentagym.system.listener import on_stop_signal
     from pentagym.viewer.folders import find_runs
     from pentagym.viewer.server import serve
 
-    # As an exception, either could land in the middle of a request, and print its traceback.
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        with suppress(NotImplementedError):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    on_stop_signal(stop.set)
     async with AsyncExitStack() as stack:
         try:
             url = await stack.enter_async_context(serve(root, _PORT if port is None else port))

@@ -1,4 +1,4 @@
-"""The SDK's server behind an aiohttp route, and our tools and results in the SDK's types."""
+"""Run the MCP SDK's server behind an aiohttp route, and convert tools and results to its types."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable

@@ -15,6 +15,7 @@ from pentagym.harness.episode import Episode
 from pentagym.harness.mcp.tools import require_sdk
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.harness.tools import Toolbox
+from pentagym.system.listener import Access, listen
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Offer:
     url: str
-    """On a Unix socket this is http://localhost/mcp. Any loopback host and port may stand in."""
+    """On a Unix socket this is http://localhost/mcp. Any loopback host and port will also do."""
     token: str = field(repr=False)
 
 
@@ -40,7 +41,6 @@ async def offer(
     """
     require_sdk()
     from pentagym.harness.mcp.http import PATH, responding
-    from pentagym.system.listener import Access, listen
 
     toolbox, token = await loop._open(episode), f"pg-{token_hex(24)}"
     with first_error():
@@ -58,7 +58,7 @@ class _Caller:
         self._episode = episode
         self._calls = calls
         self._context = copy_context()  # which names the thread that the state lives on
-        self._turn = asyncio.Lock() if toolbox.in_order else nullcontext()
+        self._lock = asyncio.Lock() if toolbox.in_order else nullcontext()
 
     async def call(self, name: str, arguments: str) -> str:
         """A call outlives its request, or a client that hangs up would leave it half done."""
@@ -70,12 +70,12 @@ class _Caller:
 
     async def _run(self, name: str, arguments: str) -> str:
         try:
-            async with self._turn:
+            async with self._lock:
                 return await self.toolbox.run(self._episode, name, arguments)
         except LimitReached:
             raise
         except Exception as error:
-            # In case the harness catches it and carries on.
+            # In case the harness catches it and continues.
             self._episode._failure = self._episode._failure or error
             raise
 

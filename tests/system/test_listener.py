@@ -1,0 +1,50 @@
+import asyncio
+import signal
+import subprocess
+import sys
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from pentagym.system.listener import Access, Address, listen, on_stop_signal
+
+
+@pytest.mark.parametrize(
+    ("address", "headers", "status"),
+    [
+        (Address(), {"Origin": "https://example.com"}, 200),
+        (Access(), {"Origin": "https://example.com"}, 403),
+        (Access(token="abc"), {}, 401),
+        (Access(token="abc"), {"Authorization": "Bearer abc"}, 200),
+    ],
+)
+def test_only_an_access_checks_requests(address, headers, status):
+    async def handle(request):
+        return web.Response()
+
+    async def main():
+        async with (
+            listen({"/": handle}, address) as url,
+            aiohttp.ClientSession() as http,
+            http.get(url, headers=headers) as response,
+        ):
+            return response.status
+
+    assert asyncio.run(main()) == status
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_calls_stop(number):
+    async def main():
+        stop = asyncio.Event()
+        on_stop_signal(stop.set)
+        signal.raise_signal(number)
+        await stop.wait()
+
+    asyncio.run(main())
+
+
+def test_aiohttp_is_not_imported_until_something_listens():
+    code = "import sys, pentagym.system.listener; assert 'aiohttp' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
