@@ -90,3 +90,8 @@ def test_an_unenforced_process_limit_is_refused(monkeypatch):
     monkeypatch.setattr(bubblewrap, "unprivileged", list)
     with pytest.raises(pentagym.InputError, match="does not enforce the limit on processes"):
         asyncio.run(Sandbox().run("true"))
+
+
+def test_the_whole_package_is_private():
+    assert bubblewrap._PRIVATE[0].name == "pentagym"
+    assert (bubblewrap._PRIVATE[0] / "envs").is_dir()

@@ -1,7 +1,4 @@
-"""The one interface to every back end.
-
-MERGED: Text as the fields of a request to a supervisor, and its replies about files.
-"""
+"""`Sandbox`, the one interface to every back end."""
 
 import asyncio
 import shlex
@@ -15,31 +12,6 @@ from pentagym.sandbox.backends.choice import choose
 from pentagym.sandbox.connection import Connection
 from pentagym.sandbox.launch import MB, Backend, Settings
 
-
-def encoded(content: str | bytes) -> bytes:
-    if isinstance(content, str):
-        return content.encode(errors="replace")
-    if not isinstance(content, bytes | bytearray):
-        raise TypeError(f"content must be text or bytes, not {type(content).__name__}")
-    return content
-
-
-def without_null(text: str) -> bytes:
-    """For what the kernel takes as a C string."""
-    if not isinstance(text, str):
-        raise TypeError(f"a command or path must be text, not {type(text).__name__}")
-    if "\0" in text:
-        raise ValueError("a command or path cannot hold a null character")
-    return encoded(text)
-
-
-def file_reply(reply: list[bytes], path: str) -> list[bytes]:
-    """The fields after the status. Raises the OSError that arose inside."""
-    if reply[0] == b"error":
-        raise OSError(int(reply[1]), reply[2].decode(errors="replace"), path)
-    return reply[1:]
-
-
 _NO_TIME_LIMIT = 10**7
 
 
@@ -49,7 +21,7 @@ class Result:
     stdout: str
     stderr: str
     limit: str | None = None
-    """One of time, memory and processes, if all was killed for passing that limit."""
+    """One of time, memory and processes, if everything was killed for exceeding that limit."""
     seconds: float = field(default=0.0, compare=False)
 
 
@@ -83,15 +55,15 @@ class Sandbox:
         self._timeout = timeout
         self._image = image
         self._files = _checked_files({} if files is None else files)
-        self._settings = _checked_settings(
+        self.settings = _checked_settings(
             memory_mb=memory_mb, processes=processes, disk_mb=disk_mb, output_bytes=output_bytes
         )
         self._connection: Connection | None = None
         self._closed = False
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        async with self._turn:
+        async with self._lock:
             await self._connect()
         return self
 
@@ -112,7 +84,7 @@ class Sandbox:
         """
         # With eval, a syntax error or an open quote ends this command and not the shell.
         line = f"command eval {shlex.quote(command)} </dev/null 3>&-; command echo $? >&3\n"
-        result, answer = await self._ask('exec "$0"', without_null(line), timeout)
+        result, answer = await self.exchange('exec "$0"', without_null(line), timeout)
         status = answer.strip()[-3:]
         return replace(result, exit_code=int(status)) if status.isdigit() else result
 
@@ -132,9 +104,32 @@ class Sandbox:
         if connection is not None:
             await connection.close()
 
-    async def _ask(self, command: str, data: bytes, timeout: float | None) -> tuple[Result, bytes]:
+    # What follows is for the rest of Pentagym, and is not part of the documented interface.
+
+    @property
+    def started(self) -> bool:
+        return self._connection is not None
+
+    async def backend_kind(self) -> str:
+        return (await self._backend()).kind
+
+    async def exchange(
+        self, command: str, data: bytes, timeout: float | None
+    ) -> tuple[Result, bytes]:
         """Write to a process that is kept running, and wait for a line on its descriptor 3."""
-        return await self._execute(b"ask", command, data, timeout)
+        return await self._execute(b"exchange", command, data, timeout)
+
+    async def start_helper(self, command: str, data: bytes, timeout: float) -> tuple[Result, bytes]:
+        """As `exchange`, for a program of ours that needs python3. It replaces an earlier one."""
+        return await self._execute(b"restart", command, data, timeout)
+
+    async def _run_agent(self, command: str, stdin: str, variables: Mapping[str, str]) -> Result:
+        """Run with no time limit. Cancelling this kills every process, but keeps the files."""
+        await self._set_variables(variables)
+        fields = [b"run", without_null(command), encoded(stdin), b"%f" % _NO_TIME_LIMIT]
+        async with self._lock:
+            connection = await self._connect()
+            return _outcome(await connection.request_stoppable(fields, _NO_TIME_LIMIT))[0]
 
     async def _execute(
         self, verb: bytes, command: str, data: bytes, timeout: float | None
@@ -144,33 +139,21 @@ class Sandbox:
         fields = [verb, without_null(command), data, b"%f" % seconds]
         return _outcome(await self._request(fields, seconds))
 
-    async def _run_agent(self, command: str, stdin: str, variables: Mapping[str, str]) -> Result:
-        """With no time limit. Cancelling it kills every process, but keeps the files."""
-        await self._set_variables(variables)
-        fields = [b"run", without_null(command), encoded(stdin), b"%f" % _NO_TIME_LIMIT]
-        async with self._turn:
-            connection = await self._connect()
-            return _outcome(await connection.request_stoppable(fields, _NO_TIME_LIMIT))[0]
-
     async def _set_variables(self, variables: Mapping[str, str]) -> None:
-        """They hold keys, and any user of the host can read a command line."""
+        """Send them as requests: they hold keys, and any user can read a command line."""
         for name, value in variables.items():
             await self._request([b"env", without_null(name), without_null(value), b""])
-
-    async def _ask_python(self, command: str, data: bytes, timeout: float) -> tuple[Result, bytes]:
-        """As `_ask`, for a program of ours that needs python3. It replaces an earlier one."""
-        return await self._execute(b"restart", command, data, timeout)
 
     async def _backend(self) -> Backend:
         return await choose(self._image)
 
     async def _request(self, fields: list[bytes], seconds: float = 0) -> list[bytes]:
-        async with self._turn:
+        async with self._lock:
             return await (await self._connect()).request(fields, seconds)
 
     async def _connect(self) -> Connection:
         if self._connection is None and not self._closed:
-            self._connection = await Connection.open(await self._backend(), self._settings)
+            self._connection = await Connection.open(await self._backend(), self.settings)
             await self._put_starting_files(self._connection)
         if self._closed or self._connection is None:
             await self.close()  # it may have been closed while it started
@@ -188,6 +171,30 @@ class Sandbox:
             raise InputError(
                 f"Cannot start the sandbox with the file {error.filename}: {error.strerror}."
             ) from None
+
+
+def encoded(content: str | bytes) -> bytes:
+    if isinstance(content, str):
+        return content.encode(errors="replace")
+    if not isinstance(content, bytes | bytearray):
+        raise TypeError(f"content must be text or bytes, not {type(content).__name__}")
+    return content
+
+
+def without_null(text: str) -> bytes:
+    """Encode a command or a path, which the kernel takes as a C string."""
+    if not isinstance(text, str):
+        raise TypeError(f"a command or path must be text, not {type(text).__name__}")
+    if "\0" in text:
+        raise ValueError("a command or path cannot hold a null character")
+    return encoded(text)
+
+
+def file_reply(reply: list[bytes], path: str) -> list[bytes]:
+    """The supervisor's reply after its status. Raises the OSError that arose in the sandbox."""
+    if reply[0] == b"error":
+        raise OSError(int(reply[1]), reply[2].decode(errors="replace"), path)
+    return reply[1:]
 
 
 def _checked_files(files: Mapping[str, str | bytes]) -> dict[str, str | bytes]:

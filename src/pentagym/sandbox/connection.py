@@ -1,4 +1,4 @@
-"""The host's end of a running sandbox: start the supervisor, send it requests, see it gone."""
+"""The host's end of a running sandbox: start the supervisor, send it requests, and stop it."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from typing import Self
 
 from pentagym.core.errors import InputError, SandboxCrash, SandboxFailure
 from pentagym.sandbox.inside.frames import HEADER, pack, size_of, unpack
-from pentagym.sandbox.launch import MB, Backend, Launch, Settings, complaint, last_line, program
+from pentagym.sandbox.launch import MB, Backend, Launch, Settings, error_of, last_line, program
 
 _SUPERVISOR = ["frames", "files", "confine", "child", "supervisor"]
 _ROOTED = ("rooted", "image")
@@ -86,19 +86,19 @@ class Connection:
             raise
 
     async def close(self) -> str:
-        """Returns once all of it is gone, with its last words."""
+        """Wait until every process is gone, and return the last line of the supervisor's errors."""
         return await asyncio.shield(self._hang_up())
 
-    def _broken(self, message: str) -> SandboxFailure:
-        """One that does not start is an outage. Later, what ran in it may have ended it."""
+    def _failure(self, message: str) -> SandboxFailure:
+        """A failure before first use is an outage. After that, the policy may have caused it."""
         return (SandboxCrash if self.used else SandboxFailure)(message)
 
     def _check_running(self) -> None:
         if self._ending:
-            raise self._broken("The sandbox has stopped.")
+            raise self._failure("The sandbox has stopped.")
 
     async def _exchange(
-        self, data: bytes, seconds: float, mishap: str, *, replies: bool = True
+        self, data: bytes, seconds: float, failure: str, *, replies: bool = True
     ) -> list[bytes]:
         try:
             async with asyncio.timeout(seconds + _GRACE_SECONDS):
@@ -108,9 +108,9 @@ class Connection:
                 return unpack(await self._receive(size_of(await self._receive(HEADER))))
         except TimeoutError:
             await self.close()
-            raise self._broken("The sandbox stopped answering.") from None
+            raise self._failure("The sandbox stopped answering.") from None
         except (OSError, EOFError):
-            raise self._broken(f"The sandbox {mishap}: {await self.close()}") from None
+            raise self._failure(f"The sandbox {failure}: {await self.close()}") from None
         except asyncio.CancelledError:
             # The command must not run on, and its reply would be taken for the next one's.
             await self.close()
@@ -141,7 +141,7 @@ class Connection:
             self._process.kill()
             await self._exit()
         if self._process.returncode and self._remove:
-            await asyncio.to_thread(complaint, self._remove, [])
+            await asyncio.to_thread(error_of, self._remove, [])
         assert self._process.stderr is not None
         with self._socket, self._process.stderr as errors:
             os.set_blocking(errors.fileno(), False)

@@ -1,6 +1,6 @@
-"""What every back end is given, and what it gives back.
+"""How Python is started in a sandbox: the `Backend` protocol, and the program that it is sent.
 
-MERGED: Send Python modules to an interpreter in a sandbox, where Pentagym is not installed.
+Pentagym is not installed in a sandbox, so the modules of `inside` travel as source.
 """
 
 import shlex
@@ -20,6 +20,12 @@ ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "1",
 }
 _PROBE_SECONDS = 60
+_LOAD = """\
+for name, source in {modules!r}:
+    module = sys.modules[name] = type(sys)(name)
+    exec(source, vars(module))
+module.main(*{arguments!r})
+"""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,11 +46,11 @@ class Launch:
 
     command: list[str]
     environment: Mapping[str, str] | None = None
-    """Of the command. None is our own, which a container engine needs and does not pass on."""
+    """The command's variables. None means ours, which an engine needs but does not pass on."""
     descriptors: list[int] = field(default_factory=list)
     """For the command to inherit. Whoever starts it closes them."""
     remove: list[str] | None = None
-    """Clears up, where killing the command would not."""
+    """A command that cleans up, if killing this one would not."""
     folder: str = "/"
     user: int | None = None
 
@@ -58,35 +64,6 @@ class Backend(Protocol):
         """Why it cannot be used on this machine, and what to do about that. May block."""
 
     def launch(self, settings: Settings) -> Launch: ...
-
-
-def complaint(command: list[str], descriptors: list[int]) -> str | None:
-    """The last line of the command's errors, or None if it succeeds."""
-    try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            pass_fds=descriptors,
-            cwd="/",
-            timeout=_PROBE_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return getattr(error, "strerror", None) or f"no answer in {_PROBE_SECONDS} s"
-    return (last_line(done.stderr) or f"status {done.returncode}") if done.returncode else None
-
-
-def last_line(output: str | bytes) -> str:
-    text = output if isinstance(output, str) else output.decode(errors="replace")
-    return text.strip().rpartition("\n")[2]
-
-
-_LOAD = """\
-for name, source in {modules!r}:
-    module = sys.modules[name] = type(sys)(name)
-    exec(source, vars(module))
-module.main(*{arguments!r})
-"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,9 +81,33 @@ class Program:
 
 
 def program(modules: list[str], *arguments: object) -> Program:
-    """Loads these modules of `inside` in order, and calls the last one's `main`."""
+    """A program that loads these modules of `inside` in order, and calls the last one's `main`."""
     sources = [(f"pentagym.sandbox.inside.{name}", _source(name)) for name in modules]
     return Program(_LOAD.format(modules=sources, arguments=arguments).encode())
+
+
+def error_of(command: list[str], descriptors: list[int]) -> str | None:
+    """The last line of the command's errors, or None if it succeeds.
+
+    This does not use `system.process`, which exported Harbor tasks do not ship.
+    """
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            pass_fds=descriptors,
+            cwd="/",
+            timeout=_PROBE_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return getattr(error, "strerror", None) or f"no answer in {_PROBE_SECONDS} s"
+    return (last_line(done.stderr) or f"status {done.returncode}") if done.returncode else None
+
+
+def last_line(output: str | bytes) -> str:
+    text = output if isinstance(output, str) else output.decode(errors="replace")
+    return text.strip().rpartition("\n")[2]
 
 
 @cache

@@ -30,39 +30,8 @@ class Entry(NamedTuple):
     kind: bytes
     """One of those in `inside.trees`."""
     path: bytes
-    """From the folder that is read or written. It is empty for that itself, which may be a file."""
+    """Relative to the folder or file that is read or written. It is empty for that path itself."""
     content: bytes = b""
-
-
-@dataclass(frozen=True)
-class _Backend:
-    image: Path | None
-    network: bool
-
-    @property
-    def kind(self) -> str:
-        return "rooted" if self.image is None else "image"
-
-    def problem(self) -> str | None:
-        return problem(with_image=self.image is not None)
-
-    def launch(self, settings: Settings) -> Launch:
-        flags = ["--uid", "0", "--gid", "0", *(["--share-net"] if self.network else [])]
-        flags += [word for name in _CAPABILITIES for word in ("--cap-add", f"CAP_{name}")]
-        shown = ["--ro-bind", str(self.image), IMAGE] if self.image else bubblewrap.base(ROOT)
-        return bubblewrap.launch(settings, flags + shown, as_root=True)
-
-
-@cache
-def problem(*, with_image: bool) -> str | None:
-    """Why there can be no such sandbox on this machine. Blocks."""
-    if platform.system() != "Linux":
-        return "it needs Linux"
-    if said := bubblewrap.Bubblewrap().problem():
-        return f"bubblewrap: {said}"
-    if with_image and bubblewrap.kernel() < _OLDEST_FOR_IMAGES:
-        return "an image needs Linux 6.6 or later"
-    return None
 
 
 class RootedSandbox(Sandbox):
@@ -71,7 +40,7 @@ class RootedSandbox(Sandbox):
     Args:
         root: An unpacked image, owned by the sandbox's user. Without one, it has this machine's
             programs, read-only.
-        network: Share this machine's, its loopback included.
+        network: Share this machine's network, loopback included.
     """
 
     def __init__(
@@ -94,7 +63,7 @@ class RootedSandbox(Sandbox):
         if self._rooted.network and os.access("/etc/resolv.conf", os.R_OK):
             files["resolv.conf"] = Path("/etc/resolv.conf").read_bytes()
         await self.write("/etc", [Entry(FILE, name.encode(), text) for name, text in files.items()])
-        await self._move("inside", {})
+        await self._set_place("inside", {})
 
     async def write(self, path: str, entries: Iterable[Entry], *, replace: bool = False) -> None:
         """Add to a folder, or to `replace` it, empty it first. Raises OSError."""
@@ -125,38 +94,69 @@ class RootedSandbox(Sandbox):
         """A file that the last sealed command left in /logs/verifier. Raises OSError."""
         return await self.get(f"{SEALED['/logs/verifier']}/{name}", max_bytes=max_bytes)
 
+    async def start_helper(self, command: str, data: bytes, timeout: float) -> tuple[Result, bytes]:
+        await self._set_place("outside", {})
+        outcome = await super().start_helper(command, data, timeout)
+        await self._set_place("inside", {})
+        return outcome
+
     async def _run_at(
         self, place: str, command: str, variables: Mapping[str, str], timeout: float
     ) -> Result:
-        await self._move(place, variables)
+        await self._set_place(place, variables)
         result = await self.run(command, timeout=timeout)
-        await self._move("inside", {})
+        await self._set_place("inside", {})
         return result
 
-    async def _ask_python(self, command: str, data: bytes, timeout: float) -> tuple[Result, bytes]:
-        await self._move("outside", {})
-        outcome = await super()._ask_python(command, data, timeout)
-        await self._move("inside", {})
-        return outcome
-
     async def _set_variables(self, variables: Mapping[str, str]) -> None:
-        await self._move("inside", variables)
+        await self._set_place("inside", variables)
 
-    async def _move(self, place: str, variables: Mapping[str, str]) -> None:
+    async def _set_place(self, place: str, variables: Mapping[str, str]) -> None:
         """Choose where the next commands start, and with which further variables."""
         pairs = (self._variables | dict(variables)).items()
         packed = _packed([without_null(text) for pair in pairs for text in pair])
         folder = "/" if place == "outside" else self.workdir
-        await self._request([b"site", place.encode(), packed, without_null(folder)])
+        await self._request([b"place", place.encode(), packed, without_null(folder)])
 
     async def _files_request(self, verb: bytes, path: str, fields: list[bytes]) -> list[bytes]:
         reply = await self._request([verb, without_null(path), _packed(fields), b""])
         return file_reply(reply, path)
 
     async def _backend(self) -> Backend:
-        if said := await threads.call(self._rooted.problem):
-            raise InputError(f"There is no sandbox for this task: {said}.")
+        if reason := await threads.call(self._rooted.problem):
+            raise InputError(f"There is no sandbox for this task: {reason}.")
         return self._rooted
+
+
+@dataclass(frozen=True)
+class _Backend:
+    image: Path | None
+    network: bool
+
+    @property
+    def kind(self) -> str:
+        return "rooted" if self.image is None else "image"
+
+    def problem(self) -> str | None:
+        return problem(with_image=self.image is not None)
+
+    def launch(self, settings: Settings) -> Launch:
+        flags = ["--uid", "0", "--gid", "0", *(["--share-net"] if self.network else [])]
+        flags += [word for name in _CAPABILITIES for word in ("--cap-add", f"CAP_{name}")]
+        shown = ["--ro-bind", str(self.image), IMAGE] if self.image else bubblewrap.base(ROOT)
+        return bubblewrap.launch(settings, flags + shown, as_root=True)
+
+
+@cache
+def problem(*, with_image: bool) -> str | None:
+    """Why there can be no such sandbox on this machine. Blocks."""
+    if platform.system() != "Linux":
+        return "it needs Linux"
+    if reason := bubblewrap.Bubblewrap().problem():
+        return f"bubblewrap: {reason}"
+    if with_image and bubblewrap.kernel() < _OLDEST_FOR_IMAGES:
+        return "an image needs Linux 6.6 or later"
+    return None
 
 
 def _flat(entries: Iterable[Entry]) -> list[bytes]:

@@ -1,10 +1,8 @@
-"""Build or fetch an image with Podman, buildah or Docker, and unpack it for our sandbox.
+"""The image that a Harbor task's sandbox starts from.
 
-MERGED: What a sandbox starts from.
-
-MERGED: This machine's programs stand in for a base image: with `images=host`, or where there is none.
-
-The rest of a Dockerfile is carried out if that takes no build, and is otherwise refused.
+An `Engine` builds or pulls it with Podman, buildah or Docker, and unpacks it. With `images=host`,
+or for a task with no image, `image_of` uses this machine's programs as the base instead. It applies
+the rest of the Dockerfile if that needs no build, and refuses it otherwise.
 """
 
 import json
@@ -25,9 +23,17 @@ from pentagym.bridges.harbor.config import Images, Unsupported, check_inside, di
 from pentagym.bridges.harbor.plans import Place
 from pentagym.core.errors import InputError, SandboxFailure
 from pentagym.sandbox.backends import bubblewrap
-from pentagym.sandbox.launch import complaint
+from pentagym.sandbox.launch import error_of
 from pentagym.system import process
 from pentagym.system.install import installed
+
+_WITHOUT_EFFECT = ("LABEL", "EXPOSE", "CMD", "MAINTAINER")
+_NOT_PLAIN = re.compile(r"[$*?\[\0]|<<|(^|\s)--")
+_ENGINES = ("podman", "buildah", "docker")
+_COPY_SECONDS = 3600
+_OFFLINE = "It had no network. If it needs one to pull or to build, pass --arg network=build."
+
+_one_build = threading.Lock()
 
 
 @dataclass
@@ -42,12 +48,8 @@ class Image:
     """Files and folders still to be put in it, each with its path there."""
 
 
-_WITHOUT_EFFECT = ("LABEL", "EXPOSE", "CMD", "MAINTAINER")
-_NOT_PLAIN = re.compile(r"[$*?\[\0]|<<|(^|\s)--")
-
-
 def image_of(place: Place, task: Path) -> Image:
-    # Also beside a docker_image, as it then tells what that image holds.
+    # A Dockerfile counts even beside a docker_image, since it says what that image holds.
     if not (dockerfile := place.folder / "Dockerfile").is_file():
         if place.has_tests:
             raise Unsupported(f"its tests are in the image {place.image}, so not with images=host")
@@ -60,8 +62,8 @@ def image_of(place: Place, task: Path) -> Image:
     )
     for at, line in enumerate(re.sub(r"\\[ \t]*\n", "", "\n".join(lines)).split("\n")):
         verb, rest = [*line.split(None, 1), "", ""][:2]
-        stands_in = at == 0 and verb.upper() == "FROM"
-        if not stands_in and not _apply(image, verb.upper(), rest, place.folder, task):
+        is_base = at == 0 and verb.upper() == "FROM"
+        if not is_base and not _apply(image, verb.upper(), rest, place.folder, task):
             raise Unsupported(
                 f"its Dockerfile's `{line.strip():.60}` needs Podman, buildah or Docker. "
                 "images=host carries out only plain WORKDIR, ENV and COPY"
@@ -70,7 +72,7 @@ def image_of(place: Place, task: Path) -> Image:
 
 
 def _apply(image: Image, verb: str, rest: str, context: Path, task: Path) -> bool:
-    """False if it cannot be done."""
+    """Apply one Dockerfile instruction. Return False if it needs a real build."""
     if verb in _WITHOUT_EFFECT:
         return True
     try:
@@ -96,20 +98,13 @@ def _apply(image: Image, verb: str, rest: str, context: Path, task: Path) -> boo
     return True
 
 
-_ENGINES = ("podman", "buildah", "docker")
-_COPY_SECONDS = 3600
-_OFFLINE = "It had no network. If it needs one to pull or to build, pass --arg network=build."
-
-_one_build = threading.Lock()
-
-
 def find_engine(wanted: Images, place: Place) -> str:
     problems = []
     for name in _ENGINES if wanted == "auto" else (wanted,):
         if not shutil.which(name):
             problems.append(f"{name}: not installed.")
-        elif said := complaint([name, "images", "--quiet"], []):
-            problems.append(f"{name}: {said.removesuffix('.')}.")
+        elif error := error_of([name, "images", "--quiet"], []):
+            problems.append(f"{name}: {error.removesuffix('.')}.")
         else:
             return name
     what = place.dockerfile or f"The docker_image {place.image} of {place.folder.parent}"
@@ -128,7 +123,7 @@ class Engine:
         self._made: dict[str, Image | str] = {}
 
     def image_of(self, place: Place) -> Image:
-        """Blocks. Each is tried once, so that a broken one is not built again for every sample."""
+        """Blocks. Each image is tried once, so a broken one is not rebuilt for every sample."""
         name = place.image or self._tag(place.folder)
         if name not in self._made:
             with _one_build:
@@ -138,7 +133,7 @@ class Engine:
         return made
 
     def _tag(self, context: Path) -> str:
-        """By content, so that tasks with equal folders share an image."""
+        """Tag by content, so that tasks with equal folders share an image."""
         if context not in self._tags:
             self._tags[context] = f"localhost/pentagym-harbor:{digest(context)}"
         return self._tags[context]
@@ -151,7 +146,7 @@ class Engine:
             return f"No image for {place.image or place.dockerfile}: {error}"
 
     def _fetch(self, name: str, place: Place) -> None:
-        if complaint([self._name, "inspect", "--type=image", name], []) is None:
+        if error_of([self._name, "inspect", "--type=image", name], []) is None:
             return
         if not self._online:
             raise SandboxFailure(
@@ -190,7 +185,7 @@ class Engine:
         )
 
     def _unpack(self, identity: str, folder: Path) -> None:
-        """As the sandbox's user, who must own the files to change them."""
+        """Unpack as the sandbox's user, who must own the files to change them."""
         root, archive = folder / "root", folder / "image.tar"
         self._export(identity, archive)
         root.mkdir(0o700)

@@ -1,6 +1,6 @@
 """The bubblewrap back end: Linux namespaces around a read-only view of the host's /usr.
 
-MERGED: A filter for the system calls that would get around a bubblewrap sandbox's limits.
+A seccomp filter refuses the system calls that would get around the sandbox's limits.
 """
 
 import errno
@@ -12,11 +12,26 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from pentagym.sandbox.launch import ENVIRONMENT, MB, WRITABLE, Launch, Settings, complaint
+from pentagym.sandbox.launch import ENVIRONMENT, MB, WRITABLE, Launch, Settings, error_of
 
-MACHINES = ("x86_64", "aarch64")
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+NOBODY = 65534
+_ISOLATION = (
+    "--unshare-all --unshare-user --disable-userns --cap-drop ALL --new-session --die-with-parent "
+    "--as-pid-1 --hostname sandbox --clearenv --proc /proc --dev /dev"
+)
+_BASE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+# Our own package holds environments' answers, and images often keep the project in /usr/src.
+_PRIVATE = (Path(__file__).resolve().parents[2], Path("/usr/src"))
+_ETC = {
+    "/etc/passwd": b"user:x:1000:1000::/tmp:/bin/sh\n",
+    "/etc/group": b"user:x:1000:\n",
+    "/etc/hosts": b"127.0.0.1 localhost sandbox\n",
+}
 
-# Each has a number for each of MACHINES.
+_MACHINES = ("x86_64", "aarch64")
+
+# The seccomp filter. Each system call has a number for each of _MACHINES.
 _ARCHITECTURE = (0xC000003E, 0xC00000B7)
 _PRLIMIT = (302, 261)
 _REFUSED = {
@@ -46,49 +61,6 @@ _REFUSE = 0x00050000 | errno.ENOSYS  # as an old kernel would, so that programs 
 _PRETEND = 0x00050000
 
 
-def compile_filter(machine: str, *, as_root: bool = False) -> bytes:
-    """Root expects to give files away, as tar does, and there is no other user to give them to."""
-    column = MACHINES.index(machine)
-    refuse = _step(_RETURN, _REFUSE)
-    steps = [
-        _step(_LOAD, _ARCHITECTURE_AT),
-        _step(_IF_EQUAL, _ARCHITECTURE[column], skip_if_true=1) + refuse,
-        _step(_LOAD, _NUMBER_AT),
-        _step(_IF_AT_LEAST, _X32_CALLS, skip_if_false=1) + refuse,
-        *(_step(_IF_EQUAL, call[column], skip_if_false=1) + refuse for call in _REFUSED.values()),
-        *(
-            _step(_IF_EQUAL, call, skip_if_false=1) + _step(_RETURN, _PRETEND)
-            for call in (_CHOWN[column] if as_root else ())
-        ),
-        # Lowering the limits of process 1, the supervisor, would make it crash.
-        _step(_IF_EQUAL, _PRLIMIT[column], skip_if_false=3),
-        _step(_LOAD, _FIRST_ARGUMENT_AT),
-        _step(_IF_EQUAL, 1, skip_if_false=1) + refuse,
-        _step(_RETURN, _ALLOW),
-    ]
-    return b"".join(steps)
-
-
-def _step(code: int, value: int, *, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
-    return struct.pack("HBBI", code, skip_if_true, skip_if_false, value)
-
-
-SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
-NOBODY = 65534
-_ISOLATION = (
-    "--unshare-all --unshare-user --disable-userns --cap-drop ALL --new-session --die-with-parent "
-    "--as-pid-1 --hostname sandbox --clearenv --proc /proc --dev /dev"
-)
-_BASE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
-# Our own package holds environments' answers, and images often keep the project in /usr/src.
-_PRIVATE = (Path(__file__).resolve().parents[2], Path("/usr/src"))
-_ETC = {
-    "/etc/passwd": b"user:x:1000:1000::/tmp:/bin/sh\n",
-    "/etc/group": b"user:x:1000:\n",
-    "/etc/hosts": b"127.0.0.1 localhost sandbox\n",
-}
-
-
 @dataclass(frozen=True)
 class Bubblewrap:
     kind = "bubblewrap"
@@ -98,28 +70,28 @@ class Bubblewrap:
             return "not installed (on Debian or Ubuntu: apt-get install bubblewrap)"
         if not shutil.which("python3", path=SYSTEM_PATH):
             return "it needs a python3 under /usr (apt-get install python3)"
-        if platform.machine() not in MACHINES:
-            return f"it needs one of {', '.join(MACHINES)}"
+        if platform.machine() not in _MACHINES:
+            return f"it needs one of {', '.join(_MACHINES)}"
         # Before that, all of a user's sandboxes would share one limit on processes.
         if kernel() < (5, 14):
             return "it needs Linux 5.14 or later"
         trial = self.launch(Settings(memory_mb=64, processes=1, disk_mb=1, output_bytes=1))
         try:
-            said = complaint([*trial.command, "-V"], trial.descriptors)
+            error = error_of([*trial.command, "-V"], trial.descriptors)
         finally:
             for fd in trial.descriptors:
                 os.close(fd)
-        return said and f"{said} (it needs version 0.8, and user namespaces for ordinary users)"
+        return error and f"{error} (it needs version 0.8, and user namespaces for ordinary users)"
 
     def launch(self, settings: Settings) -> Launch:
         return launch(settings, ["--uid", "1000", "--gid", "1000"])
 
 
 def launch(settings: Settings, more: list[str], *, as_root: bool = False) -> Launch:
-    descriptors = [_holding(compile_filter(platform.machine(), as_root=as_root))]
+    descriptors = [_pipe_with(_seccomp_filter(platform.machine(), as_root=as_root))]
     flags = [*_ISOLATION.split(), "--seccomp", str(descriptors[0]), *base()]
     for path, content in _ETC.items():
-        descriptors.append(_holding(content))
+        descriptors.append(_pipe_with(content))
         flags += ["--file", str(descriptors[-1]), path]
     for folder in WRITABLE:
         flags += ["--size", str(settings.disk_mb * MB), "--tmpfs", folder]
@@ -167,8 +139,38 @@ def _find(name: str) -> str:
     return shutil.which(name) or name
 
 
-def _holding(content: bytes) -> int:
+def _pipe_with(content: bytes) -> int:
     read, write = os.pipe()
     os.write(write, content)
     os.close(write)
     return read
+
+
+def _seccomp_filter(machine: str, *, as_root: bool = False) -> bytes:
+    """With `as_root`, chown pretends to succeed: tar expects it to, but there is only one user."""
+    column = _MACHINES.index(machine)
+    refuse = _instruction(_RETURN, _REFUSE)
+    instructions = [
+        _instruction(_LOAD, _ARCHITECTURE_AT),
+        _instruction(_IF_EQUAL, _ARCHITECTURE[column], skip_if_true=1) + refuse,
+        _instruction(_LOAD, _NUMBER_AT),
+        _instruction(_IF_AT_LEAST, _X32_CALLS, skip_if_false=1) + refuse,
+        *(
+            _instruction(_IF_EQUAL, call[column], skip_if_false=1) + refuse
+            for call in _REFUSED.values()
+        ),
+        *(
+            _instruction(_IF_EQUAL, call, skip_if_false=1) + _instruction(_RETURN, _PRETEND)
+            for call in (_CHOWN[column] if as_root else ())
+        ),
+        # Lowering the limits of process 1, the supervisor, would make it crash.
+        _instruction(_IF_EQUAL, _PRLIMIT[column], skip_if_false=3),
+        _instruction(_LOAD, _FIRST_ARGUMENT_AT),
+        _instruction(_IF_EQUAL, 1, skip_if_false=1) + refuse,
+        _instruction(_RETURN, _ALLOW),
+    ]
+    return b"".join(instructions)
+
+
+def _instruction(code: int, value: int, *, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+    return struct.pack("HBBI", code, skip_if_true, skip_if_false, value)

@@ -5,7 +5,7 @@ import shutil
 import sys
 from dataclasses import dataclass
 
-from pentagym.sandbox.launch import ENVIRONMENT, WRITABLE, Launch, Settings, complaint
+from pentagym.sandbox.launch import ENVIRONMENT, WRITABLE, Launch, Settings, error_of
 
 DEFAULT_IMAGE = "python:3.12-slim"
 
@@ -30,8 +30,8 @@ class Container:
     def problem(self) -> str | None:
         if not shutil.which(self.engine):
             return "not installed"
-        said = complaint([self.engine, "image", "inspect", self.image], [])
-        return said and f"{said} (with the engine running: {self.engine} pull {self.image})"
+        error = error_of([self.engine, "image", "inspect", self.image], [])
+        return error and f"{error} (with the engine running: {self.engine} pull {self.image})"
 
     def launch(self, settings: Settings) -> Launch:
         name = f"pentagym-{os.urandom(12).hex()}"

@@ -17,15 +17,15 @@ _MAX_ANSWER = 8 * 2**20
 class Capture:
     """Keeps the start and the end of a stream, since errors tend to come last."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._data = bytearray()
         self.cut = 0
 
     def add(self, data: bytes) -> None:
         self._data += data
-        if (extra := len(self._data) - self._most) > 0:
-            del self._data[self._most // 2 : self._most // 2 + extra]
+        if (extra := len(self._data) - self._max_bytes) > 0:
+            del self._data[self._max_bytes // 2 : self._max_bytes // 2 + extra]
             self.cut += extra
 
     def has_line(self) -> bool:
@@ -33,7 +33,7 @@ class Capture:
 
     def take(self) -> bytes:
         if self.cut:
-            middle = self._most // 2
+            middle = self._max_bytes // 2
             self._data[middle:middle] = b"\n[... %d bytes of output were cut ...]\n" % self.cut
         data, self._data, self.cut = bytes(self._data), bytearray(), 0
         return data
@@ -52,7 +52,7 @@ class Child:
                 os.close(fd)
             raise
         if self.pid == 0:
-            _become(command, theirs, prepare)
+            _exec(command, theirs, prepare)
         for fd in theirs:
             os.close(fd)
         self.stdin = stdin[1]
@@ -81,7 +81,7 @@ class Child:
         self.stdin = -1
 
 
-def _become(command: bytes, streams: list[int], prepare: Callable[[], None]) -> NoReturn:
+def _exec(command: bytes, streams: list[int], prepare: Callable[[], None]) -> NoReturn:
     try:
         os.setsid()
         for number, fd in enumerate(streams):

@@ -14,11 +14,11 @@ def put(path: bytes, data: bytes, folders: list[bytes]) -> None:
         file.write(data)
 
 
-def get(path: bytes, most: int, folders: list[bytes]) -> bytes:
+def get(path: bytes, max_bytes: int, folders: list[bytes]) -> bytes:
     with open(_open(_within(path, folders), os.O_RDONLY, folders), "rb") as file:
-        data = file.read(most + 1)
-    if len(data) > most:
-        raise OSError(errno.EFBIG, f"Larger than {most} bytes")
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise OSError(errno.EFBIG, f"Larger than {max_bytes} bytes")
     return data
 
 

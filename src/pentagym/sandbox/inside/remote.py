@@ -1,4 +1,4 @@
-"""The solution as the tests see it: stand-ins that pass each use on to another sandbox."""
+"""The solution as the tests see it: proxies that forward each operation to another sandbox."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from pentagym.sandbox.inside.values import Line, decode, encode
+from pentagym.sandbox.inside.values import Channel, decode, encode
 
 
 class Stop(BaseException):
@@ -15,25 +15,25 @@ class Stop(BaseException):
 
 
 class Solution:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.used = False
-        self.gone = ""
+        self.stopped = ""
         """Why it can no longer answer."""
         self.misuse = ""
         """What the tests asked that cannot be done."""
-        self._line = line
+        self._channel = channel
         self._known: dict[int, Any] = {}
         self._keys: dict[int, int] = {}
 
     def do(self, operation: str, *arguments: Any) -> Any:
         self.used = True
-        if self.gone:
+        if self.stopped:
             raise Stop
-        reply = self._line.ask({"ask": [operation, encode(arguments, self._key_of)]})
+        reply = self._channel.exchange({"request": [operation, encode(arguments, self._key_of)]})
         try:
             value, error = self._read(json.loads(reply), operation, arguments)
         except Exception:
-            self.gone = self.gone or "The solution's process sent something unreadable."
+            self.stopped = self.stopped or "The solution's process sent something unreadable."
             raise Stop from None
         if error is not None:
             raise error
@@ -42,16 +42,16 @@ class Solution:
     def _read(
         self, reply: dict[str, Any], operation: str, arguments: tuple[Any, ...]
     ) -> tuple[Any, BaseException | None]:
-        if "gone" in reply:
-            self.gone = str(reply["gone"]) or "The solution stopped."
+        if "stopped" in reply:
+            self.stopped = str(reply["stopped"]) or "The solution stopped."
             return None, Stop()
         if "arguments" in reply and operation == "call":
-            _, kwargs, *args = decode(reply["arguments"], self._stand_in)
+            _, kwargs, *args = decode(reply["arguments"], self._proxy)
             after = [*args, *kwargs.values()]
             for ours, theirs in zip([*arguments[2:], *arguments[1].values()], after):  # noqa: B905 (Python 3.9)
                 _update(ours, theirs)
         if "raised" not in reply:
-            return decode(reply["value"], self._stand_in), None
+            return decode(reply["value"], self._proxy), None
         kind = self._error_class(reply["raised"])
         # That would quietly end a loop such as all(map(...)), before it had checked anything.
         if issubclass(kind, StopIteration) and operation != "next":
@@ -67,9 +67,9 @@ class Solution:
             raise Stop
         return ["object", self._keys[id(value)]]
 
-    def _stand_in(self, name: str, content: Any) -> Any:
+    def _proxy(self, name: str, content: Any) -> Any:
         if name == "object":
-            return self._remember(content, lambda: Remote(self))
+            return self._cached(content, lambda: Remote(self))
         kind = self._error_class([name, content])
         # With `TheirError = Exception`, an `except TheirError` would swallow a failed assert.
         return type(kind.__name__, (kind,), {}) if issubclass(AssertionError, kind) else kind
@@ -80,12 +80,12 @@ class Solution:
             kind = getattr(builtins, content, Exception)
         else:
             key, title, base = content
-            kind = self._remember(key, lambda: type(title, (self._error_class(base),), {}))
+            kind = self._cached(key, lambda: type(title, (self._error_class(base),), {}))
         if not (isinstance(kind, type) and issubclass(kind, Exception)):
             raise TypeError(kind)
         return kind
 
-    def _remember(self, key: int, make: Callable[[], Any]) -> Any:
+    def _cached(self, key: int, make: Callable[[], Any]) -> Any:
         if key not in self._known:
             self._known[key] = make()
             self._keys[id(self._known[key])] = key

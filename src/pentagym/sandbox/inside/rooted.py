@@ -24,7 +24,7 @@ from hashlib import sha256
 
 from pentagym.sandbox.inside.confine import Confinement
 from pentagym.sandbox.inside.frames import unpack
-from pentagym.sandbox.inside.supervisor import Supervisor, refusal, supervise
+from pentagym.sandbox.inside.supervisor import Supervisor, error_reply, supervise
 from pentagym.sandbox.inside.trees import content_of, read, remove, write
 
 IMAGE, ROOT = "/image", "/work/root"
@@ -53,7 +53,7 @@ class Rooted(Supervisor):
                 write(_APT[0].encode(), [b"f", b"", _APT[1]])
 
     def _handle(self, verb: bytes, subject: bytes, data: bytes, number: bytes) -> list[bytes]:
-        if verb == b"site":
+        if verb == b"place":
             self._place, self._folder, pairs = subject, number, unpack(data)
             self._variables = dict(zip(pairs[::2], pairs[1::2]))  # noqa: B905 (Python 3.9)
             return [b"ok"]
@@ -65,7 +65,7 @@ class Rooted(Supervisor):
             with self._inside():
                 return [b"ok", *_on_files(verb, subject, unpack(data))]
         except (OSError, RecursionError) as error:
-            return refusal(error)
+            return error_reply(error)
 
     def _prepare(self) -> None:
         super()._prepare()

@@ -1,4 +1,4 @@
-"""Runs beside the solution, and does what the tests ask. Nothing that it says is trusted."""
+"""Runs beside the solution, and serves the tests' requests. Nothing that it returns is trusted."""
 # ruff: noqa: PTH109 (importing pathlib would slow every start)
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from pentagym.sandbox.inside.values import Line, decode, encode
+from pentagym.sandbox.inside.values import Channel, decode, encode
 
 _objects: dict[int, Any] = {}
 
@@ -32,29 +32,29 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _stand_in(value: Any) -> list[Any]:
+def _reference(value: Any) -> list[Any]:
     _objects[id(value)] = value
     if not (isinstance(value, type) and issubclass(value, Exception)):
         return ["object", id(value)]
     if value.__module__ == "builtins":
         return ["builtin error", value.__name__]
     base = next(base for base in value.__bases__ if issubclass(base, Exception))
-    return ["error", [id(value), value.__name__, _stand_in(base)]]
+    return ["error", [id(value), value.__name__, _reference(base)]]
 
 
 def _answer(operation: str, encoded: Any) -> dict[str, Any]:
     arguments = decode(encoded, lambda _, key: _objects[key])
     try:
-        answer = {"value": encode(_OPERATIONS[operation](*arguments), _stand_in)}
+        answer = {"value": encode(_OPERATIONS[operation](*arguments), _reference)}
     except Exception as error:
-        answer = {"raised": _stand_in(type(error)), "message": str(error)}
-    after = encode(arguments, _stand_in)
+        answer = {"raised": _reference(type(error)), "message": str(error)}
+    after = encode(arguments, _reference)
     return answer if after == encoded else {**answer, "arguments": after}
 
 
 def main() -> None:
-    line = Line()
+    channel = Channel()
     sys.path.insert(0, os.getcwd())
     answer: Any = "ready"
-    while request := line.ask(answer):
+    while request := channel.exchange(answer):
         answer = _answer(*json.loads(request))

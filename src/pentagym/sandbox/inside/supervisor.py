@@ -77,7 +77,7 @@ class Supervisor:
     def _handle(self, verb: bytes, subject: bytes, data: bytes, number: bytes) -> list[bytes]:
         if verb == b"restart" and (old := self._kept.pop(subject, None)) and old.exit_code is None:
             _kill(old.pid)
-        if verb in (b"run", b"ask", b"restart"):
+        if verb in (b"run", b"exchange", b"restart"):
             started = time.monotonic()
             outcome = self._execute(subject, data, float(number), keep=verb != b"run")
             return [b"%f" % (time.monotonic() - started), *outcome]
@@ -90,7 +90,7 @@ class Supervisor:
             put(subject, data, self._folders)
             return [b"ok"]
         except (OSError, RecursionError) as error:
-            return refusal(error)
+            return error_reply(error)
 
     def _execute(self, command: bytes, data: bytes, seconds: float, keep: bool) -> list[bytes]:
         """Exit code, stdout, stderr, the limit reached, and a kept process's answer."""
@@ -104,7 +104,7 @@ class Supervisor:
                 return [b"137", b"", b"", b"processes", b""]
             if keep:
                 self._kept[command] = child
-        self._attend(child, memoryview(data), time.monotonic() + seconds, keep)
+        self._run_until_done(child, memoryview(data), time.monotonic() + seconds, keep)
         self._wait(0)  # for what it wrote last
         code = b"" if child.exit_code is None else b"%d" % child.exit_code
         return [code, child.stdout.take(), child.stderr.take(), self._limit, child.answer.take()]
@@ -121,7 +121,7 @@ class Supervisor:
         if self._confinement:
             self._confinement.apply_to_child()
 
-    def _attend(self, child: Child, data: memoryview, deadline: float, keep: bool) -> None:
+    def _run_until_done(self, child: Child, data: memoryview, deadline: float, keep: bool) -> None:
         while child.exit_code is None and not (keep and child.answer.has_line()):
             data = child.feed(data) if data else data
             if not data and not keep:
@@ -176,7 +176,7 @@ class Supervisor:
         self._groups = [g for g in self._groups if g in self._children or _kill(-g, 0)]
 
 
-def refusal(error: OSError | RecursionError) -> list[bytes]:
+def error_reply(error: OSError | RecursionError) -> list[bytes]:
     if isinstance(error, RecursionError):
         return [b"error", b"%d" % errno.ELOOP, b"The path is nested too deeply"]
     return [b"error", b"%d" % (error.errno or errno.EIO), str(error.strerror).encode()]

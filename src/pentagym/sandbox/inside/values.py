@@ -35,7 +35,7 @@ _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 def encode(value: Any, other: Callable[[Any], list[Any]]) -> Any:
-    """`other` stands in for what is not plain data."""
+    """`other` encodes whatever is not plain data."""
     if value is None or isinstance(value, (bool, str)):
         return value
     for name, (kind, write, _) in _SCALARS.items():
@@ -62,15 +62,15 @@ def decode(data: Any, other: Callable[[str, Any], Any]) -> Any:
     return other(name, content)
 
 
-class Line:
-    """The way to the host, apart from the standard streams, which the code under test may use."""
+class Channel:
+    """Talks to the host without the standard streams, which the code under test may use."""
 
     def __init__(self) -> None:
         self._in, self._out = os.fdopen(os.dup(0), "rb"), os.fdopen(3, "wb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         sys.stdin = os.fdopen(0, closefd=False)
 
-    def ask(self, message: Any) -> bytes:
+    def exchange(self, message: Any) -> bytes:
         self._out.write(json.dumps(message).encode() + b"\n")
         self._out.flush()
         return self._in.readline()

@@ -1,4 +1,4 @@
-"""Other projects' agents, ready to run in a sandbox."""
+"""Other projects' agents, ready to run in a sandbox. Start at `preset.Preset`."""
 
 from pentagym.core.errors import InputError
 from pentagym.harness.agents.presets.mini_swe_agent import MiniSweAgent

@@ -27,7 +27,7 @@ _VARIABLES = {f"OPENCODE_DISABLE_{feature}": "1" for feature in _OFF} | {
 }
 _DAY_IN_MILLISECONDS = 86_400_000
 _MACHINES = {"x86_64": "x64", "aarch64": "arm64"}
-# It has to be told both. The model's own context is what really ends a rollout.
+# OpenCode requires both limits. The model's own context is what really ends a rollout.
 _LIMITS = {"context": 1_000_000, "output": 4096}
 
 
@@ -52,7 +52,7 @@ class OpenCode(Preset):
             config["permission"] |= {"grep": "deny", "glob": "deny"}
         variables = _VARIABLES | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
         # The policy's commands get the usual limit back, so that one fails, and not the agent.
-        kilobytes = (sandbox._settings.memory_mb - self.memory_mb) * 1024
+        kilobytes = (sandbox.settings.memory_mb - self.memory_mb) * 1024
         limit = f'echo "ulimit -d {kilobytes}" > ~/.limit && echo ~/.limit'
         script = (await sandbox.run(limit)).stdout.strip()
         return ["env", f"BASH_ENV={script}", f"{folder}/opencode", "run"], variables
@@ -111,7 +111,7 @@ def _config(given: Variables) -> dict[str, Any]:
     if url := given.get("PENTAGYM_MCP_URL"):
         headers = {"Authorization": f"Bearer {given['PENTAGYM_MCP_TOKEN']}"}
         server = {"type": "remote", "url": url, "headers": headers, "oauth": False}
-        # Ours is the time limit on a tool that counts.
+        # Our own tool timeout is the one that should apply.
         config["mcp"] = {"pentagym": server | {"timeout": _DAY_IN_MILLISECONDS}}
     return config
 

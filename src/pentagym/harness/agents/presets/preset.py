@@ -1,4 +1,4 @@
-"""What a ready-made agent has to say about itself."""
+"""`Preset`: how to install and launch another project's agent."""
 
 import asyncio
 import os
@@ -22,12 +22,12 @@ class Preset(ABC):
     name: str
     version: str
     memory_mb: int
-    """What it takes for itself, at the most."""
+    """The most memory that the agent itself uses."""
     processes: int
     reserve_mb: int = 0
-    """What it allocates and never touches."""
+    """Memory that the agent allocates and never touches."""
     tool_prefix: str = ""
-    """What it puts before the names of our MCP server's tools, if it can use them."""
+    """The agent's prefix for our MCP server's tool names. Empty if it cannot use them."""
 
     @property
     def takes_tools(self) -> bool:
@@ -36,29 +36,28 @@ class Preset(ABC):
     @asynccontextmanager
     async def place(self) -> AsyncIterator[None]:
         """Wait for room on this machine: a run's usual concurrency would fill its memory."""
-        places = _places(asyncio.get_running_loop(), self.memory_mb)
-        async with holding(places):
+        async with holding(_slots(asyncio.get_running_loop(), self.memory_mb)):
             yield
 
     async def furnish(self, sandbox: Sandbox) -> str | None:
-        """Put it in a sandbox that has yet to start. Returns its folder in there."""
+        """Install the agent and mount it in a sandbox that has not started. Returns its folder."""
         hosting.make_room(sandbox, self.memory_mb, self.processes, self.reserve_mb)
         with queued():
-            folder = await threads.call(self.install, (await sandbox._backend()).kind)
+            folder = await threads.call(self.install, await sandbox.backend_kind())
         return None if folder is None else await hosting.share(sandbox, folder)
 
     @abstractmethod
     def install(self, backend: str) -> Path | None:
-        """Its folder on the host, or None if this kind of sandbox must bring its own. Blocks."""
+        """The agent's folder on the host, or None if the sandbox's image must have it. Blocks."""
 
     @abstractmethod
     async def launch(
         self, sandbox: Sandbox, folder: str | None, given: Variables
     ) -> tuple[list[str], Variables]:
-        """Its command and further variables, from those that any `Command` is given."""
+        """The agent's command and extra variables. `given` holds those that any `Command` gets."""
 
 
 @lru_cache(maxsize=8)
-def _places(loop: asyncio.AbstractEventLoop, memory_mb: int) -> asyncio.Semaphore:
+def _slots(loop: asyncio.AbstractEventLoop, memory_mb: int) -> asyncio.Semaphore:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return asyncio.Semaphore(max(1, memory // 2 // (memory_mb * MB)))

@@ -11,13 +11,13 @@ from types import CoroutineType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from pentagym.sandbox.inside.remote import Solution
-from pentagym.sandbox.inside.values import Line
+from pentagym.sandbox.inside.values import Channel
 
 _FILE = "<tests>"
 
 
 class Broken(BaseException):
-    """The tests are at fault, whatever the solution does."""
+    """The tests themselves are wrong, whatever the solution does."""
 
 
 class Importer:
@@ -53,7 +53,7 @@ class Importer:
         vars(module)["__getattr__"] = attribute
 
 
-class Exam:
+class Suite:
     def __init__(self, source: str, modules: list[str], solution: Solution) -> None:
         self._source = source
         self._modules = modules
@@ -107,13 +107,13 @@ class Exam:
             raise
         except BaseException as error:
             failure = self._describe(error)
-            if self._is_our_fault(error):
+            if self._is_bug_in_tests(error):
                 raise Broken(failure) from None
         if self._solution.misuse:
             raise Broken(self._solution.misuse)
-        return self._solution.gone or failure
+        return self._solution.stopped or failure
 
-    def _is_our_fault(self, error: BaseException) -> bool:
+    def _is_bug_in_tests(self, error: BaseException) -> bool:
         if not self._solution.used:
             return not self._solution.misuse
         if vars(error).get("from_solution"):
@@ -153,8 +153,8 @@ def _methods(kind: Any) -> dict[str, Callable[[], Any]]:
 
 
 def main(source: str, modules: list[str]) -> None:
-    line = Line()
+    channel = Channel()
     try:
-        line.ask({"results": Exam(source, modules, Solution(line)).run()})
+        channel.exchange({"results": Suite(source, modules, Solution(channel)).run()})
     except Broken as error:
-        line.ask({"broken": str(error)})
+        channel.exchange({"broken": str(error)})
