@@ -12,12 +12,12 @@ _TICKS_A_SECOND = 50
 # A call is slow once it has taken this share of a time limit, or this long.
 _SLOW_SHARE, _SLOW_SECONDS = 0.1, 60.0
 
-_Moment = tuple[asyncio.AbstractEventLoop, int]
+_Tick = tuple[asyncio.AbstractEventLoop, int]
 
 _limits: ContextVar[tuple["TimeLimit", ...]] = ContextVar("limits", default=())
 # A rollout sets about eight limits, and a timer for each would take a tenth of its time. So those
 # that end in the same tick share one.
-_alarms: dict[_Moment, tuple[asyncio.TimerHandle, set["TimeLimit"]]] = {}
+_timers: dict[_Tick, tuple[asyncio.TimerHandle, set["TimeLimit"]]] = {}
 
 
 class TimeLimit:
@@ -28,12 +28,12 @@ class TimeLimit:
         "_deadline",
         "_expired",
         "_left",
-        "_moment",
         "_reset",
         "_seconds",
         "_slow_seconds",
         "_stalled",
         "_task",
+        "_tick",
         "_waiters",
     )
 
@@ -43,7 +43,7 @@ class TimeLimit:
         self._stalled = False
         self._waiters = 0
         self._expired = False
-        self._moment: _Moment | None = None
+        self._tick: _Tick | None = None
         self._task: asyncio.Task[Any] | None = None
 
     async def __aenter__(self) -> Self:
@@ -63,7 +63,7 @@ class TimeLimit:
         task, self._task = self._task, None
         self._stop()
         _limits.reset(self._reset)
-        # Somebody else's cancellation, if there is one too, has to go on.
+        # If the task was also cancelled from outside, that cancellation must propagate.
         only_ours = self._expired and task is not None and task.uncancel() <= self._cancels
         if only_ours and kind is asyncio.CancelledError:
             raise TimeoutError from error
@@ -77,8 +77,8 @@ class TimeLimit:
         return self._stalled or self._slow_seconds > self._seconds / 2
 
     def remaining(self) -> float:
-        if self._moment is not None:
-            return self._deadline - self._moment[0].time()
+        if self._tick is not None:
+            return self._deadline - self._tick[0].time()
         return 0.0 if self._expired else self._left
 
     def note_call(self, seconds: float) -> None:
@@ -88,8 +88,8 @@ class TimeLimit:
 
     def pause(self) -> None:
         self._waiters += 1
-        if self._moment is not None:
-            self._left = self._deadline - self._moment[0].time()
+        if self._tick is not None:
+            self._left = self._deadline - self._tick[0].time()
             self._stop()
 
     def resume(self) -> None:
@@ -97,28 +97,31 @@ class TimeLimit:
         if not self._waiters and self._task is not None and not self._expired:
             self._start(self._task.get_loop())
 
+    def expire(self) -> None:
+        assert self._task is not None
+        self._tick, self._expired = None, True
+        self._task.cancel()
+
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
         self._deadline = loop.time() + self._left
-        self._moment = moment = (loop, math.ceil(self._deadline * _TICKS_A_SECOND))
-        if moment not in _alarms:
-            _alarms[moment] = loop.call_at(moment[1] / _TICKS_A_SECOND, _ring, moment), set()
-        _alarms[moment][1].add(self)
+        self._tick = tick = (loop, math.ceil(self._deadline * _TICKS_A_SECOND))
+        if tick not in _timers:
+            _timers[tick] = loop.call_at(tick[1] / _TICKS_A_SECOND, _expire_all, tick), set()
+        _timers[tick][1].add(self)
 
     def _stop(self) -> None:
-        moment, self._moment = self._moment, None
-        if moment is not None:
-            timer, limits = _alarms[moment]
+        tick, self._tick = self._tick, None
+        if tick is not None:
+            timer, limits = _timers[tick]
             limits.remove(self)
             if not limits:
                 timer.cancel()
-                del _alarms[moment]
+                del _timers[tick]
 
 
-def _ring(moment: _Moment) -> None:
-    for limit in _alarms.pop(moment)[1]:
-        assert limit._task is not None
-        limit._moment, limit._expired = None, True
-        limit._task.cancel()
+def _expire_all(tick: _Tick) -> None:
+    for limit in _timers.pop(tick)[1]:
+        limit.expire()
 
 
 @contextmanager
@@ -146,11 +149,11 @@ def calling_model() -> Iterator[None]:
 
 
 @asynccontextmanager
-async def holding(places: asyncio.Semaphore | asyncio.Lock) -> AsyncIterator[None]:
-    """Take a place. The wait for it is `queued`."""
+async def holding(lock: asyncio.Semaphore | asyncio.Lock) -> AsyncIterator[None]:
+    """Hold a lock or semaphore. The wait for it is `queued`."""
     with queued():
-        await places.acquire()
+        await lock.acquire()
     try:
         yield
     finally:
-        places.release()
+        lock.release()

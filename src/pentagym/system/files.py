@@ -15,13 +15,13 @@ _BLOCK = 1 << 16
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's refusal to write into a line for the user."""
+    """Turn an OSError from writing `path` into a one-line RunError."""
     try:
         yield
     except OSError as error:
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. What was saved is intact; once "
-            "that is mended, the same command carries on."
+            "that is fixed, the same command resumes."
         ) from None
 
 
@@ -54,13 +54,13 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 class LineLog:
-    """An append-only JSONL file. Each line goes to the system at once, so a kill loses none."""
+    """An append-only JSONL file. Each line is written unbuffered, so a kill loses none."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         with writing(path):
             self._file = path.open("a+b", buffering=0)
-            self._mend_last_line()
+            self._repair_last_line()
 
     def append(self, value: Any) -> None:
         self._write(secrets.redact(jsonio.dumps(value)) + b"\n")
@@ -79,7 +79,7 @@ class LineLog:
                 self._file.truncate(self._file.seek(0, os.SEEK_END) - written)
                 raise
 
-    def _mend_last_line(self) -> None:
+    def _repair_last_line(self) -> None:
         start = self._last_line_start()
         self._file.seek(start)
         if not (last := self._file.readall()):

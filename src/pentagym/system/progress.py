@@ -16,7 +16,7 @@ _LINE_SECONDS = 10.0
 
 
 class Progress:
-    """Work of a known size."""
+    """Shows the progress of work of a known size."""
 
     def __init__(
         self, label: str, total: int, note: Callable[[], str] = str, done: int = 0
@@ -37,9 +37,9 @@ class Progress:
         self._stack.close()
 
     def advance(self, line: str | None = None, *, earlier: bool = False) -> None:
-        """One more is done. A `line` about it is always shown, and stays on the screen.
+        """Count one item as done. A `line` about it is always shown, and stays on the screen.
 
-        One that an `earlier` sitting did says nothing about how long the rest will take.
+        An item that an `earlier` invocation did is left out of the estimate of the time left.
         """
         self._done += 1
         self._done_before += earlier
@@ -65,7 +65,7 @@ class Progress:
 
 
 def counting(items: Iterable[T], label: str, total: int, unit: str) -> Iterator[T]:
-    """The same items. Each counts as done when the next is asked for."""
+    """Yield the items with progress. Each counts as done when the next is requested."""
     with Progress(label, total, lambda: unit) as progress:
         for item in items:
             yield item
@@ -74,7 +74,7 @@ def counting(items: Iterable[T], label: str, total: int, unit: str) -> Iterator[
 
 @contextmanager
 def waiting(label: str) -> Iterator[None]:
-    """Work of no known size, which shows the time taken instead. Quick work leaves no line."""
+    """Show the time taken by work of unknown size. Quick work leaves no line."""
     started, ended = time.monotonic(), threading.Event()
     with ExitStack() as stack:
         draw = stack.enter_context(_row(label, None, 0, "")) if _at_terminal() else None
@@ -101,7 +101,7 @@ def say(line: str) -> None:
 
 
 def _at_terminal() -> bool:
-    """While a bar is up, sys.stderr is rich's stand-in, which older releases call no terminal."""
+    """While a bar is up, sys.stderr is rich's proxy, whose isatty is false in older releases."""
     return bool(_display.cache_info().currsize) or sys.stderr.isatty()
 
 
@@ -111,7 +111,7 @@ def _clock(seconds: float) -> timedelta:
 
 @contextmanager
 def _row(label: str, total: int | None, done: int, note: str) -> Iterator[Callable[..., None]]:
-    """Work within work, as an evaluation within training, is another row of the same display."""
+    """Nested work, such as an evaluation within training, is another row of the same display."""
     display = _display()
     row = display.add_task(label, total=total, completed=done, note=note)
     display.start()

@@ -1,9 +1,8 @@
-"""Run async work from ordinary code, in a script or in a notebook.
+"""Cross between sync and async code: `call` from the event loop, and `run_sync` into one.
 
-MERGED: Call users' code, sync or async, without letting it block other rollouts.
-
-The standard executor does not fit: its size is fixed, so calls would queue behind blocked ones,
-and a call that never returns would keep the process from exiting.
+Users' sync code runs on our own worker threads. The standard executor does not fit: its size is
+fixed, so calls would queue behind blocked ones, and a call that never returns would keep the
+process from exiting.
 """
 
 import asyncio
@@ -23,14 +22,16 @@ from typing import Any, TypeVar
 from pentagym.core import secrets
 from pentagym.core.errors import describe, first_error
 
+T = TypeVar("T")
 _Outcome = tuple[Any, BaseException | None]
 _Call = tuple[Callable[[], Any], asyncio.Future[_Outcome]]
 _Batch = tuple[deque[_Call], bool]
 """Calls to take one by one, and whether the worker is free for others afterwards."""
 
-_PATIENCE_SECONDS = 0.002
+_SPREAD_AFTER_SECONDS = 0.002
+_YOUNG_OBJECTS = 20_000
 
-_gathering: dict[asyncio.AbstractEventLoop, deque[_Call]] = {}
+_pending: dict[asyncio.AbstractEventLoop, deque[_Call]] = {}
 _idle: list["_Worker"] = []
 _pinned: ContextVar["_Worker | None"] = ContextVar("pinned", default=None)
 
@@ -48,16 +49,16 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         if pinned := _pinned.get():
             pinned.batches.put((deque([work]), False))
         else:
-            _gather(work)
+            _submit(work)
         result, error = await done
         if error is not None:
             # Neither Ctrl-C nor a cancellation reaches a thread, so it raised this itself.
-            raise error if isinstance(error, Exception) else _ordinary(error)
+            raise error if isinstance(error, Exception) else _as_exception(error)
         return await result if inspect.isawaitable(result) else result
     except (Exception, asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
-        raise _ordinary(error) from error
+        raise _as_exception(error) from error
 
 
 async def close(*owners: object) -> None:
@@ -89,24 +90,45 @@ def one_thread() -> Iterator[None]:
         worker.batches.put((deque(), True))
 
 
-def _gather(work: _Call) -> None:
+def run_sync(work: Coroutine[Any, Any, T]) -> T:
+    """Run async work from ordinary code, in a script or in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _run_in_thread(work)
+    return _run_in_new_loop(work)
+
+
+async def run_workers(
+    work: Callable[[Iterator[T]], Coroutine[Any, Any, None]], queue: Iterator[T], count: int
+) -> None:
+    """`count` workers share one iterator, so only what is in flight is ever in memory."""
+    with first_error():
+        async with asyncio.TaskGroup() as group:
+            for _ in range(count):
+                group.create_task(work(queue))
+
+
+def _submit(work: _Call) -> None:
     """Waking a thread costs more than most calls, so those of one loop pass share a wake-up."""
     loop = work[1].get_loop()
-    if loop not in _gathering:
-        _gathering[loop] = deque()
+    if loop not in _pending:
+        _pending[loop] = deque()
         loop.call_soon(_start, loop)
-    _gathering[loop].append(work)
+    _pending[loop].append(work)
 
 
 def _start(loop: asyncio.AbstractEventLoop) -> None:
-    calls = _gathering.pop(loop)
+    calls = _pending.pop(loop)
     if len(calls) > 1:
-        loop.call_later(_PATIENCE_SECONDS, _spread, calls)
+        loop.call_later(_SPREAD_AFTER_SECONDS, _spread, calls)
     _free_worker().batches.put((calls, True))
 
 
 def _spread(calls: deque[_Call]) -> None:
-    """One of them is slow, so each that still waits gets a thread."""
+    """One call of the batch is slow, so each call that still waits gets its own thread."""
     for _ in range(len(calls)):
         _free_worker().batches.put((calls, True))
 
@@ -135,7 +157,7 @@ def _run(function: Callable[[], Any], done: asyncio.Future[_Outcome]) -> None:
         done.get_loop().call_soon_threadsafe(_deliver, done, outcome)
 
 
-def _ordinary(error: BaseException) -> Exception:
+def _as_exception(error: BaseException) -> Exception:
     if isinstance(error, SystemExit):
         return RuntimeError(f"it called exit({error.code!r})")
     return RuntimeError(f"it raised {describe(error)}")
@@ -153,34 +175,9 @@ def _deliver(done: asyncio.Future[_Outcome], outcome: _Outcome) -> None:
         done.set_result(outcome)
 
 
-T = TypeVar("T")
-
-_YOUNG_OBJECTS = 20_000
-
-
-def run_sync(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        return _run_beside(work)
-    return _run_in_new_loop(work)
-
-
-async def run_workers(
-    work: Callable[[Iterator[T]], Coroutine[Any, Any, None]], queue: Iterator[T], count: int
-) -> None:
-    """`count` workers draw on one iterator, so only what is in flight is ever in memory."""
-    with first_error():
-        async with asyncio.TaskGroup() as group:
-            for _ in range(count):
-                group.create_task(work(queue))
-
-
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """By default, the collector spends a tenth of a fast run on rollouts that are still alive."""
+    """By default, garbage collection spends a tenth of a fast run on scanning live rollouts."""
     young, *older = gc.get_threshold()
     gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
     try:
@@ -199,7 +196,7 @@ def _run_in_new_loop(work: Coroutine[Any, Any, T]) -> T:
         return runner.run(work)
 
 
-def _run_beside(work: Coroutine[Any, Any, T]) -> T:
+def _run_in_thread(work: Coroutine[Any, Any, T]) -> T:
     """A notebook's own loop is busy with the cell, so ours gets a thread."""
     started: Future[asyncio.Task[T]] = Future()
 
