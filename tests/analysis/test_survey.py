@@ -148,10 +148,10 @@ def test_a_shallow_clone_is_not_called_untended_and_a_bare_one_reads_the_same(re
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_a_readme_reads_the_same_however_it_was_saved(encoding, repo):
-    text = "Rewards for the café’s\r\ndéjà vu."
+    text = "Rewards for the café’s\r\n“naïve” menu."
     commit(repo, {"Readme.MD": text.encode(encoding), "reward.py": b"# \xff\xfe\r\nx = 1\r\n"})
     stage = surveyed(repo).stages["reward"]
-    assert (stage.claim, stage.lines) == ("Rewards for the café’s déjà vu.", 2)
+    assert (stage.claim, stage.lines) == ("Rewards for the café’s “naïve” menu.", 2)
 
 
 def test_links_and_huge_files_are_not_read(repo, tmp_path):

@@ -61,8 +61,8 @@ def test_a_file_gives_what_the_same_flags_give(train):
     from_file = train(FILE)
     assert from_file == train("", "my env.py", *flags.split())
     assert (from_file["seed"], from_file["lr"], from_file["ray"]) == (2, 3e-5, True)
-    for saved in (codecs.BOM_UTF8 + FILE.encode(), FILE.replace("\n", "\r\n").encode("utf-16")):
-        assert train(saved) == from_file
+    assert train(codecs.BOM_UTF8 + FILE.replace("\n", "\r\n").encode()) == from_file
+    assert "Save it as UTF-8" in train(FILE.encode("utf-16"))
 
 
 def test_flags_override_the_file(train):

@@ -3,8 +3,8 @@ import gzip
 import pytest
 
 from pentagym.core.errors import InputError
+from pentagym.system.readers import MAX_CHARACTERS
 from pentagym.tasks import from_file
-from pentagym.tasks.limits import MAX_CHARACTERS
 
 
 def table(prompt):
@@ -15,8 +15,7 @@ def table(prompt):
     ("page", "prompt"),
     [
         ("cp1252", "A naïve “quote” – it’s 5 €, ½ of £10 at 20°…"),
-        ("cp1252", "Qual è la città più grande?"),
-        ("cp1252", "¿Cuál es el año?"),
+        ("cp1252", "¿Cuál es el año? ¿Dónde está Perú? ¿Qué día es hoy?"),
         ("cp1252", "Größe der Straße"),
         ("cp1252", "A ação é «já» em São João"),
         ("cp1252", "Hvað heitir þú þá?"),
@@ -41,26 +40,49 @@ def test_a_code_page_is_read_and_announced_once(save, caplog, page, prompt):
 
 @pytest.mark.parametrize(
     ("page", "prompt"),
-    [("cp1251", "Да"), ("cp936", "饵比笺惨"), ("mac_roman", "Un café"), ("cp850", "Un café")],
+    [
+        ("cp1252", "Qual è la città più grande?"),
+        ("cp1252", "¿Cuál es el año?"),
+        ("cp1251", "Да"),
+        ("cp936", "饵比笺惨"),
+        ("mac_roman", "Un café"),
+        ("cp850", "Un café"),
+    ],
 )
-def test_an_unclear_code_page_must_be_named(save, refusal, page, prompt):
+def test_an_unclear_code_page_is_shown_as_read_and_can_be_named(save, caplog, page, prompt):
     path = save("t.csv", table(prompt).encode(page))
-    assert refusal(path).startswith("t.csv, line 3: the text is not valid UTF-8. Save the file as")
+    guessed = list(from_file(path))[1].prompt
+    assert "t.csv is not UTF-8" in caplog.text
+    assert all(repr(letter)[1:-1] in caplog.text for letter in guessed if not letter.isascii())
     assert list(from_file(path, encoding=page))[1].prompt == prompt
+
+
+@pytest.mark.parametrize("prompt", ["plain", "Größe"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_with_no_byte_order_mark_must_be_named(save, refusal, encoding, prompt):
+    path = save("t.csv", table(prompt).encode(encoding))
+    assert refusal(path).endswith("UTF-16 with no byte-order mark. Save it as UTF-8.")
+    assert list(from_file(path, encoding=encoding))[1].prompt == prompt
+
+
+def test_json_in_a_code_page_must_name_it(save, refusal):
+    path = save("t.jsonl", '{"prompt": "a"}\n{"prompt": "Größe"}\n'.encode("cp1252"))
+    assert refusal(path).startswith("t.jsonl, line 2: the text is not valid UTF-8. Save the file")
+    assert list(from_file(path, encoding="cp1252"))[1].prompt == "Größe"
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("prompt\ncafé\n".encode() + b"caf\xe9\n", ", line 3: the text is not valid UTF-8"),
-        (b"prompt\n" + b"caf\xe9\n" * 50 + "é".encode(), ", line 2: the text is not valid UTF-8"),
+        ("\ufeffprompt\ncafé\n".encode() + b"caf\xe9\n", ", line 3: the text is not valid UTF-8"),
+        (b"prompt\n" + "é\n".encode() * 99_999 + b"\xe9", ", line 100001: the text is not"),
         ("prompt\nabc".encode("utf-16")[:-1], ", line 2: the text is not valid UTF-16"),
         (b"prompt\n" + b"a\n" * 40_000 + b"\0\0", ", line 40002: found a zero byte"),
         (gzip.compress(b"prompt\n" + b"a\n" * 99)[:-6], ": the gzip data is cut off"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", " is an old .xls workbook"),
         (b"version https://git-lfs.github.com/spec/v1\n", " is a Git LFS pointer"),
     ],
-    ids=["mixed", "mostly not UTF-8", "cut UTF-16", "zeros", "cut gzip", "xls", "LFS"],
+    ids=["mixed", "mixed far in", "cut UTF-16", "zeros", "cut gzip", "xls", "LFS"],
 )
 def test_damaged_bytes(save, refusal, content, message):
     assert refusal(save("t.csv", content)).startswith(f"t.csv{message}")

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from pentagym.core.errors import InputError
 from pentagym.core.task import Task
+from pentagym.system import readers
 from pentagym.tasks import from_file
-from pentagym.tasks.formats import json_values
 
 texts = st.text(st.sampled_from("ab ,;|\t\n\"'\\{}[]=#é中\u2028\x85😀"), max_size=12)
 prompts = texts.filter(str.strip)
@@ -31,9 +31,10 @@ packers = st.sampled_from([bytes, gzip.compress])
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("properties")
 
-    def read(name, content):
+    def read(name, content, encoding=None):
         (folder / name).write_bytes(content)
-        source = from_file(folder / name)
+        unmarked = encoding in ("utf-16-le", "utf-16-be")
+        source = from_file(folder / name, encoding=encoding if unmarked else None)
         source.scan()
         return list(source)
 
@@ -58,7 +59,7 @@ def test_any_table_reads_back(read, rows, separator, quoting, title, line_end, e
     writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator="\n")
     writer.writerows([*title, ["Prompt", "Answer", "Extra"], *rows])
     content = pack(text.getvalue().replace("\n", line_end).encode(encoding))
-    assert read("t.csv", content) == as_tasks(rows)
+    assert read("t.csv", content, encoding) == as_tasks(rows)
 
 
 @given(
@@ -76,8 +77,8 @@ def test_any_json_reads_back_however_it_is_cut(
     documents = {"lines": objects, "array": [objects], "wrapped": [{"v": -1.25e-7, "t": objects}]}
     text = "\n".join(json.dumps(d, indent=indent, ensure_ascii=escaped) for d in documents[layout])
     name = "t.jsonl" if layout == "lines" else "t.json"
-    with patch.object(json_values, "_CHUNK", chunk):
-        assert read(name, text.encode(encoding)) == as_tasks(rows)
+    with patch.object(readers, "_JSON_CHUNK", chunk):
+        assert read(name, text.encode(encoding), encoding) == as_tasks(rows)
 
 
 @given(st.from_regex(r"-?[1-9][0-9]{0,30}(\.[0-9]{1,20})?([eE][+-]?[0-9]{1,3})?", fullmatch=True))

@@ -115,5 +115,5 @@ def test_a_merged_answer_is_not_read_as_missing(save, refusal):
 def test_a_damaged_or_oversized_workbook(save, refusal, monkeypatch):
     content = packed(workbook(S=ROWS))
     assert "a damaged one" in refusal(save("t.xlsx", content[:-50]))
-    monkeypatch.setattr(xlsx, "MAX_WORKBOOK_BYTES", 100)
+    monkeypatch.setattr(xlsx, "_MAX_WORKBOOK_BYTES", 100)
     assert "unpacks to more than the limit" in refusal(save("t.xlsx", content))

@@ -90,6 +90,14 @@ def test_a_file_that_is_cut_off_gives_what_it_has(tmp_path, data):
     assert rollouts[0].messages[0].content == "Größe 0?"
 
 
+def test_a_torn_character_costs_only_its_own_row(tmp_path):
+    good = lines(MANY[:2]).encode().splitlines()
+    torn = good[0].replace("ö".encode(), "ö".encode()[:1])
+    found, rollouts = imported(tmp_path, b"\n".join([good[0], torn, b"\0" * 50 + good[1]]))
+    assert [rollout.messages[0].content for rollout in rollouts] == ["Größe 0?", "Größe 1?"]
+    assert found.skipped == 1 and "not valid UTF-8" in found.warnings[0]
+
+
 def test_a_folder_is_searched_and_its_calls_joined_across_files(tmp_path):
     (tmp_path / "old").mkdir()
     (tmp_path / "old/calls.jsonl.1.gz").write_bytes(gzip.compress(lines(ROWS[:1]).encode()))

@@ -12,7 +12,7 @@ _MAX_BYTES = 1 << 20
 
 
 class WithConfig(TyperGroup):
-    """Gives each of its commands the option."""
+    """A command group that gives each of its commands the --config option."""
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         command = super().get_command(ctx, cmd_name)
@@ -47,25 +47,24 @@ def _apply(ctx: typer.Context, path: Path | None) -> None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    import io
     import tomllib
-
-    from pentagym.tasks.formats.text import open_text
 
     try:
         with path.open("rb") as stream:
             data = stream.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise InputError(f"{path} is larger than {_MAX_BYTES:,} bytes.")
-        return tomllib.loads(open_text(io.BytesIO(data), str(path), None).read())
+        return tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
 def _for_command(file: dict[str, Any], name: str | None, commands: Any) -> list[dict[str, Any]]:
-    """The settings at the top, then those in the command's own table."""
+    """Return the top-level settings, then those in the command's own table."""
     tables = {key: table for key, table in file.items() if key in commands and type(table) is dict}
     return [
         {key: value for key, value in file.items() if key not in tables},
@@ -77,10 +76,10 @@ def _defaults(layers: list[dict[str, Any]], ctx: typer.Context, commands: Any) -
     params = {_key(param): param for param in ctx.command.params if param.name != "config"}
     defaults: dict[str, Any] = {}
     for layer in layers:
-        spelt = {key.replace("_", "-"): value for key, value in layer.items()}
-        if len(spelt) < len(layer):
+        dashed = {key.replace("_", "-"): value for key, value in layer.items()}
+        if len(dashed) < len(layer):
             raise InputError("A setting is given twice, once with - and once with _.")
-        for key, value in spelt.items():
+        for key, value in dashed.items():
             if key not in params:
                 meant = commands if isinstance(value, dict) else ()  # a mistyped [table]
                 raise InputError(_unknown(key, [*params, *meant], ctx.info_name))
@@ -93,7 +92,7 @@ def _key(param: Any) -> str:
 
 
 def _value(key: str, value: Any, param: Any) -> Any:
-    """As it would be typed, so that it is checked in the same way: 2.5 is not a whole number."""
+    """Return the value as it would be typed, so that it gets the same checks: 2.5 is no int."""
     if isinstance(param, TyperOption) and param.is_flag:
         if not isinstance(value, bool):
             raise InputError(f"{key} takes true or false.")
@@ -101,13 +100,15 @@ def _value(key: str, value: Any, param: Any) -> Any:
     if key == "ray" and isinstance(value, bool):
         return "local" if value else None
     if not (param.multiple or param.nargs == -1):
-        return _word(key, value)
+        return _as_argument(key, value)
     if isinstance(value, dict):
-        return [f"{name}={_word(f'{key}.{name}', item, True)}" for name, item in value.items()]
-    return [_word(key, item) for item in (value if isinstance(value, list) else [value])]
+        return [
+            f"{name}={_as_argument(f'{key}.{name}', item, True)}" for name, item in value.items()
+        ]
+    return [_as_argument(key, item) for item in (value if isinstance(value, list) else [value])]
 
 
-def _word(key: str, value: Any, may_be_bool: bool = False) -> str:
+def _as_argument(key: str, value: Any, may_be_bool: bool = False) -> str:
     if isinstance(value, bool) and may_be_bool:
         return str(value).lower()
     if isinstance(value, bool | list | dict):

@@ -1,37 +1,27 @@
-"""Tasks as the other stages see them: a stream that can be read any number of times.
+"""Make a TaskSource from a file, a Hugging Face data set, a function or a list."""
 
-MERGED: Tasks from a file, whose format is told from its first bytes and its name.
-
-MERGED: Tasks from a Hugging Face data set.
-
-MERGED: Tasks made by a function.
-"""
-
-import gzip
 import io
 import os
 import random
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from pentagym.core.errors import InputError, describe, near_path, require
 from pentagym.core.task import Task
-from pentagym.tasks.formats import delimited, json_text, parquet, xlsx
-from pentagym.tasks.formats.text import open_text
+from pentagym.system import readers
+from pentagym.tasks.formats import delimited, json_text, xlsx
 from pentagym.tasks.rows import Columns, Located, Row, read_item, read_rows, users_code
 from pentagym.tasks.source import TaskSource
 
-_UNREADABLE = {
-    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
-    b"%PDF-": "a PDF",
-    b"\xfd7zXZ": "compressed with xz",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces with the data",
-}
+Tasks = str | os.PathLike[str] | Iterable[object]
+"""What users may pass as tasks: a file's path, or dicts, Tasks or prompts."""
+
+_ENCODING_ADVICE = (
+    "Save the file as UTF-8, or name its encoding, as in from_file(..., encoding='cp1251')."
+)
 
 
 def from_file(
@@ -46,7 +36,7 @@ def from_file(
     """The tasks in a JSONL, JSON, CSV, TSV, xlsx or Parquet file, gzipped or not.
 
     `prompt`, `answer` and `id` name columns that do not have one of the usual names. `sheet` and
-    `encoding` are needed only where an error asks for them.
+    `encoding` are needed only where an error or a warning calls for them.
     """
     columns = Columns(prompt, answer, id)
 
@@ -56,83 +46,6 @@ def from_file(
         return read_rows(_file_rows(located, columns, sheet, encoding), columns)
 
     return TaskSource(os.fspath(path), read)
-
-
-def _file_rows(
-    path: Path, columns: Columns, sheet: str | None, encoding: str | None
-) -> Iterator[Row]:
-    try:
-        with _open(path) as stream:
-            yield from _rows(stream, path, columns, sheet, encoding)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(
-            f"{path}: the gzip data is cut off or damaged ({error}). Copy or download it again."
-        ) from None
-    except OSError as error:
-        cause = f"{error.strerror or error}. {near_path(path)}".removesuffix(". ")
-        raise InputError(f"{path}: cannot read the task file: {cause}") from None
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[BinaryIO]:
-    if path.exists() and not path.is_file():
-        kind = "a folder" if path.is_dir() else "a pipe or device, which cannot be read twice"
-        raise InputError(f"{path} is {kind}. Give the path of a task file.")
-    with io.BufferedReader(_Unchanged(path)) as stream:
-        zipped = stream.peek(2).startswith(b"\x1f\x8b")
-        with cast(BinaryIO, gzip.open(stream)) if zipped else stream as content:
-            yield content
-
-
-class _Unchanged(io.FileIO):
-    """A run reads its tasks as it goes, so a file that is written over would drop or add some."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._opened = self._stamp()
-
-    def readinto(self, buffer: Any) -> int | None:
-        count = super().readinto(buffer)
-        if self._stamp() != self._opened:
-            raise InputError(
-                f"{self.name} changed while its tasks were being read. Put it back as it was to "
-                "resume, or use another --out."
-            )
-        return count
-
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.fileno())
-        return status.st_size, status.st_mtime_ns
-
-
-def _rows(
-    stream: BinaryIO, path: Path, columns: Columns, sheet: str | None, encoding: str | None
-) -> Iterator[Row]:
-    name, start = str(path), stream.read(32)
-    stream.seek(0)
-    if start.startswith(b"PK\x03\x04"):
-        return xlsx.read(stream, name, columns, sheet)
-    if sheet is not None:
-        raise InputError(f"{name}: sheet={sheet!r} was given, but this is not an xlsx workbook")
-    if start.startswith(b"PAR1"):
-        return parquet.read(stream, name)
-    for magic, kind in _UNREADABLE.items():
-        if start.startswith(magic):
-            raise InputError(f"{name} is {kind}. Tasks can be JSONL, JSON, CSV, xlsx or Parquet.")
-    return _text_rows(open_text(stream, name, encoding), name, columns)
-
-
-def _text_rows(text: io.TextIOWrapper, name: str, columns: Columns) -> Iterator[Row]:
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    start = text.read(4096).lstrip()
-    text.seek(0)
-    with text:
-        if suffix in (".jsonl", ".ndjson") and not json_text.is_document(start):
-            yield from json_text.read_lines(text, name)
-        elif suffix in (".json", ".jsonl", ".ndjson") or json_text.looks_like_json(start):
-            yield from json_text.read_document(text, name, columns)
-        else:
-            yield from delimited.read(text, name, columns, "\t" if suffix == ".tsv" else ",")
 
 
 def from_hub(
@@ -154,30 +67,10 @@ def from_hub(
     def read(base: Path | None) -> Iterator[Located]:
         if base not in loaded:
             # The result is memory-mapped. Keeping it spares each pass a call to the Hub.
-            loaded[base] = _load(name, config, split, base)
+            loaded[base] = _load_dataset(name, config, split, base)
         return read_rows(_hub_rows(loaded[base], label), Columns(prompt, answer, id))
 
     return TaskSource(label, read)
-
-
-def _load(name: str, config: str | None, split: str, base: Path | None) -> Any:
-    datasets = require("datasets", "data")
-    folder = (base or Path()) / os.path.expanduser(name)  # noqa: PTH111 (as in from_file)
-    try:
-        return datasets.load_dataset(str(folder) if folder.is_dir() else name, config, split=split)
-    except Exception as error:  # datasets raises a dozen unrelated types
-        cause = " ".join(describe(error.__cause__ or error).split())
-        raise InputError(f"Cannot load data set {name} ({split}): {cause}") from None
-
-
-def _hub_rows(dataset: Any, label: str) -> Iterator[Row]:
-    class_label = require("datasets", "data").ClassLabel
-    classes = {k: f.names for k, f in dataset.features.items() if isinstance(f, class_label)}
-    for number, fields in enumerate(dataset, 1):
-        for key, names in classes.items():
-            # Test splits hide their labels as -1.
-            fields[key] = None if fields[key] is None or fields[key] < 0 else names[fields[key]]
-        yield Row(f"{label}, row {number}", fields)
 
 
 def generate(
@@ -206,12 +99,8 @@ def generate(
     return TaskSource(name, read)
 
 
-Tasks = str | os.PathLike[str] | Iterable[object]
-"""What users may pass as tasks: a file's path, or dicts, Tasks or prompts."""
-
-
 def as_source(tasks: Tasks, base: Path | None = None) -> TaskSource:
-    """Reads nothing. Relative paths start at `base`, unless the source already has one."""
+    """Wrap tasks without reading them. Relative paths start at `base`, if the source has none."""
     if isinstance(tasks, str | os.PathLike):
         tasks = from_file(tasks)
     if isinstance(tasks, TaskSource):
@@ -226,7 +115,100 @@ def as_source(tasks: Tasks, base: Path | None = None) -> TaskSource:
     return TaskSource("the task list", _Items(tasks), base)
 
 
+def _file_rows(
+    path: Path, columns: Columns, sheet: str | None, encoding: str | None
+) -> Iterator[Row]:
+    try:
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "a pipe or device, which cannot be read twice"
+            raise InputError(f"{path} is {kind}. Give the path of a task file.")
+        with io.BufferedReader(_Unchanged(path)) as file, readers.decompressed(file) as stream:
+            yield from _rows(stream, str(path), columns, sheet, encoding)
+    except readers.GZIP_ERRORS as error:
+        raise InputError(
+            f"{path}: the gzip data is cut off or damaged ({error}). Copy or download it again."
+        ) from None
+    except OSError as error:
+        cause = f"{error.strerror or error}. {near_path(path)}".removesuffix(". ")
+        raise InputError(f"{path}: cannot read the task file: {cause}") from None
+
+
+def _rows(
+    stream: BinaryIO, name: str, columns: Columns, sheet: str | None, encoding: str | None
+) -> Iterator[Row]:
+    """Tell the format from the file's first bytes and its name."""
+    kind = readers.binary_kind(stream)
+    if kind == readers.ZIP:
+        return xlsx.read(stream, name, columns, sheet)
+    if sheet is not None:
+        raise InputError(f"{name}: sheet={sheet!r} was given, but this is not an xlsx workbook")
+    if kind == readers.PARQUET:
+        return (Row(*row) for row in readers.parquet_rows(stream, name))
+    if kind:
+        raise InputError(f"{name} is {kind}. Tasks can be JSONL, JSON, CSV, xlsx or Parquet.")
+    return _text_rows(stream, name, columns, encoding)
+
+
+def _text_rows(
+    stream: BinaryIO, name: str, columns: Columns, encoding: str | None
+) -> Iterator[Row]:
+    suffix = readers.suffix_of(name)
+    is_json = suffix in readers.JSON_SUFFIXES
+    file = readers.TextFile(stream, name, encoding, code_pages=not is_json, advice=_ENCODING_ADVICE)
+    with closing(file):
+        start = file.rewind().read(4096).lstrip("\ufeff").lstrip()
+        if suffix in (".jsonl", ".ndjson") and not json_text.is_document(start):
+            yield from json_text.read_lines(file)
+        elif is_json or json_text.looks_like_json(start):
+            yield from json_text.read_document(file, columns)
+        else:
+            yield from delimited.read(file, columns, "\t" if suffix == ".tsv" else ",")
+
+
+class _Unchanged(io.FileIO):
+    """Raises if the file is overwritten. A run reads as it goes, and would drop or add tasks."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._opened = self._stamp()
+
+    def readinto(self, buffer: Any) -> int | None:
+        count = super().readinto(buffer)
+        if self._stamp() != self._opened:
+            raise InputError(
+                f"{self.name} changed while its tasks were being read. Put it back as it was to "
+                "resume, or use another --out."
+            )
+        return count
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+def _load_dataset(name: str, config: str | None, split: str, base: Path | None) -> Any:
+    datasets = require("datasets", "data")
+    folder = (base or Path()) / os.path.expanduser(name)  # noqa: PTH111 (as in from_file)
+    try:
+        return datasets.load_dataset(str(folder) if folder.is_dir() else name, config, split=split)
+    except Exception as error:  # datasets raises a dozen unrelated types
+        cause = " ".join(describe(error.__cause__ or error).split())
+        raise InputError(f"Cannot load data set {name} ({split}): {cause}") from None
+
+
+def _hub_rows(dataset: Any, label: str) -> Iterator[Row]:
+    class_label = require("datasets", "data").ClassLabel
+    classes = {k: f.names for k, f in dataset.features.items() if isinstance(f, class_label)}
+    for number, fields in enumerate(dataset, 1):
+        for key, names in classes.items():
+            # Test splits hide their labels as -1.
+            fields[key] = None if fields[key] is None or fields[key] < 0 else names[fields[key]]
+        yield Row(f"{label}, row {number}", fields)
+
+
 class _Items:
+    """Reads a Python iterable, and keeps the items of one that can be iterated only once."""
+
     def __init__(self, items: Iterable[object]) -> None:
         self._items = items
         self._failure: BaseException | None = None

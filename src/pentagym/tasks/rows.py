@@ -1,9 +1,4 @@
-"""From a row of any format to a Task.
-
-MERGED: Which column is the prompt, which the answer and which the id.
-
-MERGED: The prompt of a NeMo Gym row, which holds a request in the OpenAI Responses dialect.
-"""
+"""Turn a row of any format into a Task: which column is the prompt, the answer and the id."""
 
 import math
 import re
@@ -18,12 +13,12 @@ from pentagym.core.dialects.responses import read_conversation
 from pentagym.core.errors import InputError, PentagymError, did_you_mean, with_own_frames
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
-from pentagym.tasks.limits import check_depth
+from pentagym.system.readers import check_depth
 
 NEMO_GYM_REQUEST = "responses_create_params"
 
 # The first name of each role wins outright. Two of the others together are ambiguous.
-USUAL_NAMES = {
+_USUAL_NAMES = {
     "prompt": (
         "prompt",
         "question",
@@ -53,6 +48,17 @@ USUAL_NAMES = {
 }
 
 
+Located = tuple[str, Task]
+"""A task and its place, such as 'tasks.csv, line 7', for error messages."""
+
+
+class Row(NamedTuple):
+    where: str
+    fields: Mapping[str, Any]
+    as_typed: Mapping[str, Any] | None = None
+    """The fields with their numbers as typed, where parsing would turn 1.50 into 1.5."""
+
+
 class Layout(NamedTuple):
     """The keys of a row that fill each role."""
 
@@ -73,7 +79,7 @@ class Columns:
         return bool(self._candidates("prompt", list(names)))
 
     def count_roles(self, names: Sequence[str]) -> int:
-        return sum(bool(self._candidates(role, names)) for role in USUAL_NAMES)
+        return sum(bool(self._candidates(role, names)) for role in _USUAL_NAMES)
 
     def pick(self, role: str, names: Sequence[str]) -> str | None:
         found = self._candidates(role, names)
@@ -98,17 +104,39 @@ class Columns:
         if role == "prompt" and NEMO_GYM_REQUEST in names:
             return [NEMO_GYM_REQUEST]
         taken = {fold(name) for name in (self.prompt, self.answer) if name is not None}
-        usual = [name for name in USUAL_NAMES[role] if name not in taken]
+        usual = [name for name in _USUAL_NAMES[role] if name not in taken]
         found = (role in usual and _named(names, [role])) or _named(names, usual)
         if len(found) > 1 and NEMO_GYM_REQUEST in names:
-            # Such a row is its verifier's to read, so it is not refused for what its fields mean.
+            # The row's verifier interprets its fields, so ambiguous names are not an error.
             return [name for name in found if name == "expected_answer"]
         return found
 
 
+def read_rows(rows: Iterable[Row], columns: Columns) -> Iterator[Located]:
+    for row in rows:
+        try:
+            task = _from_row(row, columns)
+        except ValueError as error:
+            raise InputError(f"{row.where}: {error}") from None
+        yield row.where, task
+
+
+def read_item(item: object, where: str) -> Task:
+    """Read a task that was given in Python: a Task, a dict or the text of a prompt."""
+    try:
+        if isinstance(item, Mapping):
+            check_depth(item)
+            return _from_row(Row(where, item), Columns())
+        if isinstance(item, Task | str):
+            return _with_prompt(Task(item) if isinstance(item, str) else item)
+        raise ValueError(f"a task must be a dict, a Task or text, not {type(item).__name__}")
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
 @lru_cache(maxsize=256)
 def find_layout(columns: Columns, names: tuple[str, ...]) -> Layout:
-    """Raises ValueError where the names leave the choice open."""
+    """Choose the column of each role. Raise ValueError if the names are ambiguous."""
     if not all(isinstance(name, str) for name in names):
         raise ValueError(f"a row's keys must be text; found {_listed(names)}")
     prompt = columns.pick("prompt", names)
@@ -122,25 +150,8 @@ def fold(name: str) -> str:
     return "_".join(re.sub("[\ufeff\u200b]", "", name).lower().split())
 
 
-def _named(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
-    squeezed = {_squeeze(name) for name in wanted}
-    return [name for name in names if _squeeze(name) in squeezed]
-
-
-def _squeeze(name: str) -> str:
-    return fold(name).replace("_", "").replace("-", "")
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(repr(name)[:60] for name in names[:20])
-    return (shown + ", ..." if len(names) > 20 else shown) or "no columns"
-
-
-def _hint(role: str) -> str:
-    return f"Choose with --column {role}=NAME, or {role}='NAME' in from_file or from_hub."
-
-
 def read_prompt(request: Any) -> str | list[Message]:
+    """Read the prompt of a NeMo Gym row, which is a request in the OpenAI Responses dialect."""
     items = request.get("input") if isinstance(request, Mapping) else None
     if not isinstance(items, str | list):
         raise ValueError("responses_create_params needs an 'input': text or a list of messages")
@@ -149,42 +160,9 @@ def read_prompt(request: Any) -> str | list[Message]:
     return read_conversation(dict(request))
 
 
-Located = tuple[str, Task]
-"""A task and its place, such as 'tasks.csv, line 7', for error messages."""
-
-
-class Row(NamedTuple):
-    where: str
-    fields: Mapping[str, Any]
-    spellings: Mapping[str, Any] | None = None
-    """The fields with their numbers as typed, where parsing would turn 1.50 into 1.5."""
-
-
-def read_rows(rows: Iterable[Row], columns: Columns) -> Iterator[Located]:
-    for row in rows:
-        try:
-            task = _from_row(row, columns)
-        except ValueError as error:
-            raise InputError(f"{row.where}: {error}") from None
-        yield row.where, task
-
-
-def read_item(item: object, where: str) -> Task:
-    """A task that was given in Python: a Task, a dict or the text of a prompt."""
-    try:
-        if isinstance(item, Mapping):
-            check_depth(item)
-            return _from_row(Row(where, item), Columns())
-        if isinstance(item, Task | str):
-            return _with_prompt(Task(item) if isinstance(item, str) else item)
-        raise ValueError(f"a task must be a dict, a Task or text, not {type(item).__name__}")
-    except ValueError as error:
-        raise InputError(f"{where}: {error}") from None
-
-
 @contextmanager
 def users_code(where: str) -> Iterator[None]:
-    """A mistake in code that makes tasks is bad input, and shows only that code's frames."""
+    """Report an error in the user's task-making code as bad input, with only its own frames."""
     try:
         yield
     except PentagymError:
@@ -241,15 +219,15 @@ def _cell(row: Row, key: str | None) -> Any:
     value = row.fields[key]
     if isinstance(value, str) or value is None:
         return value
-    if row.spellings and isinstance(row.spellings[key], str):
-        return row.spellings[key]
+    if row.as_typed and isinstance(row.as_typed[key], str):
+        return row.as_typed[key]
     if isinstance(value, float) and math.isnan(value):
         raise ValueError(f"{key!r} is NaN. Give it a value, or null for none.")
     return _scalar_text(value)
 
 
 def _scalar_text(value: Any) -> Any:
-    """Anything that is not a scalar is left as it is."""
+    """Return a scalar as text, and anything else as it is."""
     if isinstance(value, Decimal):
         return format(value, "f")
     if isinstance(value, bytes):
@@ -259,3 +237,21 @@ def _scalar_text(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays
         value = value.tolist()
     return str(value).lower() if isinstance(value, int | float) else value
+
+
+def _named(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    squeezed = {_squeeze(name) for name in wanted}
+    return [name for name in names if _squeeze(name) in squeezed]
+
+
+def _squeeze(name: str) -> str:
+    return fold(name).replace("_", "").replace("-", "")
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name)[:60] for name in names[:20])
+    return (shown + ", ..." if len(names) > 20 else shown) or "no columns"
+
+
+def _hint(role: str) -> str:
+    return f"Choose with --column {role}=NAME, or {role}='NAME' in from_file or from_hub."

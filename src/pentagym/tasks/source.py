@@ -1,9 +1,4 @@
-"""The stream that every kind of source becomes, and the pass that validates it.
-
-MERGED: A task's content as bytes that are the same in every process and from every file format.
-
-MERGED: Finding duplicate ids in memory that does not grow with the number of tasks.
-"""
+"""TaskSource, the stream of tasks that every loader returns, and the digests of a task."""
 
 import dataclasses
 import difflib
@@ -27,11 +22,58 @@ from pentagym.tasks.rows import Located
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
+@dataclass(frozen=True, slots=True)
+class Scan:
+    count: int
+    digest: str
+    """A hash of all the tasks in order, whatever the limit or the file's format."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSource:
+    """Tasks that are read afresh, one at a time, by each iteration."""
+
+    name: str
+    read: Callable[[Path | None], Iterator[Located]]
+    base: Path | None = None
+    """Where relative paths start. None is the working directory."""
+    filters: tuple[Callable[[Task], bool], ...] = ()
+
+    def __iter__(self) -> Iterator[Task]:
+        return (task for _, task in self._numbered() if self._keeps(task))
+
+    def scan(self, limit: int | None = None) -> Scan:
+        """Read every task, so that a bad one raises InputError before any model is called."""
+        digest, total = hashlib.sha256(), 0
+        with closing(_SeenIds()) as seen:
+            for where, task in self._numbered():
+                seen.add(task.id, where)
+                if task.answer is None:
+                    _warn_of_missed_answer(self.name, tuple(task.data))
+                if self._keeps(task):
+                    digest.update(task_bytes(task))
+                    total += 1
+        if not total:
+            raise InputError(f"{self.name} holds no tasks")
+        return Scan(total if limit is None else min(limit, total), digest.hexdigest())
+
+    def _numbered(self) -> Iterator[Located]:
+        for position, (where, task) in enumerate(self.read(self.base)):
+            yield (
+                where,
+                task if task.id else Task(task.prompt, task.answer, str(position), task.data),
+            )
+
+    def _keeps(self, task: Task) -> bool:
+        return not self.filters or all(keep(task) for keep in self.filters)
+
+
 def prompt_bytes(task: Task) -> bytes:
     return jsonio.dumps(_prompt(task))
 
 
 def task_bytes(task: Task) -> bytes:
+    """Return bytes that are the same for a task in every process and from every file format."""
     # A table has no way to tell a missing field from an empty one.
     data = sorted((str(key), _plain(value)) for key, value in task.data.items())
     filled = [pair for pair in data if pair[1] != ""]
@@ -39,7 +81,7 @@ def task_bytes(task: Task) -> bytes:
 
 
 def addresses_in(task: Task) -> bytes:
-    """Of the objects in its data that no hash sees into. They hold only in this process."""
+    """Return the memory addresses of the opaque objects in its data, valid in this process."""
     return "".join(_ADDRESS.findall(str(dict(task.data)))).encode()
 
 
@@ -78,7 +120,22 @@ def _plain_object(value: Any) -> Any:
     return _ADDRESS.sub("", str(value))
 
 
-class SeenIds:
+@lru_cache(maxsize=256)  # warn once, and not for each task
+def _warn_of_missed_answer(source: str, fields: tuple[object, ...]) -> None:
+    """A reward that compares the reply with None would give every rollout 0, and say nothing."""
+    names = {str(name).lower(): name for name in fields}
+    for near in difflib.get_close_matches("answer", names, n=1, cutoff=0.8):
+        logging.getLogger("pentagym.tasks").warning(
+            "In %s, a task has no answer but has %r. If that is its answer, rename it, or choose "
+            "it with --column answer=NAME or from_file(answer=).",
+            source,
+            names[near],
+        )
+
+
+class _SeenIds:
+    """Finds duplicate ids, in memory that does not grow with the number of tasks."""
+
     def __init__(self) -> None:
         # No name means a private database that spills into a temporary file past its cache.
         self._database = sqlite3.connect("")
@@ -107,62 +164,3 @@ class SeenIds:
 
 def _encode(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
-
-
-@dataclass(frozen=True, slots=True)
-class Scan:
-    count: int
-    digest: str
-    """Of the content of all the tasks in order, whatever the limit or the file's format."""
-
-
-@dataclass(frozen=True, slots=True)
-class TaskSource:
-    """Tasks that are read afresh, one at a time, by each iteration."""
-
-    name: str
-    read: Callable[[Path | None], Iterator[Located]]
-    base: Path | None = None
-    """Where relative paths start. None is the working directory."""
-    filters: tuple[Callable[[Task], bool], ...] = ()
-
-    def __iter__(self) -> Iterator[Task]:
-        return (task for _, task in self._numbered() if self._keeps(task))
-
-    def scan(self, limit: int | None = None) -> Scan:
-        """Read every task, so that a bad one raises InputError before any model is called."""
-        digest, total = hashlib.sha256(), 0
-        with closing(SeenIds()) as seen:
-            for where, task in self._numbered():
-                seen.add(task.id, where)
-                if task.answer is None:
-                    _warn_of_missed_answer(self.name, tuple(task.data))
-                if self._keeps(task):
-                    digest.update(task_bytes(task))
-                    total += 1
-        if not total:
-            raise InputError(f"{self.name} holds no tasks")
-        return Scan(total if limit is None else min(limit, total), digest.hexdigest())
-
-    def _numbered(self) -> Iterator[Located]:
-        for position, (where, task) in enumerate(self.read(self.base)):
-            yield (
-                where,
-                task if task.id else Task(task.prompt, task.answer, str(position), task.data),
-            )
-
-    def _keeps(self, task: Task) -> bool:
-        return not self.filters or all(keep(task) for keep in self.filters)
-
-
-@lru_cache(maxsize=256)  # so that it is said once, and not for each task
-def _warn_of_missed_answer(source: str, fields: tuple[object, ...]) -> None:
-    """A reward that compares the reply with None would give every rollout 0, and say nothing."""
-    names = {str(name).lower(): name for name in fields}
-    for near in difflib.get_close_matches("answer", names, n=1, cutoff=0.8):
-        logging.getLogger("pentagym.tasks").warning(
-            "In %s, a task has no answer but has %r. If that is its answer, rename it, or choose "
-            "it with --column answer=NAME or from_file(answer=).",
-            source,
-            names[near],
-        )

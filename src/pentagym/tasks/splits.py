@@ -1,4 +1,4 @@
-"""Holding tasks out of training."""
+"""Hold tasks out of training, and find held-out tasks that have leaked into it."""
 
 import hashlib
 import logging
@@ -39,18 +39,9 @@ def split(tasks: Tasks, *, held_out: float = 0.2, seed: int = 0) -> tuple[TaskSo
     return side("training", False), side("held-out", True)
 
 
-class _Key(NamedTuple):
-    """Digests of a task, whatever its id and whichever environment of a mixture it is in."""
-
-    content: bytes
-    prompt: bytes
-    labelled: bytes | None
-    """Of the prompt, whatever its spacing, and the answer. None without an answer."""
-
-
 class Leak(NamedTuple):
     ids: list[str]
-    """Of the training tasks that are held-out tasks too."""
+    """The ids of the training tasks that are held-out tasks too."""
     stray: bool
     """Whether they are few, or no more than the training tasks' own repeats would lead to."""
 
@@ -60,7 +51,7 @@ class Leak(NamedTuple):
 
 
 def find_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> Leak | None:
-    """The tasks that are on both sides, if any are."""
+    """Return the tasks that are on both sides, or None."""
     held_out = [_key(task) for task in eval_tasks or ()]
     if not held_out:
         return None
@@ -77,7 +68,7 @@ def find_leak(tasks: TaskSource, eval_tasks: TaskSource | None) -> Leak | None:
 
 
 def without_held_out(tasks: TaskSource, eval_tasks: TaskSource | None) -> TaskSource:
-    """Leaves a stray few out, and says so. Raises InputError for more: the split is then wrong."""
+    """Drop a few leaked tasks, with a warning. Raise InputError for more: the split is wrong."""
     if (leak := find_leak(tasks, eval_tasks)) is None:
         return tasks
     if not leak.stray:
@@ -90,9 +81,18 @@ def without_held_out(tasks: TaskSource, eval_tasks: TaskSource | None) -> TaskSo
     return replace(tasks, filters=(*tasks.filters, lambda task: task.id not in ids))
 
 
+class _Key(NamedTuple):
+    """Digests of a task, whatever its id and whichever environment of a mixture it is in."""
+
+    content: bytes
+    prompt: bytes
+    labelled: bytes | None
+    """Covers the prompt, whatever its spacing, and the answer. None without an answer."""
+
+
 def _key(task: Task) -> _Key:
     content = task_bytes(replace(untagged(task), id="")) + addresses_in(task)
-    prompt = [replace(said, content=" ".join(said.content.split())) for said in task.messages]
+    prompt = [replace(m, content=" ".join(m.content.split())) for m in task.messages]
     labelled = None if task.answer is None else _digest(task_bytes(Task(prompt, task.answer)))
     return _Key(_digest(content), _digest(prompt_bytes(task)), labelled)
 

@@ -1,4 +1,9 @@
-"""From logged traces to a trained model."""
+"""Import an agent's logs, in any known format, as a run folder of rollouts.
+
+Start at `importer`. `files` reads rows, a module of `formats` turns each row into the `records`,
+`join` groups those into conversations, and `rollouts` builds a rollout for each, whose secrets
+`redact` masks. To add a log format, see `formats/__init__.py`.
+"""
 
 from pentagym.traces.importer import import_traces
 

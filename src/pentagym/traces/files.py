@@ -1,49 +1,38 @@
-"""Rows out of files and folders: JSON Lines, JSON, CSV and Parquet, gzipped or not."""
+"""Find log files, and read their rows. A row that cannot be read is skipped, not an error.
+
+A crash can leave half a character, a run of zero bytes or half a row in a log.
+"""
 
 import ast
-import csv
-import gzip
-import io
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO
 
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError, near_path
 from pentagym.runs.index import ROLLOUTS_FILE, RUN_FILE
-from pentagym.tasks.formats import parquet
-from pentagym.tasks.formats.json_values import Cursor
-from pentagym.tasks.formats.text import open_text
-from pentagym.tasks.limits import MAX_CHARACTERS, TOO_LONG
+from pentagym.system import readers
+from pentagym.system.readers import MAX_CHARACTERS, JsonCursor, ReadError, TextFile
 from pentagym.traces.records import Skip
 from pentagym.traces.shapes.messages import is_message
 
 Row = tuple[str, Any] | Skip
-"""Where it is and its value, or why it could not be read."""
+"""A row's place and value, or why it could not be read."""
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".log")
-_UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or a workbook",
-    b"\xfd7zXZ": "compressed with xz",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"SQLite format": "a database",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
-_DAMAGED_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_SUFFIXES = (*readers.JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".log")
+_PADDING = " \t\n\ufeff\x1a\0"
 # The lists that an object may hold any number of rows in.
 _BATCHES = {"data", "observations", "scores", "traces", "resourceSpans", "batches"}
 _BATCHES |= {"resourceLogs", "runs", "post", "patch", "batch", "results", "rows", "items"}
-_HELD = 100
+_LONG_LIST = 100
 
 
 def find_files(paths: Iterable[str | os.PathLike[str]]) -> dict[Path, bool]:
-    """Each file once, and whether it was named and not just found in a folder."""
+    """Return each file once, with whether the user named it or it was found in a folder."""
     found: dict[Path, tuple[Path, bool]] = {}
     for path in (Path(os.path.expanduser(given)) for given in paths):  # noqa: PTH111
         if _is_run(path):
@@ -62,21 +51,17 @@ def find_files(paths: Iterable[str | os.PathLike[str]]) -> dict[Path, bool]:
 
 
 def read_rows(file: BinaryIO, name: str) -> Iterator[Row]:
-    """Damage that nothing can be read past ends the rows with a Skip."""
-    zipped = file.read(2) == b"\x1f\x8b"
-    file.seek(0)
-    stream = cast(BinaryIO, gzip.GzipFile(fileobj=file)) if zipped else file
+    """Yield the file's rows. Damage that hides the rest of the file ends them with a Skip."""
     try:
-        yield from _rows(stream, name)
-    except _DAMAGED_GZIP:
+        for row in _rows(readers.decompressed(file), name):
+            yield Skip(row.where, row.cause.rstrip(".")) if isinstance(row, ReadError) else row
+    except readers.GZIP_ERRORS:
         yield Skip(name, "the gzip data is cut off or damaged, so the rest of the file is lost")
-    except InputError as error:
-        if not str(error).startswith(name):
-            raise
-        where, _, cause = str(error)[len(name) :].partition(": ")
-        # What stood near the fault is not repeated: it could be half of a secret.
-        cause = cause.partition(", near ")[0].removesuffix(".")
-        yield Skip(name + where, f"{cause}. Nothing after that could be read")
+    except ReadError as error:
+        # The text near the damage is not repeated: it could be half of a secret.
+        cause = error.cause.partition(", near ")[0].removesuffix(".")
+        stop = "" if cause.endswith("?") else "."
+        yield Skip(error.where, f"{cause}{stop} Nothing after that could be read")
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -94,32 +79,27 @@ def _is_run(path: Path) -> bool:
     return (path / RUN_FILE).is_file() and (path / ROLLOUTS_FILE).is_file()
 
 
-def _rows(stream: BinaryIO, name: str) -> Iterator[Row]:
-    start = stream.read(32)
-    stream.seek(0)
-    for magic, kind in _UNREADABLE.items():
-        if start.startswith(magic):
-            return iter([Skip(name, f"the file is {kind}, and not JSON, CSV or Parquet")])
-    if start.startswith(b"PAR1"):
-        return ((row.where, row.fields) for row in parquet.read(stream, name))
-    text = _open(stream, name)
-    if Path(name.lower().removesuffix(".gz")).suffix in (".csv", ".tsv"):
-        return _table_rows(text, name)
-    return _document_rows(text, name) if _is_document(text) else _line_rows(text, name)
-
-
-def _open(stream: BinaryIO, name: str) -> TextIO:
-    """A crash leaves half a character, or zeros, in a log. Only the rows with those are lost."""
-    with suppress(InputError, *_DAMAGED_GZIP):
-        return open_text(stream, name, None)
-    stream.seek(0)
-    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+def _rows(stream: BinaryIO, name: str) -> Iterator[Row | ReadError]:
+    kind = readers.binary_kind(stream)
+    if kind == readers.PARQUET:
+        yield from readers.parquet_rows(stream, name)
+    elif kind:
+        yield Skip(name, f"the file is {kind}. Logs can be JSON, CSV or Parquet")
+    else:
+        is_table = readers.suffix_of(name) in (".csv", ".tsv")
+        with closing(TextFile(stream, name, code_pages=is_table)) as file:
+            if is_table:
+                yield from _table_rows(file)
+            elif _is_document(file.rewind()):
+                yield from _document_rows(JsonCursor(file))
+            else:
+                yield from file.json_lines(_parse_line, _PADDING)
 
 
 def _is_document(text: TextIO) -> bool:
-    """Whether it is an array, or an object that is not on one short line."""
+    """Whether the file is an array, or an object that is not on one short line."""
     line = ""
-    with suppress(*_DAMAGED_GZIP):
+    with suppress(*readers.GZIP_ERRORS):
         lines = iter(lambda: text.readline(MAX_CHARACTERS + 1), "")
         line = next((line.strip() for line in lines if line.strip()), "")
         more = next((line for line in lines if line.strip()), "")
@@ -127,32 +107,17 @@ def _is_document(text: TextIO) -> bool:
             line = "" if line.endswith("}") or more.startswith("{") else line
         elif line.endswith("]") and more.startswith(("[", "{")):
             line = ""
-    text.seek(0)
     return bool(re.match(r'\{|\[\s*(?:[\[\]{"]|$)', line))
 
 
-def _line_rows(text: TextIO, name: str) -> Iterator[Row]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
-        where = f"{name}, line {number}"
-        if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
-            while line and not line.endswith("\n"):
-                line = text.readline(MAX_CHARACTERS)
-            yield Skip(where, f"the line is {TOO_LONG}")
-        elif line := line.strip(" \t\n\ufeff\x1a\0"):
-            yield _parsed(where, line.removesuffix(","), text.errors != "strict")
-
-
-def _parsed(where: str, line: str, damaged: bool) -> Row:
-    if damaged and _UNDECODED.search(line):
-        return Skip(where, "the line is not valid UTF-8")
+def _parse_line(line: str) -> Any:
     try:
-        return where, jsonio.loads(line)
-    except ValueError:
-        return Skip(where, "the line is not valid JSON")
+        return jsonio.loads(line.removesuffix(","))
+    except ValueError:  # its message would quote the line, which may hold a secret
+        raise ValueError("the line is not valid JSON") from None
 
 
-def _document_rows(text: TextIO, name: str) -> Iterator[Row]:
-    cursor = Cursor(text, name)
+def _document_rows(cursor: JsonCursor) -> Iterator[Row]:
     while start := cursor.peek():
         if start == "[":
             yield from _array_rows(cursor)
@@ -162,8 +127,8 @@ def _document_rows(text: TextIO, name: str) -> Iterator[Row]:
             yield cursor.where(), cursor.value()[0]
 
 
-def _array_rows(cursor: Cursor) -> Iterator[Row]:
-    """A row for each item, unless the array is the messages of one conversation."""
+def _array_rows(cursor: JsonCursor) -> Iterator[Row]:
+    """Yield a row for each item, unless the array is the messages of one conversation."""
     where, messages = cursor.where(), list[Any]()
     for index in cursor.items():
         place, value = f"{cursor.where()} (item {index + 1})", cursor.value()[0]
@@ -175,51 +140,50 @@ def _array_rows(cursor: Cursor) -> Iterator[Row]:
         yield where, messages
 
 
-def _object_rows(cursor: Cursor) -> Iterator[Row]:
-    """One row, but a list of rows that grows long is handed over a part at a time."""
-    where, row, parted = cursor.where(), dict[str, Any](), False
+def _object_rows(cursor: JsonCursor) -> Iterator[Row]:
+    """Yield the object as one row, but stream the items of a long list of rows in it."""
+    where, row, streamed = cursor.where(), dict[str, Any](), False
     for key in cursor.members():
         if key not in _BATCHES or cursor.peek() != "[":
             row[key] = cursor.value()[0]
             continue
         items = (cursor.value()[0] for _ in cursor.items())
-        row[key] = list(islice(items, _HELD))
-        if len(row[key]) < _HELD or is_message(row[key][0]):
+        row[key] = list(islice(items, _LONG_LIST))
+        if len(row[key]) < _LONG_LIST or is_message(row[key][0]):
             row[key] += items
             continue
         rows = enumerate(chain(row.pop(key), items), 1)
         # A resource's spans mean nothing without the key that they are under.
         wrap = key.startswith(("resource", "batches", "observations"))
         yield from ((f"{where} (item {n})", {key: [item]} if wrap else item) for n, item in rows)
-        parted = True
-    if not parted or not row.keys().isdisjoint(("trace", "id", *_BATCHES)):
+        streamed = True
+    if not streamed or not row.keys().isdisjoint(("trace", "id", *_BATCHES)):
         yield where, row
 
 
-def _table_rows(text: TextIO, name: str) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    head = [text.readline(100_000) for _ in range(20)]
-    text.seek(0)
-    # The header is the first line that is made of several plain names.
-    for skipped, line in enumerate(head):  # noqa: B007
+def _table_rows(file: TextFile) -> Iterator[Row | ReadError]:
+    skip, separator = _find_header(file.rewind())
+    rows = file.csv_rows(separator, skip=skip, spaced=True, strict=False)
+    header = [_column(name) for row in islice(rows, 1) for name in readers.or_raise(row)[1]]
+    for row in rows:
+        if isinstance(row, ReadError):
+            yield row
+            continue
+        where, cells = row
+        if any(cells[len(header) :]):
+            yield Skip(where, "the row has more cells than the header")
+        elif any(map(str.strip, cells)):
+            yield where, {k: _cell(v) for k, v in zip(header, cells, strict=False)}
+
+
+def _find_header(text: TextIO) -> tuple[int, str]:
+    """Return the index and the separator of the first line that has several cells."""
+    for index in range(20):
+        line = text.readline(100_000)
         separator = max(",;\t", key=line.count)
         if len([cell for cell in line.split(separator) if cell.strip('" \n')]) > 1:
-            break
-    else:
-        skipped, separator = 0, ","
-    reader = csv.reader(islice(text, skipped, None), delimiter=separator, skipinitialspace=True)
-    try:
-        header = list(map(_column, next(reader, [])))
-        start = skipped + reader.line_num + 1
-        for cells in reader:
-            where, start = f"{name}, line {start}", skipped + reader.line_num + 1
-            if any(cells[len(header) :]):
-                yield Skip(where, "the row has more cells than the header")
-            elif any(map(str.strip, cells)):
-                yield where, {k: _cell(v) for k, v in zip(header, cells, strict=False)}
-    except csv.Error:
-        where = f"{name}, line {skipped + reader.line_num}"
-        yield Skip(where, f"a cell is {TOO_LONG}. Nothing after that could be read")
+            return index, separator
+    return 0, ","
 
 
 def _column(name: str) -> str:

@@ -1,21 +1,16 @@
-"""One conversation's threads into a tree of turns.
-
-MERGED: Which traces make one conversation: those whose requests repeat another's reply.
+"""Find which traces make one conversation: those whose requests repeat another's reply.
 
 Each reply *offers* keys for the messages up to it, and each request *wants* the keys of the replies
 in its history. They are matched on disk, so the logs may be in any order and of any size.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from pentagym.core.history import digest, message_digest, prefixes
-from pentagym.core.messages import Message
-from pentagym.core.rollout import Turn
 from pentagym.system.progress import counting
-from pentagym.traces.records import Call, Thread, Trace
+from pentagym.traces.records import Branch, Trace
 from pentagym.traces.spool import Spool
 
 Want = tuple[int, bool]
@@ -41,8 +36,8 @@ class Joiner:
         number = self._spool.put(trace)
         offers: set[tuple[int, int]] = set()
         wanted = []
-        for index, thread in enumerate(() if trace.whole else trace.threads):
-            offered, wants = _keys(thread, trace.session)
+        for index, branch in enumerate(() if trace.standalone else trace.branches):
+            offered, wants = _keys(branch, trace.session)
             offers.update((key, index) for key in offered)
             wanted.append(wants)
         own = {key for key, _ in offers}
@@ -53,7 +48,7 @@ class Joiner:
         self._db.executemany("INSERT INTO offers VALUES (?, 0, ?, ?)", rows)
 
     def join(self) -> int:
-        """Returns the number of conversations."""
+        """Link each trace to the one that it continues. Return the number of conversations."""
         self._db.execute("CREATE TABLE roots AS SELECT id, wants FROM traces")
         total = self._one("SELECT COUNT(*) FROM roots WHERE wants")
         wanting = self._db.execute("SELECT id, wants FROM roots WHERE wants")
@@ -82,7 +77,7 @@ class Joiner:
         return None
 
     def _offer(self, trace: int, key: int, most: int) -> tuple[int, int] | None:
-        """Of equal replies, one that is least continued; of those, the latest before it."""
+        """Pick the least continued of equal replies, preferring the latest before the trace."""
         least = self._one("SELECT MIN(claims) FROM offers WHERE key = ?", key)
         if least is None or least >= most:
             return None
@@ -105,9 +100,9 @@ class Joiner:
         return self._db.execute(query, values).fetchone()[0]
 
 
-def _keys(thread: Thread, session: str) -> tuple[list[int], list[Want]]:
-    """What it offers, and what it wants, the surest first."""
-    messages = thread.messages
+def _keys(branch: Branch, session: str) -> tuple[list[int], list[Want]]:
+    """Return the keys that the branch offers and those that it wants, most reliable first."""
+    messages = branch.messages
     digests = list(map(message_digest, messages))
     ids = ["".join(call.id for call in message.tool_calls) for message in messages]
     exact = list(prefixes(zip(digests, ids, strict=True)))
@@ -125,105 +120,15 @@ def _keys(thread: Thread, session: str) -> tuple[list[int], list[Want]]:
 
     replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
     offers = []
-    if thread.calls:
-        end = max(thread.calls)
+    if branch.calls:
+        end = max(branch.calls)
         offers = [key for key, _ in keys(end, True)]
-        offers += [digest("call", thread.calls[end].id)] if thread.calls[end].id else []
+        offers += [digest("call", branch.calls[end].id)] if branch.calls[end].id else []
         replies = [at for at in replies if at < end]
-    wants = [(digest("call", thread.continues), True)] if thread.continues else []
+    wants = [(digest("call", branch.continues), True)] if branch.continues else []
     for at in reversed(replies):
         # A row that has every call itself continues only an earlier copy of itself.
-        logged = at in thread.calls
+        logged = at in branch.calls
         wants += [(keys(at, False)[0][0], False)] if logged else keys(at, at == replies[-1])
     results = (message.tool_call_id or "" for message in messages[:2] if not replies)
     return offers, wants + [(digest(session, id_), False) for id_ in results if id_]
-
-
-class Tree:
-    def __init__(self, threads: list[Thread]) -> None:
-        self.turns: list[Turn] = []
-        self.tail: tuple[Message, ...] = ()
-        self.calls: list[Call] = []
-        self.without_replies = self.duplicates = 0
-        self._by_prefix: dict[int, int] = {}
-        self._by_call: dict[tuple[int, str], int] = {}
-        self._replies = {message_digest(t.messages[at]) for t in threads for at in t.calls}
-        if all(thread.time is not None for thread in threads):
-            threads.sort(key=lambda thread: (thread.time, len(thread.messages)))
-        elif all(len(thread.calls) < 2 for thread in threads):
-            threads.sort(key=lambda thread: len(thread.messages))
-        for thread in threads:
-            self._add(thread)
-
-    def _add(self, thread: Thread) -> None:
-        messages = thread.messages
-        digests = list(map(message_digest, messages))
-        self.without_replies += not thread.calls
-        parent, start, last = None, 0, len(messages) - 1
-        for at, prefix in enumerate(prefixes(digests)):
-            if at == 0 or messages[at].role != "assistant":
-                continue
-            call = thread.calls.get(at)
-            index = self._by_call.get((prefix, call.id)) if call else self._by_prefix.get(prefix)
-            # After a rewriting of history, a reply that is a turn elsewhere is only context.
-            if (
-                index is None
-                and not call
-                and (at in thread.context or digests[at] in self._replies)
-            ):
-                continue
-            if index is None:
-                index = self._add_turn(thread, parent, self._inputs(thread, parent, start, at), at)
-                self._replies.add(digests[at])
-                self._by_prefix[prefix] = index
-                if call:
-                    self._by_call[prefix, call.id] = index
-            else:
-                self.duplicates += call is not None and len(thread.calls) == 1 and at == last
-            parent, start = index, at + 1
-        if parent is not None and parent == len(self.turns) - 1:
-            self.tail = self._inputs(thread, parent, start, len(messages)) or self.tail
-
-    def _add_turn(
-        self, thread: Thread, parent: int | None, inputs: tuple[Message, ...], at: int
-    ) -> int:
-        reply, tools = thread.messages[at], thread.tools or ()
-        if call := thread.calls.get(at):
-            self.calls.append(call)
-            turn = Turn(
-                *(parent, inputs, reply, tools, call.stop, call.usage),
-                model=call.model,
-                name=call.name,
-                time=call.time,
-                seconds=call.seconds,
-                response_format=call.response_format,
-            )
-        else:
-            turn = Turn(parent, inputs, reply, tools, from_history=True)
-        self.turns.append(turn)
-        self.tail = ()
-        return len(self.turns) - 1
-
-    def _inputs(
-        self, thread: Thread, parent: int | None, start: int, end: int
-    ) -> tuple[Message, ...]:
-        """Each result cites its call as recorded: by id where it has one, else by position."""
-        waiting: dict[int, tuple[str, str]] = {}
-        if parent is not None:
-            waiting = _awaited(thread.messages[start - 1], self.turns[parent].reply)
-        inputs = []
-        for message in thread.messages[start:end]:
-            if message.role == "assistant":
-                waiting = _awaited(message, message)
-            elif message.role == "tool" and waiting:
-                cited = (n for n, ids in waiting.items() if message.tool_call_id in ids)
-                # Gemini's calls have no ids, and frameworks make some up for the results.
-                _, recorded = waiting.pop(next(cited, next(iter(waiting))))
-                message = replace(message, tool_call_id=recorded)
-            inputs.append(message)
-        return tuple(inputs)
-
-
-def _awaited(echo: Message, reply: Message) -> dict[int, tuple[str, str]]:
-    pairs = zip(echo.tool_calls, reply.tool_calls, strict=True)
-    return dict(enumerate((theirs.id, ours.id) for theirs, ours in pairs))

@@ -1,4 +1,4 @@
-"""What is found in logs, between a format's rows and a rollout."""
+"""The records that a log format's reader makes of rows, before they become rollouts."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,20 +9,22 @@ from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Stop, Usage
 
 Json = dict[str, Any]
-Named = list[tuple[str, float]]
-"""Scores, each with its name."""
+NamedScores = list[tuple[str, float]]
 Notes = set[str]
 """What a reader had to leave out or guess, each worded to follow "3 rows: "."""
+
+REWARD_NAMES = ("reward", "score")
+"""In upper or lower case. The first that the logs have is the reward, unless another is chosen."""
 
 
 @dataclass(slots=True)
 class Place:
-    """Where a row is."""
+    """Where a row is, and the notes that its reader adds."""
 
     path: Path
     where: str
     memo: Json
-    """Shared by the rows of a file, for formats whose first row speaks for the rest."""
+    """Shared by the rows of a file, for formats whose first row describes the rest."""
     notes: Notes = field(default_factory=set)
 
 
@@ -39,17 +41,17 @@ class Call:
     time: float | None = None
     seconds: float | None = None
     response_format: Json | None = None
-    scores: Named = field(default_factory=list)
-    """Those that were given to this very call. They are among its trace's too."""
+    scores: NamedScores = field(default_factory=list)
+    """The scores given to this call itself. Its trace lists them too."""
 
 
 @dataclass(slots=True)
-class Thread:
-    """Messages in a line: one request and its reply, or a whole conversation."""
+class Branch:
+    """A linear list of messages: one request and its reply, or a whole conversation."""
 
     messages: list[Message]
     calls: dict[int, Call] = field(default_factory=dict)
-    """By position. Other assistant messages are history."""
+    """The logged calls, by their reply's position. Other assistant messages are history."""
     context: set[int] = field(default_factory=set)
     """Positions of assistant messages that must not be learned."""
     tools: tuple[ToolSpec, ...] | None = None
@@ -63,40 +65,42 @@ class Thread:
 
 @dataclass(slots=True)
 class Trace:
-    """Threads that the logs say belong together. One or more traces make a conversation."""
+    """Branches that the logs say belong together. One or more traces make a conversation."""
 
     where: str
-    threads: list[Thread]
+    branches: list[Branch]
     id: str = ""
     """Equal messages under an equal id are the same event, logged twice."""
     session: str = ""
-    scores: Named = field(default_factory=list)
+    scores: NamedScores = field(default_factory=list)
     task_id: str = ""
     answer: Any = None
     data: Json = field(default_factory=dict)
     error: str = ""
     duplicates: int = 0
     """How many of its calls were logged again."""
-    whole: bool = False
+    standalone: bool = False
     """It neither continues another trace nor is continued by one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Skip:
+    """A row or a call that cannot be used."""
+
     where: str
     cause: str
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
-    """Part of a trace. When all is read, `assemble` gets the values of one group, in order."""
+class Fragment:
+    """Part of a trace. After the last row, `assemble` gets the values of one group, in order."""
 
     assemble: Callable[[Iterable[Any]], Iterable[Trace | Skip]]
     group: str
     value: Any
 
 
-Found = Trace | Piece | Skip
+Found = Trace | Fragment | Skip
 
 BAD_ROW = (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError)
 """What reading a row of the wrong shape can raise. Only a ValueError says why."""

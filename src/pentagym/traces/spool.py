@@ -1,4 +1,4 @@
-"""What has been read, kept on disk until its turn comes, so that memory stays flat.
+"""A temporary database for what an import has read, so that its memory use stays flat.
 
 SQLite unlinks a temporary database as it opens it, so not even a kill leaves its text behind.
 """
@@ -12,19 +12,7 @@ from typing import Any
 
 from pentagym.core.history import digest
 from pentagym.core.messages import Message, ToolCall, ToolSpec
-from pentagym.traces.records import Piece
-
-
-class _Pickler(pickle.Pickler):
-    # A frozen dataclass's own way is several times slower.
-    dispatch_table: Any = {  # noqa: RUF012
-        Message: lambda m: (
-            Message,
-            (m.role, m.content, m.tool_calls, m.tool_call_id, m.reasoning),
-        ),
-        ToolCall: lambda call: (ToolCall, (call.id, call.name, call.arguments)),
-        ToolSpec: lambda tool: (ToolSpec, (tool.name, tool.description, tool.parameters)),
-    }
+from pentagym.traces.records import Fragment
 
 
 class Spool:
@@ -34,7 +22,7 @@ class Spool:
             """
             PRAGMA page_size = 16384; PRAGMA cache_size = -32000; PRAGMA journal_mode = OFF;
             CREATE TABLE objects (id INTEGER PRIMARY KEY, data);
-            CREATE TABLE pieces (name, object, PRIMARY KEY (name, object)) WITHOUT ROWID;
+            CREATE TABLE fragments (name, object, PRIMARY KEY (name, object)) WITHOUT ROWID;
             CREATE TABLE counts (name PRIMARY KEY, count) WITHOUT ROWID;
             """
         )
@@ -48,24 +36,24 @@ class Spool:
         (data,) = self.db.execute("SELECT data FROM objects WHERE id = ?", [number]).fetchone()
         return pickle.loads(data)
 
-    def add_piece(self, piece: Piece) -> None:
-        name = digest(piece.assemble.__module__, piece.assemble.__name__, piece.group)
-        self.db.execute("INSERT INTO pieces VALUES (?, ?)", [name, self.put(piece)])
+    def add_fragment(self, fragment: Fragment) -> None:
+        name = digest(fragment.assemble.__module__, fragment.assemble.__name__, fragment.group)
+        self.db.execute("INSERT INTO fragments VALUES (?, ?)", [name, self.put(fragment)])
 
     def count_groups(self) -> int:
-        return int(self.db.execute("SELECT COUNT(DISTINCT name) FROM pieces").fetchone()[0])
+        return int(self.db.execute("SELECT COUNT(DISTINCT name) FROM fragments").fetchone()[0])
 
-    def groups(self) -> Iterator[Iterator[Piece]]:
-        """The pieces of each group, in the order in which they were read."""
+    def groups(self) -> Iterator[Iterator[Fragment]]:
+        """The fragments of each group, in the order in which they were read."""
         rows = self.db.execute(
-            "SELECT MIN(object) OVER (PARTITION BY name) AS first, object FROM pieces"
+            "SELECT MIN(object) OVER (PARTITION BY name) AS first, object FROM fragments"
             " ORDER BY first, object"
         )
         for _, group in groupby(rows, lambda row: row[0]):
             yield (self.get(number) for _, number in group)
 
     def count(self, *name: Hashable) -> int:
-        """How often this name has been counted before."""
+        """Count this name, and return how often it was counted before."""
         rows = self.db.execute(
             "INSERT INTO counts VALUES (?, 0) ON CONFLICT DO UPDATE SET count = count + 1"
             " RETURNING count",
@@ -74,7 +62,7 @@ class Spool:
         return int(rows.fetchall()[0][0])
 
     def number(self, kind: str, name: str) -> int:
-        """1 for the first name of a kind, 2 for the next, and the same whenever asked again."""
+        """Return 1 for the first name of a kind, 2 for the next, and the same for a repeat."""
         if (known := self.known(kind, name)) is None:
             known = self.count("numbered", kind) + 1
             self.db.execute("INSERT INTO counts VALUES (?, ?)", [digest(kind, name), known])
@@ -86,3 +74,15 @@ class Spool:
 
     def close(self) -> None:
         self.db.close()
+
+
+class _Pickler(pickle.Pickler):
+    # The default pickling of a frozen dataclass is several times slower.
+    dispatch_table: Any = {  # noqa: RUF012
+        Message: lambda m: (
+            Message,
+            (m.role, m.content, m.tool_calls, m.tool_call_id, m.reasoning),
+        ),
+        ToolCall: lambda call: (ToolCall, (call.id, call.name, call.arguments)),
+        ToolSpec: lambda tool: (ToolSpec, (tool.name, tool.description, tool.parameters)),
+    }

@@ -15,14 +15,15 @@ from pentagym.system.files import atomic
 from pentagym.traces.records import Skip
 from pentagym.traces.redact import mask_secrets
 
-SKIPPED_FILE = "skipped.jsonl"
+DUPLICATE = "a duplicate, which was imported once"
 
+_SKIPPED_FILE = "skipped.jsonl"
 _SHOWN_PLACES, _MOST_CAUSES = 3, 40
 # A place is a path, then perhaps a line or a row, then perhaps an id, which may hold a slash.
 _FOLDERS = re.compile(r"^.*?[/\\](?=[^/\\]*(, \w+ \d|$))")
 
 
-class Gaps:
+class ImportWarnings:
     def __init__(self) -> None:
         self.skipped = 0
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -48,14 +49,14 @@ class Gaps:
         for what in dict.fromkeys(_lacks(rollout)):
             self.note("conversation", what, rollout.source or "")
 
-    def warnings(self) -> list[str]:
+    def messages(self) -> list[str]:
         ordered = sorted(self._counts.items(), key=lambda e: (e[0][0] != "skipped", -e[1]))
         return [mask_secrets(self._warning(*key, count)) for key, count in ordered]
 
     def save(self, folder: Path) -> None:
         if self.skipped:
             self._skips.seek(0)
-            with atomic(folder / SKIPPED_FILE) as draft, draft.open("wb") as file:
+            with atomic(folder / _SKIPPED_FILE) as draft, draft.open("wb") as file:
                 shutil.copyfileobj(self._skips, file)
 
     def close(self) -> None:
@@ -87,16 +88,16 @@ def _lacks(rollout: Rollout) -> Iterator[str]:
             yield "a reply was cut off at the token limit"
         elif not (turn.reply.content or turn.reply.tool_calls):
             yield "an empty reply"
-        asked = None if turn.parent is None else turns[turn.parent].reply
-        yield from _unpaired(asked, turn.inputs)
+        reply = None if turn.parent is None else turns[turn.parent].reply
+        yield from _unpaired(reply, turn.inputs)
         yield from _markers((*turn.inputs, turn.reply))
     for leaf in rollout.leaves():
         yield from _unpaired(turns[leaf].reply, rollout.tail if leaf == len(turns) - 1 else ())
     yield from _markers(rollout.tail)
 
 
-def _unpaired(asked: Message | None, messages: tuple[Message, ...]) -> Iterator[str]:
-    waiting = len(asked.tool_calls) if asked else 0
+def _unpaired(reply: Message | None, messages: tuple[Message, ...]) -> Iterator[str]:
+    waiting = len(reply.tool_calls) if reply else 0
     for message in (*messages, Message("assistant")):
         if message.role == "assistant":
             if waiting:
@@ -110,10 +111,10 @@ def _unpaired(asked: Message | None, messages: tuple[Message, ...]) -> Iterator[
 
 def _markers(messages: tuple[Message, ...]) -> Iterator[str]:
     texts = [text for m in messages for text in (m.content, *(c.arguments for c in m.tool_calls))]
-    said = "\n".join(texts)
-    if any(marker in said for marker in CUT):
+    joined = "\n".join(texts)
+    if any(marker in joined for marker in CUT):
         yield "text that the logger truncated"
-    if any(marker in said for marker in HIDDEN):
+    if any(marker in joined for marker in HIDDEN):
         yield "text that the logger redacted"
-    if any(marker in said for marker in MEDIA_MARKS):
+    if any(marker in joined for marker in MEDIA_MARKS):
         yield "images or other media, of which only a mark is kept"

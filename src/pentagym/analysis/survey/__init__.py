@@ -1,4 +1,7 @@
-"""`pentagym survey`: the stages that a README claims, beside where the code and the work are."""
+"""`pentagym survey`: compare the stages that a README claims with its code and its commits.
+
+Start at `survey` here. `rules` holds the heuristics, and `repository` reads git.
+"""
 
 import re
 from collections import Counter
@@ -12,15 +15,15 @@ from pentagym.analysis.survey import rules
 from pentagym.analysis.survey.repository import MAX_FILE_BYTES, Repository, is_bot, organisations
 from pentagym.core.errors import InputError
 from pentagym.system.progress import counting
-from pentagym.tasks.formats.text import open_text
+from pentagym.system.readers import read_text
 
-CAVEAT = (
+_CAVEAT = (
     "This is a heuristic: it goes by the words in names and in the README, and runs nothing. "
     "Read the evidence before you rely on it."
 )
 
 _FEW_LINES, _MANY_LINES, _SMALL_SHARE = 300, 5000, 0.08
-_TENDED_COMMITS = 5
+_FEW_COMMITS = 5
 _EVIDENCE = 3
 _README = re.compile(r"(\.github/|docs/)?readme(\.(md|markdown|rst|txt))?", re.IGNORECASE)
 
@@ -28,10 +31,10 @@ _README = re.compile(r"(\.github/|docs/)?readme(\.(md|markdown|rst|txt))?", re.I
 @dataclass(frozen=True)
 class Stage:
     claim: str | None
-    """The README's words."""
+    """The quote from the README that claims this stage."""
     lines: int
     share: float
-    """Of the lines in all five stages."""
+    """This stage's share of the lines in all five."""
     commits: int
     evidence: list[str]
     flags: list[str]
@@ -55,7 +58,7 @@ class Surveyed:
 class Survey:
     since: str
     repositories: list[Surveyed]
-    caveat: str = CAVEAT
+    caveat: str = _CAVEAT
 
 
 def survey(folders: Iterable[Path]) -> Survey:
@@ -69,13 +72,13 @@ def _surveyed(folder: Path, repository: Repository, since: datetime) -> Surveyed
     claims = rules.claims(_readme(repository, notes))
     code = _Code(repository, notes)
     commits = [commit for commit in repository.commits(since) if not is_bot(commit)]
-    if cut_short := repository.shallow and any(commit.is_root for commit in commits):
+    if truncated := repository.shallow and any(commit.is_root for commit in commits):
         commits = [commit for commit in commits if not commit.is_root]  # it seems to add every file
         notes.append("A shallow clone: commits are missing. Run `git fetch --unshallow` in it.")
     work = Counter(stage for commit in commits for stage in code.stages_of(commit.paths))
     total = sum(code.files(name).total() for name in rules.STAGES)
     stages = {
-        name: _stage(claims.get(name), code.files(name), total, work[name], cut_short)
+        name: _stage(claims.get(name), code.files(name), total, work[name], truncated)
         for name in rules.STAGES
     }
     return Surveyed(
@@ -92,11 +95,11 @@ def _surveyed(folder: Path, repository: Repository, since: datetime) -> Surveyed
 
 
 def _stage(
-    claim: str | None, files: Counter[str], total: int, commits: int, cut_short: bool
+    claim: str | None, files: Counter[str], total: int, commits: int, truncated: bool
 ) -> Stage:
     lines, share = files.total(), files.total() / (total or 1)
     flags = ["thin"] if _is_thin(lines, share) else []
-    flags += ["untended"] if lines and commits < _TENDED_COMMITS and not cut_short else []
+    flags += ["untended"] if lines and commits < _FEW_COMMITS and not truncated else []
     evidence = [path for path, _ in files.most_common(_EVIDENCE)]
     return Stage(claim, lines, share, commits if lines else 0, evidence, flags if claim else [])
 
@@ -133,7 +136,7 @@ class _Code:
         return Counter({path: n for path, n in self._lines.items() if self._stages[path] == stage})
 
     def stages_of(self, paths: Iterable[str]) -> set[str | None]:
-        """A file that has since gone is judged by its path alone."""
+        """A file that has since been deleted is judged by its path alone."""
         return {
             self._stages.get(path, rules.stage_of(path.removeprefix(self._package)))
             for path in filter(rules.is_source, paths)
@@ -144,8 +147,8 @@ def _readme(repository: Repository, notes: list[str]) -> str:
     paths = sorted(filter(_README.fullmatch, repository.files), key=lambda path: "/" in path)
     for path, content in repository.read(paths[:1]):
         try:
-            return open_text(BytesIO(content), path, None).read()
-        except InputError:  # the words that matter are ASCII
+            return read_text(BytesIO(content), path)
+        except InputError:  # one damaged byte should not hide the claims, which are ASCII
             return content.decode(errors="replace")
     notes.append("No claims were read: the README is missing, a link, or too large.")
     return ""

@@ -1,13 +1,11 @@
-"""Who wrote the commits, going by the domains of their addresses.
+"""Read a repository's last commit, its history and its authors' organisations.
 
-MERGED: Read a repository's last commit and its history, from git's objects and never from the disk.
-
-So no link is followed, and no filter, hook or other program that it names is run.
+Everything comes from git's objects and never from the working tree. So no link is followed, and
+no filter, hook or other program that the repository names is run.
 """
 
 import os
 import re
-import subprocess
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -15,15 +13,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pentagym.core.errors import InputError
+from pentagym.system import process
 
 MAX_FILE_BYTES = 1 << 20
 
-_AT_ONCE = 200
+_BATCH_SIZE = 200
 _SECONDS = 600
 # A partial clone would fetch what it lacks, through whatever command its own settings name.
 _VARIABLES = {"GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1"}
 _GIT = ("git", "--no-pager", "--no-replace-objects", "-c", "core.fsmonitor=false")
 _LOG = ("log", "--no-show-signature", "--no-color", "--no-notes", "--encoding=UTF-8")
+
+_UNKNOWN = "unknown"
+_SHOWN = 5
+_PERSONAL = re.compile(
+    r"(gmail|googlemail|outlook|hotmail|live|yahoo|icloud|me|proton|protonmail|pm|qq|163|126"
+    r"|foxmail|gmx|yandex|mail|fastmail|naver)\..*|github\.com|gitlab\.com"
+    r"|.*\.(local|localdomain|internal|lan|invalid)"
+)
+_DOMAIN = re.compile(r"[a-z0-9-]+\.((ac|co|com|edu|gov|net|org)\.[a-z]{2}|[a-z]+)$")
 
 
 class Commit(NamedTuple):
@@ -48,12 +56,12 @@ class Repository:
         """The object of each plain file, by its path."""
 
     def read(self, paths: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-        """Leaves out files that are over the limit, or that this copy lacks."""
+        """Yield each file's content, unless it is over the limit or missing from this clone."""
         found = zip(paths, self._objects("--batch-check", paths).splitlines(), strict=True)
         sizes = [(path, int(row.split()[-1])) for path, row in found if b" blob " in row]
         sizes = [(path, size) for path, size in sizes if size <= MAX_FILE_BYTES]
-        for start in range(0, len(sizes), _AT_ONCE):
-            part, at = sizes[start : start + _AT_ONCE], 0
+        for start in range(0, len(sizes), _BATCH_SIZE):
+            part, at = sizes[start : start + _BATCH_SIZE], 0
             stream = self._objects("--batch=", [path for path, _ in part])
             for path, size in part:  # each has a line break before and after
                 yield path, stream[at + 1 : at + 1 + size]
@@ -68,7 +76,7 @@ class Repository:
         # No field and no path can be empty or hold a NUL, so two NULs start a commit.
         options = ["-z", "--no-merges", "--root", "--no-renames", "--name-only", "-O/dev/null"]
         options += ["--no-walk", "--stdin", "--format=%x00.%an%x00.%ae%x00.%P"]
-        for entry in _text(b"\0" + self._git(*_LOG, *options, given=recent)).split("\0\0")[1:]:
+        for entry in _text(b"\0" + self._git(*_LOG, *options, stdin=recent)).split("\0\0")[1:]:
             author, email, parents, *paths = entry.rstrip("\0").split("\0")
             paths[:1] = [path.removeprefix("\n") for path in paths[:1]]
             yield Commit(author[1:], email[1:], parents == ".", paths)
@@ -87,50 +95,25 @@ class Repository:
                 yield path, about.split()[2]
 
     def _objects(self, mode: str, paths: Sequence[str]) -> bytes:
-        return self._git("cat-file", mode, given="".join(f"{self.files[p]}\n" for p in paths))
+        return self._git("cat-file", mode, stdin="".join(f"{self.files[p]}\n" for p in paths))
 
-    def _line(self, *words: str) -> str:
-        return _text(self._git(*words)).strip()
+    def _line(self, *arguments: str) -> str:
+        return _text(self._git(*arguments)).strip()
 
-    def _git(self, *words: str, given: str = "") -> bytes:
-        # Inside a git hook, GIT_DIR and its like would turn git on another repository.
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("GIT_") or name.startswith("GIT_CONFIG_")
-        }
+    def _git(self, *arguments: str, stdin: str = "") -> bytes:
+        # Inside a git hook, variables such as GIT_DIR would point git at another repository.
+        unset = (n for n in os.environ if n.startswith("GIT_") and not n.startswith("GIT_CONFIG_"))
+        command: list[str | Path] = [*_GIT, "-C", self._folder.absolute(), *arguments]
+        env = dict.fromkeys(unset) | _VARIABLES
         try:
-            done = subprocess.run(
-                [*_GIT, "-C", self._folder.absolute(), *words],
-                input=given.encode(),
-                capture_output=True,
-                env=inherited | _VARIABLES,
-                timeout=_SECONDS,
-                check=False,
-            )
+            return process.run(command, timeout=_SECONDS, stdin=stdin.encode(), env=env)
         except FileNotFoundError:
             raise InputError("This needs git, which is not installed.") from None
-        except subprocess.TimeoutExpired:
+        except process.ProgramTimedOut:
             raise InputError(f"git took over {_SECONDS} s to read {self._folder}.") from None
-        if done.returncode:
-            cause = " ".join(_text(done.stderr[-600:]).split()).removeprefix("fatal: ")
-            raise InputError(f"git cannot read {self._folder}: {cause}")
-        return done.stdout
-
-
-def _text(data: bytes) -> str:
-    return data.decode(errors="backslashreplace")
-
-
-UNKNOWN = "unknown"
-
-_SHOWN = 5
-_PERSONAL = re.compile(
-    r"(gmail|googlemail|outlook|hotmail|live|yahoo|icloud|me|proton|protonmail|pm|qq|163|126"
-    r"|foxmail|gmx|yandex|mail|fastmail|naver)\..*|github\.com|gitlab\.com"
-    r"|.*\.(local|localdomain|internal|lan|invalid)"
-)
-_DOMAIN = re.compile(r"[a-z0-9-]+\.((ac|co|com|edu|gov|net|org)\.[a-z]{2}|[a-z]+)$")
+        except process.ProgramFailed as error:
+            cause = " ".join(error.stderr[-600:].split()).removeprefix("fatal: ")
+            raise InputError(f"git cannot read {self._folder}: {cause}") from None
 
 
 def is_bot(commit: Commit) -> bool:
@@ -140,16 +123,20 @@ def is_bot(commit: Commit) -> bool:
 def organisations(
     commits: Sequence[Commit], addresses: Iterable[tuple[str, str]]
 ) -> dict[str, int]:
-    """Commits by domain. Many hide their address, so the last one that they did show counts."""
+    """Count commits by e-mail domain. For a hidden address, use the author's last public one."""
     latest: dict[str, str | None] = {}
     for name, email in addresses:
         latest[name] = latest.get(name) or _domain(email)
-    counts = Counter(_domain(c.email) or latest.get(c.author) or UNKNOWN for c in commits)
-    unknown = counts.pop(UNKNOWN, 0)
+    counts = Counter(_domain(c.email) or latest.get(c.author) or _UNKNOWN for c in commits)
+    unknown = counts.pop(_UNKNOWN, 0)
     main = {name: n for name, n in counts.most_common(_SHOWN) if n >= len(commits) / 100}
-    return main | ({UNKNOWN: unknown} if unknown else {})
+    return main | ({_UNKNOWN: unknown} if unknown else {})
 
 
 def _domain(email: str) -> str | None:
     found = _DOMAIN.search(email.rpartition("@")[2].lower()[-253:]) if "@" in email else None
     return found[0] if found and not _PERSONAL.fullmatch(found[0]) else None
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")

@@ -1,1 +1,1 @@
-"""One module for each file format. Each yields rows, and knows where they came from."""
+"""What is particular to tasks in each file format: finding the header, the list or the sheet."""

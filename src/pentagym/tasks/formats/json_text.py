@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from pentagym.core.errors import InputError
-from pentagym.tasks.formats.json_values import Cursor, decode, explain
-from pentagym.tasks.formats.text import numbered_lines
+from pentagym.system.readers import JsonCursor, TextFile, or_raise, parse_json
 from pentagym.tasks.rows import Columns, Row
 
 
@@ -20,25 +19,15 @@ def is_document(start: str) -> bool:
     return bool(re.match(r"\[\s*[{\]]|\{[ \t]*\n", start))
 
 
-def read_lines(text: TextIO, name: str) -> Iterator[Row]:
-    for number, line in numbered_lines(text, name):
-        if not (content := line.strip()):
-            continue
-        where = f"{name}, line {number}"
-        try:
-            value, spellings, end = decode(content, 0)
-            if end < len(content):
-                raise json.JSONDecodeError("Expecting one object a line", content, end)
-        except ValueError as error:
-            raise InputError(f"{where}: {explain(error)}") from None
-        yield _row(where, value, spellings)
+def read_lines(file: TextFile) -> Iterator[Row]:
+    for where, (value, as_typed) in map(or_raise, file.json_lines(_parse_line)):
+        yield _row(where, value, as_typed)
 
 
-def read_document(text: TextIO, name: str, columns: Columns) -> Iterator[Row]:
-    """An array, an object that holds one, or objects one after another."""
-    key = _find_list(Cursor(text, name), columns)
-    text.seek(0)
-    cursor = Cursor(text, name)
+def read_document(file: TextFile, columns: Columns) -> Iterator[Row]:
+    """Read an array, an object that holds one, or objects one after another."""
+    key = _find_list(JsonCursor(file), columns)
+    cursor = JsonCursor(file)
     if key is not None:
         for member in cursor.members():
             if member == key:
@@ -52,23 +41,30 @@ def read_document(text: TextIO, name: str, columns: Columns) -> Iterator[Row]:
             yield _row(cursor.where(), *cursor.value())
 
 
-def _array_rows(cursor: Cursor) -> Iterator[Row]:
+def _parse_line(line: str) -> tuple[Any, Any]:
+    value, as_typed, end = parse_json(line, 0)
+    if end < len(line):
+        raise json.JSONDecodeError("Expecting one object a line", line, end)
+    return value, as_typed
+
+
+def _array_rows(cursor: JsonCursor) -> Iterator[Row]:
     for index in cursor.items():
         # A line alone says little where the whole array is on one.
         yield _row(f"{cursor.where()} (item {index + 1})", *cursor.value())
 
 
-def _row(where: str, value: Any, spellings: Any) -> Row:
+def _row(where: str, value: Any, as_typed: Any) -> Row:
     if not isinstance(value, dict):
         raise InputError(
             f'{where}: a task must be a JSON object such as {{"prompt": "..."}}, '
             f"not {json.dumps(value)[:40]}"
         )
-    return Row(where, value, spellings)
+    return Row(where, value, as_typed)
 
 
-def _find_list(cursor: Cursor, columns: Columns) -> str | None:
-    """The key of the task list, if the document is one object that wraps it."""
+def _find_list(cursor: JsonCursor, columns: Columns) -> str | None:
+    """Return the key of the task list, if the document is one object that wraps it."""
     if cursor.peek() != "{":
         return None
     where = cursor.where()
@@ -93,8 +89,8 @@ def _find_list(cursor: Cursor, columns: Columns) -> str | None:
     return found[0] if found else None
 
 
-def _skip(cursor: Cursor) -> Any:
-    """Pass over a value, and return its first item if it is an array."""
+def _skip(cursor: JsonCursor) -> Any:
+    """Skip a value, and return its first item if it is an array."""
     if cursor.peek() != "[":
         cursor.value()
         return None

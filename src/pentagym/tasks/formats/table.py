@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from pentagym.core.errors import InputError
-from pentagym.tasks.formats.json_values import decode, explain
+from pentagym.system.readers import explain_json, parse_json
 from pentagym.tasks.rows import NEMO_GYM_REQUEST, Columns, Layout, Row, find_layout, fold
 
 HEADER_SEARCH_ROWS = 30
@@ -19,31 +19,6 @@ class Record(NamedTuple):
     @property
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell.strip()]
-
-
-def without_blanks(records: Iterable[Record]) -> Iterator[Record]:
-    return (record for record in records if any(map(str.strip, record.cells)))
-
-
-def find_header(head: Sequence[Record], columns: Columns) -> int | None:
-    """The index of the row that names a prompt column and has only a title above it."""
-    lone = None
-    widest = 0
-    for index, record in enumerate(head):
-        names = record.filled
-        if columns.has_prompt(names):
-            # A task may hold the word "question" too, and then the rows above are no title.
-            if len(names) > max(widest, 1) or columns.count_roles(names) > 1:
-                return index
-            if index == 0 or (lone is None and widest == 1 and index <= 3):
-                lone = index  # the only column, unless it turns out to be a title itself
-        widest = max(widest, len(names))
-    return lone
-
-
-def likeliest_header(head: Sequence[Record]) -> int:
-    """Where no row names a prompt column: the one whose names the error should list."""
-    return next((index for index, record in enumerate(head[:4]) if len(record.filled) > 1), 0)
 
 
 def read(records: Iterable[Record], columns: Columns) -> Iterator[Row]:
@@ -59,8 +34,33 @@ def read(records: Iterable[Record], columns: Columns) -> Iterator[Row]:
         try:
             fields = _fields(record.cells, names, layout)
         except ValueError as error:
-            raise InputError(f"{record.where}: {explain(error)}") from None
+            raise InputError(f"{record.where}: {explain_json(error)}") from None
         yield Row(record.where, fields)
+
+
+def without_blanks(records: Iterable[Record]) -> Iterator[Record]:
+    return (record for record in records if any(map(str.strip, record.cells)))
+
+
+def find_header(head: Sequence[Record], columns: Columns) -> int | None:
+    """Return the index of the row that names a prompt column and has only a title above it."""
+    lone = None
+    widest = 0
+    for index, record in enumerate(head):
+        names = record.filled
+        if columns.has_prompt(names):
+            # A task may hold the word "question" too, and then the rows above are no title.
+            if len(names) > max(widest, 1) or columns.count_roles(names) > 1:
+                return index
+            if index == 0 or (lone is None and widest == 1 and index <= 3):
+                lone = index  # the only column, unless it turns out to be a title itself
+        widest = max(widest, len(names))
+    return lone
+
+
+def likeliest_header(head: Sequence[Record]) -> int:
+    """Return the row whose names the error should list when none names a prompt column."""
+    return next((index for index, record in enumerate(head[:4]) if len(record.filled) > 1), 0)
 
 
 def _read_header(header: Record, columns: Columns) -> tuple[list[str], Layout]:
@@ -113,7 +113,7 @@ def _prompt(cell: str, column: str) -> Any:
     if not text.startswith(("[", "{")) or not (expected or '"role"' in text):
         return cell
     try:
-        value, _, end = decode(text, 0)
+        value, _, end = parse_json(text, 0)
     except ValueError:
         if expected:
             raise

@@ -1,7 +1,4 @@
-"""Excel workbooks.
-
-MERGED: A worksheet cell as the text that was typed into it.
-"""
+"""Excel workbooks. Each cell reads as the text that was typed into it."""
 
 import datetime
 import re
@@ -15,49 +12,11 @@ from typing import Any, BinaryIO
 from pentagym.core.errors import InputError, describe, did_you_mean, require
 from pentagym.tasks.formats import table
 from pentagym.tasks.formats.table import Record
-from pentagym.tasks.limits import MAX_WORKBOOK_BYTES
 from pentagym.tasks.rows import Columns, Row
 
+_MAX_WORKBOOK_BYTES = 1_000_000_000
 _EXCEL_DIGITS = 15
 _ZEROS_FORMAT = re.compile(r"(?:#,##)?(0+)(?:\.(0+))?(%?)")
-
-
-def cell_text(cell: Any, formula: Any) -> str:
-    """`cell` holds the stored value, and `formula` is the same cell before calculation."""
-    value = cell.value
-    if value is None:
-        # A formula whose result is empty text has the type "str".
-        if formula.data_type == "f" and cell.data_type != "str":
-            raise ValueError(
-                f"cell {formula.coordinate} is a formula with no stored value. Open and save the "
-                "file in a spreadsheet program, or format the cell as text."
-            )
-        return ""
-    if cell.data_type == "e":
-        raise ValueError(f"cell {cell.coordinate} holds the error {value}. Fix or clear it.")
-    if isinstance(value, str):
-        return re.sub(r"(?:_x000D_|\r)+\n?", "\n", value)
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float):
-        return _number_text(value, cell.number_format)
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        value = value.date()
-    return str(value.isoformat() if hasattr(value, "isoformat") else value)
-
-
-def _number_text(value: float, number_format: str) -> str:
-    """Adds the zeros that the format shows, and never rounds away digits that it hides."""
-    number = Decimal(value if isinstance(value, int) else f"{value:.{_EXCEL_DIGITS}g}")
-    zeros = _ZEROS_FORMAT.fullmatch(number_format.partition(";")[0])
-    width, places, percent = zeros.groups("") if zeros else ("", "", "")
-    shown = number.scaleb(2) if percent else number
-    whole, _, fraction = format(shown, "f").removeprefix("-").partition(".")
-    fraction = fraction.ljust(len(places), "0")
-    sign = "-" if number < 0 else ""
-    return sign + whole.zfill(len(width)) + (f".{fraction}" if fraction else "") + percent
-
-
 _MERGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+(\d+):[A-Z]+(\d+))"')
 
 
@@ -92,7 +51,7 @@ class _Sheet:
         for number, (values, formulas) in enumerate(rows, 1):
             where = f"{self._place}, row {number}"
             try:
-                cells = list(map(cell_text, values, formulas))
+                cells = list(map(_cell_text, values, formulas))
             except ValueError as error:
                 raise InputError(f"{where}: {error}") from None
             if number in merged and any(cells):
@@ -111,9 +70,9 @@ class _Sheet:
         return list(islice(table.without_blanks(records), table.HEADER_SEARCH_ROWS))
 
     def _merged_rows(self) -> dict[int, str]:
-        """The second row of each merged range. openpyxl leaves these out when it streams."""
+        """Return each merged range by its second row. openpyxl omits them when it streams."""
         merged, tail = {}, b""
-        with self._values._get_source() as source:
+        with self._values._get_source() as source:  # noqa: SLF001 (openpyxl has no public way)
             while chunk := source.read(1 << 16):
                 for ref, first, last in _MERGE.findall(tail + chunk):
                     if first != last:
@@ -142,9 +101,9 @@ def _check_size(stream: BinaryIO, name: str) -> None:
     import zipfile  # slow to import, and needed for this format alone
 
     with zipfile.ZipFile(stream) as archive:
-        if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_BYTES:
+        if sum(part.file_size for part in archive.infolist()) > _MAX_WORKBOOK_BYTES:
             raise InputError(
-                f"{name}: the workbook unpacks to more than the limit of {MAX_WORKBOOK_BYTES:,} "
+                f"{name}: the workbook unpacks to more than the limit of {_MAX_WORKBOOK_BYTES:,} "
                 "bytes. Save it as CSV."
             )
 
@@ -153,3 +112,39 @@ def _load(stream: BinaryIO, values: bool) -> Any:
     openpyxl = require("openpyxl", "data")
     with warnings.catch_warnings(action="ignore"):  # about styles that it would lose on saving
         return openpyxl.load_workbook(stream, read_only=True, data_only=values, keep_links=False)
+
+
+def _cell_text(cell: Any, formula: Any) -> str:
+    """`cell` holds the stored value, and `formula` is the same cell before calculation."""
+    value = cell.value
+    if value is None:
+        # A formula whose result is empty text has the type "str".
+        if formula.data_type == "f" and cell.data_type != "str":
+            raise ValueError(
+                f"cell {formula.coordinate} is a formula with no stored value. Open and save the "
+                "file in a spreadsheet program, or format the cell as text."
+            )
+        return ""
+    if cell.data_type == "e":
+        raise ValueError(f"cell {cell.coordinate} holds the error {value}. Fix or clear it.")
+    if isinstance(value, str):
+        return re.sub(r"(?:_x000D_|\r)+\n?", "\n", value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return _number_text(value, cell.number_format)
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    return str(value.isoformat() if hasattr(value, "isoformat") else value)
+
+
+def _number_text(value: float, number_format: str) -> str:
+    """Add the zeros that the format shows, and never round away digits that it hides."""
+    number = Decimal(value if isinstance(value, int) else f"{value:.{_EXCEL_DIGITS}g}")
+    zeros = _ZEROS_FORMAT.fullmatch(number_format.partition(";")[0])
+    width, places, percent = zeros.groups("") if zeros else ("", "", "")
+    shown = number.scaleb(2) if percent else number
+    whole, _, fraction = format(shown, "f").removeprefix("-").partition(".")
+    fraction = fraction.ljust(len(places), "0")
+    sign = "-" if number < 0 else ""
+    return sign + whole.zfill(len(width)) + (f".{fraction}" if fraction else "") + percent

@@ -1,4 +1,10 @@
-"""The envelopes that logs come in, a module each. To add one, write it and list it here."""
+"""The log formats, one module each.
+
+To add a format, write one module here with the members of `Format`, and list it in `FORMATS`.
+`litellm.py` is a short example for logs with one model call a row, and `verifiers.py` for logs with
+one conversation a row. `traces/shapes/` already reads the messages, requests, replies and spans
+inside a row. Tests go in `tests/traces/test_formats.py`.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -24,16 +30,28 @@ from pentagym.traces.shapes.values import decoded
 
 class Format(Protocol):
     NAME: str
+    """As the import's summary shows it."""
 
-    def matches(self, row: Json, place: Place) -> bool: ...
+    def matches(self, row: Json, place: Place) -> bool:
+        """Whether the row is in this format."""
 
-    def read(self, row: Json, place: Place) -> Iterable[Found]: ...
+    def read(self, row: Json, place: Place) -> Iterable[Found]:
+        """Yield what the row holds. Raise ValueError to skip the row, with that as the cause."""
 
 
-# The most particular come first.
+# The first that matches a row reads it, so the most specific come first.
 FORMATS: tuple[Format, ...] = (
-    *(atif, otlp, langsmith, span_rows, langfuse, litellm, claude_code, codex, verifiers),
-    *(request_logs, conversations),
+    atif,
+    otlp,
+    langsmith,
+    span_rows,
+    langfuse,
+    litellm,
+    claude_code,
+    codex,
+    verifiers,
+    request_logs,
+    conversations,
 )
 UNKNOWN = "it is in no known format"
 
@@ -41,7 +59,7 @@ _DEEPEST_WRAPPER = 3
 
 
 def read_row(value: Any, place: Place, depth: int = 0) -> Iterator[tuple[str, list[Found]]]:
-    """What a row holds, by the name of its format. One in no format may be a wrapper for rows."""
+    """Yield a row's format name and records. A row in no known format may wrap other rows."""
     row = {"messages": value} if are_messages(value := decoded(value)) else value
     name = ""
     try:

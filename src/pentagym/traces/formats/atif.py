@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Stop
-from pentagym.traces.formats import row_fields
-from pentagym.traces.records import Call, Found, Json, Notes, Place, Thread, Trace
+from pentagym.traces.records import Branch, Call, Found, Json, Notes, Place, Trace
+from pentagym.traces.shapes import row_fields
 from pentagym.traces.shapes.messages import plain, read_message
 from pentagym.traces.shapes.replies import read_usage
 from pentagym.traces.shapes.requests import read_response_format, read_tools
@@ -25,8 +25,10 @@ def matches(row: Json, place: Place) -> bool:
 
 
 def read(row: Json, place: Place) -> Iterator[Found]:
-    threads = list(_threads(row, place.notes))
-    trace = Trace(place.where, threads, text(first(row, "trajectory_id", "session_id")), whole=True)
+    branches = list(_branches(row, place.notes))
+    trace = Trace(
+        place.where, branches, text(first(row, "trajectory_id", "session_id")), standalone=True
+    )
     if outcome := obj(dig(row, "extra", "pentagym")):
         _add_outcome(trace, outcome)
     elif (folder := place.path.resolve().parent).name == "agent":
@@ -34,15 +36,15 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     yield trace
 
 
-def _threads(row: Json, notes: Notes) -> Iterator[Thread]:
+def _branches(row: Json, notes: Notes) -> Iterator[Branch]:
     for inner in objects(row.get("subagent_trajectories")):
-        yield from _threads(inner, notes)
+        yield from _branches(inner, notes)
     agent = obj(row.get("agent"))
-    thread = Thread([], tools=read_tools(agent.get("tool_definitions")))
+    branch = Branch([], tools=read_tools(agent.get("tool_definitions")))
     for step in objects(row.get("steps")):
-        message, at = _message(step, notes), len(thread.messages)
+        message, at = _message(step, notes), len(branch.messages)
         if step.get("is_copied_context") or step.get("llm_call_count") == 0:
-            thread.context.add(at)
+            branch.context.add(at)
         elif message.role == "assistant":
             model = text(step.get("model_name") or agent.get("model_name")) or None
             cost = number(dig(step, "metrics", "cost_usd"))
@@ -52,18 +54,18 @@ def _threads(row: Json, notes: Notes) -> Iterator[Thread]:
             call = Call("", model, read_usage(extra | metrics), cost, stop)
             call.response_format = read_response_format(step.get("extra"))
             row_fields.describe_call(call, obj(step.get("extra")) | step)
-            thread.calls[at] = call
-        thread.messages += [message, *_results(step, message, notes)]
-    yield thread
+            branch.calls[at] = call
+        branch.messages += [message, *_results(step, message, notes)]
+    yield branch
 
 
 def _message(step: Json, notes: Notes) -> Message:
     """Our export keeps arguments that are no JSON object beside the call, which may lack a name."""
-    said = step | {"role": step.get("source"), "content": step.get("message")}
+    raw_message = step | {"role": step.get("source"), "content": step.get("message")}
     calls = objects(step.get("tool_calls"))
     written = [dig(call, "extra", "raw_arguments") for call in calls]
     if all(raw is None for raw in written):
-        return read_message(said, notes)[0]
+        return read_message(raw_message, notes)[0]
     exact = (
         ToolCall(
             text(call.get("tool_call_id")),
@@ -72,7 +74,9 @@ def _message(step: Json, notes: Notes) -> Message:
         )
         for call, raw in zip(calls, written, strict=True)
     )
-    return replace(read_message(said | {"tool_calls": []}, notes)[0], tool_calls=tuple(exact))
+    return replace(
+        read_message(raw_message | {"tool_calls": []}, notes)[0], tool_calls=tuple(exact)
+    )
 
 
 def _results(step: Json, message: Message, notes: Notes) -> Iterator[Message]:
@@ -85,7 +89,7 @@ def _results(step: Json, message: Message, notes: Notes) -> Iterator[Message]:
 
 
 def _add_outcome(trace: Trace, outcome: Json) -> None:
-    """As `pentagym export` writes it."""
+    """Read the outcome as `pentagym export` writes it."""
     trace.task_id, trace.answer = text(outcome.get("task_id")), outcome.get("answer")
     trace.error = text(outcome.get("error"))
     for name, raw in (obj(outcome.get("parts")) | {"reward": outcome.get("reward")}).items():

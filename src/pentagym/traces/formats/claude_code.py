@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from pentagym.core.messages import Message, joined
-from pentagym.traces.records import Call, Found, Json, Piece, Place, Thread, Trace
+from pentagym.traces.records import Branch, Call, Found, Fragment, Json, Place, Trace
 from pentagym.traces.shapes.messages import read_message
 from pentagym.traces.shapes.replies import is_cut_off, read_usage
 from pentagym.traces.shapes.values import first, number, obj, seconds, text
@@ -42,8 +42,8 @@ def matches(row: Json, place: Place) -> bool:
     kind = text(row.get("type"))
     if "parentUuid" in row or (kind and NAME in place.memo):
         return True
-    said = kind in ("user", "assistant") and isinstance(row.get("message"), dict)
-    return (said or kind in _BOOKKEEPING) and not row.keys().isdisjoint(_IDS)
+    is_message = kind in ("user", "assistant") and isinstance(row.get("message"), dict)
+    return (is_message or kind in _BOOKKEEPING) and not row.keys().isdisjoint(_IDS)
 
 
 def read(row: Json, place: Place) -> Iterator[Found]:
@@ -59,7 +59,7 @@ def read(row: Json, place: Place) -> Iterator[Found]:
         if line.messages[0].role == "assistant":
             line.aside, line.call = False, _call(raw, row)
     if line.id or line.messages:
-        yield Piece(_assemble, place.memo[NAME] or str(place.path), line)
+        yield Fragment(_assemble, place.memo[NAME] or str(place.path), line)
 
 
 def _call(raw: Json, row: Json) -> Call:
@@ -79,8 +79,8 @@ def _assemble(lines: Iterable[_Line]) -> Iterator[Trace]:
         tree.add(line)
     if nodes := tree.nodes:
         parents = {node.parent for node in nodes}
-        threads = [_thread(node) for node in nodes if node not in parents]
-        yield Trace(nodes[0].line.where, threads, nodes[0].line.id, whole=True)
+        branches = [_to_branch(node) for node in nodes if node not in parents]
+        yield Trace(nodes[0].line.where, branches, nodes[0].line.id, standalone=True)
 
 
 class _Tree:
@@ -125,13 +125,13 @@ class _Tree:
         return self.nodes[-1]
 
 
-def _thread(leaf: _Node) -> Thread:
-    branch = [leaf]
-    while parent := branch[-1].parent:
-        branch.append(parent)
-    thread = Thread([], time=leaf.line.time)
-    for node in reversed(branch):
+def _to_branch(leaf: _Node) -> Branch:
+    path = [leaf]
+    while parent := path[-1].parent:
+        path.append(parent)
+    branch = Branch([], time=leaf.line.time)
+    for node in reversed(path):
         if node.line.call:
-            thread.calls[len(thread.messages)] = node.line.call
-        thread.messages += node.line.messages
-    return thread
+            branch.calls[len(branch.messages)] = node.line.call
+        branch.messages += node.line.messages
+    return branch

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pentagym.core.messages import Message, joined
-from pentagym.traces.records import Call, Found, Json, Piece, Place, Thread, Trace
+from pentagym.traces.records import Branch, Call, Found, Fragment, Json, Place, Trace
 from pentagym.traces.shapes.messages import read_items
 from pentagym.traces.shapes.replies import read_usage
 from pentagym.traces.shapes.values import dig, obj, objects, seconds, text
@@ -38,11 +38,11 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     elif payload.get("type") == "token_count":
         kind, value = "usage", read_usage(dig(payload, "info", "last_token_usage"))
     if value:
-        yield Piece(_assemble, str(place.path), (place.where, kind, value, row.get("timestamp")))
+        yield Fragment(_assemble, str(place.path), (place.where, kind, value, row.get("timestamp")))
 
 
 def _assemble(lines: Iterable[tuple[str, str, Any, Any]]) -> Iterator[Trace]:
-    trace = Trace("", [thread := Thread([])], whole=True)
+    trace = Trace("", [branch := Branch([])], standalone=True)
     model, latest, system = None, Call(), []
     for where, kind, value, time in lines:
         trace.where = trace.where or where
@@ -50,16 +50,16 @@ def _assemble(lines: Iterable[tuple[str, str, Any, Any]]) -> Iterator[Trace]:
             trace.id, system = value[0], [Message("system", value[1])] if value[1] else []
         if kind in ("session_meta", "compacted"):
             start = [*system, *(value if kind == "compacted" else ())]
-            trace.threads.append(thread := Thread(start, context=set(range(len(start)))))
+            trace.branches.append(branch := Branch(start, context=set(range(len(start)))))
         elif kind == "turn_context":
             model = value
         elif kind == "usage":
             latest.usage = value
-        elif value[0].role == "assistant" and len(thread.messages) - 1 in thread.calls:
-            thread.messages[-1] = joined([thread.messages[-1], *value])
+        elif value[0].role == "assistant" and len(branch.messages) - 1 in branch.calls:
+            branch.messages[-1] = joined([branch.messages[-1], *value])
         else:
             if value[0].role == "assistant":
-                thread.calls[len(thread.messages)] = latest = Call(model=model, time=seconds(time))
-            thread.messages += value
-    trace.threads = [thread for thread in trace.threads if thread.calls] or [thread]
+                branch.calls[len(branch.messages)] = latest = Call(model=model, time=seconds(time))
+            branch.messages += value
+    trace.branches = [branch for branch in trace.branches if branch.calls] or [branch]
     yield trace

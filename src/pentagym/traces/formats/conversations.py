@@ -6,8 +6,8 @@ A file that has a message a row is one conversation, or one for each id.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pentagym.traces.formats import row_fields
-from pentagym.traces.records import Call, Found, Json, Notes, Piece, Place, Thread, Trace
+from pentagym.traces.records import Branch, Call, Found, Fragment, Json, Notes, Place, Trace
+from pentagym.traces.shapes import row_fields
 from pentagym.traces.shapes.messages import (
     are_messages,
     is_item,
@@ -40,18 +40,18 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     notes = place.notes
     if _is_completed_prompt(row):
         used, holder = ["prompt", "completion"], row
-        thread = _completed(row, notes)
+        branch = _from_prompt(row, notes)
     elif found := _find(row):
         key, holder, raw = found
-        used, thread = [key], _whole(raw, notes)
+        used, branch = [key], _from_messages(raw, notes)
         if key == "chosen" and row.get("prompt"):
-            used, thread = [key, "prompt"], _completed(row | {"completion": raw}, notes)
+            used, branch = [key, "prompt"], _from_prompt(row | {"completion": raw}, notes)
     else:
         group = text(first(snake(row), *_IDS)) or str(place.path)
-        yield Piece(_assemble, group, (place.where, row))
+        yield Fragment(_assemble, group, (place.where, row))
         return
-    _complete(thread, row | holder, notes)
-    trace = Trace(place.where, [thread])
+    _add_row_fields(branch, row | holder, notes)
+    trace = Trace(place.where, [branch])
     row_fields.label(trace, row, [*used, *_TOOLS, "tools", "functions", "system"], notes)
     trace.session = text(first(snake(row), *_IDS))
     yield trace
@@ -76,73 +76,73 @@ def _find(row: Json, depth: int = 2) -> tuple[str, Json, list[Any]] | None:
     return found[0] if len(found) == 1 else None
 
 
-def _whole(raw: list[Any], notes: Notes) -> Thread:
-    thread = Thread([])
+def _from_messages(raw: list[Any], notes: Notes) -> Branch:
+    branch = Branch([])
     if any(map(is_item, raw)):
-        thread.messages = read_messages(raw, notes)
+        branch.messages = read_messages(raw, notes)
     else:
         for one in raw:
-            at, facts = len(thread.messages), obj(one)
-            thread.messages += read_message(one, notes, thread.messages)
+            at, facts = len(branch.messages), obj(one)
+            branch.messages += read_message(one, notes, branch.messages)
             if number(facts.get("weight")) == 0:
-                thread.context.add(at)
-            elif thread.messages[at].role == "assistant":
+                branch.context.add(at)
+            elif branch.messages[at].role == "assistant":
                 logged = first(facts, "usage", "usage_metadata")
                 counts = read_usage(logged) if logged else None
-                thread.calls[at] = Call("", text(facts.get("model")) or None, counts)
-                row_fields.describe_call(thread.calls[at], facts | {"name": None})
-    for at, message in enumerate(thread.messages):
-        if message.role == "assistant" and at not in thread.context:
-            thread.calls.setdefault(at, Call())
-    return thread
+                branch.calls[at] = Call("", text(facts.get("model")) or None, counts)
+                row_fields.describe_call(branch.calls[at], facts | {"name": None})
+    for at, message in enumerate(branch.messages):
+        if message.role == "assistant" and at not in branch.context:
+            branch.calls.setdefault(at, Call())
+    return branch
 
 
-def _completed(row: Json, notes: Notes) -> Thread:
+def _from_prompt(row: Json, notes: Notes) -> Branch:
     """Assistant messages in the prompt are examples that somebody wrote."""
     prompt, completion = decoded(row["prompt"]), decoded(row["completion"])
     if not are_messages(prompt):
         prompt = [{"role": "user", "content": text(row["prompt"])}]
     messages = read_messages(prompt, notes)
-    thread = Thread(messages, context=set(range(len(messages))))
+    branch = Branch(messages, context=set(range(len(messages))))
     if are_messages(completion):
         messages += read_messages(completion, notes)
     elif reply := read_reply(row["completion"], notes):
         messages += reply.messages
     made = (at for at, m in enumerate(messages) if m.role == "assistant")
-    thread.calls = {at: Call() for at in made if at not in thread.context}
-    return thread
+    branch.calls = {at: Call() for at in made if at not in branch.context}
+    return branch
 
 
-def _complete(thread: Thread, row: Json, notes: Notes) -> None:
+def _add_row_fields(branch: Branch, row: Json, notes: Notes) -> None:
     """Add what the row says beside its messages."""
     system = read_system({key: row.get(key) for key in ("system", "system_prompt")}, notes)
-    if len(messages := with_system(thread.messages, system)) > len(thread.messages):
-        thread.messages = messages
-        thread.calls = {at + 1: call for at, call in thread.calls.items()}
-        thread.context = {at + 1 for at in thread.context}
-    thread.tools = read_tools(first(obj(row.get("info")) | row, *_TOOLS)) or read_tools_of(row)
-    for call in thread.calls.values():
+    if len(messages := with_system(branch.messages, system)) > len(branch.messages):
+        branch.messages = messages
+        branch.calls = {at + 1: call for at, call in branch.calls.items()}
+        branch.context = {at + 1 for at in branch.context}
+    branch.tools = read_tools(first(obj(row.get("info")) | row, *_TOOLS)) or read_tools_of(row)
+    for call in branch.calls.values():
         call.model = call.model or text(row.get("model")) or None
         call.response_format = read_response_format(row)
-    if thread.calls:
-        _describe_calls(list(thread.calls.values()), row)
-        last = thread.calls[max(thread.calls)]
+    if branch.calls:
+        _describe_calls(list(branch.calls.values()), row)
+        last = branch.calls[max(branch.calls)]
         last.cost = row_fields.cost(row)
-        if len(thread.calls) == 1:  # else the count is for no one turn, and stays in the data
+        if len(branch.calls) == 1:  # else the count is for no one turn, and stays in the data
             last.usage = last.usage or read_usage(row.get("usage"))
 
 
 def _describe_calls(calls: list[Call], row: Json) -> None:
-    """A row's name is of all its calls, its time of the first, and its latency of an only one."""
-    whole = Call()
-    row_fields.describe_call(whole, row)
+    """Give the row's name to all its calls, its time to the first, its latency to a lone one."""
+    of_row = Call()
+    row_fields.describe_call(of_row, row)
     for call in calls:
-        call.name = call.name or whole.name
-    calls[0].time = calls[0].time or whole.time
+        call.name = call.name or of_row.name
+    calls[0].time = calls[0].time or of_row.time
     if len(calls) == 1:
-        calls[0].seconds = calls[0].seconds or whole.seconds
+        calls[0].seconds = calls[0].seconds or of_row.seconds
 
 
 def _assemble(rows: Iterable[tuple[str, Json]]) -> Iterator[Trace]:
     places, raw = zip(*rows, strict=True)
-    yield Trace(places[0], [_whole(list(raw), set())], whole=True)
+    yield Trace(places[0], [_from_messages(list(raw), set())], standalone=True)

@@ -7,7 +7,6 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Usage
-from pentagym.traces.formats.spans import TASK_IDS, Span, filed
 from pentagym.traces.records import Call, Found, Json, Place
 from pentagym.traces.shapes.replies import read_usage, usage
 from pentagym.traces.shapes.requests import (
@@ -16,6 +15,7 @@ from pentagym.traces.shapes.requests import (
     read_tools,
     read_tools_of,
 )
+from pentagym.traces.shapes.spans import TASK_IDS, Span, assemble_or_defer
 from pentagym.traces.shapes.values import decoded, first, number, obj, objects, seconds, snake, text
 
 NAME = "Langfuse"
@@ -37,7 +37,7 @@ def matches(row: Json, place: Place) -> bool:
 
 def read(row: Json, place: Place) -> Iterator[Found]:
     for span in _spans(row, place):
-        yield from filed(span)
+        yield from assemble_or_defer(span)
 
 
 def _spans(row: Json, place: Place) -> Iterator[Span]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from pentagym.traces.formats.spans import TASK_IDS, Span, filed
 from pentagym.traces.records import Call, Found, Json, Place
 from pentagym.traces.shapes.replies import read_usage
 from pentagym.traces.shapes.requests import read_response_format, read_tools_of
+from pentagym.traces.shapes.spans import TASK_IDS, Span, assemble_or_defer
 from pentagym.traces.shapes.values import dig, first, number, obj, objects, seconds, text
 
 NAME = "LangSmith"
@@ -16,7 +16,7 @@ def matches(row: Json, place: Place) -> bool:
 
 
 def read(row: Json, place: Place) -> Iterator[Found]:
-    yield from filed(span := _span(row, place))
+    yield from assemble_or_defer(span := _span(row, place))
     for child in objects(row.get("child_runs")):
         yield from read({"trace_id": span.trace, "parent_run_id": span.id} | child, place)
 
@@ -45,12 +45,12 @@ def _span(row: Json, place: Place) -> Span:
     if span.kind == "tool":
         span.read_result(outputs.get("output", outputs or None), place.notes)
     elif span.kind == "call" or "run_type" not in row:  # a patch does not say what it ends
-        said = outputs.get("output") if outputs.keys() == {"output"} else outputs
+        reply = outputs.get("output") if outputs.keys() == {"output"} else outputs
         parameters = obj(dig(row, "extra", "invocation_params"))
         span.tools = read_tools_of(parameters)
         model = text(metadata.get("ls_model_name")) or None
         span.call = Call("", model, read_usage(row), number(row.get("total_cost")))
         span.call.response_format = read_response_format(parameters)
-        span.read_call([row.get("inputs")], [said], place.notes)
+        span.read_call([row.get("inputs")], [reply], place.notes)
         span.note_failure(row.get("error"))
     return span

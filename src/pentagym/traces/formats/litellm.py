@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from pentagym.traces.formats.spans import TASK_IDS, Span, filed
 from pentagym.traces.records import Call, Found, Json, Place
 from pentagym.traces.shapes.replies import read_usage
 from pentagym.traces.shapes.requests import read_response_format, read_system, read_tools_of
+from pentagym.traces.shapes.spans import TASK_IDS, Span, assemble_or_defer
 from pentagym.traces.shapes.values import dig, first, number, obj, seconds, text
 
 NAME = "LiteLLM"
@@ -43,4 +43,4 @@ def read(row: Json, place: Place) -> Iterable[Found]:
         [sent.get("body", sent), row.get("messages")], [row.get("response")], place.notes
     )
     span.note_failure(row.get("status") == "failure" or row.get("error_str"))
-    return filed(span)
+    return assemble_or_defer(span)

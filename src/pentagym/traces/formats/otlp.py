@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pentagym.traces.formats.spans import Span, assemble
-from pentagym.traces.records import Found, Json, Piece, Place, Skip, Trace
+from pentagym.traces.records import Found, Fragment, Json, Place, Skip, Trace
+from pentagym.traces.shapes.spans import Span, assemble
 from pentagym.traces.shapes.values import dig, first, number, obj, objects, seconds, snake, text
 
 NAME = "OpenTelemetry"
@@ -55,11 +55,11 @@ def read_span(row: Json, place: Place, kind: str = "") -> Iterator[Found]:
     span.read_attributes(attributes, place)
     status = text(first(snake(obj(row.get("status"))), "code", "status_code"))
     span.note_failure(status in ("2", "STATUS_CODE_ERROR", "ERROR"))
-    yield _piece(span, span)
+    yield _fragment(span, span)
     for name, body in events:
         if name in _MESSAGES or name == "gen_ai.choice":
             body = obj(body.get("gen_ai.event.content")) or body
-            yield _piece(span, _Event(_span(row, place), name, body))
+            yield _fragment(span, _Event(_span(row, place), name, body))
 
 
 def _read_log(row: Json, place: Place) -> Iterator[Found]:
@@ -72,7 +72,7 @@ def _read_log(row: Json, place: Place) -> Iterator[Found]:
         if not span.id:
             yield Skip(place.where, "a message was logged outside any span")
         else:
-            yield _piece(span, _Event(span, name, obj(_value(row.get("body")))))
+            yield _fragment(span, _Event(span, name, obj(_value(row.get("body")))))
 
 
 def _span(row: Json, place: Place) -> Span:
@@ -91,19 +91,19 @@ def _span(row: Json, place: Place) -> Span:
     )
 
 
-def _piece(span: Span, value: Span | _Event) -> Piece:
-    return Piece(_assemble, span.trace or span.where, value)
+def _fragment(span: Span, value: Span | _Event) -> Fragment:
+    return Fragment(_assemble, span.trace or span.where, value)
 
 
-def _assemble(pieces: Iterable[Span | _Event]) -> Iterator[Trace | Skip]:
+def _assemble(fragments: Iterable[Span | _Event]) -> Iterator[Trace | Skip]:
     events: dict[str, list[_Event]] = {}
 
     def spans() -> Iterator[Span]:
-        for piece in pieces:
-            if isinstance(piece, Span):
-                yield piece
+        for fragment in fragments:
+            if isinstance(fragment, Span):
+                yield fragment
             else:
-                events.setdefault(piece.span.id, []).append(piece)
+                events.setdefault(fragment.span.id, []).append(fragment)
         yield from map(_from_events, events.values())
 
     return assemble(spans())

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from pentagym.traces.formats import row_fields
-from pentagym.traces.formats.spans import Span, assemble, filed
-from pentagym.traces.records import Call, Found, Json, Piece, Place, Skip, Trace
+from pentagym.traces.records import Call, Found, Fragment, Json, Place, Skip, Trace
+from pentagym.traces.shapes import row_fields
 from pentagym.traces.shapes.messages import are_messages
 from pentagym.traces.shapes.replies import read_usage
+from pentagym.traces.shapes.spans import Span, assemble, assemble_or_defer
 from pentagym.traces.shapes.values import decoded, first, number, obj, seconds, text
 
 NAME = "requests and responses"
@@ -21,7 +21,7 @@ _CONVERSATIONS = ("conversation_id", "conversationId", "thread_id", "trace_id", 
 def matches(row: Json, place: Place) -> bool:
     if "custom_id" in row and ("body" in row or "response" in row):
         return True
-    sent, got = _sides(row)
+    sent, got = _request_and_response(row)
     if sent is row:  # a conversation that ends with its reply may repeat it in a field
         listed = decoded(row.get("messages"))
         answered = are_messages(listed) and obj(listed[-1]).get("role") == "assistant"
@@ -30,7 +30,7 @@ def matches(row: Json, place: Place) -> bool:
 
 
 def read(row: Json, place: Place) -> Iterator[Found]:
-    sent, got = _sides(row)
+    sent, got = _request_and_response(row)
     labels = obj(obj(sent).get("metadata")) | obj(row.get("metadata")) | row
     span = Span(place.where, trace=text(first(labels, *_CONVERSATIONS)), kind="call")
     span.task_id, span.scores = row_fields.task_id(row), row_fields.scores(row, place.notes)
@@ -44,15 +44,15 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     span.note_failure(status >= 400 or first(row, "error", "errorMessage"))
     if "custom_id" in row and not (span.request and span.reply):
         span.trace = span.id = text(row["custom_id"])
-        yield Piece(_assemble_batch, span.id, span)
+        yield Fragment(_assemble_batch, span.id, span)
         return
-    for found in filed(span):
+    for found in assemble_or_defer(span):
         if isinstance(found, Trace) and "responses_create_params" in row:
             row_fields.label(found, row, ("responses_create_params", "response"), place.notes)
         yield found
 
 
-def _sides(row: Json) -> tuple[object, object]:
+def _request_and_response(row: Json) -> tuple[object, object]:
     """Without a field for the request, the row itself is one."""
     got = first(row, *_RESPONSES)
     for key in _REQUESTS:

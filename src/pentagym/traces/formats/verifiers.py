@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pentagym.traces.records import Call, Found, Json, Place, Thread, Trace
+from pentagym.traces.records import Branch, Call, Found, Json, Place, Trace
 from pentagym.traces.shapes.messages import read_message
 from pentagym.traces.shapes.replies import is_cut_off, usage
 from pentagym.traces.shapes.requests import read_tools
@@ -19,16 +19,16 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     nodes, task = objects(row["nodes"]), obj(row["task"])
     calls = {call.get("node"): _call(call) for call in objects(row.get("calls"))}
     messages = [read_message(node.get("message"), place.notes) for node in nodes]
-    trace = Trace(place.where, [], text(row.get("id")), scores=_scores(row), whole=True)
+    trace = Trace(place.where, [], text(row.get("id")), scores=_scores(row), standalone=True)
     for leaf in sorted(set(range(len(nodes))) - {node.get("parent") for node in nodes}):
-        thread = Thread([], tools=read_tools(row.get("tools")))
-        for index in _branch(nodes, leaf):
+        branch = Branch([], tools=read_tools(row.get("tools")))
+        for index in _path_to(nodes, leaf):
             if nodes[index].get("sampled"):
-                thread.calls[len(thread.messages)] = calls.get(index) or Call()
+                branch.calls[len(branch.messages)] = calls.get(index) or Call()
             else:
-                thread.context.add(len(thread.messages))
-            thread.messages += messages[index]
-        trace.threads.append(thread)
+                branch.context.add(len(branch.messages))
+            branch.messages += messages[index]
+        trace.branches.append(branch)
     trace.task_id = text(first(task, "key", "hash") or dig(task, "data", "idx"))
     trace.answer = dig(task, "data", "answer")
     if row.get("ok") is False:
@@ -36,7 +36,7 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     yield trace
 
 
-def _branch(nodes: list[Json], leaf: int) -> list[int]:
+def _path_to(nodes: list[Json], leaf: int) -> list[int]:
     indices = [leaf]
     while (parent := nodes[indices[-1]].get("parent")) is not None:
         if not 0 <= parent < indices[-1]:

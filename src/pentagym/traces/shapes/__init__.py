@@ -1,4 +1,5 @@
-"""Messages, requests and replies as frameworks log them, whichever envelope they come in.
+"""What the log formats share: readers of the messages, requests, replies and spans in a row.
 
-Each is brought to the nearest API dialect, and `core` reads that. Readers raise ValueError.
+Start at `spans` for logs of single model calls, and at `messages` for whole conversations. Each
+shape is converted to the nearest API dialect, which `core` then reads. Readers raise ValueError.
 """

@@ -16,7 +16,7 @@ _OPERATIONS = {"chat", "text_completion", "generate_content"}
 
 
 def flat(attributes: Json, prefix: str = "") -> Json:
-    """With dotted keys throughout. Phoenix's tables nest them."""
+    """Return the attributes with dotted keys throughout. Phoenix's tables nest them."""
     found: Json = {}
     for key, value in attributes.items():
         name = prefix + key
@@ -31,7 +31,7 @@ def flat(attributes: Json, prefix: str = "") -> Json:
 
 
 def kind_of(attributes: Json) -> str:
-    """One of call, tool and agent, or nothing."""
+    """Return "call", "tool", "agent" or ""."""
     operation = text(attributes.get("gen_ai.operation.name"))
     keys = ("openinference.span.kind", "langfuse.observation.type", "traceloop.span.kind")
     stated = text(first(attributes, *keys)).lower()
@@ -50,7 +50,7 @@ def kind_of(attributes: Json) -> str:
 
 
 def inputs(attributes: Json) -> Iterator[Any]:
-    """Each account that they give of the request, the most exact first."""
+    """Yield each copy of the request that the attributes hold, the most exact first."""
     yield attributes.get("gen_ai.input.messages")
     yield _listed(attributes, "gen_ai.prompt")
     yield list(map(_openinference, _listed(attributes, "llm.input_messages")))
@@ -64,9 +64,9 @@ def outputs(attributes: Json) -> Iterator[Any]:
     yield [{"role": "assistant"} | m for m in _listed(attributes, "gen_ai.completion")[:1]]
     yield list(map(_openinference, _listed(attributes, "llm.output_messages")))
     yield [m for m in objects(attributes.get("events")) if m.get("event.name") == "gen_ai.choice"]
-    said = first(attributes, "ai.response.text", "ai.response.object")
-    if (calls := attributes.get("ai.response.toolCalls")) or said:
-        yield {"role": "assistant", "content": text(said), "tool_calls": calls}
+    content = first(attributes, "ai.response.text", "ai.response.object")
+    if (calls := attributes.get("ai.response.toolCalls")) or content:
+        yield {"role": "assistant", "content": text(content), "tool_calls": calls}
     keys = ("gcp.vertex.agent.llm_response", "langfuse.observation.output", "output.value")
     yield from map(attributes.get, (*keys, "gen_ai.completion"))
 
@@ -93,7 +93,7 @@ def call_of(attributes: Json) -> Call:
     cut = any(map(is_cut_off, reasons if isinstance(reasons, list) else [reasons]))
 
     def cached(new: str, old: str) -> Any:
-        keys = (f"gen_ai.usage.cache_{new}{gap}input_tokens" for gap in "._")
+        keys = (f"gen_ai.usage.cache_{new}{mark}input_tokens" for mark in "._")
         others = (
             f"llm.token_count.prompt_details.cache_{old}",
             f"gen_ai.usage.details.cache_{old}_tokens",

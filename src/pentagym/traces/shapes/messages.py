@@ -1,8 +1,7 @@
-"""Lists of messages, in any dialect or framework's shape.
+"""Read messages, in any API dialect or framework's shape.
 
-MERGED: The parts of a message, from OpenTelemetry, Gemini, Bedrock, LangChain and the AI SDK.
-
-MERGED: Items of the Responses dialect, with the kinds that logs hold and a live request may not.
+That includes the message parts of OpenTelemetry, Gemini, Bedrock, LangChain and the AI SDK, and the
+kinds of Responses item that logs hold but a live request may not.
 """
 
 import re
@@ -15,165 +14,27 @@ from pentagym.runs.logs.targets import MEDIA
 from pentagym.traces.records import Json, Notes
 from pentagym.traces.shapes.values import decoded, first, obj, objects, snake, text
 
-_TEXT = {"text", "input_text", "output_text", "refusal"}
-_THOUGHT = {"thinking", "reasoning", "reasoning_content"}
-_CALL = {"tool_use", "tool_call", "tool-call", "toolCall", "function_call", "function"}
-_RESULT = {"tool_result", "tool-result", "tool_call_response", "function_response"}
+_TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
+_REASONING_PARTS = {"thinking", "reasoning", "reasoning_content"}
+_CALL_PARTS = {"tool_use", "tool_call", "tool-call", "toolCall", "function_call", "function"}
+_RESULT_PARTS = {"tool_result", "tool-result", "tool_call_response", "function_response"}
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "blob", "uri", "data", "binary")
 _UNTYPED = ("function_call", "function_response", "tool_use", "tool_result")
 _ID = ("tool_use_id", "tool_call_id", "call_id", "id")
 
+_CALL_ITEMS = {"function_call", "custom_tool_call", "tool_search_call", "local_shell_call"}
+_CALL_ITEMS |= {"shell_call", "apply_patch_call", "computer_call"}
+_HOSTED_ITEMS = {"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"}
 
-def read_parts(parts: list[Any], notes: Notes) -> tuple[list[Json], list[Json]]:
-    """Anthropic's blocks, and apart from them calls in the chat form, which keeps their text."""
-    blocks, calls = [], []
-    for raw in parts:
-        kind, part = _typed(raw)
-        if kind in _CALL:
-            calls.append(chat_call(part))
-        elif kind in _RESULT:
-            blocks.append(_result(part, notes))
-        elif kind in _THOUGHT:
-            thought = first(part, "thinking", "text", "content", "reasoning")
-            blocks.append({"type": "thinking", "thinking": text(thought)})
-        elif kind in _TEXT:
-            blocks.append(_text_block(text(first(part, "text", "content", "refusal"))))
-        elif any(word in kind for word in _MEDIA_WORDS):
-            blocks.append(_text_block(MEDIA))
-        elif kind and kind != "redacted_thinking":
-            notes.add(left_out(kind))
-    return blocks, calls
-
-
-def are_parts(value: Any) -> bool:
-    """Whether a list is a message's parts, and not data that a tool or a model gave."""
-    return isinstance(value, list) and any(map(_is_part, value))
-
-
-def chat_call(raw: Any) -> Json:
-    call = snake(obj(raw))
-    function = obj(first(call, "function", "custom")) or call
-    if not (name := first(function, "name", "tool_name", "function_name")):
-        raise ValueError("a tool call has no name")
-    given = (function.get(key) for key in ("arguments", "args", "input", "parameters"))
-    arguments: Any = next((value for value in given if value is not None), {})
-    if "custom" in call:
-        arguments = {"input": arguments}
-    return {"id": text(first(call, *_ID)), "function": {"name": name, "arguments": arguments}}
-
-
-def plain(content: Any, notes: Notes) -> str:
-    """Content that can be only text, such as a tool's result."""
-    if not are_parts(content):
-        return text(content)
-    blocks, _ = read_parts(content, notes)
-    return "\n\n".join(block["text"] for block in blocks if block["type"] == "text")
-
-
-def left_out(kind: str) -> str:
-    return f"content of type {kind[:40]!r} was left out"
-
-
-def _is_part(raw: Any) -> bool:
-    if not isinstance(raw, dict):
-        return False
-    kind, part = _typed(raw)
-    if kind in _TEXT:
-        said = first(part, "text", "content", "refusal")
-        return isinstance(said or "", str) and ("type" in raw or len(raw) == 1)
-    if kind in _CALL:
-        return bool(first(part, "name", "tool_name", "function"))
-    media = kind in ("image", "image_url", "input_image", "input_audio", "input_file", "document")
-    return kind in _RESULT or kind in _THOUGHT or (media and _holds_media(part))
-
-
-def _holds_media(part: Json) -> bool:
-    return bool(first(part, "source", "image_url", "image", "data", "input_audio", "file_data"))
-
-
-def _typed(raw: Any) -> tuple[str, Json]:
-    if not isinstance(raw, dict):
-        return "text", {"text": raw}
-    part = snake(raw)
-    if kind := part.get("type"):
-        return text(kind), part
-    for key in _UNTYPED:
-        if isinstance(part.get(key), dict):
-            return key, snake(part[key])
-    if part.get("text") is not None:
-        return "thinking" if part.get("thought") else "text", part
-    if "tool_name" in part:
-        return "tool-call", part
-    return next((k for k, v in part.items() if v and k != "thought_signature"), ""), part
-
-
-def _result(part: Json, notes: Notes) -> Json:
-    keys = ("content", "response", "result", "output")
-    value = next((part[key] for key in keys if part.get(key) is not None), None)
-    inner = decoded(value) if "response" in part else value
-    # The AI SDK and Microsoft's Agent Framework log a wrapper round what the model saw.
-    if isinstance(inner, dict) and inner.keys() == {"type", "value"}:
-        value = inner["value"]
-    elif isinstance(inner, dict) and inner.get("type") == "function_result":
-        value = inner.get("result")
-    block = {"tool_use_id": text(first(part, *_ID)), "content": plain(value, notes)}
-    return {"type": "tool_result", "is_error": part.get("is_error")} | block
-
-
-def _text_block(said: str) -> Json:
-    return {"type": "text", "text": said}
-
-
-_CALLS = {"function_call", "custom_tool_call", "tool_search_call", "local_shell_call"}
-_CALLS |= {"shell_call", "apply_patch_call", "computer_call"}
-_HOSTED = {"web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"}
-
-
-def is_item(raw: Any) -> bool:
-    """Whether it is one that only this dialect has."""
-    if not isinstance(raw, dict) or not isinstance(kind := raw.get("type"), str):
-        return False
-    if kind == "reasoning":
-        return "summary" in raw or "encrypted_content" in raw
-    return kind in _CALLS or kind in _HOSTED or (kind.endswith("_output") and "call_id" in raw)
-
-
-def read_items(items: list[Any], notes: Notes) -> list[Message]:
-    return responses.read_items([item for raw in items if (item := _supported(raw, notes))])
-
-
-def _supported(raw: Json, notes: Notes) -> Json | None:
-    kind = text(raw.get("type") or "message")
-    call = {"call_id": text(first(raw, "call_id", "id"))}
-    if kind == "message":
-        content = raw.get("content")
-        whole = isinstance(content, list) and all("text" in part for part in content)
-        said = content if whole and raw.get("role") == "assistant" else plain(content or "", notes)
-        return {"role": raw.get("role"), "content": said}
-    if kind == "reasoning":
-        return raw
-    if kind in _CALLS:
-        name = raw.get("name") or kind.removesuffix("_call")
-        arguments = first(raw, "arguments", "action", "operation")
-        # A function takes an object, so a tool that takes free text gets one with one field.
-        arguments = {"input": raw.get("input")} if kind == "custom_tool_call" else arguments
-        return {"type": "function_call", "name": name, "arguments": arguments} | call
-    if kind.endswith("_output"):
-        output = plain(raw["output"] if "output" in raw else raw.get("tools"), notes)
-        return {"type": "function_call_output", "output": output} | call
-    notes.add(left_out(kind))
-    return None
-
-
-_NAMES = {
+_ROLE_NAMES = {
     "system": ("developer",),
     "user": ("human", "customer"),
     "assistant": ("ai", "gpt", "model", "bot", "agent", "chatbot", "function_call", "tool-call"),
     "tool": ("function", "observation", "ipython", "function_response", "tool-response"),
 }
-_ROLES = {name: role for role, names in _NAMES.items() for name in (role, *names)}
+_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in (role, *names)}
 _ROLES |= {"toolresult": "tool", "tool_result": "tool"}
-_PLAIN = {role: {"role", "content", "name"} for role in _NAMES}
+_PLAIN = {role: {"role", "content", "name"} for role in _ROLE_NAMES}
 _PLAIN["assistant"] |= {"tool_calls", "refusal", "annotations"}
 _PLAIN["tool"] |= {"tool_call_id"}
 _CLASS = re.compile(r"^messagerole\.|message(chunk)?$")
@@ -202,7 +63,7 @@ def read_messages(raw: list[Any], notes: Notes) -> list[Message]:
 
 
 def read_message(raw: Any, notes: Notes, earlier: list[Message] | None = None) -> list[Message]:
-    """Several, where one message holds several tools' results."""
+    """Read one logged message, which becomes several if it holds several tool results."""
     if _is_plain(raw):
         return [chat_completions.read_message(raw)]
     if isinstance(raw := decoded(raw), list) and len(raw) == 2:  # LangChain's ("human", text)
@@ -243,31 +104,31 @@ def _is_plain(raw: Any) -> bool:
 def _from_parts(
     raw: Json, role: str, parts: list[Any], calls: list[Json], notes: Notes
 ) -> list[Message]:
-    blocks, inner_calls = read_parts(parts, notes)
+    blocks, inner_calls = _read_parts(parts, notes)
     results = [block for block in blocks if block["type"] == "tool_result"]
     if role == "assistant":
         reply = anthropic.read_reply([b for b in blocks if b["type"] != "tool_result"])
         # Some log each call both as a part and in the list of calls.
-        said = _message(raw, role, reply.content, calls or inner_calls, reply.reasoning)
-        return [said, *(anthropic.read_blocks("user", results) if results else ())]
+        message = _message(raw, role, reply.content, calls or inner_calls, reply.reasoning)
+        return [message, *(anthropic.read_blocks("user", results) if results else ())]
     blocks = [block for block in blocks if block["type"] != "thinking"]
     if results:
         return anthropic.read_blocks("user", blocks)
     return [_message(raw, role, anthropic.read_text(blocks), [])]
 
 
-def _message(raw: Json, role: str, said: str, calls: list[Json], thought: str = "") -> Message:
-    chat: Json = {"role": role, "content": said}
+def _message(raw: Json, role: str, body: str, calls: list[Json], reasoning: str = "") -> Message:
+    chat: Json = {"role": role, "content": body}
     if role == "tool":
         chat["tool_call_id"] = text(first(raw, "tool_call_id", "toolCallId", "call_id"))
     elif role == "assistant":
         stated = first(raw, "reasoning_content", "reasoning")
-        chat |= {"tool_calls": calls, "reasoning": stated if isinstance(stated, str) else thought}
+        chat |= {"tool_calls": calls, "reasoning": stated if isinstance(stated, str) else reasoning}
     return chat_completions.read_message(chat)
 
 
 def _unwrapped(raw: Json) -> Json:
-    """LangChain's two ways of saving a message, and the fields that it keeps to one side."""
+    """Unwrap LangChain's two ways of saving a message, and its `additional_kwargs`."""
     if "lc" in raw and isinstance(raw.get("id"), list) and raw["id"]:
         raw = obj(raw.get("kwargs")) | {"type": raw["id"][-1]}
     elif "type" in raw and isinstance(raw.get("data"), dict):
@@ -286,9 +147,9 @@ def _role(raw: Json) -> str | None:
 
 def _named_after_tool(raw: Json, earlier: list[Message]) -> str:
     """Langfuse's handler for LangChain.js gives a result its tool's name for a role."""
-    asked = next((message for message in reversed(earlier) if message.role != "tool"), None)
+    reply = next((message for message in reversed(earlier) if message.role != "tool"), None)
     name = first(raw, "role", "from", "type")
-    if raw.get("tool_call_id") or (asked and any(call.name == name for call in asked.tool_calls)):
+    if raw.get("tool_call_id") or (reply and any(call.name == name for call in reply.tool_calls)):
         return "tool"
     if name is None and "parts" in raw:  # Gemini's default
         return "user"
@@ -300,27 +161,169 @@ def _calls(raw: Json) -> list[Json]:
         listed = []
     elif not isinstance(listed, list):
         listed = [listed]
-    calls = [chat_call(call) for call in listed]
+    calls = [_chat_call(call) for call in listed]
     known = {call["id"] for call in calls}
     broken = (call for call in objects(raw.get("invalid_tool_calls")) if call.get("name"))
-    return calls + [chat_call(call) for call in broken if call.get("id") not in known]
+    return calls + [_chat_call(call) for call in broken if call.get("id") not in known]
 
 
 def _calls_in_text(raw: Json, content: Any) -> list[Json]:
     """ShareGPT and Koog write calls as the JSON text of a message."""
     if raw.get("from") == "function_call":
         value = decoded(content)
-        return list(map(chat_call, value if isinstance(value, list) else [value]))
+        return list(map(_chat_call, value if isinstance(value, list) else [value]))
     if raw.get("tool_call_id") or not isinstance(content, str) or content[:12] != '[{"function"':
         return []
     listed = objects(content)
     are_calls = all(call.get("id") and "arguments" in obj(call.get("function")) for call in listed)
-    return list(map(chat_call, listed)) if are_calls else []
+    return list(map(_chat_call, listed)) if are_calls else []
 
 
-def _tagged_calls(said: str) -> tuple[str, list[Json]]:
-    """Hermes data sets keep them between tags. If one is broken, all stay text."""
-    found = [obj(body) for body in _TAGGED_CALL.findall(said)]
+def _tagged_calls(body: str) -> tuple[str, list[Json]]:
+    """Hermes data sets keep tool calls between tags. If one is broken, all stay text."""
+    found = [obj(body) for body in _TAGGED_CALL.findall(body)]
     if not found or not all(call.get("name") for call in found):
-        return said, []
-    return _TAGGED_CALL.sub("", said).strip(), list(map(chat_call, found))
+        return body, []
+    return _TAGGED_CALL.sub("", body).strip(), list(map(_chat_call, found))
+
+
+def _read_parts(parts: list[Any], notes: Notes) -> tuple[list[Json], list[Json]]:
+    """Return Anthropic blocks, and tool calls in the chat form, which keeps their exact text."""
+    blocks, calls = [], []
+    for raw in parts:
+        kind, part = _typed(raw)
+        if kind in _CALL_PARTS:
+            calls.append(_chat_call(part))
+        elif kind in _RESULT_PARTS:
+            blocks.append(_result(part, notes))
+        elif kind in _REASONING_PARTS:
+            reasoning = first(part, "thinking", "text", "content", "reasoning")
+            blocks.append({"type": "thinking", "thinking": text(reasoning)})
+        elif kind in _TEXT_PARTS:
+            blocks.append(_text_block(text(first(part, "text", "content", "refusal"))))
+        elif any(word in kind for word in _MEDIA_WORDS):
+            blocks.append(_text_block(MEDIA))
+        elif kind and kind != "redacted_thinking":
+            notes.add(_left_out(kind))
+    return blocks, calls
+
+
+def are_parts(value: Any) -> bool:
+    """Whether a list is a message's parts, and not data that a tool or a model gave."""
+    return isinstance(value, list) and any(map(_is_part, value))
+
+
+def _chat_call(raw: Any) -> Json:
+    call = snake(obj(raw))
+    function = obj(first(call, "function", "custom")) or call
+    if not (name := first(function, "name", "tool_name", "function_name")):
+        raise ValueError("a tool call has no name")
+    given = (function.get(key) for key in ("arguments", "args", "input", "parameters"))
+    arguments: Any = next((value for value in given if value is not None), {})
+    if "custom" in call:
+        arguments = {"input": arguments}
+    return {"id": text(first(call, *_ID)), "function": {"name": name, "arguments": arguments}}
+
+
+def plain(content: Any, notes: Notes) -> str:
+    """Read content that can be only text, such as a tool's result."""
+    if not are_parts(content):
+        return text(content)
+    blocks, _ = _read_parts(content, notes)
+    return "\n\n".join(block["text"] for block in blocks if block["type"] == "text")
+
+
+def _left_out(kind: str) -> str:
+    return f"content of type {kind[:40]!r} was left out"
+
+
+def _is_part(raw: Any) -> bool:
+    if not isinstance(raw, dict):
+        return False
+    kind, part = _typed(raw)
+    if kind in _TEXT_PARTS:
+        body = first(part, "text", "content", "refusal")
+        return isinstance(body or "", str) and ("type" in raw or len(raw) == 1)
+    if kind in _CALL_PARTS:
+        return bool(first(part, "name", "tool_name", "function"))
+    media = kind in ("image", "image_url", "input_image", "input_audio", "input_file", "document")
+    return kind in _RESULT_PARTS or kind in _REASONING_PARTS or (media and _holds_media(part))
+
+
+def _holds_media(part: Json) -> bool:
+    return bool(first(part, "source", "image_url", "image", "data", "input_audio", "file_data"))
+
+
+def _typed(raw: Any) -> tuple[str, Json]:
+    if not isinstance(raw, dict):
+        return "text", {"text": raw}
+    part = snake(raw)
+    if kind := part.get("type"):
+        return text(kind), part
+    for key in _UNTYPED:
+        if isinstance(part.get(key), dict):
+            return key, snake(part[key])
+    if part.get("text") is not None:
+        return "thinking" if part.get("thought") else "text", part
+    if "tool_name" in part:
+        return "tool-call", part
+    return next((k for k, v in part.items() if v and k != "thought_signature"), ""), part
+
+
+def _result(part: Json, notes: Notes) -> Json:
+    keys = ("content", "response", "result", "output")
+    value = next((part[key] for key in keys if part.get(key) is not None), None)
+    inner = decoded(value) if "response" in part else value
+    # The AI SDK and Microsoft's Agent Framework log a wrapper round what the model saw.
+    if isinstance(inner, dict) and inner.keys() == {"type", "value"}:
+        value = inner["value"]
+    elif isinstance(inner, dict) and inner.get("type") == "function_result":
+        value = inner.get("result")
+    block = {"tool_use_id": text(first(part, *_ID)), "content": plain(value, notes)}
+    return {"type": "tool_result", "is_error": part.get("is_error")} | block
+
+
+def _text_block(body: str) -> Json:
+    return {"type": "text", "text": body}
+
+
+def is_item(raw: Any) -> bool:
+    """Whether it is an item that only the Responses dialect has."""
+    if not isinstance(raw, dict) or not isinstance(kind := raw.get("type"), str):
+        return False
+    if kind == "reasoning":
+        return "summary" in raw or "encrypted_content" in raw
+    return (
+        kind in _CALL_ITEMS
+        or kind in _HOSTED_ITEMS
+        or (kind.endswith("_output") and "call_id" in raw)
+    )
+
+
+def read_items(items: list[Any], notes: Notes) -> list[Message]:
+    return responses.read_items([item for raw in items if (item := _supported(raw, notes))])
+
+
+def _supported(raw: Json, notes: Notes) -> Json | None:
+    kind = text(raw.get("type") or "message")
+    call = {"call_id": text(first(raw, "call_id", "id"))}
+    if kind == "message":
+        content = raw.get("content")
+        all_text = isinstance(content, list) and all("text" in part for part in content)
+        body = (
+            content if all_text and raw.get("role") == "assistant" else plain(content or "", notes)
+        )
+        return {"role": raw.get("role"), "content": body}
+    if kind == "reasoning":
+        return raw
+    if kind in _CALL_ITEMS:
+        name = raw.get("name") or kind.removesuffix("_call")
+        arguments = first(raw, "arguments", "action", "operation")
+        # A function takes an object, so a tool that takes free text gets one with one field.
+        arguments = {"input": raw.get("input")} if kind == "custom_tool_call" else arguments
+        return {"type": "function_call", "name": name, "arguments": arguments} | call
+    if kind.endswith("_output"):
+        output = plain(raw["output"] if "output" in raw else raw.get("tools"), notes)
+        return {"type": "function_call_output", "output": output} | call
+    notes.add(_left_out(kind))
+    return None

@@ -1,7 +1,4 @@
-"""What a model was sent.
-
-MERGED: Tool schemas.
-"""
+"""Read what a model was sent: messages, system prompt, tool schemas and response format."""
 
 import re
 from collections.abc import Iterator
@@ -12,11 +9,11 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.dialects import chat
 from pentagym.core.messages import Message, ToolSpec
-from pentagym.tasks.limits import check_depth
+from pentagym.system.readers import check_depth
 from pentagym.traces.records import Json, Notes
 from pentagym.traces.shapes.messages import are_messages, is_message, plain, read_messages
 from pentagym.traces.shapes.values import (
-    check_not_torn,
+    check_not_truncated,
     decoded,
     dig,
     first,
@@ -27,60 +24,6 @@ from pentagym.traces.shapes.values import (
 )
 
 _SCHEMA = ("parameters", "input_schema", "parameters_json_schema", "args_schema")
-
-
-def read_tools(value: Any) -> tuple[ToolSpec, ...] | None:
-    """None unless it is a list. A provider's own tools have no schema, and are passed over."""
-    if not isinstance(value := decoded(value), list):
-        return None
-    return _read_listed(jsonio.dumps(value))
-
-
-@lru_cache(16)  # every call repeats them
-def _read_listed(listed: bytes) -> tuple[ToolSpec, ...] | None:
-    value = jsonio.loads(listed)
-    tools = tuple(_tool(raw) for raw in _functions(value) if isinstance(raw.get("name"), str))
-    return tools if tools or not value else None
-
-
-def is_tool(value: Any) -> bool:
-    """Whether a message's content is really a schema, as Langfuse logs LangChain's."""
-    if not isinstance(value, dict):
-        return False
-    return any("name" in raw and first(raw, "description", *_SCHEMA) for raw in _functions([value]))
-
-
-def _functions(tools: list[Any]) -> Iterator[Json]:
-    for tool in map(snake, objects(tools)):
-        if "function_declarations" in tool:
-            yield from map(snake, objects(tool["function_declarations"]))
-        else:
-            yield snake(obj(first(tool, "function", "tool_spec"))) or tool
-
-
-def _tool(raw: Json) -> ToolSpec:
-    schema = obj(first(raw, *_SCHEMA))
-    check_depth(schema)
-    schema = obj(schema.get("json")) or schema  # Bedrock
-    if schema.get("type") == "OBJECT":
-        schema = _lower_types(schema)
-    described = {"description": text(raw.get("description")), "parameters": schema}
-    return chat.read_tool({"name": raw["name"]} | described)
-
-
-def _lower_types(schema: Any) -> Any:
-    """Gemini writes them in capitals, which JSON Schema does not know."""
-    if isinstance(schema, list):
-        return list(map(_lower_types, schema))
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: value.lower() if key == "type" and isinstance(value, str) else _lower_types(value)
-        for key, value in schema.items()
-        if value is not None
-    }
-
-
 _MESSAGES = ("messages", "contents", "input", "prompt")
 _TEXTS = (*_MESSAGES, "prompts", "args", "query", "question")
 _SYSTEM = ("system", "instructions", "system_instruction", "system_prompt")
@@ -94,12 +37,12 @@ class Request:
     model: str | None = None
     continues: str = ""
     guessed: bool = False
-    """It was logged as plain text, so any other account of it is better."""
+    """It was logged as plain text, so any other copy of it is better."""
     response_format: Json | None = None
 
 
 def read_request(value: Any, notes: Notes) -> Request | None:
-    """None where it holds no messages."""
+    """Return None if it holds no messages."""
     value = decoded(value)
     if not isinstance(value, dict) or is_message(value):
         return _from_messages(value, notes)
@@ -135,22 +78,22 @@ def read_tools_of(body: Json) -> tuple[ToolSpec, ...] | None:
 
 
 def read_response_format(*holders: Any) -> Json | None:
-    """The first that these settings ask for in any dialect, as Chat Completions spells it."""
+    """Return the first response format in these settings, in the form of Chat Completions."""
     for body in (snake(obj(holder)) for holder in holders):
         nested = dig(body, "text", "format") or dig(body, "output_config", "format")
-        asked = obj(first(body, "response_format", "output_format") or nested)
+        wanted = obj(first(body, "response_format", "output_format") or nested)
         gemini = snake(obj(body.get("generation_config"))) | body
         schema = obj(
-            asked.get("schema") or first(gemini, "response_json_schema", "response_schema")
+            wanted.get("schema") or first(gemini, "response_json_schema", "response_schema")
         )
-        if obj(asked.get("json_schema")):
-            return {"type": "json_schema", "json_schema": obj(asked["json_schema"])}
+        if obj(wanted.get("json_schema")):
+            return {"type": "json_schema", "json_schema": obj(wanted["json_schema"])}
         if schema:
-            about = {key: asked[key] for key in ("name", "description", "strict") if key in asked}
-            spelt = {"name": "response"} | about | {"schema": schema}
-            return {"type": "json_schema", "json_schema": spelt}
+            about = {key: wanted[key] for key in ("name", "description", "strict") if key in wanted}
+            named = {"name": "response"} | about | {"schema": schema}
+            return {"type": "json_schema", "json_schema": named}
         as_json = gemini.get("response_mime_type") == "application/json"
-        if as_json or asked.get("type") in ("json_object", "json"):
+        if as_json or wanted.get("type") in ("json_object", "json"):
             return {"type": "json_object"}
     return None
 
@@ -166,7 +109,7 @@ def _from_messages(value: Any, notes: Notes) -> Request | None:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list | str):
         value = decoded(value[0])  # a batch of one
     if isinstance(value, str):
-        check_not_torn(value)
+        check_not_truncated(value)
         return Request(_from_text(value), guessed=True) if value.strip() else None
     value = [value] if is_message(value) else value
     if not are_messages(value):
@@ -179,7 +122,7 @@ def _from_messages(value: Any, notes: Notes) -> Request | None:
 def _is_schema(raw: Any) -> bool:
     if not isinstance(raw, dict) or raw.get("role") != "tool" or raw.get("tool_call_id"):
         return False
-    return is_tool(raw.get("content"))
+    return _is_tool(raw.get("content"))
 
 
 def _from_text(prompt: str) -> list[Message]:
@@ -189,3 +132,55 @@ def _from_text(prompt: str) -> list[Message]:
         return [Message("user", prompt)]
     pairs = zip(rest[::2], rest[1::2], strict=True)
     return read_messages([{"role": r, "content": t.removesuffix("\n")} for r, t in pairs], set())
+
+
+def read_tools(value: Any) -> tuple[ToolSpec, ...] | None:
+    """Return None unless it is a list. A provider's built-in tools have no schema: skip them."""
+    if not isinstance(value := decoded(value), list):
+        return None
+    return _read_listed(jsonio.dumps(value))
+
+
+@lru_cache(16)  # every call repeats them
+def _read_listed(listed: bytes) -> tuple[ToolSpec, ...] | None:
+    value = jsonio.loads(listed)
+    tools = tuple(_tool(raw) for raw in _functions(value) if isinstance(raw.get("name"), str))
+    return tools if tools or not value else None
+
+
+def _is_tool(value: Any) -> bool:
+    """Whether a message's content is really a schema, as Langfuse logs LangChain's."""
+    if not isinstance(value, dict):
+        return False
+    return any("name" in raw and first(raw, "description", *_SCHEMA) for raw in _functions([value]))
+
+
+def _functions(tools: list[Any]) -> Iterator[Json]:
+    for tool in map(snake, objects(tools)):
+        if "function_declarations" in tool:
+            yield from map(snake, objects(tool["function_declarations"]))
+        else:
+            yield snake(obj(first(tool, "function", "tool_spec"))) or tool
+
+
+def _tool(raw: Json) -> ToolSpec:
+    schema = obj(first(raw, *_SCHEMA))
+    check_depth(schema)
+    schema = obj(schema.get("json")) or schema  # Bedrock
+    if schema.get("type") == "OBJECT":
+        schema = _lower_types(schema)
+    described = {"description": text(raw.get("description")), "parameters": schema}
+    return chat.read_tool({"name": raw["name"]} | described)
+
+
+def _lower_types(schema: Any) -> Any:
+    """Gemini writes them in capitals, which JSON Schema does not know."""
+    if isinstance(schema, list):
+        return list(map(_lower_types, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value.lower() if key == "type" and isinstance(value, str) else _lower_types(value)
+        for key, value in schema.items()
+        if value is not None
+    }

@@ -1,4 +1,4 @@
-"""Values out of rows that promise nothing about their types."""
+"""Get values out of log rows, whose fields may be missing or of any type."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _PAYLOAD = re.compile(r'\s*[\[{].{0,500}?"(?:role|messages|choices|contents)": ?
 
 
 def decoded(value: Any) -> Any:
-    """A list or object that was logged as JSON text, perhaps twice over. Else the value itself."""
+    """Parse a list or object that was logged as JSON text, even twice. Return all else as is."""
     if not isinstance(value, str):
         return value
     inner: Any = value
@@ -26,8 +26,8 @@ def decoded(value: Any) -> Any:
     return inner if isinstance(inner, dict | list) else value
 
 
-def check_not_torn(value: Any) -> None:
-    """Loggers cut long payloads. What is left must not pass for something that was said."""
+def check_not_truncated(value: Any) -> None:
+    """Loggers cut long payloads. What is left must not pass for a message's text."""
     if isinstance(value, str) and _PAYLOAD.match(value):
         raise ValueError("a request or a reply is JSON that is cut off or damaged")
 
@@ -44,7 +44,7 @@ def objects(value: Any) -> list[Json]:
 
 
 def first(row: Mapping[str, Any], *keys: str) -> Any:
-    """The first of these fields that holds something. Zero and false do."""
+    """Return the first of these fields that is not empty. Zero and false are not empty."""
     for key in keys:
         if (value := row.get(key)) is not None and value not in ("", [], {}):
             return value
@@ -73,7 +73,7 @@ def number(value: Any) -> float | None:
 
 
 def seconds(value: Any) -> float | None:
-    """A time, from a date or from a count of seconds or of any thousandth of one."""
+    """Return a Unix time, from a date or a count of seconds, milli-, micro- or nanoseconds."""
     if isinstance(value, list) and len(value) == 2:  # seconds and nanoseconds
         return (number(value[0]) or 0) + (number(value[1]) or 0) / 1e9
     if (count := number(value)) is not None:
@@ -91,7 +91,7 @@ def elapsed(start: float | None, end: float | None) -> float | None:
 
 
 def snake(row: Json) -> Json:
-    """With its keys in snake_case, as one tool's exports spell them both ways."""
+    """Return the row with snake_case keys, as one tool's exports spell them both ways."""
     return {_snake(key): value for key, value in row.items()}
 
 

@@ -1,7 +1,4 @@
-"""One trace's spans into threads, with each model call once.
-
-MERGED: A span of a trace, as every envelope that logs one call at a time is read into.
-"""
+"""Spans, which every format that logs one call at a time is read into, and their assembly."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,15 +12,15 @@ from pentagym.runs.logs.call_types import own_name
 from pentagym.runs.logs.targets import HIDDEN
 from pentagym.traces.records import (
     BAD_ROW,
+    Branch,
     Call,
     Found,
+    Fragment,
     Json,
-    Named,
+    NamedScores,
     Notes,
-    Piece,
     Place,
     Skip,
-    Thread,
     Trace,
     cause_of,
 )
@@ -36,6 +33,19 @@ from pentagym.traces.shapes.values import decoded, elapsed, first, obj, text
 T = TypeVar("T", Request, Reply)
 
 TASK_IDS = ("task_id", "taskId", "example_id", "instance_id", "problem_id", "dataset_item_id")
+
+_NO_CONTENT = (
+    "a model call was logged without its messages. Turn on content capture, or export the input "
+    "and output too"
+)
+_NO_CALLS = (
+    "a trace holds no model call. In Langfuse, export the Observations table, not only Traces"
+)
+_PLAIN_TEXT = "it was logged as plain text, and not as messages"
+_UNKNOWN = "its reply is JSON in no known shape, and was kept as text"
+# The Claude Agent SDK's instrumentation logs a span for each block of a reply, with no history.
+_BLOCK = "claude.assistant.turn"
+_DEEPEST = 100
 
 
 @dataclass(slots=True)
@@ -57,17 +67,17 @@ class Span:
     request: Request | None = None
     reply: Reply | None = None
     call: Call = field(default_factory=Call)
-    """As the envelope has it. The reply's own account comes first."""
+    """As the span's fields have it. What the reply itself says takes precedence."""
     tools: tuple[ToolSpec, ...] | None = None
     system: str = ""
     problem: str = ""
     result: str | None = None
-    """A tool's."""
-    answers: str = ""
+    """The result, in a tool's span."""
+    tool_call_id: str = ""
     """The id of the tool call that it is the result of."""
 
     def read_call(self, inputs: Iterable[Any], outputs: Iterable[Any], notes: Notes) -> None:
-        """Take the best of the accounts that the envelope gives of each side."""
+        """Read the request and the reply, each from the best of the copies that were logged."""
         self.request = self._best(read_request, inputs, notes)
         self.reply = self._best(read_reply, outputs, notes)
         if self.request and self.request.response_format:
@@ -80,7 +90,7 @@ class Span:
         return Call(self.id, model, name=self.name or None, time=self.time, seconds=taken)
 
     def read_attributes(self, attributes: Json, place: Place, *sides: Any) -> None:
-        """`sides` are the input and output, where the envelope has them beside the attributes."""
+        """`sides` are the input and output, where the format logs them beside the attributes."""
         sent, got = sides or (None, None)
         self.kind = self.kind or otel.kind_of(attributes)
         sessions = ("session.id", "gen_ai.conversation.id", "langfuse.session.id")
@@ -93,13 +103,13 @@ class Span:
             inputs, outputs = otel.inputs(attributes), otel.outputs(attributes)
             self.read_call(chain([sent], inputs), chain([got], outputs), place.notes)
         elif self.kind == "agent" and not self.system:
-            asked = self._best(read_request, chain([sent], otel.inputs(attributes)), set())
-            if asked and asked.messages[0].role == "system":
-                self.system = asked.messages[0].content
+            request = self._best(read_request, chain([sent], otel.inputs(attributes)), set())
+            if request and request.messages[0].role == "system":
+                self.system = request.messages[0].content
         elif self.kind == "tool":
             names = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name")
             self.name = text(first(attributes, *names)) or self.name
-            self.answers = text(first(attributes, "gen_ai.tool.call.id", "ai.toolCall.id"))
+            self.tool_call_id = text(first(attributes, "gen_ai.tool.call.id", "ai.toolCall.id"))
             keys = ("gen_ai.tool.call.result", "output.value", "ai.toolCall.result")
             self.read_result(first(attributes, *keys) if got is None else got, place.notes)
 
@@ -107,7 +117,7 @@ class Span:
         wrapper = obj(value)
         # LangChain logs the whole message, and MCP servers wrap their parts.
         if "tool_call_id" in wrapper or (wrapper and wrapper.keys() <= {"content", "isError"}):
-            self.answers = text(wrapper.get("tool_call_id")) or self.answers
+            self.tool_call_id = text(wrapper.get("tool_call_id")) or self.tool_call_id
             value = wrapper.get("content")
         self.result = None if value in (None, "null") else plain(value, notes)
 
@@ -117,12 +127,12 @@ class Span:
             self.reply, self.problem = None, FAILED
 
     def _best(
-        self, read: Callable[[Any, Notes], T | None], accounts: Iterable[Any], notes: Notes
+        self, read: Callable[[Any, Notes], T | None], candidates: Iterable[Any], notes: Notes
     ) -> T | None:
         guess, problem = None, ""
-        for account in filter(lambda account: account is not None, accounts):
+        for candidate in filter(lambda candidate: candidate is not None, candidates):
             try:
-                found = read(account, notes)
+                found = read(candidate, notes)
             except BAD_ROW as error:
                 found, problem = None, problem or cause_of(error)
             if found and not found.guessed:
@@ -132,6 +142,38 @@ class Span:
             self.problem = self.problem or problem
             return None
         return guess
+
+
+def assemble_or_defer(span: Span) -> Iterable[Found]:
+    """Assemble a lone span now. Defer one that names its trace until all rows are read."""
+    return [Fragment(assemble, span.trace, span)] if span.trace else assemble([span])
+
+
+def assemble(fragments: Iterable[Span]) -> Iterator[Trace | Skip]:
+    """Turn the spans of one trace into branches, with each model call once."""
+    by_id, duplicates = _merged(fragments)
+    spans = sorted(by_id.values(), key=lambda span: span.time or 0)
+    calls = _unique_calls([span for span in spans if span.kind == "call"], by_id)
+    if not any(span.request for span in calls):
+        calls += [span for span in spans if span.kind == "trace" and span.request][:1]
+    branches: list[Branch] = []
+    results = _Results(spans)
+    given: dict[str, NamedScores] = defaultdict(list)
+    for span in (span for span in spans if span.scored):
+        given[span.scored] += span.scores
+    for span in calls:
+        if span.name == _BLOCK and not span.request and span.reply and branches:
+            _add_block(branches[-1], span, span.reply.messages[0], results)
+        elif problem := _problem(span):
+            yield Skip(span.where, problem)
+        else:
+            scores = _nearest_scores(span, by_id, given)
+            branches.append(_to_branch(span, by_id.get(span.parent), scores))
+    if branches:
+        branches[-1].messages += results.take(branches[-1].messages[-1], branches[-1].time)
+    elif not calls and (whole := next((span for span in spans if span.kind == "trace"), None)):
+        yield Skip(whole.where, _NO_CALLS)
+    yield replace(_trace(spans, branches, (calls or spans)[0]), duplicates=duplicates)
 
 
 def fill(record: Span | Call, other: Span | Call) -> None:
@@ -152,57 +194,12 @@ def _cached(usage: Usage) -> int:
     return usage.cached_tokens + usage.cache_write_tokens
 
 
-NO_CONTENT = (
-    "a model call was logged without its messages. Turn on content capture, or export the input "
-    "and output too"
-)
-_NO_CALLS = (
-    "a trace holds no model call. In Langfuse, export the Observations table, not only Traces"
-)
-_PLAIN_TEXT = "it was logged as plain text, and not as messages"
-_UNKNOWN = "its reply is JSON in no known shape, and was kept as text"
-# The Claude Agent SDK's instrumentation logs a span for each block of a reply, with no history.
-_BLOCK = "claude.assistant.turn"
-_DEEPEST = 100
-
-
-def filed(span: Span) -> Iterable[Found]:
-    """A span that names its trace has to wait for the others."""
-    return [Piece(assemble, span.trace, span)] if span.trace else assemble([span])
-
-
-def assemble(pieces: Iterable[Span]) -> Iterator[Trace | Skip]:
-    by_id, duplicates = _merged(pieces)
-    spans = sorted(by_id.values(), key=lambda span: span.time or 0)
-    calls = _each_once([span for span in spans if span.kind == "call"], by_id)
-    if not any(span.request for span in calls):
-        calls += [span for span in spans if span.kind == "trace" and span.request][:1]
-    threads: list[Thread] = []
-    results = _Results(spans)
-    given: dict[str, Named] = defaultdict(list)
-    for span in (span for span in spans if span.scored):
-        given[span.scored] += span.scores
-    for span in calls:
-        if span.name == _BLOCK and not span.request and span.reply and threads:
-            _add_block(threads[-1], span, span.reply.messages[0], results)
-        elif problem := _problem(span):
-            yield Skip(span.where, problem)
-        else:
-            scores = _nearest_scores(span, by_id, given)
-            threads.append(_thread(span, by_id.get(span.parent), scores))
-    if threads:
-        threads[-1].messages += results.take(threads[-1].messages[-1], threads[-1].time)
-    elif not calls and (whole := next((span for span in spans if span.kind == "trace"), None)):
-        yield Skip(whole.where, _NO_CALLS)
-    yield replace(_trace(spans, threads, (calls or spans)[0]), duplicates=duplicates)
-
-
-def _merged(pieces: Iterable[Span]) -> tuple[dict[str, Span], int]:
+def _merged(fragments: Iterable[Span]) -> tuple[dict[str, Span], int]:
     """A span may be logged when it starts and again when it ends, or in two exports."""
     spans: dict[str, Span] = {}
     texts: dict[Message, Message] = {}
     duplicates = 0
-    for number, span in enumerate(pieces):
+    for number, span in enumerate(fragments):
         if span.request:  # each call repeats the history, which is held only once
             span.request.messages = [texts.setdefault(m, m) for m in span.request.messages]
         if (earlier := spans.setdefault(span.id or f"#{number}", span)) is not span:
@@ -211,8 +208,8 @@ def _merged(pieces: Iterable[Span]) -> tuple[dict[str, Span], int]:
     return spans, duplicates
 
 
-def _each_once(calls: list[Span], by_id: dict[str, Span]) -> list[Span]:
-    """Of the spans that wrap one call, keep the fullest; of equals, the innermost."""
+def _unique_calls(calls: list[Span], by_id: dict[str, Span]) -> list[Span]:
+    """Of the spans that wrap one call, keep the most complete; of equals, the innermost."""
     inside = defaultdict(list)
     for span in calls:
         if outer := _wrapper(span, by_id):
@@ -220,7 +217,9 @@ def _each_once(calls: list[Span], by_id: dict[str, Span]) -> list[Span]:
 
     def kept(span: Span, depth: int) -> list[Span]:
         inner = [s for child in inside[id(span)] if depth for s in kept(child, depth - 1)]
-        better = inner if inner and max(map(_fullness, inner)) >= _fullness(span) else [span]
+        better = (
+            inner if inner and max(map(_completeness, inner)) >= _completeness(span) else [span]
+        )
         if len(inner) == 1:
             named = (s for s in (span, *inner) if own_name(s.name, better[0].call.model))
             better[0].name = next(named, better[0]).name
@@ -243,7 +242,7 @@ def _wrapper(span: Span, by_id: dict[str, Span]) -> Span | None:
     return outer if outer and outer.kind == "call" and outer is not span else None
 
 
-def _fullness(span: Span) -> tuple[int, int]:
+def _completeness(span: Span) -> tuple[int, int]:
     sides = [side for side in (span.request, span.reply) if side]
     return len(sides), bool(span.request and not span.request.guessed)
 
@@ -257,13 +256,15 @@ def _problem(span: Span) -> str:
     if span.problem and not (span.request and span.reply):
         return span.problem
     if span.request is None:
-        return NO_CONTENT
-    said = span.reply.messages if span.reply else span.request.messages
-    hidden = said[-1].content in HIDDEN and not said[-1].tool_calls
+        return _NO_CONTENT
+    messages = span.reply.messages if span.reply else span.request.messages
+    hidden = messages[-1].content in HIDDEN and not messages[-1].tool_calls
     return "a model call's messages were redacted" if hidden else ""
 
 
-def _nearest_scores(span: Span, by_id: dict[str, Span], given: dict[str, Named]) -> Named:
+def _nearest_scores(
+    span: Span, by_id: dict[str, Span], given: dict[str, NamedScores]
+) -> NamedScores:
     """A call's own scores, or else those of the closest span around it that has some."""
     outer: Span | None = span
     for _ in range(_DEEPEST):
@@ -275,15 +276,15 @@ def _nearest_scores(span: Span, by_id: dict[str, Span], given: dict[str, Named])
     return []
 
 
-def _thread(span: Span, parent: Span | None, scores: Named) -> Thread:
+def _to_branch(span: Span, parent: Span | None, scores: NamedScores) -> Branch:
     request, reply = span.request, span.reply
     assert request is not None
     inherited = parent.system if parent and parent.kind == "agent" else ""
     sent = with_system(request.messages, (reply and reply.system) or span.system or inherited)
-    thread = Thread(list(sent), tools=_tools(span), time=span.time, continues=request.continues)
-    thread.guesses = (_PLAIN_TEXT,) * request.guessed + (_UNKNOWN,) * bool(reply and reply.unknown)
+    branch = Branch(list(sent), tools=_tools(span), time=span.time, continues=request.continues)
+    branch.guesses = (_PLAIN_TEXT,) * request.guessed + (_UNKNOWN,) * bool(reply and reply.unknown)
     if reply:
-        thread.continues = thread.continues or reply.continues
+        branch.continues = branch.continues or reply.continues
         call = replace(reply.call)
         fill(call, span.call)
         fill(call, span.as_call())
@@ -292,22 +293,22 @@ def _thread(span: Span, parent: Span | None, scores: Named) -> Thread:
         echoed = len(sent) if reply.messages[: len(sent)] == sent else 0
         for message in reply.messages[echoed:]:
             if message.role == "assistant":
-                thread.calls[len(thread.messages)] = Call(call.id, call.model, name=call.name)
-            thread.messages.append(message)
-        if thread.calls:
-            thread.calls[max(thread.calls)] = call
-    return thread
+                branch.calls[len(branch.messages)] = Call(call.id, call.model, name=call.name)
+            branch.messages.append(message)
+        if branch.calls:
+            branch.calls[max(branch.calls)] = call
+    return branch
 
 
 class _Results:
-    """What tools' own spans say, for calls that no later request shows the result of."""
+    """Tool results from the tools' own spans, for calls whose result no later request shows."""
 
     def __init__(self, spans: list[Span]) -> None:
         self._by_id: dict[str, Span] = {}
         self._by_name: dict[str, deque[Span]] = defaultdict(deque)
         for span in spans:
             if span.kind == "tool" and span.result is not None:
-                self._by_id[span.answers] = span
+                self._by_id[span.tool_call_id] = span
                 self._by_name[span.name].append(span)
 
     def ready(self, reply: Message, before: float | None) -> bool:
@@ -326,28 +327,28 @@ class _Results:
         return found
 
 
-def _add_block(thread: Thread, span: Span, block: Message, results: _Results) -> None:
-    last = thread.messages[-1]
-    if len(thread.messages) - 1 in thread.calls and not results.ready(last, span.time):
-        thread.messages[-1] = joined([last, block])
-        call, more = thread.calls[len(thread.messages) - 1], span.call
+def _add_block(branch: Branch, span: Span, block: Message, results: _Results) -> None:
+    last = branch.messages[-1]
+    if len(branch.messages) - 1 in branch.calls and not results.ready(last, span.time):
+        branch.messages[-1] = joined([last, block])
+        call, more = branch.calls[len(branch.messages) - 1], span.call
         call.cost = (call.cost or 0) + more.cost if more.cost else call.cost
         if call.usage and more.usage:
-            written = call.usage.completion_tokens + more.usage.completion_tokens
-            call.usage = replace(call.usage, completion_tokens=written)
+            tokens = call.usage.completion_tokens + more.usage.completion_tokens
+            call.usage = replace(call.usage, completion_tokens=tokens)
     else:
-        thread.messages += [*results.take(last, thread.time), block]
-        thread.calls[len(thread.messages) - 1] = call = replace(span.call, id=span.id)
+        branch.messages += [*results.take(last, branch.time), block]
+        branch.calls[len(branch.messages) - 1] = call = replace(span.call, id=span.id)
         fill(call, span.as_call())
 
 
-def _trace(spans: list[Span], threads: list[Thread], opening: Span) -> Trace:
-    own = next((call.id for thread in threads for call in thread.calls.values()), "")
+def _trace(spans: list[Span], branches: list[Branch], opening: Span) -> Trace:
+    own = next((call.id for branch in branches for call in branch.calls.values()), "")
     session = next((span.session for span in spans if span.session), "")
     about = {"trace_id": opening.trace, "session_id": session}
     return Trace(
         opening.where,
-        threads,
+        branches,
         id=opening.trace or own or str(opening.time or ""),
         session=session,
         scores=[score for span in spans for score in span.scores],

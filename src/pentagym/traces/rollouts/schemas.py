@@ -10,7 +10,7 @@ from typing import Any
 from pentagym.core.errors import InputError
 from pentagym.core.messages import ToolSpec
 from pentagym.traces.files import read_rows
-from pentagym.traces.records import BAD_ROW, Json, Skip, Thread
+from pentagym.traces.records import BAD_ROW, Branch, Json, Skip
 from pentagym.traces.shapes.requests import read_tools
 from pentagym.traces.shapes.values import decoded, obj
 
@@ -20,7 +20,7 @@ _MOST_TOOLS, _MOST_FIELDS, _DEEPEST, _MOST_AGENTS = 500, 100, 5, 10_000
 
 
 def read_tools_file(path: Path) -> tuple[ToolSpec, ...]:
-    """A list of schemas in any dialect, or an object that has one under `tools`."""
+    """Read a list of schemas in any dialect, or an object that has one under `tools`."""
     listed: list[Any] = []
     try:
         with path.open("rb") as file:
@@ -42,32 +42,32 @@ def read_tools_file(path: Path) -> tuple[ToolSpec, ...]:
 
 
 class Schemas:
-    """Every thread gets all the tools, as a list of only those it called would give it away."""
+    """Gives every branch all the tools: listing only those it called would leak the answer."""
 
     def __init__(self, given: tuple[ToolSpec, ...]) -> None:
         self._given = given
         self._shapes: dict[str, _Shape] = {}
         self._agents: set[str] = set()
 
-    def observe(self, thread: Thread) -> None:
-        if thread.tools or self._given:
+    def observe(self, branch: Branch) -> None:
+        if branch.tools or self._given:
             return
-        for call in (call for message in thread.messages for call in message.tool_calls):
+        for call in (call for message in branch.messages for call in message.tool_calls):
             if call.name in self._shapes or len(self._shapes) < _MOST_TOOLS:
                 shape = self._shapes.setdefault(call.name, _Shape())
                 if isinstance(arguments := decoded(call.arguments or "{}"), dict):
                     shape.add(arguments, _DEEPEST)
-        if _has_calls(thread) and len(self._agents) < _MOST_AGENTS:
-            self._agents.add(_agent(thread))
+        if _has_calls(branch) and len(self._agents) < _MOST_AGENTS:
+            self._agents.add(_agent(branch))
 
-    def supply(self, thread: Thread) -> bool:
-        """Give it tools if it needs them. Returns whether those are inferred."""
-        if thread.tools:
+    def supply(self, branch: Branch) -> bool:
+        """Give the branch tools if it needs them. Return whether they are inferred."""
+        if branch.tools:
             return False
         if self._given:
-            thread.tools = self._given
-        elif _has_calls(thread) or (thread.tools is None and _agent(thread) in self._agents):
-            thread.tools = self.inferred
+            branch.tools = self._given
+        elif _has_calls(branch) or (branch.tools is None and _agent(branch) in self._agents):
+            branch.tools = self.inferred
             return True
         return False
 
@@ -80,7 +80,7 @@ class Schemas:
 
 @dataclass
 class _Shape:
-    """What the values in one place have been."""
+    """The types and fields that have been seen at one place in a tool's arguments."""
 
     types: Counter[str] = field(default_factory=Counter)
     fields: dict[str, "_Shape"] = field(default_factory=dict)
@@ -111,11 +111,11 @@ class _Shape:
         return found
 
 
-def _has_calls(thread: Thread) -> bool:
-    return any(message.tool_calls for message in thread.messages)
+def _has_calls(branch: Branch) -> bool:
+    return any(message.tool_calls for message in branch.messages)
 
 
-def _agent(thread: Thread) -> str:
+def _agent(branch: Branch) -> str:
     """How its system prompt begins, which tells an agent from the router or judge beside it."""
-    system = next((m.content for m in thread.messages[:1] if m.role == "system"), "")
+    system = next((m.content for m in branch.messages[:1] if m.role == "system"), "")
     return re.sub(r"\d", "", system[:60])

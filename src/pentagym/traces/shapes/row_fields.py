@@ -5,10 +5,9 @@ import re
 from collections.abc import Collection
 
 from pentagym.core import jsonio
-from pentagym.tasks.limits import check_depth
-from pentagym.traces.formats.spans import TASK_IDS, fill
-from pentagym.traces.records import Call, Json, Notes, Trace
-from pentagym.traces.scores import REWARD_NAMES
+from pentagym.system.readers import check_depth
+from pentagym.traces.records import REWARD_NAMES, Call, Json, Notes, Trace
+from pentagym.traces.shapes.spans import TASK_IDS, fill
 from pentagym.traces.shapes.values import elapsed, first, number, obj, seconds, snake, text
 
 _SCORE = re.compile(
@@ -50,10 +49,10 @@ def describe_call(call: Call, row: Json) -> None:
 
 
 def label(trace: Trace, row: Json, used: Collection[str], notes: Notes) -> None:
-    """For a row that is a conversation. `used` names the fields that its messages came from."""
+    """Copy a conversation row's labels to its trace. `used` names the fields of its messages."""
     trace.id = hashlib.sha256(jsonio.dumps(row)).hexdigest()
     trace.task_id, trace.scores, trace.answer = task_id(row), scores(row, notes), row.get("answer")
-    trace.whole = bool(trace.scores or trace.task_id or row.get("id") is not None)
+    trace.standalone = bool(trace.scores or trace.task_id or row.get("id") is not None)
     trace.error = text(row.get("error") or None)
     rest = {key: value for key, value in row.items() if key not in used and value is not None}
     check_depth(rest)

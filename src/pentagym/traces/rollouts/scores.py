@@ -5,10 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from pentagym.core.errors import InputError, did_you_mean
-from pentagym.traces.records import Call, Trace
-
-REWARD_NAMES = ("reward", "score")
-"""In any case. The first that the logs have is the reward, unless another is chosen."""
+from pentagym.traces.records import REWARD_NAMES, Call, Trace
 
 _MOST_NAMES = 1000
 
@@ -17,21 +14,21 @@ class Scores:
     def __init__(self, chosen: str | None, *, optional: bool = False) -> None:
         """With `optional`, the logs need not have the chosen score."""
         self.chosen, self._optional = chosen, optional
-        self.name = chosen and _usual(chosen)
+        self.name = chosen and _normalised(chosen)
         self._names: set[str] = set()
         self._of_sessions: dict[str, list[tuple[str, float]]] = defaultdict(list)
 
     def observe(self, trace: Trace) -> None:
-        if not trace.threads:
+        if not trace.branches:
             # A score for a whole session comes alone. Any other is for a trace that is not here.
             if not trace.session or "trace_id" in trace.data:
                 return
             self._of_sessions[trace.session] += trace.scores
         if len(self._names) < _MOST_NAMES:
-            self._names.update(_usual(name) for name, _ in trace.scores)
+            self._names.update(_normalised(name) for name, _ in trace.scores)
 
     def choose(self) -> str | None:
-        """Returns a warning where the user must choose: a high `hallucination` is no success."""
+        """Pick the reward, or return a warning to choose one: a high `hallucination` is bad."""
         listed = ", ".join(name[:60] for name in sorted(self._names)[:20]) or "none"
         if self.name is not None and self.name not in self._names:
             if self._optional:
@@ -61,7 +58,7 @@ class Scores:
         found: dict[int, float | None] = {}
         for trace in traces:
             whole = _means(trace.scores).get(self.name or "")
-            for call in (call for thread in trace.threads for call in thread.calls.values()):
+            for call in (call for branch in trace.branches for call in branch.calls.values()):
                 own = _means(call.scores).get(self.name or "")
                 found[id(call)] = min((s for s in (own, whole) if s is not None), default=None)
         return [found.get(id(call)) for call in calls]
@@ -70,9 +67,9 @@ class Scores:
 def _means(scores: Iterable[tuple[str, float]]) -> dict[str, float]:
     values = defaultdict(list)
     for name, value in scores:
-        values[_usual(name)].append(value)
+        values[_normalised(name)].append(value)
     return {name: fmean(found) for name, found in values.items()}
 
 
-def _usual(name: str) -> str:
+def _normalised(name: str) -> str:
     return name.lower() if name.lower() in REWARD_NAMES else name
