@@ -136,7 +136,7 @@ def test_a_group_is_one_task_at_one_step_without_its_failures(tmp_path):
     async def reward(rollout):
         return await score_together(size, rollout)
 
-    reward._needs_group = True
+    reward.needs_group = True
     attempts = [("a", sample, 0, "train", 1) for sample in range(3)]
     attempts += [("a", 0, 0, "train", 2), ("a", 1, None, "train", 2), ("a", 2, 0, "train", 2)]
     run = save(tmp_path / "old", *attempts, ("a", 0, 0, "eval", 2))

@@ -49,7 +49,7 @@ def fails_on_sample_1(rollout):
 
 
 class Ranked:
-    _needs_group = True
+    needs_group = True
 
     async def __call__(self, rollout):
         return await score_together(self.score, rollout)
@@ -449,7 +449,7 @@ def env(word="hi", failures=0, grouped=False, api_key=None):
             raise ValueError() if word == "crash" else pg.Failure("down")
         return 1
 
-    reward._needs_group = grouped
+    reward.needs_group = grouped
     return pg.Environment([word], eval_tasks=["held \\ud800 out"], reward=reward)
 """
 

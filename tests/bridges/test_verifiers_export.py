@@ -38,7 +38,7 @@ def leaky():
 def ranked(rollout):
     return 0
 
-ranked._needs_group = True
+ranked.needs_group = True
 grouped = pg.Environment(["Say it"], reward=ranked)
 ODD = 'a "b"\\n\\x7f\\U0001f600'
 held = pg.Environment(["Train"], eval_tasks=["Test"], reward=lambda rollout: 1)

@@ -68,7 +68,7 @@ def test_a_swap_that_makes_no_sense_is_refused(harness, name, said):
 
 def test_each_part_of_a_mixture_is_swapped_or_named():
     mixed = pg.mix({"code": code_repair.env, "sums": env_with(pg.ToolLoop(add))})
-    parts = with_harness(mixed, "opencode").harness._parts
+    parts = with_harness(mixed, "opencode").parts
     assert [type(part.harness) for part in parts.values()] == [pg.Command] * 2
     with pytest.raises(pg.InputError, match="cannot be the harness of sums"):
         with_harness(mixed, "mini-swe-agent")

@@ -67,6 +67,31 @@ def test_an_evaluation_is_compared_exported_and_resumed():
     assert sum(row["reward"] is not None for row in lines("eval/rollouts.jsonl")) == 9
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("return a + b", "return b + a", "harness changed"),
+        ("ToolLoop([add])", "ToolLoop([add], max_turns=9)", "harness changed"),
+        ("{correct: 1}", "{correct: 2}", "reward changed"),
+        ('else "zéro"', 'else "0"', "script changed"),
+    ],
+)
+def test_an_evaluation_is_not_resumed_after_an_edit(old, new, said):
+    Path("env.py").write_bytes(Path("env.py").read_bytes().replace(old.encode(), new.encode()))
+    script = pg.ScriptedModel(runpy.run_path("env.py")["script"])
+    with pytest.raises(pg.InputError, match=f"different run: [^;]*{said}\\. "):
+        pg.evaluate("env.py:tools", script, out="eval", samples=3)
+
+
+def test_a_new_run_is_known_to_have_a_stored_runs_reward_and_harness_or_not():
+    script = pg.ScriptedModel(runpy.run_path("env.py")["script"])
+    pg.evaluate("env.py:tools", script, out="new", samples=2)
+    same, other = (pg.compare([stored, "new"]) for stored in ("eval", "rescore"))
+    assert "different" not in " ".join([*same.notes, same.verdict.text])
+    assert "different rewards" in other.verdict.text
+    assert "different harnesses" not in " ".join(other.notes)
+
+
 def test_training_goes_on_from_its_checkpoint():
     earlier = lines("train/metrics.jsonl")
     settings = {"tasks_per_step": 2, "samples": 3, "lora_rank": 2, "lr": 0.01, "retire_after": 1}

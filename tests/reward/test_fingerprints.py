@@ -57,8 +57,8 @@ def in_new_process(code):
 
 
 def test_digests_are_the_same_in_another_process():
-    code = "from reward.test_identity import *; print(*map(digest, rewards()))"
-    assert in_new_process(code) == list(map(digest, rewards()))
+    code = "from reward.test_fingerprints import *; print(*map(digest, rewards()))"
+    assert in_new_process(code) == " ".join(map(digest, rewards())).split()
 
 
 def test_importing_rewards_loads_nothing_heavy():

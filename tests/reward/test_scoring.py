@@ -60,8 +60,8 @@ def test_a_bad_rubric_is_refused(parts):
 
 def test_a_rubric_passes_on_what_its_parts_need():
     plain, nested = pg.Rubric([short]), pg.Rubric([short], gates=[pg.Rubric([judge_group("m")])])
-    assert (plain.uses_model, plain._needs_group) == (False, False)
-    assert (nested.uses_model, nested._needs_group) == (True, True)
+    assert (plain.uses_model, plain.needs_group) == (False, False)
+    assert (nested.uses_model, nested.needs_group) == (True, True)
 
 
 def test_a_rubric_closes_every_part_though_one_raises():
@@ -81,7 +81,7 @@ def test_a_rubric_closes_every_part_though_one_raises():
 
 
 class Rank:
-    _needs_group = True
+    needs_group = True
 
     def __init__(self):
         self.groups = []

@@ -226,7 +226,7 @@ def parse(rollout):
 
 
 class Together:
-    _needs_group = True
+    needs_group = True
 
     async def __call__(self, rollout):
         parse(rollout)

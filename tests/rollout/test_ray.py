@@ -254,7 +254,7 @@ def test_a_group_runs_on_one_worker_and_resumes_with_its_scored_samples(cluster,
         async def reward(rollout):
             return await score_together(size, rollout)
 
-        reward._needs_group = True
+        reward.needs_group = True
         env = pg.Environment([{"prompt": "Go."}], reward=reward)
         """,
     )

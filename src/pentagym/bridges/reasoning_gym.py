@@ -21,6 +21,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from pentagym.bridges import reasoning_gym_process as process
+from pentagym.core.description import named
 from pentagym.core.errors import (
     InputError,
     RewardFailure,
@@ -35,7 +36,6 @@ from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.reward.code import workers
-from pentagym.reward.scoring import named
 from pentagym.sandbox.backends.choice import unsafe_host
 from pentagym.sandbox.launch import last_line
 from pentagym.system.peers import version_of
@@ -139,13 +139,15 @@ def _environment(
     tasks, eval_tasks = split(
         TaskSource(f"reasoning-gym:{name}", partial(_read, name, settings)), held_out=held_out
     )
+    reward = named(
+        "reasoning_gym", _reward, generator=name, settings=settings, partial_credit=partial_credit
+    )
+    reward.__name__ = name
     return Environment(
         tasks,
         eval_tasks=eval_tasks,
         harness=ToolLoop(system=SYSTEM_PROMPTS[system]),
-        reward=named(
-            name, _reward, generator=name, settings=settings, partial_credit=partial_credit
-        ),
+        reward=reward,
         reference=None if name in ("boxnet", "rush_hour") else _reference,  # they give no solution
     )
 

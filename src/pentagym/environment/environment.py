@@ -43,19 +43,24 @@ class Environment:
         check_count(max_tokens=max_tokens)
         file = calling_file()
         base = file.parent if file else None
-        self._file_name = file.stem if file else ""
         self.tasks = as_source(tasks, base)
         self.eval_tasks = None if eval_tasks is None else as_source(eval_tasks, base)
         self.harness = ToolLoop() if harness is None else harness
         self.reward = reward
         self.max_tokens = max_tokens
         self.reference = reference
-        self._parts: dict[str, Environment] = {}
-        """For a mixture, the environments in it."""
+        self.file_name = file.stem if file else ""
+        """The stem of the file that made this environment. It names tasks that have no name."""
+        self.parts: dict[str, Environment] = {}
+        """The environments in a mixture, by name. Empty for any other environment."""
         _check_one_argument(self.harness, "harness", "async def harness(episode)")
         _check_async(self.harness)
         check_called(reward)
         _check_one_argument(reward, "reward", "def reward(rollout)")
+
+    @property
+    def _parts(self) -> "dict[str, Environment]":
+        return self.parts
 
 
 def with_tasks(env: Environment, tasks: Any) -> Environment:

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pentagym.core.description import Description
 from pentagym.core.errors import InputError, did_you_mean
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.settings import check_positive
@@ -42,7 +42,7 @@ def mix(
     shares = [Share(name, (weights or {}).get(name, 1.0)) for name in given]
     check_positive(**{f"The weight of {share.name}": share.weight for share in shares})
     parts = {n: e if isinstance(e, Environment) else load_environment(e) for n, e in given.items()}
-    if any(part._parts for part in parts.values()):
+    if any(part.parts for part in parts.values()):
         raise InputError("A mixture cannot hold another mixture. List its environments instead.")
     mixed = Environment(
         _source({share: parts[share.name].tasks for share in shares}),
@@ -50,7 +50,7 @@ def mix(
         harness=MixedHarness(parts),
         reward=MixedReward(parts),
     )
-    mixed._parts = parts
+    mixed.parts = parts
     return mixed
 
 
@@ -126,11 +126,13 @@ class MixedHarness:
         self._parts = parts
         self.uses_model = any(uses_model(part.harness) for part in parts.values())
 
+    def __fingerprint__(self) -> Description:
+        return Description("mix.harness", environments=self._parts)
+
     async def __call__(self, episode: Episode) -> None:
         part = part_of(self._parts, episode.task)
-        limit = episode._sampling.max_tokens or part.max_tokens
-        episode._sampling = replace(episode._sampling, max_tokens=limit)
-        with _own_task(episode._rollout):
+        episode.default_max_tokens(part.max_tokens)
+        with _own_task(episode.rollout):
             await part.harness(episode)
 
     async def close(self) -> None:
@@ -140,8 +142,11 @@ class MixedHarness:
 class MixedReward:
     def __init__(self, parts: dict[str, Environment]) -> None:
         self._parts = parts
-        self._needs_group = any(needs_group(part.reward) for part in parts.values())
+        self.needs_group = any(needs_group(part.reward) for part in parts.values())
         self.uses_model = any(uses_model(part.reward) for part in parts.values())
+
+    def __fingerprint__(self) -> Description:
+        return Description("mix.reward", environments=self._parts)
 
     async def __call__(self, rollout: Rollout) -> Score:
         reward = part_of(self._parts, rollout.task).reward

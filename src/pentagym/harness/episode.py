@@ -66,6 +66,11 @@ class Episode:
         return self._rollout.task
 
     @property
+    def rollout(self) -> Rollout:
+        """The record that this episode is filling in."""
+        return self._rollout
+
+    @property
     def state(self) -> Any:
         """Anything that the harness wants to hand to the reward, as `rollout.state`."""
         return self._rollout.state
@@ -78,6 +83,10 @@ class Episode:
     def had_outage(self) -> bool:
         """Whether a model call or a served tool met an outage, even if the harness caught it."""
         return self._failure is not None and is_outage(self._failure)
+
+    def default_max_tokens(self, limit: int | None) -> None:
+        """Set the token limit for one turn, unless the run has set one."""
+        self._sampling = replace(self._sampling, max_tokens=self._sampling.max_tokens or limit)
 
     async def chat(
         self,

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from pentagym.core.description import Description
 from pentagym.core.dialects.base import NO_CONTROLS
 from pentagym.core.errors import InputError, LimitReached
 from pentagym.core.messages import Message, ToolCall
@@ -50,6 +51,7 @@ class ToolLoop:
         if len(classes) > 1:
             raise InputError("A ToolLoop takes one tool class, as a rollout has one state.")
         made = [t for i in given for t in (tools_of(i) if isinstance(i, type) else [Tool(i)])]
+        self._listed = listed
         self._system = system
         self._max_turns = max_turns
         self._user = user
@@ -57,6 +59,20 @@ class ToolLoop:
         self._servers = [item for item in listed if isinstance(item, MCP)]
         self._state_class = classes[0] if classes else None
         self._takes_task = bool(classes) and _takes_task(classes[0])
+
+    def __fingerprint__(self) -> Description:
+        return Description(
+            "ToolLoop",
+            **self.describe_tools(),
+            system=self._system,
+            max_turns=self._max_turns,
+            user=self._user,
+        )
+
+    def describe_tools(self) -> dict[str, Any]:
+        """`tools` as given, and the specs of all but MCP's: these cover the parameters' types."""
+        specs = [(spec.name, spec.description, spec.parameters) for spec in self._toolbox.specs]
+        return {"tools": self._listed, "specs": specs}
 
     @property
     def uses_model(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from pentagym.core.description import Description
 from pentagym.core.errors import Failure, LimitReached, PentagymError, describe
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
@@ -42,6 +43,15 @@ class SimulatedUser:
         self._model = SideModel(model, max_tokens, temperature)
         self._field = field
         self._is_scripted = isinstance(model, ScriptedModel)
+
+    def __fingerprint__(self) -> Description:
+        return Description(
+            "SimulatedUser",
+            model=self._model.model,
+            field=self._field,
+            max_tokens=self._model.max_tokens,
+            temperature=self._model.temperature,
+        )
 
     def _scenario(self, task: Task) -> str:
         text = task.data.get(self._field)

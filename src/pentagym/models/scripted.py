@@ -23,10 +23,12 @@ class ScriptedModel:
     Assistant messages in a task's prompt count as turns.
     """
 
+    script: Sequence[Reply] | Callable[[list[Message]], Any] = ()
+
     def __init__(self, script: str | Sequence[Reply] | Callable[[list[Message]], Any]) -> None:
-        self._script = [script] if isinstance(script, str) else script
-        if not callable(self._script):
-            _check(self._script)
+        self.script = [script] if isinstance(script, str) else script
+        if not callable(self.script):
+            _check(self.script)
 
     def describe(self) -> dict[str, str]:
         return {"model": "scripted"}
@@ -34,15 +36,15 @@ class ScriptedModel:
     async def complete(self, request: Request) -> Completion:
         messages = list(request.messages)
         turn = sum(message.role == "assistant" for message in messages)
-        if callable(self._script):
-            return Completion(_message(await threads.call(self._script, messages), turn))
-        if turn >= len(self._script):
+        if callable(self.script):
+            return Completion(_message(await threads.call(self.script, messages), turn))
+        if turn >= len(self.script):
             raise ModelFailure(
                 f"The script has no reply for turn {turn + 1}. Every assistant message so far "
                 "counts as a turn, those in the prompt too."
             )
         await asyncio.sleep(0)  # as any real model does, let other rollouts and time limits run
-        return Completion(_message(self._script[turn], turn))
+        return Completion(_message(self.script[turn], turn))
 
     async def close(self) -> None:
         """There is nothing to release."""

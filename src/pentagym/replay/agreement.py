@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pentagym.core.description import Description
 from pentagym.core.dialects.chat import read_tool
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
@@ -30,6 +31,9 @@ class Agreement:
 
     judge: JudgeModel | None
     __name__ = "agreement"
+
+    def __fingerprint__(self) -> Description:
+        return Description("agreement", **(self.judge.arguments() if self.judge else {}))
 
     @property
     def uses_model(self) -> bool:

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Literal
 
 from pentagym.core import defaults, secrets
+from pentagym.core.description import named
 from pentagym.core.errors import InputError
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
@@ -14,7 +15,7 @@ from pentagym.environment.environment import Environment
 from pentagym.harness.episode import Episode
 from pentagym.models.open import open_model
 from pentagym.models.protocols import ChatModel
-from pentagym.models.scripted import ScriptedModel
+from pentagym.models.scripted import Reply, ScriptedModel
 from pentagym.replay.agreement import Agreement
 from pentagym.replay.probes import probe_judge
 from pentagym.replay.turns import count_turns, has_prose, training_replies, turn_tasks
@@ -68,7 +69,7 @@ def turn_environment(
     return Environment(
         turn_tasks(curated, "train"),
         eval_tasks=turn_tasks(curated, eval_side),
-        harness=_one_turn,
+        harness=named("one_turn", _one_turn),
         reward=Agreement(None if judge is None else JudgeModel(judge, _JUDGE_MAX_TOKENS, 0.0)),
         reference=_as_logged,
     )
@@ -98,7 +99,11 @@ def most_common_tool(curated: Curated) -> ScriptedModel:
     name = max(kinds, key=lambda kind: kinds[kind].total())
     text = kinds[name].most_common(1)[0][0]
     reply = text if name is None else {"name": name, "arguments": text}
-    return ScriptedModel(lambda messages: reply)
+    return ScriptedModel(named("fixed_reply", _fixed_reply, reply=reply))
+
+
+def _fixed_reply(messages: list[Message], reply: Reply) -> Reply:
+    return reply
 
 
 async def _one_turn(episode: Episode) -> None:

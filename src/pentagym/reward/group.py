@@ -1,6 +1,6 @@
 """Let a reward look at all of a task's samples at once.
 
-Such a reward has `_needs_group = True`, so that the samples run side by side, and calls
+Such a reward has `needs_group = True`, so that the samples run side by side, and calls
 `score_together`. It can then stand alone or be one part of a rubric.
 """
 
@@ -19,7 +19,7 @@ _group: ContextVar["_Group | None"] = ContextVar("group", default=None)
 
 
 def needs_group(reward: object) -> bool:
-    return bool(getattr(reward, "_needs_group", False))
+    return bool(getattr(reward, "needs_group", False))
 
 
 async def score_together(scorer: Scorer, rollout: Rollout) -> Score:

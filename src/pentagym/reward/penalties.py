@@ -2,10 +2,11 @@
 
 import math
 
+from pentagym.core.description import named
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.settings import check_not_negative
-from pentagym.reward.scoring import Reward, named
+from pentagym.reward.scoring import Reward
 
 _CHARACTERS_PER_TOKEN = 4
 

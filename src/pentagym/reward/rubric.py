@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from copy import copy
+from typing import Self
 
+from pentagym.core.description import Description
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward.group import needs_group
@@ -28,9 +31,10 @@ class Rubric:
         self._parts: dict[str, Reward] = {}
         self._weights = {self._add(part): _weight(part, weight) for part, weight in weighted}
         self._gates = [self._add(gate) for gate in gates]
-        self._needs_group = any(map(needs_group, self._parts.values()))
-        self.uses_model = any(map(uses_model, self._parts.values()))
-        self._uses_sandbox = any(map(uses_sandbox, self._parts.values()))
+        self._set_parts(self._parts)
+
+    def __fingerprint__(self) -> Description:
+        return Description("Rubric", parts=self._parts, weights=self._weights, gates=self._gates)
 
     async def __call__(self, rollout: Rollout) -> Score:
         parts: dict[str, float] = {}
@@ -49,6 +53,25 @@ class Rubric:
     async def close(self) -> None:
         """Called when a run ends."""
         await threads.close(*self._parts.values())
+
+    def named_parts(self) -> dict[str, Reward]:
+        """The parts and the gates, by the names that they are recorded under."""
+        return dict(self._parts)
+
+    def is_gate(self, name: str) -> bool:
+        return name in self._gates
+
+    def with_parts(self, parts: Mapping[str, Reward]) -> Self:
+        """A copy with these rewards in place of those of the same names."""
+        other = copy(self)
+        other._set_parts({name: parts.get(name, old) for name, old in self._parts.items()})
+        return other
+
+    def _set_parts(self, parts: dict[str, Reward]) -> None:
+        self._parts = parts
+        self.needs_group = any(map(needs_group, parts.values()))
+        self.uses_model = any(map(uses_model, parts.values()))
+        self.uses_sandbox = any(map(uses_sandbox, parts.values()))
 
     def _add(self, part: Reward) -> str:
         if not callable(part):

@@ -76,14 +76,7 @@ def uses_model(reward: object) -> bool:
 
 
 def uses_sandbox(reward: object) -> bool:
-    return bool(getattr(reward, "_uses_sandbox", False))
-
-
-def named(name: str, function: Callable[..., Any], **settings: Any) -> Reward:
-    """`function` with its settings filled in. Unlike a closure, it can be pickled."""
-    reward = partial(function, **settings)
-    vars(reward)["__name__"] = name
-    return reward
+    return bool(getattr(reward, "uses_sandbox", False))
 
 
 def name_of(reward: Reward) -> str:

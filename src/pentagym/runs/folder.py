@@ -14,6 +14,7 @@ from typing import Any, Self
 import filelock
 
 from pentagym.core import secrets
+from pentagym.core.description import Digest
 from pentagym.core.errors import InputError, TooManyFailures
 from pentagym.core.rollout import Rollout
 from pentagym.core.version import __version__
@@ -174,12 +175,13 @@ def _changes(earlier: dict[str, Any], run: dict[str, Any]) -> list[str]:
     changes = []
     for key in dict.fromkeys([*earlier["fixed"], *run["fixed"]]):
         before, now = earlier["settings"].get(key), run["settings"].get(key)
-        if key == "model" and _moved(earlier["settings"], run["settings"]):
+        same = Digest(before) == now if isinstance(before, str) else before == now
+        if same or (key == "model" and _moved(earlier["settings"], run["settings"])):
             continue
-        if before != now and key.endswith("_digest"):
+        if key.endswith("_digest"):
             owner = "model" if key == "script_digest" else "environment"
             changes.append(f"the {owner}'s {key.removesuffix('_digest')} changed")
-        elif before != now:
+        else:
             changes.append(f"{key} was {before!r} and is now {now!r}")
     return changes
 

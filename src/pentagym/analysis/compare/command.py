@@ -13,6 +13,7 @@ from pentagym.analysis.compare.comparison import compare_arms
 from pentagym.analysis.compare.report import as_html
 from pentagym.analysis.compare.results import Comparison
 from pentagym.core.defaults import MARGIN
+from pentagym.core.description import Digest
 from pentagym.core.errors import InputError, unknown
 from pentagym.core.rollout import Rollout
 from pentagym.runs.index import read_rollouts, read_run
@@ -96,14 +97,18 @@ def described(arm: Arm, run: Mapping[str, Any], stored: int) -> Arm:
         prices=Prices.stored(settings),
         model=settings.get("model"),
         base_url=settings.get("base_url"),
-        reward=settings.get("reward_digest"),
-        harness=settings.get("harness_digest"),
+        reward=_digest(settings.get("reward_digest")),
+        harness=_digest(settings.get("harness_digest")),
         logged_score=run["results"].get("score") if is_logs else None,
         unfinished=_unfinished(run, stored),
         limit=_limit(run, stored),
         training_side=settings.get("training_side", False),
         partial=settings.get("partial_conversations", ()),
     )
+
+
+def _digest(stored: str | None) -> Digest | None:
+    return None if stored is None else Digest(stored)
 
 
 def _limit(run: Mapping[str, Any], stored: int) -> int | None:

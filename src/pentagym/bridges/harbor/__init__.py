@@ -12,6 +12,7 @@ from pentagym.bridges.harbor.images import Engine, find_engine
 from pentagym.bridges.harbor.plans import Plan
 from pentagym.bridges.harbor.sandboxes import Sites
 from pentagym.bridges.harbor.trials import Trials, verifier
+from pentagym.core.description import named
 from pentagym.core.errors import InputError
 from pentagym.core.settings import check_count, check_positive
 from pentagym.environment.environment import Environment
@@ -69,7 +70,9 @@ def _environment(
     trials = Trials(plans, sites, harness or shell_loop(system or None, max_turns))
     datasets.warn_of_differences(list(plans.values()), options)
     tasks, eval_tasks = _tasks(folder, splits, held_out)
-    return Environment(tasks, eval_tasks=eval_tasks, harness=trials, reward=verifier)
+    return Environment(
+        tasks, eval_tasks=eval_tasks, harness=trials, reward=named("verifier", verifier)
+    )
 
 
 def _tasks(folder: Path, splits: list[list[Plan]], held_out: float) -> tuple[Any, Any]:

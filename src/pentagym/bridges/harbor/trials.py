@@ -10,6 +10,7 @@ from pentagym.bridges.harbor.agents import Terminal, Work, hire
 from pentagym.bridges.harbor.plans import Plan, Step
 from pentagym.bridges.harbor.sandboxes import Sites
 from pentagym.bridges.harbor.verifier import Verifier, combine, reaches
+from pentagym.core.description import Description
 from pentagym.core.errors import InputError, LimitReached
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.settings import Limits
@@ -27,14 +28,30 @@ if TYPE_CHECKING:
 class Trials:
     """The harness. It runs the tests too, as a later step depends on an earlier one's reward."""
 
-    # A run's identity covers __dict__. The tasks have their own digests, wherever they lie.
-    __slots__ = ("__dict__", "_plans", "_sites")
-
     def __init__(self, plans: dict[str, Plan], sites: Sites, agent: Harness) -> None:
         self._plans = plans
         self._sites = sites
         self._options = sites.options
         self._agent = agent
+
+    def __fingerprint__(self) -> Description:
+        """The plans are left out: the tasks have their own digests, wherever they lie."""
+        options, agent = self._options, self._agent
+        loop = agent if isinstance(agent, ToolLoop) else None  # ours, as users cannot give one
+        return Description(
+            "harbor.harness",
+            images=options.images,
+            network=options.network,
+            variables=options.variables,
+            as_root=options.as_root,
+            guard_programs=options.guard_programs,
+            reward=options.reward,
+            command_timeout=options.command_timeout,
+            disk_mb=options.disk_mb,
+            system=loop and loop._system,
+            max_turns=loop and loop._max_turns,
+            harness=None if loop else agent,
+        )
 
     async def __call__(self, episode: Episode) -> None:
         plan = self.plan_of(episode.task)
@@ -68,7 +85,7 @@ class Trials:
     async def close(self) -> None:
         await threads.close(self._agent)
 
-    def _with_preset(self, name: str) -> Self:
+    def with_preset(self, name: str) -> Self:
         """For `--harness`."""
         old = self._agent
         if not isinstance(old, ToolLoop):

@@ -7,6 +7,7 @@ from pathlib import Path
 from pentagym.bridges.nemo_gym.client import Client, locate, parse_address
 from pentagym.bridges.nemo_gym.harness import Loop, nemo_gym_reward
 from pentagym.core import secrets
+from pentagym.core.description import named
 from pentagym.core.errors import InputError
 from pentagym.core.settings import check_count
 from pentagym.environment.environment import Environment
@@ -38,7 +39,7 @@ def _environment(
         TaskSource("a NeMo Gym server", _no_tasks) if tasks is None else as_source(tasks, here),
         eval_tasks=None if eval_tasks is None else as_source(eval_tasks, here),
         harness=Loop(client, stepped, max_turns),
-        reward=nemo_gym_reward,
+        reward=named("nemo_gym_reward", nemo_gym_reward),
     )
 
 

@@ -44,9 +44,6 @@ class Reply(NamedTuple):
 
 
 class Client:
-    # With no __dict__, it stays out of a run's digest: Gym picks new ports at each start.
-    __slots__ = ("_sessions", "address")
-
     def __init__(self, url: str, token: str = "") -> None:
         try:
             Address(url, "")

@@ -12,6 +12,7 @@ from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.nemo_gym.client import Client, Jar, Reply
 from pentagym.bridges.nemo_gym.transcript import write_response
 from pentagym.core import jsonio, secrets
+from pentagym.core.description import Description
 from pentagym.core.dialects import base, responses
 from pentagym.core.dialects.base import ApiRequest, Json
 from pentagym.core.errors import (
@@ -83,6 +84,10 @@ class Loop:
         self._client = client
         self._stepped = stepped
         self._max_turns = max_turns
+
+    def __fingerprint__(self) -> Description:
+        """Without the address: Gym picks new ports at each start."""
+        return Description("nemo_gym.harness", stepped=self._stepped, max_turns=self._max_turns)
 
     async def close(self) -> None:
         await self._client.close()

@@ -10,12 +10,12 @@ from typing import Any, Literal
 from pentagym.bridges.openenv import harness
 from pentagym.bridges.openenv.client import Server, Split, discover
 from pentagym.core import secrets
+from pentagym.core.description import named
 from pentagym.core.errors import InputError, unknown
 from pentagym.core.settings import check_count, check_not_negative
 from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
 from pentagym.models.endpoint.address import Address
-from pentagym.reward.scoring import named
 from pentagym.system.threads import run_sync
 from pentagym.tasks.rows import Located
 from pentagym.tasks.source import TaskSource

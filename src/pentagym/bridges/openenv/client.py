@@ -115,9 +115,6 @@ class Connection:
 class Server:
     """Gives out sessions. OpenEnv turns away those over its limit, so the queue is kept here."""
 
-    # With no __dict__, these stay out of the run's digest: a new token or port is the same server.
-    __slots__ = ("_queue", "address", "patience")
-
     def __init__(self, address: Address, patience: float) -> None:
         self.address, self.patience = address, patience
         self._queue: _Queue | None = None

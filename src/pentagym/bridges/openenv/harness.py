@@ -19,6 +19,7 @@ from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.openenv.client import Answer, Connection, Server
 from pentagym.bridges.serving.attempt import FAILED, REPLY
 from pentagym.core import jsonio
+from pentagym.core.description import Description
 from pentagym.core.dialects.base import NO_CONTROLS
 from pentagym.core.dialects.chat import read_message
 from pentagym.core.errors import InputError, LimitReached, RewardCrash, did_you_mean
@@ -232,6 +233,19 @@ class Harness:
     reply: str | None
     max_turns: int
     show_errors: bool
+
+    def __fingerprint__(self) -> Description:
+        """Without the server: a new token or port is the same one."""
+        return Description(
+            "openenv.harness",
+            schema=self.schema,
+            reset=self.reset,
+            system=self.system,
+            fields=self.fields,
+            reply=self.reply,
+            max_turns=self.max_turns,
+            show_errors=self.show_errors,
+        )
 
     async def __call__(self, episode: Episode) -> None:
         episode.state = outcome = Outcome()

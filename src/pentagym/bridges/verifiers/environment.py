@@ -20,6 +20,7 @@ from pentagym.bridges.verifiers import packages
 from pentagym.bridges.verifiers.outside.pipes import Child, Json, Outage, Problem, Process
 from pentagym.bridges.verifiers.packages import VERSIONS
 from pentagym.core import jsonio, secrets
+from pentagym.core.description import Description
 from pentagym.core.dialects.chat import write_message
 from pentagym.core.errors import Crash, Failure, InputError, LimitReached, RewardFailure
 from pentagym.core.rollout import Rollout, Score
@@ -57,13 +58,14 @@ class Played:
 
 
 class PackageHarness:
-    # A run's identity covers __dict__, and a package that has moved is still the same one.
-    __slots__ = ("__dict__", "_child", "_starts_processes")
-
     def __init__(self, child: Child, identity: Json, described: Json) -> None:
         self._child, self._starts_processes = child, described["starts_processes"]
         self._identity = identity
         self.uses_model = described["uses_model"]
+
+    def __fingerprint__(self) -> Description:
+        """Without the package's folder: one that has moved is still the same."""
+        return Description("verifiers.harness", **self._identity, uses_model=self.uses_model)
 
     def close(self) -> None:
         self._child.close()
@@ -85,12 +87,15 @@ class PackageHarness:
 class PackageReward:
     def __init__(self, name: str, needs_group: bool) -> None:
         self.__name__ = name
-        self._needs_group = needs_group
+        self.needs_group = needs_group
+
+    def __fingerprint__(self) -> Description:
+        return Description("verifiers.reward", package=self.__name__, needs_group=self.needs_group)
 
     async def __call__(self, rollout: Rollout) -> Score:
         if not isinstance(rollout.state, Played):
             raise RewardFailure("A verifiers package scores only what its own harness has played.")
-        if self._needs_group:
+        if self.needs_group:
             score = await score_together(_scores, rollout)
         else:
             (score,) = await _scores([rollout])
@@ -210,7 +215,7 @@ def environment(address: str, held_out: float | None, arguments: dict[str, str])
             raise
     except (Problem, InputError) as error:
         raise InputError(secrets.redact_text(f"{label}: {error}")) from None
-    identity = {"code": package.digest(), "verifiers": VERSIONS[generation], "given": arguments}
+    identity = {"code": package.digest(), "version": VERSIONS[generation], "arguments": arguments}
     return Environment(
         tasks,
         eval_tasks=eval_tasks,

@@ -51,15 +51,15 @@ def config(package: str, env: Environment, shares: dict[str, list[Share]]) -> st
 
 
 def _source(package: str, env: Environment, split: str, share: Share) -> str:
-    max_tokens = env._parts.get(share.name, env).max_tokens
+    max_tokens = env.parts.get(share.name, env).max_tokens
     settings = {
         # prime-rl names a log file after it.
-        "name": f"{package}-{list(env._parts).index(share.name) + 1}" if env._parts else package,
-        "ratio": share.weight if env._parts and split == "train" else None,
+        "name": f"{package}-{list(env.parts).index(share.name) + 1}" if env.parts else package,
+        "ratio": share.weight if env.parts and split == "train" else None,
         "sampling.max_completion_tokens": max_tokens,
         "env.taskset.id": package,
         "env.taskset.split": split,
-        "env.taskset.part": share.name if env._parts else None,
+        "env.taskset.part": share.name if env.parts else None,
     }
     lines = [f"{key} = {toml_value(value)}" for key, value in settings.items() if value is not None]
     return "\n".join([f"[[orchestrator.{split}.source]]", *lines, ""])

@@ -3,6 +3,7 @@
 MERGED: The environment variables of an outside agent.
 """
 
+import copy
 import os
 import shlex
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from pentagym.core import secrets
+from pentagym.core.description import Description
 from pentagym.core.errors import Crash, Failure, InputError
 from pentagym.core.task import Task
 from pentagym.gateway import server
@@ -20,9 +22,10 @@ from pentagym.harness.agents.calls import MAX_TURNS, Budget
 from pentagym.harness.agents.link import connect
 from pentagym.harness.agents.presets import find_preset
 from pentagym.harness.agents.presets.preset import Preset
-from pentagym.harness.episode import Episode
+from pentagym.harness.episode import Episode, Harness
 from pentagym.harness.mcp.server import offer
 from pentagym.harness.tool_loop import ToolLoop, Tools, check_settings
+from pentagym.harness.tools import tools_of
 from pentagym.harness.user_files import calling_file, script_digests
 from pentagym.harness.workspace import Workspace
 from pentagym.sandbox import Result, Sandbox, hosting
@@ -121,9 +124,6 @@ class Command:
         max_seconds: The program's time, less its waits for a local model or in a queue.
     """
 
-    # A run's identity covers __dict__, and a project that has moved is still the same one.
-    __slots__ = ("__dict__", "_folder")
-
     def __init__(
         self,
         command: Sequence[str | Path],
@@ -146,8 +146,7 @@ class Command:
         self._command = _checked_command(command)
         self._scripts = () if sandbox else script_digests(self._command, self._folder)
         self._sandbox = sandbox
-        # A scratch sandbox starts empty, and the reward does not get to see it.
-        self._scratch = False
+        self._from_loop = False
         self._tools = ToolLoop(tools) if tools else None
         if isinstance(sandbox, type) and self._tools and self._tools._state_class:
             raise InputError("A rollout has one state: give a Workspace or a tool class, not both.")
@@ -187,6 +186,57 @@ class Command:
             raise InputError(f"{name} can use only a shell, so it takes no tools.")
         command._preset = preset
         return command
+
+    @classmethod
+    def replacing(cls, old: Harness, preset: Preset) -> "Command":
+        """The preset, with the system text, tools, sandbox and budgets of `old`: `--harness`."""
+        if type(old) is ToolLoop:
+            new = cls._replacing_loop(old, preset)
+        elif type(old) is Command and old._sandbox:
+            new = copy.copy(old)
+        else:
+            raise InputError("it has a harness of its own, whose work its reward may depend on.")
+        if new._tools is not None and not preset.takes_tools:
+            raise InputError(f"it has tools, and {preset.name} can use only a shell.")
+        new._command, new._preset = (preset.name,), preset
+        return new
+
+    @classmethod
+    def _replacing_loop(cls, loop: ToolLoop, preset: Preset) -> "Command":
+        if loop._user is not None:
+            raise InputError("it has a simulated user, and the agent takes only one prompt.")
+        kind = loop._state_class
+        workspace = kind if kind is not None and issubclass(kind, Workspace) else None
+        if workspace is not None:
+            _check_no_own_tools(workspace)
+        elif not preset.takes_tools:
+            raise InputError(f"it has no pg.Workspace, and {preset.name} can use only a shell.")
+        new = cls(
+            [preset.name],
+            sandbox=workspace or True,
+            tools=[tool for tool in loop._listed if tool is not workspace],
+            system=loop._system,
+            max_turns=loop._max_turns,
+        )
+        new._from_loop = True
+        return new
+
+    def __fingerprint__(self) -> Description:
+        return Description(
+            "Command",
+            command=self._command,
+            scripts=self._scripts,
+            preset=self._preset and self._preset.name,
+            preset_version=self._preset and self._preset.version,
+            from_loop=self._from_loop,
+            sandbox=self._sandbox,
+            **(self._tools.describe_tools() if self._tools else {}),
+            system=self._system,
+            env=self._env,
+            max_turns=self._budget.max_turns,
+            max_sampled_tokens=self._budget.max_sampled_tokens,
+            max_seconds=self._budget.max_seconds,
+        )
 
     async def close(self) -> None:
         """Called when a run ends."""
@@ -254,12 +304,14 @@ class Command:
         return arrive
 
     async def _open_sandbox(self, episode: Episode) -> Sandbox:
+        # In place of a loop with no workspace, the sandbox starts empty and no reward sees it.
+        scratch = self._from_loop and self._sandbox is True
         make = self._sandbox if callable(self._sandbox) else _with_task_files
-        made = Sandbox() if self._scratch else await threads.call(make, episode.task)
+        made = Sandbox() if scratch else await threads.call(make, episode.task)
         if not isinstance(made, Sandbox | Workspace):
             raise InputError(f"The sandbox function must return a pg.Sandbox, not {made!r:.60}.")
         episode.resources.push_async_callback(threads.close, made)
-        if not self._scratch:
+        if not scratch:
             episode.state = made if isinstance(made, Workspace) else Outcome(made)
         return made.sandbox if isinstance(made, Workspace) else made
 
@@ -287,6 +339,13 @@ class Command:
                 f"{name} ended without calling the model at OPENAI_BASE_URL or "
                 f"ANTHROPIC_BASE_URL{said}"
             )
+
+
+def _check_no_own_tools(workspace: type[Workspace]) -> None:
+    """The agent works in the workspace's sandbox, with its own shell and file tools."""
+    names = [tool.spec.name for tool in tools_of(workspace)]
+    if own := [n for n in names if getattr(workspace, n, None) is not vars(Workspace).get(n, n)]:
+        raise InputError(f"its workspace's tool {own[0]} cannot share a sandbox with the agent.")
 
 
 def _with_prompt(command: tuple[str, ...], prompt: str) -> str:

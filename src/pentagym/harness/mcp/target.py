@@ -17,9 +17,6 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class Remote:
-    # With no __dict__, these stay out of the run's digest: a new token or port is the same server.
-    __slots__ = ("address", "headers", "url")
-
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         try:
             self.address = Address(url, "")
@@ -46,8 +43,6 @@ class Remote:
 
 
 class Program:
-    __slots__ = ("command", "env", "folder")
-
     def __init__(self, command: Sequence[Any], env: Mapping[str, str], folder: Path | None) -> None:
         words = command if isinstance(command, list | tuple) else ()
         if not words or not all(isinstance(word, str | os.PathLike) for word in words):

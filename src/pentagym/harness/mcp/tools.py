@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pentagym.core.description import Description
 from pentagym.core.errors import InputError, require
 from pentagym.harness.episode import Episode
 from pentagym.harness.mcp.target import Program, Remote
@@ -48,11 +49,15 @@ class MCP:
         if env if isinstance(server, str) else headers:
             raise InputError("In pg.MCP, headers go with a URL, and env with a command.")
         self._target.remember_secrets()
-        # Kept for the run's digest, which a target is no part of.
-        self._command = self._target.command if isinstance(self._target, Program) else None
         self._names = None if tools is None else [tools] if isinstance(tools, str) else list(tools)
         self._shared = _Shared() if shared else None
         require_sdk()
+
+    def __fingerprint__(self) -> Description:
+        """Without the URL, headers and variables: a new token or port is the same server."""
+        command = self._target.command if isinstance(self._target, Program) else None
+        shared = self._shared is not None
+        return Description("MCP", command=command, tools=self._names, shared=shared)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -93,7 +98,7 @@ class MCP:
 
 
 class _Shared:
-    """A run's connections, of which only the last can be alive. No copy or digest includes them."""
+    """A run's connections, of which only the last can be alive. A copy starts with none."""
 
     __slots__ = ("connections",)
 

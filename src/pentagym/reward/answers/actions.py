@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from pentagym.core.description import named
 from pentagym.core.errors import InputError
 from pentagym.core.messages import ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Score
@@ -17,7 +18,7 @@ from pentagym.reward.answers.values import (
     same_in_any_order,
     unusable,
 )
-from pentagym.reward.scoring import Reward, named
+from pentagym.reward.scoring import Reward
 
 _CALLS = "a list of calls, each with a name and an object of arguments"
 _Call = tuple[str, Mapping[str, Any]]

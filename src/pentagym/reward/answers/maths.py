@@ -8,6 +8,7 @@ from fractions import Fraction
 from functools import cache, lru_cache
 from importlib.util import find_spec
 
+from pentagym.core.description import named
 from pentagym.core.errors import RewardCrash, require
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import check_not_negative
@@ -15,7 +16,7 @@ from pentagym.core.task import Task
 from pentagym.reward.answers.final_answer import final_answers, offered_by, plain_number, result_of
 from pentagym.reward.answers.values import expected_text, unusable
 from pentagym.reward.code import workers
-from pentagym.reward.scoring import Reward, named
+from pentagym.reward.scoring import Reward
 
 _FRACTION = re.compile(r"\\[dt]?frac\{([^{}]+)\}\{([^{}]+)\}")
 _POWER_OF_TEN = re.compile(r" ?(?:\\times|\\cdot|[×x*]) ?10\^\{?([-+]?\d+)\}?")

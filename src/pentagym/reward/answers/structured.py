@@ -12,12 +12,13 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from pentagym.core.description import named
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.reward.answers.claims import own_words
 from pentagym.reward.answers.values import expected_json, find_json, unusable
 from pentagym.reward.code import workers
-from pentagym.reward.scoring import Reward, named
+from pentagym.reward.scoring import Reward
 
 
 def json_schema(schema: Mapping[str, Any]) -> Reward:

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import PurePosixPath
 
+from pentagym.core.description import named
 from pentagym.core.errors import InputError, RewardFailure
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.settings import check_seconds
@@ -49,21 +50,38 @@ def unit_tests(
     if not callable(sandbox):
         raise InputError("sandbox must make a new Sandbox, as `lambda: pg.Sandbox(...)` does.")
 
-    async def unit_tests(rollout: Rollout) -> Score:
-        source = _source(tests, rollout.task)
-        try:
-            solution = await _solution(rollout, paths)
-        except OSError as error:
-            reason = f"Cannot read {error.filename}: {error.strerror}."
-            return Score(0.0, {"passed": 0.0}, {"solution": reason})
-        results = await examine(source, solution, timeout, sandbox)
-        failures = [(name, reason) for name, reason in results.items() if reason]
-        passed = 1 - len(failures) / len(results)
-        value = passed if partial_credit else float(not failures)
-        return Score(value, {"passed": passed}, dict(failures[:_MAX_REASONS]))
+    reward = named(
+        "unit_tests",
+        _run_tests,
+        tests=tests,
+        files=paths,
+        timeout=timeout,
+        partial_credit=partial_credit,
+        sandbox=sandbox,
+    )
+    vars(reward)["uses_sandbox"] = True
+    return reward
 
-    vars(unit_tests)["_uses_sandbox"] = True
-    return unit_tests
+
+async def _run_tests(
+    rollout: Rollout,
+    tests: str | Callable[[Task], str] | None,
+    files: tuple[str, ...],
+    timeout: float,
+    partial_credit: bool,
+    sandbox: Callable[[], Sandbox],
+) -> Score:
+    source = _source(tests, rollout.task)
+    try:
+        solution = await _solution(rollout, files)
+    except OSError as error:
+        reason = f"Cannot read {error.filename}: {error.strerror}."
+        return Score(0.0, {"passed": 0.0}, {"solution": reason})
+    results = await examine(source, solution, timeout, sandbox)
+    failures = [(name, reason) for name, reason in results.items() if reason]
+    passed = 1 - len(failures) / len(results)
+    value = passed if partial_credit else float(not failures)
+    return Score(value, {"passed": passed}, dict(failures[:_MAX_REASONS]))
 
 
 def _checked_paths(files: Iterable[str]) -> tuple[str, ...]:

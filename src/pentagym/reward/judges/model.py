@@ -128,6 +128,10 @@ class Ruling(NamedTuple):
 
 
 class JudgeModel(SideModel):
+    def arguments(self) -> dict[str, Any]:
+        """For the `Description` of the reward that holds it."""
+        return {"model": self.model, "max_tokens": self.max_tokens, "temperature": self.temperature}
+
     async def ask(
         self, material: Sequence[Section], question: str, count: int, scale: Scale
     ) -> Ruling:

@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 
 from pentagym.core import jsonio
+from pentagym.core.description import Description
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.models.protocols import ChatModel
@@ -74,6 +75,9 @@ class _RubricJudge(_Judge):
     criteria: dict[str, float]
     __name__ = "judge_rubric"
 
+    def __fingerprint__(self) -> Description:
+        return Description("judge_rubric", **self.judge.arguments(), criteria=self.criteria)
+
     async def __call__(self, rollout: Rollout) -> Score:
         if _did_nothing(rollout):
             return _nothing(dict.fromkeys(self.criteria, 0.0))
@@ -88,6 +92,9 @@ class _RubricJudge(_Judge):
 @dataclass(frozen=True, eq=False)
 class _ReferenceJudge(_Judge):
     __name__ = "judge_reference"
+
+    def __fingerprint__(self) -> Description:
+        return Description("judge_reference", **self.judge.arguments())
 
     async def __call__(self, rollout: Rollout) -> Score:
         answer = rollout.task.answer
@@ -112,8 +119,11 @@ class _ReferenceJudge(_Judge):
 @dataclass(frozen=True, eq=False)
 class _GroupJudge(_Judge):
     goal: str
-    _needs_group = True
+    needs_group = True
     __name__ = "judge_group"
+
+    def __fingerprint__(self) -> Description:
+        return Description("judge_group", **self.judge.arguments(), goal=self.goal)
 
     async def __call__(self, rollout: Rollout) -> Score:
         return await score_together(self._score_all, rollout)

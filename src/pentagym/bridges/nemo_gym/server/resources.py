@@ -117,8 +117,8 @@ def _relayed(env: Environment) -> Environment:
     """Its harness and reward have nothing to close: the originals are closed once, elsewhere."""
     other = copy(env)
     other.reward = partial(score, env.reward)
-    if env._parts:
-        other.harness = mixture.MixedHarness({name: _relayed(p) for name, p in env._parts.items()})
+    if env.parts:
+        other.harness = mixture.MixedHarness({name: _relayed(p) for name, p in env.parts.items()})
     else:
         other.harness = partial(_relay, plain_loop(env))
     return other

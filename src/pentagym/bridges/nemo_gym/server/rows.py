@@ -45,7 +45,7 @@ class Catalog:
 
     def part(self, task: Task) -> Environment:
         """The environment whose harness plays this task."""
-        return mixture.part_of(self._env._parts, task) if self._env._parts else self._env
+        return mixture.part_of(self._env.parts, task) if self._env.parts else self._env
 
     def rows(
         self, split: str, agent: str, tools: Mapping[ToolLoop, Iterable[ToolSpec]]
