@@ -221,18 +221,18 @@ def test_a_name_is_found_where_vf_init_puts_it(tmp_path, monkeypatch):
 )
 def test_bad_input_is_refused_before_any_install(address, files, message, tmp_path, monkeypatch):
     monkeypatch.chdir(fill(tmp_path, files))
-    monkeypatch.delattr(packages.installing, "installed")
+    monkeypatch.delattr(packages.install, "installed")
     with pytest.raises(pg.InputError, match=message):
         pg.load_environment(f"verifiers:{address}")
 
 
 def test_the_commands_of_a_dependency_work_once_it_is_installed(tmp_path, monkeypatch):
-    def install(python, options, wanted):
+    def install(python, requirements, copy):
         (command := python.with_name("grade")).write_text(f"#!{python}\nprint(1)")
         command.chmod(0o755)
 
     monkeypatch.setenv("PENTAGYM_CACHE", str(tmp_path))
-    monkeypatch.setattr(packages, "_install", install)
+    monkeypatch.setattr(packages.install, "install_packages", install)
     assert subprocess.check_output([packages.python_for("9.9", []).with_name("grade")]) == b"1\n"
 
 
@@ -243,4 +243,4 @@ def test_our_verifiers_replaces_the_packages_and_keeps_its_extras(caplog):
     }
     environment._warn_of_other_version("It", packages.Package(Path(), ("verifiers>=1",)), "9.9")
     environment._warn_of_other_version("It", packages.Package(Path(), asked), "9.9")
-    assert caplog.messages == ["It asks for verifiers >=0.1.8,<0.2, and runs on 9.9."]
+    assert caplog.messages == ["It asks for verifiers <0.2,>=0.1.8, and runs on 9.9."]
