@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from made_rollouts import REWARDS, gradients_of, make_groups
+from made_rollouts import REWARDS, Learner, gradients_of, make_groups
 from safetensors.torch import load_file, save_file
 from tiny_models import folder_of, shake
 
@@ -15,7 +15,6 @@ from bench.common import run
 from compat.trainer_peers import python_of
 from pentagym.models.local.policy import load_policy
 from pentagym.trainer.algorithms import choose_algorithm
-from pentagym.trainer.local.learner import Learner
 from pentagym.trainer.sequences import sequences_of
 
 TEMPERATURE = 0.8

@@ -1,11 +1,14 @@
-"""Scored rollouts of random ids, as if a policy had sampled them."""
+"""Scored rollouts of random ids, as if a policy had sampled them, and updates from them."""
 
+import asyncio
 from random import Random
 
 from tiny_models import plain_logprobs
 
 import pentagym as pg
 from pentagym.core.rollout import Tokens, Turn
+from pentagym.trainer.algorithms import GRPO, policy_loss
+from pentagym.trainer.local.backend import LocalBackend
 from pentagym.trainer.local.replica import Replica
 
 REWARDS = [[1, 0, 0, 0.5], [0.2, None, 0.9, 0.4], [3, 1, 1, -1]]
@@ -36,11 +39,34 @@ def make_groups(policy, rewards=REWARDS, *, turns=2, noise=0.0, age=0, temperatu
     return [[attempt(p, r) for r in group] for p, group in zip(prompts, rewards, strict=True)]
 
 
+class Learner:
+    """The middle of an RL step, from scored groups to an update of the local back end."""
+
+    def __init__(self, policy, lr, algorithm=GRPO, teacher=None):
+        self.policy, self.lr = policy, lr
+        self.algorithm = algorithm if teacher is None else algorithm.with_teacher()
+        self.backend = LocalBackend("tiny", policy, bool(algorithm.kl), teacher)
+
+    def update(self, groups, temperature):
+        advantages = [self.algorithm.advantages(group) for group in groups]
+        sequences, loss = policy_loss(self.algorithm, advantages, temperature, self.policy.version)
+        return asyncio.run(self.backend.update(sequences, loss, self.lr))
+
+    def informative(self, groups):
+        return [self.algorithm.informative(self.algorithm.advantages(group)) for group in groups]
+
+    def save(self, folder, step):
+        asyncio.run(self.backend.save(folder / "checkpoints", step))
+
+    def load(self, folder):
+        return asyncio.run(self.backend.load(folder / "checkpoints"))
+
+
 def gradients_of(learner, groups, monkeypatch, temperature=1.0):
     """The update, and its gradient before clipping. The weights are left as they were."""
     found = {}
 
-    def keep(replica, lr_factor):
+    def keep(replica, lr):
         found.update({name: weight.grad.clone() for name, weight in replica.weights.items()})
         return 0.0
 

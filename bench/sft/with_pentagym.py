@@ -3,6 +3,7 @@
 It writes its token ids to ROWS, so that TRL is given exactly the same ones.
 """
 
+import asyncio
 import json
 import sys
 import tempfile
@@ -13,11 +14,9 @@ from random import Random
 
 import pentagym as pg
 from bench.training import workload
-from pentagym.models.local.model import LocalModel
-from pentagym.models.local.policy import TORCH_THREAD
-from pentagym.trainer.demonstrations import Demonstrations
-from pentagym.trainer.local.learner import Learner
-from pentagym.trainer.local.objectives import Likelihood
+from pentagym.trainer.algorithms import CrossEntropy
+from pentagym.trainer.backend import open_backend
+from pentagym.trainer.sequences import Demonstrations, input_tokens, trained_tokens
 
 LONGEST = 6000  # with longer conversations, TRL can run out of 24 GB
 
@@ -27,15 +26,19 @@ def main(logs: str, count: int, rows: Path) -> None:
         pg.import_traces(logs, out=out)
         rollouts = list(pg.read_rollouts(out))
     Random(0).shuffle(rollouts)
-    model = LocalModel(workload.MODEL, lora_rank=workload.LORA_RANK)
-    shown = (Demonstrations([r], model.renderer, model.policy.context) for r in rollouts)
+    backend = open_backend(workload.MODEL, workload.LORA_RANK, seed=0)
+    shown = (Demonstrations([r], backend.renderer, backend.context) for r in rollouts)
     whole = (each.sequences([0])[0] for each in shown if not each.left_out)
     sequences = list(islice((s for s in whole if len(s.ids) <= LONGEST), count))
     rows.write_text(json.dumps([{"ids": s.ids, "trained": s.trained} for s in sequences]))
-    learner, started = Learner(model.policy, workload.LR), time.perf_counter()
-    update = TORCH_THREAD.submit(learner.imitate, Likelihood(sequences)).result()
+    started = time.perf_counter()
+    update = asyncio.run(backend.update(sequences, CrossEntropy(), workload.LR))
     seconds = time.perf_counter() - started
-    print(json.dumps(update | {"seconds": seconds, "tokens": sum(len(s.ids) for s in sequences)}))
+    result = {"loss": update.loss, "gradient_norm": update.gradient_norm, "seconds": seconds}
+    result["tokens"] = sum(len(s.ids) for s in sequences)
+    result["tokens_trained"], result["tokens_computed"] = trained_tokens(sequences), update.computed
+    result["tokens_saved"] = input_tokens(sequences) - update.computed
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -277,7 +277,7 @@ def test_ratings_out_of_five_are_not_compared_with_task_success():
 @pytest.mark.parametrize(("wins", "shown"), [(1, "shows neither"), (20, "shows a gain")])
 def test_rl_that_won_on_validation_is_still_held_against_sft(wins, shown):
     arms = {"SFT": arm(*[0] * 50), "RL": arm(*[1] * wins, *[0] * (50 - wins))}
-    *_, note = report.on_stages(summaries(SFT=0.1, RL=0.2), "RL", None, arms)
+    *_, note = report.stage_notes(summaries(SFT=0.1, RL=0.2), "RL", None, arms)
     assert note.startswith(f"RL minus SFT is +{2 * wins}.0 points") and shown in note
 
 

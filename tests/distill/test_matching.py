@@ -3,7 +3,7 @@ from logged_conversations import write_logs
 
 import pentagym as pg
 from pentagym.core.rollout import Turn
-from pentagym.distill.splits import Recogniser
+from pentagym.distill.splits import TaskMatcher
 
 THINGS = ("red lamp", "old chair", "blue rug", "tall vase", "flat pan", "soft bed")
 
@@ -13,8 +13,8 @@ def matched(tmp_path, tasks, said):
     asked = [(id, (pg.Message("user", text),)) for id, text in said]
     reply = pg.Message("assistant", "ok")
     logs = [pg.Rollout(pg.Task(m, id=id), turns=[Turn(None, m, reply)]) for id, m in asked]
-    known = Recogniser({"test": tasks}, contacts_masked=False, logs=write_logs(tmp_path, logs))
-    return [[match.id for match in known.matches(rollout)] for rollout in logs]
+    matcher = TaskMatcher({"test": tasks}, contacts_masked=False, logs=write_logs(tmp_path, logs))
+    return [[match.id for match in matcher.matches(rollout)] for rollout in logs]
 
 
 @pytest.mark.parametrize("prefix", ["", "task-"])

@@ -2,6 +2,7 @@ import json
 import math
 import time
 from dataclasses import replace
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -17,11 +18,11 @@ from pentagym.distill.estimates.sizing import Available, Estimator
 from pentagym.distill.estimates.speed import Rates, Speed
 from pentagym.distill.estimates.workload import Work, Workload
 from pentagym.distill.plan import Budget
-from pentagym.distill.settings import Settings
+from pentagym.distill.settings import DistillSettings
 from pentagym.distill.splits import logged_splits
 from pentagym.runs.curation import Curated, Curation
-from pentagym.trainer import imitation
-from pentagym.trainer.sft import SftBudget, SftSettings, fine_tune
+from pentagym.trainer.settings import SftBudget, SftSettings
+from pentagym.trainer.sft import OUT_OF_TIME, fine_tune, lr_factor
 
 RATES = Rates(step=0.1, token=2e-3, pair=1e-6, target=5e-4, longest=6000, token_bytes=800_000)
 SPEED = Speed(
@@ -29,7 +30,7 @@ SPEED = Speed(
 )
 LOAD = Workload(Work(1000, 1e6, 400, (1500,)), 500, 10, 40, 90, 1000, 1.0, {}, True, 0.02)
 HAS = Available(False, 300, 30, 3000, 300, 600, None, 8192, 0.0, 0.0)
-UNSET = Settings(SftSettings(), None, None, None, None, None)
+UNSET = DistillSettings(SftSettings(), None, None, None, None, None)
 
 
 @settings(max_examples=60)
@@ -47,7 +48,7 @@ def test_more_time_goes_to_the_data_then_to_more_passes_and_then_to_rl():
     estimator = Estimator(UNSET, HAS, LOAD, SPEED)
     short, longer, longest = (estimator.fit(60 * minutes) for minutes in (10, 40, 600))
     assert short.sft_conversations < longer.sft_conversations == 300
-    assert short.sft_steps < estimator.in_a_pass(300) < longer.sft_steps <= longest.sft_steps
+    assert short.sft_steps < estimator.epoch_steps(300) < longer.sft_steps <= longest.sft_steps
     assert (short.steps, longer.steps, longest.steps, longest.test_base) == (0, 0, 50, True)
 
 
@@ -59,7 +60,7 @@ def test_a_live_environment_leaves_time_for_rl():
 
 
 def test_flags_win_over_the_budget():
-    given = Settings(SftSettings(steps=999, eval_limit=77), 7, 3, 5, None, 11)
+    given = DistillSettings(SftSettings(steps=999, eval_limit=77), 7, 3, 5, None, 11)
     sizes = Estimator(given, HAS, LOAD, SPEED).fit(60)
     assert (sizes.sft_steps, sizes.sft_conversations, sizes.max_tokens) == (999, 300, 11)
     assert (sizes.steps, sizes.tasks_per_step, sizes.samples) == (7, 3, 5)
@@ -126,21 +127,21 @@ def test_a_limit_takes_whole_conversations_of_different_tasks(tmp_path):
 
 def test_sft_that_falls_behind_ends_early_with_its_rate_decayed(tmp_path, monkeypatch):
     logs = pg.import_traces(write(tmp_path / "l.jsonl", range(100)), out=tmp_path / "logs").out
-    now, rates, factor = [time.monotonic()], [], imitation.lr_factor
+    now, rates, sft = [time.monotonic()], [], import_module("pentagym.trainer.sft")
 
     def a_minute_a_step(step, steps):
         now[0] += 60
-        rates.append(factor(step, steps))
+        rates.append(lr_factor(step, steps))
         return rates[-1]
 
     clock = type("Clock", (), {"monotonic": lambda: now[0], "perf_counter": time.perf_counter})
-    monkeypatch.setattr(imitation, "time", clock)
-    monkeypatch.setattr(imitation, "lr_factor", a_minute_a_step)
+    monkeypatch.setattr(sft, "time", clock)
+    monkeypatch.setattr(sft, "lr_factor", a_minute_a_step)
     budget = SftBudget(steps=1000, deadline=now[0] + 30.5 * 60)
     found = fine_tune(
         Curated(logs, Curation()), folder_of("llama"), tmp_path / "sft", SftSettings(), budget
     )
-    assert (found.steps, found.stopped) == (30, imitation.OUT_OF_TIME)
+    assert (found.steps, found.stopped) == (30, OUT_OF_TIME)
     assert max(rates) == 1 and rates[-1] < 0.1
 
 
@@ -195,7 +196,7 @@ def test_training_leaves_more_time_where_evaluation_proves_slower_than_planned()
     minutes = {"validation": 5, "test": 5}
     plan = SimpleNamespace(minutes=50, stages=minutes, base_minutes=2)
     given = stages.Stages(None, None, UNSET, plan, Budget(60, 0), None)
-    on_time, slow = (given.timed_by(SimpleNamespace(seconds=60 * taken)) for taken in (1, 5))
+    on_time, slow = (given.calibrated(SimpleNamespace(seconds=60 * taken)) for taken in (1, 5))
     assert on_time._end_of_training() == pytest.approx(60 * (60 - 8 * 1.6))
     assert slow._end_of_training() == pytest.approx(60 * (60 - 8 * 2.5 - 7.5))
 

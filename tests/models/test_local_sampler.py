@@ -11,15 +11,18 @@ import pytest
 import torch
 import transformers
 from tiny_models import ON_TREE, PLAIN, folder_of, plain_logprobs, shake, trainable_policy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pentagym.core.errors import InputError, LimitReached, RunError
 from pentagym.models.local.cpu.decode import CpuDecoder, DecodingStack
 from pentagym.models.local.cpu.llama import training_stack
 from pentagym.models.local.engines import Job, TreeEngine, draw
-from pentagym.models.local.model import LocalSampler
+from pentagym.models.local.model import LocalModel, LocalSampler
 from pentagym.models.local.policy import load_policy
 from pentagym.models.local.tree.support import enable_tree
 from pentagym.models.protocols import WHOLE_CONTEXT, Sampling
+from pentagym.trainer.algorithms import choose_algorithm
+from pentagym.trainer.backend import open_backend
 
 SYSTEM = list(range(10, 40))
 PROMPTS = [[*SYSTEM, 50, 51], [*SYSTEM, 50, 52, 53, 54], SYSTEM[:5], [7]]
@@ -253,3 +256,20 @@ def test_an_adapter_that_changes_the_input_is_refused(tmp_path):
     saved_adapter(tmp_path, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(InputError, match="Prompt tuning"):
         load_policy(str(tmp_path), lora_rank=4)
+
+
+def test_loading_runs_no_tensor_operation_on_the_calling_thread():
+    """It would start a second OpenMP pool. A dispatch mode sees only its own thread."""
+    folder, operations = folder_of("llama"), []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations.append(operation)
+            return operation(*args, **kwargs or {})
+
+    with Recording():
+        LocalModel(folder, lora_rank=4)
+        open_backend(folder, 4, 0, choose_algorithm(kl=0.1), teacher=folder)
+        assert not operations
+        torch.ones(1)
+    assert operations

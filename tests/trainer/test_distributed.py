@@ -1,5 +1,6 @@
 """Real processes over gloo, on loopback. They are forked, to save importing torch in each."""
 
+import asyncio
 import json
 import multiprocessing
 import os
@@ -14,27 +15,24 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from inference_server import InferenceServer
-from made_rollouts import REWARDS, make_groups
+from made_rollouts import REWARDS, Learner, make_groups
 from safetensors.torch import load_file, save_file
 from tiny_models import folder_of, trainable_policy
 
 import pentagym as pg
 from pentagym.models.local.policy import load_policy
 from pentagym.models.local.tree.token_tree import TokenTree
-from pentagym.trainer import devices
-from pentagym.trainer.algorithms import choose_algorithm
-from pentagym.trainer.local import distributed, replica
-from pentagym.trainer.local.checkpoints import Checkpoints
-from pentagym.trainer.local.distributed import balance, pack
-from pentagym.trainer.local.learner import Learner
-from pentagym.trainer.local.objectives import Likelihood
+from pentagym.trainer.algorithms import CrossEntropy, choose_algorithm
+from pentagym.trainer.backend import join_devices
+from pentagym.trainer.local import backend, distributed, replica
+from pentagym.trainer.local.micro_batches import balance, pack
 from pentagym.trainer.sequences import TokenSequence, sequences_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 
 def launch(work, folder, *, fsdp, count=2):
-    """The exit statuses. `work` runs in the first process; an error of ours goes to error.txt."""
+    """The exit statuses. `work` runs on rank 0; an error of ours goes to error.txt."""
 
     def process(rank):
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -43,14 +41,14 @@ def launch(work, folder, *, fsdp, count=2):
         os.environ.update(ACCELERATE_USE_FSDP=str(fsdp), CUDA_VISIBLE_DEVICES="")
         # A file, since the usual store listens on every interface.
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
-        devices.join_devices()
+        join_devices()
         try:
             work()
         except (pg.RunError, pg.InputError) as error:
             (folder / "error.txt").write_text(str(error))
             raise SystemExit(1) from None
         finally:
-            devices.team.dismiss()  # a forked process runs nothing at exit
+            backend.process_group.shut_down()  # a forked process runs nothing at exit
 
     context = multiprocessing.get_context("fork")
     processes = [context.Process(target=process, args=(rank,)) for rank in range(count)]
@@ -64,29 +62,30 @@ def launch(work, folder, *, fsdp, count=2):
     return statuses
 
 
-def course(folder, family, full, steps):
+def train_steps(folder, family, full, steps):
     """RL steps with every term on, one with too few sequences to share, and a supervised step."""
     folder.mkdir(exist_ok=True)
     policy, teacher = trainable_policy(family, full=full), load_policy(folder_of("qwen2"))
     algorithm = choose_algorithm("dapo", kl=0.1, entropy=0.01)
     learner = Learner(policy, 1e-3, algorithm, teacher)
-    checkpoints, rows = Checkpoints(folder, learner), []
-    for step in range(checkpoints.restore(), steps):
+    rows = []
+    for step in range(learner.load(folder), steps):
         rewards = [[1]] if step == 1 else REWARDS
         groups = make_groups(policy, rewards, noise=0.1, age=step % 2, seed=step)
         if step == 2:
+            sequences = [s for r in groups[0] for s in sequences_of(r, 1)]
             rows.append(
-                learner.imitate(Likelihood([s for r in groups[0] for s in sequences_of(r, 1)], 0.5))
+                asdict(asyncio.run(learner.backend.update(sequences, CrossEntropy(), 5e-4)))
             )
         else:
             rows.append(asdict(learner.update(groups, 1.0)))
-    checkpoints.save(steps)
+    learner.save(folder, steps)
     save_file({n: w.detach() for n, w in policy.trainable().items()}, folder / "sampled_from")
     with (folder / "rows").open("a") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def assert_same_course(one, other):
+def assert_same_training(one, other):
     ours, theirs = (load_file(f / "checkpoints/step-000004.safetensors") for f in (one, other))
     assert ours.keys() == theirs.keys() and ours["version"] == theirs["version"]
     for name, sampled_from in load_file(other / "sampled_from").items():
@@ -98,7 +97,7 @@ def assert_same_course(one, other):
             torch.testing.assert_close(a, b, rtol=0 if kind == "weight" else 1e-3, atol=floor)
     ours, theirs = (map(json.loads, (f / "rows").read_text().splitlines()) for f in (one, other))
     for row, again in zip(ours, theirs, strict=True):
-        for key in row.keys() - {"computed", "tokens_computed", "tokens_saved"}:
+        for key in row.keys() - {"computed"}:
             assert again[key] == (row[key] and pytest.approx(row[key], rel=1e-3, abs=1e-6)), key
 
 
@@ -107,27 +106,30 @@ def assert_same_course(one, other):
     [(False, "llama", False), (True, "llama", False), (True, "gpt2", True)],  # gpt2 ties its head
 )
 def test_two_processes_give_the_update_of_one(fsdp, family, full, tmp_path, monkeypatch):
-    course(tmp_path / "one", family, full, 4)
+    train_steps(tmp_path / "one", family, full, 4)
     # The processes make unequal numbers of passes, and only one computes its layers again.
     monkeypatch.setattr(distributed, "pass_capacity", lambda _: 12 if dist.get_rank() else 70)
-    assert launch(lambda: course(tmp_path / "two", family, full, 4), tmp_path, fsdp=fsdp) == [0, 0]
-    assert_same_course(tmp_path / "one", tmp_path / "two")
+    assert launch(lambda: train_steps(tmp_path / "two", family, full, 4), tmp_path, fsdp=fsdp) == [
+        0,
+        0,
+    ]
+    assert_same_training(tmp_path / "one", tmp_path / "two")
 
 
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_a_run_resumes_on_another_number_of_processes(fsdp, tmp_path):
     family, mixed = "mistral:sliding", tmp_path / "mixed"  # which takes the plain path
-    course(tmp_path / "one", family, True, 4)
-    course(mixed, family, True, 1)
+    train_steps(tmp_path / "one", family, True, 4)
+    train_steps(mixed, family, True, 1)
     statuses = launch(  # two runs in one launch, as a script may make
-        lambda: [course(mixed, family, True, steps) for steps in (2, 3)],
+        lambda: [train_steps(mixed, family, True, steps) for steps in (2, 3)],
         tmp_path,
         fsdp=fsdp,
         count=3,
     )
     assert statuses == [0, 0, 0]
-    course(mixed, family, True, 4)
-    assert_same_course(tmp_path / "one", mixed)
+    train_steps(mixed, family, True, 4)
+    assert_same_training(tmp_path / "one", mixed)
 
 
 @pytest.mark.parametrize("fsdp", [False, True])
@@ -154,7 +156,7 @@ def test_fsdp_holds_half_of_each_layer_and_takes_a_bf16_base(tmp_path):
         for weight in policy.model.parameters():
             weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
         assert Learner(policy, 1e-3).update(make_groups(policy), 1.0).gradient_norm > 0
-        held = dict(devices.team.held.policy.model.named_parameters())
+        held = dict(backend.process_group.replica.policy.model.named_parameters())
         layers = {n: w for n, w in policy.model.named_parameters() if ".layers." in n}
         assert layers and all(2 * held[n].to_local().numel() == layers[n].numel() for n in layers)
 
@@ -186,17 +188,19 @@ def test_a_process_that_fails_ends_the_others(fsdp, rank, killed, tmp_path, capf
 
 
 def test_under_ddp_one_process_can_run_out_of_memory_and_go_on(tmp_path, monkeypatch, capfd):
-    def short_of_memory(policy, sequences, loss, heat, capacity, **options):
+    def short_of_memory(policy, sequences, loss, temperature, capacity, **options):
         if dist.get_rank() == 1 and capacity is None:
             raise torch.OutOfMemoryError
-        return real(policy, sequences, loss, heat, capacity, **options)
+        return real(policy, sequences, loss, temperature, capacity, **options)
 
-    course(tmp_path / "one", "llama", False, 4)
+    train_steps(tmp_path / "one", "llama", False, 4)
     real = replica.accumulate_gradients
     monkeypatch.setattr(replica, "accumulate_gradients", short_of_memory)
-    statuses = launch(lambda: course(tmp_path / "two", "llama", False, 4), tmp_path, fsdp=False)
+    statuses = launch(
+        lambda: train_steps(tmp_path / "two", "llama", False, 4), tmp_path, fsdp=False
+    )
     assert statuses == [0, 0] and "Out of memory" in capfd.readouterr().err
-    assert_same_course(tmp_path / "one", tmp_path / "two")
+    assert_same_training(tmp_path / "one", tmp_path / "two")
 
 
 def test_a_loss_from_a_file_reaches_the_other_processes(tmp_path):

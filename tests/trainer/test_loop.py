@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 import pentagym as pg
 from pentagym.cli import app
 from pentagym.core.rollout import Rollout
-from pentagym.models.open import local_name
+from pentagym.models.pretrained import local_name
+from pentagym.trainer import loop
 from pentagym.trainer.curriculum import Curriculum
-from pentagym.trainer.local.learner import Learner
-from pentagym.trainer.settings import Settings
+from pentagym.trainer.settings import RlSettings
 from pentagym.trainer.tracking.metrics import NoSignal, warning
 
 TASKS = [f"task {n}" for n in range(12)]
@@ -44,13 +44,13 @@ def weights(folder):
 @pytest.fixture
 def updates(monkeypatch):
     """For each step, the policy's version and the groups that it learned from."""
-    seen, real = [], Learner.update
+    seen, real = [], loop.policy_loss
 
-    def update(self, groups, temperature):
-        seen.append((self.policy.version, groups))
-        return real(self, groups, temperature)
+    def policy_loss(algorithm, groups, temperature, version):
+        seen.append((version, [[rollout for rollout, _ in group] for group in groups]))
+        return real(algorithm, groups, temperature, version)
 
-    monkeypatch.setattr(Learner, "update", update)
+    monkeypatch.setattr(loop, "policy_loss", policy_loss)
     return seen
 
 
@@ -165,7 +165,7 @@ def test_tasks_retired_on_partial_credit_come_back_and_no_step_repeats_one(tmp_p
         return 3 if task.id in "0123" and step else 1
 
     tasks = [pg.Task("q", id=str(n)) for n in range(10)]
-    curriculum = Curriculum(tasks, Settings(4, 2, None, 1.0, 1e-4, 4, 0, None, 1), tmp_path)
+    curriculum = Curriculum(tasks, RlSettings(4, 2, None, 1.0, 1e-4, 4, 0, None, 1), tmp_path)
     for step in range(30):
         taken = {}
         for _ in range(4):
@@ -173,7 +173,7 @@ def test_tasks_retired_on_partial_credit_come_back_and_no_step_repeats_one(tmp_p
             taken[task.id] = task
         assert len(taken) == 4
         for task in taken.values():
-            curriculum.note([Rollout(task, score=pg.Score(reward(task, step)))] * 2)
+            curriculum.observe([[Rollout(task, score=pg.Score(reward(task, step)))] * 2])
     assert curriculum.retired == set("0123")
 
 
@@ -276,7 +276,7 @@ def test_a_run_that_levels_off_succeeds_only_if_it_had_improved(tmp_path):
     assert weights(tmp_path / "down/model")
 
 
-def test_a_time_budget_ends_a_sitting_whole_and_the_next_goes_on(tmp_path):
+def test_a_time_budget_ends_an_invocation_whole_and_the_next_goes_on(tmp_path):
     env = pg.Environment(TASKS, eval_tasks=["new"], reward=low_ids)
     for done in (1, 2):
         result = train(tmp_path, env, steps=9, max_minutes=1e-9)

@@ -10,8 +10,9 @@ from pentagym.models.local import kernels
 from pentagym.models.local.cpu import llama
 from pentagym.models.local.tree import attention
 from pentagym.models.local.tree.token_tree import TokenTree
+from pentagym.trainer.local.micro_batches import SharedPrefix, plan_batches
 from pentagym.trainer.local.passes import accumulate_gradients
-from pentagym.trainer.sequences import TokenSequence, Trunk, plan_batches
+from pentagym.trainer.sequences import TokenSequence
 
 
 def random_tree(seed, count=12):
@@ -97,8 +98,8 @@ def test_a_long_shared_prefix_is_computed_once_even_across_micro_batches():
         for task in tasks
         for sample in range(4)
     ]
-    (trunk,) = plan_batches(sequences, 25)
-    assert [type(batch) for batch in trunk.batches] == [Trunk, Trunk]
+    (shared,) = plan_batches(sequences, 25)
+    assert [type(batch) for batch in shared.batches] == [SharedPrefix, SharedPrefix]
     assert check_against_plain(trainable_policy("llama"), sequences, 25) == 100 + 2 * 60 + 8 * 10
 
 
@@ -108,7 +109,7 @@ def test_a_plan_holds_each_sequence_once_and_keeps_to_the_capacity(seed, capacit
 
     def visit(batches, held):
         for batch in batches:
-            if isinstance(batch, Trunk):
+            if isinstance(batch, SharedPrefix):
                 assert batch.ids[: len(held)] == held
                 visit(batch.batches, batch.ids)
                 continue

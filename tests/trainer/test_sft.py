@@ -1,6 +1,7 @@
 import json
 import shlex
 from dataclasses import replace
+from importlib import import_module
 from itertools import islice
 from random import Random
 
@@ -19,11 +20,11 @@ from pentagym.core import defaults
 from pentagym.core.rollout import Turn
 from pentagym.models.templates.renderer import Renderer
 from pentagym.runs.logs.targets import TAMPERED, objections
-from pentagym.trainer import imitation
-from pentagym.trainer.demonstrations import TOO_LONG, Demonstrations
+from pentagym.trainer.backend import Checkpoints
 from pentagym.trainer.local.objectives import Likelihood
-from pentagym.trainer.local.passes import Scored, mean_surprise
-from pentagym.trainer.schedule import lr_factor, token_batches
+from pentagym.trainer.local.passes import Scored, cross_entropy
+from pentagym.trainer.sequences import TOO_LONG, Demonstrations
+from pentagym.trainer.sft import OVERFITTING, lr_factor, token_batches
 
 FAMILIES = ["smollm2", "hermes", "xml", "llama", "mistral_old", "mistral_new", "gemma", "glm"]
 SMALL = {"lr": 1e-2, "lora_rank": 4, "batch_size": 4}
@@ -152,7 +153,7 @@ def test_the_held_out_loss_is_the_plain_cross_entropy(family):
     rollouts = [logged((QUESTION, said(text)), tools=()) for text in ("abc", "abd", "x" * 30)]
     sequences = Demonstrations(rollouts, Renderer(policy.tokenizer), 512).sequences(range(3))
     plain = [plain_logprobs(policy, s.ids)[[at - 1 for at in s.trained]] for s in sequences]
-    assert mean_surprise(policy, sequences) == pytest.approx(-torch.cat(plain).mean().item(), 1e-4)
+    assert cross_entropy(policy, sequences) == pytest.approx(-torch.cat(plain).mean().item(), 1e-4)
     assert all(weight.grad is None for weight in policy.trainable().values())
 
 
@@ -185,8 +186,8 @@ def interrupt_at(step, patch):
             raise KeyboardInterrupt
         return lr_factor(now, steps)
 
-    patch.setattr(imitation, "lr_factor", factor)
-    patch.setattr(imitation.Checkpoints, "due", lambda _: True)
+    patch.setattr(import_module("pentagym.trainer.sft"), "lr_factor", factor)
+    patch.setattr(Checkpoints, "due", lambda _: True)
 
 
 @pytest.mark.parametrize("batch_size", [4, None])
@@ -220,7 +221,7 @@ def test_training_stops_when_the_validation_loss_rises_and_keeps_the_better_mode
         patch.setattr(defaults, "SFT_STEPS", 120)
         early = pg.sft(logs, model, out=tmp_path / "early", **options)
         assert pg.sft(logs, model, out=tmp_path / "early", **options) == early
-    assert early.stopped == imitation.OVERFITTING and early.steps < 120
+    assert early.stopped == OVERFITTING and early.steps < 120
     again = pg.sft(logs, early.model, out=tmp_path / "again", steps=1, lr=1e-7)
     assert again.loss_before == pytest.approx(early.loss_after)
     with pytest.raises(pg.RunError, match="by step 120, so the model that it began with is the b"):

@@ -1,1 +1,1 @@
-"""From logs to a smaller model, and a verdict on it."""
+"""From logs to a smaller model, and a verdict on it. Start with `pipeline`."""

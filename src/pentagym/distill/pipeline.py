@@ -21,11 +21,11 @@ from pentagym.distill.report import (
     RL,
     SFT,
     compare_stages,
-    on_data,
-    on_stages,
+    data_notes,
+    stage_notes,
     verified,
 )
-from pentagym.distill.settings import Settings
+from pentagym.distill.settings import DistillSettings
 from pentagym.distill.splits import Splits, live_splits, logged_splits
 from pentagym.distill.stages import Stages, check_reward
 from pentagym.environment.environment import Environment
@@ -43,8 +43,9 @@ from pentagym.runs.summary import Summary
 from pentagym.system.files import atomic, atomic_folder
 from pentagym.system.progress import say
 from pentagym.traces.importer import ImportResult, import_test_logs, import_traces
-from pentagym.trainer.devices import join_devices
-from pentagym.trainer.sft import SftResult, SftSettings, begun_with
+from pentagym.trainer.backend import join_devices
+from pentagym.trainer.settings import SftSettings
+from pentagym.trainer.sft import SftResult, stored_settings
 
 Logs = str | Path | Sequence[str | Path]
 
@@ -63,9 +64,9 @@ class DistillResult:
     """The stage that did best on validation: base, SFT or RL."""
     model: str
     reward_before: float | None
-    """Of the base model, greedy, on the test tasks. None if the plan had no time for that."""
+    """The base model's greedy reward on the test tasks. None if the plan had no time for it."""
     reward_after: float | None
-    """Of the best stage."""
+    """The same for the best stage."""
     validation: dict[str, float | None]
     comparison: Comparison
     report: str
@@ -117,8 +118,8 @@ def distill(
     join_devices()
     curation = Curation(min_reward, max_logged_turns, drop_errors, call_type)
     sft = SftSettings(sft_steps, batch_size, sft_lr, lora_rank, False, seed, eval_limit)
-    settings = Settings(sft, steps, tasks_per_step, samples, lr, max_tokens)
-    settings = settings.filled_from(begun_with(out, _TRAINED))
+    settings = DistillSettings(sft, steps, tasks_per_step, samples, lr, max_tokens)
+    settings = settings.filled_from(stored_settings(out, _TRAINED))
     prices = Prices.of(price, price_per_hour), Prices.of(logged_price)
     _check_input(model, max_minutes, margin, env, judge, test)
     env = env if env is None or isinstance(env, Environment) else load_environment(env)
@@ -126,9 +127,10 @@ def distill(
         judge = open_with_progress(judge, None, None, limits.call_timeout, "chat")
     identity = _identity(model, judge, env, test) | asdict(curation) | settings.describe()
     with RunFolder(out, "distill", identity, {}) as run:
-        reading = {"tools": tools, "score": score, "mask_contacts": mask_contacts}
-        splits = _split(logs, test, run.path, reading, curation, env, judge)
-        planned = _plan(run, splits, model, settings, judge, budget, margin)
+        import_options = {"tools": tools, "score": score, "mask_contacts": mask_contacts}
+        splits = _split(logs, test, run.path, import_options, curation, env, judge)
+        planned = _stored_plan(run) or make_plan(splits, model, settings, judge, budget, margin)
+        run.save(plan=asdict(planned))
         if plan:
             return PlanResult(planned, str(run.path))
         say(f"\n== Plan\n{planned.text()}")
@@ -157,7 +159,7 @@ def _check_input(
         raise InputError("Give --env or --test, not both: an environment holds out its own tasks.")
 
 
-def _check_budget(plan: Plan, settings: Settings) -> None:
+def _check_budget(plan: Plan, settings: DistillSettings) -> None:
     if plan.minutes > plan.max_minutes and not settings.sizes_a_stage:
         raise InputError(
             f"The smallest run takes about {plan.minutes:.1f} minutes here, and the budget is "
@@ -168,7 +170,7 @@ def _check_budget(plan: Plan, settings: Settings) -> None:
 def _identity(
     model: str | Path, judge: ChatModel | None, env: Environment | None, test: object
 ) -> dict[str, Any]:
-    """An environment's tasks decide which logs are trained on, so others could be seen ones."""
+    """An environment's tasks must not change: SFT may have trained on the logs of new ones."""
     # A judge may come back at another address and still be the same model.
     judged = judge and {"model": judge.describe()["model"]}
     own = {"model": str(model), "judge": judged, "live": env is not None}
@@ -180,26 +182,28 @@ def _split(
     logs: Logs,
     test: Logs | None,
     out: Path,
-    reading: dict[str, Any],
+    import_options: dict[str, Any],
     curation: Curation,
     env: Environment | None,
     judge: ChatModel | None,
 ) -> Splits:
     for folder in map(_run_folder, filter(None, (logs, test))):
-        if folder and any(reading.values()):
+        if folder and any(import_options.values()):
             raise InputError(
                 f"{folder} is imported already, so --tools, --score and --mask-contacts cannot "
                 "apply. Give them to `pentagym import`, or give the log files here."
             )
-    imported = _import(import_traces, logs, out / "logs", reading)
+    imported = _import(import_traces, logs, out / "logs", import_options)
     if env is not None:
         return live_splits(imported, curation, env)
     if test is None:
         return logged_splits(imported, curation, judge)
     settings = read_run(imported)["settings"]
-    reading |= {key: reading[key] or settings.get(key) for key in ("score", "mask_contacts")}
-    reading["tools"] = reading["tools"] or _tools_file(imported, out / "tools.json")
-    held_out = _import(import_test_logs, test, out / "test-logs", reading)
+    import_options |= {
+        key: import_options[key] or settings.get(key) for key in ("score", "mask_contacts")
+    }
+    import_options["tools"] = import_options["tools"] or _tools_file(imported, out / "tools.json")
+    held_out = _import(import_test_logs, test, out / "test-logs", import_options)
     return logged_splits(imported, curation, judge, held_out)
 
 
@@ -223,40 +227,31 @@ def _run_folder(logs: Logs) -> Path | None:
 
 
 def _import(
-    read: Callable[..., ImportResult], logs: Logs, out: Path, reading: dict[str, Any]
+    read: Callable[..., ImportResult], logs: Logs, out: Path, import_options: dict[str, Any]
 ) -> Path:
     if folder := _run_folder(logs):
         return folder
     say(f"== Importing {out.name.replace('-', ' ')}")
-    found = read(_paths(logs), out=out, **reading)
+    found = read(_paths(logs), out=out, **import_options)
     say(f"{counted(found.conversations, 'conversation')}, {counted(found.skipped, 'row')} skipped.")
     for warning in found.warnings:
         say(f"Warning: {warning}")
     return Path(found.out)
 
 
-def _plan(
-    run: RunFolder,
-    splits: Splits,
-    model: str | Path,
-    settings: Settings,
-    judge: ChatModel | None,
-    budget: Budget,
-    margin: float,
-) -> Plan:
-    """A run keeps its plan once it has trained. Until then, it is made for the time at hand."""
-    results, trained = run.run["results"], (run.path / _TRAINED).is_dir()
-    if trained and "plan" in results:
+def _stored_plan(run: RunFolder) -> Plan | None:
+    """A run keeps its plan once it has trained. Until then, each invocation makes a new one."""
+    results = run.run["results"]
+    if not (run.path / _TRAINED).is_dir():
+        # An evaluation that was sized by another plan would not resume.
+        shutil.rmtree(run.path / "validation", ignore_errors=True)
+    elif "plan" in results:
         return Plan.read(results["plan"])
-    if trained:  # by a release with no plan, whose later stages scored turns by another rule
+    else:  # trained by a release with no plan, whose later stages scored turns by another rule
         run.save(folder_suffix="-2")
         if "best" in results and (run.path / "rl/model").is_dir():
             run.save(rl={"model": "rl/model", "skipped": None})
-    else:  # an evaluation that was sized by another plan would not resume
-        shutil.rmtree(run.path / "validation", ignore_errors=True)
-    plan = make_plan(splits, model, settings, judge, budget, margin)
-    run.save(plan=asdict(plan))
-    return plan
+    return None
 
 
 def _distill(
@@ -268,12 +263,12 @@ def _distill(
 ) -> DistillResult:
     say("\n== Evaluating the base model")
     untrained = stages.evaluate(BASE, base, "validation")
-    stages = stages.timed_by(untrained)
+    stages = stages.calibrated(untrained)
     tuned, out = stages.fine_tune(base), stages.run.path
     models, skipped = {BASE: str(base), SFT: tuned.model}, None
     if stages.plan.sizes.steps:
-        reinforced, skipped = stages.reinforce(tuned.model)
-        models |= {RL: reinforced} if reinforced else {}
+        rl_model, skipped = stages.train_rl(tuned.model)
+        models |= {RL: rl_model} if rl_model else {}
 
     say("\n== Evaluating")
     summaries = {BASE: untrained}
@@ -290,7 +285,7 @@ def _distill(
     for name, summary in tested.items():
         folder = None if name == BASE else kept if name == best else models[name]
         arms[name] = replace(_arm(summary), prices=prices[0], model=str(base), folder=folder)
-    notes = [*on_stages(summaries, best, skipped, arms), *on_data(stages, tuned, count)]
+    notes = [*stage_notes(summaries, best, skipped, arms), *data_notes(stages, tuned, count)]
     notes += [f"From the check: {warning}" for warning in warnings]
     comparison = compare_stages(arms, best, notes, margin)
     with atomic(report := out / REPORT_FILE) as draft:
@@ -312,7 +307,7 @@ def _keep(model: str, folder: Path, *, trained: bool) -> str:
 
 
 def _best(validation: Mapping[str, Summary], tuned: SftResult) -> str:
-    """By verified agreement, or a model that babbled would win on every turn of prose.
+    """Rank by verified agreement, or a model that babbled would win on every turn of prose.
 
     A tie goes to the earlier stage. But where prose is unverified, the validation loss is the only
     measure of it, so a fall in that takes SFT past the base model.

@@ -12,7 +12,7 @@ from pentagym.analysis.compare import best_bound, groups_needed
 from pentagym.analysis.compare.formatting import counted
 from pentagym.distill.estimates.sizing import PLANNED_SHARE, Available, Estimator
 from pentagym.distill.estimates.workload import read_workload
-from pentagym.distill.settings import Settings, Sizes
+from pentagym.distill.settings import DistillSettings, Sizes
 from pentagym.distill.splits import Splits
 from pentagym.models.protocols import ChatModel
 from pentagym.models.token_model import TokenModel
@@ -24,7 +24,7 @@ from pentagym.runs.logs import call_types
 from pentagym.runs.logs.turns import logged_turn
 from pentagym.system.progress import waiting
 
-PREPARING = "preparing"
+_PREPARING = "preparing"
 
 _MEMORY_SHARE = 0.8
 _SHORTEST_CONTEXT = 1024
@@ -34,9 +34,9 @@ _JUDGED_AT_ONCE = 16
 @dataclass(frozen=True)
 class Plan:
     minutes: float
-    """For the whole command."""
+    """The estimate for the whole command."""
     gigabytes: float
-    """At its peak."""
+    """Peak memory."""
     max_minutes: float
     stages: dict[str, float]
     """Minutes, by stage."""
@@ -44,13 +44,13 @@ class Plan:
     """The part of validation that is the base model's, which runs first."""
     sizes: Sizes
     judge_calls: int
-    """At most."""
+    """An upper bound."""
     independent_tasks: int
-    """On the test side, as far as it is evaluated."""
+    """Independent test tasks, among those that are evaluated."""
     best_margin: float
-    """The smallest that a flawless model could be shown to be within."""
+    """The smallest margin that a flawless model could be shown to be within."""
     rows: dict[str, str]
-    """The plan in words, by heading."""
+    """The plan as text, by heading."""
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "Plan":
@@ -78,7 +78,7 @@ class Budget:
 def make_plan(
     splits: Splits,
     model: str | Path,
-    settings: Settings,
+    settings: DistillSettings,
     judge: ChatModel | None,
     budget: Budget,
     margin: float,
@@ -86,7 +86,7 @@ def make_plan(
     estimator = _measure(splits, model, settings, judge)
     spent = budget.spent
     sizes = estimator.fit(60 * budget.max_minutes * PLANNED_SHARE - spent)
-    stages = {name: s / 60 for name, s in ({PREPARING: spent} | estimator.stages(sizes)).items()}
+    stages = {name: s / 60 for name, s in ({_PREPARING: spent} | estimator.stages(sizes)).items()}
     tested = splits.limited(sizes.validation_tasks, sizes.test_tasks)
     groups = _group_sizes(tested)
     plan = Plan(
@@ -115,7 +115,7 @@ def make_plan(
 
 
 def _measure(
-    splits: Splits, model: str | Path, settings: Settings, judge: ChatModel | None
+    splits: Splits, model: str | Path, settings: DistillSettings, judge: ChatModel | None
 ) -> Estimator:
     with waiting(f"Loading {model}"):
         from pentagym.distill.estimates.speed import measure
@@ -124,18 +124,18 @@ def _measure(
         started = time.monotonic()
         local = LocalModel(model, lora_rank=settings.sft.lora_rank)
         load_seconds = time.monotonic() - started
-    has = _available(splits, local.policy.context, judge)
+    available = _available(splits, local.policy.context, judge)
     with waiting("Tokenizing a sample of the logs"):
-        load = read_workload(splits.curated, local.renderer, has.context)
+        load = read_workload(splits.curated, local.renderer, available.context)
     with waiting("Measuring this machine's speed"):
         speed = measure(local, load, load_seconds)
     while True:
-        estimator = Estimator(settings, has, load, speed)
+        estimator = Estimator(settings, available, load, speed)
         fits = estimator.peak_bytes(estimator.fit(0)) <= _MEMORY_SHARE * speed.machine_bytes
         shorter = max(load.conversation.lengths) * 3 // 4
         if fits or shorter < max(_SHORTEST_CONTEXT, 2 * load.prefix):
             return estimator
-        has = replace(has, context=shorter)
+        available = replace(available, context=shorter)
         load = read_workload(splits.curated, local.renderer, shorter)
 
 
@@ -195,24 +195,24 @@ def _data(splits: Splits, estimator: Estimator) -> Iterator[str]:
         if why not in known:
             about = "" if load.exact else "About "
             yield f"{about}{counted(count, 'training turn')} left out of SFT: {why}."
-    if estimator.has.context < estimator.speed.context:
-        yield f"To fit in memory, the context for training is {estimator.has.context:,} tokens."
+    if (context := estimator.available.context) < estimator.speed.context:
+        yield f"To fit in memory, the context for training is {context:,} tokens."
 
 
 def _stage_rows(plan: Plan, estimator: Estimator) -> dict[str, str]:
-    sizes, has = plan.sizes, estimator.has
-    unit = "tasks" if has.live else "turns"
-    passes = sizes.sft_steps / estimator.in_a_pass(sizes.sft_conversations)
+    sizes, available = plan.sizes, estimator.available
+    unit = "tasks" if available.live else "turns"
+    passes = sizes.sft_steps / estimator.epoch_steps(sizes.sft_conversations)
     trained = "SFT and RL" if sizes.steps else "SFT"
     doing = {
         "SFT": f"{counted(sizes.sft_steps, 'step')}, {passes:.1f} times over "
-        f"{_of(sizes.sft_conversations, has.conversations)} conversations",
+        f"{_of(sizes.sft_conversations, available.conversations)} conversations",
         "RL": f"{counted(sizes.steps, 'step')} of {sizes.tasks_per_step} {unit} x "
         f"{sizes.samples} samples",
-        "validation": f"base, {trained} on {_of(sizes.validation_tasks, has.validation_tasks)} "
-        f"{unit}",
+        "validation": f"base, {trained} on "
+        f"{_of(sizes.validation_tasks, available.validation_tasks)} {unit}",
         "test": f"{'base, ' * sizes.test_base}{trained} on "
-        f"{_of(sizes.test_tasks, has.test_tasks)} {unit}"
+        f"{_of(sizes.test_tasks, available.test_tasks)} {unit}"
         + (f", with replies of up to {sizes.max_tokens:,} tokens" if sizes.max_tokens else ""),
     }
     return {
@@ -231,12 +231,12 @@ def _time(plan: Plan) -> str:
     over = "over the budget" if plan.minutes > plan.max_minutes else "of a budget"
     return (
         f"about {plan.minutes:.1f} minutes, {over} of {plan.max_minutes:g}, with "
-        f"{plan.stages[PREPARING]:.1f} spent so far"
+        f"{plan.stages[_PREPARING]:.1f} spent so far"
     )
 
 
 def _more_time(plan: Plan, estimator: Estimator, spent: float) -> Iterator[str]:
-    """What twice the budget would add, and then what is the most that any would."""
+    """What twice the budget would add, and then the most that any budget would add."""
     enough = math.ceil((estimator.total(estimator.fit(math.inf)) + spent) / 60 / PLANNED_SHARE)
     before = plan.sizes
     for minutes in sorted({min(enough, math.ceil(2 * plan.max_minutes)), enough}):
@@ -292,7 +292,7 @@ def _at_best(plan: Plan, tested: Splits, estimator: Estimator, margin: float) ->
         )
     if (
         by_definition
-        and not estimator.has.judged_share
+        and not estimator.available.judged_share
         and (prose := sum(map(has_prose, tested.test)))
     ):
         yield (
@@ -305,4 +305,4 @@ def _at_best(plan: Plan, tested: Splits, estimator: Estimator, margin: float) ->
 
 def _overflowing(estimator: Estimator) -> float:
     """A context that was lowered to fit memory limits only training."""
-    return estimator.load.overflowing * (estimator.has.context == estimator.speed.context)
+    return estimator.load.overflowing * (estimator.available.context == estimator.speed.context)

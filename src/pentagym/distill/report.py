@@ -50,7 +50,7 @@ def verified(summary: Summary) -> float:
     return (summary.mean_reward or 0.0) - summary.parts.get(UNVERIFIED, 0.0)
 
 
-def on_stages(
+def stage_notes(
     validation: Mapping[str, Summary],
     best: str,
     skipped: str | None,
@@ -71,7 +71,7 @@ def on_stages(
         yield f"RL added nothing: {skipped}, so it was skipped."
 
 
-def on_data(stages: Stages, tuned: SftResult, tested: int) -> Iterator[str]:
+def data_notes(stages: Stages, tuned: SftResult, tested: int) -> Iterator[str]:
     splits, sizes = stages.splits, stages.plan.sizes
     early = f" It stopped early: {tuned.stopped}." if tuned.stopped else ""
     yield f"SFT took {tuned.steps:,} steps on {tuned.conversations:,} conversations.{early}"

@@ -1,4 +1,4 @@
-"""What the user asks of `distill`, and the sizes that its plan settles on."""
+"""The settings of `distill`, and the sizes that its plan chooses."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.core.settings import check_count, check_not_negative, check_positive
-from pentagym.trainer.sft import SftSettings
+from pentagym.trainer.settings import SftSettings
 
 
 @dataclass(frozen=True)
-class Settings:
+class DistillSettings:
     """These must match on resume. None is left to the plan."""
 
     sft: SftSettings
@@ -21,7 +21,7 @@ class Settings:
     max_tokens: int | None
 
     def __post_init__(self) -> None:
-        """What a later stage would refuse must not be found out after an hour of an earlier one."""
+        """Refuse now what a later stage would refuse only after an hour of training."""
         check_positive(lr=self.lr)
         check_count(
             tasks_per_step=self.tasks_per_step, samples=self.samples, max_tokens=self.max_tokens
@@ -37,8 +37,8 @@ class Settings:
         own |= {"lr": self.lr or defaults.LORA_LR, "seed": self.sft.seed}
         return own | {f"sft_{key}": value for key, value in sft.items()}
 
-    def filled_from(self, described: dict[str, Any]) -> "Settings":
-        """With an earlier invocation's values where none is given now."""
+    def filled_from(self, described: dict[str, Any]) -> "DistillSettings":
+        """These settings, with an earlier invocation's values where none is given now."""
 
         def filled(record: Any, prefix: str) -> Any:
             unset = [key for key, value in vars(record).items() if value is None]
@@ -56,11 +56,11 @@ class Sizes:
     sft_conversations: int
     sft_steps: int
     loss_conversations: int
-    """For SFT's validation loss."""
+    """Conversations for SFT's validation loss."""
     context: int
     """A training turn that ends past this many tokens is left out."""
     steps: int
-    """Of RL."""
+    """RL steps."""
     tasks_per_step: int
     samples: int
     pivot_trials: int

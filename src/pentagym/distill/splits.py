@@ -1,7 +1,4 @@
-"""What a student is trained and evaluated on: the logged turns, or the user's live environment.
-
-MERGED: Which of a live environment's tasks a logged conversation is of: by its id, or by its words.
-"""
+"""What a student is trained and evaluated on: the logged turns, or a live environment's tasks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,78 +29,6 @@ from pentagym.tasks.source import TaskSource
 from pentagym.tasks.splits import split, without_held_out
 from pentagym.traces.redact import blank_contacts, mask_secrets
 
-
-class Match(NamedTuple):
-    side: Side
-    id: str
-
-
-class Recogniser:
-    def __init__(
-        self,
-        sides: Mapping[Side, Iterable[Task]],
-        *,
-        contacts_masked: bool,
-        logs: Path | None = None,
-    ) -> None:
-        """With `logs`, ids that are numbers are checked against the text of all of them."""
-        self._contacts_masked = contacts_masked
-        self._exact: dict[bytes, list[Match]] = defaultdict(list)
-        self._masked: dict[bytes, list[Match]] = defaultdict(list)
-        self._by_id: dict[str, list[Match]] = defaultdict(list)
-        self._systems: dict[Match, bytes] = {}
-        self._most_messages = 0
-        logged, ours = numbered_texts(read_rollouts(logs) if logs else ()), {}
-        for side, tasks in sides.items():
-            for task in tasks:
-                self._add(task, Match(side, task.id))
-                if task.id in logged:
-                    ours[task.id] = user_text(task.messages)
-        better, worse = compare_ids(logged, ours)
-        self._same_numbering = better >= 3 * worse
-
-    def matches(self, rollout: Rollout) -> list[Match]:
-        """Several, if it could be of any of them."""
-        by_text, by_id = self._by_text(rollout), self._by_id.get(rollout.task.id, [])
-        if both := [match for match in by_id if match in by_text]:
-            return both
-        # A number may be only a position: the training and held-out tasks can each count from 0.
-        if rollout.task.id.isdecimal() and (by_text or len(by_id) > 1 or not self._same_numbering):
-            return by_text
-        return by_id or by_text
-
-    def side_of(self, rollout: Rollout) -> Side:
-        """If it could be of a held-out task, it is held out."""
-        sides = {match.side for match in self.matches(rollout)}
-        return "test" if "test" in sides else "validation" if "validation" in sides else "train"
-
-    def _add(self, task: Task, match: Match) -> None:
-        said = user_texts(task.messages)
-        self._exact[words_digest(said)].append(match)
-        self._masked[self._masked_key(said)].append(match)
-        self._by_id[task.id].append(match)
-        self._systems[match] = words_digest([system_text(task.messages)])
-        self._most_messages = max(self._most_messages, len(said))
-
-    def _by_text(self, rollout: Rollout) -> list[Match]:
-        """Of tasks that open alike, those that share most with the conversation are taken."""
-        # A task's prompt may be a conversation, which goes on past where the logs' task ends.
-        said = user_texts(rollout.messages)[: self._most_messages]
-        openings = [user_texts(rollout.task.messages), *(said[: n + 1] for n in range(len(said)))]
-        for opening in sorted(openings, key=len, reverse=True):
-            found = self._exact.get(words_digest(opening))
-            if found := found or self._masked.get(self._masked_key(opening)):
-                system = words_digest([system_text(rollout.task.messages)])
-                return [match for match in found if self._systems[match] == system] or found
-        return []
-
-    def _masked_key(self, said: Sequence[str]) -> bytes:
-        """Importing masked the logs, but not the environment's tasks."""
-        texts = map(mask_secrets, said)
-        texts = map(blank_contacts, texts) if self._contacts_masked else texts
-        return words_digest(word for text in texts for word in words(text))
-
-
 # The held-out sample must not change with the training seed, or seeds could not be compared.
 _SAMPLE_SEED = 0
 
@@ -114,16 +39,16 @@ class Splits:
     env: Environment
     """Its `tasks` are for training, and its `eval_tasks` are the whole test side."""
     validation: TaskSource
-    """Chooses between the stages."""
+    """These tasks choose between the stages."""
     test: TaskSource
-    """Is reported, and chooses nothing."""
+    """These tasks are reported on, and choose nothing."""
     notes: list[str]
-    known: Recogniser | None = None
-    """With a live environment: which of its tasks a logged conversation is of."""
+    matcher: "TaskMatcher | None" = None
+    """Only a live environment has one."""
 
     @property
     def live(self) -> bool:
-        return self.known is not None
+        return self.matcher is not None
 
     def limited(self, validation: int | None, test: int | None) -> "Splits":
         """With at most so many tasks on each held-out side, in the order that they were drawn."""
@@ -138,13 +63,13 @@ class Splits:
     def logged(self, limit: int | None = None) -> Arm:
         """The logged agent on the test tasks, as far as the logs tell."""
         by_id = {task.id: task for task in islice(self.test, limit)}
-        if (known := self.known) is None:
+        if (matcher := self.matcher) is None:
             return logged_agent(by_id.values())
 
         def read() -> Iterator[Rollout]:
             # Unfiltered, since leaving out its bad conversations would flatter the logged agent.
             for rollout in read_rollouts(self.curated.run):
-                match known.matches(rollout):
+                match matcher.matches(rollout):
                     case [("test", id)] if id in by_id:
                         yield replace(rollout, task=by_id[id])
 
@@ -165,12 +90,12 @@ def logged_splits(
     curated = Curated(logs, curation, test=test)
     counts = count_turns(curated)
     if not all(counts.tasks[side] for side in ("train", "validation", "test")):
-        cure = "Give logs of more tasks, or a live --env."
+        advice = "Give logs of more tasks, or a live --env."
         if any("tool" in reason for reason in counts.left_out):
-            cure = f"If the tools have changed since, only newer logs can teach them. {cure}"
+            advice = f"If the tools have changed since, only newer logs can teach them. {advice}"
         raise InputError(
             f"These logs have too few turns to train on and to hold out ({counts.tally()}). "
-            f"{' '.join([*curated.warnings, cure])}"
+            f"{' '.join([*curated.warnings, advice])}"
         )
     env = turn_environment(curated, eval_side="test", judge=judge)
     held_out = turn_tasks(curated, "validation"), turn_tasks(curated, "test")
@@ -193,15 +118,88 @@ def live_splits(logs: Path, curation: Curation, given: Environment) -> Splits:
                 "prompt, so it needs some dozens of different prompts."
             )
     masked = bool(read_run(logs)["settings"].get("mask_contacts"))
-    known = Recogniser(sides, contacts_masked=masked, logs=logs)
-    curated = Curated(logs, curation, known.side_of)
-    notes = list(_live_notes(curated, known))
-    return Splits(curated, env, validation, env.eval_tasks, notes, known)
+    matcher = TaskMatcher(sides, contacts_masked=masked, logs=logs)
+    curated = Curated(logs, curation, matcher.side_of)
+    notes = list(_live_notes(curated, matcher))
+    return Splits(curated, env, validation, env.eval_tasks, notes, matcher)
 
 
-def _live_notes(curated: Curated, known: Recogniser) -> Iterator[str]:
+class _Match(NamedTuple):
+    side: Side
+    id: str
+
+
+class TaskMatcher:
+    """Finds the live environment's task that a logged conversation is of, by its id or its text."""
+
+    def __init__(
+        self,
+        sides: Mapping[Side, Iterable[Task]],
+        *,
+        contacts_masked: bool,
+        logs: Path | None = None,
+    ) -> None:
+        """With `logs`, ids that are numbers are checked against the text of all of them."""
+        self._contacts_masked = contacts_masked
+        self._exact: dict[bytes, list[_Match]] = defaultdict(list)
+        self._masked: dict[bytes, list[_Match]] = defaultdict(list)
+        self._by_id: dict[str, list[_Match]] = defaultdict(list)
+        self._systems: dict[_Match, bytes] = {}
+        self._most_messages = 0
+        logged, ours = numbered_texts(read_rollouts(logs) if logs else ()), {}
+        for side, tasks in sides.items():
+            for task in tasks:
+                self._add(task, _Match(side, task.id))
+                if task.id in logged:
+                    ours[task.id] = user_text(task.messages)
+        better, worse = compare_ids(logged, ours)
+        self._same_numbering = better >= 3 * worse
+
+    def matches(self, rollout: Rollout) -> list[_Match]:
+        """Every task that the conversation could be of."""
+        by_text, by_id = self._by_text(rollout), self._by_id.get(rollout.task.id, [])
+        if both := [match for match in by_id if match in by_text]:
+            return both
+        # A number may be only a position: the training and held-out tasks can each count from 0.
+        if rollout.task.id.isdecimal() and (by_text or len(by_id) > 1 or not self._same_numbering):
+            return by_text
+        return by_id or by_text
+
+    def side_of(self, rollout: Rollout) -> Side:
+        """A conversation that could be of a held-out task is held out."""
+        sides = {match.side for match in self.matches(rollout)}
+        return "test" if "test" in sides else "validation" if "validation" in sides else "train"
+
+    def _add(self, task: Task, match: _Match) -> None:
+        texts = user_texts(task.messages)
+        self._exact[words_digest(texts)].append(match)
+        self._masked[self._masked_key(texts)].append(match)
+        self._by_id[task.id].append(match)
+        self._systems[match] = words_digest([system_text(task.messages)])
+        self._most_messages = max(self._most_messages, len(texts))
+
+    def _by_text(self, rollout: Rollout) -> list[_Match]:
+        """Of tasks that open alike, those that share most with the conversation are taken."""
+        # A task's prompt may be a conversation, which goes on past where the logs' task ends.
+        texts = user_texts(rollout.messages)[: self._most_messages]
+        openings = [user_texts(rollout.task.messages), *(texts[: n + 1] for n in range(len(texts)))]
+        for opening in sorted(openings, key=len, reverse=True):
+            found = self._exact.get(words_digest(opening))
+            if found := found or self._masked.get(self._masked_key(opening)):
+                system = words_digest([system_text(rollout.task.messages)])
+                return [match for match in found if self._systems[match] == system] or found
+        return []
+
+    def _masked_key(self, texts: Sequence[str]) -> bytes:
+        """Importing masked the logs, but not the environment's tasks."""
+        masked = map(mask_secrets, texts)
+        masked = map(blank_contacts, masked) if self._contacts_masked else masked
+        return words_digest(word for text in masked for word in words(text))
+
+
+def _live_notes(curated: Curated, matcher: TaskMatcher) -> Iterator[str]:
     yield "The logged agent's scores come from its logs, and may follow another rule."
-    if unknown := sum(not known.matches(rollout) for rollout in curated.conversations("train")):
+    if unknown := sum(not matcher.matches(rollout) for rollout in curated.conversations("train")):
         yield (
             f"Conversations for SFT that open like none of the environment's tasks: {unknown:,}. "
             "If some are held-out tasks in other words, the figures for SFT and RL are too high."

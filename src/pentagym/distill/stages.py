@@ -17,7 +17,7 @@ from pentagym.core.errors import RunError
 from pentagym.core.settings import Limits
 from pentagym.distill.pivots import pivots
 from pentagym.distill.plan import Budget, Plan
-from pentagym.distill.settings import Settings
+from pentagym.distill.settings import DistillSettings
 from pentagym.distill.splits import Splits
 from pentagym.models.protocols import ChatModel
 from pentagym.replay.turns import prose_texts
@@ -27,59 +27,31 @@ from pentagym.runs.index import RUN_FILE
 from pentagym.runs.summary import Summary
 from pentagym.system.progress import say, waiting
 from pentagym.trainer.rl import train
-from pentagym.trainer.sft import SftBudget, SftResult, fine_tune
+from pentagym.trainer.settings import SftBudget
+from pentagym.trainer.sft import SftResult, fine_tune
 from pentagym.trainer.tracking.metrics import NoSignal
 
-NO_SIGNAL = "the SFT model's samples never disagreed"
-NO_TIME = "the budget had no time left for it"
+_NO_SIGNAL = "the SFT model's samples never disagreed"
+_NO_TIME = "the budget had no time left for it"
 
 _OVERRUN_SHARE, _OVERRUN_MINUTES = 0.2, 5.0  # how far past its plan a run may go, if more
 _EVALUATION_RESERVE = 0.6  # of its estimate: a verdict needs test tasks more than it needs steps
-
-
-def _release_memory() -> None:
-    """glibc keeps what a stage has freed, in pieces too small for the next one's tensors."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def check_reward(splits: Splits, limits: Limits) -> list[str]:
-    """Returns the warnings, with one line for each kind."""
-    say("\n== Checking the reward")
-    with waiting("Checking"):
-        findings = check(splits.env, limits=limits).findings
-    # Logs cannot be corrected, and a local model takes tools that an endpoint would refuse.
-    stopping = [f for f in findings if f.level == "serious" and (splits.live or f.name != "tools")]
-    if stopping:
-        reasons = " ".join(f"{finding.what} {finding.fix}".strip() for finding in stopping)
-        raise RunError(f"The check failed, so nothing was trained. {reasons}")
-    kinds = defaultdict(list)
-    for finding in findings:
-        if finding.level in ("warning", "serious"):
-            kinds[finding.level, finding.name].append(finding.what)
-    warnings = [
-        first + (f" ({len(rest):,} more about {name}.)" if rest else "")
-        for (_, name), (first, *rest) in kinds.items()
-    ]
-    say("\n".join([*(f"Warning: {warning}" for warning in warnings), "The check passed."]))
-    return warnings
 
 
 @dataclass(frozen=True)
 class Stages:
     splits: Splits
     run: RunFolder
-    settings: Settings
+    settings: DistillSettings
     plan: Plan
     budget: Budget
     limits: Limits
-    slowness: float = 1.0
-    """How long evaluating takes, where the plan's estimate is 1."""
+    slowdown: float = 1.0
+    """How long evaluation takes, as a multiple of the plan's estimate."""
 
-    def timed_by(self, base: Summary) -> "Stages":
+    def calibrated(self, base: Summary) -> "Stages":
         """The base model's validation shows how much time training must leave for the rest."""
-        return replace(self, slowness=max(1.0, base.seconds / 60 / self.plan.base_minutes))
+        return replace(self, slowdown=max(1.0, base.seconds / 60 / self.plan.base_minutes))
 
     def fine_tune(self, model: str | Path) -> SftResult:
         say("\n== Supervised fine-tuning")
@@ -97,11 +69,11 @@ class Stages:
         prose = None if self.splits.live else partial(prose_texts, curated)
         return fine_tune(curated, model, out, self.settings.sft, budget, prose)
 
-    def reinforce(self, model: str) -> tuple[str | None, str | None]:
+    def train_rl(self, model: str) -> tuple[str | None, str | None]:
         """The trained model, or else why there is none. A resumed run keeps that outcome."""
         if "rl" not in self.run.run["results"]:
             say("\n== GRPO")
-            found, reason = self._reinforce(model)
+            found, reason = self._train_rl(model)
             folder = found and str(Path(found).relative_to(self.run.path))
             self.run.save(rl={"model": folder, "skipped": reason})
         outcome = self.run.run["results"]["rl"]
@@ -110,7 +82,7 @@ class Stages:
     def test(
         self, models: Mapping[str, str], validation: Mapping[str, Summary]
     ) -> tuple[dict[str, Summary], int]:
-        """Every model on the same tasks, and how many of those there was time for.
+        """Test every model on the same tasks. Also returns how many tasks there was time for.
 
         Each round takes the conversations that fit in half of the time that is left, at the last
         round's pace. No rollout is stopped midway, since the slow ones tend to be the wrong ones.
@@ -151,13 +123,13 @@ class Stages:
         say(f"{name} on {side}: {reward} ({summary.rollouts} scored, {summary.failed} failed)")
         return summary
 
-    def _reinforce(self, model: str) -> tuple[str | None, str | None]:
+    def _train_rl(self, model: str) -> tuple[str | None, str | None]:
         env, sizes, out = copy(self.splits.env), self.plan.sizes, self._folder("rl")
         env.eval_tasks = None  # every stage is evaluated in the same way, afterwards
-        seed, begun = self.settings.sft.seed, (out / RUN_FILE).exists()
+        seed, resumed = self.settings.sft.seed, (out / RUN_FILE).exists()
         ends = self._end_of_training() if self.settings.steps is None else math.inf
-        if not begun and time.monotonic() + 30 * self.plan.stages["RL"] > ends:
-            return None, NO_TIME
+        if not resumed and time.monotonic() + 30 * self.plan.stages["RL"] > ends:
+            return None, _NO_TIME
         if not self.splits.live:
             env = pivots(
                 env,
@@ -168,10 +140,10 @@ class Stages:
                 seed=seed,
                 max_tokens=sizes.max_tokens,
                 limits=self.limits,
-                settled=begun,
+                settled=resumed,
             )
             if next(iter(env.tasks), None) is None:
-                return None, NO_SIGNAL
+                return None, _NO_SIGNAL
         # The step that is under way when the time is up still ends.
         minutes = (ends - time.monotonic()) / 60 - self.plan.stages["RL"] / sizes.steps
         try:
@@ -190,10 +162,10 @@ class Stages:
                 limits=self.limits,
             ).model, None
         except NoSignal:
-            return None, NO_SIGNAL
+            return None, _NO_SIGNAL
 
     def _deadline(self) -> float:
-        """Within the budget, and close to the plan. Flags may have overruled both."""
+        """The deadline is within the budget and close to the plan, unless flags overruled both."""
         plan, budget = self.plan, self.budget
         if plan.minutes > budget.max_minutes:
             return math.inf
@@ -204,8 +176,37 @@ class Stages:
         plan, deadline = self.plan, self._deadline()
         spare = (deadline - self.budget.started) / 60 - plan.minutes
         evaluating = plan.stages["validation"] + plan.stages["test"] - plan.base_minutes
-        evaluating *= self.slowness
+        evaluating *= self.slowdown
         return deadline - 60 * (evaluating + min(_EVALUATION_RESERVE * evaluating, 0.75 * spare))
 
     def _folder(self, name: str) -> Path:
         return self.run.path / f"{name}{self.run.run['results'].get('folder_suffix', '')}"
+
+
+def check_reward(splits: Splits, limits: Limits) -> list[str]:
+    """Returns the warnings, with one line for each kind."""
+    say("\n== Checking the reward")
+    with waiting("Checking"):
+        findings = check(splits.env, limits=limits).findings
+    # Logs cannot be corrected, and a local model takes tools that an endpoint would refuse.
+    stopping = [f for f in findings if f.level == "serious" and (splits.live or f.name != "tools")]
+    if stopping:
+        reasons = " ".join(f"{finding.what} {finding.fix}".strip() for finding in stopping)
+        raise RunError(f"The check failed, so nothing was trained. {reasons}")
+    kinds = defaultdict(list)
+    for finding in findings:
+        if finding.level in ("warning", "serious"):
+            kinds[finding.level, finding.name].append(finding.what)
+    warnings = [
+        first + (f" ({len(rest):,} more about {name}.)" if rest else "")
+        for (_, name), (first, *rest) in kinds.items()
+    ]
+    say("\n".join([*(f"Warning: {warning}" for warning in warnings), "The check passed."]))
+    return warnings
+
+
+def _release_memory() -> None:
+    """glibc keeps what a stage has freed, in fragments too small for the next one's tensors."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

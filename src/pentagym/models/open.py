@@ -3,14 +3,13 @@
 MERGED: From what a user passes as `model` to a chat model.
 """
 
-import hashlib
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from pentagym.core import defaults, jsonio
-from pentagym.core.errors import InputError, describe, unknown
+from pentagym.core import defaults
+from pentagym.core.errors import InputError, unknown
 from pentagym.core.settings import check_count, check_not_negative
 from pentagym.models.endpoint.model import Api, Endpoint
 from pentagym.models.protocols import ChatModel
@@ -21,7 +20,6 @@ Access = Api | Literal["tokens"]
 """How a base URL is spoken to. `tokens` renders here, and sends ids to an inference server."""
 
 _ACCESSES = (*get_args(Api), "tokens")
-_SAMPLED_BYTES = 1 << 20
 
 
 def open_model(
@@ -52,41 +50,6 @@ def open_model(
     from pentagym.models.local.model import LocalModel
 
     return LocalModel(model)
-
-
-def local_name(model: str | Path) -> str:
-    """A folder's absolute path, so that what refers to it works from anywhere; or a hub id."""
-    path = Path(model).expanduser()
-    if (path / "run.json").is_file() and (path / "model").is_dir():
-        path = trained_model(path)
-    return str(path.resolve()) if path.is_dir() else str(model)
-
-
-def trained_model(run: Path) -> Path:
-    """A run's last model, or its `best/` if that had the higher held-out reward."""
-    if not (run / "best").is_dir():
-        return run / "model"
-    try:
-        results = jsonio.loads((run / "run.json").read_bytes())["results"]
-        last = results.get("after", {}).get("mean_reward")
-        worse = last is not None and last < results["best"]["reward"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{run / 'run.json'} does not say which model is better ({describe(error)}). "
-            f"Give {run / 'model'} or {run / 'best'}."
-        ) from None
-    return run / ("best" if worse else "model")
-
-
-def describe_local(name: str) -> dict[str, str]:
-    """A folder's weights can change under one name, so they are sampled for a digest."""
-    files = sorted(Path(name).glob("*.safetensors")) if Path(name).is_absolute() else []
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            stream.seek(max(0, file.stat().st_size - _SAMPLED_BYTES))
-            digest.update(stream.read())
-    return {"model": name} | ({"model_weights": digest.hexdigest()[:16]} if files else {})
 
 
 # By name, so that their holders share one copy of the weights, and can be pickled.

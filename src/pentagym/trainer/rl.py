@@ -1,7 +1,8 @@
-"""Train a model on an environment: `pentagym train`."""
+"""`pentagym train`: check the input, open the back end and the run folder, and run the loop."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,29 @@ from pentagym.core.settings import Limits, check_not_negative
 from pentagym.core.task import Task
 from pentagym.environment.environment import Environment, with_tasks
 from pentagym.environment.loading import load_environment
-from pentagym.models.open import describe_local, local_name, trained_model
+from pentagym.models.pretrained import trained_model
+from pentagym.models.protocols import Sampling
+from pentagym.models.token_model import TokenModel
 from pentagym.rollout.fingerprint import describe_environment, describe_tasks, name_stages
+from pentagym.rollout.runner import Runner
 from pentagym.runs.folder import RunFolder
-from pentagym.system.progress import waiting
 from pentagym.system.threads import run_sync
 from pentagym.tasks.splits import find_leak, without_held_out
 from pentagym.trainer.algorithms import Advantage, Algorithm, TokenLoss, choose_algorithm
-from pentagym.trainer.devices import join_devices
+from pentagym.trainer.backend import join_devices, open_backend
+from pentagym.trainer.batches import BackendSource, RolloutSource
+from pentagym.trainer.loop import RlLoop
 from pentagym.trainer.servers import find_servers
-from pentagym.trainer.settings import RunOptions, Settings
+from pentagym.trainer.settings import RlSettings, RunOptions, ServerOptions
 from pentagym.trainer.tracking.trackers import check_trackers
 
 
 @dataclass(frozen=True)
 class TrainResult:
     reward_before: float | None
-    """Greedy, on `eval_tasks`. None without them."""
+    """The mean greedy reward on `eval_tasks`. None without them."""
     reward_after: float | None
-    """Of the last step's model."""
+    """The same for the last step's model."""
     failed_before: int
     """Held-out rollouts that failed. A crash counts at the reward's floor, an outage not."""
     failed_after: int
@@ -92,16 +97,16 @@ def train(
     """
     join_devices()
     staleness, limits = _staleness(overlap, max_staleness), limits or Limits()
-    sitting = RunOptions(
+    options = RunOptions(
         steps, concurrency, limits, staleness, eval_every, max_minutes, _listed(log)
     )
     if algorithm is None:
         algorithm = "grpo" if teacher is None else "distillation"
-    method = choose_algorithm(algorithm, advantage=advantage, loss=loss, kl=kl, entropy=entropy)
-    _check_models(model, teacher, method)
+    chosen = choose_algorithm(algorithm, advantage=advantage, loss=loss, kl=kl, entropy=entropy)
+    _check_models(model, teacher, chosen)
     env = env if isinstance(env, Environment) else load_environment(env)
     env = env if tasks is None else _with_unseen_tasks(env, tasks)
-    settings = Settings(
+    settings = RlSettings(
         tasks_per_step=tasks_per_step,
         samples=samples,
         max_tokens=env.max_tokens if max_tokens is None else max_tokens,
@@ -111,44 +116,61 @@ def train(
         seed=seed,
         eval_limit=eval_limit,
         retire_after=_retirement(retire_after, teacher),
+        algorithm=chosen if teacher is None else chosen.with_teacher(),
+        teacher=teacher,
     )
     if samples < 2 and teacher is None and advantage is None:
         raise InputError("samples must be 2 or more: a step learns by comparing a task's samples.")
-    identity = describe_tasks(env) | describe_environment(env) | asdict(settings)
-    identity |= method.describe() | _describe_teacher(teacher)
+    return _train(
+        env, model, out, settings, options, ServerOptions(_listed(base_url), api_key, ray)
+    )
+
+
+def _train(
+    env: Environment,
+    model: str | Path,
+    out: str | Path | None,
+    settings: RlSettings,
+    options: RunOptions,
+    serving: ServerOptions,
+) -> TrainResult:
+    identity = describe_tasks(env) | describe_environment(env) | settings.describe()
     env = with_tasks(env, without_held_out(env.tasks, env.eval_tasks))
-    held_out = _held_out(env, settings, sitting)
-    check_trackers(sitting.log)
-    servers = find_servers(_listed(base_url), api_key, limits.call_timeout, full=full, ray=ray)
+    held_out = _held_out(env, settings, options)
+    check_trackers(options.log)
+    servers = find_servers(serving, options.limits.call_timeout, full=settings.lora_rank is None)
 
-    # Only now, with the input checked, is it worth waiting for torch.
-    with waiting(f"Loading {model}"):
-        from pentagym.models.local.model import LocalModel
-        from pentagym.trainer.assembly import make_learner, make_source
-        from pentagym.trainer.loop import Loop
-
-        local = LocalModel(model, lora_rank=settings.lora_rank, full=full, seed=seed)
-    if teacher is not None:  # every group has something to teach
-        method = replace(method, resamples=False)
-    learner = make_learner(local, settings, method, teacher)
+    # Only now, with the input checked, is it worth waiting for the model to load.
+    backend = open_backend(
+        model, settings.lora_rank, settings.seed, settings.algorithm, settings.teacher
+    )
+    policy = TokenModel(backend.describe()["model"], backend.renderer, backend.sampler())
+    sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed)
+    runner = Runner(env.harness, env.reward, policy, sampling, options.limits)
     urls = ", ".join(server.routes.address.base_url for server in servers)
-    free = sitting.describe() | name_stages(env, env.tasks) | ({"base_url": urls} if urls else {})
+    free = options.describe() | name_stages(env, env.tasks) | ({"base_url": urls} if urls else {})
     with (
-        RunFolder(out, "train", local.describe() | identity, free) as folder,
-        make_source(env, local, servers, ray, folder, settings, sitting) as source,
+        RunFolder(out, "train", backend.describe() | identity, free) as folder,
+        ExitStack() as stack,
     ):
-        run_sync(Loop(env, source, learner, method, folder, settings, sitting).run(held_out))
-        return _result(folder, sitting)
+        source: RolloutSource = BackendSource(backend, runner)
+        if servers:
+            from pentagym.trainer.servers.source import open_source
+
+            opening = open_source(backend, runner, servers, serving.ray, folder.path, options)
+            source = stack.enter_context(opening)
+        run_sync(RlLoop(env, backend, source, folder, settings, options).run(held_out))
+        return _result(folder, options)
 
 
 def _listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
 
 
-def _staleness(overlap: bool, most: int | None) -> int | None:
-    if most is not None and not overlap:
+def _staleness(overlap: bool, bound: int | None) -> int | None:
+    if bound is not None and not overlap:
         raise InputError("--max-staleness goes with --overlap. Without it, nothing is stale.")
-    return defaults.MAX_STALENESS if overlap and most is None else most
+    return defaults.MAX_STALENESS if overlap and bound is None else bound
 
 
 def _retirement(after: int | None, teacher: object) -> int | None:
@@ -158,16 +180,16 @@ def _retirement(after: int | None, teacher: object) -> int | None:
     return defaults.RETIRE_AFTER if after is None and teacher is None else after or None
 
 
-def _check_models(model: object, teacher: object, method: Algorithm) -> None:
+def _check_models(model: object, teacher: object, algorithm: Algorithm) -> None:
     if not isinstance(model, str | Path) or not isinstance(teacher, str | Path | None):
         raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
-    if method.needs_teacher and teacher is None:
-        raise InputError(f"The algorithm {method.name} needs a --teacher.")
+    if algorithm.needs_teacher and teacher is None:
+        raise InputError(f"The algorithm {algorithm.name} needs a --teacher.")
 
 
-def _held_out(env: Environment, settings: Settings, sitting: RunOptions) -> list[Task]:
+def _held_out(env: Environment, settings: RlSettings, options: RunOptions) -> list[Task]:
     held_out = list(islice(env.eval_tasks or (), settings.eval_limit))
-    if sitting.eval_every and not held_out:
+    if options.eval_every and not held_out:
         raise InputError(
             "--eval-every needs held-out tasks, and the environment has no eval_tasks."
         )
@@ -181,11 +203,6 @@ def _with_unseen_tasks(env: Environment, tasks: Any) -> Environment:
     return other
 
 
-def _describe_teacher(teacher: str | Path | None) -> dict[str, str]:
-    described = {} if teacher is None else describe_local(local_name(teacher))
-    return {key.replace("model", "teacher"): value for key, value in described.items()}
-
-
 def _figures(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     return {
         "reward_before": before.get("mean_reward"),
@@ -195,7 +212,7 @@ def _figures(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _result(folder: RunFolder, sitting: RunOptions) -> TrainResult:
+def _result(folder: RunFolder, options: RunOptions) -> TrainResult:
     results = folder.run["results"]
     before, after, best = (results.get(name) or {} for name in ("before", "after", "best"))
     model, kept = trained_model(folder.path), folder.path / "best"
@@ -210,6 +227,6 @@ def _result(folder: RunFolder, sitting: RunOptions) -> TrainResult:
         out=str(folder.path),
         stopped=results["stopped"],
         best=best | {"model": str(kept)}
-        if best and (sitting.eval_every or model == kept)
+        if best and (options.eval_every or model == kept)
         else None,
     )

@@ -1,24 +1,36 @@
-"""Fine-tune a model on a run folder's conversations: `pentagym sft`."""
+"""Supervised fine-tuning on a run folder's conversations: `pentagym sft`, and its loop."""
 
 import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from pentagym.core import defaults
-from pentagym.core.errors import InputError
-from pentagym.core.settings import check_count, check_positive
+from pentagym.core.errors import InputError, RunError
 from pentagym.runs.curation import Curated, Curation
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.index import RUN_FILE, read_run
-from pentagym.system.progress import counting, say, waiting
-from pentagym.trainer.demonstrations import Demonstrations, Prose
-from pentagym.trainer.devices import join_devices
-from pentagym.trainer.schedule import index_batches, token_batches
+from pentagym.system.progress import Progress, counting, say, waiting
+from pentagym.system.threads import run_sync
+from pentagym.trainer.algorithms import CrossEntropy
+from pentagym.trainer.backend import Backend, Checkpoints, join_devices, open_backend
+from pentagym.trainer.curriculum import epochs
+from pentagym.trainer.sequences import Demonstrations, Prose, input_tokens, trained_tokens
+from pentagym.trainer.settings import SftBudget, SftSettings
+from pentagym.trainer.tracking.metrics import MetricsLog, Row
 
-_STEPS_IN_A_PASS = 10, 1000  # the default batch is sized to stay within these
-_MOST_VALIDATIONS = 4
+OVERFITTING, OUT_OF_TIME = "the validation loss rose", "out of time"
+
+_NOISE = 1.02  # a validation loss may be this many times another by chance
+_TIMED_STEPS = 5  # fewer say too little about how long the rest will take
+_WARM_UP_SHARE, _DECAY_SHARE = 0.05, 0.6
+_EPOCH_STEPS = 10, 1000  # the default batch is sized to stay within these
+_MAX_VALIDATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -27,46 +39,17 @@ class SftResult:
     """Nats for each assistant token of the validation conversations. None if there are none."""
     loss_after: float | None
     conversations: int
-    """Those that there were to train on."""
+    """How many conversations there were to train on."""
     turns: int
     conversations_left_out: dict[str, int]
     turns_left_out: dict[str, int]
-    """Of the conversations that were kept for training, by reason."""
+    """By reason, within the conversations that were kept for training."""
     model: str
     steps: int
     """The updates that `model` has had."""
     out: str
     stopped: str | None = None
     """Why that is fewer than were planned."""
-
-
-@dataclass(frozen=True)
-class SftSettings:
-    steps: int | None = None
-    """None is `SFT_PASSES` over the conversations, or until the validation loss rises."""
-    batch_size: int | None = None
-    """In conversations. None sizes a batch in tokens."""
-    lr: float | None = None
-    lora_rank: int = defaults.LORA_RANK
-    full: bool = False
-    seed: int = 0
-    eval_limit: int | None = None
-
-    def __post_init__(self) -> None:
-        check_positive(lr=self.lr)
-        check_count(**{k: v for k, v in vars(self).items() if k not in ("full", "seed", "lr")})
-
-
-@dataclass(frozen=True)
-class SftBudget:
-    """What a plan allows. None is no limit."""
-
-    steps: int | None = None
-    conversations: int | None = None
-    validation_conversations: int | None = None
-    context: int | None = None
-    deadline: float = math.inf
-    """On the monotonic clock."""
 
 
 def sft(
@@ -110,15 +93,11 @@ def fine_tune(
 ) -> SftResult:
     if not isinstance(model, str | Path):
         raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
-    settings = _as_begun(settings, out)
+    settings = _with_stored(settings, out)
     rank = None if settings.full else settings.lora_rank
     lr = settings.lr or (defaults.SFT_FULL_LR if settings.full else defaults.SFT_LORA_LR)
-    with waiting(f"Loading {model}"):
-        from pentagym.models.local.model import LocalModel
-        from pentagym.trainer.imitation import Imitation, Schedule
-
-        local = LocalModel(model, lora_rank=rank, full=settings.full, seed=settings.seed)
-    reading = local.renderer, budget.context or local.policy.context, curated.objections
+    backend = open_backend(model, rank, settings.seed)
+    reading = backend.renderer, budget.context or backend.context, curated.objections
     total = min(curated.counts["train"], budget.conversations or curated.counts["train"])
     chosen = curated.sample("train", budget.conversations)
     train = Demonstrations(counting(chosen, "Tokenizing", total, "conversations"), *reading, prose)
@@ -127,24 +106,13 @@ def fine_tune(
     )
     held_out = Demonstrations(validation, *reading)
     _announce(curated, train, held_out)
-
-    sizes = train.sizes()
-    own = [tokens for _, tokens in sizes]
-    tokens = batch_tokens(int(median(shared for shared, _ in sizes)), sum(own))
-    if settings.batch_size:
-        batches = index_batches(len(train), settings.batch_size, settings.seed)
-    else:
-        batches = token_batches(own, tokens, settings.seed)
-    in_a_pass = steps_in_a_pass(len(train), sum(own), tokens, settings.batch_size)
-    steps = settings.steps or budget.steps or default_steps(in_a_pass)
-    schedule = Schedule(batches, steps)
-    if settings.steps is None:
-        schedule = Schedule(batches, steps, validation_interval(in_a_pass, steps), budget.deadline)
+    schedule = _schedule(train, settings, budget, lr)
 
     fixed = {"batch_size": settings.batch_size, "lr": lr, "lora_rank": rank, "seed": settings.seed}
-    identity = local.describe() | curated.describe() | fixed | {"eval_limit": settings.eval_limit}
-    with RunFolder(out, "sft", identity, {"run": str(curated.run), "steps": steps}) as folder:
-        Imitation(local.policy, folder, lr, held_out).run(train, schedule)
+    identity = backend.describe() | curated.describe() | fixed | {"eval_limit": settings.eval_limit}
+    free = {"run": str(curated.run), "steps": schedule.steps}
+    with RunFolder(out, "sft", identity, free) as folder:
+        run_sync(_SftLoop(backend, folder, train, held_out, schedule).run())
         results = folder.run["results"]
         return SftResult(
             results["loss_before"],
@@ -160,49 +128,200 @@ def fine_tune(
         )
 
 
+@dataclass(frozen=True)
+class _Schedule:
+    batches: Iterator[list[int]]
+    steps: int
+    lr: float
+    validate_every: int | None = None
+    """With this, training stops once the validation loss has risen, and the better model stays."""
+    deadline: float = math.inf
+    """On the monotonic clock. The steps are cut to end by then, with the rate decayed."""
+
+
+class _SftLoop:
+    def __init__(
+        self,
+        backend: Backend,
+        folder: RunFolder,
+        train: Demonstrations,
+        held_out: Demonstrations,
+        schedule: _Schedule,
+    ) -> None:
+        self._backend, self._folder, self._schedule = backend, folder, schedule
+        self._demonstrations, self._held_out = train, held_out
+        self._checkpoints = Checkpoints(backend, folder.path)
+
+    async def run(self) -> None:
+        steps, results = self._schedule.steps, self._folder.run["results"]
+        done = await self._checkpoints.restore(steps)
+        if done and steps == results.get("planned_steps", results.get("steps")):
+            return
+        if done:
+            say(f"Resuming after step {done}.")
+        else:
+            self._folder.save(loss_before=await self._validation_loss())
+        self._folder.save(planned_steps=steps, stopped=await self._train(done))
+
+    async def _step(self, batch: list[int], step: int, steps: int) -> Row:
+        started, sequences = time.perf_counter(), self._demonstrations.sequences(batch)
+        lr = self._schedule.lr * lr_factor(step, steps)
+        update = await self._backend.update(sequences, CrossEntropy(), lr)
+        return {
+            "step": step,
+            "reward": None,
+            "seconds": time.perf_counter() - started,
+            "loss": update.loss,
+            "gradient_norm": update.gradient_norm,
+            "tokens_trained": trained_tokens(sequences),
+            "tokens_computed": update.computed,
+            "tokens_saved": input_tokens(sequences) - update.computed,
+        }
+
+    async def _train(self, done: int) -> str | None:
+        """Returns why it stopped early, if it did."""
+        log, started, schedule = (
+            MetricsLog(self._folder.path, done),
+            time.monotonic(),
+            self._schedule,
+        )
+        step, steps, batches = done, schedule.steps, islice(schedule.batches, done, None)
+        every = schedule.validate_every if len(self._held_out) else None
+        with closing(log), Progress("Fine-tuning", steps, done=done) as progress:
+            while step < steps:
+                step += 1
+                log.append(row := await self._step(next(batches), step, steps))
+                progress.advance(_format_row(row, steps))
+                if step - done >= _TIMED_STEPS:
+                    now = time.monotonic()
+                    fit = (schedule.deadline - now) / ((now - started) / (step - done))
+                    steps = max(step, int(min(schedule.steps, step + fit)))
+                due = every is not None and step % every == 0 and step + every // 2 < steps
+                if due or step == steps or self._checkpoints.due():
+                    await self._checkpoints.save(step)
+                if due and not await self._export(step, if_better=True):
+                    return OVERFITTING
+        if not await self._export(step, if_better=every is not None):
+            return OVERFITTING
+        return OUT_OF_TIME if step < schedule.steps else None
+
+    async def _export(self, step: int, *, if_better: bool) -> bool:
+        """Write the model. Returns False if the one that was written earlier stays."""
+        loss, results = await self._validation_loss(), self._folder.run["results"]
+        if if_better and loss is not None and not loss <= (results.get("loss_after") or loss):
+            say(f"The validation loss rose to {loss:.3f}, so step {results['steps']} is kept.")
+            return False
+        if loss is not None and not loss <= _NOISE * (results["loss_before"] or loss):
+            raise RunError(
+                f"Fine-tuning raised the validation loss from {results['loss_before']:.3f} to "
+                f"{loss:.3f} by step {step}, so the model that it began with is the better one. "
+                "Try a lower learning rate or fewer steps, with another --out."
+            )
+        await self._backend.export(self._folder.path / "model")
+        self._folder.save(loss_after=loss, steps=step, planned_steps=None)
+        return True
+
+    async def _validation_loss(self) -> float | None:
+        if not (count := len(self._held_out)):
+            return None
+        with waiting(f"Measuring the loss on {count} validation conversations"):
+            loss = await self._backend.cross_entropy(self._held_out.sequences(range(count)))
+        say(f"Validation loss {loss:.3f}, on {count} conversations.")
+        return loss
+
+
+def _schedule(
+    train: Demonstrations, settings: SftSettings, budget: SftBudget, lr: float
+) -> _Schedule:
+    """What each step trains on follows from the seed, so a resumed run gets the same batches."""
+    sizes = train.sizes()
+    own = [tokens for _, tokens in sizes]
+    tokens = batch_tokens(int(median(shared for shared, _ in sizes)), sum(own))
+    if settings.batch_size:
+        batches = _index_batches(len(train), settings.batch_size, settings.seed)
+    else:
+        batches = token_batches(own, tokens, settings.seed)
+    if settings.steps:
+        return _Schedule(batches, settings.steps, lr)
+    epoch = steps_per_epoch(len(train), sum(own), tokens, settings.batch_size)
+    steps = budget.steps or default_steps(epoch)
+    return _Schedule(batches, steps, lr, validation_interval(epoch, steps), budget.deadline)
+
+
+def _index_batches(total: int, size: int, seed: int) -> Iterator[list[int]]:
+    """Batches of positions below `total`, without end, from shuffled epochs."""
+    positions = epochs(range(total), seed)
+    while True:
+        yield list(islice(positions, min(size, total)))
+
+
+def token_batches(sizes: Sequence[int], tokens: int, seed: int) -> Iterator[list[int]]:
+    """Batches of positions whose `sizes` add up to `tokens` on average, from shuffled epochs."""
+    batch: list[int] = []
+    room = tokens = min(tokens, sum(sizes))
+    for at in epochs(range(len(sizes)), seed):
+        if batch and sizes[at] > 2 * room:
+            yield batch
+            # A batch's excess or shortfall goes to the next, so an epoch has a known length.
+            batch, room = [], room + tokens
+        batch.append(at)
+        room -= sizes[at]
+
+
+def lr_factor(step: int, steps: int) -> float:
+    """A linear warm-up, a constant rate, and a linear decay to zero. Steps count from 1."""
+    warming, decaying = step / (_WARM_UP_SHARE * steps + 1), (steps + 1 - step) / steps
+    return min(1.0, warming, decaying / _DECAY_SHARE) if steps > 1 else 1.0
+
+
 def batch_tokens(prefix: int, total: int) -> int:
     """How many of `total` tokens go in a batch, beside a shared prefix that each step computes."""
-    fewest, most = _STEPS_IN_A_PASS
+    fewest, most = _EPOCH_STEPS
     wanted = max(defaults.SFT_BATCH_TOKENS, prefix, total // most)
     return max(1, min(wanted, total // fewest))
 
 
-def steps_in_a_pass(conversations: int, total: int, tokens: int, batch_size: int | None) -> int:
+def steps_per_epoch(conversations: int, total: int, tokens: int, batch_size: int | None) -> int:
     if batch_size:
         return math.ceil(conversations / batch_size)
     return min(conversations, math.ceil(total / tokens))
 
 
-def default_steps(in_a_pass: int) -> int:
-    return max(defaults.SFT_STEPS, defaults.SFT_PASSES * in_a_pass)
+def default_steps(epoch: int) -> int:
+    return max(defaults.SFT_STEPS, defaults.SFT_PASSES * epoch)
 
 
-def validation_interval(in_a_pass: int, steps: int) -> int:
-    """A model can overfit only what it has seen before, so no more often than once a pass."""
-    return max(in_a_pass, math.ceil(steps / _MOST_VALIDATIONS))
+def validation_interval(epoch: int, steps: int) -> int:
+    """A model can overfit only what it has seen before, so validate at most once an epoch."""
+    return max(epoch, math.ceil(steps / _MAX_VALIDATIONS))
 
 
-def _as_begun(settings: SftSettings, out: str | Path | None) -> SftSettings:
+def _with_stored(settings: SftSettings, out: str | Path | None) -> SftSettings:
     """A run that has trained keeps its batch size and rate, even if the defaults have changed."""
-    earlier = begun_with(out, "checkpoints")
+    earlier = stored_settings(out, "checkpoints")
     batch_size = settings.batch_size or earlier.get("batch_size")
     return replace(settings, batch_size=batch_size, lr=settings.lr or earlier.get("lr"))
 
 
-def begun_with(out: str | Path | None, checkpoints: str) -> dict[str, Any]:
+def stored_settings(out: str | Path | None, checkpoints: str) -> dict[str, Any]:
     """The settings of the run in `out`, if it has got as far as the folder `checkpoints`."""
     folder = Path(out or "").expanduser()
-    begun = out and (folder / RUN_FILE).is_file() and (folder / checkpoints).is_dir()
-    return dict(read_run(folder)["settings"]) if begun else {}
+    started = out and (folder / RUN_FILE).is_file() and (folder / checkpoints).is_dir()
+    return dict(read_run(folder)["settings"]) if started else {}
 
 
 def _announce(curated: Curated, train: Demonstrations, held_out: Demonstrations) -> None:
     if not len(train):
-        raise InputError(f"{curated.run} has no turn that this model can learn{_left_out(train)}.")
-    say(f"Assistant turns: {train.turns} to train on{_left_out(train)}.")
+        reasons = train.left_out_text()
+        raise InputError(f"{curated.run} has no turn that this model can learn{reasons}.")
+    say(f"Assistant turns: {train.turns} to train on{train.left_out_text()}.")
     if held_out.left_out:
-        say(f"For the validation loss: {held_out.turns} turns{_left_out(held_out)}.")
+        say(f"For the validation loss: {held_out.turns} turns{held_out.left_out_text()}.")
 
 
-def _left_out(shown: Demonstrations) -> str:
-    return "".join(f"; {n} left out, {why}" for why, n in shown.left_out.items())
+def _format_row(row: Row, steps: int) -> str:
+    saved = row["tokens_saved"] / (row["tokens_saved"] + row["tokens_computed"])
+    return (
+        f"step {row['step']:>{len(str(steps))}}/{steps}  loss {row['loss']:.3f}"
+        f"  saved {saved:.0%}  {row['seconds']:.1f}s"
+    )

@@ -1,59 +1,28 @@
-"""Held-out evaluation in a training run: before, now and then, and after."""
+"""Held-out evaluation in a training run: before it, every so many steps, and after it."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from pentagym.core.task import Task
-from pentagym.models.local.policy import Policy, on_torch_thread
 from pentagym.rollout.evaluate import Evaluation
 from pentagym.rollout.runner import Executor
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.summary import Summary, failures_text
-from pentagym.system.files import atomic_folder
 from pentagym.system.progress import say
-from pentagym.trainer.local.checkpoints import as_os_error
+from pentagym.trainer.backend import Backend
 from pentagym.trainer.settings import RunOptions
 from pentagym.trainer.tracking.trackers import Trackers
 
 
 @dataclass(frozen=True)
-class BestModel:
+class Validator:
     """Lists the evaluations in `run.json`, and keeps the weights of the best in `best/`."""
 
-    policy: Policy
-    folder: RunFolder
-
-    @property
-    def evaluations(self) -> dict[int, dict[str, Any]]:
-        return {entry["step"]: entry for entry in self.folder.run["results"].get("evaluations", ())}
-
-    async def note(self, step: int, summary: dict[str, Any]) -> None:
-        """The policy must hold the weights that were evaluated."""
-        reward, best = summary["mean_reward"], self.folder.run["results"].get("best")
-        entry = {"step": step, "reward": reward, "failed": summary["failed"]}
-        if reward is not None and (not best or reward > best["reward"]):
-            await on_torch_thread(self._keep)
-            best = entry
-        self.folder.save(evaluations=[*(self.evaluations | {step: entry}).values()], best=best)
-
-    async def recall(self, name: str, step: int) -> None:
-        """On resuming: note the result of this name, if the folder has it and does not list it."""
-        summary = self.folder.run["results"].get(name)
-        if summary and step not in self.evaluations:
-            await self.note(step, summary)
-
-    def _keep(self) -> None:
-        with atomic_folder(self.folder.path / "best") as draft, as_os_error():
-            self.policy.save(draft)
-
-
-@dataclass(frozen=True)
-class Validator:
     tasks: list[Task]
+    backend: Backend
     executor: Executor
-    best: BestModel
     folder: RunFolder
-    sitting: RunOptions
+    options: RunOptions
     trackers: Trackers
 
     async def before(self) -> None:
@@ -61,14 +30,20 @@ class Validator:
             self.folder.save(before=asdict(summary))
 
     async def if_due(self, step: int) -> None:
-        """The step's checkpoint comes first: a resumed run reuses the rollouts saved here."""
-        every = self.sitting.eval_every
-        if every and step and step % every == 0 and step not in self.best.evaluations:
+        """Save the step's checkpoint first: a resumed run reuses the rollouts saved here."""
+        every = self.options.eval_every
+        if every and step and step % every == 0 and step not in self._evaluations:
             await self._evaluate(step, f"after step {step}")
 
     async def after(self, step: int) -> None:
         if summary := await self._evaluate(step, None):
             self.folder.save(after=asdict(summary))
+
+    async def backfill(self, name: str, step: int) -> None:
+        """On resuming: list the stored result of this name, if the folder does not list it yet."""
+        summary = self.folder.run["results"].get(name)
+        if summary and step not in self._evaluations:
+            await self._record(step, summary)
 
     @property
     def reward_rose(self) -> bool:
@@ -76,14 +51,27 @@ class Validator:
         before, after = (results.get(name, {}).get("mean_reward") for name in ("before", "after"))
         return before is not None and after is not None and bool(after > before)
 
+    @property
+    def _evaluations(self) -> dict[int, dict[str, Any]]:
+        return {entry["step"]: entry for entry in self.folder.run["results"].get("evaluations", ())}
+
     async def _evaluate(self, step: int, when: str | None) -> Summary | None:
         if not self.tasks:
             return None
-        job = Evaluation(self.tasks, len(self.tasks), 1, self.sitting.concurrency, step=step)
-        summary = await job.run(self.executor, self.folder, self.sitting.limits)
+        job = Evaluation(self.tasks, len(self.tasks), 1, self.options.concurrency, step=step)
+        summary = await job.run(self.executor, self.folder, self.options.limits)
         self.trackers.log(step, {"held_out": {"reward": summary.mean_reward}})
         if when and summary.mean_reward is not None:
             counts = f"{summary.rollouts} scored, {failures_text(summary.failed, summary.crashed)}"
             say(f"Held-out reward {when}: {summary.mean_reward:.3f} ({counts})")
-        await self.best.note(step, asdict(summary))
+        await self._record(step, asdict(summary))
         return summary
+
+    async def _record(self, step: int, summary: dict[str, Any]) -> None:
+        """The back end must hold the weights that were evaluated."""
+        reward, best = summary["mean_reward"], self.folder.run["results"].get("best")
+        entry = {"step": step, "reward": reward, "failed": summary["failed"]}
+        if reward is not None and (not best or reward > best["reward"]):
+            await self.backend.export(self.folder.path / "best")
+            best = entry
+        self.folder.save(evaluations=[*(self._evaluations | {step: entry}).values()], best=best)

@@ -1,1 +1,1 @@
-"""The time and memory that distilling will take on this machine."""
+"""The time and memory that distilling will take on this machine. Start with `sizing`."""

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING
 
 from pentagym.core import defaults
 from pentagym.distill.estimates.workload import Work, Workload, span
-from pentagym.distill.settings import Settings, Sizes
-from pentagym.trainer.sft import batch_tokens, default_steps, steps_in_a_pass, validation_interval
+from pentagym.distill.settings import DistillSettings, Sizes
+from pentagym.trainer.sft import batch_tokens, default_steps, steps_per_epoch, validation_interval
 
 if TYPE_CHECKING:
     from pentagym.distill.estimates.speed import Speed
 
 PLANNED_SHARE = 0.85
-"""Of the budget. The rest is for a machine that slows down."""
+"""The share of the budget that is planned. The rest is for a machine that slows down."""
 
 _TEST_SHARE, _BASE_TEST_SHARE, _VALIDATION_SHARE, _LOSS_SHARE = 0.3, 0.08, 0.06, 0.01
-_FEWEST_FOR_LOSS = 4
+_MIN_FOR_LOSS = 4
 _SMALL_BATCH = 8
-_FEWEST_LIVE_STEPS = 5
+_MIN_LIVE_STEPS = 5
 # On logged turns, RL adds a few points to SFT, and only after many updates.
-_FEWEST_LOGGED_STEPS = defaults.STEPS // 2
-_MOST_PIVOT_TRIALS = 2000
+_MIN_LOGGED_STEPS = defaults.STEPS // 2
+_MAX_PIVOT_TRIALS = 2000
 _FRAGMENTATION = 1.25
 _LOOPING_SHARE = 0.02  # of a tuned model's greedy replies, which run on to the limit
 
@@ -39,18 +39,18 @@ class Available:
     validation_tasks: int
     test_tasks: int
     max_tokens: int | None
-    """The environment's."""
+    """The environment's limit for a turn."""
     context: int
     judged_share: float
-    """Of the tasks, those that may need a call to the judge."""
+    """The share of the tasks that may need a call to the judge."""
     judge_seconds: float
     """What each such call adds."""
 
 
 @dataclass(frozen=True)
 class Estimator:
-    settings: Settings
-    has: Available
+    settings: DistillSettings
+    available: Available
     load: Workload
     speed: "Speed"
 
@@ -59,14 +59,14 @@ class Estimator:
         seconds = max(0.0, seconds)
         sizes = self._with_evaluation(seconds)
         rl_share = 0.0
-        if self.has.live and self.settings.steps is None:
+        if self.available.live and self.settings.steps is None:
             rl_share = min(seconds / 2, self._added_by_rl(self._with_rl(sizes, math.inf)))
         elif self.settings.steps:
             sizes = self._with_rl(sizes, math.inf)
         sizes = self._with_sft(sizes, seconds - rl_share)
         sizes = self._with_rl(sizes, seconds)
         if self.settings.sft.eval_limit is None:
-            sizes = self._grown(sizes, seconds, "test_tasks", self.has.test_tasks)
+            sizes = self._grown(sizes, seconds, "test_tasks", self.available.test_tasks)
         with_base = replace(sizes, test_base=True)
         return with_base if self.total(with_base) <= seconds else sizes
 
@@ -100,74 +100,76 @@ class Estimator:
         return speed.loaded_bytes + max(_FRAGMENTATION * training, sampling)
 
     def judge_calls(self, sizes: Sizes) -> int:
-        """At most: a reply that is wrong in form, or equal to the logged one, needs none."""
+        """An upper bound: a reply that is wrong in form, or equal to the logged one, needs none."""
         trained = 1 + bool(sizes.steps)
         replies = (trained + 1) * sizes.validation_tasks
         replies += (trained + sizes.test_base) * sizes.test_tasks
         replies += (sizes.steps * sizes.tasks_per_step + sizes.pivot_trials) * sizes.samples
-        return math.ceil(replies * self.has.judged_share)
+        return math.ceil(replies * self.available.judged_share)
 
-    def in_a_pass(self, conversations: int) -> int:
-        """SFT steps."""
+    def epoch_steps(self, conversations: int) -> int:
+        """SFT steps in one epoch over so many conversations."""
         usable = max(1, round(conversations * self.load.usable))
         total = max(1, round(usable * self.load.conversation.tokens))
         tokens = batch_tokens(self.load.prefix, total)
-        return steps_in_a_pass(usable, total, tokens, self.settings.sft.batch_size)
+        return steps_per_epoch(usable, total, tokens, self.settings.sft.batch_size)
 
     def _with_evaluation(self, seconds: float) -> Sizes:
-        settings, has, limit = self.settings, self.has, self.settings.sft.eval_limit
-        logged = None if has.live else max(64, self.load.longest_reply * 3 // 2)
+        settings, available, limit = self.settings, self.available, self.settings.sft.eval_limit
+        logged = None if available.live else max(64, self.load.longest_reply * 3 // 2)
         least = Sizes(
             sft_conversations=1,
             sft_steps=settings.sft.steps or 1,
-            loss_conversations=min(has.validation_conversations, limit or _FEWEST_FOR_LOSS),
-            context=has.context,
+            loss_conversations=min(available.validation_conversations, limit or _MIN_FOR_LOSS),
+            context=available.context,
             steps=0,
             tasks_per_step=settings.tasks_per_step or defaults.TASKS_PER_STEP,
             samples=settings.samples or defaults.SAMPLES,
             pivot_trials=0,
-            max_tokens=settings.max_tokens or has.max_tokens or logged,
-            validation_tasks=min(has.validation_tasks, limit or self._in_a_conversation()),
-            test_tasks=min(has.test_tasks, limit or self._in_a_conversation()),
-            test_base=limit is not None or has.live,
+            max_tokens=settings.max_tokens or available.max_tokens or logged,
+            validation_tasks=min(available.validation_tasks, limit or self._in_a_conversation()),
+            test_tasks=min(available.test_tasks, limit or self._in_a_conversation()),
+            test_base=limit is not None or available.live,
         )
         if limit is not None:
             return least
         sizes = least
         for name, share, most in (
-            ("test_tasks", _TEST_SHARE, has.test_tasks),
-            ("validation_tasks", _VALIDATION_SHARE, has.validation_tasks),
-            ("loss_conversations", _LOSS_SHARE, has.validation_conversations),
+            ("test_tasks", _TEST_SHARE, available.test_tasks),
+            ("validation_tasks", _VALIDATION_SHARE, available.validation_tasks),
+            ("loss_conversations", _LOSS_SHARE, available.validation_conversations),
         ):
             sizes = self._grown(sizes, self.total(sizes) + share * seconds, name, most)
         base = self._evaluation(sizes, sizes.test_tasks, True)
-        return replace(sizes, test_base=has.live or base <= _BASE_TEST_SHARE * seconds)
+        return replace(sizes, test_base=available.live or base <= _BASE_TEST_SHARE * seconds)
 
     def _with_sft(self, sizes: Sizes, seconds: float) -> Sizes:
-        whole = replace(sizes, sft_conversations=self.has.conversations)
+        whole = replace(sizes, sft_conversations=self.available.conversations)
         if self.settings.sft.steps:
             return whole
-        one_pass = replace(whole, sft_steps=self.in_a_pass(self.has.conversations))
-        if self.total(one_pass) <= seconds:
-            most = default_steps(one_pass.sft_steps)
-            return self._grown(one_pass, seconds, "sft_steps", most)
+        one_epoch = replace(whole, sft_steps=self.epoch_steps(self.available.conversations))
+        if self.total(one_epoch) <= seconds:
+            most = default_steps(one_epoch.sft_steps)
+            return self._grown(one_epoch, seconds, "sft_steps", most)
 
-        def once_over(count: int) -> Sizes:
-            return replace(sizes, sft_conversations=count, sft_steps=self.in_a_pass(count))
+        def one_epoch_of(count: int) -> Sizes:
+            return replace(sizes, sft_conversations=count, sft_steps=self.epoch_steps(count))
 
-        return self._largest(once_over, seconds, 1, self.has.conversations)
+        return self._largest(one_epoch_of, seconds, 1, self.available.conversations)
 
     def _with_rl(self, sizes: Sizes, seconds: float) -> Sizes:
-        settings, live = self.settings, self.has.live
+        settings, live = self.settings, self.available.live
 
         def of(steps: int, batch: Sizes = sizes) -> Sizes:
-            trials = min(steps * batch.tasks_per_step, self.has.train_tasks, _MOST_PIVOT_TRIALS)
+            trials = min(
+                steps * batch.tasks_per_step, self.available.train_tasks, _MAX_PIVOT_TRIALS
+            )
             return replace(batch, steps=steps, pivot_trials=0 if live else trials)
 
         if settings.steps is not None:
             return of(settings.steps)
         found = self._largest(of, seconds, 0, defaults.STEPS)
-        if found.steps >= _FEWEST_LOGGED_STEPS:
+        if found.steps >= _MIN_LOGGED_STEPS:
             return found
         if not live:
             return of(0)
@@ -177,7 +179,7 @@ class Estimator:
             samples=settings.samples or _SMALL_BATCH,
         )
         found = self._largest(lambda steps: of(steps, small), seconds, 0, defaults.STEPS)
-        return found if found.steps >= _FEWEST_LIVE_STEPS else of(0)
+        return found if found.steps >= _MIN_LIVE_STEPS else of(0)
 
     def _added_by_rl(self, sizes: Sizes) -> float:
         return self.total(sizes) - self.total(replace(sizes, steps=0))
@@ -199,7 +201,7 @@ class Estimator:
         work = load.conversation * seen + span(0, load.prefix) * prefixes
         losses = 2
         if self.settings.sft.steps is None:
-            every = validation_interval(self.in_a_pass(sizes.sft_conversations), steps)
+            every = validation_interval(self.epoch_steps(sizes.sft_conversations), steps)
             losses = 1 + max(1, round(steps / every))
         held_out = load.conversation * sizes.loss_conversations + span(0, load.prefix)
         setting_up = self.speed.load_seconds + load.seconds * sizes.sft_conversations
@@ -208,20 +210,22 @@ class Estimator:
     def _conversations_in_a_step(self, sizes: Sizes) -> float:
         usable = max(1.0, sizes.sft_conversations * self.load.usable)
         given = self.settings.sft.batch_size
-        return min(given, usable) if given else usable / self.in_a_pass(sizes.sft_conversations)
+        return min(given, usable) if given else usable / self.epoch_steps(sizes.sft_conversations)
 
     def _rl(self, sizes: Sizes) -> float:
         """Every group is taken to be informative, and so trained on."""
-        load, tasks = self.load, min(sizes.tasks_per_step, self.has.train_tasks)
-        if self.has.live:
+        load, tasks = self.load, min(sizes.tasks_per_step, self.available.train_tasks)
+        if self.available.live:
             prompts = load.conversation * (tasks * sizes.samples / 2)  # samples share much
         else:
             prompts = span(load.prefix, max(load.prefix, load.context)) * tasks
         prompts += span(0, load.prefix)
         replies = self._turns(tasks * sizes.samples)
         sampling = self._sampling(sizes, prompts, replies, defaults.TRAIN_CONCURRENCY)
-        sampling += tasks * sizes.samples * self.has.judged_share * self.has.judge_seconds
-        tokens = 0 if self.has.live else replies * load.reply
+        sampling += (
+            tasks * sizes.samples * self.available.judged_share * self.available.judge_seconds
+        )
+        tokens = 0 if self.available.live else replies * load.reply
         training = self.speed.rl.seconds(prompts + Work(tokens, tokens * load.context, tokens), 1)
         trials = sizes.pivot_trials / tasks * sampling
         return 2 * self.speed.load_seconds + trials + sizes.steps * (sampling + training)
@@ -230,17 +234,17 @@ class Estimator:
         prompts, replies = self._prompts(tasks), self._turns(tasks)
         sampling = self._sampling(sizes, prompts, replies, defaults.EVAL_CONCURRENCY, untrained)
         rendering = 2 * self.load.seconds * replies / self.load.turns
-        judging = tasks * self.has.judged_share * self.has.judge_seconds
+        judging = tasks * self.available.judged_share * self.available.judge_seconds
         return self.speed.load_seconds + rendering + sampling + judging
 
     def _sampling(
-        self, sizes: Sizes, prompts: Work, replies: float, at_once: int, untrained: bool = False
+        self, sizes: Sizes, prompts: Work, replies: float, concurrency: int, untrained: bool = False
     ) -> float:
         """An untrained model may stop as the logs do or run on, so the middle is taken."""
         limit = sizes.max_tokens or defaults.LOCAL_MAX_TOKENS
         reply = min(limit, self.load.reply)
         reply += (limit - reply) * (0.5 if untrained else _LOOPING_SHARE)
-        steps = replies * reply / at_once + (limit if untrained else (limit + reply) / 2)
+        steps = replies * reply / concurrency + (limit if untrained else (limit + reply) / 2)
         return self.speed.sampling_seconds(prompts, replies * reply, steps)
 
     def _prompts(self, tasks: int) -> Work:
@@ -250,8 +254,8 @@ class Estimator:
         return load.conversation * (turns / load.turns) + span(0, load.prefix)
 
     def _turns(self, tasks: float) -> float:
-        return tasks * self.load.turns if self.has.live else tasks
+        return tasks * self.load.turns if self.available.live else tasks
 
     def _in_a_conversation(self) -> int:
         """Tasks, of which a conversation is several logged turns or one live task."""
-        return 1 if self.has.live else math.ceil(2 * self.load.turns)
+        return 1 if self.available.live else math.ceil(2 * self.load.turns)

@@ -42,12 +42,14 @@ class Rates:
     token_bytes: int
 
     def seconds(self, work: Work, steps: int) -> float:
-        once = work.tokens * self.token + work.pairs * self.pair + work.targets * self.target
-        return steps * self.step + once * (1 + _FORWARD_SHARE * work.share_over(self.longest))
+        recomputed = _FORWARD_SHARE * work.share_over(self.longest)
+        return steps * self.step + self._once(work) * (1 + recomputed)
 
     def forward_seconds(self, work: Work) -> float:
-        each = work.tokens * self.token + work.pairs * self.pair + work.targets * self.target
-        return _FORWARD_SHARE * each
+        return _FORWARD_SHARE * self._once(work)
+
+    def _once(self, work: Work) -> float:
+        return work.tokens * self.token + work.pairs * self.pair + work.targets * self.target
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,14 @@ class Speed:
     prefill_token: float
     prefill_pair: float
     decode_step: float
-    """However few rollouts are left."""
+    """Seconds for a decoding step, however few rollouts are left."""
     decode_token: float
-    """After a prompt like the logs'."""
+    """Seconds for each token of a step, after a prompt like the logs'."""
     shares_prefixes: bool
     context: int
     load_seconds: float
     loaded_bytes: int
-    """This process, with the model in it."""
+    """The size of this process, with the model in it."""
     machine_bytes: int
     cache_nodes: int
     node_bytes: int
@@ -84,7 +86,7 @@ def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
     rl = _training_rates(model, network.dtype, exact=True)
     dtype = mixed_precision(network)
     if dtype == network.dtype:
-        sft = replace(rl, longest=memory.longest_held(network, supervised=True))
+        sft = replace(rl, longest=memory.checkpointing_threshold(network, supervised=True))
     else:
         sft = _training_rates(model, dtype, exact=False)
     with torch.no_grad():
@@ -125,7 +127,7 @@ def _training_rates(model: LocalModel, dtype: torch.dtype, *, exact: bool) -> Ra
     pair, step = _pair_seconds(model, dtype), _seconds(partial(train, _SHORTEST))
     size, seconds = _grow(train, policy.context)
     token = max((seconds - step) / (size - _SHORTEST) - pair * size / 2, seconds / size / 2)
-    longest = memory.longest_held(network, None, dtype, supervised=not exact)
+    longest = memory.checkpointing_threshold(network, None, dtype, supervised=not exact)
     target = _seconds(head) / (_ROWS // 2)
     return Rates(step, token, pair, target, longest, memory.pass_bytes(network, dtype))
 
@@ -152,7 +154,7 @@ def _pair_seconds(model: LocalModel, dtype: torch.dtype) -> float:
 
 
 def _decoding_seconds(model: LocalModel, load: Workload, pair: float) -> tuple[float, float]:
-    """For a step, and for each token in it. Most of that is reading a long prompt's KV cache."""
+    """Seconds for a step, and for each token in it, which mostly go on reading the KV cache."""
     step = _step_seconds(model, [_ids(model, 2)])
     if isinstance(model.engine, TreeEngine):
         # Short replies end early, so on average a step has a part of the rollouts in flight.
@@ -203,5 +205,5 @@ def _once(work: Callable[[], None]) -> float:
 
 
 def _ids(model: LocalModel, count: int) -> list[int]:
-    """New ones each time, so that none is in the KV cache."""
+    """New ids each time, so that none is in the KV cache."""
     return Random().choices(range(len(model.policy.tokenizer)), k=count)

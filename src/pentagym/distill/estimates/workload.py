@@ -11,10 +11,9 @@ from pentagym.core import defaults
 from pentagym.core.errors import InputError
 from pentagym.models.templates.renderer import Renderer
 from pentagym.runs.curation import Curated
-from pentagym.trainer.demonstrations import Demonstrations
-from pentagym.trainer.sequences import TokenSequence
+from pentagym.trainer.sequences import Demonstrations, TokenSequence
 
-_MOST_CONVERSATIONS, _MOST_SECONDS = 400, 8.0
+_MAX_CONVERSATIONS, _MAX_SECONDS = 400, 8.0
 
 
 @dataclass(frozen=True)
@@ -23,10 +22,10 @@ class Work:
 
     tokens: float
     pairs: float
-    """Of a token and an earlier one that it attends to."""
+    """Pairs of a token and an earlier one that it attends to."""
     targets: float = 0.0
     lengths: tuple[int, ...] = ()
-    """Of typical sequences among them."""
+    """The lengths of typical sequences."""
 
     def __add__(self, other: "Work") -> "Work":
         sums = self.tokens + other.tokens, self.pairs + other.pairs, self.targets + other.targets
@@ -36,7 +35,7 @@ class Work:
         return Work(self.tokens * times, self.pairs * times, self.targets * times, self.lengths)
 
     def share_over(self, length: int) -> float:
-        """Of the tokens, those in longer sequences."""
+        """The share of the tokens that are in longer sequences."""
         return sum(n for n in self.lengths if n > length) / max(1, sum(self.lengths))
 
 
@@ -64,47 +63,49 @@ class Workload:
     """Training turns, by reason. An estimate unless `exact`."""
     exact: bool
     seconds: float
-    """To tokenize a conversation."""
+    """The time to tokenize a conversation."""
     overflowing: float = 0.0
     """The share of conversations that go on past the context."""
     prompts: tuple[list[int], ...] = ()
-    """Of the first turns, as many as an evaluation has in flight."""
+    """The first turns' prompts, as many as an evaluation has in flight."""
 
 
 def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workload:
     started, total = time.monotonic(), curated.counts["train"]
-    sample = curated.sample("train", _MOST_CONVERSATIONS)
-    in_time = takewhile(lambda _: time.monotonic() < started + _MOST_SECONDS, sample)
-    shown = Demonstrations(in_time, renderer, context, curated.objections)
-    seconds = (time.monotonic() - started) / max(1, shown.read)
-    if not len(shown):
-        reasons = "".join(f"; {n} left out, {why}" for why, n in shown.left_out.items())
+    sample = curated.sample("train", _MAX_CONVERSATIONS)
+    in_time = takewhile(lambda _: time.monotonic() < started + _MAX_SECONDS, sample)
+    tokenized = Demonstrations(in_time, renderer, context, curated.objections)
+    seconds = (time.monotonic() - started) / max(1, tokenized.read)
+    if not len(tokenized):
+        reasons = tokenized.left_out_text()
         raise InputError(f"{curated.run} has no turn that this model can learn{reasons}.")
-    prefix = int(median(shared for shared, _ in shown.sizes()))
-    sequences = shown.sequences(range(len(shown)))
+    prefix = int(median(shared for shared, _ in tokenized.sizes()))
+    sequences = tokenized.sequences(range(len(tokenized)))
     lengths = tuple(len(sequence.ids) for sequence in sequences)
     whole = sum((span(min(prefix, n - 1), n) for n in lengths), Work(0, 0, 0, lengths))
     replies = [size for sequence in sequences for _, size in _replies(sequence)]
     prompts = (sequence.ids[:at] for sequence in sequences for at, _ in _replies(sequence))
-    scale = Counter({why: round(n * total / shown.read) for why, n in shown.left_out.items()})
+    scale = Counter(
+        {why: round(n * total / tokenized.read) for why, n in tokenized.left_out.items()}
+    )
     return Workload(
-        conversation=(whole + Work(0, 0, sum(replies))) * (1 / len(shown)),
+        conversation=(whole + Work(0, 0, sum(replies))) * (1 / len(tokenized)),
         prefix=prefix,
-        turns=shown.turns / len(shown),
+        turns=tokenized.turns / len(tokenized),
         reply=fmean(replies),
         longest_reply=max(replies),
         context=fmean(at for sequence in sequences for at in sequence.trained),
-        usable=len(shown) / shown.read,
+        usable=len(tokenized) / tokenized.read,
         left_out=dict(scale.most_common()),
-        exact=shown.read == total,
+        exact=tokenized.read == total,
         seconds=seconds,
         prompts=tuple(islice(prompts, defaults.EVAL_CONCURRENCY)),
-        overflowing=shown.overflowing / shown.read,
+        overflowing=tokenized.overflowing / tokenized.read,
     )
 
 
 def _replies(sequence: TokenSequence) -> Iterator[tuple[int, int]]:
-    """Where each begins, and its tokens."""
+    """Where each reply begins, and its length."""
     trained = sequence.trained
     starts = [at for at in range(len(trained)) if not at or trained[at - 1] + 1 != trained[at]]
     return ((trained[start], stop - start) for start, stop in pairwise([*starts, len(trained)]))

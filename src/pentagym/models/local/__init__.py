@@ -1,4 +1,7 @@
-"""A transformers model in this process. Everything here imports torch."""
+"""A transformers model in this process. Start with `model`, then `engines`.
+
+Everything here imports torch. Import this package first, since it configures torch's libraries.
+"""
 
 import os
 from contextlib import suppress

@@ -11,7 +11,7 @@ from pentagym.core.errors import InputError, describe
 
 
 class FusedLora(lora.Linear):  # type: ignore[misc]
-    """peft scales and adds in two more passes over each output: a tenth of a CPU's pass."""
+    """peft scales and adds in two more passes over each output: a tenth of the time on a CPU."""
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged or args or kwargs:
@@ -28,7 +28,7 @@ class FusedLora(lora.Linear):  # type: ignore[misc]
 def fuse(network: Any) -> None:
     """The weights and their names stay as they are, so peft saves and loads them as before."""
     for module in network.modules():
-        if is_ordinary(module):
+        if is_plain_lora(module):
             module.__class__ = FusedLora
 
 
@@ -41,10 +41,14 @@ def check_supported(config: Any) -> None:
 def merge(model: Any) -> Any:
     """The network under a peft model, with the adapter in its weights."""
     network = model.get_base_model()
-    ends = network.get_input_embeddings(), network.get_output_embeddings()
-    if any(isinstance(end, BaseTunerLayer) for end in ends):
+    embeddings = network.get_input_embeddings(), network.get_output_embeddings()
+    if any(isinstance(layer, BaseTunerLayer) for layer in embeddings):
         # Were the two still tied, what is merged into one would change the other.
-        head = ends[1].get_base_layer() if isinstance(ends[1], BaseTunerLayer) else ends[1]
+        head = (
+            embeddings[1].get_base_layer()
+            if isinstance(embeddings[1], BaseTunerLayer)
+            else embeddings[1]
+        )
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
         network.config.tie_word_embeddings = False
     try:
@@ -53,7 +57,7 @@ def merge(model: Any) -> Any:
         raise InputError(f"peft cannot merge this adapter: {describe(error)}") from None
 
 
-def is_ordinary(module: Any) -> bool:
+def is_plain_lora(module: Any) -> bool:
     """Whether this is a linear layer with a plain adapter: not DoRA, and not quantised."""
     if type(module) not in (lora.Linear, FusedLora):
         return False
@@ -62,4 +66,4 @@ def is_ordinary(module: Any) -> bool:
 
 
 def mergeable(module: Any) -> bool:
-    return type(module) is nn.Linear or is_ordinary(module)
+    return type(module) is nn.Linear or is_plain_lora(module)

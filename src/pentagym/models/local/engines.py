@@ -1,11 +1,7 @@
-"""Sampling for models that cannot use the token tree, through their own `generate`.
+"""The engines that sample from a local model.
 
-MERGED: A sequence being sampled, and how its next token is drawn.
-
-MERGED: Continuous batching on the token tree.
-
-Prompts and sampled tokens go into one tree, and a step computes the nodes that are new. That one
-rule shares prefixes across tasks, samples and turns, and gives samples that agree a single row.
+`TreeEngine` does continuous batching on the token tree. `PlainEngine` serves the models that
+cannot use the tree, through their own `generate`.
 """
 
 from collections import defaultdict, deque
@@ -26,15 +22,22 @@ from pentagym.models.local.tree.attention import head_logits, tree_forward
 from pentagym.models.local.tree.cache import NodeCache
 from pentagym.models.local.tree.token_tree import NodePath, TokenTree
 
+_FORWARD_NODES = 512
+_LOGIT_ROWS = 64
+_RECENT_PATHS = 1024
+_BATCH_TOKENS = 16_384
+
 
 @dataclass(eq=False)
 class Job:
+    """A sequence that is being sampled."""
+
     prompt: Sequence[int]
     max_tokens: int
     temperature: float
     stop_ids: frozenset[int]
     random: Random
-    """Its own, so that what a job draws does not depend on what shares the batch."""
+    """Each job has its own, so that its tokens do not depend on what shares the batch."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -53,63 +56,34 @@ class Engine(Protocol):
     """Tokens sent through the network so far."""
 
     def step(self, jobs: list[Job]) -> None:
-        """Advance some of the jobs, which are all that are unfinished and still wanted."""
+        """Advance some of `jobs`, which must list every unfinished job that is still wanted."""
 
     def release(self) -> None:
-        """Free the cache."""
-
-
-def draw(logits: Tensor, jobs_by_row: Sequence[Sequence[Job]]) -> None:
-    """Give each job one token from its row of `logits`. A row's jobs share a temperature.
-
-    There is no top-k or top-p: the trainer could not match a distribution that was cut. Greedy
-    jobs record logprobs at temperature 1.
-    """
-    temperatures = logits.new_tensor([jobs[0].temperature or 1.0 for jobs in jobs_by_row])
-    logprobs = torch.log_softmax(logits / temperatures[:, None], -1)
-    cumulative = logprobs.exp().cumsum(-1)
-    totals = cumulative[:, -1:]
-    if not totals.isfinite().all():
-        raise RunError("The model's logits are not finite. If it is in training, lower --lr.")
-    width = max(map(len, jobs_by_row))
-    uniform = [
-        [job.random.random() for job in jobs] + [0.0] * (width - len(jobs)) for jobs in jobs_by_row
-    ]
-    # Counting from the top keeps the points in (0, total], where no impossible token can be hit.
-    points = logits.new_tensor([[1 - u for u in row] for row in uniform]) * totals
-    tokens = torch.searchsorted(cumulative, points)
-    if greedy := [row for row, jobs in enumerate(jobs_by_row) if jobs[0].temperature == 0]:
-        tokens[greedy] = logits[greedy].argmax(-1, keepdim=True)
-    chosen = logprobs.gather(1, tokens).tolist()
-    for jobs, row_tokens, row_logprobs in zip(jobs_by_row, tokens.tolist(), chosen, strict=True):
-        for job, token, logprob in zip(jobs, row_tokens, row_logprobs, strict=False):
-            job.ids.append(token)
-            job.logprobs.append(logprob)
-
-
-_FORWARD_NODES = 512
-_LOGIT_ROWS = 64
-_RECENT_PATHS = 1024
+        """Free the KV cache."""
 
 
 class TreeEngine:
+    """Prompts and sampled tokens go into one tree, and a step computes the nodes that are new.
+
+    That shares prefixes across tasks, samples and turns, and gives equal samples a single row.
+    """
+
     def __init__(self, policy: Policy, capacity: int | None = None) -> None:
         self.computed = 0
         self._policy = policy
-        self._twin = CpuDecoder(policy.network)
+        self._decoder = CpuDecoder(policy.network)
         self._fixed_capacity = capacity
         self._capacity = 0
         self._version: int | None = None
         self.release()
 
     def release(self) -> None:
-        self._twin.forget()
+        self._decoder.release()
         self._tree = TokenTree()
         self._cache = NodeCache()
         self._running: dict[Job, NodePath] = {}
-        self._recent: deque[NodePath] = deque(
-            maxlen=_RECENT_PATHS
-        )  # a next turn may continue these
+        # Finished paths, which a next turn may continue.
+        self._recent: deque[NodePath] = deque(maxlen=_RECENT_PATHS)
         self._kept = 0
 
     @torch.inference_mode()
@@ -137,18 +111,18 @@ class TreeEngine:
             self._tree.add(prompt)
         self._cache.fill(len(self._tree))
 
-    def _room(self) -> int:
+    def _free_nodes(self) -> int:
         """Free nodes, once every running job has all that it may still need."""
-        promised = sum(job.max_tokens - len(job.ids) for job in self._running)
-        return self._capacity - len(self._tree) - promised
+        reserved = sum(job.max_tokens - len(job.ids) for job in self._running)
+        return self._capacity - len(self._tree) - reserved
 
-    def _need(self, job: Job) -> int:
+    def _nodes_needed(self, job: Job) -> int:
         return len(job.prompt) - self._tree.known(job.prompt) + job.max_tokens
 
     def _admit(self, waiting: list[Job]) -> None:
-        room = self._room()
+        room = self._free_nodes()
         for job in waiting:
-            room -= self._need(job)
+            room -= self._nodes_needed(job)
             if room < 0 and self._running:
                 return
             self._running[job] = self._tree.add([*job.prompt, *job.ids])
@@ -156,7 +130,7 @@ class TreeEngine:
     def _should_evict(self, job: Job) -> bool:
         # Evicting copies the cache, so it waits until there may be something to gain.
         worthwhile = not self._running or len(self._tree) - self._kept >= self._capacity // 8
-        return worthwhile and self._need(job) > self._room()
+        return worthwhile and self._nodes_needed(job) > self._free_nodes()
 
     def _evict(self) -> None:
         """Keep only the running paths, and the latest finished ones that fit in half the cache."""
@@ -176,25 +150,22 @@ class TreeEngine:
         self._kept = len(sources)
 
     def _compute(self) -> None:
-        tree, cache, twin = self._tree, self._cache, self._twin
+        tree, cache = self._tree, self._cache
+        network, stack = self._decoder.network, self._decoder.stack
         self.computed += len(tree) - cache.size
         while cache.size < len(tree):
             stop = min(len(tree), cache.size + _FORWARD_NODES)
-            hidden = tree_forward(twin.network, tree, cache.size, stop, cache.remember, twin.stack)
-            cache.finish(hidden)
+            cache.finish(tree_forward(network, tree, cache.size, stop, cache.update, stack))
 
     def _draw(self) -> None:
-        alike: dict[tuple[int, float], list[Job]] = defaultdict(list)
+        by_row: dict[tuple[int, float], list[Job]] = defaultdict(list)
         for job, path in self._running.items():
-            alike[path[-1], job.temperature].append(job)
-        rows = list(alike)
+            by_row[path[-1], job.temperature].append(job)
+        rows = list(by_row)
         for start in range(0, len(rows), _LOGIT_ROWS):
             chunk = rows[start : start + _LOGIT_ROWS]
             hidden = self._cache.hidden([node for node, _ in chunk])
-            draw(head_logits(self._twin.network, hidden), [alike[row] for row in chunk])
-
-
-_BATCH_TOKENS = 16_384
+            draw(head_logits(self._decoder.network, hidden), [by_row[row] for row in chunk])
 
 
 class PlainEngine:
@@ -227,6 +198,34 @@ class PlainEngine:
         finally:
             network.generation_config = own
         self.computed += sum(len(job.prompt) + len(job.ids) - 1 for job in batch)
+
+
+def draw(logits: Tensor, jobs_by_row: Sequence[Sequence[Job]]) -> None:
+    """Give each job one token from its row of `logits`. A row's jobs share a temperature.
+
+    There is no top-k or top-p: the trainer could not match a truncated distribution. Greedy
+    jobs record logprobs at temperature 1.
+    """
+    temperatures = logits.new_tensor([jobs[0].temperature or 1.0 for jobs in jobs_by_row])
+    logprobs = torch.log_softmax(logits / temperatures[:, None], -1)
+    cumulative = logprobs.exp().cumsum(-1)
+    totals = cumulative[:, -1:]
+    if not totals.isfinite().all():
+        raise RunError("The model's logits are not finite. If it is in training, lower --lr.")
+    width = max(map(len, jobs_by_row))
+    uniform = [
+        [job.random.random() for job in jobs] + [0.0] * (width - len(jobs)) for jobs in jobs_by_row
+    ]
+    # Counting from the top keeps the points in (0, total], where no impossible token can be hit.
+    points = logits.new_tensor([[1 - u for u in row] for row in uniform]) * totals
+    tokens = torch.searchsorted(cumulative, points)
+    if greedy := [row for row, jobs in enumerate(jobs_by_row) if jobs[0].temperature == 0]:
+        tokens[greedy] = logits[greedy].argmax(-1, keepdim=True)
+    chosen = logprobs.gather(1, tokens).tolist()
+    for jobs, row_tokens, row_logprobs in zip(jobs_by_row, tokens.tolist(), chosen, strict=True):
+        for job, token, logprob in zip(jobs, row_tokens, row_logprobs, strict=False):
+            job.ids.append(token)
+            job.logprobs.append(logprob)
 
 
 def _first_batch(jobs: list[Job]) -> list[Job]:

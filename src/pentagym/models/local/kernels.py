@@ -1,13 +1,12 @@
-"""Parts of a layer with their gradients written out. States are [tokens, width].
+"""CPU kernels: products with frozen weights, and fused layers with hand-written gradients.
 
-Autograd makes a new tensor at each step, and adds up what each reader of a tensor sends back. On
-a CPU those passes over memory take a seventh of a training pass. Each allows one backward pass.
+Each product takes the fastest of torch's kernels for its shape. With few tokens, as in decoding,
+BLAS is much faster when the weight is the left operand.
 
-Products are in the precision of their inputs. The residual states and the adapters stay in fp32.
-
-MERGED: Products with frozen weights on a CPU, each by the fastest of torch's kernels for it.
-
-With few tokens, as in decoding, BLAS is much faster when the weight is the left operand.
+Autograd makes a new tensor for each operation, and adds up the gradients of a tensor's consumers.
+On a CPU that memory traffic takes a seventh of a training pass, which the fused layers save. Each
+allows one backward pass. States are [tokens, width]. Products are in the precision of their
+inputs, while the residual states and the adapters stay in fp32.
 """
 
 from typing import Any
@@ -21,9 +20,9 @@ _KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_c
 _ONEDNN = _KERNELS == "AVX512"
 _ONEDNN_WEIGHT = 100_000  # a smaller product is over before oneDNN has started it
 
-NATIVE_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()
+NATIVE_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
 
-_LANES = 16  # BLAS can take twice as long over 15 columns as over 16
+_SIMD_WIDTH = 16  # BLAS can take twice as long over 15 columns as over 16
 
 # Where a convolution beat BLAS on an AVX2 processor. It costs more to start, and BLAS catches up
 # as there are more columns.
@@ -39,14 +38,14 @@ def product(weight: Tensor, columns: Tensor, onto: Tensor | None = None) -> Tens
         outputs = _onednn(weight, columns.T)
     elif _CONVOLVES and 1 < count <= _MOST_COLUMNS and weight.numel() >= _LARGE_WEIGHT:
         outputs = _convolved(weight, columns)
-    elif count > 1 and count % _LANES:
-        outputs = torch.mm(weight, functional.pad(columns, (0, -count % _LANES)))[:, :count]
+    elif count > 1 and count % _SIMD_WIDTH:
+        outputs = torch.mm(weight, functional.pad(columns, (0, -count % _SIMD_WIDTH)))[:, :count]
     else:
         return torch.mm(weight, columns) if onto is None else onto.addmm_(weight, columns)
     return outputs if onto is None else onto.add_(outputs)
 
 
-def add_linear(onto: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+def _add_linear(onto: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     """Add `rows @ weight.T` in place, in the precision of `rows`."""
     if rows.dtype == torch.float32 and _takes_onednn(weight):
         return onto.add_(_onednn(rows, weight))
@@ -73,14 +72,15 @@ class _Linear(torch.autograd.Function):
 
 
 def _takes_onednn(weight: Tensor) -> bool:
-    whole = type(weight) in (Tensor, torch.nn.Parameter)  # and not sharded
+    unsharded = type(weight) in (Tensor, torch.nn.Parameter)
     large = weight.numel() >= _ONEDNN_WEIGHT
-    return _ONEDNN and whole and large and weight.is_cpu and weight.dtype == torch.float32
+    return _ONEDNN and unsharded and large and weight.is_cpu and weight.dtype == torch.float32
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T`. torch has no public way to ask for this kernel in fp32."""
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    kernel = torch.ops.mkldnn._linear_pointwise  # noqa: SLF001
+    outputs: Tensor = kernel(left, right, None, "none", [], "")
     return outputs
 
 
@@ -101,14 +101,14 @@ def project(inputs: Tensor, *layers: Any, onto: Tensor | None = None) -> tuple[T
     return outputs
 
 
-def normalise(norm: Any, states: Tensor, dtype: torch.dtype) -> Tensor:
-    """With a frozen RMS norm."""
-    normed: Tensor = _Normalise.apply(states, norm.weight, norm.variance_epsilon)
+def rms_norm(norm: Any, states: Tensor, dtype: torch.dtype) -> Tensor:
+    """Apply a frozen RMS norm."""
+    normed: Tensor = _RmsNorm.apply(states, norm.weight, norm.variance_epsilon)
     return normed.to(dtype)
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`. Going back overwrites `up`."""
+    """`silu(gate) * up`. The backward pass overwrites `up`."""
     product: Tensor = _Gate.apply(gate, up)
     return product
 
@@ -129,7 +129,7 @@ class _Project(torch.autograd.Function):
         ctx.save_for_backward(inputs, down, *lows, *ups)
         outputs = []
         for layer, low, up in zip(layers, lows, ups, strict=True):
-            output = add_linear(low @ up.T, inputs, layer.weight)
+            output = _add_linear(low @ up.T, inputs, layer.weight)
             if layer.bias is not None:
                 output.add_(layer.bias)
             outputs.append(output if onto is None else output.to(onto.dtype).add_(onto))
@@ -138,20 +138,20 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs, down, *rest = ctx.saved_tensors
-        to_onto = gradients[0] if ctx.needs_input_grad[1] else None
+        grad_onto = gradients[0] if ctx.needs_input_grad[1] else None
         gradients = tuple(each.to(inputs.dtype) for each in gradients)
         lows, ups = rest[: len(gradients)], rest[len(gradients) :]
-        to_low = torch.cat([each @ up for each, up in zip(gradients, ups, strict=True)], 1)
-        to_ups = [(low.T @ each).T for each, low in zip(gradients, lows, strict=True)]
-        to_inputs = None
+        grad_low = torch.cat([each @ up for each, up in zip(gradients, ups, strict=True)], 1)
+        grad_ups = [(low.T @ each).T for each, low in zip(gradients, lows, strict=True)]
+        grad_inputs = None
         if ctx.needs_input_grad[0]:
-            to_inputs = to_low @ down
+            grad_inputs = grad_low @ down
             for each, layer in zip(gradients, ctx.layers, strict=True):
-                add_linear(to_inputs, each, layer.weight.T)
-        return to_inputs, to_onto, None, to_low.T @ inputs, *to_ups
+                _add_linear(grad_inputs, each, layer.weight.T)
+        return grad_inputs, grad_onto, None, grad_low.T @ inputs, *grad_ups
 
 
-class _Normalise(torch.autograd.Function):
+class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
@@ -176,8 +176,8 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        to_gate = torch.ops.aten.silu_backward(up.mul_(gradient), gate, grad_input=up)
-        return to_gate, functional.silu(gate).mul_(gradient)
+        grad_gate = torch.ops.aten.silu_backward(up.mul_(gradient), gate, grad_input=up)
+        return grad_gate, functional.silu(gate).mul_(gradient)
 
 
 class _Attend(torch.autograd.Function):
@@ -192,11 +192,11 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, keys, values, mask = (each.contiguous() for each in ctx.saved_tensors)
         weights, gradient = _weights(query, keys, mask), gradient.contiguous()
-        to_values = (gradient.mT @ weights).mT
-        to_scores = torch.ops.aten._softmax_backward_data(
+        grad_values = (gradient.mT @ weights).mT
+        grad_scores = torch.ops.aten._softmax_backward_data(  # noqa: SLF001
             gradient @ values.mT, weights, -1, weights.dtype
         )
-        return to_scores @ keys, (query.mT @ to_scores).mT, to_values, None
+        return grad_scores @ keys, (query.mT @ grad_scores).mT, grad_values, None
 
 
 def _weights(query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:

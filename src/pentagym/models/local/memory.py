@@ -1,6 +1,6 @@
 """How many tokens fit in memory, estimated from a model's shape.
 
-MERGED: Gradient checkpointing: keep only each layer's input, and compute the rest again going back.
+A sequence that does not fit is trained with gradient checkpointing.
 """
 
 import os
@@ -42,17 +42,17 @@ def pass_capacity(network: Any, dtype: torch.dtype | None = None) -> int:
     return max(1, int(_budget(network, _CPU_PASS_BYTES) // pass_bytes(network, dtype)))
 
 
-def longest_held(
+def checkpointing_threshold(
     network: Any,
     capacity: int | None = None,
     dtype: torch.dtype | None = None,
     *,
     supervised: bool = False,
 ) -> int:
-    """A sequence is never split. Past this many tokens, its activations are not kept either.
+    """A sequence is never split, so one with more tokens than this gets gradient checkpointing.
 
-    `capacity` is a micro-batch's size where that has been found by running out of memory. Logs
-    have a few very long conversations, which a `supervised` pass does not let set its peak.
+    `capacity` is a micro-batch's size where that has been found by running out of memory. The
+    `supervised` threshold is lower, so that the logs' few long conversations do not set the peak.
     """
     on_cpu = machine_bytes() // 3
     if supervised:
@@ -77,7 +77,7 @@ def pass_bytes(network: Any, dtype: torch.dtype | None = None) -> int:
 
 
 def machine_bytes() -> int:
-    """A container's limit, where that is lower."""
+    """The machine's memory, or its container's limit where that is lower."""
     if not hasattr(os, "sysconf"):
         return _ASSUMED_BYTES
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -94,8 +94,11 @@ def _budget(network: Any, on_cpu: int) -> float:
 
 
 @contextmanager
-def recomputing(network: Any, needed: bool) -> Iterator[None]:
-    """transformers' own switch works only in training mode, which would also turn dropout on."""
+def gradient_checkpointing(network: Any, needed: bool) -> Iterator[None]:
+    """Keep only each layer's input, and compute the rest again in the backward pass.
+
+    transformers' own switch works only in training mode, which would also turn dropout on.
+    """
     modules = network.modules() if needed and torch.is_grad_enabled() else ()
     layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers:

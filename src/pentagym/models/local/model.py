@@ -1,7 +1,4 @@
-"""The local model as a chat model.
-
-MERGED: The local sampler: concurrent callers share one engine.
-"""
+"""A local model as a chat model, and its sampler, whose concurrent callers share one engine."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,7 +11,7 @@ from pentagym.core.rollout import Stop
 from pentagym.core.status import Status
 from pentagym.models.local.engines import Engine, Job, PlainEngine, TreeEngine
 from pentagym.models.local.policy import TORCH_THREAD, Policy, load_policy, on_torch_thread
-from pentagym.models.open import describe_local, local_name
+from pentagym.models.pretrained import describe_local, local_name
 from pentagym.models.protocols import Sample, Sampling
 from pentagym.models.templates.renderer import Renderer
 from pentagym.models.token_model import TokenModel
@@ -25,7 +22,22 @@ from pentagym.system.clock import queued
 _RESERVED_TOKENS = 512
 
 
+class LocalModel(TokenModel):
+    def __init__(self, model: str | Path, *, lora_rank: int | None = None) -> None:
+        name = local_name(model)
+        self._description = describe_local(name)
+        self.policy = TORCH_THREAD.submit(load_policy, name, lora_rank=lora_rank).result()
+        sampler = TORCH_THREAD.submit(LocalSampler, self.policy).result()
+        self.engine = sampler.engine
+        super().__init__(name, Renderer(self.policy.tokenizer, self.policy.eos_ids), sampler)
+
+    def describe(self) -> dict[str, str]:
+        return self._description
+
+
 class LocalSampler:
+    """Build it on the torch thread: the engine checks its fast paths with a forward pass."""
+
     def __init__(self, policy: Policy, engine: Engine | None = None) -> None:
         self.engine = engine or (TreeEngine(policy) if policy.on_tree else PlainEngine(policy))
         self._policy = policy
@@ -41,9 +53,9 @@ class LocalSampler:
             raise LimitReached(Status.OUT_OF_CONTEXT)
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
         whole = Job(prompt_ids, min(limit, room), temperature, stop_ids, Random(sampling.seed))
-        version, at_once = self._policy.version, _RESERVED_TOKENS if room < limit else limit
+        version, chunk = self._policy.version, _RESERVED_TOKENS if room < limit else limit
         while not whole.done:
-            most = min(at_once, whole.max_tokens - len(whole.ids))
+            most = min(chunk, whole.max_tokens - len(whole.ids))
             part = Job([*prompt_ids, *whole.ids], most, temperature, stop_ids, whole.random)
             await self._run(part)
             whole.ids += part.ids
@@ -67,7 +79,7 @@ class LocalSampler:
             await done
 
     async def _drive(self) -> None:
-        """Step the engine while anyone waits. Jobs join and leave between steps."""
+        """Step the engine while any job is waiting. Jobs join and leave between steps."""
         while jobs := self._unfinished():
             try:
                 await on_torch_thread(self.engine.step, jobs)
@@ -86,21 +98,3 @@ class LocalSampler:
         for done in self._waiting.values():
             if not done.done():
                 done.set_exception(RunError(f"The local model failed: {describe(error)}"))
-
-
-class LocalModel(TokenModel):
-    def __init__(
-        self, model: str | Path, *, lora_rank: int | None = None, full: bool = False, seed: int = 0
-    ) -> None:
-        name = local_name(model)
-        self._description = describe_local(name)
-        loading = TORCH_THREAD.submit(load_policy, name, lora_rank=lora_rank, full=full, seed=seed)
-        self.policy = loading.result()
-        sampler = TORCH_THREAD.submit(LocalSampler, self.policy).result()
-        self.engine = sampler.engine
-        ends = self.policy.network.generation_config.eos_token_id
-        stop_ids = [ends] if isinstance(ends, int) else ends or []
-        super().__init__(name, Renderer(self.policy.tokenizer, stop_ids), sampler)
-
-    def describe(self) -> dict[str, str]:
-        return self._description

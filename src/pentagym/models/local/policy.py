@@ -26,7 +26,7 @@ log = logging.getLogger("pentagym")
 TORCH_THREAD = ThreadPoolExecutor(1, "pentagym-torch")
 """All tensor work runs here, so that the event loop stays free and there is one OpenMP pool.
 
-With a second pool there are more threads than cores, and OpenMP's sleep after every operation.
+With a second pool there are more threads than cores, so OpenMP sleeps after every operation.
 """
 
 if hasattr(os, "register_at_fork"):
@@ -50,13 +50,19 @@ class Policy:
     """The transformers model, with any adapter layers in it."""
     tokenizer: Any
     on_tree: bool
+    """Whether the network attends over a token tree. If not, it runs padded batches."""
     version: int = 0
-    """Raised with every change of the weights, which is how samplers learn of it."""
+    """Every update increments it, which tells samplers to drop their KV cache."""
 
     @property
     def context(self) -> int:
         config = self.network.config.get_text_config()
         return getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
+
+    @property
+    def eos_ids(self) -> list[int]:
+        ids = self.network.generation_config.eos_token_id
+        return [ids] if isinstance(ids, int) else ids or []
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -86,7 +92,7 @@ def load_policy(
     network = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     fuse(network)
     if half:
-        _widen_head(network.get_output_embeddings())
+        _head_to_fp32(network.get_output_embeddings())
     if reason := enable_tree(network):
         log.warning("%s takes the plain path, without prefix sharing: %s.", name, reason)
     return Policy(model, network, tokenizer, on_tree=reason is None)
@@ -104,10 +110,10 @@ def _with_adapter(model: Any, rank: int, seed: int) -> Any:
             raise InputError(f"This model takes no LoRA adapter; use --full. ({error})") from None
 
 
-def _widen_head(head: Any) -> None:
+def _head_to_fp32(head: Any) -> None:
     """Logits rounded to bf16 would be most of the gap between a sampler's and a trainer's.
 
-    The head is frozen, so it can part from an embedding that it was tied to.
+    The head is frozen, so it can be untied from the input embedding.
     """
     for layer in head.modules():
         for name, weight in list(layer.named_parameters(recurse=False)):

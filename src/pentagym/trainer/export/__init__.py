@@ -1,1 +1,1 @@
-"""A trained model as a standalone folder."""
+"""A trained model as a standalone folder. Start with `model`."""

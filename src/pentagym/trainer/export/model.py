@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.core.errors import InputError, describe
-from pentagym.models.open import describe_local, trained_model
-from pentagym.models.pretrained import read_network, read_tokenizer
+from pentagym.models.pretrained import describe_local, read_network, read_tokenizer, trained_model
 from pentagym.runs.index import RUN_FILE, read_run
 from pentagym.system.files import atomic_folder, writing
 from pentagym.trainer.export.model_card import model_card
@@ -36,7 +35,7 @@ def export_model(run: str | Path, out: str | Path | None = None) -> ExportedMode
     with writing(target):
         target.resolve().parent.mkdir(parents=True, exist_ok=True)
     with atomic_folder(target.resolve()) as draft, as_os_error():
-        model.save_pretrained(draft)
+        TORCH_THREAD.submit(model.save_pretrained, draft).result()
         tokenizer.save_pretrained(draft)
         card = model_card(record, target.resolve().name, base, best=source.name == "best")
         (draft / "README.md").write_text(card, encoding="utf-8")

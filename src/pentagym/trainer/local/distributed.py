@@ -1,8 +1,7 @@
-"""Replicas that share each step: every process computes the gradient of its part of the tree.
+"""Training in several processes, with DDP or FSDP, under `accelerate launch`.
 
-MERGED: The processes of one launch. The first gives orders, and all carry each one out together.
-
-MERGED: Cut a step's sequences into parts of like cost, keeping those that share a prefix together.
+Rank 0 runs the training loop and broadcasts each call, which all ranks then make together. Every
+rank computes the gradient of its part of the step's token tree.
 """
 
 import copy
@@ -11,12 +10,10 @@ import os
 import pickle
 import signal
 import sys
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
-from itertools import pairwise
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -34,10 +31,13 @@ from pentagym.core.errors import InputError, PentagymError, RunError, describe, 
 from pentagym.models.local.memory import pass_capacity
 from pentagym.models.local.policy import Policy
 from pentagym.system.progress import say
+from pentagym.trainer.local.micro_batches import balance, pack
 from pentagym.trainer.local.objectives import Objective
-from pentagym.trainer.local.passes import Loss, accumulate_gradients
+from pentagym.trainer.local.passes import BatchLoss, accumulate_gradients
 from pentagym.trainer.local.replica import Replica, gradient_norm, out_of_memory
-from pentagym.trainer.sequences import TokenSequence, common_length
+from pentagym.trainer.sequences import TokenSequence
+
+_IDLE = TokenSequence([0, 0], [1], [0.0], 0.0)
 
 
 class ProcessGroup:
@@ -47,20 +47,20 @@ class ProcessGroup:
         self.size: int = state.num_processes
         self.device: torch.device = state.device
         self.sharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-        self.held: Any = None
-        """What this process keeps from one order to the next."""
+        self.replica: Any = None
+        """This rank's replica, which lasts from one call to the next."""
         # Sampling may take hours. NCCL would spin while it waited, and then time out.
-        self._orders = dist.new_group(backend="gloo", timeout=timedelta(days=365))
-        self._midway = False
+        self._control = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        self._in_call = False
 
-    def everywhere(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run `function(team, *arguments)` in every process. Returns the first's result."""
-        if self._midway:
+    def run_on_all(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run `function(group, *arguments)` on every rank. Returns the result of rank 0."""
+        if self._in_call:
             raise RunError("The processes are out of step after an earlier error. Launch again.")
-        order, tensors = _pack((function, arguments))
-        self._midway = True
+        payload, tensors = _serialize((function, arguments))
+        self._in_call = True
         try:
-            dist.broadcast_object_list([sys.path, order], 0, self._orders)
+            dist.broadcast_object_list([sys.path, payload], 0, self._control)
             for tensor in tensors:
                 dist.broadcast(tensor.to(self.device).contiguous(), 0)
             result = function(self, *arguments)
@@ -68,20 +68,21 @@ class ProcessGroup:
             if not _is_lost_peer(error):
                 raise
             raise RunError(f"Another process of this launch stopped. ({describe(error)})") from None
-        self._midway = False
+        self._in_call = False
         return result
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's value."""
         values = [None] * self.size
-        dist.all_gather_object(values, value, self._orders)
+        dist.all_gather_object(values, value, self._control)
         return values
 
     def follow(self) -> NoReturn:
+        """On the other ranks: make the calls that rank 0 broadcasts, until it shuts down."""
         for number in (signal.SIGINT, signal.SIGTERM):  # Python's handlers wait for torch to return
             signal.signal(number, signal.SIG_DFL)
         try:
-            while self._obey():
+            while self._serve_one():
                 pass
         except BaseException as error:
             if not _is_lost_peer(error):
@@ -92,174 +93,85 @@ class ProcessGroup:
         dist.destroy_process_group()
         sys.exit(0)
 
-    def dismiss(self) -> None:
-        if self._midway:
+    def shut_down(self) -> None:
+        if self._in_call:
             return
         try:
-            dist.broadcast_object_list([None, None], 0, self._orders)
+            dist.broadcast_object_list([None, None], 0, self._control)
         except RuntimeError:  # the launcher has ended them already
             return
         dist.destroy_process_group()
 
-    def _obey(self) -> bool:
+    def _serve_one(self) -> bool:
         message: list[Any] = [None, None]
-        dist.broadcast_object_list(message, 0, self._orders)
-        path, order = message
-        if order is None:
+        dist.broadcast_object_list(message, 0, self._control)
+        path, payload = message
+        if payload is None:
             return False
         sys.path += [folder for folder in path if folder not in sys.path]
-        function, arguments = _Unpickler(order, self.device).load()
+        function, arguments = _Unpickler(payload, self.device).load()
         function(self, *arguments)
         return True
 
 
-def _pack(value: Any) -> tuple[bytes, list[Tensor]]:
-    """Tensors are left out, to go from device to device. A whole model is sent in this way."""
-    tensors: dict[int, Tensor] = {}
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, item: Any) -> Any:
-            if not isinstance(item, Tensor):
-                return None
-            tensors.setdefault(id(item), item)
-            trained = item.requires_grad if isinstance(item, torch.nn.Parameter) else None
-            return id(item), tuple(item.shape), item.dtype, trained
-
-    # The other processes have not loaded the files that `file.py:name` names.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("pentagym_env_"):
-            cloudpickle.register_pickle_by_value(module)
-    stream = io.BytesIO()
-    try:
-        Pickler(stream).dump(value)
-    except (TypeError, pickle.PicklingError) as error:
-        raise InputError(
-            f"The model or the loss function cannot be sent to other processes ({describe(error)})."
-        ) from None
-    return stream.getvalue(), [tensor.detach() for tensor in tensors.values()]
-
-
-class _Unpickler(pickle.Unpickler):
-    """It meets tensors in the order in which they were packed, and so are sent."""
-
-    def __init__(self, order: bytes, device: torch.device) -> None:
-        super().__init__(io.BytesIO(order))
-        self._device = device
-        self._received: dict[int, Tensor] = {}
-
-    def persistent_load(self, pid: Any) -> Tensor:
-        key, shape, dtype, trained = pid
-        if key not in self._received:
-            tensor = torch.empty(shape, dtype=dtype, device=self._device)
-            dist.broadcast(tensor, 0)
-            self._received[key] = tensor if trained is None else torch.nn.Parameter(tensor, trained)
-        return self._received[key]
-
-
-def _is_lost_peer(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
-
-
-def pack(sequences: list[TokenSequence], capacity: int, on_tree: bool) -> list[list[TokenSequence]]:
-    """Parts that each compute at most `capacity` tokens in one pass. A longer sequence is alone."""
-    return _Cutter(sequences, on_tree, padded=not on_tree).cut(capacity)
-
-
-def balance(sequences: list[TokenSequence], count: int, on_tree: bool) -> list[list[TokenSequence]]:
-    """Exactly `count` parts, perhaps empty, whose largest computes as few tokens as cuts allow."""
-    cutter = _Cutter(sequences, on_tree, padded=False)
-    limits = range(sum(len(sequence.ids) for sequence in sequences) + 1)
-    parts = cutter.cut(bisect_left(limits, True, key=lambda n: len(cutter.cut(n)) <= count))
-    return parts + [[] for _ in range(count - len(parts))]
-
-
-class _Cutter:
-    """In sorted order every subtree is one run, and a sequence shares most with its neighbour."""
-
-    def __init__(self, sequences: list[TokenSequence], on_tree: bool, padded: bool) -> None:
-        self._padded = padded
-        if on_tree:
-            self._ordered = sorted(sequences, key=lambda sequence: sequence.inputs)
-            pairs = pairwise(sequence.inputs for sequence in self._ordered)
-            self._shared = [0] + [common_length(*pair) for pair in pairs]
-        else:
-            self._ordered = sorted(sequences, key=lambda sequence: -len(sequence.ids))
-            self._shared = [0] * len(sequences)
-
-    def cut(self, limit: int) -> list[list[TokenSequence]]:
-        parts: list[list[TokenSequence]] = []
-        cost = 0
-        for sequence, shared in zip(self._ordered, self._shared, strict=False):
-            widest = parts[-1][0] if self._padded and parts else sequence
-            cost += len(widest.ids) - 1 - shared
-            if not parts or cost > limit:
-                parts.append([])
-                cost = len(sequence.ids) - 1
-            parts[-1].append(sequence)
-        return parts
-
-
-_IDLE = TokenSequence([0, 0], [1], [0.0], 0.0)
-
-
 class Distributed:
-    """In the first process, this stands for the replicas of them all."""
+    """On rank 0, this stands for the replicas of all ranks."""
 
     def __init__(
-        self, team: ProcessGroup, policy: Policy, lr: float, keep_base: bool, teacher: Policy | None
+        self, group: ProcessGroup, policy: Policy, keep_base: bool, teacher: Policy | None
     ) -> None:
-        how = "FSDP: each holds a shard of the layers" if team.sharded else "DDP"
-        say(f"Training in {team.size} processes on {team.device.type} ({how}).")
-        self._team = team
-        if team.held:  # an earlier run's model goes before this one arrives
-            team.everywhere(_release)
+        how = "FSDP: each holds a shard of the layers" if group.sharded else "DDP"
+        say(f"Training in {group.size} processes on {group.device.type} ({how}).")
+        self._group = group
+        if group.replica:  # an earlier run's model goes before this one arrives
+            group.run_on_all(_release)
         teacher = teacher and replace(teacher, tokenizer=None)
-        team.everywhere(_start, replace(policy, tokenizer=None), lr, keep_base, teacher)
+        group.run_on_all(_start, replace(policy, tokenizer=None), keep_base, teacher)
 
-    def learn(self, objective: Objective) -> dict[str, float]:
-        totals: dict[str, float] = self._team.everywhere(_call, "learn", objective)
+    def learn(self, objective: Objective, lr: float) -> dict[str, float]:
+        totals: dict[str, float] = self._group.run_on_all(_call, "learn", objective, lr)
         return totals
 
     def state(self, name: str) -> dict[str, Tensor]:
-        team = self._team
+        group = self._group
         state: dict[str, Tensor] = (
-            team.everywhere(_call, "state", name) if team.sharded else team.held.state(name)
+            group.run_on_all(_call, "state", name) if group.sharded else group.replica.state(name)
         )
         return state
 
     def restore(self, name: str, state: dict[str, Tensor]) -> None:
-        self._team.everywhere(_call, "restore", name, state)
+        self._group.run_on_all(_call, "restore", name, state)
 
 
-def _release(team: ProcessGroup) -> None:
-    team.held = None
+def _release(group: ProcessGroup) -> None:
+    group.replica = None
     clear_device_cache(garbage_collection=True)
 
 
-def _start(team: ProcessGroup, *arguments: Any) -> None:
-    team.held = (_Sharded if team.sharded else _Copied)(team, *arguments)
+def _start(group: ProcessGroup, *arguments: Any) -> None:
+    group.replica = (_FsdpReplica if group.sharded else _DdpReplica)(group, *arguments)
 
 
-def _call(team: ProcessGroup, method: str, *arguments: Any) -> Any:
-    return getattr(team.held, method)(*arguments)
+def _call(group: ProcessGroup, method: str, *arguments: Any) -> Any:
+    return getattr(group.replica, method)(*arguments)
 
 
-class _Copied(Replica):
+class _DdpReplica(Replica):
     """DDP. Gradients are added up once a step, so each process makes as many passes as it likes."""
 
-    def __init__(self, team: ProcessGroup, *arguments: Any) -> None:
+    def __init__(self, group: ProcessGroup, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._team = team
+        self._group = group
 
-    def learn(self, objective: Objective) -> dict[str, float]:
-        team, totals = self._team, Counter[str]()
-        own = balance(objective.sequences, team.size, self.policy.on_tree)[team.rank]
-        for part in team.gather(self._gradients(objective, own)):
+    def learn(self, objective: Objective, lr: float) -> dict[str, float]:
+        group, totals = self._group, Counter[str]()
+        own = balance(objective.sequences, group.size, self.policy.on_tree)[group.rank]
+        for part in group.gather(self._gradients(objective, own)):
             totals.update(part)
-        self._add_up()
-        return {**totals, "gradient_norm": self._step(objective.lr_factor)}
+        self._all_reduce()
+        return {**totals, "gradient_norm": self._step(lr)}
 
-    def _add_up(self) -> None:
+    def _all_reduce(self) -> None:
         whole = [weight for weight in self.weights.values() if not isinstance(weight, DTensor)]
         for weight in whole:
             if weight.grad is None:
@@ -268,21 +180,21 @@ class _Copied(Replica):
             work.wait()
 
 
-class _Sharded(_Copied):
+class _FsdpReplica(_DdpReplica):
     """FSDP. The layers are sharded; embeddings and head, which a pass calls on their own, are not.
 
-    The first process also keeps the whole policy, to sample from and save, and keeps it current.
+    Rank 0 also keeps the whole policy, to sample from and save, and keeps it current.
     """
 
-    def __init__(self, team: ProcessGroup, policy: Policy, *arguments: Any) -> None:
-        self._whole = policy.trainable() if team.rank == 0 else {}
-        if team.rank == 0:
-            policy = _twin(policy)
-        _shard(policy.network, team)
-        super().__init__(team, policy, *arguments)
+    def __init__(self, group: ProcessGroup, policy: Policy, *arguments: Any) -> None:
+        self._whole = policy.trainable() if group.rank == 0 else {}
+        if group.rank == 0:
+            policy = _shallow_copy(policy)
+        _shard(policy.network, group)
+        super().__init__(group, policy, *arguments)
 
-    def learn(self, objective: Objective) -> dict[str, float]:
-        totals = super().learn(objective)
+    def learn(self, objective: Objective, lr: float) -> dict[str, float]:
+        totals = super().learn(objective, lr)
         for name, weight in self.weights.items():
             self._publish(name, _whole(weight.detach()))
         return totals
@@ -318,37 +230,39 @@ class _Sharded(_Copied):
             ) from None
 
     def _run(
-        self, policy: Policy, sequences: list[TokenSequence], loss: Loss, objective: Objective
+        self, policy: Policy, sequences: list[TokenSequence], loss: BatchLoss, objective: Objective
     ) -> int:
-        """Every pass gathers every layer, so all must make the same passes: no trunk is held."""
+        """Every pass gathers every layer, so all ranks make the same passes and hold no prefix."""
         if policy is not self.policy:
             return super()._run(policy, sequences, loss, objective)
-        heat, entropy = objective.temperature, objective.entropy_gradient
+        temperature, entropy = objective.temperature, objective.entropy_gradient
         capacity = pass_capacity(policy.network)
         batches = pack(sequences, capacity, policy.on_tree)
-        passes = max(self._team.gather(len(batches)))
+        passes = max(self._group.gather(len(batches)))
         computed = sum(
-            accumulate_gradients(policy, batch, loss, heat, capacity, entropy_gradient=entropy)
+            accumulate_gradients(
+                policy, batch, loss, temperature, capacity, entropy_gradient=entropy
+            )
             for batch in batches
         )
         for _ in range(passes - len(batches)):
             accumulate_gradients(policy, [_IDLE], lambda _, s: 0 * s.logprobs.sum(), 1.0)
         return computed
 
-    def _add_up(self) -> None:
-        super()._add_up()
+    def _all_reduce(self) -> None:
+        super()._all_reduce()
         for weight in self.weights.values():
             if isinstance(weight, DTensor) and weight.grad is not None:
-                weight.grad *= self._team.size  # FSDP took the mean
+                weight.grad *= self._group.size  # FSDP took the mean
 
     def _gradient_norm(self) -> Tensor:
-        norms = [_whole(gradient_norm(kind)) for kind in self._kinds()]
+        norms = [_whole(gradient_norm(weights)) for weights in self._weight_groups()]
         norm: Tensor = torch.stack(norms).norm()
         return norm
 
 
-def _twin(policy: Policy) -> Policy:
-    """Modules of its own over the same memory, which sharding then replaces layer by layer."""
+def _shallow_copy(policy: Policy) -> Policy:
+    """New modules over the same memory, which sharding then replaces layer by layer."""
     same: dict[int, Any] = {
         id(weight): torch.nn.Parameter(weight.detach(), weight.requires_grad)
         for weight in policy.model.parameters()
@@ -356,12 +270,12 @@ def _twin(policy: Policy) -> Policy:
     return copy.deepcopy(policy, same)
 
 
-def _shard(network: Any, team: ProcessGroup) -> None:
+def _shard(network: Any, group: ProcessGroup) -> None:
     kinds = getattr(network, "_no_split_modules", None) or ()
     layers = [module for module in network.base_model.modules() if type(module).__name__ in kinds]
     if not layers:
         raise InputError("This model does not name its layers for FSDP. Launch with --multi_gpu.")
-    mesh = init_device_mesh(team.device.type, (team.size,))
+    mesh = init_device_mesh(group.device.type, (group.size,))
     rest = set(network.parameters()) - {weight for m in layers for weight in m.parameters()}
     for layer in reversed(layers):  # inner ones first
         fully_shard(layer, mesh=mesh)
@@ -370,3 +284,50 @@ def _shard(network: Any, team: ProcessGroup) -> None:
 
 def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _serialize(value: Any) -> tuple[bytes, list[Tensor]]:
+    """Tensors are left out, to go from device to device. A whole model is sent in this way."""
+    tensors: dict[int, Tensor] = {}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, item: Any) -> Any:
+            if not isinstance(item, Tensor):
+                return None
+            tensors.setdefault(id(item), item)
+            trained = item.requires_grad if isinstance(item, torch.nn.Parameter) else None
+            return id(item), tuple(item.shape), item.dtype, trained
+
+    # The other processes have not loaded the files that `file.py:name` names.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("pentagym_env_"):
+            cloudpickle.register_pickle_by_value(module)
+    stream = io.BytesIO()
+    try:
+        Pickler(stream).dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"The model or the loss function cannot be sent to other processes ({describe(error)})."
+        ) from None
+    return stream.getvalue(), [tensor.detach() for tensor in tensors.values()]
+
+
+class _Unpickler(pickle.Unpickler):
+    """Receives the tensors, in the order in which `_serialize` met them."""
+
+    def __init__(self, payload: bytes, device: torch.device) -> None:
+        super().__init__(io.BytesIO(payload))
+        self._device = device
+        self._received: dict[int, Tensor] = {}
+
+    def persistent_load(self, pid: Any) -> Tensor:
+        key, shape, dtype, trained = pid
+        if key not in self._received:
+            tensor = torch.empty(shape, dtype=dtype, device=self._device)
+            dist.broadcast(tensor, 0)
+            self._received[key] = tensor if trained is None else torch.nn.Parameter(tensor, trained)
+        return self._received[key]
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)

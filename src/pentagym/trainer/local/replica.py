@@ -3,31 +3,43 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor
 
 from pentagym.core.errors import RunError
-from pentagym.models.local.memory import longest_held, pass_capacity
+from pentagym.models.local.memory import checkpointing_threshold, pass_capacity
 from pentagym.models.local.policy import Policy
 from pentagym.system.progress import say
 from pentagym.trainer.local.objectives import Objective
-from pentagym.trainer.local.passes import Loss, Scored, accumulate_gradients, keeping
+from pentagym.trainer.local.passes import BatchLoss, Scored, accumulate_gradients, collect_logprobs
 from pentagym.trainer.sequences import TokenSequence
 
 _MAX_GRADIENT_NORM = 1.0
 
 
-class Replica:
-    """As it is, it trains alone. `parallel.py` has the kinds that share a step with others."""
+class Optimizer(Protocol):
+    """One `Replica`, or the replicas of several processes."""
 
-    def __init__(self, policy: Policy, lr: float, keep_base: bool, teacher: Policy | None) -> None:
-        self.policy, self._teacher, self._lr = policy, teacher, lr
+    def learn(self, objective: Objective, lr: float) -> dict[str, float]:
+        """Take one step. Returns the objective's sums, "computed" and "gradient_norm"."""
+
+    def state(self, name: str) -> dict[str, Tensor]:
+        """One trained "weight", and AdamW's state for it."""
+
+    def restore(self, name: str, state: dict[str, Tensor]) -> None: ...
+
+
+class Replica:
+    """Trains alone. Its subclasses in `distributed` share each step with other processes."""
+
+    def __init__(self, policy: Policy, keep_base: bool, teacher: Policy | None) -> None:
+        self.policy, self._teacher = policy, teacher
         self.weights = policy.trainable()
         self._optimizer = torch.optim.AdamW(
-            [{"params": kind} for kind in self._kinds()],
-            lr=lr,
+            [{"params": weights} for weights in self._weight_groups()],
             betas=(0.9, 0.99),
             weight_decay=0.0,
             fused=True,
@@ -36,13 +48,11 @@ class Replica:
         self._base = [w.detach().clone() for w in self.weights.values()] if keep_base else None
         self._capacity: int | None = None
 
-    def learn(self, objective: Objective) -> dict[str, float]:
-        """Take one step. Returns the objective's sums, "computed" and "gradient_norm"."""
+    def learn(self, objective: Objective, lr: float) -> dict[str, float]:
         totals = self._gradients(objective, objective.sequences)
-        return totals | {"gradient_norm": self._step(objective.lr_factor)}
+        return totals | {"gradient_norm": self._step(lr)}
 
     def state(self, name: str) -> dict[str, Tensor]:
-        """One weight, and what the optimiser holds for it."""
         weight = self.weights[name]
         return {"weight": weight.detach(), **self._optimizer.state.get(weight, {})}
 
@@ -69,7 +79,7 @@ class Replica:
         lengths = [len(sequence.ids) for sequence in sequences]
         tried = min(self._capacity or pass_capacity(self.policy.network), sum(lengths))
         alone = tried <= min(len(sequence.trained) for sequence in sequences)
-        checkpointed = longest_held(self.policy.network, tried) < min(lengths) - 1
+        checkpointed = checkpointing_threshold(self.policy.network, tried) < min(lengths) - 1
         if alone and checkpointed:
             self._capacity = None
             raise RunError(
@@ -80,16 +90,16 @@ class Replica:
         say(f"Out of memory. Trying again with micro-batches of {self._capacity:,} tokens.")
 
     def _passes(self, objective: Objective, sequences: list[TokenSequence]) -> dict[str, float]:
-        others = {}
+        references = {}
         if self._base is not None:
-            with _exchanged(list(self.weights.values()), self._base):
-                others["base"] = self._score(self.policy, sequences, objective)
+            with _swapped(list(self.weights.values()), self._base):
+                references["base"] = self._score(self.policy, sequences, objective)
         if self._teacher is not None:
-            others["teacher"] = self._score(self._teacher, sequences, objective)
+            references["teacher"] = self._score(self._teacher, sequences, objective)
         totals: Counter[str] = Counter()
 
         def loss(batch: list[TokenSequence], scored: Scored) -> Tensor:
-            terms = objective.terms(batch, scored, others)
+            terms = objective.terms(batch, scored, references)
             totals.update({name: value.item() for name, value in terms.items()})
             return terms["loss"]
 
@@ -101,11 +111,11 @@ class Replica:
         self, policy: Policy, sequences: list[TokenSequence], objective: Objective
     ) -> dict[TokenSequence, Tensor]:
         found: dict[TokenSequence, Tensor] = {}
-        self._run(policy, sequences, keeping(found), objective)
+        self._run(policy, sequences, collect_logprobs(found), objective)
         return found
 
     def _run(
-        self, policy: Policy, sequences: list[TokenSequence], loss: Loss, objective: Objective
+        self, policy: Policy, sequences: list[TokenSequence], loss: BatchLoss, objective: Objective
     ) -> int:
         return accumulate_gradients(
             policy,
@@ -117,14 +127,14 @@ class Replica:
             exact=objective.exact,
         )
 
-    def _step(self, lr_factor: float) -> float:
+    def _step(self, lr: float) -> float:
         norm = self._gradient_norm()
         if not norm.isfinite():
             raise RunError("The gradient is not finite. Start again with a lower --lr.")
-        for kind in self._kinds():
-            torch.nn.utils.clip_grads_with_norm_(kind, _MAX_GRADIENT_NORM, norm)
+        for weights in self._weight_groups():
+            torch.nn.utils.clip_grads_with_norm_(weights, _MAX_GRADIENT_NORM, norm)
         for group in self._optimizer.param_groups:
-            group["lr"] = self._lr * lr_factor
+            group["lr"] = lr
         self._optimizer.step()
         self._optimizer.zero_grad()
         return norm.item()
@@ -132,7 +142,7 @@ class Replica:
     def _gradient_norm(self) -> Tensor:
         return gradient_norm(list(self.weights.values()))
 
-    def _kinds(self) -> list[list[torch.nn.Parameter]]:
+    def _weight_groups(self) -> list[list[torch.nn.Parameter]]:
         """torch's operations on many tensors at once cannot mix sharded ones with whole ones."""
         types = dict.fromkeys(map(type, self.weights.values()))
         return [[w for w in self.weights.values() if type(w) is kind] for kind in types]
@@ -143,27 +153,27 @@ def gradient_norm(weights: list[torch.nn.Parameter]) -> Tensor:
 
 
 def out_of_memory(error: Exception) -> bool:
-    """CUDA has a type for it. Other devices have only their words."""
-    said = should_reduce_batch_size(error) or "MPS backend out of memory" in str(error)
-    return said or isinstance(error, torch.OutOfMemoryError)
+    """CUDA has an exception type for it. Other devices have only a message."""
+    reported = should_reduce_batch_size(error) or "MPS backend out of memory" in str(error)
+    return reported or isinstance(error, torch.OutOfMemoryError)
 
 
 @contextmanager
-def _exchanged(weights: list[torch.nn.Parameter], others: list[Tensor]) -> Iterator[None]:
+def _swapped(weights: list[torch.nn.Parameter], values: list[Tensor]) -> Iterator[None]:
     """Run the network with other values of its trained weights, so that no second one is needed."""
     done: list[tuple[Tensor, Tensor]] = []
     try:
-        for pair in zip(weights, others, strict=True):
-            _exchange(*pair)
+        for pair in zip(weights, values, strict=True):
+            _swap(*pair)
             done.append(pair)
         yield
     finally:
         for held in done:
-            _exchange(*held)
+            _swap(*held)
 
 
 @torch.no_grad()
-def _exchange(one: Tensor, other: Tensor) -> None:
+def _swap(one: Tensor, other: Tensor) -> None:
     spare = one.clone()
     one.copy_(other)
     other.copy_(spare)

@@ -1,33 +1,31 @@
-"""Training on rollouts that inference servers sample."""
+"""Training on rollouts that inference servers sample. Start with `source`."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pentagym.core.errors import InputError
 from pentagym.system.threads import run_sync
+from pentagym.trainer.settings import ServerOptions
 
 if TYPE_CHECKING:
     from pentagym.models.servers.server import Server
 
 
-def find_servers(
-    base_urls: Sequence[str], api_key: str | None, timeout: float, *, full: bool, ray: bool | str
-) -> "list[Server]":
-    """None of this needs torch, so a mistake is reported at once."""
-    if not base_urls:
-        if ray:
+def find_servers(options: ServerOptions, timeout: float, *, full: bool) -> "list[Server]":
+    """This runs before the model is loaded, so that a mistake is reported at once."""
+    if not options.base_urls:
+        if options.ray:
             raise InputError(
                 "A local model cannot be sent to Ray workers. Serve it with vLLM or SGLang, and "
                 "use --base-url."
             )
-        if api_key is not None:
+        if options.api_key is not None:
             raise InputError("An API key needs --base-url, to say which server it is for.")
         return []
     if full:
         raise InputError("A running server is given new LoRA adapters only: leave out --full.")
     from pentagym.models.servers.server import Server
 
-    servers = [run_sync(Server.find(url, api_key, timeout)) for url in base_urls]
+    servers = [run_sync(Server.find(url, options.api_key, timeout)) for url in options.base_urls]
     for at, server in enumerate(servers):
         if not server.kind.trains:
             raise InputError(

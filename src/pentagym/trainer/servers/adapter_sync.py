@@ -1,4 +1,4 @@
-"""Keep inference servers supplied with the adapters that rollouts use, through their restarts."""
+"""Keep an inference server loaded with the adapters that rollouts use, through its restarts."""
 
 import asyncio
 import time
@@ -13,9 +13,9 @@ from pentagym.models.servers import server as servers
 from pentagym.models.servers.server import Server
 from pentagym.system.progress import say
 
-# A fault while the server still lists its models may be the first sign of its death, or may last.
-_FAULTS_WHILE_UP = 4
-_TIDYING_SECONDS = 5.0
+# An error while the server still lists its models may mean that it is dying, or may be permanent.
+_ERRORS_WHILE_UP = 4
+_CLEAN_UP_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -26,54 +26,53 @@ class Adapter:
     folder: Path
 
 
-class Supply:
-    """Of one replica."""
-
+class AdapterSync:
     def __init__(
         self, server: Server, prefix: str, check: Callable[[Server, Adapter], Awaitable[None]]
     ) -> None:
-        """Adapters whose names begin with `prefix` are this run's, or an earlier sitting's."""
+        """Adapters whose names begin with `prefix` are this run's, from any invocation."""
         self.server = server
         self.rollouts = 0
+        """How many rollouts are running on this server."""
         self._prefix, self._check = prefix, check
         self._checked: Adapter | None = None
-        self._doing = ""
+        self._failure = ""
 
-    async def supply(self, newest: Adapter, others: Collection[Adapter]) -> None:
-        """Return once it holds just these, and has passed the check on the newest."""
-        down_since, faults = None, 0
+    async def sync(self, newest: Adapter, others: Collection[Adapter]) -> None:
+        """Return once the server holds just these, and has passed the check on the newest."""
+        down_since, errors = None, 0
         while True:
             try:
                 names = await self.server.names()
-            except Fault as fault:
-                down_since, faults = self._note_outage(down_since, fault), 0
+            except Fault as error:
+                down_since, errors = self._note_outage(down_since, error), 0
             else:
                 try:
-                    await self._bring_in_line(names, newest, others)
+                    await self._reconcile(names, newest, others)
                     break
-                except Fault as fault:
-                    if (faults := faults + 1) == _FAULTS_WHILE_UP:
-                        raise RunError(f"{self.server} {self._doing} {fault}") from None
+                except Fault as error:
+                    if (errors := errors + 1) == _ERRORS_WHILE_UP:
+                        raise RunError(f"{self.server} {self._failure} {error}") from None
             await asyncio.sleep(servers.POLL_SECONDS)
         if down_since is not None:
             say(f"{self.server} is back after {time.monotonic() - down_since:.0f} s.")
 
-    async def tidy(self) -> None:
-        """What is left behind here is unloaded by the next sitting."""
+    async def clean_up(self) -> None:
+        """Unload this run's adapters. The next invocation unloads any that are left behind."""
         with suppress(Fault, TimeoutError):
-            async with asyncio.timeout(_TIDYING_SECONDS):
+            async with asyncio.timeout(_CLEAN_UP_SECONDS):
                 await self._unload(await self.server.names())
 
-    async def _bring_in_line(
+    async def _reconcile(
         self, names: set[str], newest: Adapter, others: Collection[Adapter]
     ) -> None:
         wanted = {adapter.name: adapter for adapter in (*others, newest)}
         if self._checked == newest and newest.name not in names:
             say(f"{self.server} has lost its adapter, as in a restart. Loading it again.")
             self._checked = None
-        self._doing = "does not unload an adapter:"
+        self._failure = "does not unload an adapter:"
         await self._unload(names - wanted.keys())
-        self._doing = (
+        self._failure = (
             f"does not load the adapter. It must see {newest.folder.parent} at that same path, and "
             f"be started with {self.server.kind.adapter_advice}. It says:"
         )
@@ -81,7 +80,7 @@ class Supply:
             if name not in names:
                 await self.server.load(name, adapter.folder)
         if self._checked != newest:
-            self._doing = "does not answer the check of its tokenizer and logprobs:"
+            self._failure = "does not answer the check of its tokenizer and logprobs:"
             await self._check(self.server, newest)
             self._checked = newest
 
@@ -90,11 +89,11 @@ class Supply:
             if name.startswith(self._prefix):
                 await self.server.unload(name)
 
-    def _note_outage(self, since: float | None, fault: Fault) -> float:
-        patience = self.server.routes.timeout
+    def _note_outage(self, since: float | None, error: Fault) -> float:
+        timeout = self.server.routes.timeout
         if since is None:
-            say(f"{self.server} is down: {fault}. Waiting for it, for up to {patience:g} s.")
+            say(f"{self.server} is down: {error}. Waiting for it, for up to {timeout:g} s.")
             return time.monotonic()
-        if time.monotonic() - since >= patience:
-            raise self.server.lost(fault)
+        if time.monotonic() - since >= timeout:
+            raise self.server.lost(error)
         return since

@@ -1,4 +1,4 @@
-"""Keep a rollout on one server and one adapter. It also runs in Ray's workers, without torch."""
+"""Keep each rollout on one server and one adapter. This also runs in Ray's workers."""
 
 from dataclasses import dataclass, replace
 

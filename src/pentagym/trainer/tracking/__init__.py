@@ -1,1 +1,1 @@
-"""A training run's metrics, in its folder and in outside trackers."""
+"""A training run's metrics, in its folder and in outside trackers. Start with `metrics`."""

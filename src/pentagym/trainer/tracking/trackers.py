@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from typing import Any, Self
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from pentagym.core import jsonio, secrets
 from pentagym.core.errors import InputError, describe, require, unknown
@@ -24,21 +25,20 @@ def check_trackers(names: Iterable[str]) -> None:
 
 
 class Trackers:
-    def __init__(self, names: Iterable[str], folder: RunFolder, steps_done: int) -> None:
+    def __init__(self, names: Iterable[str], folder: RunFolder) -> None:
+        self._names, self._folder = set(names), folder
+        self._writers: list[_Write] = []
+
+    @contextmanager
+    def opened(self, steps_done: int) -> Iterator[None]:
         with ExitStack() as stack:
-            self._writers = [_OPENERS[name](folder, steps_done, stack) for name in set(names)]
-            self._stack = stack.pop_all()
+            self._writers = [_OPENERS[n](self._folder, steps_done, stack) for n in self._names]
+            yield
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        """Its numbers, with those of inner mappings as `outer/inner`."""
+        """Log the numbers in `values`, with those of inner mappings as `outer/inner`."""
         for write in self._writers:
             write(step, {name: number for name, number in _numbers(values) if name != "step"})
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
 
 
 def _numbers(values: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
@@ -50,19 +50,24 @@ def _numbers(values: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
 
 
 def _tensorboard(folder: RunFolder, steps_done: int, stack: ExitStack) -> _Write:
-    from torch.utils.tensorboard import SummaryWriter
-
+    """With TensorBoard's own writer, since torch's would need torch."""
+    files = require("tensorboard.summary.writer.event_file_writer", "tensorboard")
+    events = require("tensorboard.compat.proto.event_pb2", "tensorboard")
     with writing(path := folder.path / "tensorboard"):
-        # The steps after the checkpoint are about to be taken again.
-        writer = SummaryWriter(str(path), purge_step=steps_done and steps_done + 1)
+        writer = files.EventFileWriter(str(path))
     stack.callback(writer.close)
+
+    def add(step: int, **content: Any) -> None:
+        writer.add_event(events.Event(wall_time=time.time(), step=step, **content))
 
     def write(step: int, numbers: dict[str, float]) -> None:
         with writing(path):
             for name, number in numbers.items():
-                writer.add_scalar(name, number, step)
+                add(step, summary={"value": [{"tag": name, "simple_value": number}]})
             writer.flush()
 
+    # This makes readers discard the steps after the checkpoint, which are about to be taken again.
+    add(steps_done and steps_done + 1, session_log={"status": "START"})
     return write
 
 

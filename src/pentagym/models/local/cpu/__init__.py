@@ -1,1 +1,1 @@
-"""Faster layers for decoding and training on a CPU."""
+"""Faster layers for a CPU. Start with `llama` for training, and `decode` for sampling."""

@@ -1,11 +1,7 @@
-"""A twin of the network that decodes faster on a CPU.
-
-MERGED: Linear layers and their adapters as single matrix products, for decoding on a CPU.
-
-MERGED: The layers of the Llama family in few operations, for decoding on a CPU.
+"""Faster decoding on a CPU: adapters merged into their layers, and a fused Llama stack.
 
 A decoding step has so few tokens that starting an operation costs about as much as doing it. The
-states are [width, tokens] throughout, which is the way round that `MergedLinear` is fastest.
+stack keeps its states as [width, tokens], the layout in which `_MergedLinear` is fastest.
 """
 
 import copy
@@ -21,14 +17,46 @@ from torch.nn import functional
 
 from pentagym.models.local.adapters import mergeable
 from pentagym.models.local.cpu import llama
-from pentagym.models.local.cpu.llama import is_llama
 from pentagym.models.local.kernels import product
-from pentagym.models.local.tree.attention import Stack, own_stack
-from pentagym.models.local.tree.support import computes_alike
+from pentagym.models.local.tree.attention import Stack, transformers_stack
+from pentagym.models.local.tree.support import matches_transformers
 
 
-class MergedLinear(nn.Module):
-    """One or more layers that read the same input. Their outputs come end to end."""
+class CpuDecoder:
+    """The same modules over the same tensors, but with merged linear layers.
+
+    Other devices decode with the network itself: a second copy of the weights would take the
+    memory that the cache needs, and merging in bf16 would round small updates away.
+    """
+
+    def __init__(self, network: Any) -> None:
+        self.network = _with_merged_layers(network) if network.device.type == "cpu" else network
+        self.stack: Stack = transformers_stack(self.network)
+        modules = [*self.network.modules()]
+        if llama.is_llama(network.base_model):
+            stack = DecodingStack(network.base_model)
+            if matches_transformers(network, stack):
+                self.stack = stack
+                modules += stack.modules()
+        self._merged = [module for module in modules if isinstance(module, _MergedLinear)]
+        self.release()
+
+    def release(self) -> None:
+        """Free the merged weights. They are made again, from the newest, when next used."""
+        for module in self._merged:
+            module.release()
+
+
+def _with_merged_layers(network: Any) -> Any:
+    replaced: dict[int, Any] = {id(t): t for t in chain(network.parameters(), network.buffers())}
+    # An adapter that cannot be merged is shared as it is, along with the layers inside it.
+    replaced |= {id(m): m for m in network.modules() if isinstance(m, BaseTunerLayer)}
+    replaced |= {id(m): _MergedLinear(m) for m in network.modules() if mergeable(m)}
+    return copy.deepcopy(network, replaced)
+
+
+class _MergedLinear(nn.Module):
+    """One or more linear layers with the same input. Their outputs are concatenated."""
 
     def __init__(self, *sources: Any) -> None:
         super().__init__()
@@ -46,7 +74,7 @@ class MergedLinear(nn.Module):
     def bias(self) -> Tensor | None:
         return _joined_bias(self._sources)
 
-    def forget(self) -> None:
+    def release(self) -> None:
         self._weights, self._bias = [], None
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -110,9 +138,9 @@ class DecodingStack(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        *read, out, gate, up, down = llama.linears_of(layer)
-        self._qkv, self._out = MergedLinear(*read), MergedLinear(out)
-        self._gate_up, self._down = MergedLinear(gate, up), MergedLinear(down)
+        *qkv, out, gate, up, down = llama.linears_of(layer)
+        self._qkv, self._out = _MergedLinear(*qkv), _MergedLinear(out)
+        self._gate_up, self._down = _MergedLinear(gate, up), _MergedLinear(down)
         self._norms, self._head_norms = llama.norms_of(layer), llama.head_norms_of(layer)
         attention = layer.self_attn
         self._index, self._scale = attention.layer_idx, attention.scaling
@@ -124,56 +152,23 @@ class _Layer(nn.Module):
     ) -> None:
         """Adds to `states` in place."""
         heads = self._qkv.columns(_normed(self._norms[0], states)).T.contiguous()
-        attended = attend(self._index, *self._placed(heads, cos, sin), self._scale)
+        attended = attend(self._index, *self._split_heads(heads, cos, sin), self._scale)
         self._out.columns(attended.view(len(heads), -1).T, onto=states)
         gate, up = self._gate_up.columns(_normed(self._norms[1], states)).chunk(2)
         self._down.columns(functional.silu(gate, inplace=True).mul_(up), onto=states)
 
-    def _placed(self, heads: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values, [1, heads, tokens, dim], the first two with their positions."""
+    def _split_heads(self, heads: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, [1, heads, tokens, dim], with RoPE applied to the first two."""
         heads = heads.view(1, len(heads), -1, self._dim)
-        turned = heads[:, :, : sum(self._heads)]
+        rotated = heads[:, :, : sum(self._heads)]
         if self._head_norms:
-            for norm, part in zip(self._head_norms, turned.split(self._heads, 2), strict=True):
+            for norm, part in zip(self._head_norms, rotated.split(self._heads, 2), strict=True):
                 part.copy_(norm(part))
-        rolled = turned.roll(self._dim // 2, -1)
-        turned.mul_(cos).addcmul_(rolled, sin)
+        rolled = rotated.roll(self._dim // 2, -1)
+        rotated.mul_(cos).addcmul_(rolled, sin)
         return heads.transpose(1, 2).split_with_sizes([*self._heads, self._heads[1]], 1)
 
 
 def _normed(norm: Any, states: Tensor) -> Tensor:
     scale = (states * states).mean(0).add_(norm.variance_epsilon).rsqrt_()
     return (states * scale).mul_(norm.weight[:, None])
-
-
-class CpuDecoder:
-    """The same modules over the same tensors, but with merged linear layers.
-
-    Other devices decode with the network itself: a second copy of the weights would take the
-    memory that the cache needs, and merging in bf16 would round small updates away.
-    """
-
-    def __init__(self, network: Any) -> None:
-        self.network = _with_merged_layers(network) if network.device.type == "cpu" else network
-        self.stack: Stack = own_stack(self.network)
-        modules = [*self.network.modules()]
-        if is_llama(network.base_model):
-            stack = DecodingStack(network.base_model)
-            if computes_alike(network, stack):
-                self.stack = stack
-                modules += stack.modules()
-        self._merged = [module for module in modules if isinstance(module, MergedLinear)]
-        self.forget()
-
-    def forget(self) -> None:
-        """Free the merged weights. They are made again, from the newest, when next used."""
-        for module in self._merged:
-            module.forget()
-
-
-def _with_merged_layers(network: Any) -> Any:
-    replaced: dict[int, Any] = {id(t): t for t in chain(network.parameters(), network.buffers())}
-    # An adapter that cannot be merged is shared as it is, along with the layers inside it.
-    replaced |= {id(m): m for m in network.modules() if isinstance(m, BaseTunerLayer)}
-    replaced |= {id(m): MergedLinear(m) for m in network.modules() if mergeable(m)}
-    return copy.deepcopy(network, replaced)

@@ -1,6 +1,6 @@
-"""The layers of the Llama family from fused parts, for training adapters on a CPU.
+"""The Llama family on a CPU: its layers from fused kernels, for training adapters.
 
-MERGED: The Llama family, whose layers have faster forms on a CPU: for decoding, and for training.
+`decode` uses the helpers that recognise the family and name the parts of a layer.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,32 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pentagym.models.local.adapters import is_ordinary, mergeable
-from pentagym.models.local.kernels import NATIVE_BF16, gated, normalise, project
-from pentagym.models.local.tree.attention import Stack, own_stack
-from pentagym.models.local.tree.support import computes_alike
+from pentagym.models.local.adapters import is_plain_lora, mergeable
+from pentagym.models.local.kernels import NATIVE_BF16, gated, project, rms_norm
+from pentagym.models.local.tree.attention import Stack, transformers_stack
+from pentagym.models.local.tree.support import matches_transformers
 
 _FAMILIES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
+_verified: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+_BF16_WIDTH = 256  # a narrower model spends more on converting than it saves
+
+
+def training_stack(
+    network: Any, dtype: torch.dtype = torch.float32, *, checkpointed: bool = False
+) -> Stack:
+    """The fused layers, if only plain adapters on every linear layer are trained."""
+    if not _takes_fused(network):
+        return transformers_stack(network)
+    layer = partial(checkpoint, _layer, use_reentrant=False) if checkpointed else _layer
+    return partial(_forward, network.base_model, layer, dtype)
+
+
+def mixed_precision(network: Any) -> torch.dtype:
+    """The dtype of activations where logprobs need not match a sampler's."""
+    if NATIVE_BF16 and _takes_fused(network) and network.config.hidden_size >= _BF16_WIDTH:
+        return torch.bfloat16
+    dtype: torch.dtype = network.dtype
+    return dtype
 
 
 def is_llama(model: Any) -> bool:
@@ -39,8 +59,8 @@ def is_llama(model: Any) -> bool:
 
 def linears_of(layer: Any) -> tuple[Any, ...]:
     attention, mlp = layer.self_attn, layer.mlp
-    read = attention.q_proj, attention.k_proj, attention.v_proj
-    return *read, attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    qkv = attention.q_proj, attention.k_proj, attention.v_proj
+    return *qkv, attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
 
 
 def norms_of(layer: Any) -> tuple[Any, Any]:
@@ -48,53 +68,33 @@ def norms_of(layer: Any) -> tuple[Any, Any]:
 
 
 def head_norms_of(layer: Any) -> tuple[Any, ...]:
-    """Of queries and of keys, in a family that has them."""
+    """The norms of queries and keys, in a family that has them."""
     attention = layer.self_attn
     return (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
 
 
 def rotation(rotary: Any, embedded: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """[tokens, 1, dim] each. A head turns to `head * cos + head.roll(dim // 2) * sin`."""
+    """[tokens, 1, dim] each. RoPE maps a head to `head * cos + head.roll(dim // 2) * sin`."""
     cos, sin = (part[0, :, None] for part in rotary(embedded, position_ids))
     first, second = sin.chunk(2, -1)
     return cos, torch.cat([-first, second], -1)
-
-
-_alike: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
-_BF16_WIDTH = 256  # a narrower model spends more on converting than it saves
-
-
-def training_stack(
-    network: Any, dtype: torch.dtype = torch.float32, *, checkpointed: bool = False
-) -> Stack:
-    """The model's own, unless it has a plain adapter on every linear layer and trains no more."""
-    if not _takes_fused(network):
-        return own_stack(network)
-    layer = partial(checkpoint, _layer, use_reentrant=False) if checkpointed else _layer
-    return partial(_forward, network.base_model, layer, dtype)
-
-
-def mixed_precision(network: Any) -> torch.dtype:
-    """What activations are held in where logprobs need not match a sampler's."""
-    if NATIVE_BF16 and _takes_fused(network) and network.config.hidden_size >= _BF16_WIDTH:
-        return torch.bfloat16
-    dtype: torch.dtype = network.dtype
-    return dtype
 
 
 def _takes_fused(network: Any) -> bool:
     model = network.base_model
     if not (is_llama(model) and all(map(_only_adapters_learn, model.layers))):
         return False
-    if model not in _alike:
-        _alike[model] = computes_alike(network, partial(_forward, model, _layer, torch.float32))
-    return _alike[model]
+    if model not in _verified:
+        _verified[model] = matches_transformers(
+            network, partial(_forward, model, _layer, torch.float32)
+        )
+    return _verified[model]
 
 
 def _only_adapters_learn(layer: Any) -> bool:
     linears = linears_of(layer)
     if not all(
-        is_ordinary(each) and not (each.disable_adapters or each.merged) for each in linears
+        is_plain_lora(each) and not (each.disable_adapters or each.merged) for each in linears
     ):
         return False
     fixed = [each.weight for each in norms_of(layer)]
@@ -122,16 +122,16 @@ def _forward(
 def _layer(
     layer: Any, states: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]
 ) -> Tensor:
-    *read, out, gate, up, down = linears_of(layer)
+    *qkv, out, gate, up, down = linears_of(layer)
     (first, second), attention = norms_of(layer), layer.self_attn
     shape, dtype = (len(states), -1, attention.head_dim), cos.dtype
-    *turned, values = (part.view(shape) for part in project(normalise(first, states, dtype), *read))
+    *rotated, values = (part.view(shape) for part in project(rms_norm(first, states, dtype), *qkv))
     if head_norms := head_norms_of(layer):
-        turned = [norm(part).to(dtype) for norm, part in zip(head_norms, turned, strict=True)]
-    turned = [torch.addcmul(part * cos, part.roll(shape[2] // 2, -1), sin) for part in turned]
-    heads = (part.transpose(0, 1)[None] for part in (*turned, values))
+        rotated = [norm(part).to(dtype) for norm, part in zip(head_norms, rotated, strict=True)]
+    rotated = [torch.addcmul(part * cos, part.roll(shape[2] // 2, -1), sin) for part in rotated]
+    heads = (part.transpose(0, 1)[None] for part in (*rotated, values))
     attended = attend(attention.layer_idx, *heads, attention.scaling)
     (states,) = project(attended.view(len(states), -1), out, onto=states)
-    inner = gated(*project(normalise(second, states, dtype), gate, up))
+    inner = gated(*project(rms_norm(second, states, dtype), gate, up))
     (states,) = project(inner, down, onto=states)
     return states

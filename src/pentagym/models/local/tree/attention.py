@@ -19,7 +19,7 @@ from pentagym.models.local.tree.token_tree import Block, TokenTree
 
 TREE_ATTENTION = "pentagym_tree"
 
-Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+UpdateCache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes a layer's new keys and values, [heads, nodes, dim]; returns those of all nodes so far."""
 
 Stack = Callable[[Tensor, Tensor, Callable[..., Tensor]], Tensor]
@@ -36,19 +36,19 @@ def tree_forward(
     tree: TokenTree,
     start: int,
     stop: int,
-    remember: Remember,
+    update_cache: UpdateCache,
     stack: Stack | None = None,
 ) -> Tensor:
-    """Final hidden states, [stop - start, width], of those nodes. Earlier ones are remembered."""
+    """Final hidden states, [stop - start, width], of those nodes. Earlier ones are cached."""
     device = network.device
-    return (stack or own_stack(network))(
+    return (stack or transformers_stack(network))(
         torch.tensor([tree.tokens[start:stop]], device=device),
         torch.tensor([tree.depths[start:stop]], device=device),
-        _Attention(tree, start, stop, remember, device),
+        _Attention(tree, start, stop, update_cache, device),
     )
 
 
-def own_stack(network: Any) -> Stack:
+def transformers_stack(network: Any) -> Stack:
     """The layers as transformers has them."""
 
     def forward(ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
@@ -83,13 +83,13 @@ class _Attention:
     tree: TokenTree
     start: int
     stop: int
-    remember: Remember
+    update_cache: UpdateCache
     device: torch.device
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
-        keys, values = self.remember(layer, key[0], value[0])
+        keys, values = self.update_cache(layer, key[0], value[0])
         if _takes_flex(query, keys):
             return flex.attend(query, keys, values, self._sparse, scale)
         return self._blocks.attend(query, keys, values, scale)
@@ -124,7 +124,7 @@ class _Blocks:
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         masks = self._masks_for(query.shape[1] // len(keys), query.dtype)
-        parts = query.split(self._rows, 2), self._spread(keys), self._spread(values), masks
+        parts = query.split(self._rows, 2), self._gather(keys), self._gather(values), masks
         outputs = [_attend_block(*block, scale) for block in zip(*parts, strict=True)]
         return outputs[0].contiguous() if len(outputs) == 1 else torch.cat(outputs, 1)
 
@@ -136,9 +136,9 @@ class _Blocks:
             ]
         return self._masks[group]
 
-    def _spread(self, states: Tensor) -> Iterable[Tensor]:
+    def _gather(self, states: Tensor) -> Iterable[Tensor]:
         if states.requires_grad:
-            picked: Iterable[Tensor] = _Spread.apply(states, self._keys)
+            picked: Iterable[Tensor] = _GatherKeys.apply(states, self._keys)
             return picked
         return (_pick(states, at) for at in self._keys)
 
@@ -163,13 +163,13 @@ def _attend_block(
 
 
 def _parts(key_heads: int, rows: int) -> int:
-    """Going back, a CPU thread takes whole heads. Rows are split so that no thread is idle."""
+    """The backward pass gives each CPU thread whole heads. Split rows so that none is idle."""
     threads = torch.get_num_threads()
     parts = gcd(threads // gcd(threads, key_heads), rows)
     return max(n for n in range(1, max(1, min(parts, rows // _PART_ROWS)) + 1) if parts % n == 0)
 
 
-class _Spread(torch.autograd.Function):
+class _GatherKeys(torch.autograd.Function):
     """Each block's keys. Autograd alone would make a gradient of the full size for each."""
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""What the network computed for each node of a token tree, stored by node number."""
+"""The KV cache of a token tree, with the final hidden states, stored by node number."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ class NodeCache:
         """Nodes that are complete. A forward pass writes just after them."""
         self._stores: dict[tuple[str, int], Tensor] = {}  # each [heads, capacity, dim]
 
-    def remember(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self._write(("key", layer), key), self._write(("value", layer), value)
 
     def finish(self, hidden: Tensor) -> None:
@@ -30,7 +30,7 @@ class NodeCache:
         self.size = size
 
     def keep(self, nodes: list[int]) -> None:
-        """Renumber: `nodes` become 0, 1, 2 and so on, and the rest are forgotten."""
+        """Renumber: `nodes` become 0, 1, 2 and so on, and the rest are dropped."""
         index = torch.tensor(nodes, dtype=torch.long)
         for store in self._stores.values():
             store[:, : len(nodes)] = store.index_select(1, index.to(store.device))

@@ -19,21 +19,21 @@ def enable_tree(network: Any) -> str | None:
     with torch.no_grad():
         ids = torch.tensor(_PROBE, device=network.device)
         expected = network(input_ids=ids, use_cache=False).logits.float()
-        usual = network.config._attn_implementation
+        original = network.config._attn_implementation  # noqa: SLF001
         network.set_attn_implementation(TREE_ATTENTION)
         if reason := _mismatch(network, expected):
-            network.set_attn_implementation(usual)
+            network.set_attn_implementation(original)
     return reason
 
 
-def computes_alike(network: Any, stack: Stack) -> bool:
-    """As transformers' layers do, which a later release or a user's patch may have changed."""
+def matches_transformers(network: Any, stack: Stack) -> bool:
+    """Check `stack` against transformers' layers, which a release or a user's patch may change."""
     with torch.no_grad():
         return _close(_on_tree(network, stack), _on_tree(network))
 
 
 def _ruled_out(network: Any) -> str | None:
-    """What a short probe could miss, because it only shows in long sequences."""
+    """Reasons that a short probe could miss, because they show only in long sequences."""
     config = network.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None)):

@@ -64,9 +64,9 @@ class TokenTree:
         return count
 
     def spans(self) -> tuple[list[int], list[int]]:
-        """Each node's place in a depth-first walk, and the place just after its descendants.
+        """Each node's index in a depth-first walk, and the index just after its descendants.
 
-        So a node sees those whose span holds its own place.
+        A node attends to the nodes whose span holds its own index.
         """
         parents = [p[d - 1] if d else -1 for p, d in zip(self._paths, self.depths, strict=True)]
         sizes = [1] * (len(self) + 1)  # the extra one is the roots' parent, -1
