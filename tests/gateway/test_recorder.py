@@ -13,7 +13,7 @@ import pentagym.gateway.recorder
 from pentagym.core.errors import InputError, RunError
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.status import Status
-from pentagym.gateway.recorder import MOST_BRANCHES, Recording
+from pentagym.gateway.recorder import MAX_BRANCHES, Recording
 from pentagym.gateway.standalone import Served
 from pentagym.models.protocols import Completion, Request
 from pentagym.runs.index import read_rollouts, read_run
@@ -36,9 +36,11 @@ def shapes(folder):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_interleaved_sessions_come_apart_across_sweeps_and_restarts(tmp_path, monkeypatch, seed):
+def test_interleaved_sessions_come_apart_across_compactions_and_restarts(
+    tmp_path, monkeypatch, seed
+):
     """So few words are used that many sessions begin alike, and some are alike to the end."""
-    monkeypatch.setattr(pentagym.gateway.recorder, "SWEEP_FROM_BYTES", 0)
+    monkeypatch.setattr(pentagym.gateway.recorder, "COMPACT_FROM_BYTES", 0)
     dice, sessions = random.Random(seed), [[] for _ in range(12)]
     for _ in range(3):
         with recording(tmp_path) as recorder:
@@ -46,8 +48,8 @@ def test_interleaved_sessions_come_apart_across_sweeps_and_restarts(tmp_path, mo
                 session = dice.choice(sessions)
                 asked = [*session, Message("user", dice.choice("ab"))]
                 session[:] = call(recorder, asked, Message("assistant", dice.choice("xy")))
-            unswept = sorted((r.messages for r in read_rollouts(tmp_path)), key=str)
-            assert unswept == sorted(filter(None, sessions), key=str)
+            uncompacted = sorted((r.messages for r in read_rollouts(tmp_path)), key=str)
+            assert uncompacted == sorted(filter(None, sessions), key=str)
     rollouts = list(read_rollouts(tmp_path))
     assert sum(len(rollout.turns) for rollout in rollouts) == 60
     assert read_run(tmp_path)["results"] == {"conversations": len(rollouts), "calls": 60}
@@ -86,13 +88,13 @@ def test_history_from_before_the_recording_is_input_and_not_a_call(tmp_path):
 def test_rewritten_history_forks_but_not_without_end(tmp_path):
     with recording(tmp_path) as recorder:
         opening = call(recorder, [HI], ANSWER)
-        for number in range(MOST_BRANCHES + 1):
+        for number in range(MAX_BRANCHES + 1):
             call(recorder, [*opening, Message("user", str(number))], ANSWER)
-    assert shapes(tmp_path) == [[None] + [0] * MOST_BRANCHES, [None]]
+    assert shapes(tmp_path) == [[None] + [0] * MAX_BRANCHES, [None]]
 
 
 def test_the_file_stays_linear_in_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(pentagym.gateway.recorder, "SWEEP_FROM_BYTES", 0)
+    monkeypatch.setattr(pentagym.gateway.recorder, "COMPACT_FROM_BYTES", 0)
     history, file, largest = [], tmp_path / "rollouts.jsonl", 0
     with recording(tmp_path) as recorder:
         for _ in range(30):

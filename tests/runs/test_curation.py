@@ -277,7 +277,7 @@ def test_a_sample_has_its_size_and_is_even_in_sorted_and_in_periodic_logs(
     in_memory, tmp_path, monkeypatch
 ):
     if not in_memory:
-        monkeypatch.setattr("pentagym.runs.curation._MOST_BYTES_IN_MEMORY", 0)
+        monkeypatch.setattr("pentagym.runs.curation._MAX_BYTES_IN_MEMORY", 0)
     curated = Curated(write_logs(tmp_path, map(conversation, range(200))), Curation(), all_train)
 
     def orders(limit):

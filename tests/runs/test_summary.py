@@ -6,7 +6,7 @@ import pentagym as pg
 from pentagym.core.rollout import Turn, Usage
 from pentagym.core.status import Status
 from pentagym.runs.prices import Prices, Pricing
-from pentagym.runs.statistics import TaskStatistics, t_quantile
+from pentagym.runs.statistics import TaskStatistics, t_quantile, weighted_mean
 from pentagym.runs.summary import Tally
 
 
@@ -17,12 +17,14 @@ def statistics_of(groups):
     return statistics
 
 
+def interval_of(groups):
+    return weighted_mean([(1.0, statistics_of(groups))])[1]
+
+
 def test_repeating_each_task_does_not_narrow_the_interval():
     for rewards in ([0, 1, 1, 0, 1, 1], [0.2, 0.9, 0.4, 3.0]):
-        once = statistics_of([reward] for reward in rewards).interval()
-        assert statistics_of([reward] * 50 for reward in rewards).interval() == pytest.approx(
-            once, abs=0.03
-        )
+        once = interval_of([reward] for reward in rewards)
+        assert interval_of([reward] * 50 for reward in rewards) == pytest.approx(once, abs=0.03)
 
 
 def test_students_quantile():
@@ -45,7 +47,7 @@ SKEWED = {
 @pytest.mark.parametrize("shape", SKEWED)
 def test_the_interval_covers_the_truth_of_skewed_rewards(shape, tasks):
     (draw, truth), random = SKEWED[shape], Random(0)
-    ends = [statistics_of([draw(random)] for _ in range(tasks)).interval() for _ in range(300)]
+    ends = [interval_of([draw(random)] for _ in range(tasks)) for _ in range(300)]
     assert sum(low <= truth <= high for low, high in ends) >= 0.93 * len(ends)
 
 
@@ -62,13 +64,13 @@ def test_crashes_count_at_the_floor_and_outages_in_no_mean():
     summary = tally.summary(0, "")
     assert (summary.rollouts, summary.failed, summary.crashed) == (4, 2, 1)
     assert summary.mean_reward == pytest.approx(-0.2)
-    assert summary.interval == pytest.approx(statistics_of([[-2, 1], [1], [-2, 1]]).interval())
+    assert summary.interval == pytest.approx(interval_of([[-2, 1], [1], [-2, 1]]))
     assert summary.pass_hat_k == pytest.approx({1: 2 / 3, 2: 0})
     assert tally.so_far() == "reward -0.200, 2 failed (1 crashed, 1 in outages)"
 
 
 def test_a_perfect_score_on_few_tasks_is_not_certain():
-    low, high = statistics_of([[1] * 8] * 10).interval()
+    low, high = interval_of([[1] * 8] * 10)
     assert high == 1 and 0.6 < low < 0.75
 
 
@@ -76,9 +78,7 @@ def test_the_interval_covers_the_truth_95_times_in_100():
     random, covered = Random(0), 0
     for _ in range(1000):
         chances = [random.betavariate(0.6, 0.2) for _ in range(40)]
-        low, high = statistics_of(
-            [float(random.random() < p) for _ in range(6)] for p in chances
-        ).interval()
+        low, high = interval_of([float(random.random() < p) for _ in range(6)] for p in chances)
         covered += low <= 0.75 <= high
     assert 930 <= covered <= 990
 

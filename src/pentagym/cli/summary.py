@@ -1,4 +1,4 @@
-"""A summary, for people to read."""
+"""Format a `Summary` for the terminal."""
 
 from typing import TYPE_CHECKING
 

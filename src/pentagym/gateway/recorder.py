@@ -1,16 +1,4 @@
-"""Model calls, as they pass through the gateway, joined into the conversations of a run folder.
-
-MERGED: A `rollouts.jsonl` whose rollouts keep growing.
-
-Each version of a rollout is appended whole, so after a kill any reader finds every call. That is
-about as much to write as the request was to read. Replaced lines are swept out once they fill half
-of the file, which keeps its size linear.
-
-MERGED: Which recorded conversation a history continues. It is kept on disk, so memory stays flat.
-
-A node is a digest of a conversation up to a reply. Agents echo replies back altered, so each node
-can also be reached by its calls' ids alone, or by its words alone.
-"""
+"""Join the model calls that pass through the gateway into the conversations of a run folder."""
 
 import hashlib
 import json
@@ -28,36 +16,94 @@ from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.models.protocols import Completion, Request
 from pentagym.runs.folder import RunFolder
-from pentagym.runs.index import ROLLOUTS_FILE
+from pentagym.runs.index import ROLLOUTS_FILE, Line, Scanner
 from pentagym.runs.logs import conversations
 from pentagym.runs.records import read_rollout, write_rollout
 from pentagym.system.files import LineLog, atomic
 
-SWEEP_FROM_BYTES = 16 << 20
+MAX_BRANCHES = 16
+"""A rollout is written out at each call, so a common opening must not gather every session."""
 
-Attempt = tuple[str, int]
-"""A task's id and a sample."""
+COMPACT_FROM_BYTES = 16 << 20
+
+_Key = tuple[str, int]
+"""Names a conversation: its task's id and its sample."""
 
 _COLUMNS = "(task, sample, start, size, UNIQUE (task, sample))"
 _ONE = "FROM lines WHERE (task, sample) = (?, ?)"
 
 
-class GrowingRollouts:
+class Recording:
+    """A run folder of recorded calls. It adds to an earlier recording of the same model."""
+
+    def __init__(self, out: str | Path, model: Mapping[str, str]) -> None:
+        self.conversations = self.calls = 0
+        identity = dict(model)
+        settings = {"base_url": identity.pop("base_url", None)}
+        with ExitStack() as stack:
+            folder = stack.enter_context(RunFolder(out, conversations.KIND, identity, settings))
+            self.path = folder.path
+            self._index = stack.enter_context(closing(_HistoryIndex()))
+            for rollout in folder.index:
+                self._index.restore((rollout.task.id, rollout.sample), rollout.turns)
+                self.conversations += 1
+                self.calls += len(rollout.turns)
+            self._rollouts = stack.enter_context(closing(_RolloutStore(self.path / ROLLOUTS_FILE)))
+            stack.callback(lambda: folder.save(conversations=self.conversations, calls=self.calls))
+            self._stack = stack.pop_all()
+
+    def add(self, request: Request, result: Completion, seconds: float) -> None:
+        """The call is on disk when this returns. Raises RunError if it cannot be written."""
+        conversation, before = self._index.find(request.messages, request.tools)
+        # Token ids stay out: each prompt was rendered afresh, so they would not join up.
+        messages, tools = tuple(request.messages), tuple(request.tools)
+        turn = Turn(None, messages, result.reply, tools, result.stop, result.usage)
+        rollout = self._extend(conversation, turn) or self._start(turn)
+        rollout.status = STATUS_AFTER[result.stop]
+        rollout.seconds += seconds
+        self._rollouts.put(rollout)
+        self._index.add((rollout.task.id, rollout.sample), before, result.reply)
+        self.conversations += len(rollout.turns) == 1
+        self.calls += 1
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _start(self, turn: Turn) -> Rollout:
+        task = conversations.logged_task(turn.inputs)
+        return Rollout(task, self._rollouts.next_sample(task.id), [turn])
+
+    def _extend(self, conversation: _Key | None, turn: Turn) -> Rollout | None:
+        if conversation is None:
+            return None
+        rollout = self._rollouts.get(conversation)
+        match, leaves = match_history(rollout.turns, turn.inputs, turn.tools), rollout.leaves()
+        if match.parent is None or (match.parent not in leaves and len(leaves) >= MAX_BRANCHES):
+            return None
+        rollout.turns.append(replace(turn, parent=match.parent, inputs=match.inputs))
+        return rollout
+
+
+class _RolloutStore:
+    """A `rollouts.jsonl` whose rollouts keep growing.
+
+    Each version of a rollout is appended whole, so after a kill any reader finds every call. That
+    is about as much to write as the request was to read. The file is compacted once superseded
+    lines fill half of it, which keeps its size linear.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute(f"CREATE TABLE lines {_COLUMNS}")
-        self._open()
-        self._replaced = start = 0
-        with path.open("rb") as lines:
-            for line in lines:
-                if line.strip():
-                    record = jsonio.loads(line)
-                    self._note((record["task_id"], record["sample"]), start, len(line))
-                start += len(line)
+        self._open_files()
+        self._superseded_bytes = 0
+        with path.open("rb") as file:
+            for located in Scanner(file).scan_strictly(_locate):
+                self._track(*located)
 
-    def get(self, attempt: Attempt) -> Rollout:
-        place = self._db.execute(f"SELECT start, size {_ONE}", attempt).fetchone()
+    def get(self, conversation: _Key) -> Rollout:
+        place = self._db.execute(f"SELECT start, size {_ONE}", conversation).fetchone()
         return read_rollout(jsonio.loads(self._read(*place)))
 
     def next_sample(self, task_id: str) -> int:
@@ -68,41 +114,41 @@ class GrowingRollouts:
     def put(self, rollout: Rollout) -> None:
         start = self._size()
         self._log.append(write_rollout(rollout))
-        self._note((rollout.task.id, rollout.sample), start, self._size() - start)
-        if self._replaced > max(SWEEP_FROM_BYTES, start // 2):
-            self._sweep()
+        self._track((rollout.task.id, rollout.sample), start, self._size() - start)
+        if self._superseded_bytes > max(COMPACT_FROM_BYTES, start // 2):
+            self._compact()
 
     def close(self) -> None:
         try:
-            if self._replaced:
-                self._sweep()
+            if self._superseded_bytes:
+                self._compact()
         finally:
             self._db.close()
-            self._shut()
+            self._close_files()
 
-    def _note(self, attempt: Attempt, start: int, size: int) -> None:
-        old = self._db.execute(f"SELECT rowid, size {_ONE}", attempt).fetchone()
+    def _track(self, conversation: _Key, start: int, size: int) -> None:
+        old = self._db.execute(f"SELECT rowid, size {_ONE}", conversation).fetchone()
         row, replaced = old or (None, 0)
-        self._replaced += replaced
+        self._superseded_bytes += replaced
         self._db.execute(
             "REPLACE INTO lines (rowid, task, sample, start, size) VALUES (?, ?, ?, ?, ?)",
-            (row, *attempt, start, size),
+            (row, *conversation, start, size),
         )
 
-    def _sweep(self) -> None:
+    def _compact(self) -> None:
         with atomic(self._path) as draft, draft.open("wb") as stream:
             draft.chmod(self._path.stat().st_mode)
             for place in self._db.execute("SELECT start, size FROM lines ORDER BY rowid"):
                 stream.write(self._read(*place))
         self._db.executescript(
-            f"CREATE TABLE swept {_COLUMNS};"
-            "INSERT INTO swept SELECT task, sample, SUM(size) OVER (ORDER BY rowid) - size, size"
+            f"CREATE TABLE kept {_COLUMNS};"
+            "INSERT INTO kept SELECT task, sample, SUM(size) OVER (ORDER BY rowid) - size, size"
             " FROM lines ORDER BY rowid;"
-            "DROP TABLE lines; ALTER TABLE swept RENAME TO lines;"
+            "DROP TABLE lines; ALTER TABLE kept RENAME TO lines;"
         )
-        self._replaced = 0
-        self._shut()
-        self._open()
+        self._superseded_bytes = 0
+        self._close_files()
+        self._open_files()
 
     def _read(self, start: int, size: int) -> bytes:
         self._reader.seek(start)
@@ -111,16 +157,23 @@ class GrowingRollouts:
     def _size(self) -> int:
         return os.fstat(self._reader.fileno()).st_size
 
-    def _open(self) -> None:
+    def _open_files(self) -> None:
         self._log = LineLog(self._path)
         self._reader = self._path.open("rb", buffering=0)
 
-    def _shut(self) -> None:
+    def _close_files(self) -> None:
         self._reader.close()
         self._log.close()
 
 
-class HistoryIndex:
+class _HistoryIndex:
+    """Finds the recorded conversation that a request continues.
+
+    A node is a digest of a conversation up to a reply. Agents echo replies back altered, so a node
+    can also be reached by its tool calls' ids alone, or by its content alone. The index is kept on
+    disk, so memory stays flat.
+    """
+
     def __init__(self) -> None:
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.executescript(
@@ -131,12 +184,12 @@ class HistoryIndex:
 
     def find(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec]
-    ) -> tuple[Attempt | None, bytes]:
+    ) -> tuple[_Key | None, bytes]:
         """The conversation that this call continues, and the node to `add` its reply at."""
         known, end = self._walk(_root(tools), messages)
         return self._claim(known), end
 
-    def add(self, conversation: Attempt, before: bytes, reply: Message) -> bytes:
+    def add(self, conversation: _Key, before: bytes, reply: Message) -> bytes:
         aliases = _aliases(before, reply)
         self._db.executemany(
             "REPLACE INTO aliases VALUES (?, ?)", [(a, aliases[0]) for a in aliases]
@@ -144,7 +197,7 @@ class HistoryIndex:
         self._db.execute("INSERT INTO turns VALUES (?, 0, ?, ?)", (aliases[0], *conversation))
         return aliases[0]
 
-    def restore(self, conversation: Attempt, turns: Sequence[Turn]) -> None:
+    def restore(self, conversation: _Key, turns: Sequence[Turn]) -> None:
         nodes: list[bytes] = []
         for turn in turns:
             start = _root(turn.tools) if turn.parent is None else nodes[turn.parent]
@@ -158,7 +211,7 @@ class HistoryIndex:
         self._db.close()
 
     def _walk(self, node: bytes, messages: Sequence[Message]) -> tuple[bytes | None, bytes]:
-        """The last recorded reply's node, and the node after all the messages."""
+        """Return the last recorded reply's node, and the node after all the messages."""
         known = None
         for message in messages:
             if message.role != "assistant":
@@ -173,8 +226,8 @@ class HistoryIndex:
         row = self._db.execute("SELECT node FROM aliases WHERE alias = ?", (alias,)).fetchone()
         return row[0] if row else None
 
-    def _claim(self, node: bytes | None) -> Attempt | None:
-        """Two sessions can be alike word for word, so one that nothing continues yet goes first."""
+    def _claim(self, node: bytes | None) -> _Key | None:
+        """Two sessions can be identical, so prefer a turn that nothing continues yet."""
         row = self._db.execute(
             "SELECT rowid, task, sample FROM turns WHERE node = ? ORDER BY continued LIMIT 1",
             (node,),
@@ -185,19 +238,28 @@ class HistoryIndex:
         return row[1], row[2]
 
 
+def _locate(line: Line) -> tuple[_Key, int, int]:
+    record = jsonio.loads(line.data)
+    return (record["task_id"], record["sample"]), line.start, len(line.data)
+
+
 def _root(tools: Sequence[ToolSpec]) -> bytes:
     return _digest(b"", [(tool.name, tool.description, tool.parameters) for tool in tools])
 
 
 def _aliases(before: bytes, reply: Message) -> list[bytes]:
-    """The first is the node itself."""
-    words = ["words", " ".join(reply.content.split()), [_meaning(c) for c in reply.tool_calls]]
+    """Every digest under which an echo of the reply may arrive. The first is the node itself."""
+    content = [
+        "content",
+        " ".join(reply.content.split()),
+        [_normalized(c) for c in reply.tool_calls],
+    ]
     ids = ["ids", [call.id for call in reply.tool_calls]]
-    marks = [[words, ids], words, ids] if reply.tool_calls else [words]
+    marks = [[content, ids], content, ids] if reply.tool_calls else [content]
     return [_digest(before, mark) for mark in marks]
 
 
-def _meaning(call: ToolCall) -> str:
+def _normalized(call: ToolCall) -> str:
     try:
         arguments = json.dumps(jsonio.loads(call.arguments.strip() or "{}"), sort_keys=True)
     except (ValueError, RecursionError):
@@ -207,66 +269,3 @@ def _meaning(call: ToolCall) -> str:
 
 def _digest(before: bytes, value: Any) -> bytes:
     return hashlib.sha256(before + jsonio.dumps(value)).digest()[:16]
-
-
-MOST_BRANCHES = 16
-"""A rollout is written out at each call, so a common opening must not gather every session."""
-
-
-class Recording:
-    """Creates the folder, or adds to an earlier recording of the same model."""
-
-    def __init__(self, out: str | Path, model: Mapping[str, str]) -> None:
-        self.conversations = self.calls = 0
-        identity = dict(model)
-        settings = {"base_url": identity.pop("base_url", None)}
-        with ExitStack() as stack:
-            folder = stack.enter_context(RunFolder(out, conversations.KIND, identity, settings))
-            self.path = folder.path
-            self._index = stack.enter_context(closing(HistoryIndex()))
-            for rollout in folder.index:
-                self._index.restore((rollout.task.id, rollout.sample), rollout.turns)
-                self.conversations += 1
-                self.calls += len(rollout.turns)
-            self._rollouts = stack.enter_context(
-                closing(GrowingRollouts(self.path / ROLLOUTS_FILE))
-            )
-            stack.callback(lambda: folder.save(conversations=self.conversations, calls=self.calls))
-            self._stack = stack.pop_all()
-
-    def add(self, request: Request, result: Completion, seconds: float) -> None:
-        """The call is on disk when this returns. Raises RunError if it cannot be written."""
-        conversation, before = self._index.find(request.messages, request.tools)
-        # Token ids stay out: each prompt was rendered afresh, so they would not join up.
-        turn = Turn(
-            None,
-            tuple(request.messages),
-            result.reply,
-            tuple(request.tools),
-            result.stop,
-            result.usage,
-        )
-        rollout = self._continued(conversation, turn) or self._begun(turn)
-        rollout.status = STATUS_AFTER[result.stop]
-        rollout.seconds += seconds
-        self._rollouts.put(rollout)
-        self._index.add((rollout.task.id, rollout.sample), before, result.reply)
-        self.conversations += len(rollout.turns) == 1
-        self.calls += 1
-
-    def close(self) -> None:
-        self._stack.close()
-
-    def _begun(self, turn: Turn) -> Rollout:
-        task = conversations.logged_task(turn.inputs)
-        return Rollout(task, self._rollouts.next_sample(task.id), [turn])
-
-    def _continued(self, conversation: Attempt | None, turn: Turn) -> Rollout | None:
-        if conversation is None:
-            return None
-        rollout = self._rollouts.get(conversation)
-        match, leaves = match_history(rollout.turns, turn.inputs, turn.tools), rollout.leaves()
-        if match.parent is None or (match.parent not in leaves and len(leaves) >= MOST_BRANCHES):
-            return None
-        rollout.turns.append(replace(turn, parent=match.parent, inputs=match.inputs))
-        return rollout

@@ -1,4 +1,4 @@
-"""Which of a run's conversations are fit to learn from, and which are held out."""
+"""Filter a run's conversations for training, and split them into train, validation and test."""
 
 import hashlib
 from collections import Counter
@@ -15,14 +15,13 @@ from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import check_count
 from pentagym.runs.index import ROLLOUTS_FILE, read_rollouts, read_run, rollouts_checksum
-from pentagym.runs.logs import conversations as logged
-from pentagym.runs.logs import targets
+from pentagym.runs.logs import conversations, targets
 from pentagym.runs.logs.call_types import KnownTypes, turn_types
 from pentagym.runs.logs.repeats import Repeats, compare_ids, numbered_texts
 from pentagym.runs.logs.targets import ScoreRange, turn_scores
 
 Side = Literal["train", "validation", "test"]
-_Judged = tuple[Rollout, Side, str | None, bool]
+_Classified = tuple[Rollout, Side, str | None, bool]
 """A conversation, its side, why it is left out, and whether that is for its score."""
 
 OTHER_TYPE = "of another call type"
@@ -32,13 +31,15 @@ REPEATS_TEST = "a repeat of a test task"
 # fixed, so that every command holds the same tasks out of one run.
 _HELD_OUT: dict[Side, tuple[float, int]] = {"test": (0.2, 1000), "validation": (0.1, 200)}
 _MANY_REPEATS = 10
-_MOST_BYTES_IN_MEMORY = 64_000_000
+_MAX_BYTES_IN_MEMORY = 64_000_000
 
 
 @dataclass(frozen=True)
 class Curation:
+    """The filters that the user chose."""
+
     min_reward: float | None = None
-    """Replaces the rule for known failures, and leaves out what has no score."""
+    """Replaces the rule for known failures, and leaves out unscored conversations."""
     max_logged_turns: int | None = None
     drop_errors: bool = False
     call_type: str | None = None
@@ -46,11 +47,11 @@ class Curation:
     def __post_init__(self) -> None:
         check_count(max_logged_turns=self.max_logged_turns)
 
-    def objection(self, rollout: Rollout) -> str | None:
-        """Why it is left out, whatever its score."""
+    def exclusion_reason(self, rollout: Rollout) -> str | None:
+        """Why the conversation is left out whatever its score, or None."""
         if rollout.status.failed:
             return "failed"
-        if rollout.phase == "eval" and rollout.step is not None:
+        if is_training_evaluation(rollout):
             return "a training run's held-out task"
         if not rollout.turns:
             return "no assistant turn"
@@ -61,86 +62,10 @@ class Curation:
         return "has an error" if self.drop_errors and _has_error(rollout) else None
 
     def failure(self, reward: float | None, scores: ScoreRange) -> str | None:
+        """Why this score marks a failure, or None."""
         if self.min_reward is None or reward is None:
             return scores.failure(reward)
         return f"reward below {self.min_reward:g}" if reward < self.min_reward else None
-
-
-def check_finished(folder: str | Path) -> None:
-    """Raises InputError for an import or a rescoring that stopped part-way, or is going on."""
-    run = read_run(Path(folder).expanduser())
-    if run["results"]:
-        return
-    if run["kind"] == "rescore":
-        raise InputError(
-            f"{folder} is an unfinished rescoring, and holds only a part of its rollouts. To "
-            f"finish it, run the same `pentagym rescore` again with --out {folder}."
-        )
-    if "logs_checksum" in run["settings"]:
-        raise InputError(
-            f"{folder} is an unfinished import, and holds only a part of its logs. To finish it, "
-            f"run the same `pentagym import` again with --out {folder}."
-        )
-
-
-def current_tools(folder: Path) -> tuple[ToolSpec, ...]:
-    """Those that `--tools` gave when the logs were imported."""
-    run = read_run(folder)
-    given = run["settings"].get("tools") if logged.holds_logs(run) else None
-    return tuple(ToolSpec(**tool) for tool in given or ())
-
-
-class Split:
-    """Every conversation's task and side. No filter moves a task from one side to another."""
-
-    def __init__(
-        self, run: Path, test: Path | None = None, side_of: Callable[[Rollout], Side] | None = None
-    ) -> None:
-        # Replies keep their logged scores when a conversation is rescored, on whatever scale.
-        self.scores, self.turn_scores = ScoreRange(), ScoreRange()
-        self._types = KnownTypes()
-        self._folders = [run] if test is None else [run, test]
-        self._by_text = side_of is None and logged.holds_logs(read_run(run))
-        self._side_of = side_of
-        keys, ids = self._read()
-        tested = {id for key, id in zip(keys, ids, strict=True) if key[0]}
-        held = _hold_out(set(ids) - tested, ["validation"] if test else ["test", "validation"])
-        self._sides: dict[str, Side] = held | dict.fromkeys(tested, "test")
-        self.sizes = Counter[str]()
-        self._tasks: dict[tuple[Any, ...], tuple[str, int]] = {}
-        for key, id in zip(keys, ids, strict=True):
-            self._tasks[key] = id, self.sizes[id]
-            self.sizes[id] += 1
-
-    def named(self, rollout: Rollout, *, of_test: bool = False) -> Rollout | None:
-        """With the id that its repeats share. None if it was written after the split was made."""
-        if (found := self._tasks.get(_key(rollout, of_test))) is None:
-            return None
-        rollout = self._types.renamed(rollout) if of_test else rollout
-        if not self._by_text or found == (rollout.task.id, rollout.sample):
-            return rollout
-        return replace(rollout, task=replace(rollout.task, id=found[0]), sample=found[1])
-
-    def side_of(self, named: Rollout) -> Side:
-        side = self._sides.get(named.task.id, "train")
-        if self._side_of is None or (side == "test" and len(self._folders) > 1):
-            return side
-        return self._side_of(named)
-
-    def _read(self) -> tuple[list[tuple[Any, ...]], list[str]]:
-        keys, repeats = [], Repeats()
-        apart = self._by_text and len(self._folders) > 1 and _numbered_apart(*self._folders)
-        for of_test, folder in enumerate(self._folders):
-            for rollout in read_rollouts(folder):
-                keys.append(_key(rollout, bool(of_test)))
-                self.scores.add(rollout.reward)
-                self.turn_scores.add(*turn_scores(rollout))
-                if len(self._folders) > 1 and not of_test:
-                    self._types.add(rollout)
-                if self._by_text:
-                    prefix = "test-" * (apart and of_test)
-                    repeats.add(rollout, of_test=bool(of_test), id_prefix=prefix)
-        return keys, repeats.task_ids() if self._by_text else [key[1] for key in keys]
 
 
 class Curated:
@@ -166,13 +91,13 @@ class Curated:
         self._tools = current_tools(self.run)
         self._split = Split(self.run, self.test, side_of)
         self.side_of = self._split.side_of
-        self.warnings = [] if side_of else list(_lopsided(self._split.sizes))
+        self.warnings = [] if side_of else list(_imbalance_warnings(self._split.sizes))
         self.left_out: Counter[str] = Counter()
         self.counts: Counter[Side] = Counter()
-        self._in_memory: list[_Judged] | None = None
-        if _stored_bytes(self.run, self.test) <= _MOST_BYTES_IN_MEMORY:
-            self._in_memory = list(self._judged("train", "test"))
-        for _, side, reason, _ in self._judged("train", "test"):
+        self._in_memory: list[_Classified] | None = None
+        if _stored_bytes(self.run, self.test) <= _MAX_BYTES_IN_MEMORY:
+            self._in_memory = list(self._classified("train", "test"))
+        for _, side, reason, _ in self._classified("train", "test"):
             if reason:
                 self.left_out[reason] += 1
             else:
@@ -185,11 +110,11 @@ class Curated:
             )
 
     def conversations(self, side: Side) -> Iterator[Rollout]:
-        return (r for r, its, reason, _ in self._judged(side) if its == side and not reason)
+        return (r for r, s, reason, _ in self._classified(side) if s == side and not reason)
 
     def failures(self, side: Side) -> Iterator[Rollout]:
-        """Those that are left out only for their score."""
-        return (r for r, its, _, failed in self._judged(side) if its == side and failed)
+        """The conversations that are left out only for their score."""
+        return (r for r, s, _, failed in self._classified(side) if s == side and failed)
 
     def sample(self, side: Side, limit: int | None) -> Iterator[Rollout]:
         """`limit` conversations, or all if there are fewer, evenly spread and always the same.
@@ -199,7 +124,7 @@ class Curated:
         if not limit:
             return self.conversations(side)
         random = Random(0)
-        wanted = _spread(self.counts[side], min(limit, self.counts[side]), random)
+        wanted = _stratified_positions(self.counts[side], min(limit, self.counts[side]), random)
         chosen = (each for at, each in enumerate(self.conversations(side)) if at in wanted)
         return chosen if self._in_memory is None else iter(random.sample([*chosen], len(wanted)))
 
@@ -225,13 +150,13 @@ class Curated:
         kept = ", ".join(f"{self.counts[side]} {side}" for side in ("train", "validation", "test"))
         return kept + "".join(f"; {n} left out, {why}" for why, n in self.left_out.items())
 
-    def _judged(self, *sides: Side) -> Iterator[_Judged]:
-        """At least the conversations of these sides."""
+    def _classified(self, *sides: Side) -> Iterator[_Classified]:
+        """Yields at least the conversations of these sides, and perhaps others."""
         if self._in_memory is not None:
             yield from self._in_memory
             return
         for rollout, of_test in self._read(sides):
-            side, reason = self.side_of(rollout), self.curation.objection(rollout)
+            side, reason = self.side_of(rollout), self.curation.exclusion_reason(rollout)
             if self.own_test and side == "test" and not of_test:
                 reason = reason or REPEATS_TEST
             if rollout.reward is None and self.curation.min_reward is not None and not of_test:
@@ -259,6 +184,87 @@ class Curated:
             yield "If those scores do not mean failure, give the lowest good one as --min-reward."
 
 
+class Split:
+    """Every conversation's task and side. No filter moves a task from one side to another."""
+
+    def __init__(
+        self, run: Path, test: Path | None = None, side_of: Callable[[Rollout], Side] | None = None
+    ) -> None:
+        # Replies keep their logged scores when a conversation is rescored, on whatever scale.
+        self.scores, self.turn_scores = ScoreRange(), ScoreRange()
+        self._types = KnownTypes()
+        self._folders = [run] if test is None else [run, test]
+        self._by_text = side_of is None and conversations.holds_logs(read_run(run))
+        self._side_of = side_of
+        keys, ids = self._read()
+        tested = {id for key, id in zip(keys, ids, strict=True) if key[0]}
+        held = _hold_out(set(ids) - tested, ["validation"] if test else ["test", "validation"])
+        self._sides: dict[str, Side] = held | dict.fromkeys(tested, "test")
+        self.sizes = Counter[str]()
+        self._tasks: dict[tuple[Any, ...], tuple[str, int]] = {}
+        for key, id in zip(keys, ids, strict=True):
+            self._tasks[key] = id, self.sizes[id]
+            self.sizes[id] += 1
+
+    def named(self, rollout: Rollout, *, of_test: bool = False) -> Rollout | None:
+        """The rollout under the task id that its repeats share. None if it postdates the split."""
+        if (found := self._tasks.get(_key(rollout, of_test))) is None:
+            return None
+        rollout = self._types.renamed(rollout) if of_test else rollout
+        if not self._by_text or found == (rollout.task.id, rollout.sample):
+            return rollout
+        return replace(rollout, task=replace(rollout.task, id=found[0]), sample=found[1])
+
+    def side_of(self, named: Rollout) -> Side:
+        side = self._sides.get(named.task.id, "train")
+        if self._side_of is None or (side == "test" and len(self._folders) > 1):
+            return side
+        return self._side_of(named)
+
+    def _read(self) -> tuple[list[tuple[Any, ...]], list[str]]:
+        keys, repeats = [], Repeats()
+        apart = self._by_text and len(self._folders) > 1 and _numbered_separately(*self._folders)
+        for of_test, folder in enumerate(self._folders):
+            for rollout in read_rollouts(folder):
+                keys.append(_key(rollout, bool(of_test)))
+                self.scores.add(rollout.reward)
+                self.turn_scores.add(*turn_scores(rollout))
+                if len(self._folders) > 1 and not of_test:
+                    self._types.add(rollout)
+                if self._by_text:
+                    prefix = "test-" * (apart and of_test)
+                    repeats.add(rollout, of_test=bool(of_test), id_prefix=prefix)
+        return keys, repeats.task_ids() if self._by_text else [key[1] for key in keys]
+
+
+def check_finished(folder: str | Path) -> None:
+    """Raise InputError for an import or a rescoring that stopped part-way, or is still running."""
+    run = read_run(Path(folder).expanduser())
+    if run["results"]:
+        return
+    if run["kind"] == "rescore":
+        raise InputError(
+            f"{folder} is an unfinished rescoring, and holds only a part of its rollouts. To "
+            f"finish it, run the same `pentagym rescore` again with --out {folder}."
+        )
+    if "logs_checksum" in run["settings"]:
+        raise InputError(
+            f"{folder} is an unfinished import, and holds only a part of its logs. To finish it, "
+            f"run the same `pentagym import` again with --out {folder}."
+        )
+
+
+def is_training_evaluation(rollout: Rollout) -> bool:
+    return rollout.phase == "eval" and rollout.step is not None
+
+
+def current_tools(folder: Path) -> tuple[ToolSpec, ...]:
+    """The tools that `--tools` gave when the logs were imported."""
+    run = read_run(folder)
+    given = run["settings"].get("tools") if conversations.holds_logs(run) else None
+    return tuple(ToolSpec(**tool) for tool in given or ())
+
+
 def _check_trainable(run: Path) -> None:
     check_finished(run)
     if read_run(run)["settings"].get("held_out"):
@@ -273,8 +279,8 @@ def _stored_bytes(*folders: Path | None) -> int:
     return sum(file.stat().st_size for file in files if file.exists())
 
 
-def _spread(total: int, count: int, random: Random) -> set[int]:
-    """One position from each of `count` stretches. A fixed step could match the logs' period."""
+def _stratified_positions(total: int, count: int, random: Random) -> set[int]:
+    """One position from each of `count` ranges. A fixed stride could match the logs' period."""
     widths = [(total + at) // count for at in range(count)]
     random.shuffle(widths)
     ends = zip(accumulate(widths), widths, strict=True)
@@ -286,7 +292,7 @@ def _key(rollout: Rollout, of_test: bool) -> tuple[Any, ...]:
 
 
 def _hold_out(ids: Iterable[str], sides: list[Side]) -> dict[str, Side]:
-    """One task is always left to train on."""
+    """Assign tasks to the held-out sides by a hash of their id. One is always left to train on."""
     rest = sorted(ids, key=lambda i: hashlib.sha256(i.encode(errors="replace")).digest())
     total, held = len(rest), {}
     for side in sides:
@@ -296,14 +302,14 @@ def _hold_out(ids: Iterable[str], sides: list[Side]) -> dict[str, Side]:
     return held
 
 
-def _numbered_apart(run: Path, test: Path) -> bool:
-    """Two files may each count their tasks from 0, so equal numbers need the texts' support."""
+def _numbered_separately(run: Path, test: Path) -> bool:
+    """Two files may each count their tasks from 0, so equal ids count only if texts agree."""
     ours, theirs = (numbered_texts(read_rollouts(folder)) for folder in (test, run))
     better, worse = compare_ids(ours, theirs)
     return not ours.keys().isdisjoint(theirs) and better <= 3 * worse
 
 
-def _lopsided(repeats: Counter[str]) -> Iterator[str]:
+def _imbalance_warnings(repeats: Counter[str]) -> Iterator[str]:
     for id, count in repeats.most_common(1):
         if count >= _MANY_REPEATS and count > _HELD_OUT["test"][0] * repeats.total():
             yield (

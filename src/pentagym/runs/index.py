@@ -1,16 +1,22 @@
-"""Read a run folder, which may still be being written."""
+"""Read a run folder, which may still be being written.
+
+`rollouts.jsonl` is append-only: a retry adds a line that supersedes the attempt's earlier one, and
+a kill can leave the last line torn. Everything that walks its lines uses `Scanner`.
+"""
 
 import hashlib
+import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError, describe, near_path
 from pentagym.core.rollout import Rollout
-from pentagym.runs.records import Record, read_rollout
+from pentagym.runs.records import Record, parse_rollout
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -18,7 +24,15 @@ ROLLOUTS_FILE = "rollouts.jsonl"
 METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
 
+PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+"""What parsing a damaged line can raise."""
+
 _RUN_FIELDS = {"kind": str, "created": str, "settings": dict, "fixed": list, "results": dict}
+
+T = TypeVar("T")
+
+AttemptKey = tuple[int, str, bytes, int]
+"""Step, phase, task id and sample. Of the lines that share one, the last supersedes the others."""
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -40,7 +54,7 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 
 def read_rollouts(run: str | Path) -> Iterator[Rollout]:
-    """Stream a run's rollouts, a task's samples together. A retry replaces what it retried."""
+    """Stream a run's rollouts, grouped by task. Only each attempt's latest line is read."""
     folder = Path(run).expanduser()
     read_run(folder)
     with closing(RolloutIndex(folder)) as index:
@@ -53,18 +67,19 @@ def rollouts_checksum(folder: Path) -> str:
 
 
 class RolloutIndex:
-    """Where each attempt's latest line is. It is kept on disk, so memory stays flat."""
+    """The offset of each attempt's latest line. It is kept on disk, so memory stays flat."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / ROLLOUTS_FILE
+        path = folder / ROLLOUTS_FILE
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute(
             "CREATE TABLE lines (step, phase, task, sample, scored, crashed, start, number,"
             " PRIMARY KEY (step, phase, task, sample)) WITHOUT ROWID"
         )
-        self._file = self._path.open("rb") if self._path.exists() else None
+        self._file = path.open("rb") if path.exists() else None
         try:
-            self._db.executemany("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._scan())
+            rows = Scanner(self._file).scan_strictly(_row) if self._file else ()
+            self._db.executemany("REPLACE INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
         except BaseException:
             self.close()
             raise
@@ -97,41 +112,86 @@ class RolloutIndex:
         if self._file is not None:
             self._file.close()
 
-    def _scan(self) -> Iterator[tuple[Any, ...]]:
-        if self._file is None:
-            return
-        start = 0
-        for number, line in enumerate(self._file, 1):
-            try:
-                if line.strip():
-                    yield *_row(jsonio.loads(line)), start, number
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                # A last line that is torn was never finished, or is being written right now.
-                if line.endswith(b"\n") and self._file.read(1):
-                    raise self._damaged(number, error) from None
-                return
-            start += len(line)
-
     def _read(self, start: int, number: int) -> Rollout:
         assert self._file is not None
         self._file.seek(start)
         try:
-            return read_rollout(jsonio.loads_exact(self._file.readline()))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise self._damaged(number, error) from None
-
-    def _damaged(self, number: int, error: Exception) -> InputError:
-        return InputError(
-            f"{self._path}, line {number}, is damaged ({describe(error)}). Delete that line; "
-            "resuming an evaluation then collects its rollout again."
-        )
+            return parse_rollout(self._file.readline())
+        except PARSE_ERRORS as error:
+            raise _damage_error(self._file, number, error) from None
 
 
-def _row(record: Record) -> tuple[Any, ...]:
-    key = _key(record.get("step"), record.get("phase", "eval"), record["task_id"], record["sample"])
-    return *key, record["reward"] is not None, bool(record.get("crashed"))
+@dataclass(slots=True)  # quicker to make than a NamedTuple
+class Line:
+    start: int
+    number: int
+    data: bytes
 
 
-def _key(step: int | None, phase: str, task_id: str, sample: int) -> tuple[Any, ...]:
+class Damaged(NamedTuple):
+    """A complete line that could not be parsed."""
+
+    number: int
+    error: Exception
+
+
+class Scanner:
+    """Walks the lines of a `rollouts.jsonl` from `offset` to `end`, by default its current size.
+
+    `offset` and `number` advance with the scan, so a later scanner can continue from them.
+    """
+
+    def __init__(
+        self, file: BinaryIO, offset: int = 0, number: int = 1, end: int | None = None
+    ) -> None:
+        self._file, self.offset, self.number = file, offset, number
+        self.end = os.fstat(file.fileno()).st_size if end is None else end
+
+    def scan(self, parse: Callable[[Line], T]) -> Iterator[T | Damaged]:
+        """Parse each line that is not blank, and stop before a torn last line."""
+        self._file.seek(self.offset)
+        while self.offset < self.end and (data := self._file.readline(self.end - self.offset)):
+            complete, blank = data.endswith(b"\n"), data.isspace()
+            try:
+                if not blank:
+                    parsed: T | Damaged = parse(Line(self.offset, self.number, data))
+            except PARSE_ERRORS as error:
+                if not complete:  # its writer was killed, or is writing it right now
+                    return
+                parsed = Damaged(self.number, error)
+            self.offset += len(data)
+            self.number += complete
+            if not blank:
+                yield parsed
+
+    def scan_strictly(self, parse: Callable[[Line], T]) -> Iterator[T]:
+        """As `scan`, but raise InputError for damage anywhere except in the last line."""
+        for parsed in self.scan(parse):
+            if not isinstance(parsed, Damaged):
+                yield parsed
+            elif self.offset < self.end:
+                raise _damage_error(self._file, *parsed)
+
+
+def attempt_key(record: Record) -> AttemptKey:
+    return _key(
+        record.get("step"), record.get("phase", "eval"), record["task_id"], record["sample"]
+    )
+
+
+def _damage_error(file: BinaryIO, number: int, error: Exception) -> InputError:
+    return InputError(
+        f"{file.name}, line {number}, is damaged ({describe(error)}). Delete that line; "
+        "resuming an evaluation then collects its rollout again."
+    )
+
+
+def _row(line: Line) -> tuple[Any, ...]:
+    record = jsonio.loads(line.data)
+    scored, crashed = record["reward"] is not None, bool(record.get("crashed"))
+    return *attempt_key(record), scored, crashed, line.start, line.number
+
+
+def _key(step: int | None, phase: str, task_id: str, sample: int) -> AttemptKey:
     # The id goes in as bytes because SQLite refuses text with a lone surrogate.
     return -1 if step is None else step, phase, task_id.encode(errors="surrogatepass"), int(sample)

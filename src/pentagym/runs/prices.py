@@ -24,7 +24,7 @@ _RELEASE = re.compile(r"([-@](\d{4}-\d\d-\d\d|\d{8}|latest|0))+$")
 
 @dataclass(frozen=True)
 class Prices:
-    """For a million tokens, or for an hour of a self-hosted model."""
+    """Per million tokens, or per hour of a self-hosted model."""
 
     price_in: float | None = None
     price_out: float | None = None
@@ -59,7 +59,7 @@ class Cost(NamedTuple):
     low: float = 0.0
     high: float = 0.0
     sources: frozenset[str] = frozenset()
-    """The prices, and where they are from."""
+    """The prices used, and their source."""
 
     @classmethod
     def exactly(cls, amount: float, source: str) -> Self:
@@ -80,7 +80,7 @@ class Cost(NamedTuple):
 
 
 def add_costs(one: Cost | None, other: Cost | None) -> Cost | None:
-    """Unknown if either is."""
+    """The sum, or None if either cost is unknown."""
     if one is None or other is None:
         return None
     sources = one.sources if other.sources <= one.sources else one.sources | other.sources
@@ -102,7 +102,7 @@ class Pricing:
         return Cost.exactly(rate * seconds / 3600, f"{GIVEN}: {rate:g} an hour")
 
     def of_tokens(self, rollout: Rollout) -> Cost | None:
-        """Given prices come before the logged cost, unless they leave out cached tokens."""
+        """Given prices take precedence over the logged cost, unless they omit cached tokens."""
         prices, turns = self.prices, rollout.turns
         if rollout.cost is not None:
             cached = any(turn.usage and turn.usage.cached_tokens for turn in turns)
@@ -129,7 +129,7 @@ class Pricing:
     def _prompt_cost(
         self, turn: Turn, usage: Usage, price_in: float
     ) -> tuple[float, float, list[str]]:
-        """The least and the most, times a million, and how the cache was priced."""
+        """The lowest and highest cost, times a million, and how the cache was priced."""
         read, written, price_cached = *_cached(usage), self.prices.price_cached
         listed = self._listed(turn) if written or (read and price_cached is None) else None
         read_ratio, write_ratio = listed.cache_ratios(usage) if listed else (None, None)
@@ -141,13 +141,13 @@ class Pricing:
             return rest, rest + read * price_in, ["cached input at an unknown price"] * bool(read)
         return rest + read * price_cached, rest + read * price_cached, how
 
-    def _listed(self, turn: Turn) -> "_Listed | None":
+    def _listed(self, turn: Turn) -> "_ListedModel | None":
         if turn.model:
             return _look_up(turn.model, None)
         return _look_up(self.model, self.base_url) if self.model and self.base_url else None
 
 
-class _Listed(NamedTuple):
+class _ListedModel(NamedTuple):
     """A model in the price list that comes with genai-prices. Nothing is downloaded."""
 
     provider: str
@@ -155,7 +155,7 @@ class _Listed(NamedTuple):
     name: str
 
     def cost(self, usage: Usage) -> Cost:
-        """Of one call, since a long prompt can put it in a dearer tier."""
+        """The cost of one call. A long prompt can put a call in a more expensive tier."""
         found = self._calculate(usage.prompt_tokens, usage.completion_tokens, *_cached(usage))
         return Cost.exactly(float(found.total_price), _describe(self))
 
@@ -192,27 +192,29 @@ class _Listed(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _describe(listed: _Listed) -> str:
+def _describe(listed: _ListedModel) -> str:
     from genai_prices import __version__
 
     return f"genai-prices {__version__} for {listed.name}: {listed.rates()}"
 
 
 @lru_cache(maxsize=256)
-def _look_up(model: str, base_url: str | None) -> _Listed | None:
-    """By the provider's address, by a prefix as in openai/gpt-4o, or by a closed model's name."""
+def _look_up(model: str, base_url: str | None) -> _ListedModel | None:
+    """Find a model by its provider's address, a prefix as in openai/gpt-4o, or a closed name."""
     prefix, _, name = model.lower().rpartition("/")
-    ways: list[tuple[str, str | None, str | None]] = []
-    ways += [(model.lower(), None, base_url)] if base_url and base_url.startswith("https:") else []
-    ways += [(name, prefix or None, None)] if _CLOSED.match(name) else []
-    for given, provider_id, url in ways:
+    lookups: list[tuple[str, str | None, str | None]] = []
+    lookups += (
+        [(model.lower(), None, base_url)] if base_url and base_url.startswith("https:") else []
+    )
+    lookups += [(name, prefix or None, None)] if _CLOSED.match(name) else []
+    for given, provider_id, url in lookups:
         from genai_prices.data_snapshot import get_snapshot
 
         with suppress(LookupError):
             provider, found = get_snapshot().find_provider_model(given, None, provider_id, url)
             # The list matches many names by their start, which would take in a distilled model.
             if not found.is_match(f"{given}-x") or _family(given) == _family(found.id):
-                return _Listed(provider.id, given, f"{provider.name} {found.id}")
+                return _ListedModel(provider.id, given, f"{provider.name} {found.id}")
     return None
 
 
@@ -221,7 +223,7 @@ def _family(name: str) -> str:
 
 
 def _cached(usage: Usage) -> tuple[int, int]:
-    """Tokens read and written. Logs may claim more than the prompt held."""
+    """Cache tokens read and written, capped: logs may claim more than the prompt held."""
     read = min(usage.cached_tokens, usage.prompt_tokens)
     return read, min(usage.cache_write_tokens, usage.prompt_tokens - read)
 

@@ -1,9 +1,10 @@
-"""A rollout as a line of `rollouts.jsonl`, and back. docs/run-folder.md describes the fields."""
+"""Convert a rollout to and from a line of `rollouts.jsonl`. docs/run-folder.md lists the fields."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
+from pentagym.core import jsonio
 from pentagym.core.dialects.chat import read_message, read_tool, write_message, write_tool
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import NOT_STORED, Rollout, Score, Tokens, Turn, Usage
@@ -20,7 +21,7 @@ class InexactTask(Task):
     """A task that was read back with values that JSON changed, such as tuples and sets."""
 
     inexact: tuple[str, ...] = ()
-    """Which: `answer`, `data.NAME`, or `data` where it is the names that changed."""
+    """The changed fields: `answer`, `data.NAME`, or `data` if its keys changed."""
 
 
 def write_rollout(rollout: Rollout) -> Record:
@@ -47,7 +48,7 @@ def write_rollout(rollout: Rollout) -> Record:
         "turns": [_write_turn(turn, rollout.turns) for turn in rollout.turns],
         "tail": [write_message(message) for message in rollout.tail] or None,
     }
-    return record | _present(rest)
+    return record | _without_none(rest)
 
 
 def read_rollout(record: Record) -> Rollout:
@@ -76,9 +77,15 @@ def read_rollout(record: Record) -> Rollout:
     )
 
 
+def parse_rollout(line: bytes) -> Rollout:
+    return read_rollout(jsonio.loads_exact(line))
+
+
 def _write_task(task: Task) -> Record:
     prompt = write_prompt(task)
-    record = _present({"prompt": prompt, "answer": task.answer, "data": dict(task.data) or None})
+    record = _without_none(
+        {"prompt": prompt, "answer": task.answer, "data": dict(task.data) or None}
+    )
     plain = type(task) is Task and type(task.answer) in _EXACT and not task.data
     if not plain and (inexact := _inexact(task)):
         record["inexact"] = inexact
@@ -105,7 +112,7 @@ def _inexact(task: Task) -> list[str]:
 
 
 def _is_exact(value: Any) -> bool:
-    """Whether what is read back from JSON will do all that this value does."""
+    """Whether the value survives a round trip through JSON."""
     kind = type(value)
     if kind in _EXACT:
         return True
@@ -115,7 +122,7 @@ def _is_exact(value: Any) -> bool:
         return all(type(key) is str and _is_exact(item) for key, item in value.items())
     if isinstance(value, float):
         return math.isfinite(value)
-    # NumPy's single truth values, integers and texts.
+    # NumPy's boolean, integer and string scalars.
     single = kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0
     return single and value.dtype.kind in "biuU"
 
@@ -129,7 +136,7 @@ def _write_turn(turn: Turn, turns: list[Turn]) -> Record:
         "stop": turn.stop,
         "tools": None if same_tools else [write_tool(tool) for tool in turn.tools],
         "usage": turn.usage and write_usage(turn.usage),
-        "tokens": turn.tokens and _fields(turn.tokens),
+        "tokens": turn.tokens and _write_tokens(turn.tokens),
         "model": turn.model,
         "from_history": turn.from_history or None,
         "name": turn.name,
@@ -137,7 +144,7 @@ def _write_turn(turn: Turn, turns: list[Turn]) -> Record:
         "seconds": turn.seconds,
         "response_format": turn.response_format,
     }
-    return _present(record)
+    return _without_none(record)
 
 
 def _read_turn(record: Record, turns: list[Turn]) -> Turn:
@@ -172,9 +179,9 @@ def write_usage(usage: Usage) -> Record:
     return record
 
 
-def _fields(value: Tokens) -> Record:
+def _write_tokens(value: Tokens) -> Record:
     return {name: getattr(value, name) for name in value.__slots__}
 
 
-def _present(record: Record) -> Record:
+def _without_none(record: Record) -> Record:
     return {key: value for key, value in record.items() if value is not None}

@@ -1,18 +1,16 @@
-"""What the test tasks can show at best, before any model is run.
-
-MERGED: Means over tasks, and the one interval that `eval` and `compare` give for them.
+"""Means over tasks, and the one confidence interval that every command reports.
 
 A t interval has no width when all values agree, as in 10 of 10, and is too narrow near there.
-Wilson's interval mends that for rewards of 0 or 1, by taking the variance that the values would
-have if the mean were at the interval's end. Here the same is done for any values: the mean is moved
-by supposing that a share of the groups, unseen so far, lies at the end of the range.
+Wilson's interval fixes that for rewards of 0 or 1, by taking the variance that the values would
+have if the mean were at the interval's end. `Mean` does the same for any bounded values: it moves
+the mean by supposing that a share of the groups, unseen so far, lies at the end of the range.
 """
 
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple, final
 
@@ -21,28 +19,22 @@ Estimate = tuple[float | None, Interval | None]
 
 TAIL = 0.025
 """The chance that the truth lies beyond one given end of a 95% interval."""
-MOST_GROUPS = 1_000_000
-
-
-def reward_range(rewards: Iterable[float]) -> Interval:
-    """From 0 to 1, or as far beyond as any reward went. A crash counts at its lower end."""
-    seen = {0.0, 1.0, *rewards}
-    return min(seen), max(seen)
+_MAX_GROUPS = 1_000_000
 
 
 @final
 @dataclass(frozen=True)
 class Mean:
-    """Of bounded values that come in independent groups."""
+    """The weighted mean of bounded values that come in independent groups."""
 
     value: float
     groups: int
     size: float
-    """How many groups of equal weight they are worth (Kish)."""
+    """The effective number of groups (Kish)."""
     variance: float
-    """Between such groups."""
+    """Between groups."""
     least_size: float
-    """The same as `size`, if all that is unseen so far would fall on the heaviest groups."""
+    """The effective size if everything unseen so far fell on the heaviest groups."""
     limits: Interval
     tail: float = TAIL
 
@@ -54,30 +46,46 @@ class Mean:
     def groups_to_clear(self, mark: float) -> int | None:
         """About how many groups like these would put the whole interval on one side of `mark`."""
         groups = max(1, self.groups)
-        while (groups := max(groups + 1, int(groups * 1.02))) <= MOST_GROUPS:
-            growth = groups / self.groups
-            grown = replace(self, size=self.size * growth, least_size=self.least_size * growth)
-            if not grown._end(self.limits[0]) < mark <= grown._end(self.limits[1]):
+        while (groups := max(groups + 1, int(groups * 1.02))) <= _MAX_GROUPS:
+            low, high = (self._end(limit, groups / self.groups) for limit in self.limits)
+            if not low < mark <= high:
                 return groups
         return None
 
-    def _end(self, limit: float) -> float:
+    def _end(self, limit: float, growth: float = 1.0) -> float:
+        """The interval's end on the side of `limit`, if there were `growth` times the groups."""
+        size, least_size = self.size * growth, self.least_size * growth
         reach = limit - self.value
         if abs(reach) < 1e-12:
             return limit
-        z, t = -NormalDist().inv_cdf(self.tail), t_quantile(round(self.size) - 1, self.tail)
+        z, t = -NormalDist().inv_cdf(self.tail), t_quantile(round(size) - 1, self.tail)
         spread = math.sqrt(self.variance) / abs(reach)
-        seen, unseen = t * t * spread * spread / self.size, z * z / self.least_size
+        seen, unseen = t * t * spread * spread / size, z * z / least_size
         # The positive root of: share^2 = (1 - share) * (seen + share * unseen).
         root = math.sqrt((unseen - seen) ** 2 + 4 * seen * (1 + unseen))
         share = (unseen - seen + root) / (2 * (1 + unseen))
         # A continuity correction. And no share is ruled out that all the groups could have missed.
-        share = max(share + spread / self.size, 1 - math.pow(self.tail, 1 / self.least_size))
+        share = max(share + spread / size, 1 - math.pow(self.tail, 1 / least_size))
         return limit if share >= 1 else self.value + reach * share
 
 
-class _Alike(NamedTuple):
-    """Groups of one weight, with the sums of their means and of the squares of those."""
+def reward_range(rewards: Iterable[float]) -> Interval:
+    """From 0 to 1, widened to include every reward. A crash counts as the lower end."""
+    seen = {0.0, 1.0, *rewards}
+    return min(seen), max(seen)
+
+
+def mean_of(values: Iterable[tuple[object, float, float]], limits: Interval) -> Mean | None:
+    """The mean of (group, weight, value) triples."""
+    grouped = defaultdict(list)
+    for group, weight, value in values:
+        grouped[group].append((weight, weight * value))
+    sums = [tuple(map(math.fsum, zip(*group, strict=True))) for group in grouped.values()]
+    return _pooled([_Stratum(w, 1, total / w, total / w * total / w) for w, total in sums], limits)
+
+
+class _Stratum(NamedTuple):
+    """Groups of equal weight, with the sum of their means and the sum of the means' squares."""
 
     weight: float
     groups: int
@@ -85,60 +93,13 @@ class _Alike(NamedTuple):
     squares: float
 
 
-def mean_of(values: Iterable[tuple[object, float, float]], limits: Interval) -> Mean | None:
-    """From each value's group, weight and value."""
-    grouped = defaultdict(list)
-    for group, weight, value in values:
-        grouped[group].append((weight, weight * value))
-    sums = [tuple(map(math.fsum, zip(*group, strict=True))) for group in grouped.values()]
-    return _pooled([_Alike(w, 1, total / w, total / w * total / w) for w, total in sums], limits)
-
-
-def _pooled(kinds: list[_Alike], limits: Interval) -> Mean | None:
-    if not kinds:
-        return None
-    whole = math.fsum(kind.weight * kind.groups for kind in kinds)
-    mean = math.fsum(kind.weight * kind.total for kind in kinds) / whole
-    concentration = spread = 0.0
-    for weight, groups, total, squares in kinds:
-        share = weight / whole
-        concentration += groups * share * share
-        # A large group pulls the mean towards itself, which hides part of its distance from it.
-        if share < 1:
-            spread += share * share * (squares - mean * (2 * total - groups * mean)) / (1 - share)
-    groups = sum(kind.groups for kind in kinds)
-    size = 1 / concentration
-    return Mean(mean, groups, size, max(spread, 0.0) * size, min(size, _least_size(kinds)), limits)
-
-
-def _least_size(kinds: list[_Alike]) -> float:
-    """How many equal groups would hide as large a loss as these can, when none shows one.
-
-    The loss is largest, for a given chance of showing in no group, where each group above some
-    weight has a chance of that weight over its own of not showing it.
-    """
-    whole = math.fsum(kind.weight * kind.groups for kind in kinds)
-    groups, logs, heavy, level = 0, math.log(TAIL), 0.0, 0.0
-    for kind in sorted(kinds, reverse=True):
-        if (share := kind.weight / whole) <= level:
-            break
-        groups += kind.groups
-        logs += kind.groups * math.log(share)
-        heavy += kind.groups * share
-        level = math.exp(logs / groups)
-    return math.log(TAIL) / math.log1p(groups * level - heavy)
-
-
 class TaskStatistics:
-    """Takes each task's rewards once, and keeps only sums.
-
-    A task's samples are not independent, so the task is the unit.
-    """
+    """Running sums of rewards, by task: a task's samples are not independent of each other."""
 
     def __init__(self) -> None:
         self.tasks = 0
         self.rollouts = 0
-        """Crashed ones too."""
+        """Scored or crashed."""
         self.limits = reward_range(())
         # The floor is known only at the end, so crashes are summed apart from rewards.
         self._sums: dict[int, list[float]] = defaultdict(lambda: [0.0] * 6)
@@ -155,16 +116,10 @@ class TaskStatistics:
             sums[at] += term
         self._passes[count, sum(reward >= 1 for reward in rewards)] += 1
 
-    def mean(self) -> float | None:
-        return weighted_mean([(1.0, self)])[0]
-
-    def interval(self) -> Interval | None:
-        return weighted_mean([(1.0, self)])[1]
-
-    def groups(self, weight: float, floor: float) -> list[_Alike]:
-        """With `weight` for each rollout."""
+    def strata(self, weight: float, floor: float) -> list[_Stratum]:
+        """Its tasks as strata, with `weight` for each rollout and `floor` for each crash."""
         return [
-            _Alike(
+            _Stratum(
                 weight * count,
                 int(tasks),
                 (total + floor * crashes) / count,
@@ -202,13 +157,32 @@ def weighted_mean(
     known = [(weight, part) for weight, part in parts if part.rollouts]
     limits = limits or reward_range(end for _, part in known for end in part.limits)
     each = [weight / part.rollouts if len(known) > 1 else 1.0 for weight, part in known]
-    groups = (part.groups(w, limits[0]) for w, (_, part) in zip(each, known, strict=True))
-    mean = _pooled([kind for kinds in groups for kind in kinds], limits)
+    by_part = (part.strata(w, limits[0]) for w, (_, part) in zip(each, known, strict=True))
+    mean = _pooled([stratum for strata in by_part for stratum in strata], limits)
     return (mean.value, mean.interval()) if mean else (None, None)
 
 
+def best_bound(sizes: Sequence[int], *, by_definition: bool) -> float:
+    """The smallest margin that a flawless candidate could be shown to be within.
+
+    `sizes` are the conversations of each independent task, or 1 for a live one. The baseline is
+    the logged agent on its own turns, or else a live one that is flawless too.
+    """
+    differences = ((task, size, 0.0) for task, size in enumerate(sizes) if size)
+    return _bound(mean_of(differences, _limits(by_definition)))
+
+
+def groups_needed(margin: float, *, by_definition: bool) -> int:
+    """The fewest equal tasks whose `best_bound` is within the margin, or else a million."""
+
+    def suffice(count: int) -> bool:
+        return _bound(Mean(0.0, count, count, 0.0, count, _limits(by_definition))) <= margin
+
+    return bisect_left(range(_MAX_GROUPS), True, key=suffice)
+
+
 def t_quantile(freedom: int, tail: float = TAIL) -> float:
-    """Student's, by the Cornish-Fisher series: SciPy is too heavy for one number."""
+    """Student's t quantile, by the Cornish-Fisher series: SciPy is too heavy for one number."""
     if freedom <= 1:
         return 1 / math.tan(math.pi * tail)
     if freedom == 2:
@@ -223,23 +197,39 @@ def t_quantile(freedom: int, tail: float = TAIL) -> float:
     return z + sum(term / freedom**n for n, term in enumerate(terms, 1))
 
 
-def best_bound(sizes: Sequence[int], *, by_definition: bool) -> float:
-    """The smallest margin that a flawless candidate could be shown to be within.
+def _pooled(strata: list[_Stratum], limits: Interval) -> Mean | None:
+    if not strata:
+        return None
+    whole = math.fsum(stratum.weight * stratum.groups for stratum in strata)
+    mean = math.fsum(stratum.weight * stratum.total for stratum in strata) / whole
+    concentration = spread = 0.0
+    for weight, groups, total, squares in strata:
+        share = weight / whole
+        concentration += groups * share * share
+        # A large group pulls the mean towards itself, which hides part of its distance from it.
+        if share < 1:
+            spread += share * share * (squares - mean * (2 * total - groups * mean)) / (1 - share)
+    groups = sum(stratum.groups for stratum in strata)
+    size = 1 / concentration
+    return Mean(mean, groups, size, max(spread, 0.0) * size, min(size, _least_size(strata)), limits)
 
-    `sizes` are the conversations of each independent task, or 1 for a live one. The baseline is
-    the logged agent on its own turns, or else a live one that is flawless too.
+
+def _least_size(strata: list[_Stratum]) -> float:
+    """How many equal groups would hide as large a loss as these can, when none shows one.
+
+    The loss is largest, for a given chance of showing in no group, where each group above some
+    weight has a chance of that weight over its own of not showing it.
     """
-    gaps = ((task, size, 0.0) for task, size in enumerate(sizes) if size)
-    return _bound(mean_of(gaps, _limits(by_definition)))
-
-
-def groups_needed(margin: float, *, by_definition: bool) -> int:
-    """The fewest equal tasks whose `best_bound` is within the margin, or else a million."""
-
-    def suffice(count: int) -> bool:
-        return _bound(Mean(0.0, count, count, 0.0, count, _limits(by_definition))) <= margin
-
-    return bisect_left(range(MOST_GROUPS), True, key=suffice)
+    whole = math.fsum(stratum.weight * stratum.groups for stratum in strata)
+    groups, logs, heavy, level = 0, math.log(TAIL), 0.0, 0.0
+    for stratum in sorted(strata, reverse=True):
+        if (share := stratum.weight / whole) <= level:
+            break
+        groups += stratum.groups
+        logs += stratum.groups * math.log(share)
+        heavy += stratum.groups * share
+        level = math.exp(logs / groups)
+    return math.log(TAIL) / math.log1p(groups * level - heavy)
 
 
 def _limits(by_definition: bool) -> Interval:

@@ -1,4 +1,4 @@
-"""What a set of rollouts comes to, worked out as they stream past."""
+"""The summary of a set of rollouts, computed as they stream past."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -32,20 +32,20 @@ class Summary:
     failed: int
     """How many have no reward because something broke: crashes and outages."""
     crashed: int
-    """Those of the failed that count at the reward's floor. The rest are outages, in no mean."""
+    """The failures that count as the lowest reward. The rest are outages, and in no mean."""
     unscored: int
     """How many were logged without a score. They are in no mean."""
     mean_reward: float | None
     """For a mixture, the weighted mean of its environments' means."""
     interval: tuple[float, float] | None
-    """95%, by task, and for logged turns by their logged task. None with fewer than two."""
+    """95%, clustered by task, or by logged task for logged turns. None with fewer than two."""
     tasks: int
     pass_at_k: dict[int, float]
     """A rollout passes with a reward of 1 or more."""
     pass_hat_k: dict[int, float]
     parts: dict[str, float]
     environments: dict[str, Part]
-    """Empty but for a mixture."""
+    """Empty unless the environment is a mixture."""
     statuses: dict[str, int]
     failures: dict[str, int]
     """Counts by cause."""
@@ -58,9 +58,9 @@ class Summary:
     cost_range: tuple[float, float] | None
     """In place of `cost`, where the price of cached tokens is unknown."""
     prices: str | None
-    """Those behind the cost, and where they are from."""
+    """The prices behind the cost, and their source."""
     seconds: float
-    """Collection only."""
+    """The time spent collecting rollouts."""
     out: str
 
 
@@ -74,7 +74,7 @@ class _Samples:
 
 
 class Tally:
-    """Holds a task only until its `samples` rollouts are in, so memory stays flat."""
+    """Builds a `Summary`. It holds a task only until its samples are in, so memory stays flat."""
 
     def __init__(self, samples: int, pricing: Pricing | None = None) -> None:
         self.scored = self.failed = self.crashed = self.unscored = 0
@@ -113,7 +113,7 @@ class Tally:
             self._close(task)
 
     def add_spend(self, rollout: Rollout) -> None:
-        """Alone, it is for an attempt that a later one replaced."""
+        """Count only its tokens and cost, as for an attempt that a retry superseded."""
         if self._pricing and self._cost is not None:
             self._cost = add_costs(self._cost, self._pricing.of_tokens(rollout))
         for turn in rollout.turns:
@@ -195,7 +195,7 @@ class Tally:
 
 
 def cost_fields(cost: Cost | None) -> dict[str, Any]:
-    """As a summary and a comparison's result have them."""
+    """The cost fields that `Summary` and a comparison's `Result` share."""
     cost = cost or Cost()
     return {"cost": cost.amount, "cost_range": cost.range, "prices": cost.source}
 

@@ -1,6 +1,6 @@
-"""Keep a SQLite index of a `rollouts.jsonl`, in the user's cache. Only new lines are read.
+"""A SQLite index of a `rollouts.jsonl`, with full-text search, in the user's cache.
 
-MERGED: A rollout's text as the search index takes it, and a search as the index's query.
+`update` reads only the lines that are new since the last request. `queries` reads the index.
 """
 
 import hashlib
@@ -15,76 +15,33 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from pentagym.analysis.compare.arms import is_cut_off, is_judged, is_unverified, outcome_of
-from pentagym.core import jsonio
 from pentagym.core.errors import InputError, describe
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import share_of
-from pentagym.runs.records import read_rollout
+from pentagym.runs.index import PARSE_ERRORS, Damaged, Line, Scanner
+from pentagym.runs.records import parse_rollout
 
 PLACES = {"model": "Model's text", "tools": "Tool results", "other": "The rest"}
 
 # A private-use character is a word to the index, so no phrase runs on into the next message.
-_BETWEEN = " \ue000 "
+_MESSAGE_BREAK = " \ue000 "
 # These scripts put no spaces between words, so each character is indexed as one.
 _UNSPACED = re.compile(
     "([\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff])"
 )
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nrt\\])")
 _WORD = re.compile(r"[^\W_]+")
-_SHORTEST_PREFIX = 3
-_LONGEST_SEARCH = 500
-
-
-def searchable(rollout: Rollout) -> tuple[str, ...]:
-    """Its text in each of the PLACES."""
-    model: list[str] = []
-    tools: list[str] = []
-    other = [rollout.error or "", *(rollout.score.reasons.values() if rollout.score else ())]
-    messages = [message for turn in rollout.turns for message in (*turn.inputs, turn.reply)]
-    for message in [*(messages or rollout.task.messages), *rollout.tail]:
-        if message.role == "assistant":
-            model += [message.reasoning, message.content]
-            model += [f"{call.name} {_unescaped(call.arguments)}" for call in message.tool_calls]
-        elif message.role == "tool":
-            is_json = message.content[:1] in '{["'
-            tools.append(_unescaped(message.content) if is_json else message.content)
-        else:
-            other.append(message.content)
-    places = (dict.fromkeys(filter(None, texts)) for texts in (model, tools, other))
-    return tuple(_BETWEEN.join(map(_spaced, texts)) for texts in places)
-
-
-def as_query(text: str, place: str = "") -> str:
-    """The words in order, the last perhaps unfinished. Nothing in `text` acts as an operator."""
-    if len(text) > _LONGEST_SEARCH:
-        raise InputError(f"A search may have up to {_LONGEST_SEARCH} characters.")
-    text = _spaced(text).replace('"', " ").replace("\0", " ")
-    if not (words := _WORD.findall(text)):
-        raise InputError("The search goes by letters and digits, and this has none.")
-    unfinished = len(words[-1]) >= _SHORTEST_PREFIX and text.endswith(words[-1])
-    return (f"{place}: " if place else "") + f'"{text}"' + "*" * unfinished
-
-
-def _spaced(text: str) -> str:
-    if text.isascii():
-        return text
-    return " ".join(_UNSPACED.split(text.encode(errors="replace").decode()))
-
-
-def _unescaped(text: str) -> str:
-    """In JSON, a word that starts a line would otherwise begin with the n of its line break."""
-    if "\\" not in text:
-        return text
-    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else " ", text)
+_MIN_PREFIX = 3
+_MAX_SEARCH = 500
 
 
 NO_STEP = -1
 SEPARATOR = b"\x1f"
-DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
+DAMAGE = PARSE_ERRORS
 
-_VERSION = 4  # of what the tables hold. It is in the file's name, so raising it indexes afresh
+_VERSION = 4  # of the tables. It is in the file's name, so raising it rebuilds every index
 _KEPT_SECONDS = 30 * 24 * 3600
-_MARK_BYTES = 4096
+_FINGERPRINT_BYTES = 4096
 _CAUSE_CHARACTERS = 200
 _NUMBER = re.compile(r"(?<!HTTP )(?<!status )(?<![\w.])(?:0x)?[a-f-]*\d[\da-f.-]*(?<![.-])")
 
@@ -113,19 +70,19 @@ CREATE TABLE IF NOT EXISTS place (offset, number, mark, written);
 """
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     """How far the file has been read."""
 
     offset: int = 0
     number: int = 1
-    """Of the line that `offset` is in."""
-    mark: bytes = b""
-    written: int = 0
+    """The number of the line that `offset` is in."""
+    fingerprint: bytes = b""
+    mtime: int = 0
 
 
 @contextmanager
 def connect(cache: Path, folder: Path) -> Iterator[sqlite3.Connection]:
-    """A damaged index is deleted, as it holds nothing that the run does not."""
+    """Open a run's index. A corrupt one is deleted, as it can be rebuilt from the run."""
     name = hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
     path = cache / f"{name}-{_VERSION}.sqlite"
     path.touch(0o600)
@@ -139,10 +96,34 @@ def connect(cache: Path, folder: Path) -> Iterator[sqlite3.Connection]:
         raise
 
 
-def is_corruption(error: Exception) -> bool:
-    # The low byte is the primary code. Errors of Python's own module have none.
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+def update(db: sqlite3.Connection, file: BinaryIO, deadline: float) -> float:
+    """Index new lines until the monotonic deadline. Returns the share of the file that is done."""
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        stat = os.fstat(file.fileno())
+        before = _Position(*db.execute("SELECT * FROM place").fetchone() or ())
+        offset, number = before.offset, before.number
+        edited = stat.st_size == offset and stat.st_mtime_ns != before.mtime
+        if offset and (edited or _fingerprint(file, offset) != before.fingerprint):
+            db.execute("INSERT INTO words (words) VALUES ('delete-all')")
+            db.execute("DELETE FROM lines")
+            db.execute("DELETE FROM damaged")
+            offset, number = 0, 1
+        done, scanner = 1.0, Scanner(file, offset, number, stat.st_size)
+        for bad in scanner.scan(lambda line: _add(db, line)):
+            if isinstance(bad, Damaged):
+                cause = encoded(describe(bad.error))
+                db.execute("INSERT INTO damaged VALUES (?, ?)", (bad.number, cause))
+            if time.monotonic() > deadline:
+                done = scanner.offset / scanner.end
+                break
+        offset, number = scanner.offset, scanner.number
+        if (
+            position := _Position(offset, number, _fingerprint(file, offset), stat.st_mtime_ns)
+        ) != before:
+            db.execute("DELETE FROM place")
+            db.execute("INSERT INTO place VALUES (?, ?, ?, ?)", position)
+    return done
 
 
 def empty() -> sqlite3.Connection:
@@ -151,40 +132,48 @@ def empty() -> sqlite3.Connection:
     return db
 
 
+def is_corruption(error: Exception) -> bool:
+    # The low byte is the primary code. Errors of Python's own module have none.
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
 def tidy(cache: Path) -> None:
-    """Indexes must not outlive their runs for ever."""
+    """Delete the indexes that have not been used for a month."""
     for path in cache.glob("*.sqlite*"):
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 path.unlink()
 
 
-def update(db: sqlite3.Connection, file: BinaryIO, deadline: float) -> float:
-    """Index new lines until the monotonic deadline. Returns the share that is done."""
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        stat = os.fstat(file.fileno())
-        before = _Place(*db.execute("SELECT * FROM place").fetchone() or ())
-        offset, number = before.offset, before.number
-        edited = stat.st_size == offset and stat.st_mtime_ns != before.written
-        if offset and (edited or _mark(file, offset) != before.mark):
-            db.execute("INSERT INTO words (words) VALUES ('delete-all')")
-            db.execute("DELETE FROM lines")
-            db.execute("DELETE FROM damaged")
-            offset, number = 0, 1
-        done = 1.0
-        file.seek(offset)
-        while offset < stat.st_size and (line := file.readline(stat.st_size - offset)):
-            if not _add(db, line, offset, number):
-                break
-            offset, number = offset + len(line), number + line.endswith(b"\n")
-            if offset < stat.st_size and time.monotonic() > deadline:
-                done = offset / stat.st_size
-                break
-        if (place := _Place(offset, number, _mark(file, offset), stat.st_mtime_ns)) != before:
-            db.execute("DELETE FROM place")
-            db.execute("INSERT INTO place VALUES (?, ?, ?, ?)", place)
-    return done
+def searchable(rollout: Rollout) -> tuple[str, ...]:
+    """The rollout's text for each of the PLACES."""
+    model: list[str] = []
+    tools: list[str] = []
+    other = [rollout.error or "", *(rollout.score.reasons.values() if rollout.score else ())]
+    messages = [message for turn in rollout.turns for message in (*turn.inputs, turn.reply)]
+    for message in [*(messages or rollout.task.messages), *rollout.tail]:
+        if message.role == "assistant":
+            model += [message.reasoning, message.content]
+            model += [f"{call.name} {_unescaped(call.arguments)}" for call in message.tool_calls]
+        elif message.role == "tool":
+            is_json = message.content[:1] in '{["'
+            tools.append(_unescaped(message.content) if is_json else message.content)
+        else:
+            other.append(message.content)
+    places = (dict.fromkeys(filter(None, texts)) for texts in (model, tools, other))
+    return tuple(_MESSAGE_BREAK.join(map(_spaced, texts)) for texts in places)
+
+
+def as_query(text: str, place: str = "") -> str:
+    """An FTS5 phrase query, whose last word may be a prefix. Nothing in `text` is an operator."""
+    if len(text) > _MAX_SEARCH:
+        raise InputError(f"A search may have up to {_MAX_SEARCH} characters.")
+    text = _spaced(text).replace('"', " ").replace("\0", " ")
+    if not (words := _WORD.findall(text)):
+        raise InputError("The search goes by letters and digits, and this has none.")
+    unfinished = len(words[-1]) >= _MIN_PREFIX and text.endswith(words[-1])
+    return (f"{place}: " if place else "") + f'"{text}"' + "*" * unfinished
 
 
 def encoded(text: str) -> bytes:
@@ -195,31 +184,22 @@ def decoded(data: bytes) -> str:
     return data.decode(errors="surrogatepass")
 
 
-def _mark(file: BinaryIO, offset: int) -> bytes:
-    """Shows whether what was read is still there: the gateway sweeps, and people delete lines."""
+def _fingerprint(file: BinaryIO, offset: int) -> bytes:
+    """Changes if the part that was read has: the gateway compacts, and people delete lines."""
     digest = hashlib.blake2b(str(os.fstat(file.fileno()).st_ino).encode(), digest_size=16)
-    for start in (0, max(0, offset - _MARK_BYTES)):
+    for start in (0, max(0, offset - _FINGERPRINT_BYTES)):
         file.seek(start)
-        digest.update(file.read(min(offset, _MARK_BYTES)))
+        digest.update(file.read(min(offset, _FINGERPRINT_BYTES)))
     return digest.digest()
 
 
-def _add(db: sqlite3.Connection, line: bytes, start: int, number: int) -> bool:
-    """False for a torn last line, which is left for when it is whole."""
-    if line.isspace():
-        return True
-    try:
-        rollout = read_rollout(jsonio.loads_exact(line))
-        row, text = _row(rollout, start), searchable(rollout)
-        db.execute(f"REPLACE INTO lines VALUES (?{', ?' * len(row)})", (number, *row))
-    except DAMAGE as error:
-        if whole := line.endswith(b"\n"):
-            db.execute("INSERT INTO damaged VALUES (?, ?)", (number, encoded(describe(error))))
-        return whole
-    # A replaced line's words stay, but lead to no row.
+def _add(db: sqlite3.Connection, line: Line) -> None:
+    rollout = parse_rollout(line.data)
+    row, text = _row(rollout, line.start), searchable(rollout)
+    db.execute(f"REPLACE INTO lines VALUES (?{', ?' * len(row)})", (line.number, *row))
+    # A superseded line's words stay in the search index, but lead to no row.
     columns = ", ".join(PLACES)
-    db.execute(f"INSERT INTO words (rowid, {columns}) VALUES (?, ?, ?, ?)", (number, *text))
-    return True
+    db.execute(f"INSERT INTO words (rowid, {columns}) VALUES (?, ?, ?, ?)", (line.number, *text))
 
 
 def _row(rollout: Rollout, start: int) -> tuple[Any, ...]:
@@ -253,3 +233,16 @@ def _cause(error: str) -> str:
     """Failures that differ only in a number or an id have one cause."""
     line = error.strip().partition("\n")[0][: 2 * _CAUSE_CHARACTERS]
     return _NUMBER.sub("#", line)[:_CAUSE_CHARACTERS] or "No cause was recorded."
+
+
+def _spaced(text: str) -> str:
+    if text.isascii():
+        return text
+    return " ".join(_UNSPACED.split(text.encode(errors="replace").decode()))
+
+
+def _unescaped(text: str) -> str:
+    """In JSON, a word that starts a line would otherwise begin with the n of its line break."""
+    if "\\" not in text:
+        return text
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else " ", text)

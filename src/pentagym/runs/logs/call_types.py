@@ -11,9 +11,10 @@ from statistics import median
 
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
+from pentagym.runs.logs.conversations import per_turn_data
 
 TYPES_KEY, COSTS_KEY = "call_types", "call_costs"
-"""In a task's data, for each turn. They are stored only where the turns alone would mislead."""
+"""Keys of per-turn lists in a task's data, stored only where the turns alone would mislead."""
 
 _PLAIN_WORD = re.compile(r"\W*([^\W\d_]+(?:['’/-][^\W\d_]+)*)\W*")
 _UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
@@ -27,11 +28,11 @@ _CLIENT = re.compile(
     r"mistral|cohere|together|fireworks|deepseek|router(?<=openrouter)|litellm|langchain|xai|ai|"
     r"gpt|mini|with|tools|fake|list|v\d|\d+o?)*"
 )
-_FILLER = frozenset(
+_STOP_WORDS = frozenset(
     "a an and are as at be by following for from i in is it of on please that the this to we "  # noqa: SIM905
     "who will with you you're your".split()
 )
-_MOST_BRANCHES, _MOST_NAMES, _MOST_PROMPTS, _LONGEST_PROMPT = 12, 100, 500, 8000
+_MAX_BRANCHES, _MAX_NAMES, _MAX_PROMPTS, _MAX_PROMPT_LENGTH = 12, 100, 500, 8000
 _SHOWN = 20
 
 
@@ -41,9 +42,9 @@ class CallType:
     calls: int
     token_share: float
     cost_share: float | None
-    """Of the logged cost, if there is one."""
+    """Its share of the logged cost, if there is one."""
     mean_score: float | None
-    """Of the scored conversations that have such a call."""
+    """Over the scored conversations that have such a call."""
     latency: float | None
     """The median, in seconds."""
     description: str
@@ -54,8 +55,7 @@ class CallType:
 
 def call_type(rollout: Rollout, index: int) -> str:
     """A turn's logged span or observation name, or else one for its system prompt and tools."""
-    stored = rollout.task.data.get(TYPES_KEY)
-    if isinstance(stored, list) and len(stored) == len(rollout.turns):
+    if stored := per_turn_data(rollout, TYPES_KEY):
         return str(stored[index])
     return _logged_name(rollout, index) or _prompt_name(*_prompt(rollout, index))
 
@@ -66,8 +66,7 @@ def turn_types(rollout: Rollout) -> list[str]:
 
 def turn_costs(rollout: Rollout) -> list[float | None]:
     """Each call's logged cost. Where only their sum is kept, they share it by their tokens."""
-    stored = rollout.task.data.get(COSTS_KEY)
-    if isinstance(stored, list) and len(stored) == len(rollout.turns):
+    if stored := per_turn_data(rollout, COSTS_KEY):
         return stored
     if rollout.cost is None:
         return [None] * len(rollout.turns)
@@ -94,38 +93,38 @@ def system_text(messages: Iterable[Message]) -> str:
 
 
 class Templates:
-    """Learns from all of an import's calls what is filled in anew for each, and so is no type.
+    """Learns which parts of an import's calls vary per call, and so do not define a type.
 
-    That is the rest of a system prompt from where it goes on in many ways, as with a retrieved
+    Those are the rest of a system prompt from where it branches many ways, as with a retrieved
     document, and the calls' names if there are very many.
     """
 
     def __init__(self) -> None:
         self._prompts: set[tuple[str, ...]] = set()
         self._names: Counter[str] = Counter()
-        self._stems: dict[tuple[str, ...], None] | None = None
+        self._prefixes: dict[tuple[str, ...], None] | None = None
 
     @property
     def wants_prompts(self) -> bool:
-        return len(self._prompts) < _MOST_PROMPTS
+        return len(self._prompts) < _MAX_PROMPTS
 
     def observe_prompt(self, system: str) -> None:
-        self._prompts.add(wording(system[:_LONGEST_PROMPT]))
+        self._prompts.add(wording(system[:_MAX_PROMPT_LENGTH]))
 
     def observe_name(self, name: str | None, model: str | None) -> None:
-        if name and len(self._names) <= _MOST_NAMES and (own := own_name(name, model)):
+        if name and len(self._names) <= _MAX_NAMES and (own := own_name(name, model)):
             self._names[own] += 1
 
     def types(self, rollout: Rollout) -> list[str]:
-        if self._stems is None:
-            self._stems = dict.fromkeys(_stems(list(self._prompts)))
+        if self._prefixes is None:
+            self._prefixes = dict.fromkeys(_prefixes(list(self._prompts)))
         names = len(self._names)
-        named = names <= _MOST_NAMES and names <= max(_MOST_BRANCHES, self._names.total() / 2)
+        named = names <= _MAX_NAMES and names <= max(_MAX_BRANCHES, self._names.total() / 2)
         found = []
         for index in range(len(rollout.turns)):
             words, tools = _prompt(rollout, index)
-            stem = next((stem for stem in self._stems if words[: len(stem)] == stem), words)
-            found.append((named and _logged_name(rollout, index)) or _prompt_name(stem, tools))
+            prefix = next((p for p in self._prefixes if words[: len(p)] == p), words)
+            found.append((named and _logged_name(rollout, index)) or _prompt_name(prefix, tools))
         return found
 
 
@@ -138,7 +137,7 @@ class KnownTypes:
     def __init__(self) -> None:
         self._logged: set[str] = set()
         self._by_prompt: dict[str, set[str]] = defaultdict(set)
-        self._stems: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
+        self._prefixes: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
     def add(self, rollout: Rollout) -> None:
         for index, name in enumerate(turn_types(rollout)):
@@ -147,9 +146,9 @@ class KnownTypes:
             if name == _logged_name(rollout, index):
                 self._logged.add(name)
             elif name != whole:
-                pairs = zip(words, self._stems.get(name, (words,))[0], strict=False)
+                pairs = zip(words, self._prefixes.get(name, (words,))[0], strict=False)
                 shared = takewhile(lambda pair: pair[0] == pair[1], pairs)
-                self._stems[name] = tuple(word for word, _ in shared), tools
+                self._prefixes[name] = tuple(word for word, _ in shared), tools
 
     def renamed(self, rollout: Rollout) -> Rollout:
         own = turn_types(rollout)
@@ -164,23 +163,25 @@ class KnownTypes:
             return logged
         words, tools = _prompt(rollout, index)
         names = self._by_prompt.get(_prompt_name(words, tools)) or {
-            name for name, stem in self._stems.items() if (words[: len(stem[0])], tools) == stem
+            name
+            for name, prefix in self._prefixes.items()
+            if (words[: len(prefix[0])], tools) == prefix
         }
         names = names - self._logged if logged else names
         return next(iter(names)) if len(names) == 1 else None
 
 
-def _stems(prompts: list[tuple[str, ...]]) -> Iterable[tuple[str, ...]]:
-    waiting = [(prompts, 0)]
-    while waiting:
-        alike, depth = waiting.pop()
+def _prefixes(prompts: list[tuple[str, ...]]) -> Iterable[tuple[str, ...]]:
+    pending = [(prompts, 0)]
+    while pending:
+        alike, depth = pending.pop()
         branches = defaultdict(list)
         for words in alike:
             branches[words[depth : depth + 1]].append(words)
-        if len(branches) > _MOST_BRANCHES:
+        if len(branches) > _MAX_BRANCHES:
             yield alike[0][:depth]
         else:
-            waiting += [(rest, depth + 1) for rest in branches.values() if len(rest) > 1]
+            pending += [(rest, depth + 1) for rest in branches.values() if len(rest) > 1]
 
 
 def _logged_name(rollout: Rollout, index: int) -> str:
@@ -192,15 +193,17 @@ def _logged_name(rollout: Rollout, index: int) -> str:
 
 @lru_cache(maxsize=1024)
 def own_name(name: str, model: str | None) -> str:
-    """Without its ids, and fit for a command line. Empty if it names only the client or model."""
+    """The name without ids, safe for a command line. Empty if it names only a client or model."""
     name = _UUID.sub("", name)
     parts = re.findall(r"([\W_]*)([^\W_]+)", name)
-    kept = [(gap, word) for gap, word in parts if not _ID.fullmatch(word)]
+    kept = [(separator, word) for separator, word in parts if not _ID.fullmatch(word)]
     of_model = re.findall(r"[^\W_]+", (model or "").casefold())
     rest = "".join(word.casefold() for _, word in kept if word.casefold() not in of_model)
     if _CLIENT.fullmatch(rest) or re.match(r"(chat|text_completion|generate_content) \S*\d", name):
         return ""
-    joined = "".join((gap if gap in ("", "_", ".") else "-") + word for gap, word in kept)
+    joined = "".join(
+        (separator if separator in ("", "_", ".") else "-") + word for separator, word in kept
+    )
     return joined.strip("-_.")[:60]
 
 
@@ -208,15 +211,15 @@ def _prompt(rollout: Rollout, index: int) -> tuple[tuple[str, ...], tuple[str, .
     """Inferred tools are left out, as they differ between two imports of one agent's logs."""
     tools = {tool.name for tool in rollout.turns[index].tools} - set(rollout.inferred_tools)
     system = system_text(rollout.branch(index)[0].inputs)
-    return wording(system[:_LONGEST_PROMPT]), tuple(sorted(tools))
+    return wording(system[:_MAX_PROMPT_LENGTH]), tuple(sorted(tools))
 
 
 @lru_cache(maxsize=64)
 def _prompt_name(words: tuple[str, ...], tools: tuple[str, ...]) -> str:
     if not words and not tools:
         return "default"
-    telling = [word for word in words if word not in _FILLER][:3] or [*tools[:1]] or ["prompt"]
-    label = re.sub(r"\W+", "-", "-".join(telling).replace("'", ""))[:32].strip("-")
+    keywords = [word for word in words if word not in _STOP_WORDS][:3] or [*tools[:1]] or ["prompt"]
+    label = re.sub(r"\W+", "-", "-".join(keywords).replace("'", ""))[:32].strip("-")
     key = " ".join([*words, "|", *tools]).encode(errors="replace")
     return f"{label}-{hashlib.sha256(key).hexdigest()[:4]}"
 
@@ -294,7 +297,7 @@ def _add(rollout: Rollout, sums: dict[str, _Sums]) -> None:
 
 
 def _turn_tokens(rollout: Rollout) -> list[int]:
-    """As logged, or else one for every four characters of the history and the reply."""
+    """Each turn's logged token count, or else one per four characters of history and reply."""
     lengths: dict[int | None, int] = {None: 0}
     sizes = []
     for index, turn in enumerate(rollout.turns):

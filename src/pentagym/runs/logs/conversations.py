@@ -1,4 +1,4 @@
-"""Conversations that were logged, not played: they come with no task, so one is made for each."""
+"""Imported and recorded conversations come without a task, so one is made from each opening."""
 
 import hashlib
 import re
@@ -9,10 +9,11 @@ from typing import Any
 
 from pentagym.core import jsonio
 from pentagym.core.messages import Message
+from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
 
 KIND = "logs"
-"""Of a run folder that holds them."""
+"""The kind of a run folder that holds such conversations."""
 
 # Agents tell the model the time, which would make every repeat of a task a new one.
 _CLOCK = re.compile(r"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?")
@@ -40,14 +41,22 @@ def has_logged_id(task: Task) -> bool:
     return task.id != _opening_id(task.messages)
 
 
+def per_turn_data(rollout: Rollout, key: str) -> list[Any] | None:
+    """The list in the task's data under `key`, if it has one entry for each turn."""
+    stored = rollout.task.data.get(key)
+    return stored if isinstance(stored, list) and len(stored) == len(rollout.turns) else None
+
+
 def without_clock(text: str) -> str:
     return _CLOCK.sub("", text)
 
 
 def _opening(messages: Sequence[Message]) -> Sequence[Message]:
-    """Up to the first answer to a user: a greeting before that says nothing of the task."""
-    asked = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
-    answers = (at for at in range(asked + 1, len(messages)) if messages[at].role == "assistant")
+    """The messages before the first answer to a user. An earlier greeting is part of them."""
+    first_user = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
+    answers = (
+        at for at in range(first_user + 1, len(messages)) if messages[at].role == "assistant"
+    )
     return messages[: next(answers, len(messages))]
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeVar
 
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
-from pentagym.runs.logs import conversations as logged
 from pentagym.runs.logs.call_types import call_type, system_text, wording
+from pentagym.runs.logs.conversations import has_logged_id, without_clock
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _PLEASANTRIES = frozenset(
     "こんにちは good morning afternoon evening day there greetings how are you help / start "
     "thanks thank thx ok okay great bye goodbye that s all no nope yes please".split()
 )
-_MOST_STEPS = 64
+_MAX_STEPS = 64
 _SHORT_OPENING = 12
 _MANY = 10
 _COMPARED_IDS, _COMPARED_TEXT = 200, 2000
@@ -45,12 +45,12 @@ class _Conversation(NamedTuple):
     """It opens with a short line, which the agent has to ask about."""
     system: int
     wording: int
-    """Of the system prompt without its names, ids and dates."""
+    """A digest of the system prompt without its names, ids and dates."""
     reply: int
 
 
 class Repeats:
-    """Is given every conversation, and then names the task of each."""
+    """Call `add` with every conversation, and then `task_ids` for the task of each."""
 
     def __init__(self) -> None:
         self._ids: list[str] = []
@@ -59,12 +59,12 @@ class Repeats:
         self._copies: list[tuple[int, int]] = []
 
     def add(self, rollout: Rollout, *, of_test: bool = False, id_prefix: str = "") -> None:
-        """`id_prefix` keeps apart the logged ids of files that were numbered separately."""
+        """`id_prefix` separates the logged ids of files that were numbered independently."""
         position, messages = len(self._ids), rollout.messages
         steps = [_digest(said) for m in messages if (said := _step(m))]
         system = system_text(messages)
         reply = next((m for m in messages if m.role == "assistant"), Message("assistant"))
-        id = id_prefix + rollout.task.id if logged.has_logged_id(rollout.task) else None
+        id = id_prefix + rollout.task.id if has_logged_id(rollout.task) else None
         self._ids.append(id or rollout.task.id)
         self._samples.append(rollout.sample)
         self._conversations.append(
@@ -73,7 +73,7 @@ class Repeats:
                 of_test,
                 id,
                 call_type(rollout, 0) if rollout.turns else "",
-                tuple(steps[:_MOST_STEPS]),
+                tuple(steps[:_MAX_STEPS]),
                 _is_vague(messages),
                 *_system_digests(system),
                 _digest(words(_text(reply))),
@@ -89,7 +89,7 @@ class Repeats:
             )
 
     def task_ids(self) -> list[str]:
-        """In the order of `add`. A task keeps the lowest id that its conversations came with."""
+        """One id per conversation, in the order of `add`. A task keeps its lowest original id."""
         roots = list(range(len(self._ids)))
 
         def root(at: int) -> int:
@@ -122,7 +122,7 @@ class Repeats:
         sizes = Counter(each.kind for each in everything)
         for alike in _grouped(everything, lambda each: each.steps[:1]):
             for task in _tasks(alike, 1, sizes):
-                yield from ([each.position for each in same] for same in _despite_ids(task))
+                yield from ([each.position for each in same] for same in _split_by_ids(task))
 
 
 def _ids_decide(conversations: list[_Conversation]) -> bool:
@@ -131,8 +131,8 @@ def _ids_decide(conversations: list[_Conversation]) -> bool:
     return len(files) < 2 and all(each.id for each in conversations)
 
 
-def _despite_ids(alike: list[_Conversation]) -> Iterator[list[_Conversation]]:
-    """Of conversations whose texts make them one task, those that their ids do not keep apart."""
+def _split_by_ids(alike: list[_Conversation]) -> Iterator[list[_Conversation]]:
+    """Of conversations whose texts match, yield the groups that their ids do not separate."""
     parts: Iterable[list[_Conversation]] = [alike]
     if len({each.id for each in alike}) >= _MANY:  # so many ids show that the opening says little
         yield [each for each in alike if not each.id]
@@ -163,7 +163,7 @@ def _tasks(
 
 
 def words(text: str) -> list[str]:
-    """Without case or the punctuation of sentences. Signs and operators stay."""
+    """A text's words, without case or sentence punctuation. Signs and operators stay."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
@@ -177,7 +177,7 @@ def compare_ids(ours: Mapping[str, str], theirs: Mapping[str, str]) -> tuple[int
     others = [id for id in islice(theirs, 2) if len(shared) == 1 and id not in shared]
     better = worse = 0
     for id, neighbour in zip(shared, [*shared[1:], *others, *shared[:1]], strict=False):
-        gain = _likeness(ours[id], theirs[id]) - _likeness(ours[id], theirs[neighbour])
+        gain = _similarity(ours[id], theirs[id]) - _similarity(ours[id], theirs[neighbour])
         better, worse = better + (gain > 0), worse + (gain < 0)
     return better, worse
 
@@ -187,7 +187,7 @@ def numbered_texts(rollouts: Iterable[Rollout]) -> dict[str, str]:
     return {
         rollout.task.id: user_text(rollout.messages)
         for rollout in rollouts
-        if rollout.task.id.isdecimal() and logged.has_logged_id(rollout.task)
+        if rollout.task.id.isdecimal() and has_logged_id(rollout.task)
     }
 
 
@@ -197,7 +197,7 @@ def user_text(messages: Iterable[Message]) -> str:
     ]
 
 
-def _likeness(one: str, other: str) -> float:
+def _similarity(one: str, other: str) -> float:
     first, second = set(words(one)), set(words(other))
     return len(first & second) / (len(first | second) or 1)
 
@@ -222,7 +222,7 @@ def _is_vague(messages: Sequence[Message]) -> bool:
 
 @lru_cache(maxsize=64)
 def _system_digests(system: str) -> tuple[int, int]:
-    return _digest(words(logged.without_clock(system))), _digest(wording(system))
+    return _digest(words(without_clock(system))), _digest(wording(system))
 
 
 def _text(message: Message) -> str:

@@ -1,7 +1,4 @@
-"""Which logged replies a model may be taught, or held to.
-
-MERGED: Which scores say that a conversation went wrong.
-"""
+"""Which logged replies may be trained on, or used as the expected answer in an evaluation."""
 
 import json
 import math
@@ -13,56 +10,14 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Turn
+from pentagym.core.schemas import first_problem
 from pentagym.core.secrets import MASK
-from pentagym.reward.answers.structured import first_problem
+from pentagym.runs.logs.conversations import per_turn_data
 
 SCORES_KEY = "call_scores"
-"""In a task's data, for each turn. They are stored only where they differ from the reward."""
+"""The key in a task's data of each turn's score, stored only if they differ from the reward."""
 
 _SCALES = (5, 10, 100)
-
-
-def turn_scores(rollout: Rollout) -> list[float | None]:
-    """Each reply's own score, in a conversation whose calls or traces were scored apart."""
-    stored = rollout.task.data.get(SCORES_KEY)
-    if isinstance(stored, list) and len(stored) == len(rollout.turns):
-        return [score if isinstance(score, int | float) else None for score in stored]
-    return [None] * len(rollout.turns)
-
-
-@dataclass
-class ScoreRange:
-    """The scores of a run. Logs do not state their scale, so it is taken from these."""
-
-    low: float = math.inf
-    high: float = -math.inf
-
-    def add(self, *scores: float | None) -> None:
-        for score in scores:
-            if score is not None:
-                self.low, self.high = min(self.low, score), max(self.high, score)
-
-    def failure(self, reward: float | None) -> str | None:
-        """Why a conversation with this score is a known failure, if it is one."""
-        if reward is None:
-            return None
-        if self.low == self.high:  # nothing to compare with, so the scale is taken for 0 to 1
-            return f"a known failure (score {reward:g})" if reward < 0.5 else None
-        middle = self._middle()
-        return f"a known failure (score below {middle:g})" if reward < middle else None
-
-    def _middle(self) -> float:
-        low, high = self.low, self.high
-        if high <= 0:
-            return (low + high) / 2
-        if high <= 1:
-            return max(0, (min(low, 0) + 1) / 2)
-        if high > _SCALES[-1]:  # points or money, with no top
-            return 1
-        if low < 0 or high < 3:  # sums of rewards, on no usual scale
-            return max(0, (min(low, 1) + high) / 2)
-        top = next(top for top in _SCALES if high <= top)
-        return 3 if top == 5 and low >= 1 else top / 2
 
 
 CUT = ("litellm_truncated", "<truncated due to size", "...[truncated]", "[TRUNCATED]")
@@ -98,16 +53,54 @@ def objections(
     reasons: list[str | None] = []
     saw_media: dict[int | None, bool] = {None: False}
     for index, (turn, score) in enumerate(zip(rollout.turns, turn_scores(rollout), strict=True)):
-        saw_media[index] = saw_media[turn.parent] or _holds(MEDIA_MARKS, *turn.inputs, turn.reply)
+        saw_media[index] = saw_media[turn.parent] or _contains(
+            MEDIA_MARKS, *turn.inputs, turn.reply
+        )
         failed = fails and score is not None and fails(score)
-        reason = FAILED if failed else _reply_objection(turn, current, rollout.inferred_tools)
+        reason = FAILED if failed else _reply_problem(turn, current, rollout.inferred_tools)
         reasons.append(reason or (NEEDS_MEDIA if saw_media[index] else None))
     return reasons
 
 
-def is_tampered(reply: Message) -> bool:
-    """Such a reply is not what the agent said, so no model may be taught it or held to it."""
-    return _holds((*CUT, *HIDDEN), reply)
+def turn_scores(rollout: Rollout) -> list[float | None]:
+    """Each reply's own score, where the logs scored calls or traces separately."""
+    stored = per_turn_data(rollout, SCORES_KEY) or [None] * len(rollout.turns)
+    return [score if isinstance(score, int | float) else None for score in stored]
+
+
+@dataclass
+class ScoreRange:
+    """The range of a run's scores. Logs do not state their scale, so it is inferred from this."""
+
+    low: float = math.inf
+    high: float = -math.inf
+
+    def add(self, *scores: float | None) -> None:
+        for score in scores:
+            if score is not None:
+                self.low, self.high = min(self.low, score), max(self.high, score)
+
+    def failure(self, reward: float | None) -> str | None:
+        """Why a conversation with this score is a known failure, if it is one."""
+        if reward is None:
+            return None
+        if self.low == self.high:  # nothing to compare with, so the scale is assumed to be 0 to 1
+            return f"a known failure (score {reward:g})" if reward < 0.5 else None
+        middle = self._middle()
+        return f"a known failure (score below {middle:g})" if reward < middle else None
+
+    def _middle(self) -> float:
+        low, high = self.low, self.high
+        if high <= 0:
+            return (low + high) / 2
+        if high <= 1:
+            return max(0, (min(low, 0) + 1) / 2)
+        if high > _SCALES[-1]:  # points or money, with no top
+            return 1
+        if low < 0 or high < 3:  # sums of rewards, on no usual scale
+            return max(0, (min(low, 1) + high) / 2)
+        top = next(top for top in _SCALES if high <= top)
+        return 3 if top == 5 and low >= 1 else top / 2
 
 
 def read_arguments(call: ToolCall) -> dict[str, Any] | None:
@@ -118,14 +111,14 @@ def read_arguments(call: ToolCall) -> dict[str, Any] | None:
     return arguments if isinstance(arguments, dict) else None
 
 
-def _reply_objection(
+def _reply_problem(
     turn: Turn, current: Collection[ToolSpec], inferred: tuple[str, ...]
 ) -> str | None:
     if turn.stop != "end":
         return CUT_OFF
-    if is_tampered(turn.reply):
+    if _contains((*CUT, *HIDDEN), turn.reply):  # it is not what the agent said
         return TAMPERED
-    if _holds([MASK], turn.reply):
+    if _contains([MASK], turn.reply):
         return MASKED
     guessed = inferred == tuple(tool.name for tool in turn.tools)
     # An agent that is sent no list of tools may have them described in its prompt.
@@ -145,13 +138,13 @@ def _reply_objection(
 
 def _fits(schema: str, arguments: dict[str, Any]) -> bool:
     try:
-        return first_problem(_closed(schema), arguments) is None
-    except Exception:  # jsonschema raises all sorts for a faulty schema, which rejects nothing
+        return first_problem(_without_extra_properties(schema), arguments) is None
+    except Exception:  # jsonschema raises all sorts for an invalid schema, which rejects nothing
         return True
 
 
 @lru_cache(maxsize=256)
-def _closed(text: str) -> str:
+def _without_extra_properties(text: str) -> str:
     """A function takes no argument that it does not list, though JSON Schema allows any."""
     schema = json.loads(text)
     if schema.get("properties") and _WIDENING.isdisjoint(schema):
@@ -159,7 +152,7 @@ def _closed(text: str) -> str:
     return text
 
 
-def _holds(marks: Iterable[str], *messages: Message) -> bool:
+def _contains(marks: Iterable[str], *messages: Message) -> bool:
     texts = [
         text
         for message in messages

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall
-from pentagym.core.rollout import Usage
+from pentagym.core.rollout import Rollout, Usage
 from pentagym.core.task import Task
 from pentagym.runs.records import write_usage
 
 UNVERIFIED = "unverified"
 """A part of a turn's score: 1 where all that could be checked agreed, and prose is unchecked."""
 JUDGED = "judge"
-"""The key of a score's reason where a judge read the turn's prose."""
+"""The key of a score's reason when a judge read the turn's prose."""
 
 
 class Untested(NamedTuple):
-    """What the logs hold on a held-out side, but its tasks do not."""
+    """What a held-out side of the logs contains beyond its tasks."""
 
     turns: int
-    """Those that are tasks."""
+    """The turns that did become tasks."""
     left_out: dict[str, int]
     """The other turns, by reason."""
     failures: int
@@ -32,18 +32,18 @@ class LoggedTurn(NamedTuple):
     group: str
     """The id of its conversation's task. Turns that share one are not independent."""
     tools: list[str]
-    """The names of those that it called. Empty for a reply in words."""
+    """The names of the tools that it called. Empty for a text reply."""
     usage: Usage | None
     cost: float | None
     conversation: str = ""
-    """Names its conversation among all of them. Empty in a run that did not store it."""
+    """A unique name for its conversation. Empty in a run that did not store it."""
     call_type: str = ""
     model: str | None = None
     """The model that gave the logged reply."""
     self_agreement: float | None = None
     """How often the logged agent did the same at this point in repeats of the task, if any."""
     exact_self_agreement: float | None = None
-    """The same with reworded prose as disagreeing, if that is lower."""
+    """The same, counting reworded prose as disagreement, if that is lower."""
     from_history: bool = False
     """Its call is not in the logs, so it lacks the tokens or cost that other turns have."""
     untested: Untested | None = None
@@ -82,6 +82,15 @@ def logged_turn(task: Task) -> LoggedTurn | None:
         data.get("from_history", False),
         Untested(**data["untested"]) if "untested" in data else None,
     )
+
+
+def is_unverified(rollout: Rollout) -> bool:
+    """Whether it is a logged turn that was rewarded for prose which nothing checked."""
+    return bool(rollout.score and rollout.score.parts.get(UNVERIFIED) and logged_turn(rollout.task))
+
+
+def is_judged(rollout: Rollout) -> bool:
+    return bool(rollout.score and JUDGED in rollout.score.reasons and logged_turn(rollout.task))
 
 
 def logged_reply(task: Task) -> Message:
