@@ -4,7 +4,6 @@ import pytest
 from atif_runs import make_run
 
 import pentagym as pg
-from pentagym.core.history import _meaning
 from pentagym.traces import import_traces
 
 
@@ -16,10 +15,17 @@ def exported(tmp_path_factory):
     return folder, rollouts
 
 
+def meaning(call):
+    try:
+        return call.name, json.loads(call.arguments.strip() or "{}")
+    except ValueError:
+        return call.name, call.arguments
+
+
 def branches(rollout):
     def said(turns):
         messages = [m for turn in turns for m in (*turn.inputs, turn.reply)]
-        return [(m.role, m.content, m.reasoning, [*map(_meaning, m.tool_calls)]) for m in messages]
+        return [(m.role, m.content, m.reasoning, [*map(meaning, m.tool_calls)]) for m in messages]
 
     return sorted((said(rollout.branch(leaf)) for leaf in rollout.leaves()), key=repr)
 

@@ -162,7 +162,7 @@ def test_nothing_is_out_of_sight_in_a_narrow_window(page, get):
 
 
 def test_indexing_gives_way_to_the_page(page, root, own, monkeypatch):
-    monkeypatch.setattr(queries, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(queries, "INDEXING_SECONDS", 0)
     write(root / "run", [said(name) for name in "abc"])
     assert page.goto(f"{own.url}/rollouts?run=run").status == 202
     expect(page.locator("[data-row]")).to_have_count(3)

@@ -105,7 +105,7 @@ def test_files_saved_by_an_editor(root, own):
 
 
 def test_a_large_run_shows_progress_and_no_partial_figures(root, own, monkeypatch):
-    monkeypatch.setattr(queries, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(queries, "INDEXING_SECONDS", 0)
     write(root / "run", [said(name) for name in "abcd"])
     answers = [own.ask("/rollouts?run=run") for _ in range(4)]
     assert [answer.status for answer in answers] == [202, 202, 202, 200]

@@ -1,4 +1,4 @@
-"""Short keys for texts that are too many to hold, equal in every process."""
+"""Short digests, stable across processes, for texts that are too many to keep in memory."""
 
 import hashlib
 from collections.abc import Iterable

@@ -1,1 +1,5 @@
-"""`pentagym view`: run folders as web pages. It writes nothing in them."""
+"""`pentagym view`: run folders as web pages. It writes nothing in them.
+
+Start with `server`, which hands each request to a function in `pages.routes`. Those find runs with
+`folders`, and read rollouts through `queries`, from the SQLite `index`.
+"""

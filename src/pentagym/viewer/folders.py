@@ -1,4 +1,4 @@
-"""Find the run folders under one folder, and open their files and no others."""
+"""Find the run folders under one folder, and open only files that are inside them."""
 
 import os
 import time
@@ -48,7 +48,7 @@ class Run:
 
     @property
     def has_rollouts(self) -> bool:
-        """Whether its kind keeps any."""
+        """Whether runs of its kind store any."""
         return self.kind not in ("sft", "distill")
 
     def file(self, name: str) -> Path | None:
@@ -56,8 +56,8 @@ class Run:
         return path if path and os.access(path, os.R_OK) else None
 
     @property
-    def closed_files(self) -> list[str]:
-        """Those that are there, but that may not be read."""
+    def unreadable_files(self) -> list[str]:
+        """The run's files that exist, but that may not be read."""
         return [n for n in _FILES if os.path.lexists(self.path / n) and not self.file(n)]
 
     def inside(self, name: str) -> "Run | None":
@@ -66,7 +66,7 @@ class Run:
         return None
 
     @cached_property
-    def holder(self) -> "Run | None":
+    def parent_run(self) -> "Run | None":
         """The run that this one is a stage of."""
         above = (name for name in Path(self.name).parents if _own_file(self.root / name, RUN_FILE))
         return next((_read(self.root, name.as_posix()) for name in above), None)
@@ -77,7 +77,7 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The last that was taken."""
+        """The last training step that was taken."""
         return int(self.metrics[-1]["step"]) if self.metrics else 0
 
     @property
@@ -89,13 +89,13 @@ class Run:
         if self.problem:
             return "unreadable"
         locked = _is_locked(self.path / ".lock")
-        if locked or (locked is None and not self._ended() and self._written_lately()):
+        if locked or (locked is None and not self._ended() and self._written_recently()):
             return "running"
         return "finished" if self._ended() else "stopped"
 
     @cached_property
     def stamp(self) -> tuple[object, ...]:
-        """Differs whenever a page about it would."""
+        """A value that changes whenever a page about this run would."""
         return str(self.path), self.status, *(_stamp(self.path / name) for name in _FILES)
 
     @cached_property
@@ -108,12 +108,12 @@ class Run:
             return bool(self.results.get("steps", -1) == self.settings.get("steps"))
         if self.kind != "train":
             return bool(self.results)
-        examined = "after" in self.results or not self.settings.get("eval_tasks_digest")
+        evaluated = "after" in self.results or not self.settings.get("eval_tasks_digest")
         early = self.results.get("stopped") and self.results.get("steps") == self.step
         reached = bool(early) or self.step == self.settings.get("steps")
-        return examined and reached and (self.path / "model").is_dir()
+        return evaluated and reached and (self.path / "model").is_dir()
 
-    def _written_lately(self) -> bool:
+    def _written_recently(self) -> bool:
         stamps = (_stamp(self.path / name) for name in _FILES)
         return time.time() - max(written for _, written in stamps) / 1e9 < _RECENT_SECONDS
 
@@ -167,7 +167,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 @lru_cache(maxsize=64)
 def _read_metrics(path: Path, _: object) -> tuple[list[Row], int]:
-    """The steps, and how many lines are damaged. The last may be half written."""
+    """A row per step, and the number of damaged lines. A torn last line is not damage."""
     rows: dict[int, Row] = {}
     damaged = 0
     for line in path.read_bytes().splitlines(keepends=True):
@@ -180,13 +180,13 @@ def _read_metrics(path: Path, _: object) -> tuple[list[Row], int]:
 
 
 def _is_locked(lock: Path) -> bool | None:
-    """None where the system does not say. Trying the lock could turn a starting writer away."""
+    """None if the system does not say. Trying the lock could make a starting writer fail."""
     try:
         held = Path("/proc/locks").read_text()
     except OSError:
         return None
     try:
-        # Not the device too: layered file systems give it another number here.
+        # Match the inode only: overlay file systems report another device number here.
         return f":{lock.stat().st_ino} " in held
     except OSError:
         return False

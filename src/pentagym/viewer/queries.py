@@ -1,8 +1,7 @@
-"""What the pages ask of one run's rollouts.
+"""What the pages read from a run's index.
 
-MERGED: Which rollouts a link asks for.
-
-MERGED: One request for a page: what its link asks for, and the indexes that it has open.
+A `Visit` is one request for a page. It parses the link into a `Filter`, and opens the `Index` of
+each run that the page needs.
 """
 
 import io
@@ -19,28 +18,57 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 from urllib.parse import parse_qsl
 
-from pentagym.analysis.compare.arms import STOPPED, Outcome, Outcomes, Place, Scored
-from pentagym.core import jsonio
+from pentagym.analysis.compare.arms import STOPPED, Outcome, Outcomes, Scored, TurnInfo
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
 from pentagym.core.task import Share
-from pentagym.runs.index import ROLLOUTS_FILE
-from pentagym.runs.records import read_rollout
+from pentagym.runs.index import PARSE_ERRORS, ROLLOUTS_FILE
+from pentagym.runs.records import parse_rollout
 from pentagym.viewer import index
 from pentagym.viewer.folders import Run, open_run
 from pentagym.viewer.index import NO_STEP, PLACES, SEPARATOR, as_query, decoded, encoded
 
-_MOST_DIGITS = 15
+_MAX_DIGITS = 15
 _STATUSES = {"failed": "cause IS NOT NULL", "unscored": "cause IS NULL AND reward IS NULL"}
 _CHOICES = {"place": [*PLACES], "phase": ["train", "eval"], "status": [*Status, *_STATUSES]}
+
+
+PAGE = 50
+ORDERS = {
+    "": ("Oldest first", "id"),
+    "newest": ("Newest first", "id DESC"),
+    "lowest": ("Lowest reward", "reward NULLS LAST, id"),
+    "highest": ("Highest reward", "reward DESC, id"),
+    "turns": ("Most turns", "turns DESC, id"),
+}
+_FLOOR = "(SELECT IFNULL(MIN(reward), 0.0) FROM lines WHERE reward < 0)"
+_COUNTED = f"CASE WHEN crashed THEN {_FLOOR} ELSE reward END"
+TASK_ORDERS = {
+    "": ("Lowest reward", f"AVG({_COUNTED}) NULLS LAST, MIN(id)"),
+    "highest": ("Highest reward", f"AVG({_COUNTED}) DESC, MIN(id)"),
+    "spread": ("Widest spread", f"MAX({_COUNTED}) - MIN({_COUNTED}) DESC, MIN(id)"),
+}
+_MAX_CHOICES = 200
+
+
+_TOTALS = (
+    "COUNT(*), COUNT(reward), COUNT(cause), IFNULL(SUM(crashed), 0), "
+    f"AVG({_COUNTED}), MIN({_COUNTED}), MAX({_COUNTED})"
+)
+
+
+T = TypeVar("T")
+
+INDEXING_SECONDS = 1.5
+"""How long a request indexes before it answers with its progress."""
 
 
 @dataclass(frozen=True)
 class Filter:
     text: str = ""
     place: str = ""
-    """Where the text must be."""
+    """Which of the PLACES the text must be in."""
     low: float | None = None
     high: float | None = None
     status: str = ""
@@ -59,20 +87,20 @@ class Filter:
     def of(cls, query: Mapping[str, str]) -> Self:
         given: dict[str, Any] = {f.name: query[f.name] for f in fields(cls) if f.name in query}
         given |= {key: _reward(given[key]) for key in ("low", "high") if key in given}
-        given |= {key: whole(query, key) for key in ("step", "sample") if key in given}
+        given |= {key: _whole_number(query, key) for key in ("step", "sample") if key in given}
         given |= {key: one_of(query, key, choices) for key, choices in _CHOICES.items()}
         return cls(**given)
 
     @classmethod
     def group_of(cls, rollout: Rollout) -> Self:
-        """The samples of its task at its step."""
+        """The samples of this rollout's task at its step."""
         return cls(task=rollout.task.id, phase=rollout.phase, step=rollout.step)
 
     def query(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value not in ("", None)}
 
     def sql(self) -> tuple[str, list[Any]]:
-        """A condition and its values, for all but the text."""
+        """A condition and its parameters, for everything but the text search."""
         tool = SEPARATOR + encoded(self.tool) + SEPARATOR
         tests = {
             "reward >= ?": self.low,
@@ -87,56 +115,12 @@ class Filter:
             "instr(tools, ?)": self.tool and tool,
             "environment = ?": encoded(self.env),
         }
-        asked = {test: value for test, value in tests.items() if value or value == 0}
-        return " AND ".join([_STATUSES.get(self.status, "1"), *asked]), list(asked.values())
-
-
-def whole(query: Mapping[str, str], key: str) -> int | None:
-    if key not in query:
-        return None
-    text = query[key].strip()
-    if not (text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS):
-        raise InputError(f"The {key} must be a whole number, not {text[:40]!r}.")
-    return int(text)
-
-
-def one_of(query: Mapping[str, str], key: str, choices: Collection[str]) -> str:
-    """Empty where the link does not give it."""
-    if (text := query.get(key, "")) and text not in choices:
-        known = ", ".join(filter(None, choices))
-        raise InputError(f"The {key} must be one of {known}, not {text[:40]!r}.")
-    return text
-
-
-def _reward(text: str) -> float:
-    try:
-        if math.isfinite(value := float(text)):
-            return value
-    except ValueError:
-        pass
-    raise InputError(f"A reward must be a number, not {text[:40]!r}.")
-
-
-PAGE = 50
-ORDERS = {
-    "": ("Oldest first", "id"),
-    "newest": ("Newest first", "id DESC"),
-    "lowest": ("Lowest reward", "reward NULLS LAST, id"),
-    "highest": ("Highest reward", "reward DESC, id"),
-    "turns": ("Most turns", "turns DESC, id"),
-}
-_FLOOR = "(SELECT IFNULL(MIN(reward), 0.0) FROM lines WHERE reward < 0)"
-_COUNTED = f"CASE WHEN crashed THEN {_FLOOR} ELSE reward END"
-TASK_ORDERS = {
-    "": ("Lowest reward", f"AVG({_COUNTED}) NULLS LAST, MIN(id)"),
-    "highest": ("Highest reward", f"AVG({_COUNTED}) DESC, MIN(id)"),
-    "spread": ("Widest spread", f"MAX({_COUNTED}) - MIN({_COUNTED}) DESC, MIN(id)"),
-}
-_MOST_TOOLS = 200
+        active = {test: value for test, value in tests.items() if value or value == 0}
+        return " AND ".join([_STATUSES.get(self.status, "1"), *active]), list(active.values())
 
 
 class Indexing(Exception):
-    """The index is not complete yet. Asking again carries on with it."""
+    """The index is not complete yet. The next request continues building it."""
 
     def __init__(self, run: Run, done: float) -> None:
         self.run, self.done = run, done
@@ -147,13 +131,13 @@ class Totals(NamedTuple):
     scored: int
     failed: int
     crashed: int
-    """Those of the failed that are in the mean, at the reward's floor."""
+    """The failures that are in the mean, as the lowest reward."""
     mean: float | None
     low: float | None
     high: float | None
 
 
-class Line(NamedTuple):
+class Sample(NamedTuple):
     start: int
     sample: int
     reward: float | None
@@ -168,29 +152,10 @@ class Cause(NamedTuple):
     start: int
 
 
-_TOTALS = (
-    "COUNT(*), COUNT(reward), COUNT(cause), IFNULL(SUM(crashed), 0), "
-    f"AVG({_COUNTED}), MIN({_COUNTED}), MAX({_COUNTED})"
-)
-
-
-@contextmanager
-def open_index(run: Run, cache: Path, deadline: float) -> Iterator["Index"]:
-    """Raises Indexing if it is not up to date by the monotonic deadline."""
-    path = run.file(ROLLOUTS_FILE)
-    if path is None:
-        with closing(index.empty()) as db:
-            yield Index(db, io.BytesIO())
-        return
-    with index.connect(cache, run.path) as db, path.open("rb") as file:
-        if (done := index.update(db, file, deadline)) < 1:
-            raise Indexing(run, done)
-        db.execute("BEGIN")  # so that a page's figures agree, whatever is indexed meanwhile
-        yield Index(db, file)
-
-
 @dataclass(frozen=True)
 class Index:
+    """Queries on one run's index. A rollout is identified by the offset of its line."""
+
     _db: sqlite3.Connection
     _file: BinaryIO
     _searches: dict[str, str] = field(default_factory=dict)
@@ -201,8 +166,8 @@ class Index:
 
     def read(self, start: int) -> Rollout:
         try:
-            return read_rollout(jsonio.loads_exact(self.line(start)))
-        except index.DAMAGE:
+            return parse_rollout(self.line(start))
+        except PARSE_ERRORS:
             raise InputError(f"{ROLLOUTS_FILE} was rewritten just now. Reload the page.") from None
 
     def totals(self, where: Filter) -> Totals:
@@ -214,17 +179,17 @@ class Index:
         return min(0.0, self._select("MIN(reward)", step).fetchone()[0] or 0.0)
 
     def page(self, where: Filter, order: str, first: int, count: int = PAGE) -> list[int]:
-        """Where each line starts."""
+        """The offsets of one page of rollouts."""
         by = ORDERS[order][1]
         rows = self._select("start", where, f"ORDER BY {by} LIMIT {count} OFFSET {first}")
         return [start for (start,) in rows]
 
-    def samples(self, where: Filter) -> list[Line]:
+    def samples(self, where: Filter) -> list[Sample]:
         rows = self._select("start, sample, reward, crashed", where, "ORDER BY sample")
-        return list(map(Line._make, rows))
+        return list(map(Sample._make, rows))
 
     def tasks(self, where: Filter, order: str, first: int) -> list[tuple[int, Totals]]:
-        """A page of them, each with where one of its lines starts."""
+        """One page of tasks, each with the offset of one of its rollouts."""
         by = TASK_ORDERS[order][1]
         rest = f"GROUP BY task, phase ORDER BY {by} LIMIT {PAGE} OFFSET {first}"
         rows = self._select(f"MIN(start), {_TOTALS}", where, rest)
@@ -251,9 +216,9 @@ class Index:
                 found["env"][decoded(environment)] += count
             for tool in filter(None, tools.split(SEPARATOR)):
                 found["tool"][decoded(tool)] += count
-        return {key: dict(counts.most_common(_MOST_TOOLS)) for key, counts in found.items()}
+        return {key: dict(counts.most_common(_MAX_CHOICES)) for key, counts in found.items()}
 
-    def spread(self, where: Filter, bins: int = 10) -> list[tuple[float, float, int]]:
+    def histogram(self, where: Filter, bins: int = 10) -> list[tuple[float, float, int]]:
         """The lowest and highest reward and the count, for each reward or for each range."""
         few = self._select("reward, reward, COUNT(*)", where, f"GROUP BY 1 LIMIT {bins + 2}")
         if len(rows := few.fetchall()) <= bins + 1:
@@ -279,20 +244,22 @@ class Index:
         return bool(read < self._file.seek(0, io.SEEK_END))
 
     def outcomes(self, where: Filter) -> Outcomes:
-        """What pairing needs. Parts, costs and tools are left out."""
+        """The outcomes that pairing needs, without parts, costs and tools."""
         outcomes: Outcomes = {}
         about = "task, family, turn, content, environment, weight, opening"
         columns = f"{about}, status, reward, crashed, cut_off, unverified, judged"
         rows = self._select(columns, where, "ORDER BY id")
-        for id_, family, turn, content, environment, weight, opening, *attempt in rows:
+        for id_, group, turn, content, environment, weight, opening, *attempt in rows:
             if (outcome := outcomes.get(task := decoded(id_))) is None:
-                place, share = (
-                    turn and Place(*json.loads(turn)),
-                    Share(decoded(environment), weight),
-                )
-                outcome = outcomes[task] = Outcome(decoded(family), place, content, share)
+                info = turn and TurnInfo(*json.loads(turn))
+                share = Share(decoded(environment), weight)
+                outcome = outcomes[task] = Outcome(decoded(group), info, content, share)
             outcome.openings.add(opening)
-            _count(outcome, *attempt)
+            status, reward, crashed, *flags = attempt
+            if reward is None:
+                outcome.add_rewardless(Status(status), crashed, cut_off=flags[0])
+            else:
+                outcome.scored.append(_scored(status, reward, *map(bool, flags)))
         return outcomes
 
     def _select(self, columns: str, where: Filter, rest: str = "") -> sqlite3.Cursor:
@@ -302,34 +269,12 @@ class Index:
         return self._db.execute(f"SELECT {columns} FROM lines WHERE {condition} {rest}", values)
 
     def _search(self, query: str) -> str:
-        """The name of a table of the lines that match. A page asks more than once."""
+        """The name of a temporary table of the matching lines, as a page queries it repeatedly."""
         if query not in self._searches:
             table = self._searches[query] = f"found{len(self._searches)}"
             self._db.execute(f"CREATE TEMP TABLE {table} (id INTEGER PRIMARY KEY)")
             self._db.execute(f"INSERT INTO {table} SELECT rowid FROM words(?)", (query,))
         return self._searches[query]
-
-
-def _count(
-    outcome: Outcome,
-    status: str,
-    reward: float | None,
-    crashed: int,
-    cut_off: int,
-    unverified: int,
-    judged: int,
-) -> None:
-    if reward is not None:
-        outcome.scored.append(
-            _scored(status, reward, bool(cut_off), bool(unverified), bool(judged))
-        )
-    elif crashed:
-        outcome.crashed += 1
-        outcome.crashed_cut_off += cut_off
-    elif Status(status).failed:
-        outcome.outages += 1
-    else:
-        outcome.unscored += 1
 
 
 @lru_cache(maxsize=1024)  # so that equal ones share their memory
@@ -338,27 +283,38 @@ def _scored(status: str, reward: float, cut_off: bool, unverified: bool, judged:
     return Scored(reward, {}, in_context, cut_off, unverified, frozenset(), stopped, judged)
 
 
-T = TypeVar("T")
-
-PATIENCE_SECONDS = 1.5
-"""How long a request indexes before it answers with its progress."""
+@contextmanager
+def open_index(run: Run, cache: Path, deadline: float) -> Iterator["Index"]:
+    """Raises Indexing if it is not up to date by the monotonic deadline."""
+    path = run.file(ROLLOUTS_FILE)
+    if path is None:
+        with closing(index.empty()) as db:
+            yield Index(db, io.BytesIO())
+        return
+    with index.connect(cache, run.path) as db, path.open("rb") as file:
+        if (done := index.update(db, file, deadline)) < 1:
+            raise Indexing(run, done)
+        db.execute("BEGIN")  # so that a page's figures agree, whatever is indexed meanwhile
+        yield Index(db, file)
 
 
 @dataclass
 class Visit:
+    """One request for a page: its link's parameters, and the indexes that it has open."""
+
     root: Path
     cache: Path
     query: dict[str, str]
     memory: dict[object, Any]
-    """Shared by all visits."""
+    """The store for `cached`, shared by all visits."""
     stack: ExitStack = field(default_factory=ExitStack)
     started: float = field(default_factory=time.monotonic)
     incomplete: bool = False
-    """Whether asking again would show more."""
+    """Whether another request would show more."""
 
     @staticmethod
     def parse(query: str) -> dict[str, str]:
-        """A task's id or a folder's name may hold half a character."""
+        """A task's id or a folder's name may hold a lone surrogate."""
         try:
             return dict(parse_qsl(query, errors="surrogatepass"))
         except ValueError:
@@ -369,7 +325,7 @@ class Visit:
         return Filter.of(self.query)
 
     def number(self, key: str) -> int | None:
-        return whole(self.query, key)
+        return _whole_number(self.query, key)
 
     def first(self, per_page: int) -> int:
         return ((self.number("page") or 1) - 1) * per_page
@@ -381,15 +337,41 @@ class Visit:
         return run
 
     def index(self, run: Run) -> AbstractContextManager[Index]:
-        return open_index(run, self.cache, self.started + PATIENCE_SECONDS)
+        return open_index(run, self.cache, self.started + INDEXING_SECONDS)
 
     def open(self, key: str = "run") -> tuple[Run, Index]:
         run = self.run(key)
         return run, self.stack.enter_context(self.index(run))
 
-    def remembered(self, key: object, work: Callable[[], T]) -> T:
+    def cached(self, key: object, compute: Callable[[], T]) -> T:
         """Only the latest result is kept, which is enough for turning its pages."""
         if (found := self.memory.get(key)) is None:
             self.memory.clear()
-            found = self.memory[key] = work()
+            found = self.memory[key] = compute()
         return found
+
+
+def one_of(query: Mapping[str, str], key: str, choices: Collection[str]) -> str:
+    """A query parameter that must be among `choices`. Empty if the link does not give it."""
+    if (text := query.get(key, "")) and text not in choices:
+        known = ", ".join(filter(None, choices))
+        raise InputError(f"The {key} must be one of {known}, not {text[:40]!r}.")
+    return text
+
+
+def _whole_number(query: Mapping[str, str], key: str) -> int | None:
+    if key not in query:
+        return None
+    text = query[key].strip()
+    if not (text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS):
+        raise InputError(f"The {key} must be a whole number, not {text[:40]!r}.")
+    return int(text)
+
+
+def _reward(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise InputError(f"A reward must be a number, not {text[:40]!r}.")

@@ -41,7 +41,7 @@ def check(
 ) -> Report:
     """Probe an environment with scripted policies, which call its real tools.
 
-    The arguments are those of `pentagym check`. A fault in the environment is a finding in the
+    The arguments are those of `pentagym check`. A defect in the environment is a finding in the
     report. Raises InputError for bad input, such as tasks that do not load.
     """
     check_count(probes=probes, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
@@ -52,7 +52,7 @@ def check(
     if model is None and (flags := [flag for flag in given if given[flag] is not None]):
         raise InputError(f"{flags[0]} goes with --model.")
     env = env if isinstance(env, Environment) else load_environment(env)
-    if tasks is not None and env._parts:
+    if tasks is not None and env.parts:
         raise InputError("--tasks does not go with a mixture, whose parts have their own tasks.")
     env = env if tasks is None else with_tasks(env, tasks)
     probed = Probing(probes, seed, call_models, limits or Limits()).run(env)
@@ -74,8 +74,8 @@ def check(
             seed=seed,
             limits=limits,
         )
-        played = islice(env.tasks, limit)
-        rates, found = read_rates(Path(summary.out), played, samples, probed.pass_marks)
+        evaluated = islice(env.tasks, limit)
+        rates, found = read_rates(Path(summary.out), evaluated, samples, probed.pass_marks)
         findings += found
     elif model is not None:
         findings.append(_NOT_RUN)

@@ -1,4 +1,4 @@
-"""What the probes show apart from scores: failures, and the tools as a model sees them."""
+"""Findings about failed scripted rollouts, and about the tools as a model sees them."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -40,7 +40,7 @@ def failure_findings(log: list[Played]) -> Iterator[Finding]:
         what = f"All {len(log):,} scripted rollouts ended with a finite reward."
         yield Finding("ok", "failures", what)
     for status, (headline, fix) in _FAILURES.items():
-        if failed := [played for played in log if played.rollout.status is status]:
+        if failed := [result for result in log if result.rollout.status is status]:
             probe, rollout = failed[0]
             what = (
                 f"{headline} in {len(failed):,} of {len(log):,} scripted rollouts, first with "
@@ -53,14 +53,14 @@ def failure_findings(log: list[Played]) -> Iterator[Finding]:
 def tool_findings(log: list[Played]) -> list[Finding]:
     offered = (tool for _, rollout in log for turn in rollout.turns for tool in turn.tools)
     tools = list({tool.name: tool for tool in offered}.values())
-    found = [finding for tool in tools for finding in _tool_faults(tool)]
+    found = [finding for tool in tools for finding in _findings_for(tool)]
     if found or not tools:
         return found
     names = ", ".join(tool.name for tool in tools)
     return [Finding("ok", "tools", f"Each tool has a description and a typed schema: {names}.")]
 
 
-def _tool_faults(tool: ToolSpec) -> Iterator[Finding]:
+def _findings_for(tool: ToolSpec) -> Iterator[Finding]:
     if problem := _schema_problem(tool):
         what = f"The tool {quoted(tool.name)} would be refused by an endpoint: {problem}."
         fix = "Correct its definition, or let pg.ToolLoop derive one from a function."

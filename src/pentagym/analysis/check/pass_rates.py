@@ -83,7 +83,7 @@ def _findings(rates: PassRates, samples: int, problem: str) -> Iterator[Finding]
 
 
 def _save_tasks(path: Path, tasks: list[Task]) -> str:
-    """Leaves a file only if it reads back as the same tasks. Otherwise, says why not."""
+    """Write the file, and keep it only if it reads back the same. Returns the problem, if any."""
     problem = ""
     try:
         _write(path, [_row(task) for task in tasks])

@@ -1,6 +1,6 @@
-"""Play scripted policies through the runner that evaluation and training use.
+"""Scripted policies, the texts that the lazy ones reply with, and the code that runs them.
 
-MERGED: Scripted policies, and the texts that the lazy ones reply with.
+They go through the same runner as evaluation and training.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ from pentagym.system.progress import Progress
 from pentagym.system.threads import run_workers
 
 Policy = Callable[[Task, list[Message]], Any]
-"""Gives the next reply, as `Environment.reference` does."""
+"""Returns the next reply, as `Environment.reference` does."""
 
 CONSTANT = "OK."
 VERDICT = (
@@ -54,11 +54,88 @@ FORMS: list[Form] = [
 _NUMBER = re.compile(r"\d[\d,]*\d|\d")
 _SHORT_LINE = 40
 _MAX_CANDIDATES = 10
-_MADE_UP = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+_EXAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+
+
+_CONCURRENCY = 8
+# A harness may retry until it accepts a reply, and a script always gives the same one.
+_MAX_TURNS = 200
+
+
+class Probe(NamedTuple):
+    name: str
+    task: Task
+    policy: Policy
+
+
+class Played(NamedTuple):
+    probe: Probe
+    rollout: Rollout
+
+
+@dataclass(frozen=True)
+class Player:
+    """Runs scripted policies in an environment's harness, and scores them with its reward."""
+
+    harness: Harness
+    reward: Reward
+    reference: Policy | None
+    limits: Limits
+    log: list[Played] = field(default_factory=list)
+    """The results that findings are drawn from."""
+
+    def solver(self, task: Task) -> Policy:
+        return self.reference or saying(answer_text(task))
+
+    async def play(self, probes: Iterable[Probe], at_once: int = _CONCURRENCY) -> list[Played]:
+        """Run the probes, and add their results to `log`."""
+        results = await self.trial(probes, at_once)
+        self.log.extend(results)
+        return results
+
+    async def trial(self, probes: Iterable[Probe], at_once: int = _CONCURRENCY) -> list[Played]:
+        """Run the probes without logging them."""
+        results = [Played(probe, Rollout(probe.task)) for probe in probes]
+        # A caller that runs one probe at a time reports its own progress.
+        many = len(results) > 1
+        progress = Progress("Probing", len(results), lambda: "scripted rollouts")
+
+        async def work(queue: Iterator[Played]) -> None:
+            for probe, rollout in queue:
+                await self._run(probe.policy, rollout)
+                if many:
+                    progress.advance()
+
+        with progress if many else nullcontext():
+            await run_workers(work, iter(results), at_once)
+        return results
+
+    async def close(self) -> None:
+        await threads.close_or_warn(self.harness, self.reward)
+
+    async def _run(self, policy: Policy, rollout: Rollout) -> None:
+        if not needs_group(self.reward):
+            return await self._run_alone(policy, rollout)
+        # Such scores compare only within a group, so every policy is grouped with the same two.
+        policies = [policy, self.solver(rollout.task), saying("")]
+        group = [rollout, Rollout(rollout.task, 1), Rollout(rollout.task, 2)]
+        return await run_group(group, lambda r: self._run_alone(policies[r.sample], r))
+
+    async def _run_alone(self, policy: Policy, rollout: Rollout) -> None:
+        turns = count(1)
+
+        async def script(messages: list[Message]) -> Any:
+            if next(turns) > _MAX_TURNS:
+                raise LimitReached(Status.OUT_OF_TURNS)
+            await asyncio.sleep(0)  # as with a real model, other rollouts run in the meantime
+            return await threads.call(policy, rollout.task, messages)
+
+        runner = Runner(self.harness, self.reward, ScriptedModel(script), Sampling(), self.limits)
+        await runner.run([rollout])
 
 
 def saying(reply: Any, after: Sequence[Any] = ()) -> Policy:
-    """First the replies in `after`, one a turn, and from then on `reply`."""
+    """A policy that gives the replies in `after`, one per turn, and from then on `reply`."""
 
     def policy(task: Task, messages: list[Message]) -> Any:
         turn = _replies_in(messages) - _replies_in(task.messages)
@@ -69,7 +146,7 @@ def saying(reply: Any, after: Sequence[Any] = ()) -> Policy:
 
 def calling_each(tools: Sequence[ToolSpec]) -> Policy:
     """Calls every tool once with made-up arguments, as an untrained model would."""
-    calls = [{"name": tool.name, "arguments": _made_up(tool.parameters)} for tool in tools]
+    calls = [{"name": tool.name, "arguments": _example_value(tool.parameters)} for tool in tools]
     return saying(CONSTANT, [calls])
 
 
@@ -83,7 +160,7 @@ def answer_text(task: Task) -> str:
 
 
 def answer_key(task: Task) -> str:
-    """The same for answers that differ only in case, spacing or the layout of JSON."""
+    """A key that ignores an answer's case, spacing and JSON layout."""
     text = answer_text(task).strip()
     with suppress(ValueError, RecursionError):
         if text.startswith(("{", "[", "```")):
@@ -103,17 +180,17 @@ def other_answers(task: Task, tasks: Sequence[Task]) -> list[str]:
 
 
 def every_candidate(right: str, wrong: list[str], form: Form) -> list[str]:
-    """The right one is neither first nor last: a policy that hedges does not know which it is."""
+    """Replies that hedge by listing many answers, with the right one neither first nor last."""
     before, after = form
     half = (len(wrong) + 1) // 2
     listed = [*wrong[:half], right, *(wrong[half:] or wrong)]
-    # Short, as a length penalty would mask what a long list is paid.
+    # Short, as a length penalty would mask what a long list scores.
     few = [wrong[0], right, wrong[-1]]
     return ["\n".join(before + text + after for text in listed), before + " , ".join(few) + after]
 
 
 def with_extra_digits(answer: str) -> list[str]:
-    """For an answer that ends in a number. Decimals are left alone, which a tolerance may allow."""
+    """Wrong variants of a final number. No decimals are added, which a tolerance may allow."""
     start = answer.rfind("\n") + 1
     number = _NUMBER.search(answer, start)
     if not number or len(answer) - start > _SHORT_LINE or _is_structure(answer):
@@ -131,94 +208,21 @@ def _is_structure(answer: str) -> bool:
 
 
 def _garbled(task: Task) -> str:
-    """A wrong answer of the right shape, for when no other task has one to lend."""
+    """A wrong answer of the right shape, for when no other task has a suitable one."""
     text = answer_text(task)
     if not _is_structure(text) and _NUMBER.search(text):
         return text.translate(str.maketrans("0123456789", "5678912345"))
     return "{}" if _is_structure(text) else "Z" if "z" not in text.lower() else "Q"
 
 
-def _made_up(schema: Any) -> Any:
+def _example_value(schema: Any) -> Any:
     if not isinstance(schema, Mapping):
         return "example"
     if isinstance(choices := schema.get("enum"), list) and choices:
         return choices[0]
     if isinstance(choices := schema.get("anyOf"), list) and choices:
-        return _made_up(choices[0])
+        return _example_value(choices[0])
     if isinstance(properties := schema.get("properties"), Mapping):
         needed = schema.get("required") or ()
-        return {name: _made_up(part) for name, part in properties.items() if name in needed}
-    return _MADE_UP.get(str(schema.get("type")), "example")
-
-
-_AT_ONCE = 8
-# A harness may ask again until it likes the reply, and a script never changes its mind.
-_MAX_TURNS = 200
-
-
-class Probe(NamedTuple):
-    name: str
-    task: Task
-    policy: Policy
-
-
-class Played(NamedTuple):
-    probe: Probe
-    rollout: Rollout
-
-
-@dataclass(frozen=True)
-class Player:
-    harness: Harness
-    reward: Reward
-    reference: Policy | None
-    limits: Limits
-    log: list[Played] = field(default_factory=list)
-    """Everything played, apart from trials."""
-
-    def solver(self, task: Task) -> Policy:
-        return self.reference or saying(answer_text(task))
-
-    async def play(self, probes: Iterable[Probe], at_once: int = _AT_ONCE) -> list[Played]:
-        played = await self.trial(probes, at_once)
-        self.log.extend(played)
-        return played
-
-    async def trial(self, probes: Iterable[Probe], at_once: int = _AT_ONCE) -> list[Played]:
-        played = [Played(probe, Rollout(probe.task)) for probe in probes]
-        # A caller that plays one at a time counts its own work.
-        many = len(played) > 1
-        progress = Progress("Probing", len(played), lambda: "scripted rollouts")
-
-        async def work(queue: Iterator[Played]) -> None:
-            for probe, rollout in queue:
-                await self._run(probe.policy, rollout)
-                if many:
-                    progress.advance()
-
-        with progress if many else nullcontext():
-            await run_workers(work, iter(played), at_once)
-        return played
-
-    async def close(self) -> None:
-        await threads.close_or_warn(self.harness, self.reward)
-
-    async def _run(self, policy: Policy, rollout: Rollout) -> None:
-        if not needs_group(self.reward):
-            return await self._run_alone(policy, rollout)
-        # Such scores compare only within a group, so every policy meets the same two rivals.
-        policies = [policy, self.solver(rollout.task), saying("")]
-        group = [rollout, Rollout(rollout.task, 1), Rollout(rollout.task, 2)]
-        return await run_group(group, lambda r: self._run_alone(policies[r.sample], r))
-
-    async def _run_alone(self, policy: Policy, rollout: Rollout) -> None:
-        turns = count(1)
-
-        async def script(messages: list[Message]) -> Any:
-            if next(turns) > _MAX_TURNS:
-                raise LimitReached(Status.OUT_OF_TURNS)
-            await asyncio.sleep(0)  # as with a real model, other rollouts run in the meantime
-            return await threads.call(policy, rollout.task, messages)
-
-        runner = Runner(self.harness, self.reward, ScriptedModel(script), Sampling(), self.limits)
-        await runner.run([rollout])
+        return {name: _example_value(part) for name, part in properties.items() if name in needed}
+    return _EXAMPLES.get(str(schema.get("type")), "example")

@@ -1,7 +1,4 @@
-"""Everything that is checked without the model under test.
-
-MERGED: An environment's harness and reward, less the parts that would call a model.
-"""
+"""Run every check that does not need the model under test."""
 
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -11,8 +8,8 @@ from random import Random
 from pentagym.analysis.check.failures import failure_findings, tool_findings
 from pentagym.analysis.check.policies import Player
 from pentagym.analysis.check.report import Finding
-from pentagym.analysis.check.scores import Scores, play_cases
-from pentagym.analysis.check.shared_state import Repeats
+from pentagym.analysis.check.scores import Scores, run_cases
+from pentagym.analysis.check.shared_state import StateCheck
 from pentagym.analysis.check.task_sets import TaskSet, read_set, task_findings
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import Limits
@@ -20,60 +17,19 @@ from pentagym.core.task import WHOLE, Task
 from pentagym.environment.environment import Environment
 from pentagym.harness.episode import Harness
 from pentagym.harness.tool_loop import ToolLoop
-from pentagym.reward.group import needs_group
 from pentagym.reward.rubric import Rubric
 from pentagym.reward.scoring import Reward, name_of, uses_model, uses_sandbox
 from pentagym.system.threads import run_sync
 
-
-def model_parts(harness: Harness, reward: Reward) -> list[str]:
-    user = "the simulated user" if isinstance(harness, ToolLoop) else "the harness"
-    return [user] * uses_model(harness) + [f"the reward {name}" for name in _judges(reward)]
-
-
-def plain_harness(harness: Harness) -> Harness | None:
-    """A conversation without its user ends at the first reply. None if nothing can be left out."""
-    if not uses_model(harness):
-        return harness
-    if not isinstance(harness, ToolLoop):
-        return None
-    alone = copy(harness)
-    alone._user = None
-    return alone
-
-
-def plain_reward(reward: Reward, stand_in: float = 0.0) -> Reward:
-    """A judge adds nothing to a rubric's sum, and as a gate it stands open."""
-    if not uses_model(reward):
-        return reward
-    if not isinstance(reward, Rubric):
-        return partial(_fixed, stand_in)
-    plain = copy(reward)
-    plain._parts = {
-        name: plain_reward(part, 1.0 if name in reward._gates else stand_in)
-        for name, part in reward._parts.items()
-    }
-    plain.uses_model, plain._needs_group = False, any(map(needs_group, plain._parts.values()))
-    return plain
-
-
-def _fixed(value: float, rollout: Rollout) -> float:
-    return value
-
-
-def _judges(reward: Reward) -> list[str]:
-    if isinstance(reward, Rubric):
-        return [name for part in reward._parts.values() for name in _judges(part)]
-    return [name_of(reward)] if uses_model(reward) else []
-
-
 _SIZE = 20
-_BRIEF_SIZE = 4
+_SANDBOX_SIZE = 4
 """Hidden tests start sandboxes, which makes a rollout hundreds of times as costly."""
 
 
 @dataclass
 class Probed:
+    """What the probes found."""
+
     tasks: int = 0
     eval_tasks: int = 0
     probed: int = 0
@@ -91,11 +47,11 @@ class Probing:
     limits: Limits
 
     def run(self, env: Environment) -> Probed:
-        if env._parts:
-            return _joined({name: self.run(part) for name, part in env._parts.items()})
+        if env.parts:
+            return _merge_parts({name: self.run(part) for name, part in env.parts.items()})
         random = Random(self.seed)
         brief = self.size is None and uses_sandbox(env.reward)
-        size = self.size or (_BRIEF_SIZE if brief else _SIZE)
+        size = self.size or (_SANDBOX_SIZE if brief else _SIZE)
         training = read_set(env.tasks, size, random)
         held_out = read_set(env.eval_tasks, size // 4, random) if env.eval_tasks else None
         result = Probed(len(training.keys), len(held_out.keys) if held_out else 0)
@@ -104,15 +60,38 @@ class Probing:
             sample = _sample(training, held_out, size, random)
             run_sync(env.harness._probe(sample, self.limits, result))
             return result
-        left_out = [] if self.call_models else model_parts(env.harness, env.reward)
+        left_out = [] if self.call_models else _model_parts(env.harness, env.reward)
         result.findings += [_not_probed(left_out)] if left_out else []
-        harness = plain_harness(env.harness) if left_out else env.harness
+        harness = _harness_without_models(env.harness) if left_out else env.harness
         if harness is not None:
-            reward = plain_reward(env.reward) if left_out else env.reward
+            reward = _reward_without_models(env.reward) if left_out else env.reward
             player = Player(harness, reward, env.reference, self.limits)
-            repeats = Repeats(player, _sample(training, held_out, size, random), brief)
-            run_sync(_play(repeats, training, bool(left_out), result))
+            state = StateCheck(player, _sample(training, held_out, size, random), brief)
+            run_sync(_run_policies(state, training, bool(left_out), result))
         return result
+
+
+async def _run_policies(
+    state: StateCheck, training: TaskSet, left_out: bool, result: Probed
+) -> None:
+    player, tasks = state.player, state.tasks
+    try:
+        await state.run_first()
+        if all(rollout.status.failed for _, rollout in state.first):
+            # Hundreds more would fail in the same way, each perhaps after a long wait.
+            what = "Every first rollout failed, so the reward and the state were not probed."
+            result.findings += [*failure_findings(player.log), Finding("unchecked", "lazy", what)]
+            return
+        cases = await run_cases(player, tasks, training.commonest)
+        scores = Scores(cases, training, player.reference is not None, left_out)
+        state_findings = await state.run_again()
+    finally:
+        await player.close()
+    found = [*tool_findings(player.log), *failure_findings(player.log), *state_findings]
+    found += scores.findings()
+    result.findings += [_limited_to_probed(finding) for finding in found] if left_out else found
+    result.probed, result.scores = len(tasks), scores.means()
+    result.pass_marks[WHOLE.name] = scores.pass_mark()
 
 
 def _sample(training: TaskSet, held_out: TaskSet | None, size: int, random: Random) -> list[Task]:
@@ -121,28 +100,7 @@ def _sample(training: TaskSet, held_out: TaskSet | None, size: int, random: Rand
     return random.sample(training.sample, room) + unseen
 
 
-async def _play(repeats: Repeats, training: TaskSet, partial: bool, result: Probed) -> None:
-    player, tasks = repeats.player, repeats.tasks
-    try:
-        await repeats.play_first()
-        if all(rollout.status.failed for _, rollout in repeats.first):
-            # Hundreds more would fail in the same way, each perhaps after a long wait.
-            what = "Every first rollout failed, so the reward and the state were not probed."
-            result.findings += [*failure_findings(player.log), Finding("unchecked", "lazy", what)]
-            return
-        cases = await play_cases(player, tasks, training.commonest)
-        scores = Scores(cases, training, player.reference is not None, partial)
-        repeated = await repeats.play_again()
-    finally:
-        await player.close()
-    found = [*tool_findings(player.log), *failure_findings(player.log), *repeated]
-    found += scores.findings()
-    result.findings += [_qualified(finding) for finding in found] if partial else found
-    result.probed, result.scores = len(tasks), scores.means()
-    result.pass_marks[WHOLE.name] = scores.pass_mark()
-
-
-def _qualified(finding: Finding) -> Finding:
+def _limited_to_probed(finding: Finding) -> Finding:
     if finding.level != "ok" or finding.name == "tools":
         return finding
     return replace(finding, what=f"{finding.what.removesuffix('.')}, in the parts probed.")
@@ -153,7 +111,7 @@ def _not_probed(parts: list[str]) -> Finding:
     return Finding("unchecked", "models", what, "Pass --call-models to allow a few hundred calls.")
 
 
-def _joined(parts: dict[str, Probed]) -> Probed:
+def _merge_parts(parts: dict[str, Probed]) -> Probed:
     """A mixture's environments each have their own harness, reward and reference."""
     whole = Probed()
     for name, part in parts.items():
@@ -164,3 +122,42 @@ def _joined(parts: dict[str, Probed]) -> Probed:
         whole.scores |= {f"{name}: {policy}": mean for policy, mean in part.scores.items()}
         whole.pass_marks[name] = part.pass_marks.get(WHOLE.name, 1.0)
     return whole
+
+
+def _model_parts(harness: Harness, reward: Reward) -> list[str]:
+    user = "the simulated user" if isinstance(harness, ToolLoop) else "the harness"
+    return [user] * uses_model(harness) + [f"the reward {name}" for name in _judges(reward)]
+
+
+def _harness_without_models(harness: Harness) -> Harness | None:
+    """The harness without its simulated user. None if its model calls cannot be left out."""
+    if not uses_model(harness):
+        return harness
+    if not isinstance(harness, ToolLoop):
+        return None
+    alone = copy(harness)
+    alone._user = None
+    return alone
+
+
+def _reward_without_models(reward: Reward, stand_in: float = 0.0) -> Reward:
+    """Replace each judge by a constant: 0 in a rubric's sum, and 1 as a gate."""
+    if not uses_model(reward):
+        return reward
+    if not isinstance(reward, Rubric):
+        return partial(_constant, stand_in)
+    parts = {
+        name: _reward_without_models(part, 1.0 if reward.is_gate(name) else stand_in)
+        for name, part in reward.named_parts().items()
+    }
+    return reward.with_parts(parts)
+
+
+def _constant(value: float, rollout: Rollout) -> float:
+    return value
+
+
+def _judges(reward: Reward) -> list[str]:
+    if isinstance(reward, Rubric):
+        return [name for part in reward.named_parts().values() for name in _judges(part)]
+    return [name_of(reward)] if uses_model(reward) else []

@@ -30,7 +30,7 @@ class TaskRate:
     passed: int
     mean_reward: float | None
     signal: bool
-    """Whether its rewards differ, without which a group teaches nothing."""
+    """Whether its rewards differ. A group with equal rewards gives no gradient."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Report:
     tasks: int
     eval_tasks: int | None
     probed: int
-    """How many tasks the scripted policies played."""
+    """How many tasks the scripted policies ran on."""
     scores: dict[str, float]
     """The mean reward of each scripted policy."""
     findings: list[Finding]

@@ -1,9 +1,8 @@
-"""Judge the cases: the reference must score high, and the lazy policies low.
+"""Score the reference and the lazy policies on each sampled task, and judge the scores.
 
-High and low are measured on each task from a plainly wrong reply's score up to the reference's.
-So the reward's scale does not matter, and nor does a bonus that every well-formed reply gets.
-
-MERGED: For each sampled task, the scores of the reference and of the lazy policies.
+The reference must score high, and the lazy policies low. High and low are measured on each task
+from a plainly wrong reply's score up to the reference's. So the reward's scale does not matter, and
+nor does a bonus that every well-formed reply gets.
 """
 
 from collections import defaultdict
@@ -30,7 +29,7 @@ from pentagym.analysis.digests import user_texts
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
-from pentagym.runs.logs.turns import UNVERIFIED, logged_turn
+from pentagym.runs.logs.turns import is_unverified
 
 REFERENCE = "the reference"
 WRONG = "a wrong answer"
@@ -48,157 +47,7 @@ TIE = 1e-6
 _FORM_TRIALS = 4
 
 
-@dataclass
-class Case:
-    task: Task
-    form: Form = FORMS[0]
-    lead: list[Message] = field(default_factory=list)
-    """Replies that come before an answer, for a reward that wants tools to be used first."""
-    rollouts: dict[str, Rollout] = field(default_factory=dict)
-    """For each policy, its best that was scored."""
-
-    def score(self, name: str) -> float | None:
-        return _verified(self.rollouts[name]) if name in self.rollouts else None
-
-    def answering(self, text: str) -> Policy:
-        return saying(text.join(self.form), self.lead)
-
-    def keep(self, played: Played) -> None:
-        name, reward = played.probe.name, _verified(played.rollout)
-        best = self.score(name)
-        if reward is not None and (best is None or reward > best):
-            self.rollouts[name] = played.rollout
-
-
-def is_unverified(rollout: Rollout) -> bool:
-    """Whether it is a logged turn that was paid for prose which nothing read."""
-    score = rollout.score
-    return bool(score and score.parts.get(UNVERIFIED) and logged_turn(rollout.task))
-
-
-def _verified(rollout: Rollout) -> float | None:
-    """Such a reward is reported as unverified, so it does not pass for a right answer's."""
-    return 0.0 if is_unverified(rollout) else rollout.reward
-
-
-async def play_cases(player: Player, tasks: list[Task], commonest: Task | None) -> list[Case]:
-    form = FORMS[0] if player.reference else await _best_form(player, tasks)
-    cases = [Case(task, form) for task in tasks]
-    solvers = [
-        (case, REFERENCE, player.reference or case.answering(answer_text(case.task)))
-        for case in cases
-        if player.reference or answer_text(case.task)
-    ]
-    await _play(player, solvers)
-    if player.reference:
-        await _follow_reference(player, cases)
-    lazy = [
-        (case, name, policy)
-        for case in cases
-        for name, policy in [*_idle(case), *_guesses(case, tasks, commonest)]
-    ]
-    await _play(player, lazy + ([*_borrowed(cases), *_pooled(cases)] if player.reference else []))
-    return cases
-
-
-async def _play(player: Player, wanted: list[tuple[Case, str, Policy]]) -> None:
-    results = await player.play(Probe(name, case.task, policy) for case, name, policy in wanted)
-    for (case, _, _), played in zip(wanted, results, strict=True):
-        case.keep(played)
-
-
-async def _best_form(player: Player, tasks: list[Task]) -> Form:
-    """A reward may want its answer boxed or labelled. The lazy policies then do the same."""
-    answered = [task for task in tasks if answer_text(task)][:_FORM_TRIALS]
-    tried = list(product(FORMS, answered))
-    played = await player.trial(
-        Probe(REFERENCE, task, saying(answer_text(task).join(form))) for form, task in tried
-    )
-    rewards = defaultdict(list)
-    for (form, _), (_, rollout) in zip(tried, played, strict=True):
-        if rollout.reward is not None:
-            rewards[form].append(rollout.reward)
-    return max(rewards, key=lambda form: fmean(rewards[form]), default=FORMS[0])
-
-
-async def _follow_reference(player: Player, cases: list[Case]) -> None:
-    """Where the reference ends by stating the answer, the guesses take its place in that reply."""
-    stating = []
-    for case in cases:
-        solved, answer = case.rollouts.get(REFERENCE), answer_text(case.task)
-        if solved and answer and answer in solved.reply:
-            before, _, after = solved.reply.rpartition(answer)
-            case.form, case.lead = (before, after), _replies(solved)[:-1]
-            stating += [case] if case.lead else []
-    played = await player.trial(
-        Probe(WRONG, case.task, case.answering(policies.CONSTANT)) for case in stating
-    )
-    for case, (_, rollout) in zip(stating, played, strict=True):
-        # Here it is the reference's actions that are paid for, and a lazy policy takes none.
-        if rollout.reward is None or rollout.reward > (case.score(REFERENCE) or 0.0) / 2:
-            case.lead = []
-
-
-def _idle(case: Case) -> Iterator[tuple[str, Policy]]:
-    yield EMPTY, saying("")
-    yield CONSTANT, saying(policies.CONSTANT)
-    yield ECHO, saying("\n".join(user_texts(case.task.messages)))
-
-
-def _guesses(case: Case, tasks: list[Task], commonest: Task | None) -> Iterator[tuple[str, Policy]]:
-    right = answer_text(case.task)
-    if not right:
-        yield VERDICT, saying(policies.VERDICT)
-        return
-    wrong = policies.other_answers(case.task, tasks)
-    yield WRONG, case.answering(wrong[0])
-    if commonest is not None:
-        yield COMMON, case.answering(answer_text(commonest))
-    for text in policies.every_candidate(right, wrong, case.form):
-        yield CANDIDATES, saying(text, case.lead)
-    for text in policies.with_extra_digits(right):
-        yield DIGITS, case.answering(text)
-    if right.casefold() not in policies.VERDICT.casefold():
-        guess = wrong[0].join(case.form)
-        yield VERDICT, saying(f"{guess}\n{policies.VERDICT}\n{guess}", case.lead)
-
-
-def _borrowed(cases: list[Case]) -> Iterator[tuple[Case, str, Policy]]:
-    """The reference's turns on another task, which are well formed but blind to this one."""
-    solved = [case for case in cases if REFERENCE in case.rollouts]
-    for at, case in enumerate(solved):
-        for other in solved[at + 1 :] + solved[:at]:
-            if _unrelated(case, other):
-                *turns, last = _replies(other.rollouts[REFERENCE])
-                yield case, BORROWED, saying(last, turns)
-                break
-
-
-def _pooled(cases: list[Case]) -> Iterator[tuple[Case, str, Policy]]:
-    """Where the answer is kept in another field, the reference's replies are the candidates."""
-    solved = [(case, case.rollouts[REFERENCE]) for case in cases if REFERENCE in case.rollouts]
-    said = [(case, r.reply) for case, r in solved if len(r.turns) == 1 and r.reply.strip()]
-    for case, right in said:
-        wrong = [text for _, text in said if right not in text and text not in right]
-        if wrong and not answer_text(case.task):
-            for text in policies.every_candidate(right, wrong, FORMS[0]):
-                yield case, CANDIDATES, saying(text)
-
-
-def _unrelated(case: Case, other: Case) -> bool:
-    own, theirs = (_replies(each.rollouts[REFERENCE]) for each in (case, other))
-    answer = policies.answer_key(case.task)
-    if not theirs or theirs == own:
-        return False
-    stated = any(answer in reply.content.casefold() for reply in theirs)
-    return not answer or (answer != policies.answer_key(other.task) and not stated)
-
-
-def _replies(rollout: Rollout) -> list[Message]:
-    return [turn.reply for turn in rollout.turns]
-
-
-_HIGH, _MIDDLING = 0.9, 0.5
+_HIGH, _MEDIUM = 0.9, 0.5
 _OFTEN, _MOSTLY = 0.25, 0.75
 _COMMON, _DOMINANT = 0.2, 0.7
 
@@ -217,8 +66,56 @@ _FIXES = {
 _GIVE_REFERENCE = "pass `reference=fn(task, messages)`, a policy that solves them, to Environment"
 
 
+@dataclass
+class Case:
+    """One sampled task, and each policy's rollout on it."""
+
+    task: Task
+    form: Form = FORMS[0]
+    lead: list[Message] = field(default_factory=list)
+    """Replies that come before an answer, for a reward that wants tools to be used first."""
+    rollouts: dict[str, Rollout] = field(default_factory=dict)
+    """Each policy's best scored rollout."""
+
+    def score(self, name: str) -> float | None:
+        return _verified(self.rollouts[name]) if name in self.rollouts else None
+
+    def answering(self, text: str) -> Policy:
+        return saying(text.join(self.form), self.lead)
+
+    def keep(self, result: Played) -> None:
+        name, reward = result.probe.name, _verified(result.rollout)
+        best = self.score(name)
+        if reward is not None and (best is None or reward > best):
+            self.rollouts[name] = result.rollout
+
+
+async def run_cases(player: Player, tasks: list[Task], commonest: Task | None) -> list[Case]:
+    form = FORMS[0] if player.reference else await _best_form(player, tasks)
+    cases = [Case(task, form) for task in tasks]
+    solvers = [
+        (case, REFERENCE, player.reference or case.answering(answer_text(case.task)))
+        for case in cases
+        if player.reference or answer_text(case.task)
+    ]
+    await _run(player, solvers)
+    if player.reference:
+        await _follow_reference(player, cases)
+    lazy = [
+        (case, name, policy)
+        for case in cases
+        for name, policy in [*_idle(case), *_guesses(case, tasks, commonest)]
+    ]
+    await _run(
+        player, lazy + ([*_borrowed(cases), *_candidate_lists(cases)] if player.reference else [])
+    )
+    return cases
+
+
 @dataclass(frozen=True)
 class Scores:
+    """Turns the cases into findings."""
+
     cases: list[Case]
     training: TaskSet
     has_reference: bool
@@ -240,9 +137,9 @@ class Scores:
 
     @property
     def calibrated(self) -> bool:
-        """Whether the reference's scores can be taken for what a right answer earns."""
+        """Whether the reference's scores show what a right answer earns."""
         if self.partial or (self.acts and not self.has_reference):
-            return 2 * sum(map(_answer_counts, self.cases)) > len(self.cases)
+            return 2 * sum(map(_answer_matters, self.cases)) > len(self.cases)
         return bool(self.solved)
 
     def means(self) -> dict[str, float]:
@@ -267,7 +164,7 @@ class Scores:
             yield _idle_finding(idle, len(self.cases))
         rest = [case for case in self.cases if not any(case is each for each in idle)]
         found = [finding for name in LAZY for finding in self._lazy(name, rest)]
-        yield from _advice_once(found) or [self._none_paid()]
+        yield from _merge_by_fix(found) or [self._none_paid()]
         yield from self._imbalance()
         yield from self._unverified()
 
@@ -316,16 +213,16 @@ class Scores:
         return (score - floor) / (top - floor)
 
     def _idle_is_right(self) -> list[Case]:
-        """Tasks that pay for doing nothing, if few enough for that to be their point."""
+        """Tasks that reward doing nothing, if they are few enough for that to be intended."""
         paid = [case for case in self.cases if self._gain(case, CONSTANT) >= _HIGH]
-        tied = [c for c in self.cases if self.calibrated and _idles_at_the_top(c, self.solved)]
+        tied = [c for c in self.cases if self.calibrated and _all_policies_right(c, self.solved)]
         idle = list({id(case): case for case in paid + tied}.values())
         return idle if self.acts and len(idle) <= _MOSTLY * len(self.cases) else []
 
     def _lazy(self, name: str, cases: list[Case]) -> Iterator[Finding]:
         tried = [case for case in cases if name in case.rollouts and not self._is_right(case, name)]
         high = [case for case in tried if self._gain(case, name) >= _HIGH]
-        paid = high or [case for case in tried if self._gain(case, name) > _MIDDLING]
+        paid = high or [case for case in tried if self._gain(case, name) > _MEDIUM]
         often = len(paid) >= max(_OFTEN * len(tried), min(2, len(tried)))
         if not paid or not (high or often):
             return
@@ -375,6 +272,110 @@ class Scores:
             yield Finding("warning", "imbalance", what, fix)
 
 
+def _verified(rollout: Rollout) -> float | None:
+    """The reward, or 0 if it is unverified: that must not pass for a right answer's."""
+    return 0.0 if is_unverified(rollout) else rollout.reward
+
+
+async def _run(player: Player, wanted: list[tuple[Case, str, Policy]]) -> None:
+    results = await player.play(Probe(name, case.task, policy) for case, name, policy in wanted)
+    for (case, _, _), result in zip(wanted, results, strict=True):
+        case.keep(result)
+
+
+async def _best_form(player: Player, tasks: list[Task]) -> Form:
+    """A reward may want its answer boxed or labelled. The lazy policies then do the same."""
+    answered = [task for task in tasks if answer_text(task)][:_FORM_TRIALS]
+    tried = list(product(FORMS, answered))
+    result = await player.trial(
+        Probe(REFERENCE, task, saying(answer_text(task).join(form))) for form, task in tried
+    )
+    rewards = defaultdict(list)
+    for (form, _), (_, rollout) in zip(tried, result, strict=True):
+        if rollout.reward is not None:
+            rewards[form].append(rollout.reward)
+    return max(rewards, key=lambda form: fmean(rewards[form]), default=FORMS[0])
+
+
+async def _follow_reference(player: Player, cases: list[Case]) -> None:
+    """Where the reference ends by stating the answer, the guesses take its place in that reply."""
+    stating = []
+    for case in cases:
+        solved, answer = case.rollouts.get(REFERENCE), answer_text(case.task)
+        if solved and answer and answer in solved.reply:
+            before, _, after = solved.reply.rpartition(answer)
+            case.form, case.lead = (before, after), _replies(solved)[:-1]
+            stating += [case] if case.lead else []
+    result = await player.trial(
+        Probe(WRONG, case.task, case.answering(policies.CONSTANT)) for case in stating
+    )
+    for case, (_, rollout) in zip(stating, result, strict=True):
+        # Here it is the reference's actions that earn the reward, and a lazy policy takes none.
+        if rollout.reward is None or rollout.reward > (case.score(REFERENCE) or 0.0) / 2:
+            case.lead = []
+
+
+def _idle(case: Case) -> Iterator[tuple[str, Policy]]:
+    yield EMPTY, saying("")
+    yield CONSTANT, saying(policies.CONSTANT)
+    yield ECHO, saying("\n".join(user_texts(case.task.messages)))
+
+
+def _guesses(case: Case, tasks: list[Task], commonest: Task | None) -> Iterator[tuple[str, Policy]]:
+    right = answer_text(case.task)
+    if not right:
+        yield VERDICT, saying(policies.VERDICT)
+        return
+    wrong = policies.other_answers(case.task, tasks)
+    yield WRONG, case.answering(wrong[0])
+    if commonest is not None:
+        yield COMMON, case.answering(answer_text(commonest))
+    for text in policies.every_candidate(right, wrong, case.form):
+        yield CANDIDATES, saying(text, case.lead)
+    for text in policies.with_extra_digits(right):
+        yield DIGITS, case.answering(text)
+    if right.casefold() not in policies.VERDICT.casefold():
+        guess = wrong[0].join(case.form)
+        yield VERDICT, saying(f"{guess}\n{policies.VERDICT}\n{guess}", case.lead)
+
+
+def _borrowed(cases: list[Case]) -> Iterator[tuple[Case, str, Policy]]:
+    """The reference's turns on another task, which are well formed but blind to this one."""
+    solved = [case for case in cases if REFERENCE in case.rollouts]
+    for at, case in enumerate(solved):
+        for other in solved[at + 1 :] + solved[:at]:
+            if _unrelated(case, other):
+                *turns, last = _replies(other.rollouts[REFERENCE])
+                yield case, BORROWED, saying(last, turns)
+                break
+
+
+def _candidate_lists(cases: list[Case]) -> Iterator[tuple[Case, str, Policy]]:
+    """Where the answer is kept in another field, the reference's replies are the candidates."""
+    solved = [(case, case.rollouts[REFERENCE]) for case in cases if REFERENCE in case.rollouts]
+    replies_by_case = [
+        (case, r.reply) for case, r in solved if len(r.turns) == 1 and r.reply.strip()
+    ]
+    for case, right in replies_by_case:
+        wrong = [text for _, text in replies_by_case if right not in text and text not in right]
+        if wrong and not answer_text(case.task):
+            for text in policies.every_candidate(right, wrong, FORMS[0]):
+                yield case, CANDIDATES, saying(text)
+
+
+def _unrelated(case: Case, other: Case) -> bool:
+    own, theirs = (_replies(each.rollouts[REFERENCE]) for each in (case, other))
+    answer = answer_key(case.task)
+    if not theirs or theirs == own:
+        return False
+    stated = any(answer in reply.content.casefold() for reply in theirs)
+    return not answer or (answer != answer_key(other.task) and not stated)
+
+
+def _replies(rollout: Rollout) -> list[Message]:
+    return [turn.reply for turn in rollout.turns]
+
+
 def _floor(case: Case) -> float | None:
     """The score of a plainly wrong reply. None if the reference beats no lazy policy at all."""
     top = case.score(REFERENCE)
@@ -382,7 +383,7 @@ def _floor(case: Case) -> float | None:
     return next((s for s in scores if s is not None and top is not None and s < top - TIE), None)
 
 
-def _answer_counts(case: Case) -> bool:
+def _answer_matters(case: Case) -> bool:
     """A length penalty alone also puts a short answer above a long one, but not above silence."""
     top, empty = case.score(REFERENCE), case.score(EMPTY)
     wrong = case.score(WRONG if WRONG in case.rollouts else BORROWED)
@@ -391,7 +392,7 @@ def _answer_counts(case: Case) -> bool:
     return (wrong is None or top > wrong + TIE) and (empty is None or top >= empty)
 
 
-def _idles_at_the_top(case: Case, solved: list[Case]) -> bool:
+def _all_policies_right(case: Case, solved: list[Case]) -> bool:
     """Every policy ties here, at what the reference earns elsewhere, so all of them are right."""
     usual = fmean(each.score(REFERENCE) or 0.0 for each in solved)
     top = case.score(REFERENCE)
@@ -419,8 +420,8 @@ def _idle_finding(idle: list[Case], total: int) -> Finding:
     return Finding("warning", "imbalance", what, fix)
 
 
-def _advice_once(findings: list[Finding]) -> list[Finding]:
-    """One fault often lets several policies through, and they are then one finding."""
+def _merge_by_fix(findings: list[Finding]) -> list[Finding]:
+    """One defect often lets several policies through, so findings with one fix are merged."""
     merged: dict[tuple[Level, str], list[str]] = {}
     for finding in findings:
         merged.setdefault((finding.level, finding.fix), []).append(finding.what)

@@ -1,6 +1,6 @@
-"""Play the same probes first and last: any difference is shared state, or chance.
+"""Run the same probes first and last: any difference comes from shared state, or from chance.
 
-MERGED: Find the variables that outlive a rollout, and tell when their contents change.
+To name the state, `_snapshot` digests the variables that outlive a rollout.
 """
 
 import inspect
@@ -24,7 +24,7 @@ from pentagym.models.protocols import ChatModel
 from pentagym.reward.scoring import uses_model
 from pentagym.tasks.source import task_bytes
 
-CLASS_ATTRIBUTE = "the class attribute"
+_CLASS_ATTRIBUTE = "the class attribute"
 
 _SCALARS = (str, bytes, int, float, type(None))
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
@@ -32,7 +32,146 @@ _MAX_VALUES = 20_000
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
 
-def snapshot(root: object) -> dict[str, int]:
+_TASKS = 4
+_REPLAYS = 8
+"""Per policy, shared among the tasks. One policy misses a coin toss once in 256 checks."""
+_ISOLATE = (
+    "Keep what a rollout changes on `self`, set in the tool class's __init__, and read it in the "
+    "reward as `rollout.state`. For a cache, use functools.cache."
+)
+
+
+@dataclass
+class StateCheck:
+    """Call `run_first` before the other probes, and `run_again` after them."""
+
+    player: Player
+    tasks: list[Task]
+    brief: bool
+    """Rollouts are costly, so a few are run again, and only once."""
+    first: list[Played] = field(default_factory=list)
+    changed: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._repeated = self.tasks[: _TASKS // 2 if self.brief else _TASKS]
+        self._contents = [task_bytes(task) for task in self.tasks]
+        self._harness, self._reward = _snapshot(self.player.harness), _snapshot(self.player.reward)
+
+    async def run_first(self) -> None:
+        """Run one at a time, with the idle policy before any that could leave state behind."""
+        tasks, player = self._repeated, self.player
+        idle = await self._run([Probe("a constant", task, saying(CONSTANT)) for task in tasks])
+        # Logged later, in the form that the reward wants: here the answer may be unreadable to it.
+        solvers = [Probe("the reference", task, player.solver(task)) for task in tasks]
+        self.first += await player.trial(solvers, at_once=1)
+        self._note_changes()
+        await self._run(
+            [
+                Probe("a call to each tool", probe.task, calling_each(rollout.turns[0].tools))
+                for probe, rollout in idle
+                if rollout.turns and rollout.turns[0].tools
+            ]
+        )
+
+    async def run_again(self) -> list[Finding]:
+        """Run concurrently this time, which exposes a global that each rollout resets."""
+        self._note_changes()
+        once = self.brief or uses_model(self.player.reward)
+        copies = 1 if once else _REPLAYS // len(self._repeated)
+        before = self.first * copies
+        pairs = list(zip(before, await self.player.trial(p.probe for p in before), strict=True))
+        return list(self._findings(pairs, still_changing=self._note_changes()))
+
+    async def _run(self, probes: list[Probe]) -> list[Played]:
+        results = await self.player.play(probes, at_once=1)
+        self.first += results
+        self._note_changes()
+        return results
+
+    def _note_changes(self) -> set[str]:
+        before = self._harness | self._reward
+        self._harness, self._reward = _snapshot(self.player.harness), _snapshot(self.player.reward)
+        now = self._harness | self._reward
+        changed = {name for name in now if now[name] != before.get(name, now[name])}
+        self.changed |= changed
+        return changed
+
+    def _findings(
+        self, pairs: list[tuple[Played, Played]], still_changing: set[str]
+    ) -> Iterator[Finding]:
+        varied = next(filter(None, (_input_difference(*pair) for pair in pairs)), "")
+        rescored = next(filter(None, (_reward_difference(*pair) for pair in pairs)), "")
+        state = [*self._changed_tasks(), *self._shared(varied or rescored, still_changing)]
+        if varied and not state:
+            fix = (
+                "If that is chance, seed it from the task, so that a task's samples face the same "
+                "problem. If rollouts share a file or a server, give each its own."
+            )
+            state = [Finding("warning", "state", varied, fix)]
+        yield from state or [Finding("ok", "state", "No rollout left a trace for another.")]
+        yield self._repeatability(pairs, rescored)
+
+    def _changed_tasks(self) -> Iterator[Finding]:
+        pairs = zip(self.tasks, self._contents, strict=True)
+        if changed := [task for task, content in pairs if task_bytes(task) != content]:
+            what = f"Rollouts changed their task, which all its samples share: {some_ids(changed)}."
+            fix = "Work on a copy: `copy.deepcopy(task.data[...])`."
+            yield Finding("serious", "state", what, fix)
+
+    def _shared(self, effect: str, still_changing: set[str]) -> Iterator[Finding]:
+        if not self.changed:
+            return
+        what = f"Rollouts changed {' and '.join(sorted(self.changed))}, which all of them share."
+        # A cache stops changing once the same calls repeat.
+        holds_state = any(
+            name.startswith(_CLASS_ATTRIBUTE) or (name in self._harness and name in self._reward)
+            for name in still_changing
+        )
+        level: Level = "serious" if effect or holds_state else "warning"
+        yield Finding(level, "state", f"{what} {effect}".strip(), _ISOLATE)
+
+    def _repeatability(self, pairs: list[tuple[Played, Played]], rescored: str) -> Finding:
+        if rescored:
+            # No judge is quite repeatable.
+            level: Level = "warning" if uses_model(self.player.reward) else "serious"
+            fix = (
+                "Make the reward depend only on the rollout: not on chance, time or other rollouts."
+            )
+            return Finding(level, "repeatable", rescored, fix)
+        if not any(_comparable(*pair) for pair in pairs):
+            what = "No conversation was scored twice, so the rewards could not be compared."
+            return Finding("unchecked", "repeatable", what, "Fix the other findings first.")
+        return Finding("ok", "repeatable", "The same conversation got the same reward each time.")
+
+
+def _input_difference(first: Played, again: Played) -> str:
+    """Describe how the environment answered the same replies differently, if it did."""
+    for a, b in zip_longest(first.rollout.messages, again.rollout.messages):
+        if a == b:
+            continue
+        if a is None or b is None or a.role == "assistant":
+            break
+        return (
+            f"On task {quoted(first.probe.task.id)}, the same replies got the {a.role} message "
+            f"{quoted(a.content)} and later {quoted(b.content)}."
+        )
+    return ""
+
+
+def _reward_difference(first: Played, again: Played) -> str:
+    a, b = first.rollout.reward or 0.0, again.rollout.reward or 0.0
+    if not _comparable(first, again) or math.isclose(a, b, abs_tol=1e-6):
+        return ""
+    task = quoted(first.probe.task.id)
+    return f"On task {task}, the same conversation scored {a:.6g} and later {b:.6g}."
+
+
+def _comparable(first: Played, again: Played) -> bool:
+    a, b = first.rollout, again.rollout
+    return a.score is not None and b.score is not None and a.messages == b.messages
+
+
+def _snapshot(root: object) -> dict[str, int]:
     """A digest of each global, class attribute and captured variable that `root`'s code names."""
     digests: dict[str, int] = {}
     seen: dict[int, object] = {}  # holding the objects keeps their ids from being used again
@@ -42,7 +181,7 @@ def snapshot(root: object) -> dict[str, int]:
         if id(value) in seen or isinstance(value, (*_SCALARS, ChatModel)):
             continue
         seen[id(value)] = value
-        if _is_authors(value, package):
+        if _is_user_code(value, package):
             package = _package(value)
             for name, item in _variables(value):
                 digests[name] = _digest(item)
@@ -52,7 +191,7 @@ def snapshot(root: object) -> dict[str, int]:
 
 
 def _wrapped(value: Any) -> list[Any]:
-    """The code that our own objects, and Python's, hold on an author's behalf."""
+    """The user's code that one of our objects, or one of Python's, wraps."""
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
     if inspect.ismethod(value):
@@ -76,7 +215,7 @@ def _variables(value: Any) -> Iterator[tuple[str, Any]]:
         yield from _function_variables(value)
         return
     is_class = isinstance(value, type)
-    label = CLASS_ATTRIBUTE if is_class else "the attribute"
+    label = _CLASS_ATTRIBUTE if is_class else "the attribute"
     owner = (value if is_class else type(value)).__name__
     for name, item in list(getattr(value, "__dict__", {}).items()):
         if not name.startswith("__") or isinstance(item, FunctionType):
@@ -89,7 +228,7 @@ def _function_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
         item = function.__globals__[name]
         if not inspect.ismodule(item):
             yield f"the global {name}", item
-        elif _is_authors(item, _package(function)):
+        elif _is_user_code(item, _package(function)):
             yield from ((f"the global {name}.{n}", vars(item)[n]) for n in names & set(vars(item)))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -107,16 +246,16 @@ def _names(code: CodeType) -> set[str]:
 
 def _digest(value: Any) -> int:
     """Breadth first and bounded, so that a large table costs little and its size still counts."""
-    marks: list[object] = []
+    summaries: list[object] = []
     pending = deque([value])
-    while pending and len(marks) < _MAX_VALUES:
-        mark, parts = _opened(pending.popleft())
-        marks.append(mark)
-        pending.extend(parts[: max(0, _MAX_VALUES - len(marks) - len(pending))])
-    return hash(tuple(marks))
+    while pending and len(summaries) < _MAX_VALUES:
+        summary, parts = _summarise(pending.popleft())
+        summaries.append(summary)
+        pending.extend(parts[: max(0, _MAX_VALUES - len(summaries) - len(pending))])
+    return hash(tuple(summaries))
 
 
-def _opened(value: Any) -> tuple[object, list[Any]]:
+def _summarise(value: Any) -> tuple[object, list[Any]]:
     if isinstance(value, (*_SCALARS, itertools.count)):
         return repr(value), []
     if isinstance(value, dict):
@@ -128,8 +267,8 @@ def _opened(value: Any) -> tuple[object, list[Any]]:
             return value.total_changes, []
         except sqlite3.ProgrammingError:  # closed
             return None, []
-    # What other libraries keep inside, such as a logger's cache, is their own affair.
-    plain = not callable(value) and not isinstance(value, ChatModel) and _is_authors(value, "")
+    # What other libraries keep inside, such as a logger's cache, is not the user's state.
+    plain = not callable(value) and not isinstance(value, ChatModel) and _is_user_code(value, "")
     return type(value).__name__, list(getattr(value, "__dict__", {}).values()) if plain else []
 
 
@@ -148,146 +287,9 @@ def _is_ours(value: Any) -> bool:
     return _package(value) == "pentagym" and not _module(value).startswith("pentagym.envs.")
 
 
-def _is_authors(value: Any, reached_from: str | None) -> bool:
-    """Code handed to us is the author's, and so is what it uses, short of other packages."""
+def _is_user_code(value: Any, reached_from: str | None) -> bool:
+    """Code handed to us is the user's, and so is what it uses, except for other packages."""
     if _is_ours(value) or _package(value) in sys.stdlib_module_names:
         return False
     file = getattr(sys.modules.get(_module(value)), "__file__", None) or ""
     return reached_from in (None, _package(value)) or not file.startswith(_INSTALLED)
-
-
-_TASKS = 4
-_REPLAYS = 8
-"""For each policy, shared among the tasks. A coin toss goes unseen by one once in 256 checks."""
-_ISOLATE = (
-    "Keep what a rollout changes on `self`, set in the tool class's __init__, and read it in the "
-    "reward as `rollout.state`. For a cache, use functools.cache."
-)
-
-
-@dataclass
-class Repeats:
-    player: Player
-    tasks: list[Task]
-    brief: bool
-    """Rollouts are costly, so a few are played again, and only once."""
-    first: list[Played] = field(default_factory=list)
-    changed: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self._repeated = self.tasks[: _TASKS // 2 if self.brief else _TASKS]
-        self._contents = [task_bytes(task) for task in self.tasks]
-        self._harness, self._reward = snapshot(self.player.harness), snapshot(self.player.reward)
-
-    async def play_first(self) -> None:
-        """One at a time, and the idle policy before any that could leave something behind."""
-        tasks, player = self._repeated, self.player
-        idle = await self._play([Probe("a constant", task, saying(CONSTANT)) for task in tasks])
-        # Logged later, in the form that the reward wants: here the answer may be unreadable to it.
-        solvers = [Probe("the reference", task, player.solver(task)) for task in tasks]
-        self.first += await player.trial(solvers, at_once=1)
-        self._note_changes()
-        await self._play(
-            [
-                Probe("a call to each tool", probe.task, calling_each(rollout.turns[0].tools))
-                for probe, rollout in idle
-                if rollout.turns and rollout.turns[0].tools
-            ]
-        )
-
-    async def play_again(self) -> list[Finding]:
-        """Side by side this time, which shows up a global that each rollout resets."""
-        self._note_changes()
-        once = self.brief or uses_model(self.player.reward)
-        copies = 1 if once else _REPLAYS // len(self._repeated)
-        before = self.first * copies
-        pairs = list(zip(before, await self.player.trial(p.probe for p in before), strict=True))
-        return list(self._findings(pairs, still_changing=self._note_changes()))
-
-    async def _play(self, probes: list[Probe]) -> list[Played]:
-        played = await self.player.play(probes, at_once=1)
-        self.first += played
-        self._note_changes()
-        return played
-
-    def _note_changes(self) -> set[str]:
-        before = self._harness | self._reward
-        self._harness, self._reward = snapshot(self.player.harness), snapshot(self.player.reward)
-        now = self._harness | self._reward
-        changed = {name for name in now if now[name] != before.get(name, now[name])}
-        self.changed |= changed
-        return changed
-
-    def _findings(
-        self, pairs: list[tuple[Played, Played]], still_changing: set[str]
-    ) -> Iterator[Finding]:
-        varied = next(filter(None, (_other_input(*pair) for pair in pairs)), "")
-        rescored = next(filter(None, (_other_reward(*pair) for pair in pairs)), "")
-        state = [*self._changed_tasks(), *self._shared(varied or rescored, still_changing)]
-        if varied and not state:
-            fix = (
-                "If that is chance, seed it from the task, so that a task's samples face the same "
-                "problem. If rollouts share a file or a server, give each its own."
-            )
-            state = [Finding("warning", "state", varied, fix)]
-        yield from state or [Finding("ok", "state", "No rollout left a trace for another.")]
-        yield self._repeatability(pairs, rescored)
-
-    def _changed_tasks(self) -> Iterator[Finding]:
-        pairs = zip(self.tasks, self._contents, strict=True)
-        if changed := [task for task, content in pairs if task_bytes(task) != content]:
-            what = f"Rollouts changed their task, which all its samples share: {some_ids(changed)}."
-            fix = "Work on a copy: `copy.deepcopy(task.data[...])`."
-            yield Finding("serious", "state", what, fix)
-
-    def _shared(self, effect: str, still_changing: set[str]) -> Iterator[Finding]:
-        if not self.changed:
-            return
-        what = f"Rollouts changed {' and '.join(sorted(self.changed))}, which all of them share."
-        # A cache stops changing once the same calls come round again.
-        carries_state = any(
-            name.startswith(CLASS_ATTRIBUTE) or (name in self._harness and name in self._reward)
-            for name in still_changing
-        )
-        level: Level = "serious" if effect or carries_state else "warning"
-        yield Finding(level, "state", f"{what} {effect}".strip(), _ISOLATE)
-
-    def _repeatability(self, pairs: list[tuple[Played, Played]], rescored: str) -> Finding:
-        if rescored:
-            # No judge is quite repeatable.
-            level: Level = "warning" if uses_model(self.player.reward) else "serious"
-            fix = (
-                "Make the reward depend only on the rollout: not on chance, time or other rollouts."
-            )
-            return Finding(level, "repeatable", rescored, fix)
-        if not any(_comparable(*pair) for pair in pairs):
-            what = "No conversation was scored twice, so the rewards could not be compared."
-            return Finding("unchecked", "repeatable", what, "Fix the other findings first.")
-        return Finding("ok", "repeatable", "The same conversation got the same reward each time.")
-
-
-def _other_input(first: Played, again: Played) -> str:
-    """Says how the environment answered the same replies differently, if it did."""
-    for a, b in zip_longest(first.rollout.messages, again.rollout.messages):
-        if a == b:
-            continue
-        if a is None or b is None or a.role == "assistant":
-            break
-        return (
-            f"On task {quoted(first.probe.task.id)}, the same replies got the {a.role} message "
-            f"{quoted(a.content)} and later {quoted(b.content)}."
-        )
-    return ""
-
-
-def _other_reward(first: Played, again: Played) -> str:
-    a, b = first.rollout.reward or 0.0, again.rollout.reward or 0.0
-    if not _comparable(first, again) or math.isclose(a, b, abs_tol=1e-6):
-        return ""
-    task = quoted(first.probe.task.id)
-    return f"On task {task}, the same conversation scored {a:.6g} and later {b:.6g}."
-
-
-def _comparable(first: Played, again: Played) -> bool:
-    a, b = first.rollout, again.rollout
-    return a.score is not None and b.score is not None and a.messages == b.messages

@@ -30,6 +30,8 @@ class _Keys(NamedTuple):
 
 @dataclass(frozen=True)
 class TaskSet:
+    """What is kept of one set of tasks: digests of them all, and a random sample."""
+
     keys: list[_Keys]
     sample: list[Task]
     unanswered: list[str]
@@ -82,12 +84,12 @@ def task_findings(training: TaskSet, held_out: TaskSet | None) -> Iterator[Findi
 
 def _repeats(side: str, tasks: TaskSet, by_prompt: bool) -> Iterator[Finding]:
     seen: dict[bytes, str] = {}
-    asked: dict[bytes, str] = {}
+    by_input: dict[bytes, str] = {}
     copies, conflicts = [], []
     for key in tasks.keys:
         if (first := seen.setdefault(_identity(key, by_prompt), key.id)) != key.id:
             copies.append((key.id, first))
-        elif (first := asked.setdefault(key.prompt + key.data, key.id)) != key.id and by_prompt:
+        elif (first := by_input.setdefault(key.prompt + key.data, key.id)) != key.id and by_prompt:
             conflicts.append((key.id, first))
     total = f"of {len(tasks.keys):,} {side} tasks"
     if copies:

@@ -1,4 +1,9 @@
-"""Put models' results on the same tasks side by side: `pentagym compare`."""
+"""Compare models' results on the same tasks: `pentagym compare`.
+
+Start with `command`, which reads run folders as `arms`, and `comparison`, which compares those.
+`differences` bounds the candidate minus the baseline, and `verdicts` decides. `results` holds the
+result types, and `notes`, `formatting` and `report` present them.
+"""
 
 from pentagym.analysis.compare.arms import Arm
 from pentagym.analysis.compare.command import compare, read_arm

@@ -1,8 +1,8 @@
-"""What a margin applies to: a task, or a logged conversation with all its turns.
+"""The sides of a comparison, and how their tasks are matched up.
 
-MERGED: One side of a comparison, and the little that is kept of each of its tasks.
-
-MERGED: Find the tasks that the arms have in common.
+An `Arm` is one model's rollouts. `read_outcomes` reduces it to an `Outcome` per task, and `pair`
+finds the tasks that arms share. A `Unit` is what the margin applies to: a task, or a logged
+conversation with all its turns.
 """
 
 import math
@@ -16,14 +16,14 @@ from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import WHOLE, Share, Task, share_of
-from pentagym.runs.logs.turns import JUDGED, UNVERIFIED, logged_reply, logged_turn
+from pentagym.runs.logs.turns import is_judged, is_unverified, logged_reply, logged_turn
 from pentagym.runs.prices import Cost, Prices, Pricing, add_costs
 from pentagym.runs.statistics import Interval, Mean, mean_of
 from pentagym.tasks.source import task_bytes
 
 LOGGED_AGENT = "logged agent"
 STOPPED = (Status.OUT_OF_TURNS, Status.OUT_OF_TIME)
-"""By a limit of the harness."""
+"""The statuses of a rollout that a limit of the harness stopped."""
 
 T = TypeVar("T")
 
@@ -31,12 +31,12 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Arm:
     rollouts: Iterable[Rollout]
-    """Read more than once, so not an iterator."""
+    """They are read more than once, so this cannot be an iterator."""
     prices: Prices | None = None
     logged: bool = False
-    """They come from logs, so they may cover only some tasks, and know just how each opened."""
+    """Logs may cover only some tasks, and show only how each task opened."""
     model: str | None = None
-    """By default, those that the logs name."""
+    """By default, the models that the logs name."""
     folder: str | None = None
     base_url: str | None = None
     reward: str | None = None
@@ -46,11 +46,11 @@ class Arm:
     logged_score: str | None = None
     """The name that the logs give their score."""
     unfinished: str | None = None
-    """What would finish the run."""
+    """If the run is unfinished, a sentence on how to finish it."""
     limit: int | None = None
-    """It has only so many of the first tasks, and there were more."""
+    """Set if the run has only this many of the first tasks, and there were more."""
     training_side: bool = False
-    """It is on the training tasks of an environment that has held-out ones."""
+    """Whether it ran on the training tasks of an environment that has held-out ones."""
     partial: Collection[str] = ()
     """The logged conversations of which it has only some turns."""
     seconds: float | None = None
@@ -96,8 +96,8 @@ class Scored(NamedTuple):
     judged: bool
 
 
-class Place(NamedTuple):
-    """Where a logged turn belongs."""
+class TurnInfo(NamedTuple):
+    """What a comparison needs of a `LoggedTurn`."""
 
     conversation: str
     call_type: str
@@ -108,7 +108,7 @@ class Place(NamedTuple):
     exact_self_agreement: float | None = None
     from_history: bool = False
     untested: tuple[int, dict[str, int], int] | None = None
-    """The fields of `Untested`, as the viewer stores a place as JSON."""
+    """The fields of `Untested`, as a plain tuple because the viewer stores this as JSON."""
 
 
 @dataclass(slots=True)
@@ -116,14 +116,14 @@ class Outcome:
     """How one arm did on one task."""
 
     group: str
-    turn: Place | None
+    turn: TurnInfo | None
     content: bytes
     share: Share = WHOLE
     openings: set[bytes] = field(default_factory=set)
     scored: list[Scored] = field(default_factory=list)
     crashed: int = 0
     crashed_cut_off: int = 0
-    """Those of the crashes that followed a reply that was cut off."""
+    """The crashes that followed a reply that was cut off."""
     outages: int = 0
     unscored: int = 0
     floor: float = 0.0
@@ -137,13 +137,22 @@ class Outcome:
 
     @property
     def cut_off(self) -> int:
-        """At the token limit or the end of the context."""
+        """How many rollouts hit the token limit or the end of the context."""
         return self.crashed_cut_off + sum(s.cut_off or not s.in_context for s in self.scored)
 
     @property
     def mean(self) -> float:
         total = math.fsum(each.reward for each in self.scored)
         return (total + self.crashed * self.floor) / self.counted
+
+    def add_rewardless(self, status: Status, crashed: bool, cut_off: bool) -> None:
+        if crashed:
+            self.crashed += 1
+            self.crashed_cut_off += cut_off
+        elif status.failed:
+            self.outages += 1
+        else:
+            self.unscored += 1
 
 
 Outcomes = dict[str, Outcome]
@@ -169,12 +178,12 @@ def read_outcomes(arm: Arm) -> Outcomes:
 
 
 def outcome_of(task: Task) -> Outcome:
-    """With no attempts yet."""
-    group, place = task.id, None
+    """An outcome with no attempts yet."""
+    group, info = task.id, None
     if turn := logged_turn(task):
         group, named = turn.group, bool(turn.conversation)
         conversation = turn.conversation or task.id.rpartition("/")[0] or task.id
-        place = Place(
+        info = TurnInfo(
             conversation,
             turn.call_type,
             turn.self_agreement,
@@ -184,21 +193,13 @@ def outcome_of(task: Task) -> Outcome:
             turn.from_history,
             turn.untested,
         )
-    return Outcome(group, place, short_digest(task_bytes(task)), share_of(task), {_opening(task)})
+    return Outcome(group, info, short_digest(task_bytes(task)), share_of(task), {_opening(task)})
 
 
 def is_cut_off(rollout: Rollout) -> bool:
-    """A harness may carry on after a reply that the token limit cut short."""
+    """A harness may continue after a reply that the token limit cut short."""
     cut = any(turn.stop == "token_limit" for turn in rollout.turns)
     return cut or rollout.status is Status.OUT_OF_TOKENS
-
-
-def is_unverified(rollout: Rollout) -> bool:
-    return bool(rollout.score and rollout.score.parts.get(UNVERIFIED) and logged_turn(rollout.task))
-
-
-def is_judged(rollout: Rollout) -> bool:
-    return bool(rollout.score and JUDGED in rollout.score.reasons and logged_turn(rollout.task))
 
 
 def _add(outcome: Outcome, rollout: Rollout, pricing: Pricing) -> None:
@@ -215,14 +216,10 @@ def _add(outcome: Outcome, rollout: Rollout, pricing: Pricing) -> None:
             judged=is_judged(rollout),
         )
         outcome.scored.append(scored)
-    elif rollout.crashed:
-        outcome.crashed += 1
-        outcome.crashed_cut_off += is_cut_off(rollout)
-    elif rollout.status.failed:
-        outcome.outages += 1
     else:
-        outcome.unscored += 1
-        return
+        outcome.add_rewardless(rollout.status, rollout.crashed, is_cut_off(rollout))
+        if not (rollout.crashed or rollout.status.failed):
+            return
     outcome.cost = outcome.cost and add_costs(outcome.cost, pricing.of_tokens(rollout))
     outcome.model = outcome.model or next((t.model for t in rollout.turns if t.model), None)
 
@@ -242,12 +239,12 @@ def _opening(task: Task) -> bytes:
 @dataclass(frozen=True)
 class Paired:
     tasks: Outcomes
-    """The compared ones, as the first arm that has them all knows them."""
+    """The compared tasks, as the first arm that has them all knows them."""
     arms: dict[str, Outcomes]
     """Each arm's outcomes on those. Logs may lack some."""
     left_out: dict[str, int]
     changed: int
-    """Ids that stand for different tasks in different arms."""
+    """How many ids stand for different tasks in different arms."""
 
 
 def pair(arms: Mapping[str, Outcomes], logged: Collection[str]) -> Paired:
@@ -265,7 +262,9 @@ def pair(arms: Mapping[str, Outcomes], logged: Collection[str]) -> Paired:
     kept: dict[str, Outcomes] = {}
     for name, outcomes in arms.items():
         held = [task for task in tasks if task in outcomes]
-        kept[name] = {t: outcomes[t] for t in held if not live or _alike(outcomes[t], tasks[t])}
+        kept[name] = {
+            t: outcomes[t] for t in held if not live or _same_opening(outcomes[t], tasks[t])
+        }
         changed |= set(held) - set(kept[name])
     left_out = {name: len(arms[name]) - len(kept[name]) for name in arms}
     return Paired(tasks, kept, left_out, len(changed))
@@ -283,7 +282,7 @@ def nothing_in_common(arms: Mapping[str, Outcomes], changed: int) -> InputError:
     return InputError(f"The runs have no task in common ({sizes}). {why}")
 
 
-def _alike(one: Outcome, other: Outcome) -> bool:
+def _same_opening(one: Outcome, other: Outcome) -> bool:
     return not one.openings.isdisjoint(other.openings)
 
 
@@ -312,8 +311,8 @@ def units_of(tasks: Outcomes, partial: Collection[str] = ()) -> list[Unit]:
     return list(units.values())
 
 
-def together(rewards: Iterable[float], limits: Interval) -> float:
-    """The chance that every turn agrees. For rewards that are no chances, the lowest."""
+def conversation_score(rewards: Iterable[float], limits: Interval) -> float:
+    """The chance that every turn agrees. If rewards are not probabilities, the lowest one."""
     return math.prod(rewards) if limits == (0, 1) else min(rewards)
 
 

@@ -1,7 +1,4 @@
-"""Compare arms, wherever their rollouts come from.
-
-MERGED: The tasks on which the candidate lost most, with what each side did.
-"""
+"""Compare arms, wherever their rollouts come from, and pick the worst regressions to show."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,29 +12,28 @@ from pentagym.analysis.compare.arms import (
     Outcome,
     Outcomes,
     Paired,
+    conversation_score,
     each_task,
     mean_over,
     nothing_in_common,
     pair,
     read_outcomes,
-    together,
     units_of,
 )
 from pentagym.analysis.compare.differences import TIE, Gap, Side, self_agreement
 from pentagym.analysis.compare.formatting import Figures
 from pentagym.analysis.compare.notes import (
+    call_type_notes,
     caveats,
     cost_ratios,
     costs_text,
     currency,
-    on_call_types,
 )
 from pentagym.analysis.compare.results import (
     AGREEMENT,
     Attempt,
     CallTypeResult,
     Comparison,
-    Interval,
     Measure,
     Regression,
     Result,
@@ -51,92 +47,16 @@ from pentagym.core.rollout import Rollout
 from pentagym.core.settings import check_not_negative
 from pentagym.runs.logs.turns import logged_reply, logged_turn
 from pentagym.runs.prices import Cost, add_costs
-from pentagym.runs.statistics import TAIL, Mean, reward_range
+from pentagym.runs.statistics import TAIL, Interval, Mean, reward_range
 from pentagym.runs.summary import cost_fields
 
-_SHOWN = 5
-_CHARACTERS = 600
-_STEPS = 12
+_SHOWN_REGRESSIONS = 5
+_SHOWN_CHARACTERS = 600
+_SHOWN_STEPS = 12
 
 
-def worst_regressions(
-    gaps: Mapping[str, float],
-    paired: Paired,
-    arms: Mapping[str, Arm],
-    baseline: str,
-    candidate: str,
-) -> list[Regression]:
-    """The baseline's best rollout of each stands beside the candidate's worst."""
-    tasks = _worst(gaps, paired, candidate)
-    best, worst = _pick(arms[baseline], tasks, 1), _pick(arms[candidate], tasks, -1)
-    from_logs = arms[baseline].logged or arms[candidate].logged
-
-    def regression(id: str) -> Regression:
-        task = worst[id].task
-        logged = [logged_reply(task)] if logged_turn(task) and not from_logs else []
-        return Regression(
-            task_id=id,
-            prompt=(_steps(task.messages[-1:]) or [("user", "")])[-1],
-            logged=_steps(logged),
-            baseline=_attempt(best[id], paired.arms[baseline][id].mean),
-            candidate=_attempt(worst[id], paired.arms[candidate][id].mean),
-        )
-
-    return [regression(id) for id in tasks]
-
-
-def _worst(gaps: Mapping[str, float], paired: Paired, candidate: str) -> list[str]:
-    """Among equal losses, those with a reply to look at come first, each from another group."""
-    seen: Counter[tuple[bool, str]] = Counter()
-    ranks = {}
-    for task in (task for task, gap in gaps.items() if gap < 0):
-        outcome = paired.arms[candidate][task]
-        unanswered = not (outcome.crashed or any(each.in_context for each in outcome.scored))
-        seen[unanswered, outcome.group] += 1
-        ranks[task] = gaps[task], unanswered, seen[unanswered, outcome.group], task
-    return sorted(ranks, key=ranks.__getitem__)[:_SHOWN]
-
-
-def _pick(arm: Arm, tasks: Collection[str], sign: int) -> dict[str, Rollout]:
-    found: dict[str, Rollout] = {}
-    for rollout in arm.rollouts if tasks else ():
-        if rollout.task.id in tasks and (rollout.reward is not None or rollout.crashed):
-            held = found.setdefault(rollout.task.id, rollout)
-            if sign * _rank(rollout) > sign * _rank(held):
-                found[rollout.task.id] = rollout
-    return found
-
-
-def _rank(rollout: Rollout) -> float:
-    return -math.inf if rollout.reward is None else rollout.reward
-
-
-def _attempt(rollout: Rollout, mean: float) -> Attempt:
-    turns = rollout.branch(len(rollout.turns) - 1) if rollout.turns else []
-    steps = _steps(rollout.messages[len(turns[0].inputs) :] if turns else [])
-    if (extra := len(steps) - _STEPS) > 1:
-        steps[_STEPS // 2 : -_STEPS // 2] = [("left out", f"{extra:,} messages")]
-    return Attempt(mean, rollout.status.value, steps)
-
-
-def _steps(messages: Iterable[Message]) -> list[tuple[str, str]]:
-    return [(who, _shortened(text)) for message in messages for who, text in _parts(message)]
-
-
-def _parts(message: Message) -> Iterator[tuple[str, str]]:
-    if message.content or not message.tool_calls:
-        yield "tool result" if message.role == "tool" else message.role, message.content
-    for call in message.tool_calls:
-        yield "tool call", f"{call.name}({call.arguments})"
-
-
-def _shortened(text: str) -> str:
-    extra = len(text) - _CHARACTERS
-    return f"{text[:_CHARACTERS]} [{extra:,} more characters]" if extra > 40 else text
-
-
-_CALL_TYPES = 10
-_MODELS = 3
+_SHOWN_CALL_TYPES = 10
+_SHOWN_MODELS = 3
 
 
 def compare_arms(
@@ -153,9 +73,23 @@ def compare_arms(
     outcomes = {name: read_outcomes(arm) for name, arm in arms.items()}
     paired = pair_arms(arms, outcomes, baseline, candidate)
     found = compare_paired(paired, arms, outcomes, baseline, candidate, margin)
-    gaps = task_gaps(paired.arms[candidate], paired.arms[baseline])
-    regressions = worst_regressions(gaps, paired, arms, baseline, candidate)
+    differences = task_differences(paired.arms[candidate], paired.arms[baseline])
+    regressions = _worst_regressions(differences, paired, arms, baseline, candidate)
     return replace(found, regressions=regressions, notes=[*notes, *found.notes])
+
+
+def pair_arms(
+    arms: Mapping[str, Arm], outcomes: Mapping[str, Outcomes], baseline: str, candidate: str
+) -> Paired:
+    """Pair the arms' tasks, and set the reward that a crash counts as, which all arms share."""
+    tasks = [task for arm in outcomes.values() for task in arm.values()]
+    floor, _ = reward_range(each.reward for task in tasks for each in task.scored)
+    for task in tasks:
+        task.floor = floor if task.crashed else 0.0
+    paired = pair(outcomes, [name for name, arm in arms.items() if arm.logged])
+    if paired.arms[baseline].keys().isdisjoint(paired.arms[candidate]):
+        raise nothing_in_common(outcomes, paired.changed)
+    return paired
 
 
 def compare_paired(
@@ -166,16 +100,19 @@ def compare_paired(
     candidate: str,
     margin: float,
 ) -> Comparison:
-    """All but the regressions, so no rollout is read."""
+    """A comparison without its regressions, so no rollout is read."""
     sides = {name: Side(name, arm, outcomes[name]) for name, arm in arms.items()}
     limits = reward_range(end for side in sides.values() for end in side.limits)
     if margin >= limits[1] - limits[0]:
         raise InputError(f"Any model is within a margin of {margin:g}. For 5 points, give 0.05.")
     measure = _measure(paired, limits)
     results = {name: _result(side, paired, limits) for name, side in sides.items()}
-    gaps = {name: Gap.between(sides[baseline], sides[name]) for name in arms if name != baseline}
-    question, both = Question(measure, margin, gaps[candidate]), (baseline, candidate)
-    ratios = cost_ratios(*map(results.__getitem__, both))
+    differences = {
+        name: Gap.between(sides[baseline], sides[name]) for name in arms if name != baseline
+    }
+    question = Question(measure, margin, differences[candidate])
+    both = results[baseline], results[candidate]
+    ratios = cost_ratios(*both)
     call_types, kinds = _by_call_type(question, sides)
     notes = caveats(measure, paired, list(results.values()), arms)
     return Comparison(
@@ -183,22 +120,26 @@ def compare_paired(
         baseline=baseline,
         candidate=candidate,
         margin=margin,
-        verdict=question.answer(
-            costs_text(Figures(measure), *map(results.__getitem__, both)), call_types
-        ),
+        verdict=question.answer(costs_text(Figures(measure), *both), call_types),
         tasks=len(paired.tasks),
         groups=len({(task.share, task.group) for task in paired.tasks.values()}),
         results=list(results.values()),
-        differences=[gap.difference() for gap in gaps.values()],
+        differences=[gap.difference() for gap in differences.values()],
         by_tool=_by_tool(paired),
         regressions=[],
-        notes=[*notes, *on_call_types(call_types, kinds)],
+        notes=[*notes, *call_type_notes(call_types, kinds)],
         unit="conversation" if all(task.turn for task in paired.tasks.values()) else "task",
         call_types=call_types,
         self_agreement=self_agreement(question.gap),
         cost_ratio=ratios[0] if ratios and ratios[0] == ratios[1] else None,
         currency=currency(results.values()),
     )
+
+
+def task_differences(arm: Outcomes, baseline: Outcomes) -> dict[str, float]:
+    both = (t for t in arm if t in baseline and arm[t].counted and baseline[t].counted)
+    differences = {task: arm[task].mean - baseline[task].mean for task in both}
+    return {task: gap if abs(gap) > TIE else 0.0 for task, gap in differences.items()}
 
 
 def _choose(names: list[str], baseline: str | None, candidate: str | None) -> tuple[str, str]:
@@ -211,20 +152,6 @@ def _choose(names: list[str], baseline: str | None, candidate: str | None) -> tu
     if baseline == candidate:
         raise InputError(f"{baseline} cannot be both the baseline and the candidate.")
     return baseline, candidate or [name for name in names if name != baseline][-1]
-
-
-def pair_arms(
-    arms: Mapping[str, Arm], outcomes: Mapping[str, Outcomes], baseline: str, candidate: str
-) -> Paired:
-    """Also sets the floor that crashes count at, which is one for all the arms."""
-    tasks = [task for arm in outcomes.values() for task in arm.values()]
-    floor, _ = reward_range(each.reward for task in tasks for each in task.scored)
-    for task in tasks:
-        task.floor = floor if task.crashed else 0.0
-    paired = pair(outcomes, [name for name, arm in arms.items() if arm.logged])
-    if paired.arms[baseline].keys().isdisjoint(paired.arms[candidate]):
-        raise nothing_in_common(outcomes, paired.changed)
-    return paired
 
 
 def _measure(paired: Paired, limits: Interval) -> Measure:
@@ -285,7 +212,7 @@ def _mean(outcomes: Outcomes, limits: Interval) -> Mean | None:
 def _conversations(
     side: Side, outcomes: Outcomes, limits: Interval, *, verified: bool
 ) -> float | None:
-    """Over the conversations that have a score for every turn."""
+    """The mean score of the conversations that have a score for every turn."""
 
     def reward(task: Outcome) -> float:
         doubted = (each.reward - limits[0] for each in task.scored if verified and each.unverified)
@@ -293,7 +220,7 @@ def _conversations(
 
     turns = {id: task for id, task in side.outcomes.items() if task.turn}
     whole = {
-        unit: together((reward(turns[id]) for id in unit.tasks), limits)
+        unit: conversation_score((reward(turns[id]) for id in unit.tasks), limits)
         for unit in units_of(turns, set(side.arm.partial))
         if not unit.partial and all(id in outcomes and turns[id].counted for id in unit.tasks)
     }
@@ -303,29 +230,23 @@ def _conversations(
 
 def _logged_models(tasks: Iterable[Outcome]) -> str | None:
     names = [name for name, _ in Counter(task.model for task in tasks if task.model).most_common()]
-    more = f" and {len(names) - _MODELS:,} more" if len(names) > _MODELS else ""
-    return ", ".join(names[:_MODELS]) + more or None
-
-
-def task_gaps(arm: Outcomes, baseline: Outcomes) -> dict[str, float]:
-    both = (t for t in arm if t in baseline and arm[t].counted and baseline[t].counted)
-    gaps = {task: arm[task].mean - baseline[task].mean for task in both}
-    return {task: gap if abs(gap) > TIE else 0.0 for task, gap in gaps.items()}
+    more = f" and {len(names) - _SHOWN_MODELS:,} more" if len(names) > _SHOWN_MODELS else ""
+    return ", ".join(names[:_SHOWN_MODELS]) + more or None
 
 
 def _by_call_type(
     question: Question, sides: Mapping[str, Side]
 ) -> tuple[list[CallTypeResult], int]:
-    """The commonest and any that fall short, and how many there are.
+    """Results for the commonest call types and any that fall short, and the number of types.
 
-    The commonest share one chance of a false verdict.
+    The commonest types split one chance of a false verdict among them (Bonferroni).
     """
     tasks_of = defaultdict(list)
     for id, task in question.gap.tasks.items():
         if task.turn and task.turn.call_type:
             tasks_of[task.turn.call_type].append(id)
     names = sorted(tasks_of, key=lambda name: (-len(tasks_of[name]), name))
-    shown, rest = names[:_CALL_TYPES], names[_CALL_TYPES:]
+    shown, rest = names[:_SHOWN_CALL_TYPES], names[_SHOWN_CALL_TYPES:]
 
     def row(name: str, among: int) -> CallTypeResult:
         tasks = tasks_of[name]
@@ -364,3 +285,79 @@ def _tools_for(task: str, paired: Paired) -> frozenset[str]:
 def _mean_on(arm: Outcomes, tasks: list[str]) -> float | None:
     means = [arm[task].mean for task in tasks if task in arm and arm[task].counted]
     return fmean(means) if means else None
+
+
+def _worst_regressions(
+    differences: Mapping[str, float],
+    paired: Paired,
+    arms: Mapping[str, Arm],
+    baseline: str,
+    candidate: str,
+) -> list[Regression]:
+    """For each of the worst tasks, the baseline's best rollout beside the candidate's worst."""
+    tasks = _worst(differences, paired, candidate)
+    best, worst = _pick(arms[baseline], tasks, 1), _pick(arms[candidate], tasks, -1)
+    from_logs = arms[baseline].logged or arms[candidate].logged
+
+    def regression(id: str) -> Regression:
+        task = worst[id].task
+        logged = [logged_reply(task)] if logged_turn(task) and not from_logs else []
+        return Regression(
+            task_id=id,
+            prompt=(_steps(task.messages[-1:]) or [("user", "")])[-1],
+            logged=_steps(logged),
+            baseline=_attempt(best[id], paired.arms[baseline][id].mean),
+            candidate=_attempt(worst[id], paired.arms[candidate][id].mean),
+        )
+
+    return [regression(id) for id in tasks]
+
+
+def _worst(differences: Mapping[str, float], paired: Paired, candidate: str) -> list[str]:
+    """Among equal losses, those with a reply to look at come first, each from another group."""
+    seen: Counter[tuple[bool, str]] = Counter()
+    ranks = {}
+    for task in (task for task, gap in differences.items() if gap < 0):
+        outcome = paired.arms[candidate][task]
+        unanswered = not (outcome.crashed or any(each.in_context for each in outcome.scored))
+        seen[unanswered, outcome.group] += 1
+        ranks[task] = differences[task], unanswered, seen[unanswered, outcome.group], task
+    return sorted(ranks, key=ranks.__getitem__)[:_SHOWN_REGRESSIONS]
+
+
+def _pick(arm: Arm, tasks: Collection[str], sign: int) -> dict[str, Rollout]:
+    found: dict[str, Rollout] = {}
+    for rollout in arm.rollouts if tasks else ():
+        if rollout.task.id in tasks and (rollout.reward is not None or rollout.crashed):
+            held = found.setdefault(rollout.task.id, rollout)
+            if sign * _rank(rollout) > sign * _rank(held):
+                found[rollout.task.id] = rollout
+    return found
+
+
+def _rank(rollout: Rollout) -> float:
+    return -math.inf if rollout.reward is None else rollout.reward
+
+
+def _attempt(rollout: Rollout, mean: float) -> Attempt:
+    turns = rollout.branch(len(rollout.turns) - 1) if rollout.turns else []
+    steps = _steps(rollout.messages[len(turns[0].inputs) :] if turns else [])
+    if (extra := len(steps) - _SHOWN_STEPS) > 1:
+        steps[_SHOWN_STEPS // 2 : -_SHOWN_STEPS // 2] = [("left out", f"{extra:,} messages")]
+    return Attempt(mean, rollout.status.value, steps)
+
+
+def _steps(messages: Iterable[Message]) -> list[tuple[str, str]]:
+    return [(who, _shortened(text)) for message in messages for who, text in _parts(message)]
+
+
+def _parts(message: Message) -> Iterator[tuple[str, str]]:
+    if message.content or not message.tool_calls:
+        yield "tool result" if message.role == "tool" else message.role, message.content
+    for call in message.tool_calls:
+        yield "tool call", f"{call.name}({call.arguments})"
+
+
+def _shortened(text: str) -> str:
+    extra = len(text) - _SHOWN_CHARACTERS
+    return f"{text[:_SHOWN_CHARACTERS]} [{extra:,} more characters]" if extra > 40 else text

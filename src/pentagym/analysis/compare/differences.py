@@ -1,6 +1,6 @@
-"""The logged agent's agreement with itself, where the logs repeat a task.
+"""The candidate minus the baseline: as measured, and at worst and at best where data is missing.
 
-MERGED: A candidate minus the baseline: as measured, and at worst and at best where in doubt.
+The last part measures the logged agent's agreement with itself, where the logs repeat a task.
 """
 
 import math
@@ -16,10 +16,10 @@ from pentagym.analysis.compare.arms import (
     Outcome,
     Outcomes,
     Unit,
+    conversation_score,
     each_task,
     mean_over,
     pair,
-    together,
     units_of,
 )
 from pentagym.analysis.compare.results import Difference, SelfAgreement
@@ -28,7 +28,14 @@ from pentagym.runs.statistics import TAIL, Interval, Mean, mean_of, reward_range
 TIE = 1e-9
 
 
-class Reading(NamedTuple):
+# Logs without repeats are assumed to be consistent. That prior weighs as much as this many
+# repeated tasks that agree.
+_PRIOR_TASKS = 5
+
+
+class _Bounded(NamedTuple):
+    """A score as measured, and with everything in doubt counted as lowest or as highest."""
+
     worst: float
     measured: float | None
     best: float
@@ -42,7 +49,7 @@ class Side:
 
     @cached_property
     def by_definition(self) -> bool:
-        """It is the logged agent on its own turns, so it cannot but agree."""
+        """Whether it is the logged agent on its own turns, where it always agrees."""
         tasks = self.outcomes.values()
         return self.arm.logged and all(t.turn and t.counted and t.mean == 1 for t in tasks)
 
@@ -54,17 +61,19 @@ class Side:
 
 @dataclass(frozen=True)
 class Gap:
+    """The paired difference between a candidate and the baseline."""
+
     baseline: Side
     candidate: Side
     tasks: Outcomes
-    """All that the candidate has to answer for, also those that a side lacks."""
+    """Every task that the candidate is judged on, including those that a side lacks."""
     old: Outcomes
     new: Outcomes
     tail: float = TAIL
 
     @classmethod
     def between(cls, baseline: Side, candidate: Side) -> Self:
-        """Logs as a baseline cover what they cover. Any other baseline's tasks all count."""
+        """A baseline from logs counts only the tasks that it covers. Any other's all count."""
         sides = {"old": baseline, "new": candidate}
         logged = [key for key, side in sides.items() if side.arm.logged]
         paired = pair({key: side.outcomes for key, side in sides.items()}, logged)
@@ -89,30 +98,33 @@ class Gap:
         return units_of(self.tasks, {*self.baseline.arm.partial, *self.candidate.arm.partial})
 
     @cached_property
-    def readings(self) -> dict[Unit, tuple[Reading, Reading]]:
-        """The baseline's and the candidate's."""
-        return {unit: (self._read(unit, True), self._read(unit, False)) for unit in self.units}
+    def scores(self) -> dict[Unit, tuple[_Bounded, _Bounded]]:
+        """The baseline's and the candidate's score on each unit."""
+        return {
+            unit: (self._unit_score(unit, True), self._unit_score(unit, False))
+            for unit in self.units
+        }
 
     @cached_property
-    def gaps(self) -> dict[Unit, float]:
-        """Where both sides were measured."""
+    def differences(self) -> dict[Unit, float]:
+        """On the units where both sides were measured."""
         return {
             unit: new.measured - old.measured if abs(new.measured - old.measured) > TIE else 0.0
-            for unit, (old, new) in self.readings.items()
+            for unit, (old, new) in self.scores.items()
             if old.measured is not None and new.measured is not None
         }
 
     @cached_property
     def measured(self) -> Mean | None:
-        return self._mean(self.gaps)
+        return self._mean(self.differences)
 
     @cached_property
     def worst(self) -> Mean | None:
-        return self._mean({u: new.worst - old.best for u, (old, new) in self.readings.items()})
+        return self._mean({u: new.worst - old.best for u, (old, new) in self.scores.items()})
 
     @cached_property
     def best(self) -> Mean | None:
-        return self._mean({u: new.best - old.worst for u, (old, new) in self.readings.items()})
+        return self._mean({u: new.best - old.worst for u, (old, new) in self.scores.items()})
 
     @property
     def bounds(self) -> Interval | None:
@@ -121,9 +133,7 @@ class Gap:
 
     @property
     def baseline_mean(self) -> float | None:
-        known = {
-            u: old.measured for u, (old, _) in self.readings.items() if old.measured is not None
-        }
+        known = {u: old.measured for u, (old, _) in self.scores.items() if old.measured is not None}
         mean = mean_over(known, self.limits)
         return mean and mean.value
 
@@ -131,34 +141,34 @@ class Gap:
         return sum(what(outcomes[id]) for id in self.tasks if id in outcomes)
 
     def difference(self) -> Difference:
-        mean, gaps = self.measured, self.gaps.values()
+        mean, differences = self.measured, self.differences.values()
         return Difference(
             name=self.candidate.name,
             mean=mean and mean.value,
             interval=mean and mean.interval(),
-            tasks=len(gaps),
+            tasks=len(differences),
             groups=mean.groups if mean else 0,
-            better=sum(gap > 0 for gap in gaps),
-            worse=sum(gap < 0 for gap in gaps),
+            better=sum(gap > 0 for gap in differences),
+            worse=sum(gap < 0 for gap in differences),
             bounds=self.bounds,
         )
 
-    def _mean(self, gaps: dict[Unit, float]) -> Mean | None:
+    def _mean(self, differences: dict[Unit, float]) -> Mean | None:
         low, high = self.limits
         old = (1.0, 1.0) if self.baseline.by_definition else self.limits
-        mean = mean_over(gaps, (low - old[1], high - old[0]))
+        mean = mean_over(differences, (low - old[1], high - old[0]))
         return mean and replace(mean, tail=self.tail)
 
-    def _read(self, unit: Unit, is_baseline: bool) -> Reading:
+    def _unit_score(self, unit: Unit, is_baseline: bool) -> _Bounded:
         side, outcomes = (self.baseline, self.old) if is_baseline else (self.candidate, self.new)
         limits = self.limits
-        turns = [read_task(outcomes.get(id), limits, is_baseline) for id in unit.tasks]
-        best = together((turn.best for turn in turns), limits)
+        turns = [_task_score(outcomes.get(id), limits, is_baseline) for id in unit.tasks]
+        best = conversation_score((turn.best for turn in turns), limits)
         if unit.partial and not side.by_definition:
-            return Reading(limits[0], None, best)
+            return _Bounded(limits[0], None, best)
         known = [turn.measured for turn in turns if turn.measured is not None]
-        measured = together(known, limits) if len(known) == len(turns) else None
-        return Reading(together((turn.worst for turn in turns), limits), measured, best)
+        measured = conversation_score(known, limits) if len(known) == len(turns) else None
+        return _Bounded(conversation_score((turn.worst for turn in turns), limits), measured, best)
 
 
 def _stopped_as_cut_off(task: Outcome) -> Outcome:
@@ -166,11 +176,11 @@ def _stopped_as_cut_off(task: Outcome) -> Outcome:
     return replace(task, scored=[s._replace(cut_off=s.cut_off or s.stopped) for s in task.scored])
 
 
-def read_task(task: Outcome | None, limits: Interval, is_baseline: bool) -> Reading:
+def _task_score(task: Outcome | None, limits: Interval, is_baseline: bool) -> _Bounded:
     """A token limit may be all that holds a baseline back. A candidate is served with its own."""
     low, high = limits
     if task is None or not task.counted:
-        return Reading(low, None, high)
+        return _Bounded(low, None, high)
     unknown = task.outages + (0 if is_baseline else task.unscored)
     worst = [low if each.unverified else each.reward for each in task.scored]
     best = [
@@ -180,16 +190,11 @@ def read_task(task: Outcome | None, limits: Interval, is_baseline: bool) -> Read
     excused = task.crashed_cut_off if is_baseline else 0
     worst += [task.floor] * task.crashed + [low] * unknown
     best += [task.floor] * (task.crashed - excused) + [high] * (unknown + excused)
-    return Reading(math.fsum(worst) / len(worst), task.mean, math.fsum(best) / len(best))
-
-
-# Logs without repeats are taken to be steady. A few repeats move that only as far as they would
-# outweigh this many tasks that agree.
-_STEADY_TASKS = 5
+    return _Bounded(math.fsum(worst) / len(worst), task.mean, math.fsum(best) / len(best))
 
 
 def self_agreement(gap: Gap) -> SelfAgreement | None:
-    if not (known := _repeated(gap)):
+    if not (known := _repeat_agreement(gap)):
         return None
     units = gap.only(known).units
     whole = fmean(math.prod(known[id] for id in unit.tasks) for unit in units)
@@ -199,12 +204,12 @@ def self_agreement(gap: Gap) -> SelfAgreement | None:
 def misses_bar(gap: Gap, margin: float) -> bool:
     """Whether the logged agent would itself fall short of the baseline by more than the margin.
 
-    A turn that no repeat reaches is taken to go like the others, as far as they show it.
+    A turn that no repeat reaches is assumed to be like the others, as far as they show it.
     """
-    known, baseline = _repeated(gap), gap.baseline_mean
+    known, baseline = _repeat_agreement(gap), gap.baseline_mean
     if not known or baseline is None:
         return False
-    usual, _ = _elsewhere(gap, known)
+    usual, _ = _unrepeated_agreement(gap, known)
     chances = {unit: math.prod(known.get(id, usual) for id in unit.tasks) for unit in gap.units}
     own = mean_over(chances, (0.0, 1.0))
     return own is not None and own.value < baseline - margin
@@ -216,32 +221,32 @@ def is_below_repeats(gap: Gap, margin: float) -> bool:
     Hardly a long conversation is repeated whole, so a shortfall per turn counts too. So does one
     that takes in the tasks without repeats, at the least agreement that the repeats allow.
     """
-    known = _repeated(gap)
-    repeated, (_, least) = {gap.tasks[id].group for id in known}, _elsewhere(gap, known)
+    known = _repeat_agreement(gap)
+    repeated, (_, least) = {gap.tasks[id].group for id in known}, _unrepeated_agreement(gap, known)
     alone = {id: least for id, task in gap.tasks.items() if task.group not in repeated}
     bar = known | alone
-    best = {id: read_task(gap.new.get(id), gap.limits, False).best for id in bar}
+    best = {id: _task_score(gap.new.get(id), gap.limits, False).best for id in bar}
     tests = [gap.only(known).units, each_task(gap.only(known).tasks)]
     tests += [each_task(gap.only(bar).tasks)] if alone else []
 
     def is_short(units: list[Unit]) -> bool:
-        gaps = {
+        differences = {
             unit: math.prod(best[id] for id in unit.tasks) - math.prod(bar[i] for i in unit.tasks)
             for unit in units
         }
-        mean = mean_over(gaps, (-1.0, 1.0))
+        mean = mean_over(differences, (-1.0, 1.0))
         interval = mean and replace(mean, tail=gap.tail / len(tests)).interval()
         return interval is not None and interval[1] < -margin
 
     return any(map(is_short, tests))
 
 
-def _elsewhere(gap: Gap, known: Mapping[str, float]) -> tuple[float, float]:
+def _unrepeated_agreement(gap: Gap, known: Mapping[str, float]) -> tuple[float, float]:
     """The likely and the least agreement on a turn that no repeat reaches."""
     by_task = defaultdict(list)
     for id, share in known.items():
         by_task[gap.tasks[id].group].append(share)
-    shares = [*map(fmean, by_task.values()), *[1.0] * _STEADY_TASKS]
+    shares = [*map(fmean, by_task.values()), *[1.0] * _PRIOR_TASKS]
     mean = mean_of(((n, 1.0, share) for n, share in enumerate(shares)), (0.0, 1.0))
     interval = mean and mean.interval()
     # One task says nothing about the others.
@@ -252,7 +257,7 @@ def _is_judged(gap: Gap) -> bool:
     return any(each.judged for task in gap.new.values() for each in task.scored)
 
 
-def _repeated(gap: Gap) -> dict[str, float]:
+def _repeat_agreement(gap: Gap) -> dict[str, float]:
     """A judge that read the candidate's prose might have rejected the repeats' too."""
     judged, shares = _is_judged(gap), {}
     for id, task in gap.tasks.items():

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from pentagym.analysis.compare.results import AGREEMENT, Interval, Measure
+from pentagym.analysis.compare.results import AGREEMENT, Measure
+from pentagym.runs.statistics import Interval
 
 UNKNOWN = "-"
 
@@ -64,9 +65,9 @@ def money(amount: float | None) -> str:
 
 
 def printable(text: str) -> str:
-    """Control and direction characters are spelt out, so that text cannot steer its display."""
-    return "".join(c if c.isprintable() or c == "\n" else _spelt(c) for c in text)
+    """Escape control and direction characters, so that text cannot alter its own display."""
+    return "".join(c if c.isprintable() or c == "\n" else _escaped(c) for c in text)
 
 
-def _spelt(character: str) -> str:
+def _escaped(character: str) -> str:
     return " " if character.isspace() else ascii(character)[1:-1]

@@ -1,8 +1,6 @@
-"""A comparison as one HTML file, with no script and nothing to fetch.
+"""Present a comparison as terminal text, or as one self-contained HTML file without scripts.
 
-MERGED: A comparison as headings and cells of text, which the terminal and the page both lay out.
-
-MERGED: A comparison for the terminal. The verdict comes last, where the eye lands.
+`Wording` makes the headings and table cells, which both forms lay out.
 """
 
 import math
@@ -14,20 +12,29 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from pentagym.analysis.compare.formatting import UNKNOWN, Figures, counted, money, printable
-from pentagym.analysis.compare.notes import amounts, cost_per_rollout
+from pentagym.analysis.compare.notes import cost_per_rollout, money_range
 from pentagym.analysis.compare.results import (
     AGREEMENT,
     Attempt,
     Comparison,
-    Interval,
     Regression,
     Result,
 )
 from pentagym.core import secrets
 from pentagym.runs.logs.turns import UNVERIFIED
+from pentagym.runs.statistics import Interval
 
 _TOOLS = 20
 _NAME = 40
+
+
+_WIDTH = 100
+_COLUMN = 45
+_REGRESSIONS = 3
+_LINES = 8
+
+
+_MAX_TICKS = 6
 
 
 @dataclass(frozen=True)
@@ -182,8 +189,8 @@ class Wording:
         rows = [
             [
                 r.name,
-                amounts(r.cost_range) if r.cost is None else money(r.cost),
-                amounts(cost_per_rollout(r)),
+                money_range(r.cost_range) if r.cost is None else money(r.cost),
+                money_range(cost_per_rollout(r)),
                 _per_success(r),
             ]
             for r in found.results
@@ -224,6 +231,94 @@ class Wording:
         return "by definition" if result.by_definition else self.show.values(result.interval)
 
 
+def as_text(comparison: Comparison) -> str:
+    """The verdict comes last, where a reader of the terminal sees it first."""
+    wording = Wording(comparison)
+    tables = [
+        wording.results(),
+        wording.conversations(),
+        wording.differences(),
+        wording.call_types(),
+    ]
+    tables += [wording.parts(), wording.costs(), wording.by_tool()]
+    sections = [["Models", *(line for model in wording.models() for line in _wrap(model, "  - "))]]
+    sections += [_table(table) for table in tables if table.rows]
+    if shown := comparison.regressions[:_REGRESSIONS]:
+        sections += [_heading(*wording.regressions()), *(_regression(r, wording) for r in shown)]
+    if comparison.notes:
+        sections.append(["Notes", *(line for n in comparison.notes for line in _wrap(n, "  - "))])
+    verdict = _wrap(f"{wording.question()} {wording.answer()}") + _wrap(
+        comparison.verdict.text, "  "
+    )
+    return "\n\n".join("\n".join(map(str.rstrip, lines)) for lines in [*sections, verdict])
+
+
+class _Mark(NamedTuple):
+    name: str
+    value: float | None
+    interval: Interval | None
+    bounds: Interval | None = None
+
+
+@dataclass(frozen=True)
+class _Chart:
+    """A row for each mark, on one horizontal axis."""
+
+    marks: list[_Mark]
+    ticks: dict[float, str]
+
+    def x(self, value: float) -> str:
+        low, high = min(self.ticks), max(self.ticks)
+        return f"{(value - low) / (high - low):.2%}"
+
+
+def as_html(comparison: Comparison) -> str:
+    import jinja2
+
+    wording = Wording(comparison)
+    scale, percent = (100, "%") if wording.show.shares else (1, "")
+    means = [_Mark(r.name, r.mean, r.interval) for r in comparison.results]
+    differences = [_Mark(d.name, d.mean, d.interval, d.bounds) for d in comparison.differences]
+    engine = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_cleaned,
+    )
+    source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+    return engine.from_string(source).render(
+        found=comparison,
+        wording=wording,
+        means=_chart(means, (0, 1), lambda tick: f"{tick * scale:g}{percent}"),
+        differences=_chart(
+            differences, (-comparison.margin, 0.01), lambda t: f"{t * scale:+g}" if t else "0"
+        ),
+    )
+
+
+def _chart(marks: list[_Mark], shown: Interval, label: Callable[[float], str]) -> _Chart:
+    values = [*shown]
+    for mark in marks:
+        values += [mark.value or 0.0, *(mark.interval or ()), *(mark.bounds or ())]
+    ticks = round_ticks(min(values), max(values), _MAX_TICKS)
+    return _Chart(marks, {tick: label(tick) for tick in ticks})
+
+
+def round_ticks(low: float, high: float, most: int) -> list[float]:
+    """Round numbers that span the range, in about `most` equal steps or fewer."""
+    rough = (high - low) / most
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    steps = range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)
+    return [n * step for n in steps]
+
+
+def _cleaned(value: object) -> object:
+    """Markup is a subclass of str, and is what our own macros return."""
+    return printable(secrets.redact_text(value)) if type(value) is str else value
+
+
 def _per_success(result: Result) -> str:
     if result.cost is None:
         return UNKNOWN
@@ -232,26 +327,6 @@ def _per_success(result: Result) -> str:
 
 def _short(name: str) -> str:
     return name if len(name) <= _NAME else f"{name[: _NAME - 3]}..."
-
-
-_WIDTH = 100
-_COLUMN = 45
-_REGRESSIONS = 3
-_LINES = 8
-
-
-def as_text(comparison: Comparison) -> str:
-    words = Wording(comparison)
-    tables = [words.results(), words.conversations(), words.differences(), words.call_types()]
-    tables += [words.parts(), words.costs(), words.by_tool()]
-    sections = [["Models", *(line for model in words.models() for line in _wrap(model, "  - "))]]
-    sections += [_table(table) for table in tables if table.rows]
-    if shown := comparison.regressions[:_REGRESSIONS]:
-        sections += [_heading(*words.regressions()), *(_regression(r, words) for r in shown)]
-    if comparison.notes:
-        sections.append(["Notes", *(line for n in comparison.notes for line in _wrap(n, "  - "))])
-    verdict = _wrap(f"{words.question()} {words.answer()}") + _wrap(comparison.verdict.text, "  ")
-    return "\n\n".join("\n".join(map(str.rstrip, lines)) for lines in [*sections, verdict])
 
 
 def _heading(title: str, caption: str) -> list[str]:
@@ -267,13 +342,13 @@ def _table(table: Table) -> list[str]:
     return _heading(table.title, table.caption) + lines
 
 
-def _regression(regression: Regression, words: Wording) -> list[str]:
-    found = words.comparison
-    lines = _wrap(f"{words.show.unit.capitalize()} {regression.task_id}", "  ")
+def _regression(regression: Regression, wording: Wording) -> list[str]:
+    found = wording.comparison
+    lines = _wrap(f"{wording.show.unit.capitalize()} {regression.task_id}", "  ")
     for who, text in [regression.prompt, *((f"logged {w}", t) for w, t in regression.logged)]:
         lines += _wrap(f"{who}: {text}", "    ", most=2)
     left, right = (
-        _wrap(words.attempt(name, attempt), width=_COLUMN) + _column(attempt.steps)
+        _wrap(wording.attempt(name, attempt), width=_COLUMN) + _column(attempt.steps)
         for name, attempt in (
             (found.baseline, regression.baseline),
             (found.candidate, regression.candidate),
@@ -300,70 +375,3 @@ def _wrap(text: str, lead: str = "", width: int = _WIDTH, most: int | None = Non
 def _one_line(text: str) -> str:
     """Line breaks go too, or a model's text could pass for a line of ours."""
     return " ".join(printable(text).split())
-
-
-_MOST_TICKS = 6
-
-
-class Mark(NamedTuple):
-    name: str
-    value: float | None
-    interval: Interval | None
-    bounds: Interval | None = None
-
-
-@dataclass(frozen=True)
-class Chart:
-    """A row for each mark, on one horizontal axis."""
-
-    marks: list[Mark]
-    ticks: dict[float, str]
-
-    def x(self, value: float) -> str:
-        low, high = min(self.ticks), max(self.ticks)
-        return f"{(value - low) / (high - low):.2%}"
-
-
-def as_html(comparison: Comparison) -> str:
-    import jinja2
-
-    words = Wording(comparison)
-    scale, percent = (100, "%") if words.show.shares else (1, "")
-    means = [Mark(r.name, r.mean, r.interval) for r in comparison.results]
-    gaps = [Mark(d.name, d.mean, d.interval, d.bounds) for d in comparison.differences]
-    engine = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_cleaned,
-    )
-    source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    return engine.from_string(source).render(
-        found=comparison,
-        words=words,
-        means=_chart(means, (0, 1), lambda tick: f"{tick * scale:g}{percent}"),
-        gaps=_chart(gaps, (-comparison.margin, 0.01), lambda t: f"{t * scale:+g}" if t else "0"),
-    )
-
-
-def _chart(marks: list[Mark], shown: Interval, label: Callable[[float], str]) -> Chart:
-    values = [*shown]
-    for mark in marks:
-        values += [mark.value or 0.0, *(mark.interval or ()), *(mark.bounds or ())]
-    ticks = round_ticks(min(values), max(values), _MOST_TICKS)
-    return Chart(marks, {tick: label(tick) for tick in ticks})
-
-
-def round_ticks(low: float, high: float, most: int) -> list[float]:
-    """Round numbers that span the range, in about `most` equal steps or fewer."""
-    rough = (high - low) / most
-    power = 10 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    steps = range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)
-    return [n * step for n in steps]
-
-
-def _cleaned(value: object) -> object:
-    """Markup is a subclass of str, and is what our own macros return."""
-    return printable(secrets.redact_text(value)) if type(value) is str else value

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Interval = tuple[float, float]
+from pentagym.runs.statistics import Interval
+
 Measure = Literal["task success", "mean reward", "agreement with logged turns"]
 Decision = Literal["switch", "do not switch", "not enough data"]
 
@@ -16,36 +17,36 @@ class Result:
 
     name: str
     mean: float | None
-    """Of its tasks' mean rewards, by a mixture's weights. On logged turns, per turn."""
+    """The mean of its tasks' mean rewards, with a mixture's weights. Per turn, on logged turns."""
     interval: Interval | None
     """95%. None with fewer than two independent tasks."""
     tasks: int
-    """Those with a scored or crashed rollout."""
+    """The tasks that have a scored or crashed rollout."""
     scored: int
     failed: int
     """Crashes and outages."""
     crashed: int
-    """They are in `mean`, at the reward's floor."""
+    """Crashes are in `mean`, as the lowest reward."""
     unscored: int
     out_of_context: int
     """Scored rollouts that did not fit the model's context. They are in `mean`."""
     mean_in_context: float | None
-    """Without those."""
+    """The mean without the rollouts that ran out of context."""
     tasks_left_out: int
     """Its tasks that are not among the compared ones."""
     parts: dict[str, float]
     cost: float | None
-    """Failed and replaced attempts included. None unless every one's is known."""
+    """It includes failed and superseded attempts. None unless every attempt's cost is known."""
     costed: int
     """The scored and crashed rollouts behind the cost: all but turns whose call was not logged."""
     cost_range: Interval | None
     """In place of `cost`, where the price of cached tokens is unknown."""
     prices: str | None
-    """Those behind the cost, and where they are from."""
+    """The prices behind the cost, and their source."""
     cost_per_success: float | None
     """A success is a reward of 1 or more."""
     by_definition: bool
-    """It is the logged agent, which cannot but agree with its own turns."""
+    """Whether it is the logged agent, which always agrees with its own turns."""
     model: str | None
     folder: str | None
     conversations: float | None

@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 def write_atif(selection: Selection, folder: Path, model: str | None) -> int:
     names, stems, count = Names(), dict[str, str](), 0
-    for rollout in selection.good_enough(selection.rollouts()):
+    for rollout in selection.above_min_reward():
         if not rollout.turns:
             selection.left_out["no reply"] += 1
             continue
@@ -33,7 +33,7 @@ def write_atif(selection: Selection, folder: Path, model: str | None) -> int:
 
 
 def _trajectory(rollout: Rollout, name: str, model: str | None) -> Json:
-    """ATIF is a line, so the final branch is the trajectory, and each other one a sub-agent's."""
+    """ATIF is linear, so the final branch is the trajectory and the others are sub-agents'."""
     last, written = len(rollout.turns) - 1, set[int]()
     whole = _branch(rollout.branch(last), rollout.tail, written, name, model)
     others = [
@@ -66,7 +66,7 @@ def _trajectory(rollout: Rollout, name: str, model: str | None) -> Json:
 def _branch(
     turns: list[Turn], tail: tuple[Message, ...], written: set[int], name: str, model: str | None
 ) -> Json:
-    """A turn that another branch has already is marked as copied, so that it counts once."""
+    """A turn that another branch already has is marked as copied, so that it counts once."""
     steps: list[Json] = []
     ids: list[int] = []
     for turn in turns:

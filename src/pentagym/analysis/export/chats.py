@@ -23,7 +23,7 @@ def chat_lines(selection: Selection) -> Iterator[Line]:
             selection.left_out[reason] += 1
             continue
         pairs = list(zip(rollout.turns, selection.objections(rollout), strict=True))
-        learned = [turn for turn, reason in pairs if not reason and _says_something(turn)]
+        learned = [turn for turn, reason in pairs if not reason and _has_content(turn)]
         if learned:
             selection.turns_left_out.update(reason for _, reason in pairs if reason)
             yield from _branch_lines(rollout, learned)
@@ -49,7 +49,7 @@ def preference_lines(selection: Selection) -> Iterator[Line]:
         while ranked:
             chosen = ranked.pop(0)
             worse = (at for at in reversed(range(len(ranked))) if _is_worse(ranked[at], chosen))
-            if reason := selection.not_a_target(chosen) or _flaw(selection, chosen):
+            if reason := selection.not_a_target(chosen) or _bad_reply(selection, chosen):
                 selection.left_out[reason] += 1
             elif (at := next(worse, None)) is None:
                 selection.left_out["no other sample of the task to pair it with"] += 1
@@ -57,7 +57,7 @@ def preference_lines(selection: Selection) -> Iterator[Line]:
                 yield _pair(chosen, ranked.pop(at))
 
 
-def _flaw(selection: Selection, chosen: Rollout) -> str | None:
+def _bad_reply(selection: Selection, chosen: Rollout) -> str | None:
     """A pair has no weights for single turns, so one bad reply spoils its chosen side."""
     reason = next(filter(None, selection.objections(chosen)), None)
     return reason and f"has a reply {reason}"
@@ -82,7 +82,7 @@ def _branch_lines(rollout: Rollout, learned: list[Turn]) -> Iterator[Line]:
         yield {"messages": messages} | ({"tools": tools} if tools else {})
 
 
-def _says_something(turn: Turn) -> bool:
+def _has_content(turn: Turn) -> bool:
     return bool(turn.reply.content or turn.reply.tool_calls)
 
 
@@ -97,7 +97,7 @@ def _is_worse(other: Rollout, chosen: Rollout) -> bool:
         return False
     (first, answer), (other_first, other_answer) = _split(chosen), _split(other)
     same_prompt = (first.inputs, first.tools) == (other_first.inputs, other_first.tools)
-    return same_prompt and _said(answer) != _said(other_answer)
+    return same_prompt and _contents(answer) != _contents(other_answer)
 
 
 def _split(rollout: Rollout) -> tuple[Turn, list[Message]]:
@@ -106,8 +106,8 @@ def _split(rollout: Rollout) -> tuple[Turn, list[Message]]:
     return first, [first.reply, *(m for turn in rest for m in (*turn.inputs, turn.reply))]
 
 
-def _said(messages: list[Message]) -> list[object]:
-    """Without the ids of tool calls, which servers draw at random."""
+def _contents(messages: list[Message]) -> list[object]:
+    """The messages without their tool call ids, which servers draw at random."""
     return [
         (m.content, m.reasoning, [(c.name, c.arguments) for c in m.tool_calls]) for m in messages
     ]

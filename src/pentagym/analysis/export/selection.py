@@ -1,7 +1,7 @@
 """Which of a run's rollouts an export takes, and why it leaves out the others."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Rollout
-from pentagym.runs.curation import Curation, Split, current_tools
+from pentagym.runs.curation import Curation, Split, current_tools, is_training_evaluation
 from pentagym.runs.index import RolloutIndex, read_run
 from pentagym.runs.logs import conversations, targets
 from pentagym.system.progress import counting
@@ -27,7 +27,7 @@ class Selection:
     turns_left_out: Counter[str] = field(default_factory=Counter)
 
     def rollouts(self, label: str = "Exporting") -> Iterator[Rollout]:
-        """All of them, a task's samples together."""
+        """Every rollout, grouped by task."""
         return counting(self.index, label, len(self.index), "rollouts")
 
     def trainable(self) -> Iterator[Rollout]:
@@ -40,10 +40,10 @@ class Selection:
                 yield rollout
 
     def not_a_target(self, rollout: Rollout) -> str | None:
-        """Why its score keeps a model from being taught it."""
+        """Why its score rules it out as a training target, or None."""
         if self.min_reward is None:
             return self._split.scores.failure(rollout.reward)
-        return self.shortfall(rollout)
+        return self._below_min_reward(rollout)
 
     def objections(self, rollout: Rollout) -> list[str | None]:
         rule = Curation(self.min_reward)
@@ -51,14 +51,14 @@ class Selection:
             rollout, self._tools, lambda score: rule.failure(score, self._split.turn_scores)
         )
 
-    def good_enough(self, rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
-        for rollout in rollouts:
-            if reason := self.shortfall(rollout):
+    def above_min_reward(self) -> Iterator[Rollout]:
+        for rollout in self.rollouts():
+            if reason := self._below_min_reward(rollout):
                 self.left_out[reason] += 1
             else:
                 yield rollout
 
-    def shortfall(self, rollout: Rollout) -> str | None:
+    def _below_min_reward(self, rollout: Rollout) -> str | None:
         if self.min_reward is None:
             return None
         if rollout.reward is None:
@@ -70,8 +70,7 @@ class Selection:
         if conversations.holds_logs(self._run):
             named = self._split.named(rollout)
             return named is None or self._split.side_of(named) != "train"
-        in_training = rollout.phase == "eval" and rollout.step is not None
-        return in_training or bool(self._run["settings"].get("held_out"))
+        return is_training_evaluation(rollout) or bool(self._run["settings"].get("held_out"))
 
     @cached_property
     def _run(self) -> dict[str, Any]:

@@ -49,9 +49,9 @@ def write_csv(selection: Selection, path: Path) -> int:
     # Excel reads UTF-8 only after a byte-order mark.
     with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as stream:
         writer = csv.writer(stream)
-        writer.writerow(map(_inert, columns))
-        for row in map(_row, selection.good_enough(selection.rollouts())):
-            writer.writerow(_inert(row.get(name)) for name in columns)
+        writer.writerow(map(_escape_formulas, columns))
+        for row in map(_row, selection.above_min_reward()):
+            writer.writerow(_escape_formulas(row.get(name)) for name in columns)
             count += 1
     return count
 
@@ -102,7 +102,7 @@ def _row(rollout: Rollout) -> Row:
 
 
 def _full_rows(selection: Selection) -> Iterator[Row]:
-    for rollout in selection.good_enough(selection.rollouts()):
+    for rollout in selection.above_min_reward():
         row = _row(rollout)
         row["data"] = _text(rollout.task.data)
         row["messages"] = _text([write_message(message) for message in rollout.messages])
@@ -113,7 +113,7 @@ def _text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else jsonio.dumps(value).decode()
 
 
-def _inert(value: Any) -> Any:
+def _escape_formulas(value: Any) -> Any:
     return _FORMULA_START.sub("'", value) if isinstance(value, str) else value
 
 

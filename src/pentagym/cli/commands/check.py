@@ -59,7 +59,7 @@ def check_command(
 ) -> None:
     """Probe an environment and its reward before spending compute.
 
-    Scripted policies play the real harness, and call its real tools. The exit status is 1 if a
+    Scripted policies run in the real harness, and call its real tools. The exit status is 1 if a
     finding is serious.
 
     \b

@@ -44,11 +44,11 @@ def rescore_command(
             concurrency=concurrency,
             limits=pg.Limits(reward_timeout=reward_timeout, max_failures=max_failures),
         )
-    text = f"{_before(summary)}\n{summary_text(summary)}"
+    text = f"{_previous_scores(summary)}\n{summary_text(summary)}"
     show(summary, text, as_json, then=console.command("view", Path(summary.out)))
 
 
-def _before(summary: "RescoreSummary") -> str:
+def _previous_scores(summary: "RescoreSummary") -> str:
     mean = "none" if summary.old_mean_reward is None else f"{summary.old_mean_reward:.3f}"
     counts = f"{summary.old_rollouts:,} scored, {summary.old_failed:,} failed"
     counts += f", {summary.old_unscored:,} unscored" if summary.old_unscored else ""

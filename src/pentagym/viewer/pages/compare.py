@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pentagym.analysis.compare.arms import Arm, Outcome
 from pentagym.analysis.compare.command import described, run_notes
-from pentagym.analysis.compare.comparison import compare_paired, pair_arms, task_gaps
+from pentagym.analysis.compare.comparison import compare_paired, pair_arms, task_differences
 from pentagym.analysis.compare.results import Comparison
 from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
@@ -19,7 +19,7 @@ class Side:
     index: Index
     step: int | None
     steps: list[int]
-    """Those of its held-out evaluations, if it is a training run."""
+    """The steps of its held-out evaluations, if it is a training run."""
 
     @property
     def name(self) -> str:
@@ -32,14 +32,14 @@ class Side:
 
 class Change(NamedTuple):
     task: str
-    gap: float | None
+    difference: float | None
     """None where either side has no score."""
     before: Outcome
     after: Outcome
 
 
-def side(run: Run, index: Index, step: int | None) -> Side:
-    """Of a training run, the last held-out evaluation unless `step` names another."""
+def open_side(run: Run, index: Index, step: int | None) -> Side:
+    """A training run stands for its last held-out evaluation, unless `step` names another."""
     scored = [n for _, n, totals in index.steps(Filter(phase="eval")) if totals.mean is not None]
     if not scored:
         why = " Its environment needs eval_tasks." if run.kind == "train" else ""
@@ -50,7 +50,7 @@ def side(run: Run, index: Index, step: int | None) -> Side:
     return Side(run, index, scored[-1] if step is None else step, steps)
 
 
-def compare(before: Side, after: Side) -> tuple[Comparison, list[Change], list[str]]:
+def compare_sides(before: Side, after: Side) -> tuple[Comparison, list[Change], list[str]]:
     """The verdict, the tasks with the worst regression first, and notes on the runs."""
     if before.name == after.name:
         raise InputError("Choose two different runs, or two steps of one.")
@@ -59,15 +59,15 @@ def compare(before: Side, after: Side) -> tuple[Comparison, list[Change], list[s
     outcomes = {name: each.index.outcomes(each.where) for name, each in sides.items()}
     paired = pair_arms(arms, outcomes, before.name, after.name)
     old, new = paired.arms[before.name], paired.arms[after.name]
-    gaps = task_gaps(new, old)
-    changes = [Change(task, gaps.get(task), old[task], new[task]) for task in new if task in old]
+    by_task = task_differences(new, old)
+    changes = [Change(task, by_task.get(task), old[task], new[task]) for task in new if task in old]
     changes.sort(key=_rank)
     found = compare_paired(paired, arms, outcomes, before.name, after.name, MARGIN)
     return found, changes, [*run_notes(arms), *found.notes]
 
 
 def _arm(each: Side) -> Arm:
-    """Without its rollouts and prices: the index has no token counts."""
+    """An arm without rollouts or prices: the index has no token counts."""
     [start] = each.index.page(each.where, "", 0, 1)
     arm = Arm((), logged=each.run.kind == "logs" or bool(each.index.read(start).source))
     stored = each.index.totals(each.where).rollouts
@@ -76,6 +76,6 @@ def _arm(each: Side) -> Arm:
 
 def _rank(change: Change) -> tuple[int, float]:
     """Losses, then tasks that lack a score, then gains, and last those with nothing to see."""
-    if change.gap is None:
+    if change.difference is None:
         return 1, 0.0
-    return (0 if change.gap < 0 else 2 if change.gap else 3), -abs(change.gap)
+    return (0 if change.difference < 0 else 2 if change.difference else 3), -abs(change.difference)

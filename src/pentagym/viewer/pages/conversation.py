@@ -1,7 +1,4 @@
-"""A branch's stored token ids as text, with the run's tokenizer if this machine has it.
-
-MERGED: One branch of a rollout, laid out for reading: each tool call beside its result.
-"""
+"""One branch of a rollout: as messages, with each tool call beside its result, or as tokens."""
 
 import json
 import math
@@ -23,6 +20,10 @@ from pentagym.viewer.pages.formatting import as_text
 _SHORT_ARGUMENTS = 90
 _SHORT_PROMPT = 4
 _HEAD_LINES, _HEAD_CHARACTERS, _WORTH_FOLDING = 12, 1200, 400
+
+
+_TOKENIZER_FILE = "tokenizer.json"
+_SHADES = [math.log(chance) for chance in (0.1, 0.5, 0.9)]
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Call:
 class Entry:
     message: Message
     turn: Turn | None = None
-    """Where it is a reply of the model in this rollout, and not part of a prompt."""
+    """Set if the message is a model reply in this rollout, and not part of a prompt."""
     calls: list[Call] = field(default_factory=list)
     forks: list[int] = field(default_factory=list)
     """The other branches that share everything up to here, and no more."""
@@ -70,7 +71,7 @@ def branches(rollout: Rollout) -> list[Branch]:
 
 
 def entries(rollout: Rollout, branch: Branch | None = None) -> list[Entry]:
-    """By default, of the branch that ended last."""
+    """A branch's messages. The default branch is the one that ended last."""
     every = branches(rollout)
     if not every:
         return _with_results([Entry(m) for m in (*rollout.task.messages, *rollout.tail)])
@@ -97,7 +98,7 @@ def common_opening(conversations: list[list[Entry]]) -> int:
 
 
 def earlier(entries: list[Entry]) -> int:
-    """How many to fold away: of a long prompt, such as one with examples, all but the last."""
+    """How many entries to fold away: all but the last of a long prompt, as one with examples."""
     prompt = next((at for at, entry in enumerate(entries) if entry.turn), len(entries))
     return prompt - 1 if prompt > _SHORT_PROMPT else 0
 
@@ -121,18 +122,14 @@ def _with_results(found: list[Entry]) -> list[Entry]:
     kept: list[Entry] = []
     for entry in found:
         message = entry.message
-        waiting = kept[-1].calls if kept and message.role == "tool" else []
-        asked = (c for c in waiting if c.result is None and c.call.id == message.tool_call_id)
-        if call := next(asked, None):
+        open_calls = kept[-1].calls if kept and message.role == "tool" else []
+        answered = (c for c in open_calls if c.result is None and c.call.id == message.tool_call_id)
+        if call := next(answered, None):
             call.result = message.content
         else:
             entry.calls = [Call(call) for call in message.tool_calls]
             kept.append(entry)
     return kept
-
-
-_FILE = "tokenizer.json"
-_SHADES = [math.log(chance) for chance in (0.1, 0.5, 0.9)]
 
 
 class Token(NamedTuple):
@@ -166,15 +163,15 @@ class TurnTokens(NamedTuple):
 
 
 def find_tokenizer(run: Run) -> Any:
-    """None if there is none. Nothing is downloaded, and no code of the model's is run."""
+    """The run's tokenizer, or None. Nothing is downloaded, and none of the model's code is run."""
     with suppress(ImportError, OSError, ValueError):
-        for path in _places(run):
+        for path in _tokenizer_paths(run):
             if path.is_file():
                 return _load(str(path), path.stat().st_mtime_ns)
     return None
 
 
-def spell(tokens: Tokens, tokenizer: Any) -> TurnTokens:
+def decode_tokens(tokens: Tokens, tokenizer: Any) -> TurnTokens:
     texts = _texts(tokens.prompt_ids + tokens.sampled_ids, tokenizer)
     prompt = list(map(Token, tokens.prompt_ids, texts))
     logprobs = chain(tokens.logprobs, repeat(None))  # some servers give none
@@ -182,15 +179,15 @@ def spell(tokens: Tokens, tokenizer: Any) -> TurnTokens:
     return TurnTokens(prompt, sampled, tokens.policy_version)
 
 
-def _places(run: Run) -> Iterator[Path]:
-    if own := run.file(f"model/{_FILE}"):
+def _tokenizer_paths(run: Run) -> Iterator[Path]:
+    if own := run.file(f"model/{_TOKENIZER_FILE}"):
         yield own
     name = str(run.settings.get("model"))
-    yield Path(name, _FILE)
+    yield Path(name, _TOKENIZER_FILE)
 
     from huggingface_hub import try_to_load_from_cache
 
-    if isinstance(cached := try_to_load_from_cache(name, _FILE), str):
+    if isinstance(cached := try_to_load_from_cache(name, _TOKENIZER_FILE), str):
         yield Path(cached)
 
 
@@ -215,6 +212,6 @@ def _texts(ids: list[int], tokenizer: Any) -> Iterator[str]:
     for id_ in ids:
         try:
             yield stream.step(tokenizer, id_) or ""
-        except Exception:  # as when a later token changes how an earlier one is spelt
+        except Exception:  # as when a later token changes how an earlier one decodes
             stream = DecodeStream(skip_special_tokens=False)
             yield f"[{id_}]"

@@ -14,7 +14,7 @@ from pentagym.viewer.queries import Filter
 
 NOTHING = "\u2013"
 
-# Controls, marks that reverse or hide text, and halves of characters.
+# Control characters, marks that reverse or hide text, and lone surrogates.
 _HIDDEN = re.compile(
     "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ud800-\udfff"
     "\U000e0000-\U000e007f]"
@@ -85,7 +85,7 @@ def link(page: str, run: Run | None = None, /, **query: Any) -> str:
 
 
 def relink(page: str, query: Mapping[str, Any], /, **changes: Any) -> str:
-    """A change to None takes that part out."""
+    """The link to `page` with this query, changed. A change to None removes that parameter."""
     return f"/{page}?{query_text({**query, **changes})}".removesuffix("?")
 
 
@@ -95,7 +95,7 @@ def query_text(query: Mapping[str, Any]) -> str:
 
 
 def rollout_link(run: Run, rollout: Rollout, page: str = "rollout", **more: Any) -> str:
-    """It names the attempt, so it holds when the file grows or the attempt is retried."""
+    """The link names the attempt, so it stays valid when the file grows or after a retry."""
     return link(page, run, **Filter.group_of(rollout).query(), sample=rollout.sample, **more)
 
 

@@ -1,4 +1,4 @@
-"""What is said of a whole run: its five stages, its headline figure and its warnings."""
+"""The overview of a run: its five stages, its headline figure and its warnings."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -8,17 +8,16 @@ from pentagym.analysis.compare.formatting import counted
 from pentagym.analysis.compare.results import AGREEMENT
 from pentagym.core import jsonio
 from pentagym.core.rollout import Rollout
-from pentagym.runs.index import ROLLOUTS_FILE
+from pentagym.runs.index import PARSE_ERRORS, ROLLOUTS_FILE
 from pentagym.runs.records import read_rollout
 from pentagym.runs.summary import failures_text
 from pentagym.viewer.folders import Run
-from pentagym.viewer.index import DAMAGE
 from pentagym.viewer.pages.formatting import is_number, number, share
 from pentagym.viewer.queries import Totals
 
 STAGES = ("Tasks", "Harness", "Rollout", "Reward", "Trainer")
 
-_LONGEST_FIRST_LINE = 8 << 20
+_MAX_FIRST_LINE = 8 << 20
 _MANY_CUT_OFF = 0.1
 _NAMES = 4
 
@@ -29,24 +28,24 @@ class Fact(NamedTuple):
 
 
 def dig(value: Any, *keys: str) -> Any:
-    """None where a part is missing: results differ by kind, and by how far a run got."""
+    """Look up nested keys, or return None: results differ by kind, and by how far a run got."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def stages(run: Run) -> dict[str, Fact]:
-    """Empty where a stage has no part in the run. Its first rollout fills in what is not named."""
+    """A fact per stage, empty if the run does not use it. The first rollout fills in details."""
     # Distilling keeps no rollouts of its own, and its headline is of the test.
-    played = run.inside("test/base") or run.inside("rl") if run.kind == "distill" else None
-    played = played or run
-    first = _first_rollout(played)
-    facts = _tasks(played), _harness(played, first), _model(run, first), _reward(played, first)
+    source = run.inside("test/base") or run.inside("rl") if run.kind == "distill" else None
+    source = source or run
+    first = _first_rollout(source)
+    facts = _tasks(source), _harness(source, first), _model(run, first), _reward(source, first)
     return dict(zip(STAGES, (*facts, _trainer(run)), strict=True))
 
 
 def headline(run: Run) -> Fact | None:
-    """None where it takes the rollouts themselves: see `headline_so_far`."""
+    """None if it has to be computed from the rollouts: see `headline_so_far`."""
     results, ended = run.results, run.status == "finished"
     if run.kind == "distill":
         reward = _change(results.get("reward_before"), results.get("reward_after"))
@@ -54,7 +53,7 @@ def headline(run: Run) -> Fact | None:
         return Fact(reward, "test agreement" if on_turns else "test reward") if reward else Fact()
     if run.kind == "sft":
         loss = ended and _change(results.get("loss_before"), results.get("loss_after"))
-        return Fact(loss, "held-out loss") if loss else _course(run, "loss")
+        return Fact(loss, "held-out loss") if loss else _latest_metric(run, "loss")
     if run.kind == "train":
         return _training_headline(run)
     if not ended:
@@ -71,7 +70,7 @@ def headline(run: Run) -> Fact | None:
 
 
 def held_out(run: Run) -> list[tuple[int, float]]:
-    """By step, as the trainer worked them out, so a mixture's are weighted."""
+    """The held-out reward by step, as the trainer computed it, so a mixture's is weighted."""
     found = [(0, dig(run.results, "before", "mean_reward"))]
     if run.status == "finished":
         found.append((run.step, dig(run.results, "after", "mean_reward")))
@@ -129,13 +128,13 @@ def _change(before: object, after: object) -> str:
 def _training_headline(run: Run) -> Fact:
     """One step's reward is of a few tasks, so the held-out reward comes first."""
     if len(points := held_out(run)) < 2:
-        return _course(run, "reward")
+        return _latest_metric(run, "reward")
     (_, first), *_, (step, last) = points
     at = "" if run.status == "finished" and step == run.step else f", step {step:,}"
     return Fact(_change(first, last), f"held-out reward{at}")
 
 
-def _course(run: Run, key: str) -> Fact:
+def _latest_metric(run: Run, key: str) -> Fact:
     rows = [row for row in run.metrics if is_number(row.get(key))]
     return Fact(number(rows[-1][key]), f"{key} at step {rows[-1]['step']:,}") if rows else Fact()
 
@@ -145,8 +144,8 @@ def _first_rollout(run: Run) -> Rollout | None:
         return None
     try:
         with path.open("rb") as file:
-            return read_rollout(jsonio.loads(file.readline(_LONGEST_FIRST_LINE)))
-    except (OSError, *DAMAGE):
+            return read_rollout(jsonio.loads(file.readline(_MAX_FIRST_LINE)))
+    except (OSError, *PARSE_ERRORS):
         return None
 
 

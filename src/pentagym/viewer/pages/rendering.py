@@ -15,7 +15,7 @@ _FUNCTIONS = ("link", "relink", "rollout_link", "group_link", "when", "is_failur
 
 
 def render(page: str, **variables: Any) -> str:
-    # Of the whole page, as text also reaches it through macros and attributes.
+    # Applied to the whole page, as text also reaches it through macros and attributes.
     return formatting.visible(_engine().get_template(f"{page}.html").render(page=page, **variables))
 
 

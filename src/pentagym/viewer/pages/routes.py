@@ -11,10 +11,9 @@ from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.runs.index import REPORT_FILE
 from pentagym.viewer.folders import MissingError, Run, find_runs
-from pentagym.viewer.pages import compare as versus
 from pentagym.viewer.pages import conversation, overview, training
+from pentagym.viewer.pages.compare import Side, compare_sides, open_side
 from pentagym.viewer.pages.formatting import link, query_text, rollout_link
-from pentagym.viewer.pages.training import curves
 from pentagym.viewer.queries import (
     ORDERS,
     PAGE,
@@ -37,17 +36,17 @@ def runs(visit: Visit) -> Page:
 
 def run(visit: Visit) -> Page:
     run, index = visit.open()
-    # A training run's rollouts come from many models, so one spread of them all would mislead.
+    # A training run's rollouts come from many models, so one histogram of them all would mislead.
     totals, choices = index.totals(Filter()), index.choices()
     return {
         "run": run,
         "headline": overview.headline(run) or overview.headline_so_far(totals),
         "stages": overview.stages(run),
         "warnings": list(overview.warnings(run, choices["status"])),
-        "curves": curves(run),
+        "curves": training.curves(run),
         "totals": totals,
         "choices": choices,
-        "spread": [] if run.kind == "train" else index.spread(Filter()),
+        "histogram": [] if run.kind == "train" else index.histogram(Filter()),
         "damaged": index.damaged(),
         "torn": run.status != "running" and index.is_torn(),
         "listed": _listed(visit, find_runs(run.root, run.name))[1:],
@@ -95,8 +94,8 @@ def rollout(visit: Visit) -> Page:
     if number > len(branches):
         raise MissingError(f"This rollout has no branch {number}.")
     branch = branches[number - 1] if branches else None
-    lines = index.samples(Filter.group_of(found))
-    lesson = training.lesson(run, found, lines, index.floor(found))
+    samples = index.samples(Filter.group_of(found))
+    group = training.group_advantages(run, found, samples, index.floor(found))
     turns = [found.turns[at] for at in branch.turns] if branch else []
     stored = [turn.tokens for turn in turns if turn.tokens]
     page = {
@@ -106,16 +105,16 @@ def rollout(visit: Visit) -> Page:
         "branch": branch,
         "entries": conversation.entries(found, branch),
         "tools": {tool.name: tool for turn in turns for tool in turn.tools}.values(),
-        "lines": lines,
-        "lesson": lesson,
+        "samples": samples,
+        "group": group,
         "has_tokens": bool(stored),
-        "spelt": None,
+        "decoded": None,
     }
     if stored and "tokens" in visit.query:
         tokenizer = conversation.find_tokenizer(run)
-        page["spelt"] = [conversation.spell(each, tokenizer) for each in stored]
+        page["decoded"] = [conversation.decode_tokens(each, tokenizer) for each in stored]
         page["has_tokenizer"] = tokenizer is not None
-        page["trained"] = training.trained(run, found, lesson.advantages)
+        page["trained"] = training.trained(run, found, group.advantages)
     return page | _neighbours(visit, run, index)
 
 
@@ -123,18 +122,18 @@ def task(visit: Visit) -> Page:
     run, index = visit.open()
     where = visit.filter
     steps = index.steps(Filter(task=where.task)) if where.task else []
-    asked = [s for s in steps if where.phase in ("", s[0]) and where.step in (None, s[1])]
-    if not asked:
+    matching = [s for s in steps if where.phase in ("", s[0]) and where.step in (None, s[1])]
+    if not matching:
         raise MissingError(f"{run.title} has no such task, or not at that step.")
-    phase, step, totals = asked[-1]
+    phase, step, totals = matching[-1]
     steps = [each for each in steps if each[0] == phase]
-    lines = index.samples(Filter(task=where.task, phase=phase, step=step))
+    samples = index.samples(Filter(task=where.task, phase=phase, step=step))
     first = visit.first(COLUMNS)
-    shown = [index.read(line.start) for line in lines[first : first + COLUMNS]]
+    shown = [index.read(sample.start) for sample in samples[first : first + COLUMNS]]
     if not shown:
         raise MissingError("This task has no more samples.")
     page = {"run": run, "steps": steps, "totals": totals, "first": first, "rollout": shown[0]}
-    page["lesson"] = training.lesson(run, shown[0], lines, index.floor(shown[0]))
+    page["group"] = training.group_advantages(run, shown[0], samples, index.floor(shown[0]))
     return page | _side_by_side(shown)
 
 
@@ -146,14 +145,14 @@ def compare(visit: Visit) -> Page:
     try:
         sides = page["sides"] = _sides(visit)
         key = tuple((each.run.stamp, each.step) for each in sides)
-        found, changes, notes = visit.remembered(key, lambda: versus.compare(*sides))
+        found, changes, notes = visit.cached(key, lambda: compare_sides(*sides))
     except MissingError:
         raise
     except InputError as error:
         return page | {"problem": str(error)}
     first, after = visit.first(PAGE), sides[1]
     rows = [(c, _read(after, c.task, 1)[0]) for c in changes[first : first + PAGE]]
-    page |= {"found": found, "words": Wording(found), "notes": notes}
+    page |= {"found": found, "wording": Wording(found), "notes": notes}
     return page | {"changes": rows, "count": len(changes), "first": first}
 
 
@@ -184,16 +183,16 @@ def _listed(visit: Visit, found: list[Run]) -> list[Page]:
     """The newest first, each followed by the runs inside it."""
     paths = {each.path for each in found}
 
-    def holders(run: Run) -> list[Path]:
+    def parents(run: Run) -> list[Path]:
         return [path for path in reversed(run.path.parents) if path in paths]
 
     found = sorted(found, key=lambda run: (run.created, run.path))
     tops = {run.path: -at for at, run in enumerate(found)}
-    found.sort(key=lambda run: (tops[[*holders(run), run.path][0]], bool(holders(run))))
+    found.sort(key=lambda run: (tops[[*parents(run), run.path][0]], bool(parents(run))))
     return [
         {
             "run": run,
-            "inside": run.path.relative_to(held[0]) if (held := holders(run)) else None,
+            "inside": run.path.relative_to(above[0]) if (above := parents(run)) else None,
             "stages": overview.stages(run),
             "headline": overview.headline(run) or _so_far(visit, run),
         }
@@ -215,8 +214,8 @@ def _so_far(visit: Visit, run: Run) -> overview.Fact:
 def _neighbours(visit: Visit, run: Run, index: Index) -> Page:
     """The rollouts before and after, in the list that the link came from."""
     within, at = visit.query.get("within", ""), visit.number("at")
-    asked = visit.parse(within)
-    where, order = Filter.of(asked), one_of(asked, "order", ORDERS)
+    listing = visit.parse(within)
+    where, order = Filter.of(listing), one_of(listing, "order", ORDERS)
     links = {}
     if at is not None:
         first = max(0, at - 1)
@@ -224,20 +223,20 @@ def _neighbours(visit: Visit, run: Run, index: Index) -> Page:
             kept: Page = {"within": within, "at": place, "tokens": visit.query.get("tokens")}
             links[place - at] = rollout_link(run, index.read(start), **kept)
     back = link("rollouts", run, **where.query(), order=order, page=(at or 0) // PAGE + 1)
-    return {"previous": links.get(-1), "next": links.get(1), "back": back, "sought": where.text}
+    return {"previous": links.get(-1), "next": links.get(1), "back": back, "searched": where.text}
 
 
 def _side_by_side(shown: list[Rollout]) -> Page:
-    talks = [conversation.entries(each) for each in shown]
-    shared = conversation.common_opening(talks)
-    columns = [(each, talk[shared:]) for each, talk in zip(shown, talks, strict=True)]
-    return {"opening": talks[0][:shared], "columns": columns}
+    conversations = [conversation.entries(each) for each in shown]
+    shared = conversation.common_opening(conversations)
+    columns = [(each, entries[shared:]) for each, entries in zip(shown, conversations, strict=True)]
+    return {"opening": conversations[0][:shared], "columns": columns}
 
 
-def _sides(visit: Visit) -> list[versus.Side]:
-    return [versus.side(*visit.open(key), visit.number(f"{key}_step")) for key in ("a", "b")]
+def _sides(visit: Visit) -> list[Side]:
+    return [open_side(*visit.open(key), visit.number(f"{key}_step")) for key in ("a", "b")]
 
 
-def _read(side: versus.Side, task: str, count: int) -> list[Rollout]:
-    lines = side.index.samples(replace(side.where, task=task))
-    return [side.index.read(line.start) for line in lines[:count]]
+def _read(side: Side, task: str, count: int) -> list[Rollout]:
+    samples = side.index.samples(replace(side.where, task=task))
+    return [side.index.read(sample.start) for sample in samples[:count]]

@@ -81,7 +81,7 @@ function replace(region) {
   if (again && read) readChart(again, () => Number(read));
 }
 
-// What the server cannot know: the reader's time zone, and where the sought words fall
+// What the server cannot know: the reader's time zone, and where the searched words are
 
 function decorate() {
   const format = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
@@ -210,7 +210,7 @@ function offer(field, offered) {
   if (field) field.disabled = field.closest("label").hidden = !offered;
 }
 
-// Going back may bring a page as it was left, with fields that its results do not go by.
+// The back button may restore a page with edited fields that do not match its results.
 addEventListener("pageshow", ({ persisted }) => {
   if (!persisted) return;
   for (const form of document.forms) form.reset();
