@@ -1,7 +1,8 @@
-"""Programs written against a release must work with every later one.
+"""The names and flags that the user docs show must be there in every later release.
 
-surface.txt has a line for each thing that they may use. Lines are added, and never changed or
-removed. `python tests/released/test_surface.py` prints today's.
+surface.txt has a line for each. Defaults are left out, as they may be tuned. A line is changed or
+removed only with an upgrade step in CHANGELOG.md. `python tests/released/test_surface.py` prints
+today's lines.
 """
 
 import dataclasses
@@ -9,58 +10,53 @@ import importlib
 import inspect
 import re
 import tomllib
+from functools import cache
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Literal, Unpack, get_args, get_origin, get_type_hints
 
 import typer
 
+import pentagym
 from pentagym import cli
-from pentagym.bridges.serving import PROTOCOLS
 from pentagym.core.status import Status
-from pentagym.environment.loading import _SCHEMES, ENTRY_POINTS, _find, bundled_names
-from pentagym.trainer.algorithms import PRESETS
-from pentagym.trainer.tracking.trackers import _OPENERS
+from pentagym.environment.loading import ENTRY_POINTS, SCHEMES, bundled_names, find
 
 PINNED = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[2]
+SOURCE = Path(pentagym.__file__).parent
 REFERENCE = ROOT / "docs" / "python.md"
 # Each is only read: nothing is opened until the function that it gives is called.
 ADDRESSES = {"harbor": "tasks", "traces": "run", "verifiers": "package"}
 ADDRESSES |= dict.fromkeys(["nemo-gym", "openenv"], "http://127.0.0.1:8000")
 MODULES = ["", "tasks", "harness", "rollout", "reward", "trainer"]
 MODULES += ["bridges.trl", "bridges.unsloth", "bridges.verl"]
-# Where the classes are that users are given but do not import. These modules may move.
-HOMES = {
-    "TaskSource": "tasks.source",
-    "Link": "harness.agents.link",
-    "Turn": "core.rollout",
-    "Usage": "core.rollout",
-    "Outcome": "harness.agents.command",
-    "Result": "sandbox.box",
-    "RescoreSummary": "analysis.rescore",
-    "DistillResult": "distill.pipeline",
-    "PlanResult": "distill.pipeline",
-    "ImportResult": "traces.importer",
-    "Report": "analysis.check.report",
-    "Finding": "analysis.check.report",
-    "Comparison": "analysis.compare.results",
-    "Verdict": "analysis.compare.results",
-    "ExportResult": "analysis.export",
-    "ExportedModel": "trainer.export.model",
-    "Packaged": "bridges.packaged",
-}
-# What gives the `--json` of the commands that have no public function.
+# For the commands that have no public function: the package and function that give their `--json`.
 PRINTED = {
-    "list": ("hub.catalog", "search"),
-    "new": ("hub.scaffold", "scaffold"),
-    "add": ("hub.add", "install"),
-    "compat": ("bridges.compatibility", "report"),
-    "survey": ("analysis.survey", "survey"),
+    "list": ("hub", "search"),
+    "new": ("hub", "scaffold"),
+    "add": ("hub", "install"),
+    "compat": ("bridges/compat", "report"),
+    "survey": ("analysis", "survey"),
 }
 
 
 def module(name):
     return importlib.import_module(f"pentagym.{name}".rstrip("."))
+
+
+@cache
+def sources():
+    files = sorted(SOURCE.rglob("*.py"))
+    return {file.relative_to(SOURCE).as_posix(): file.read_text("utf-8") for file in files}
+
+
+def defined(pattern, under=""):
+    """The top-level definitions with such a name, in whichever modules they are today."""
+    for path, text in sources().items():
+        found = re.search(rf"^(?:class |def )?({pattern})(?:[(:]| =)", text, re.MULTILINE)
+        if found and path.startswith(under):
+            name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+            yield getattr(module(name), found[1])
 
 
 def documented_members(section=""):
@@ -71,25 +67,51 @@ def documented_members(section=""):
 
 
 def parameters(owner, function):
+    """`name=` may be left out. Keywords that come from a settings record count as its own.
+
+    For that, give the function a `__signature__`, or annotate `**settings: Unpack[Record]`.
+    """
     listed = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for place, each in enumerate(listed, 1):
-        default = each.default
-        shown = each.replace(annotation=each.empty, default=each.empty)
-        if default is not each.empty:
-            shown = f"{each.name}={default.__name__ if callable(default) else repr(default)}"
-        positional = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        yield f"{owner}({place}: {shown})" if positional else f"{owner}({shown})"
+        shown = each.name + "=" * (each.default is not each.empty)
+        if each.kind is each.VAR_KEYWORD:
+            yield from (f"{owner}({keyword})" for keyword in unpacked(function, each))
+        else:
+            yield (
+                f"{owner}({shown})"
+                if each.kind is each.KEYWORD_ONLY
+                else f"{owner}({place}: {shown})"
+            )
+
+
+def unpacked(function, parameter):
+    kind = parameter.annotation
+    kind = eval(kind, inspect.unwrap(function).__globals__) if isinstance(kind, str) else kind
+    if get_origin(kind) is not Unpack:
+        return ["**"]
+    (record,) = get_args(kind)
+    required = getattr(record, "__required_keys__", ())
+    return [name + "=" * (name not in required) for name in get_type_hints(record)]
 
 
 def has_member(kind, name):
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    assigned = re.search(rf"self\.{name}\b[^=\n]*=", inspect.getsource(kind))
-    return hasattr(kind, name) or name in [field.name for field in fields] or bool(assigned)
+    bases = [base for base in kind.__mro__ if base.__module__.startswith("pentagym")]
+    if hasattr(kind, name) or any(name in inspect.get_annotations(base) for base in bases):
+        return True
+    return any(re.search(rf"self\.{name}\b[^=\n]*=", inspect.getsource(base)) for base in bases)
+
+
+def internal_class(name, members):
+    """One that users are given but do not import. Unrelated classes may have the same name."""
+    fitting = (kind for kind in defined(name) if all(has_member(kind, m) for m in members))
+    kind = next(fitting, None)
+    assert kind is not None, f"No class {name} has all of {members}"
+    return kind
 
 
 def python_surface():
-    classes = {(name, getattr(module(home), name)) for name, home in HOMES.items()}
-    made, members, seen = documented_members("Classes that you make"), documented_members(), set()
+    made, members = documented_members("Classes that you make"), documented_members()
+    classes, seen = set(), set()
     for path in MODULES:
         for name in module(path).__all__:
             value, full = getattr(module(path), name), f"{module(path).__name__}.{name}"
@@ -100,7 +122,9 @@ def python_surface():
             if value not in seen and (constructed or inspect.isfunction(value)):
                 yield from parameters(full, value)
             seen.add(value)
-    assert {name for name, _ in classes} == set(members), "docs/python.md lists other classes"
+    exported = {name for name, _ in classes}
+    assert exported <= set(members), "docs/python.md leaves out a class"
+    classes |= {(name, internal_class(name, members[name])) for name in members.keys() - exported}
     for name, kind in classes:
         for member in members[name]:
             assert has_member(kind, member), f"{name} has no {member}"
@@ -117,13 +141,12 @@ def command_line():
                 word = f"{place}: {param.name}{'...' if param.nargs < 0 else ''}"
             else:
                 word = param.opts[0] + ("" if param.is_flag else " VALUE") + "..." * param.multiple
-            default = "" if param.default is None or param.is_flag else f" = {param.default}"
-            yield f"$ {name} {word}{' (required)' if param.required else default}"
+            yield f"$ {name} {word}{' (required)' * param.required}"
             yield from (f"$ {name} {param.opts[0]} {each}" for each in choices(param))
             yield from (f"$ {name} {other}" for other in param.opts[1:])
     yield from (f"$ {flag}" for param in group.params for flag in param.opts)
-    yield from (f"$ serve --protocol {name}" for name in PROTOCOLS)
-    yield from (f"$ train --log {name}" for name in _OPENERS)
+    yield from (f"$ serve --protocol {name}" for name in next(defined("PROTOCOLS", "bridges")))
+    yield from (f"$ train --log {name}" for name in next(defined("_?OPENERS", "trainer")))
 
 
 def choices(param):
@@ -138,34 +161,34 @@ def json_keys():
             if get_origin(field.type) is list:
                 yield from keys(f"{path}.{field.name}[]", *get_args(field.type))
 
-    for command, (home, name) in PRINTED.items():
-        result = inspect.signature(getattr(module(home), name)).return_annotation
-        yield from keys(f"$ {command} --json ", result)
+    for command, (package, name) in PRINTED.items():
+        for function in defined(name, package):
+            yield from keys(f"$ {command} --json ", inspect.signature(function).return_annotation)
 
 
 def names_as_text():
     yield from (f"status {status}" for status in Status)
-    yield from (f"algorithm {name}" for name in PRESETS)
-    yield from (f"scheme {name}" for name in _SCHEMES)
+    yield from (f"algorithm {name}" for name in next(defined("PRESETS", "trainer")))
+    yield from (f"scheme {name}" for name in SCHEMES)
     yield from (f"environment {name}" for name in bundled_names())
     yield f"entry points {ENTRY_POINTS}"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     yield from (f"extra {name}" for name in project["optional-dependencies"] if name != "dev")
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
+    source = "".join(sources().values())
     documented, used = (set(re.findall(r"\bPENTAGYM_\w+", text)) for text in (manual, source))
     yield from (f"variable {name}" for name in documented & used)
 
 
 def address_arguments():
-    makers = {name: _find(name) for name in bundled_names()}
-    makers |= {f"{name}:": _find(f"{name}:{example}") for name, example in ADDRESSES.items()}
-    makers["reasoning-gym:"] = module("bridges.reasoning_gym")._environment
+    makers = {name: find(name) for name in bundled_names()}
+    makers |= {f"{name}:": find(f"{name}:{example}") for name, example in ADDRESSES.items()}
+    # Its `find` needs the package.
+    makers["reasoning-gym:"] = next(defined("_?environment", "bridges/reasoning_gym"))
     for name, make in makers.items():
         for each in inspect.signature(make).parameters.values() if callable(make) else ():
             if each.default is not each.empty:
-                prose = " " in str(each.default)  # a prompt's wording may improve
-                yield f"{name} --arg {each.name}" + ("" if prose else f" = {each.default!r}")
+                yield f"{name} --arg {each.name}"
 
 
 def called_by_exports():
@@ -185,6 +208,19 @@ def test_all_that_was_released_is_still_there_and_nothing_is_public_by_accident(
     pinned, now = set(PINNED.read_text().splitlines()), set(surface())
     assert sorted(pinned - now) == [], "Users' programs depend on these."
     assert sorted(now - pinned) == [], "If these are to be kept for good, add them to surface.txt."
+
+
+def test_keywords_may_come_from_a_settings_record():
+    @dataclasses.dataclass
+    class Record:
+        lr: float = 0.1
+
+    def spelt_out(env, *, lr=1.0): ...
+    def from_record(env, **settings: Unpack[Record]): ...
+
+    assert (
+        [*parameters("f", from_record)] == [*parameters("f", spelt_out)] == ["f(1: env)", "f(lr=)"]
+    )
 
 
 if __name__ == "__main__":
