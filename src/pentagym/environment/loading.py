@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 ENTRY_POINTS = "pentagym.envs"
 _BUNDLED = "pentagym.envs"
 
-# Each bridge has `find(address)`, which returns what an environment file's `env` may hold.
-_SCHEMES = {
+# Each module has `find(address)`, which returns what an environment file's `env` may hold.
+SCHEMES = {
     "harbor": "pentagym.bridges.harbor",
     "mix": "pentagym.environment.mixture",
     "nemo-gym": "pentagym.bridges.nemo_gym",
@@ -60,7 +60,7 @@ def load_environment(address: str | Path, /, **arguments: Any) -> Environment:
     """
     address = str(address)
     try:
-        return _build(_find(address), address, arguments)
+        return _build(find(address), address, arguments)
     except PentagymError:
         raise
     except (Exception, SystemExit) as error:
@@ -85,23 +85,24 @@ def named_environments() -> list[Named]:
     return bundled + sorted(installed, key=lambda named: (named.name, named.package))
 
 
-def _find(address: str) -> Any:
+def find(address: str) -> Any:
+    """What the address names: an Environment, or a function that makes one."""
     scheme, colon, rest = address.partition(":")
-    if colon and scheme in _SCHEMES:
-        return importlib.import_module(_SCHEMES[scheme]).find(rest)
+    if colon and scheme in SCHEMES:
+        return importlib.import_module(SCHEMES[scheme]).find(rest)
     file, _, name = address.rpartition(":")
     if address.endswith(".py"):
         return _pick(import_file(Path(address)), address, None)
     if file.endswith(".py"):
         return _pick(import_file(Path(file)), file, name)
     if colon:
-        hint = did_you_mean(scheme, _SCHEMES) or f"The schemes are: {', '.join(_SCHEMES)}."
+        hint = did_you_mean(scheme, SCHEMES) or f"The schemes are: {', '.join(SCHEMES)}."
         raise InputError(f"There is no scheme {scheme!r}. {hint}")
-    named = by_name(address)
+    named = _by_name(address)
     return attrgetter(named.attribute)(importlib.import_module(named.module))
 
 
-def by_name(address: str) -> Named:
+def _by_name(address: str) -> Named:
     known = named_environments()
     found = [named for named in known if address in (named.name, named.full_name)]
     if len(found) == 1:
@@ -116,7 +117,7 @@ def by_name(address: str) -> Named:
 def _name_hint(address: str, known: list[Named]) -> str:
     if Path(f"{address}.py").is_file():
         return f"Did you mean {address}.py?"
-    if address in _SCHEMES:
+    if address in SCHEMES:
         return f"That is a scheme: write {address}:ADDRESS."
     if close := did_you_mean(address, (n.full_name if "/" in address else n.name for n in known)):
         return close

@@ -10,8 +10,8 @@ from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.replay.replies import Differences, Reply, Reworded, compare_replies, read_reply
 from pentagym.replay.turns import prose_paths
-from pentagym.reward.answers.claims import own_words
-from pentagym.reward.judges.model import YES_OR_NO, JudgeModel, Ruling, Section, sections_of
+from pentagym.reward.judges.model import YES_OR_NO, Judgement, JudgeModel, Section, sections_of
+from pentagym.reward.reply import own_text
 from pentagym.runs.logs.turns import JUDGED, UNVERIFIED, logged_reply
 
 _QUESTION = (
@@ -45,27 +45,27 @@ class Agreement:
         if found.wrong or not found.reworded:
             return Score(float(not found.wrong), parts, reasons)
         if self.judge is None:
-            names = ", ".join(piece.name for piece in found.reworded)
+            names = ", ".join(text.name for text in found.reworded)
             return Score(1.0, parts | {UNVERIFIED: 1.0}, {UNVERIFIED: f"no judge read {names}"})
         (same,), reason = await ask_judge(self.judge, rollout.task, found.reworded)
-        return Score(same, parts | {piece.part: same for piece in found.reworded}, {JUDGED: reason})
+        return Score(same, parts | {text.part: same for text in found.reworded}, {JUDGED: reason})
 
     async def close(self) -> None:
         if self.judge is not None:
             await self.judge.close()
 
 
-async def ask_judge(judge: JudgeModel, task: Task, prose: Sequence[Reworded]) -> Ruling:
+async def ask_judge(judge: JudgeModel, task: Task, prose: Sequence[Reworded]) -> Judgement:
     """One question for all of a turn's prose. Raises RewardFailure if there is no verdict."""
-    names = ", ".join(piece.name for piece in prose)
+    names = ", ".join(text.name for text in prose)
     whole = names == "text" and isinstance(task.answer, str)
-    labels = [f"{piece.name}: " * (len(prose) > 1) for piece in prose]
+    labels = [f"{text.name}: " * (len(prose) > 1) for text in prose]
     pairs = list(zip(labels, prose, strict=True))
     material = [
         *sections_of(task.messages),
         *([] if whole else [Section("note", _ONLY_PROSE + names)]),
-        Section("logged reply", "\n".join(label + piece.logged for label, piece in pairs)),
-        Section("reply to grade", "\n".join(label + piece.given for label, piece in pairs)),
+        Section("logged reply", "\n".join(label + text.logged for label, text in pairs)),
+        Section("reply to grade", "\n".join(label + text.given for label, text in pairs)),
     ]
     return await judge.ask(material, _QUESTION, 1, YES_OR_NO)
 
@@ -79,8 +79,6 @@ def _differences(rollout: Rollout) -> Differences:
     found = compare_replies(read_reply(logged_reply(task)), given, prose_paths(task), tools)
     if not finished:
         found.wrong = {"reply": "it is unfinished"}
-    elif any(piece.name == "text" and piece.given for piece in found.reworded) and not own_words(
-        rollout
-    ):
+    elif any(t.name == "text" and t.given for t in found.reworded) and not own_text(rollout):
         found.parts["text"], found.wrong["text"] = 0.0, "it only repeats the prompt"
     return found

@@ -65,7 +65,7 @@ def find(address: str) -> Callable[..., Environment]:
 def turn_environment(
     curated: Curated, *, eval_side: Side, judge: ChatModel | None = None
 ) -> Environment:
-    """The judge is taken on trust here: `check_judge` probes it."""
+    """This does not test the judge: call `check_judge` for that."""
     return Environment(
         turn_tasks(curated, "train"),
         eval_tasks=turn_tasks(curated, eval_side),

@@ -25,16 +25,20 @@ _WRONG = {
         "charged 417 euros to your card."
     ),
 }
-# For logs without prose, where the judge is asked only about words that a model adds to a call.
-_SPARE = Task("Has my parcel left?", "Yes, it was sent today.", "spare", {"prose": [["text"]]})
+# For logs without prose, where the judge is asked only about text that a model adds to a call.
+_FALLBACK_TASK = Task(
+    "Has my parcel left?", "Yes, it was sent today.", "spare", {"prose": [["text"]]}
+)
 
 PROBE_CALLS = _TURNS * (1 + len(_WRONG))
-"""The most questions that probing asks. It asks one at a time."""
+"""The most calls that probing makes to the judge. They run one at a time."""
 
 
 async def probe_judge(judge: JudgeModel, tasks: Iterable[Task]) -> None:
     """Raises RunError at the first verdict that is wrong or missing. `tasks` hold prose."""
-    probes = [probe for task in [*islice(tasks, _TURNS)] or [_SPARE] for probe in _probes(task)]
+    probes = [
+        probe for task in [*islice(tasks, _TURNS)] or [_FALLBACK_TASK] for probe in _probes(task)
+    ]
     try:
         for task, name, prose in counting(probes, "Probing the judge", len(probes), "replies"):
             (accepted,), reason = await ask_judge(judge, task, [prose])
@@ -54,7 +58,7 @@ async def probe_judge(judge: JudgeModel, tasks: Iterable[Task]) -> None:
 
 def _probes(task: Task) -> Iterator[tuple[Task, str, Reworded]]:
     reply, prose = read_reply(logged_reply(task)), prose_paths(task)
-    # Words beside a call may be filler, which a good reply can leave out.
+    # Text beside a call may be filler, which a good reply can leave out.
     filler = TEXT if reply.calls else None
     texts = (item for item in texts_in(reply) if item[0] in prose)
     path, logged = min(texts, key=lambda item: item[0] == filler)

@@ -1,7 +1,7 @@
 """Work out from logs which texts are prose, which may be reworded, and which are exact values.
 
-A field is a tool's argument, or a call type's reply or a key in its JSON. Its schema and name are
-asked first, and then the texts that the training side has in it.
+A field is a tool's argument, or a call type's reply or a key in its JSON. Its schema and name
+decide first, and then the texts that the training side has in it.
 """
 
 import re
@@ -60,7 +60,7 @@ class _Field(NamedTuple):
     """Without the positions in lists."""
 
 
-class _Look(NamedTuple):
+class _TextStats(NamedTuple):
     words: int
     plain: int
     """How many of them are made of letters and have no capital, unlike those in a name."""
@@ -93,13 +93,13 @@ class _Evidence:
     """Sentences, and long phrases with no full stop."""
 
     def add(self, text: str, shown: Sequence[Message]) -> None:
-        look, folded = _look(text), text.casefold()
+        stats, folded = _stats(text), text.casefold()
         self.texts[hash(text)] += 1
         self.total += 1
         self.copied += any(m.role != "assistant" and folded in m.content.casefold() for m in shown)
-        self.phrases += look.phrase
-        self.sentences += look.sentence
-        self.wordy += look.sentence or look.wordy
+        self.phrases += stats.phrase
+        self.sentences += stats.sentence
+        self.wordy += stats.sentence or stats.wordy
 
     def mostly(self, count: int) -> bool:
         return 2 * count > self.total
@@ -111,7 +111,7 @@ class _Evidence:
 
 
 class ProseRule:
-    """Shown the training side's replies with `learn`, it then finds the prose in any reply."""
+    """Learns from the training side's replies, and then finds the prose in any reply."""
 
     def __init__(self) -> None:
         self._fields: dict[_Field, _Evidence] = defaultdict(_Evidence)
@@ -140,17 +140,17 @@ class ProseRule:
         name = "" if place.keys == TEXT else _last_word(place.keys[-1])
         if _VALUE_NAME.fullmatch(name) or _is_constrained(_schema(place, turn), place.keys[1:]):
             return False
-        look, seen = _look(text), self._evidence(place, text, turn)
-        if not look.words or (seen.total >= _FEW and seen.mostly(seen.copied)):
+        stats, seen = _stats(text), self._evidence(place, text, turn)
+        if not stats.words or (seen.total >= _FEW and seen.mostly(seen.copied)):
             return False
         if seen.mostly(seen.phrases if _PROSE_NAME.fullmatch(name) else seen.sentences) or (
             seen.mostly(seen.wordy) and not seen.closed
         ):
             # Among replies in prose, a number or a word such as ESCALATE is meant for a program.
-            return place.keys != TEXT or look.words > 1 or (look.stops and not text[0].isdigit())
-        if look.stops:
-            return look.wordy or (4 * seen.sentences >= seen.total and not text[0].isdigit())
-        return look.plain >= 8 and not seen.closed
+            return place.keys != TEXT or stats.words > 1 or (stats.stops and not text[0].isdigit())
+        if stats.stops:
+            return stats.wordy or (4 * seen.sentences >= seen.total and not text[0].isdigit())
+        return stats.plain >= 8 and not seen.closed
 
     def _evidence(self, place: _Field, text: str, turn: Turn) -> _Evidence:
         seen = self._fields.get(place)
@@ -180,13 +180,13 @@ def _is_file_content(reply: Reply, path: Path) -> bool:
     return any(name in ("path", "filepath", "file", "filename") for name in names)
 
 
-def _look(text: str) -> _Look:
-    """Code has no words."""
+def _stats(text: str) -> _TextStats:
+    """Source code counts as having no words."""
     if _CODE.match(text[:4000]):
-        return _Look(0, 0, False)
+        return _TextStats(0, 0, False)
     words = [word.strip(_PUNCTUATION) for word in _UNSPACED_WORD.sub(" a ", text[:400]).split()]
     plain = sum(word[:1].isalpha() and word.lower() == word and "_" not in word for word in words)
-    return _Look(sum(map(bool, words)), plain, bool(_SENTENCE_END.search(text)))
+    return _TextStats(sum(map(bool, words)), plain, bool(_SENTENCE_END.search(text)))
 
 
 def _schema(place: _Field, turn: Turn) -> Any:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.reward.answers.actions import with_defaults
-from pentagym.reward.answers.claims import after_reasoning
 from pentagym.reward.answers.values import parse_json, same
+from pentagym.reward.reply import after_reasoning
 
 Path = tuple[str | int, ...]
 """A place in a reply: `("text",)`, `("json", *keys)` or `("calls", index, *keys)`."""
@@ -53,10 +53,8 @@ class Differences:
 
 
 def read_reply(message: Message) -> Reply:
-    calls, text = (
-        list(map(_read_call, message.tool_calls)),
-        after_reasoning(message.content).strip(),
-    )
+    calls = list(map(_read_call, message.tool_calls))
+    text = after_reasoning(message.content).strip()
     if calls:
         return Reply(calls, None, text)
     with suppress(ValueError):
@@ -84,12 +82,11 @@ def compare_replies(
     if logged.calls:
         _compare_calls(logged.calls, given.calls, prose, tools, found)
         if logged.text or given.text:
-            # Words beside a call are often filler, so only a judge can say that they are missed.
-            left_out: list[_Difference] = [Reworded("", "text", logged.text, "")]
-            words = (
-                _compare(logged.text, given.text, TEXT, [TEXT], "text") if given.text else left_out
-            )
-            found.parts["text"] = _merge(words, "text", found)
+            # Text beside a call is often filler, so only a judge can say that it is missed.
+            differences: list[_Difference] = [Reworded("", "text", logged.text, "")]
+            if given.text:
+                differences = _compare(logged.text, given.text, TEXT, [TEXT], "text")
+            found.parts["text"] = _merge(differences, "text", found)
     elif given.calls:
         found.parts["text"] = 0.0
         found.wrong["text"] = f"logged a text reply, got {_called(given.calls)}"

@@ -2,7 +2,7 @@
 
 Two conversations of a task are at the same point when they have made the same calls so far, and
 have given the same number of replies since the last of them. A call that holds only prose counts
-as a reply. So the agent has looked up and changed the same things, though the user's words differ.
+as a reply. So the agent has looked up and changed the same things, though the user's text differs.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from pentagym.core.history import digest
 from pentagym.core.rollout import Rollout
 from pentagym.replay.replies import Path, Reply, compare_replies
 
-_MOST_COMPARED = 20
+_MAX_COMPARED = 20
 
 
 class ReadTurn(NamedTuple):
@@ -25,7 +25,7 @@ class ReadTurn(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Of the other conversations' replies at one point."""
+    """The shares of the other conversations' replies, at one point, that agree."""
 
     unrefuted: float
     """Those that a run without a judge would score 1."""
@@ -40,12 +40,12 @@ class SelfAgreement:
             for point, read, turn in zip(
                 _points(rollout, turns), turns, rollout.turns, strict=True
             ):
-                if turn.stop == "end" and len(self._replies[point]) <= _MOST_COMPARED:
+                if turn.stop == "end" and len(self._replies[point]) <= _MAX_COMPARED:
                     self._replies[point].setdefault(conversation_id(rollout), read.reply)
         self._replies = {point: each for point, each in self._replies.items() if len(each) > 1}
 
     def of(self, rollout: Rollout, turns: Sequence[ReadTurn]) -> Iterator[Shares | None]:
-        """For each turn, if another conversation reached it."""
+        """The agreement at each turn, or None where no other conversation reached that point."""
         own = conversation_id(rollout)
         for point, read, turn in zip(_points(rollout, turns), turns, rollout.turns, strict=True):
             found = [
@@ -73,7 +73,7 @@ def _points(rollout: Rollout, turns: Sequence[ReadTurn]) -> Iterator[int]:
 
 
 def _actions(turn: ReadTurn) -> Iterator[bytes]:
-    """Each call that does more than carry prose, without the arguments that hold it."""
+    """Each call that holds more than prose, without the arguments that hold it."""
     for index, call in enumerate(turn.reply.calls):
         prose = {path[2] for path in turn.prose if path[:2] == ("calls", index)}
         values = sorted(item for item in (call.arguments or {}).items() if item[0] not in prose)

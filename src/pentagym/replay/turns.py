@@ -39,7 +39,7 @@ class TurnCounts:
 
 
 def turn_tasks(curated: Curated, side: Side) -> TaskSource:
-    """Conversation by conversation. The answer is the logged calls, or else the logged text."""
+    """Tasks in conversation order. An answer is the logged calls, or else the logged text."""
 
     def read(_: object) -> Iterator[Located]:
         for task in _turns_of(curated).tasks(side):
@@ -53,13 +53,13 @@ def count_turns(curated: Curated) -> TurnCounts:
 
 
 def prose_texts(curated: Curated, rollout: Rollout) -> list[list[str]]:
-    """For each turn, the pieces of its reply that could have been worded otherwise."""
+    """For each turn, the texts in its reply that could have been worded otherwise."""
     turns = _turns_of(curated).read(rollout)
     return [[text for path, text in texts_in(turn.reply) if path in turn.prose] for turn in turns]
 
 
 def training_replies(curated: Curated) -> Iterator[ReadTurn]:
-    """The logged replies of the training tasks, for less than making the tasks costs."""
+    """The logged replies of the training tasks, read without the cost of making the tasks."""
     turns = _turns_of(curated)
     for rollout in curated.conversations("train"):
         pairs = zip(turns.read(rollout), turns.objections(rollout, "train"), strict=True)
@@ -75,7 +75,7 @@ def prose_paths(task: Task) -> set[Path]:
 
 
 class _Turns:
-    """What is worked out once from a run's conversations, and the tasks that follow from it."""
+    """Makes a run's tasks, and caches what they need: the prose rule and the repeats."""
 
     def __init__(self, curated: Curated) -> None:
         self._curated, self._rule = curated, ProseRule()

@@ -1,4 +1,8 @@
-"""Stage 4: how good a rollout was."""
+"""Stage 4: how good a rollout was.
+
+Start with `scoring`, which calls a reward, and `rubric`, which combines several. The ready-made
+rewards are in `answers/`, `judges/` and `code/`.
+"""
 
 from pentagym.reward.answers.actions import final_state, tool_calls_match
 from pentagym.reward.answers.maths import math_equal, number_close

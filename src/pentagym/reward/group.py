@@ -25,13 +25,13 @@ def needs_group(reward: object) -> bool:
 async def score_together(scorer: Scorer, rollout: Rollout) -> Score:
     """Wait for the samples that have not failed, call `scorer` once, and take this one's score."""
     group = _group.get()
-    return (await scorer([rollout]))[0] if group is None else await group.meet(scorer, rollout)
+    return (await scorer([rollout]))[0] if group is None else await group.join(scorer, rollout)
 
 
 async def run_group(
     rollouts: list[Rollout], run: Callable[[Rollout], Coroutine[Any, Any, object]]
 ) -> None:
-    """Run those that are not settled. Those with a score from before are there for comparison."""
+    """Run the rollouts that are not settled. Those with an earlier score are only compared with."""
     fresh = [rollout for rollout in rollouts if not rollout.settled]
     group = _Group(len(fresh), [rollout for rollout in rollouts if rollout.score is not None])
 
@@ -54,7 +54,7 @@ class _Group:
         self._kept = kept
         self._waiting: list[tuple[Scorer, Rollout, asyncio.Future[_Round]]] = []
 
-    async def meet(self, scorer: Scorer, rollout: Rollout) -> Score:
+    async def join(self, scorer: Scorer, rollout: Rollout) -> Score:
         ready: asyncio.Future[_Round] = asyncio.get_running_loop().create_future()
         self._waiting.append((scorer, rollout, ready))
         self._start_if_complete()
@@ -72,15 +72,15 @@ class _Group:
             return
         waiting, self._waiting = self._waiting, []
         for scorer in dict.fromkeys(entry[0] for entry in waiting):
-            met = [entry for entry in waiting if entry[0] == scorer]
-            rollouts = sorted([entry[1] for entry in met] + self._kept, key=lambda r: r.sample)
+            joined = [entry for entry in waiting if entry[0] == scorer]
+            rollouts = sorted([entry[1] for entry in joined] + self._kept, key=lambda r: r.sample)
             round_ = _Round(scorer, rollouts)
-            for entry in met:
+            for entry in joined:
                 entry[2].set_result(round_)
 
 
 class _Round:
-    """One call of a scorer. The first member to ask makes it, within its own time limit."""
+    """One call of a scorer. The first member to need it makes it, within its own time limit."""
 
     def __init__(self, scorer: Scorer, rollouts: list[Rollout]) -> None:
         self._scorer = scorer

@@ -31,7 +31,7 @@ class Rubric:
         self._parts: dict[str, Reward] = {}
         self._weights = {self._add(part): _weight(part, weight) for part, weight in weighted}
         self._gates = [self._add(gate) for gate in gates]
-        self._set_parts(self._parts)
+        self.uses_model = any(map(uses_model, self._parts.values()))
 
     def __fingerprint__(self) -> Description:
         return Description("Rubric", parts=self._parts, weights=self._weights, gates=self._gates)
@@ -54,6 +54,14 @@ class Rubric:
         """Called when a run ends."""
         await threads.close(*self._parts.values())
 
+    @property
+    def needs_group(self) -> bool:
+        return any(map(needs_group, self._parts.values()))
+
+    @property
+    def uses_sandbox(self) -> bool:
+        return any(map(uses_sandbox, self._parts.values()))
+
     def named_parts(self) -> dict[str, Reward]:
         """The parts and the gates, by the names that they are recorded under."""
         return dict(self._parts)
@@ -63,15 +71,10 @@ class Rubric:
 
     def with_parts(self, parts: Mapping[str, Reward]) -> Self:
         """A copy with these rewards in place of those of the same names."""
-        other = copy(self)
-        other._set_parts({name: parts.get(name, old) for name, old in self._parts.items()})
+        other: Self = copy(self)
+        other._parts = self._parts | dict(parts)
+        other.uses_model = any(map(uses_model, other._parts.values()))
         return other
-
-    def _set_parts(self, parts: dict[str, Reward]) -> None:
-        self._parts = parts
-        self.needs_group = any(map(needs_group, parts.values()))
-        self.uses_model = any(map(uses_model, parts.values()))
-        self.uses_sandbox = any(map(uses_sandbox, parts.values()))
 
     def _add(self, part: Reward) -> str:
         if not callable(part):

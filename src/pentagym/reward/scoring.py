@@ -1,7 +1,4 @@
-"""Call a reward function, and accept nothing from it but a finite number.
-
-MERGED: Let a sync reward, which runs in a thread, stop its rollout's clock while it queues.
-"""
+"""Call a reward function, and accept nothing from it but a finite number."""
 
 import asyncio
 import inspect
@@ -18,45 +15,20 @@ from pentagym.core.rollout import Rollout, Score
 from pentagym.system import threads
 from pentagym.system.clock import queued
 
+Reward = Callable[[Rollout], Any]
+"""Returns a number or a Score, directly or as an awaitable.
+
+It may have a `close` method, and set the flags `uses_model`, `uses_sandbox` and `needs_group`. A
+plain function has none of them, so read each flag through the function of the same name.
+"""
+
 _caller: ContextVar[tuple[asyncio.AbstractEventLoop, Context] | None] = ContextVar(
     "caller", default=None
 )
 
 
-async def call(function: Callable[[Any], Any], argument: Any) -> Any:
-    """`threads.call`, such that `queued_in_thread` can find the caller's time limits."""
-    if inspect.iscoroutinefunction(function):
-        return await threads.call(function, argument)
-    # Not a copy: code in the thread must not touch the time limits itself.
-    context = Context()
-    context.run(_caller.set, (asyncio.get_running_loop(), copy_context()))
-    return await threads.call(context.run, function, argument)
-
-
-@contextmanager
-def queued_in_thread() -> Iterator[None]:
-    """`clock.queued` for a thread. Outside a run there is no clock, and it does nothing."""
-    pause = ExitStack()
-    _on_callers_loop(lambda: pause.enter_context(queued()))
-    try:
-        yield
-    finally:
-        _on_callers_loop(pause.close)
-
-
-def _on_callers_loop(action: Callable[[], object]) -> None:
-    if caller := _caller.get():
-        loop, context = caller
-        with suppress(RuntimeError):  # the run has ended, and its loop is closed
-            loop.call_soon_threadsafe(action, context=context)
-
-
-Reward = Callable[[Rollout], Any]
-"""Returns a number or a Score, directly or as an awaitable."""
-
-
 async def score(reward: Reward, rollout: Rollout) -> Score:
-    result = await call(reward, rollout)
+    result = await _call(reward, rollout)
     if not isinstance(result, Score):
         return Score(_number(result, reward))
     parts = {str(name): _number(value, reward) for name, value in result.parts.items()}
@@ -92,3 +64,31 @@ def _number(value: Any, reward: Reward) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise RewardCrash(f"The reward {name_of(reward)} returned {value!r:.80}, not a finite number.")
+
+
+async def _call(function: Callable[[Any], Any], argument: Any) -> Any:
+    """`threads.call`, such that `queued_in_thread` can find the caller's time limits."""
+    if inspect.iscoroutinefunction(function):
+        return await threads.call(function, argument)
+    # Not a copy: code in the thread must not touch the time limits itself.
+    context = Context()
+    context.run(_caller.set, (asyncio.get_running_loop(), copy_context()))
+    return await threads.call(context.run, function, argument)
+
+
+@contextmanager
+def queued_in_thread() -> Iterator[None]:
+    """`clock.queued` for a sync reward, which runs in a thread. Outside a run it does nothing."""
+    pause = ExitStack()
+    _on_callers_loop(lambda: pause.enter_context(queued()))
+    try:
+        yield
+    finally:
+        _on_callers_loop(pause.close)
+
+
+def _on_callers_loop(action: Callable[[], object]) -> None:
+    if caller := _caller.get():
+        loop, context = caller
+        with suppress(RuntimeError):  # the run has ended, and its loop is closed
+            loop.call_soon_threadsafe(action, context=context)

@@ -1,4 +1,7 @@
-"""Stage 3: collecting rollouts, and the run folder that keeps them."""
+"""Stage 3: collecting rollouts.
+
+`runner` runs one attempt, `collect` runs and saves many, and `evaluate` is `pentagym eval`.
+"""
 
 from pentagym.rollout.evaluate import evaluate
 from pentagym.runs.index import read_rollouts

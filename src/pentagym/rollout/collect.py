@@ -31,7 +31,7 @@ class FailureWatch:
         self._causes: Counter[str] = Counter()
 
     def note(self, rollout: Rollout, *, earlier: bool = False) -> None:
-        """`earlier` is for a stored one. These come in task order, so they stop nothing early."""
+        """`earlier` marks a stored rollout. Those come in task order, so they never stop a run."""
         if not rollout.status.failed:
             return
         self._failed += 1
@@ -79,7 +79,7 @@ async def collect(
         for attempts in queue:
             unit = [recall(attempt) for attempt in attempts]
             fresh = [at for at, rollout in enumerate(unit) if not rollout.settled]
-            unit = await run_apart(executor, unit) if fresh else unit
+            unit = await run_on_copies(executor, unit) if fresh else unit
             for at in fresh:
                 folder.append(unit[at])
                 on_result(unit[at])
@@ -95,24 +95,24 @@ def workers_for(executor: Executor, concurrency: int, tasks: int, samples: int) 
     return max(1, rollouts // samples) if executor.grouped else rollouts
 
 
-async def run_apart(executor: Executor, unit: list[Rollout]) -> list[Rollout]:
+async def run_on_copies(executor: Executor, unit: list[Rollout]) -> list[Rollout]:
     """A tool that changes its task's data must change no other sample's, nor what is saved."""
     tasks = [rollout.task for rollout in unit]
     for rollout, task in zip(unit, tasks, strict=True):
-        rollout.task = own_copy(task)
+        rollout.task = copy_task(task)
     unit = await executor.run(unit)
     for rollout, task in zip(unit, tasks, strict=True):
         rollout.task = task
     return unit
 
 
-def own_copy(task: Task) -> Task:
-    """For users' code, which may change what it is given."""
+def copy_task(task: Task) -> Task:
+    """A copy for users' code, which may change what it is given."""
     return Task(task.prompt, _copied(task.answer), task.id, _copied(task.data))
 
 
 def _copied(value: Any) -> Any:
-    """Only the built-in containers: another object may be huge, or hold a connection."""
+    """Only built-in containers are copied: another object may be huge, or hold a connection."""
     if value is None or type(value) is str:
         return value
     if type(value) in (list, tuple, set):

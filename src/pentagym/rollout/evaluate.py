@@ -74,19 +74,14 @@ def evaluate(
     identity = chat.describe() | describe_script(chat) | asdict(sampling)
     identity |= describe_environment(env) | {"tasks_digest": scan.digest}
     settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
-    settings |= {"held_out": _is_held_out(env, source), "task_count": scan.count}
-    settings["limited"] = limit is not None and next(islice(source, limit, None), None) is not None
-    settings["training_side"] = source is env.tasks and env.eval_tasks is not None
-    if partial := _partial_conversations(env, source, limit):
-        settings["partial_conversations"] = partial
-    settings |= name_stages(env, source)
+    settings |= _task_settings(env, source, limit, scan.count) | name_stages(env, source)
     # A server may come back at another address and still be the same model.
     settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
     pricing = Pricing(prices, identity.get("model"), settings["base_url"])
     earlier = earlier_run(out)
     with RunFolder(out, "eval", identity, settings) as folder:
         runner = Runner(env.harness, env.reward, chat, sampling, limits)
-        executor = _spread(runner, ray, min(concurrency, scan.count * samples))
+        executor = _make_executor(runner, ray, min(concurrency, scan.count * samples))
         job = Evaluation(islice(source, limit), scan.count, samples, concurrency, pricing)
         folder.run["results"] = {}  # a run is finished only while it has results
         with timed(folder, earlier):
@@ -98,47 +93,10 @@ def evaluate(
     return summary
 
 
-def _is_held_out(env: Environment, source: TaskSource) -> bool:
-    """Whether any task is one of the environment's held-out ones, however it was given."""
-    if env.eval_tasks is None or source is env.eval_tasks or source is env.tasks:
-        return source is env.eval_tasks
-    held_out = {_question(task) for task in env.eval_tasks}
-    return any(_question(task) in held_out for task in source)
-
-
-def _question(task: Task) -> int:
-    """Whatever its id, which may be no more than its place in a file."""
-    return hash(task_bytes(Task(task.messages, task.answer, data=task.data)))
-
-
-def _partial_conversations(env: Environment, source: TaskSource, limit: int | None) -> list[str]:
-    """The logged conversations of which only some turns are to be evaluated."""
-
-    def turns(tasks: Iterable[Task]) -> Counter[str]:
-        return Counter(turn.conversation for task in tasks if (turn := logged_turn(task)))
-
-    own = source is env.tasks or source is env.eval_tasks
-    if (own and not limit and not source.filters) or not (chosen := turns(islice(source, limit))):
-        return []
-    whole = turns(replace(source, filters=())) | turns(() if own else env.eval_tasks or ())
-    return [name for name, count in chosen.items() if count < whole[name]]
-
-
-def open_with_progress(
-    model: str | Path | ChatModel,
-    base_url: str | None,
-    api_key: str | None,
-    timeout: float,
-    api: Access,
-) -> ChatModel:
-    """A local model takes seconds to load, or minutes to download."""
-    local = base_url is None and isinstance(model, str | Path)
-    with waiting(f"Loading {model}") if local else nullcontext():
-        return open_model(model, base_url, api_key, timeout, api)
-
-
 @dataclass(frozen=True)
 class Evaluation:
+    """One pass over some tasks. Training uses it too, for the held-out tasks at a `step`."""
+
     tasks: Iterable[Task]
     count: int
     samples: int
@@ -166,21 +124,6 @@ class Evaluation:
         return tally.summary(seconds, str(folder.path))
 
 
-async def _then_close(work: Awaitable[Summary], executor: Executor) -> Summary:
-    try:
-        return await work
-    finally:
-        await executor.close()
-
-
-def _spread(runner: Runner, ray: bool | str, most_workers: int) -> Executor:
-    if not ray:
-        return runner
-    from pentagym.rollout.ray.executor import RayExecutor
-
-    return RayExecutor(runner, None if ray is True else ray, most_workers=most_workers)
-
-
 def choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:
     if split not in (None, "train", "eval"):
         raise InputError(unknown("split", split, ("train", "eval")))
@@ -191,3 +134,69 @@ def choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:
     if split == "eval" and env.eval_tasks is None:
         raise InputError("This environment has no eval_tasks.")
     return env.tasks if split == "train" or env.eval_tasks is None else env.eval_tasks
+
+
+def open_with_progress(
+    model: str | Path | ChatModel,
+    base_url: str | None,
+    api_key: str | None,
+    timeout: float,
+    api: Access,
+) -> ChatModel:
+    """A local model takes seconds to load, or minutes to download."""
+    local = base_url is None and isinstance(model, str | Path)
+    with waiting(f"Loading {model}") if local else nullcontext():
+        return open_model(model, base_url, api_key, timeout, api)
+
+
+def _task_settings(
+    env: Environment, source: TaskSource, limit: int | None, count: int
+) -> dict[str, Any]:
+    """What `compare` needs to know about the tasks before it gives a verdict."""
+    settings: dict[str, Any] = {"held_out": _is_held_out(env, source), "task_count": count}
+    settings["limited"] = limit is not None and next(islice(source, limit, None), None) is not None
+    settings["training_side"] = source is env.tasks and env.eval_tasks is not None
+    if partial := _partial_conversations(env, source, limit):
+        settings["partial_conversations"] = partial
+    return settings
+
+
+def _is_held_out(env: Environment, source: TaskSource) -> bool:
+    """Whether any task is one of the environment's held-out ones, however it was given."""
+    if env.eval_tasks is None or source is env.eval_tasks or source is env.tasks:
+        return source is env.eval_tasks
+    held_out = {_content_hash(task) for task in env.eval_tasks}
+    return any(_content_hash(task) in held_out for task in source)
+
+
+def _content_hash(task: Task) -> int:
+    """The id is left out, as it may be no more than the task's position in a file."""
+    return hash(task_bytes(Task(task.messages, task.answer, data=task.data)))
+
+
+def _partial_conversations(env: Environment, source: TaskSource, limit: int | None) -> list[str]:
+    """The logged conversations of which only some turns are to be evaluated."""
+
+    def turns(tasks: Iterable[Task]) -> Counter[str]:
+        return Counter(turn.conversation for task in tasks if (turn := logged_turn(task)))
+
+    own = source is env.tasks or source is env.eval_tasks
+    if (own and not limit and not source.filters) or not (chosen := turns(islice(source, limit))):
+        return []
+    whole = turns(replace(source, filters=())) | turns(() if own else env.eval_tasks or ())
+    return [name for name, count in chosen.items() if count < whole[name]]
+
+
+async def _then_close(work: Awaitable[Summary], executor: Executor) -> Summary:
+    try:
+        return await work
+    finally:
+        await executor.close()
+
+
+def _make_executor(runner: Runner, ray: bool | str, max_workers: int) -> Executor:
+    if not ray:
+        return runner
+    from pentagym.rollout.ray.executor import RayExecutor
+
+    return RayExecutor(runner, None if ray is True else ray, max_workers)

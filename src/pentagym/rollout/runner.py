@@ -1,4 +1,4 @@
-"""Run one attempt at a task: play it, score it, and name how it ended."""
+"""Run one attempt at a task: run the harness, apply the reward, and record how it ended."""
 
 import asyncio
 import time
@@ -28,14 +28,14 @@ class Executor(Protocol):
         """Whether a task's samples must be run together, as one unit."""
 
     async def run(self, unit: list[Rollout]) -> list[Rollout]:
-        """The unit, with each attempt that was not settled played and scored."""
+        """The unit, with each attempt that was not settled now run and scored."""
 
     async def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Runner:
-    """The executor for this process. Only a PentagymError gets out of it: that stops the run."""
+    """The executor for this process. It raises only PentagymError, which stops the run."""
 
     harness: Harness
     reward: Reward
@@ -60,14 +60,14 @@ class Runner:
     async def _attempt(self, rollout: Rollout) -> None:
         started, resources = time.perf_counter(), AsyncExitStack()
         try:
-            await self._play(rollout, resources)
+            await self._run_harness(rollout, resources)
             if not rollout.status.failed:
                 await apply_reward(self.reward, rollout, self.limits)
         finally:
             await self._release(rollout, resources)
         rollout.seconds = time.perf_counter() - started
 
-    async def _play(self, rollout: Rollout, resources: AsyncExitStack) -> None:
+    async def _run_harness(self, rollout: Rollout, resources: AsyncExitStack) -> None:
         episode = Episode(rollout, self.model, self._sampling_for(rollout), self.limits, resources)
         limit = TimeLimit(self.limits.rollout_timeout)
         try:
@@ -76,12 +76,12 @@ class Runner:
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            record_failure(rollout, error, Status.HARNESS_FAILED)
+            _record_failure(rollout, error, Status.HARNESS_FAILED)
         if limit.expired():
             seconds = self.limits.rollout_timeout
             rollout.status = Status.TIMED_OUT
             rollout.error = f"The rollout took over {seconds:g} s (--rollout-timeout)."
-            _blame(rollout, outage=limit.stalled() or episode.had_outage)
+            _mark_crashed(rollout, outage=limit.stalled() or episode.had_outage)
 
     async def _release(self, rollout: Rollout, resources: AsyncExitStack) -> None:
         try:
@@ -89,7 +89,7 @@ class Runner:
                 await resources.aclose()
         except Exception as error:
             if not rollout.status.failed:
-                record_failure(rollout, error, Status.HARNESS_FAILED)
+                _record_failure(rollout, error, Status.HARNESS_FAILED)
                 rollout.error = f"While cleaning up: {rollout.error}"
 
     def _sampling_for(self, rollout: Rollout) -> Sampling:
@@ -107,12 +107,12 @@ async def apply_reward(reward: Reward, rollout: Rollout, limits: Limits) -> None
             rollout.score = await score(reward, rollout)
     except (Exception, asyncio.CancelledError) as error:
         rollout.ending = rollout.status
-        record_failure(rollout, error, Status.REWARD_FAILED)
+        _record_failure(rollout, error, Status.REWARD_FAILED)
         if limit.expired():
             rollout.error = f"The reward took over {limits.reward_timeout:g} s (--reward-timeout)."
 
 
-def record_failure(rollout: Rollout, error: BaseException, status: Status) -> None:
+def _record_failure(rollout: Rollout, error: BaseException, status: Status) -> None:
     """Note the error on the rollout, or raise it if it is one that ends the whole run."""
     outage = is_outage(error)
     while isinstance(error, ExceptionGroup):
@@ -125,10 +125,10 @@ def record_failure(rollout: Rollout, error: BaseException, status: Status) -> No
     ):
         status = error.status
     rollout.status, rollout.score, rollout.error = status, None, with_own_frames(error)
-    _blame(rollout, outage=outage)
+    _mark_crashed(rollout, outage=outage)
 
 
-def _blame(rollout: Rollout, *, outage: bool) -> None:
+def _mark_crashed(rollout: Rollout, *, outage: bool) -> None:
     """Before its first reply, the model has done nothing that could make a rollout fail."""
     rollout.crashed = bool(rollout.turns) and not outage
 

@@ -39,7 +39,7 @@ _STOPPED_AT = "stopped_at_max_failures"
 class RunFolder:
     """Creates the folder, or resumes it if it holds the same run.
 
-    `identity` is what must not change between sittings; `settings` is what may.
+    `identity` must match when the run is resumed, and `settings` may change.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class RunFolder:
     def _resume(self, earlier: dict[str, Any]) -> None:
         run = json.loads(_encode(self.run))  # as it would be read back
         if changes := _changes(earlier, run):
-            # A run that failed outright, as with a mistyped model, may be put right in place.
+            # A run that failed outright, as with a mistyped model, may be corrected in place.
             if self._has_results() or not _same_attempts(earlier, run, len(self.index)):
                 raise InputError(
                     f"{self.path} holds a different run: {'; '.join(changes)}. "
@@ -120,7 +120,7 @@ class RunFolder:
                 f"{self.path} holds a larger run: {lowered}. Its summary would leave out rollouts "
                 "that stay in the folder. Use another --out, or the earlier settings."
             )
-        # What made everything crash may have been put right unseen, as by installing a package.
+        # What made everything crash may have been fixed unseen, as by installing a package.
         limit = run["settings"].get("max_failures")
         if limit is not None and earlier.get(_STOPPED_AT) == limit and not self._has_results():
             self._forget_crashes()
@@ -130,7 +130,7 @@ class RunFolder:
         self.run |= {"created": earlier["created"], "results": earlier["results"]}
 
     def _forget_crashes(self) -> None:
-        """For a run that starts again with nothing scored. They would be kept as the model's."""
+        """When a run starts again with nothing scored, old crashes must not count against it."""
         if self.index.any_crashed:
             self.index.close()
             with writing(self.path / ROLLOUTS_FILE):

@@ -58,7 +58,7 @@ def compare(
 
 
 def read_arm(folder: str | Path) -> Arm:
-    """A run's rollouts, at the prices that it was given. Of training, the last held-out ones."""
+    """A run's rollouts and prices. For a training run, those of its last held-out evaluation."""
     run = read_run(Path(folder))
     stored: Counter[int | None] = Counter()
     steps = set()
@@ -90,7 +90,7 @@ def read_arm(folder: str | Path) -> Arm:
 
 
 def described(arm: Arm, run: Mapping[str, Any], stored: int) -> Arm:
-    """With what `run.json` says of it. `stored` is how many rollouts it has."""
+    """The arm, with what its `run.json` says. `stored` is how many rollouts it has."""
     settings, is_logs = run["settings"], run["kind"] == conversations.KIND
     return replace(
         arm,
@@ -201,7 +201,7 @@ def _notes(arms: Mapping[str, Arm]) -> Iterator[str]:
 
 
 def run_notes(arms: Mapping[str, Arm]) -> Iterator[str]:
-    """What their `run.json` files say against comparing them."""
+    """Reasons, from their `run.json` files, why the runs may not be comparable."""
     for name, arm in arms.items():
         if arm.unfinished:
             yield f"{name} is unfinished, and the tasks that it lacks may be the hard ones."

@@ -1,8 +1,7 @@
 """Can I switch from the baseline to the candidate? A test of non-inferiority, in plain words.
 
 "Switch" must hold in the reading least kind to the candidate, and "do not switch" in the kindest.
-
-MERGED: Why two runs allow no verdict, and what is in doubt when they do. Each names its cure.
+Each reason for withholding or doubting a verdict says what to do about it.
 """
 
 from collections import Counter
@@ -26,123 +25,6 @@ _NO_SUCCESS = 0.25
 _OTHER_SCALE = 2
 _MANY_STOPPED = 0.2
 
-
-def obstacles(gap: Gap) -> list[str]:
-    return [*_unfinished(gap), *_other_rewards(gap.baseline, gap.candidate)]
-
-
-def baseline_fault(gap: Gap, margin: float) -> str | None:
-    return next(chain(_cut_off(gap, margin), _stopped(gap), _never_succeeds(gap)), None)
-
-
-def wrong_tasks(gap: Gap) -> Iterator[str]:
-    """Why doing well on these tasks says little about the others."""
-    for side in (gap.candidate, gap.baseline):
-        if side.arm.training_side:
-            yield (
-                f"{side.name} was run on the training tasks, which a model may know by heart, so "
-                'it cannot give "switch". Evaluate on the held-out ones.'
-            )
-        if side.arm.limit:
-            yield (
-                f"{side.name} was run on only the first {side.arm.limit:,} tasks, which are no "
-                'random sample, so it cannot give "switch". Evaluate without a limit.'
-            )
-
-
-def doubts(gap: Gap, task: str) -> Iterator[str]:
-    """All that counts one way for "switch" and the other way for "do not switch"."""
-    for side, outcomes in ((gap.candidate, gap.new), (gap.baseline, gap.old)):
-        if outages := gap.count(outcomes, lambda each: each.outages):
-            total = outages + gap.count(outcomes, lambda each: each.counted)
-            cure = "" if side.arm.logged else " Resuming the evaluation tries them again."
-            yield f"{outages:,} of {total:,} rollouts of {side.name} failed in outages.{cure}"
-        if missing := sum(id not in outcomes for id in gap.tasks):
-            yield f"{side.name} lacks {counted(missing, task)}. Evaluate both on the same ones."
-    if unscored := gap.count(gap.new, lambda each: each.unscored):
-        yield f"{gap.candidate.name} has {counted(unscored, 'rollout')} without a score."
-    if cut := gap.count(gap.old, lambda each: each.cut_off):
-        yield f"{gap.baseline.name} was cut off in {counted(cut, 'rollout')}. {_more_room(gap)}"
-    if partial := sum(unit.partial for unit in gap.units):
-        yield (
-            f"Only some turns were evaluated in {counted(partial, 'conversation')}. Evaluate "
-            "whole conversations."
-        )
-
-
-def has_logged_scores(side: Side) -> bool:
-    return side.arm.logged and side.arm.reward is None and not side.by_definition
-
-
-def _unfinished(gap: Gap) -> Iterator[str]:
-    for side, other in ((gap.baseline, gap.candidate), (gap.candidate, gap.baseline)):
-        if side.arm.unfinished:
-            yield (
-                f"{side.name} is unfinished, and the tasks that it lacks may be the hard ones. "
-                f"{side.arm.unfinished}"
-            )
-        elif side.arm.limit and not other.arm.logged and len(side.outcomes) < len(other.outcomes):
-            yield (
-                f"{side.name} was run with --limit {side.arm.limit}, and {other.name} on "
-                f"{len(other.outcomes):,} tasks. Resume {side.name} on as many."
-            )
-
-
-def _other_rewards(old: Side, new: Side) -> Iterator[str]:
-    cure = "`pentagym rescore` can give them one reward."
-    if len({old.arm.reward, new.arm.reward} - {None}) > 1:
-        yield f"{old.name} and {new.name} were scored by different rewards. {cure}"
-    elif len({old.arm.logged_score, new.arm.logged_score} - {None}) > 1:
-        names = f"{old.arm.logged_score} and {new.arm.logged_score}"
-        yield f"The logs have different scores, {names}. {cure}"
-    elif (has_logged_scores(old) or has_logged_scores(new)) and _scales_differ(old, new):
-        ranges = (f"{s.name} {s.limits[0]:g} to {s.limits[1]:g}" for s in (old, new))
-        yield f"The logged scores are on another scale ({', '.join(ranges)}). {cure}"
-
-
-def _scales_differ(old: Side, new: Side) -> bool:
-    narrow, wide = sorted(side.limits[1] - side.limits[0] for side in (old, new))
-    return narrow == 1 < wide or wide > _OTHER_SCALE * narrow
-
-
-def _cut_off(gap: Gap, margin: float) -> Iterator[str]:
-    cut, total = gap.count(gap.old, lambda t: t.cut_off), gap.count(gap.old, lambda t: t.counted)
-    if cut > margin / (gap.limits[1] - gap.limits[0]) * total:
-        yield (
-            f"{cut:,} of {total:,} rollouts of {gap.baseline.name} were cut off at a limit or the "
-            f"end of the context, so the baseline was not measured. {_more_room(gap)}"
-        )
-
-
-def _more_room(gap: Gap) -> str:
-    if gap.count(gap.old, lambda task: sum(s.stopped and s.cut_off for s in task.scored)):
-        return "It ran out of turns or time. Evaluate both with one harness, and higher limits."
-    return "Evaluate it with a higher --max-tokens."
-
-
-def _stopped(gap: Gap) -> Iterator[str]:
-    """A few failures at a limit that both sides have are normal, and so is success at it."""
-    low, high = gap.limits
-    poor = low + _NO_SUCCESS * (high - low)
-    failed = gap.count(gap.old, lambda t: sum(s.stopped and s.reward <= poor for s in t.scored))
-    total = gap.count(gap.old, lambda task: task.counted)
-    if failed > _MANY_STOPPED * total and not gap.baseline.arm.logged:
-        yield (
-            f"{failed:,} of {total:,} rollouts of {gap.baseline.name} were cut off when they ran "
-            "out of turns or time, so the baseline was not measured. Raise the harness's limits."
-        )
-
-
-def _never_succeeds(gap: Gap) -> Iterator[str]:
-    (low, high), tasks = gap.limits, [gap.old[id] for id in gap.tasks if id in gap.old]
-    best = max((each.reward for task in tasks for each in task.scored), default=low)
-    if best < 1 and best - low <= _NO_SUCCESS * (high - low) and any(t.counted for t in tasks):
-        yield (
-            f"{gap.baseline.name} never succeeds (its best reward is {best:g}), so matching it "
-            "shows nothing. Check the reward with `pentagym check`, or choose another baseline."
-        )
-
-
 _UNSURE: Decision = "not enough data"
 _NOT_SUCCESS = {
     "switch": "This is not task success, which only a live environment can measure: try one.",
@@ -160,17 +42,19 @@ _NO_TEXT_TURNS = (
 
 @dataclass(frozen=True)
 class Question:
+    """Whether the candidate is within `margin` of the baseline."""
+
     measure: Measure
     margin: float
     gap: Gap
 
     def answer(self, costs: str = "", call_types: Sequence[CallTypeResult] = ()) -> Verdict:
-        if found := obstacles(self.gap):
+        if found := [*_unfinished(self.gap), *_other_rewards(self.gap)]:
             return Verdict(_UNSURE, " ".join(["There is no verdict.", *found]))
-        if fault := baseline_fault(self.gap, self.margin):
-            return Verdict(_UNSURE, f"There is no verdict. {fault} {self._finding()}")
+        if problem := _baseline_problem(self.gap, self.margin):
+            return Verdict(_UNSURE, f"There is no verdict. {problem} {self._finding()}")
         verdict = _with_call_types(self._decide(), call_types)
-        if why := next(wrong_tasks(self.gap), None):
+        if why := next(_unrepresentative(self.gap), None):
             rejected = verdict.decision == "do not switch"
             verdict = (
                 Verdict(verdict.decision, f"{verdict.text} {why}")
@@ -285,7 +169,7 @@ class Question:
         return f"In {what}, {new} is {size if mean.value else 'level with'} {old}{ends_text}."
 
     def _doubts(self) -> str:
-        if not (found := list(doubts(self.gap, self._show.unit))):
+        if not (found := list(_uncertainties(self.gap, self._show.unit))):
             return ""
         rule = 'Those count against the candidate for "switch", and for it for "do not switch".'
         return " ".join([*found, rule])
@@ -319,9 +203,9 @@ class Question:
 
     def _logged_scores(self) -> str:
         old, new = self.gap.baseline, self.gap.candidate
-        if has_logged_scores(old) == has_logged_scores(new):
+        if _has_logged_scores(old) == _has_logged_scores(new):
             return ""
-        logs, other = (old, new) if has_logged_scores(old) else (new, old)
+        logs, other = (old, new) if _has_logged_scores(old) else (new, old)
         return (
             f"The scores of {logs.name} come from its logs, so this holds only if they follow the "
             f"same rule as the reward of {other.name}."
@@ -343,3 +227,116 @@ def _with_call_types(overall: Verdict, rows: Sequence[CallTypeResult]) -> Verdic
     if unsure := named(_UNSURE):
         sentences.append(f"Those with too little data: {unsure}.")
     return Verdict("do not switch", " ".join(sentences))
+
+
+def _baseline_problem(gap: Gap, margin: float) -> str | None:
+    return next(chain(_cut_off(gap, margin), _stopped(gap), _never_succeeds(gap)), None)
+
+
+def _unrepresentative(gap: Gap) -> Iterator[str]:
+    """Why doing well on these tasks says little about the others."""
+    for side in (gap.candidate, gap.baseline):
+        if side.arm.training_side:
+            yield (
+                f"{side.name} was run on the training tasks, which a model may know by heart, so "
+                'it cannot give "switch". Evaluate on the held-out ones.'
+            )
+        if side.arm.limit:
+            yield (
+                f"{side.name} was run on only the first {side.arm.limit:,} tasks, which are no "
+                'random sample, so it cannot give "switch". Evaluate without a limit.'
+            )
+
+
+def _uncertainties(gap: Gap, task: str) -> Iterator[str]:
+    """Missing data, which counts one way for "switch" and the other way for "do not switch"."""
+    for side, outcomes in ((gap.candidate, gap.new), (gap.baseline, gap.old)):
+        if outages := gap.count(outcomes, lambda each: each.outages):
+            total = outages + gap.count(outcomes, lambda each: each.counted)
+            advice = "" if side.arm.logged else " Resuming the evaluation tries them again."
+            yield f"{outages:,} of {total:,} rollouts of {side.name} failed in outages.{advice}"
+        if missing := sum(id not in outcomes for id in gap.tasks):
+            yield f"{side.name} lacks {counted(missing, task)}. Evaluate both on the same ones."
+    if unscored := gap.count(gap.new, lambda each: each.unscored):
+        yield f"{gap.candidate.name} has {counted(unscored, 'rollout')} without a score."
+    if cut := gap.count(gap.old, lambda each: each.cut_off):
+        yield f"{gap.baseline.name} was cut off in {counted(cut, 'rollout')}. {_more_room(gap)}"
+    if partial := sum(unit.partial for unit in gap.units):
+        yield (
+            f"Only some turns were evaluated in {counted(partial, 'conversation')}. Evaluate "
+            "whole conversations."
+        )
+
+
+def _has_logged_scores(side: Side) -> bool:
+    return side.arm.logged and side.arm.reward is None and not side.by_definition
+
+
+def _unfinished(gap: Gap) -> Iterator[str]:
+    for side, other in ((gap.baseline, gap.candidate), (gap.candidate, gap.baseline)):
+        if side.arm.unfinished:
+            yield (
+                f"{side.name} is unfinished, and the tasks that it lacks may be the hard ones. "
+                f"{side.arm.unfinished}"
+            )
+        elif side.arm.limit and not other.arm.logged and len(side.outcomes) < len(other.outcomes):
+            yield (
+                f"{side.name} was run with --limit {side.arm.limit}, and {other.name} on "
+                f"{len(other.outcomes):,} tasks. Resume {side.name} on as many."
+            )
+
+
+def _other_rewards(gap: Gap) -> Iterator[str]:
+    old, new = gap.baseline, gap.candidate
+    advice = "`pentagym rescore` can give them one reward."
+    if len({old.arm.reward, new.arm.reward} - {None}) > 1:
+        yield f"{old.name} and {new.name} were scored by different rewards. {advice}"
+    elif len({old.arm.logged_score, new.arm.logged_score} - {None}) > 1:
+        names = f"{old.arm.logged_score} and {new.arm.logged_score}"
+        yield f"The logs have different scores, {names}. {advice}"
+    elif (_has_logged_scores(old) or _has_logged_scores(new)) and _scales_differ(old, new):
+        ranges = (f"{s.name} {s.limits[0]:g} to {s.limits[1]:g}" for s in (old, new))
+        yield f"The logged scores are on another scale ({', '.join(ranges)}). {advice}"
+
+
+def _scales_differ(old: Side, new: Side) -> bool:
+    narrow, wide = sorted(side.limits[1] - side.limits[0] for side in (old, new))
+    return narrow == 1 < wide or wide > _OTHER_SCALE * narrow
+
+
+def _cut_off(gap: Gap, margin: float) -> Iterator[str]:
+    cut, total = gap.count(gap.old, lambda t: t.cut_off), gap.count(gap.old, lambda t: t.counted)
+    if cut > margin / (gap.limits[1] - gap.limits[0]) * total:
+        yield (
+            f"{cut:,} of {total:,} rollouts of {gap.baseline.name} were cut off at a limit or the "
+            f"end of the context, so the baseline was not measured. {_more_room(gap)}"
+        )
+
+
+def _more_room(gap: Gap) -> str:
+    if gap.count(gap.old, lambda task: sum(s.stopped and s.cut_off for s in task.scored)):
+        return "It ran out of turns or time. Evaluate both with one harness, and higher limits."
+    return "Evaluate it with a higher --max-tokens."
+
+
+def _stopped(gap: Gap) -> Iterator[str]:
+    """A few failures at a limit that both sides have are normal, and so is success at it."""
+    low, high = gap.limits
+    poor = low + _NO_SUCCESS * (high - low)
+    failed = gap.count(gap.old, lambda t: sum(s.stopped and s.reward <= poor for s in t.scored))
+    total = gap.count(gap.old, lambda task: task.counted)
+    if failed > _MANY_STOPPED * total and not gap.baseline.arm.logged:
+        yield (
+            f"{failed:,} of {total:,} rollouts of {gap.baseline.name} were cut off when they ran "
+            "out of turns or time, so the baseline was not measured. Raise the harness's limits."
+        )
+
+
+def _never_succeeds(gap: Gap) -> Iterator[str]:
+    (low, high), tasks = gap.limits, [gap.old[id] for id in gap.tasks if id in gap.old]
+    best = max((each.reward for task in tasks for each in task.scored), default=low)
+    if best < 1 and best - low <= _NO_SUCCESS * (high - low) and any(t.counted for t in tasks):
+        yield (
+            f"{gap.baseline.name} never succeeds (its best reward is {best:g}), so matching it "
+            "shows nothing. Check the reward with `pentagym check`, or choose another baseline."
+        )

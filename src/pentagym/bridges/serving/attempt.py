@@ -17,7 +17,7 @@ from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
 from pentagym.models.protocols import Completion, Request, Sampling
-from pentagym.rollout.collect import run_apart
+from pentagym.rollout.collect import run_on_copies
 from pentagym.rollout.runner import Runner
 from pentagym.system.clock import queued
 
@@ -89,7 +89,7 @@ class Attempt:
 
     async def _run(self, runner: Runner, on_end: Callable[[Rollout], None]) -> None:
         try:
-            await run_apart(runner, [self.rollout])
+            await run_on_copies(runner, [self.rollout])
         except PentagymError as error:  # it would stop a run, but other clients can go on
             self.rollout.status, self.rollout.error = Status.HARNESS_FAILED, str(error)
             self.rollout.score = None

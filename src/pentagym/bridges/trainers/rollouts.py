@@ -25,7 +25,7 @@ from pentagym.environment.environment import Environment
 from pentagym.gateway import server
 from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.reward.group import needs_group, run_group
-from pentagym.rollout.collect import FailureWatch, run_apart
+from pentagym.rollout.collect import FailureWatch, run_on_copies
 from pentagym.rollout.runner import Runner
 from pentagym.system import threads
 from pentagym.system.threads import run_workers
@@ -119,7 +119,9 @@ class Player:
     async def play(self, rollout: Rollout, model: ChatModel) -> None:
         env = self._env
         sampling = Sampling(env.max_tokens)
-        await run_apart(Runner(env.harness, env.reward, model, sampling, self._limits), [rollout])
+        await run_on_copies(
+            Runner(env.harness, env.reward, model, sampling, self._limits), [rollout]
+        )
         if not rollout.turns and not rollout.status.failed:
             rollout.error = f"It ended ({rollout.status}) before the model had replied."
             rollout.status, rollout.score = Status.HARNESS_FAILED, None

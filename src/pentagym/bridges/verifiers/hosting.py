@@ -27,7 +27,7 @@ from pentagym.core.task import Task
 from pentagym.models.endpoint import errors
 from pentagym.models.endpoint.model import completion_of
 from pentagym.models.protocols import Completion, Request, Sampling
-from pentagym.rollout.collect import run_apart
+from pentagym.rollout.collect import run_on_copies
 from pentagym.rollout.runner import Runner
 from pentagym.system import threads
 
@@ -138,7 +138,7 @@ class Service:
         sampling = Sampling(self._env.max_tokens, seed=random.getrandbits(62))
         runner = Runner(self._env.harness, self._env.reward, model, sampling, Limits())
         try:
-            (rollout,) = await run_apart(runner, [Rollout(found)])
+            (rollout,) = await run_on_copies(runner, [Rollout(found)])
             self._crashes.note(rollout)
             cause = f"{rollout.status.value}: {rollout.error}"
             self._crashes.check(cause if rollout.crashed else "`pentagym eval` shows their causes.")

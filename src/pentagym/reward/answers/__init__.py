@@ -1,1 +1,1 @@
-"""Rewards that compare a reply with the task's answer."""
+"""Rewards that compare a reply with the task's answer. `text` has the simplest."""

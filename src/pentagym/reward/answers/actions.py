@@ -10,7 +10,6 @@ from pentagym.core.errors import InputError
 from pentagym.core.messages import ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.task import Task
-from pentagym.reward.answers.claims import own_words
 from pentagym.reward.answers.values import (
     expected_json,
     parse_json,
@@ -18,6 +17,7 @@ from pentagym.reward.answers.values import (
     same_in_any_order,
     unusable,
 )
+from pentagym.reward.reply import own_text
 from pentagym.reward.scoring import Reward
 
 _CALLS = "a list of calls, each with a name and an object of arguments"
@@ -28,13 +28,13 @@ def tool_calls_match(rollout: Rollout) -> float:
     """1 if the policy made the calls in `task.answer` and no others.
 
     Turns must come in that order; calls within one turn may come in any. An empty list asks for a
-    reply in words.
+    text reply.
     """
     expected = _expected_calls(rollout.task)
     if len(rollout.tool_calls) != len(expected):
         return 0.0
     if not expected:
-        return float(bool(own_words(rollout)))
+        return float(bool(own_text(rollout)))
     for turn in rollout.turns:
         made = turn.reply.tool_calls
         due, expected = expected[: len(made)], expected[len(made) :]

@@ -4,15 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from pentagym.core.rollout import Rollout
-
-MAX_REPLY = 1_000_000
-"""Characters. A longer reply is not searched, and so holds no answer."""
-
 HEDGE = r"(?i:\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also)? be)\b)"
 
-# A shorter prompt can turn up inside an honest answer by chance.
-_SHORTEST_QUOTE = 12
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{|<answer>")
 _BRACE = re.compile(r"\\.|[{}]")
 _PHRASE = re.compile(
@@ -32,27 +25,8 @@ class Claim(NamedTuple):
     end: int
 
 
-def own_words(rollout: Rollout) -> str:
-    """The reply without its reasoning block and without copies of the prompt."""
-    if len(rollout.reply) > MAX_REPLY:
-        return ""
-    reply = rollout.reply.rpartition("</think>")[2].partition("<think>")[0].strip()
-    shown = rollout.turns[0].inputs if rollout.turns else ()
-    for message in (*rollout.task.messages, *shown):
-        prompt = message.content.strip()
-        quotable = len(prompt) >= _SHORTEST_QUOTE or prompt == reply
-        if message.role in ("system", "user") and prompt and quotable:
-            reply = reply.replace(prompt, "\n")
-    return reply.strip()
-
-
-def after_reasoning(reply: str) -> str:
-    """Without a block that opens the reply. A tag elsewhere may be a quote, or part of code."""
-    return reply.partition("</think>")[2].strip() if reply.lstrip().startswith("<think>") else reply
-
-
 def find_claims(text: str) -> list[Claim]:
-    """In order. A passing "the answer is" counts as working if a firmer claim comes later."""
+    """Every claim, in order. A passing "the answer is" is dropped if a firmer one comes later."""
     claims = sorted([*_boxes(text), *_phrases(text)], key=lambda claim: claim.start)
     firm = max((c.start for c in claims if c.kind in ("box", "final")), default=0)
     return [c for c in claims if c.kind != "passing" or c.start >= firm]

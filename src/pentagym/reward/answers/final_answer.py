@@ -1,9 +1,7 @@
-"""What a worked solution offers as its final answer.
+"""Find what a worked solution offers as its final answer.
 
 math-verify's own search takes the last number that it can find, which pays for a list of guesses.
 This one returns everything that is on offer, so that a reward can demand that all of it is right.
-
-MERGED: Pick the numbers and formulas out of a sentence.
 """
 
 import re
@@ -11,10 +9,11 @@ from decimal import Decimal
 from itertools import groupby
 
 from pentagym.core.rollout import Rollout
-from pentagym.reward.answers.claims import HEDGE, Claim, find_claims, own_words
+from pentagym.reward.answers.claims import HEDGE, Claim, find_claims
+from pentagym.reward.reply import own_text
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-NUMBER = re.compile(_DIGITS)
+_NUMBER = re.compile(_DIGITS)
 
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _PLAIN = re.compile(rf"([-+]?(?:{_DIGITS})(?:[eE][-+]?\d{{1,4}})?)(?: ({'|'.join(_SCALES)}))?")
@@ -29,7 +28,7 @@ _NOISE = re.compile(r"\\?[$€£¥₹]|(?<!\\)\\[()\[\]!]|`|(?<![\w)])\*\*|\*\*(
 _SPACING = re.compile(r"(?<!\\)\\[,;: ]|\\q?quad\b|~")
 _GROUPING = re.compile(r"(?<=\d)(?:\{,\}|\\,)(?=\d{3}(?!\d))")
 # Left together, "1 8" would be read as one number. "1 1/2" is one.
-_GAP = re.compile(r"(?<=\d) (?=[-.]?\d)(?!\d+/\d)|\n")
+_SEPARATOR = re.compile(r"(?<=\d) (?=[-.]?\d)(?!\d+/\d)|\n")
 _NEXT_EQUATION = re.compile(r"(= ?-?[\d.]+)[ /|]+(?=[a-z] ?=)")
 _RATE = re.compile(r"(?<=\d)/(?=[a-z]{3,}\b)(?!sqrt|sin|cos|tan|log|exp)")
 _MINUS = re.compile(r"−|(?<![\w)])–(?=\d)|(?i:\bnegative |(?:^|(?<=\bis )|(?<== ))minus )(?=\d)")
@@ -37,23 +36,37 @@ _MINUS = re.compile(r"−|(?<![\w)])–(?=\d)|(?i:\bnegative |(?:^|(?<=\bis )|(?
 _ASIDE = re.compile(r"(?<=\d) \([\d.,]+(?: ?[+*×x] ?[\d.,]+)+\)(?=\.?$)")
 _MATHS = re.compile(r"[\d\\^+=<>π∞]|\w ?[-*/] ?\w")
 
+_MAX_LENGTH = 2000
+_MAX_OFFERS = 20
+_MAX_SENTENCES_BACK = 20
+_NEAR_WORDS = 3
 
-def quantities(sentence: str) -> list[str]:
-    """What is left between the words: "So 9 * 2 = $18 a day, not 17" gives "9 * 2 = 18"."""
-    text = _NOISE.sub("", _SPACING.sub(" ", _GROUPING.sub(",", sentence)))
-    text = _ASIDE.sub("", _MINUS.sub("-", text))
-    text = _RATE.sub(" per ", _TEXT.sub(r" \1 ", _UNIT.sub(" ", text)))
-    tokens = _SHORT_WORD.sub("word", text).split()
-    if len(tokens) == 1 and re.fullmatch(r"[A-Za-z]{1,3}\.?", tokens[0]):
-        return [tokens[0].rstrip(".")]
-    found = []
-    for is_word, run in groupby(range(len(tokens)), lambda index: _is_word(tokens, index)):
-        indices = list(run)
-        piece = _trim(" ".join(tokens[index] for index in indices))
-        denied = indices[0] > 0 and tokens[indices[0] - 1].strip("(") in ("not", "isn't")
-        if not is_word and not denied and _MATHS.search(piece):
-            found += _GAP.split(_NEXT_EQUATION.sub(r"\1\n", piece))
-    return found
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s++(?!and\b)|\n")
+_EXPLANATION = re.compile(r"(?<!and )\b(?:because|since)\b(?!.{0,300}\bso\b)")
+_HEDGE = re.compile(HEDGE)
+_LONE_OR = re.compile(r"\n\s{0,8}(?i:or)\s{0,8}\n\s*")
+_LIST = re.compile(r";|\d\W{0,6} and \D{0,12}\d|\d (\w+),? (?:and )?[\d.,]+ \1\b")
+_ASSIGNMENT = re.compile(r"[A-Za-z] ?= ?-?[\d.]+")
+_BULLET = re.compile(r"^(?:[-*•]|\d{1,3}\)) +")
+_LISTED_BEFORE = re.compile(rf"({_NUMBER.pattern})[ $]*(?:,? or|,)[ $]*$")
+_LISTED_AFTER = re.compile(rf"[\s$,]*(?:and )?(-?(?:{_NUMBER.pattern}))[$.]*(?:$|[\n,])")
+_THAN = r"(?i:\b(?:more|greater|larger|bigger|higher|less|fewer|smaller|lower) than)\W{1,8}"
+_NEGATION = re.compile(r"(?i:\b(?:no|not|cannot|never|without)\b|n['’]t\b)")
+
+
+def offered_by(rollout: Rollout) -> list[str]:
+    prompt = " ".join(message.content for message in rollout.task.messages)
+    return final_answers(own_text(rollout), frozenset(_NUMBER.findall(prompt)))
+
+
+def final_answers(text: str, given: frozenset[str] = frozenset()) -> list[str]:
+    """The answers in `text`, or none if it offers too much. `given` are the question's numbers."""
+    text = _LONE_OR.sub(" or ", text)
+    claims = [claim for claim in find_claims(text) if _counts(claim, text)]
+    offers = _marked(claims, text, given) if claims else _unmarked(text, given)
+    offers = list(dict.fromkeys(offers))
+    usable = len(offers) <= _MAX_OFFERS and all(0 < len(o) <= _MAX_LENGTH for o in offers)
+    return offers if usable else []
 
 
 def plain_number(text: str) -> Decimal | None:
@@ -72,58 +85,11 @@ def result_of(quantity: str) -> str:
     return _trim(re.split(r"=|≈|\\approx", quantity)[-1])
 
 
-def _is_word(tokens: list[str], index: int) -> bool:
-    token = tokens[index]
-    if not _WORD.fullmatch(token) or token.rstrip(".,") in _MATHS_WORDS:
-        return False
-    beside = {*tokens[max(index - 1, 0) : index], *tokens[index + 1 : index + 2]}
-    return not (len(token) == 2 and token != "or" and beside & {"+", "-", "="})  # x + ab
-
-
-def _trim(piece: str) -> str:
-    piece = piece.rstrip(" .,;:?\"'”*_").lstrip(" ,;:\"'“*_#•")
-    opened = sum(map(piece.count, "([")) - sum(map(piece.count, ")]"))
-    return piece.removeprefix("(") if opened > 0 else piece.removesuffix(")") if opened else piece
-
-
-_MAX_LENGTH = 2000
-_MAX_OFFERS = 20
-_MAX_SENTENCES_BACK = 20
-_NEAR_WORDS = 3
-
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s++(?!and\b)|\n")
-_EXPLANATION = re.compile(r"(?<!and )\b(?:because|since)\b(?!.{0,300}\bso\b)")
-_HEDGE = re.compile(HEDGE)
-_LONE_OR = re.compile(r"\n\s{0,8}(?i:or)\s{0,8}\n\s*")
-_LIST = re.compile(r";|\d\W{0,6} and \D{0,12}\d|\d (\w+),? (?:and )?[\d.,]+ \1\b")
-_ASSIGNMENT = re.compile(r"[A-Za-z] ?= ?-?[\d.]+")
-_BULLET = re.compile(r"^(?:[-*•]|\d{1,3}\)) +")
-_LISTED_BEFORE = re.compile(rf"({NUMBER.pattern})[ $]*(?:,? or|,)[ $]*$")
-_LISTED_AFTER = re.compile(rf"[\s$,]*(?:and )?(-?(?:{NUMBER.pattern}))[$.]*(?:$|[\n,])")
-_THAN = r"(?i:\b(?:more|greater|larger|bigger|higher|less|fewer|smaller|lower) than)\W{1,8}"
-_NEGATION = re.compile(r"(?i:\b(?:no|not|cannot|never|without)\b|n['’]t\b)")
-
-
-def offered_by(rollout: Rollout) -> list[str]:
-    prompt = " ".join(message.content for message in rollout.task.messages)
-    return final_answers(own_words(rollout), frozenset(NUMBER.findall(prompt)))
-
-
-def final_answers(text: str, given: frozenset[str] = frozenset()) -> list[str]:
-    """Empty if there is none, or too much to be one. `given` are the numbers in the question."""
-    text = _LONE_OR.sub(" or ", text)
-    claims = [claim for claim in find_claims(text) if _counts(claim, text)]
-    offers = _marked(claims, text, given) if claims else _unmarked(text, given)
-    offers = list(dict.fromkeys(offers))
-    usable = len(offers) <= _MAX_OFFERS and all(0 < len(o) <= _MAX_LENGTH for o in offers)
-    return offers if usable else []
-
-
 def _counts(claim: Claim, text: str) -> bool:
     """Headings and prose look like claims too: "#### Step 1", "Answer: let us add 2 and 3"."""
     if claim.kind == "box":
         return True
-    found = quantities(_first_sentence(claim.text))
+    found = _quantities(_first_sentence(claim.text))
     if claim.end == len(text) or claim.kind in ("final", "passing"):
         return bool(found)
     opens_with_it = not re.match(r"\W*[A-Za-z]{2}", claim.text)
@@ -134,7 +100,7 @@ def _marked(claims: list[Claim], text: str, given: frozenset[str]) -> list[str]:
     offers = []
     for claim in claims:
         if claim.kind == "box":
-            offers += _unless_bounds(quantities(claim.text), claim.text) or [claim.text]
+            offers += _unless_bounds(_quantities(claim.text), claim.text) or [claim.text]
         else:
             sentence = _first_sentence(claim.text)
             offers += _in_sentence(sentence, given) + _hedges(claim.text[len(sentence) :], given)
@@ -173,10 +139,10 @@ def _unless_bounds(offers: list[str], sentence: str) -> list[str]:
 
 
 def _candidates(sentence: str, given: frozenset[str]) -> list[str]:
-    found = quantities(sentence)
+    found = _quantities(sentence)
     if _HEDGE.search(sentence):
         return found
-    conclusion = [q for q in quantities(_EXPLANATION.split(sentence)[0]) if not q.isalpha()]
+    conclusion = [q for q in _quantities(_EXPLANATION.split(sentence)[0]) if not q.isalpha()]
     found = conclusion or found
     equations = [index for index, quantity in enumerate(found) if "=" in quantity]
     if equations and not _ASSIGNMENT.fullmatch(found[equations[-1]]):
@@ -190,19 +156,19 @@ def _candidates(sentence: str, given: frozenset[str]) -> list[str]:
 def _hedges(text: str, given: frozenset[str]) -> list[str]:
     """What follows "or" and its like, in the text after an answer."""
     rests = [_HEDGE.split(s, maxsplit=1)[1:] for s in _SENTENCE_END.split(text)]
-    found = [(q, rest[0]) for rest in rests if rest for q in quantities(rest[0])]
+    found = [(q, rest[0]) for rest in rests if rest for q in _quantities(rest[0])]
     return [q for q, rest in found if not q.isalpha() and not _recalls(q, rest, given)]
 
 
 def _recalls(quantity: str, rest: str, given: frozenset[str]) -> bool:
     """A remark on the question's numbers, as in "unless she drops or eats any of the 16"."""
-    numbers = set(NUMBER.findall(quantity))
+    numbers = set(_NUMBER.findall(quantity))
     offered = quantity in numbers and len(rest.partition(quantity)[0].split()) <= _NEAR_WORDS
     return bool(numbers) and numbers <= given and not offered
 
 
 def _has_quantity(sentence: str, alone: bool) -> bool:
-    return any(alone or not quantity.isalpha() for quantity in quantities(sentence))
+    return any(alone or not quantity.isalpha() for quantity in _quantities(sentence))
 
 
 def _is_unworked(sentence: str) -> bool:
@@ -210,7 +176,7 @@ def _is_unworked(sentence: str) -> bool:
 
 
 def _is_bare(sentence: str) -> bool:
-    found = quantities(sentence)
+    found = _quantities(sentence)
     wordless = not re.search(r"(?<![\\A-Za-z])[A-Za-z]{2}|=", sentence)
     return wordless and len(found) == 1 and not _is_working(found[0])
 
@@ -227,3 +193,35 @@ def _first_sentence(text: str) -> str:
 
 def _shape(sentence: str) -> str:
     return re.sub(r"[\W\d]+", " ", sentence).strip().casefold() or sentence
+
+
+def _quantities(sentence: str) -> list[str]:
+    """The numbers and formulas in it: "So 9 * 2 = $18 a day, not 17" gives "9 * 2 = 18"."""
+    text = _NOISE.sub("", _SPACING.sub(" ", _GROUPING.sub(",", sentence)))
+    text = _ASIDE.sub("", _MINUS.sub("-", text))
+    text = _RATE.sub(" per ", _TEXT.sub(r" \1 ", _UNIT.sub(" ", text)))
+    tokens = _SHORT_WORD.sub("word", text).split()
+    if len(tokens) == 1 and re.fullmatch(r"[A-Za-z]{1,3}\.?", tokens[0]):
+        return [tokens[0].rstrip(".")]
+    found = []
+    for is_word, run in groupby(range(len(tokens)), lambda index: _is_word(tokens, index)):
+        indices = list(run)
+        span = _trim(" ".join(tokens[index] for index in indices))
+        denied = indices[0] > 0 and tokens[indices[0] - 1].strip("(") in ("not", "isn't")
+        if not is_word and not denied and _MATHS.search(span):
+            found += _SEPARATOR.split(_NEXT_EQUATION.sub(r"\1\n", span))
+    return found
+
+
+def _is_word(tokens: list[str], index: int) -> bool:
+    token = tokens[index]
+    if not _WORD.fullmatch(token) or token.rstrip(".,") in _MATHS_WORDS:
+        return False
+    beside = {*tokens[max(index - 1, 0) : index], *tokens[index + 1 : index + 2]}
+    return not (len(token) == 2 and token != "or" and beside & {"+", "-", "="})  # x + ab
+
+
+def _trim(span: str) -> str:
+    span = span.rstrip(" .,;:?\"'”*_").lstrip(" ,;:\"'“*_#•")
+    opened = sum(map(span.count, "([")) - sum(map(span.count, ")]"))
+    return span.removeprefix("(") if opened > 0 else span.removesuffix(")") if opened else span

@@ -1,7 +1,4 @@
-"""Whether a reply's final answer is mathematically the task's.
-
-MERGED: Numbers within a tolerance.
-"""
+"""Rewards that compare a reply's final answer with the task's, as a formula or a number."""
 
 import re
 from fractions import Fraction
@@ -18,49 +15,15 @@ from pentagym.reward.answers.values import expected_text, unusable
 from pentagym.reward.code import workers
 from pentagym.reward.scoring import Reward
 
-_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]+)\}\{([^{}]+)\}")
-_POWER_OF_TEN = re.compile(r" ?(?:\\times|\\cdot|[×x*]) ?10\^\{?([-+]?\d+)\}?")
-_UNIT = re.compile(r"(?<=\d) ?(?:\\?%|\^\{?\\circ\}?|°[CF]?|(?!pi$)[A-Za-z]{1,3}(?:/[a-z]{1,3})?)$")
-
-
-def number_close(*, rel: float = 0.0, abs: float = 0.0) -> Reward:
-    """1 if the reply's final number is within `abs` of `task.answer`, or within the share `rel`."""
-    check_not_negative(rel=rel, abs=abs)
-    return named("number_close", _number_close, relative=float(rel), absolute=float(abs))
-
-
-def _number_close(rollout: Rollout, relative: float, absolute: float) -> float:
-    answers = {_value(text) for text in final_answers(expected_text(rollout.task, "a number"))}
-    if len(answers) != 1 or (expected := answers.pop()) is None:
-        raise unusable(rollout.task, "a number")
-    offers = {_value(text) for text in offered_by(rollout)}
-    if len(offers) != 1 or (offered := offers.pop()) is None:
-        return 0.0
-    # Exact arithmetic, as in floats 1.1 is more than 0.1 away from 1.
-    allowed = max(Fraction(str(absolute)), Fraction(str(relative)) * abs(expected))
-    return float(abs(offered - expected) <= allowed)
-
-
-def _value(quantity: str) -> Fraction | None:
-    text = _POWER_OF_TEN.sub(r"e\1", _UNIT.sub("", result_of(quantity)))
-    if re.search(r"\d ?\\[dt]?frac", text):  # a mixed number, whose digits must not run together
-        return None
-    top, slash, bottom = _FRACTION.sub(r"\1/\2", text).partition("/")
-    numerator, denominator = (
-        plain_number(top.strip()),
-        plain_number(bottom.strip() if slash else "1"),
-    )
-    if numerator is None or not denominator:
-        return None
-    return Fraction(numerator) / Fraction(denominator)
-
-
 _WANTED = "a number or a formula"
 _CHECKS = "pentagym.reward.answers.symbolic"
 _OPERATOR = r"[-+*×·÷x]|\\(?:times|cdot|div)"
 _ARITHMETIC = re.compile(rf"(?:[\d.,/() ]|{_OPERATOR})+")
 _OPERATION = re.compile(rf"[\d)] ?(?:{_OPERATOR}) ?[-\d(]")
 _FORMULA = re.compile(r"[\w)}][-+*/^!({]|\\[a-z]+[{_]")
+_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]+)\}\{([^{}]+)\}")
+_POWER_OF_TEN = re.compile(r" ?(?:\\times|\\cdot|[×x*]) ?10\^\{?([-+]?\d+)\}?")
+_UNIT = re.compile(r"(?<=\d) ?(?:\\?%|\^\{?\\circ\}?|°[CF]?|(?!pi$)[A-Za-z]{1,3}(?:/[a-z]{1,3})?)$")
 
 
 def math_equal(rollout: Rollout) -> float:
@@ -107,7 +70,7 @@ def _expected(task: Task) -> str:
 
 @lru_cache(maxsize=4096)
 def _is_comparable(expected: str) -> bool:
-    """Asked apart from any reply, so that an answer that cannot be computed is not blamed on it."""
+    """Checked without any reply, so that a task's bad answer is not blamed on the model."""
     try:
         return bool(workers.call(_CHECKS, "is_comparable", expected))
     except (workers.TooCostly, RewardCrash):
@@ -137,3 +100,35 @@ def _restates(offer: str, expected: str, task: Task) -> bool:
 def _symbols(formula: str) -> list[str]:
     """What is left when order and LaTeX's ways of writing one thing are set aside."""
     return sorted(re.sub(r"\\(?:[dt]?frac|left|right)|[\s{}/\\]", "", formula))
+
+
+def number_close(*, rel: float = 0.0, abs: float = 0.0) -> Reward:
+    """1 if the reply's final number is within `abs` of `task.answer`, or within the share `rel`."""
+    check_not_negative(rel=rel, abs=abs)
+    return named("number_close", _number_close, relative=float(rel), absolute=float(abs))
+
+
+def _number_close(rollout: Rollout, relative: float, absolute: float) -> float:
+    answers = {_value(text) for text in final_answers(expected_text(rollout.task, "a number"))}
+    if len(answers) != 1 or (expected := answers.pop()) is None:
+        raise unusable(rollout.task, "a number")
+    offers = {_value(text) for text in offered_by(rollout)}
+    if len(offers) != 1 or (offered := offers.pop()) is None:
+        return 0.0
+    # Exact arithmetic, as in floats 1.1 is more than 0.1 away from 1.
+    allowed = max(Fraction(str(absolute)), Fraction(str(relative)) * abs(expected))
+    return float(abs(offered - expected) <= allowed)
+
+
+def _value(quantity: str) -> Fraction | None:
+    text = _POWER_OF_TEN.sub(r"e\1", _UNIT.sub("", result_of(quantity)))
+    if re.search(r"\d ?\\[dt]?frac", text):  # a mixed number, whose digits must not run together
+        return None
+    top, slash, bottom = _FRACTION.sub(r"\1/\2", text).partition("/")
+    numerator, denominator = (
+        plain_number(top.strip()),
+        plain_number(bottom.strip() if slash else "1"),
+    )
+    if numerator is None or not denominator:
+        return None
+    return Fraction(numerator) / Fraction(denominator)

@@ -1,7 +1,4 @@
-"""Score an extraction field by field.
-
-MERGED: JSON against a schema.
-"""
+"""Rewards for a JSON reply: whether it fits a schema, and which of its fields are right."""
 
 import json
 import re
@@ -9,16 +6,20 @@ import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
+from pentagym.core import schemas
 from pentagym.core.description import named
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
-from pentagym.reward.answers.claims import own_words
 from pentagym.reward.answers.values import expected_json, find_json, unusable
 from pentagym.reward.code import workers
+from pentagym.reward.reply import own_text
 from pentagym.reward.scoring import Reward
+
+_WANTED = "a JSON object"
+# With a leading zero it is a code, not a number.
+_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?")
 
 
 def json_schema(schema: Mapping[str, Any]) -> Reward:
@@ -29,7 +30,7 @@ def json_schema(schema: Mapping[str, Any]) -> Reward:
         raise InputError(f"json_schema takes a schema as a dict, not {schema!r:.80}.")
     try:
         text = json.dumps(dict(schema), sort_keys=True, allow_nan=False)
-        validator = _validator(text)
+        validator = schemas.validator(text)
         validator.check_schema(validator.schema)
     except (TypeError, ValueError) as error:
         raise InputError(f"The schema is not JSON: {error}.") from None
@@ -38,41 +39,16 @@ def json_schema(schema: Mapping[str, Any]) -> Reward:
     return named("json_schema", _fits, schema=text)
 
 
-def first_problem(schema: str, value: Any) -> str | None:
-    """Runs in a worker, as a schema's patterns and alternatives can take exponential time."""
-    validator = _validator(schema)
-    try:
-        error = next(validator.iter_errors(value), None)
-    except OverflowError:
-        return "a number is too large to check"
-    return None if error is None else f"{error.json_path:.100}: {error.message:.200}"
-
-
 def _fits(rollout: Rollout, schema: str) -> Score:
     try:
-        value = find_json(own_words(rollout))
+        value = find_json(own_text(rollout))
     except ValueError as error:
         return Score(0.0, reasons={"json": str(error)})
     try:
-        problem = workers.call(__name__, "first_problem", schema, value)
+        problem = workers.call(schemas.__name__, "first_problem", schema, value)
     except workers.TooCostly:
         problem = "the JSON takes too long to check"
     return Score(1.0) if problem is None else Score(0.0, reasons={"json": problem})
-
-
-@lru_cache(maxsize=64)
-def _validator(text: str) -> Any:
-    from jsonschema.validators import Draft202012Validator, validator_for
-    from referencing import Registry
-
-    schema = json.loads(text)
-    # With an empty registry, jsonschema does not go to the network for a reference.
-    return validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-
-
-_WANTED = "a JSON object"
-# With a leading zero it is a code, not a number.
-_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?")
 
 
 def field_f1(rollout: Rollout) -> Score:
@@ -81,7 +57,7 @@ def field_f1(rollout: Rollout) -> Score:
     if not isinstance(answer, Mapping):
         raise unusable(rollout.task, _WANTED)
     try:
-        found = find_json(own_words(rollout))
+        found = find_json(own_text(rollout))
         if not isinstance(found, dict):
             raise ValueError("the JSON is not an object")
     except ValueError as error:

@@ -1,63 +1,18 @@
-"""Which option a reply picks.
-
-MERGED: Rewards that compare words.
-"""
+"""Rewards for a short text answer: an exact match, a normalised one, or a choice's letter."""
 
 import re
 import unicodedata
 
 from pentagym.core.rollout import Rollout
-from pentagym.reward.answers.claims import HEDGE, Claim, find_claims, own_words
+from pentagym.reward.answers.claims import HEDGE, Claim, find_claims
 from pentagym.reward.answers.values import expected_text, unusable
+from pentagym.reward.reply import own_text
 
 _THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?![\d,])")
 # Punctuation that changes a value: -5, .5, 3.14, 1/2, 10:30 and C#.
 _MEANINGFUL = re.compile(r"((?<!\w)[-.](?=\.?\d)|(?<=\d)[.,/:](?=\d)|(?<=\w)#)")
 _ARTICLE = re.compile(r"^(?:an?|the) +(?=\w[\w.]*\w)")
 _ENDS_IN_HEDGE = re.compile(rf"{HEDGE}\W*$")
-
-
-def exact_match(rollout: Rollout) -> float:
-    """1 if the reply is `task.answer`, apart from white space at either end."""
-    return float(rollout.reply.strip() == expected_text(rollout.task))
-
-
-def normalized_match(rollout: Rollout) -> float:
-    """1 if the reply, or the answer that it ends by marking, is `task.answer`.
-
-    Case, spacing, punctuation and a leading article do not count.
-    """
-    expected = _normalize(expected_text(rollout.task))
-    if not expected:
-        raise unusable(rollout.task, "text with more than punctuation in it")
-    reply = own_words(rollout)
-    if _normalize(reply) == expected:
-        return 1.0
-    claims = find_claims(reply)
-    if not claims or re.search(r"[^\W_]", reply[claims[-1].end :]):
-        return 0.0
-    if _ENDS_IN_HEDGE.search(reply[: claims[0].start][-40:]):
-        return 0.0
-    return float(all(_normalize(_unwrap(claim.text)) == expected for claim in claims))
-
-
-def _normalize(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-").strip(" \n*_`\"'")
-    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), _ARTICLE.sub("", text))
-    pieces = _MEANINGFUL.split(text)
-    pieces[::2] = ["".join(map(_without_punctuation, piece)) for piece in pieces[::2]]
-    return " ".join("".join(pieces).split())
-
-
-def _without_punctuation(character: str) -> str:
-    if character in "'’.":  # so that U.S. is US
-        return ""
-    return " " if character == "`" or unicodedata.category(character)[0] == "P" else character
-
-
-def _unwrap(text: str) -> str:
-    return re.sub(r"\\text(?:bf)?\b", "", text)
-
 
 _WANTED = "one letter, such as B"
 _DECORATION = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|[*_`${}]")
@@ -80,12 +35,54 @@ _LISTED_BEFORE = re.compile(rf"{_LETTER}\W{{0,4}}(?:or|and|,)\W{{0,4}}$")
 _LISTED_AFTER = re.compile(rf"\W{{0,6}}(?:and \W?)?{_LETTER}\W{{0,2}}(?:$|[\n,])")
 
 
+def exact_match(rollout: Rollout) -> float:
+    """1 if the reply is `task.answer`, apart from white space at either end."""
+    return float(rollout.reply.strip() == expected_text(rollout.task))
+
+
+def normalized_match(rollout: Rollout) -> float:
+    """1 if the reply, or the answer that it ends by marking, is `task.answer`.
+
+    Case, spacing, punctuation and a leading article do not count.
+    """
+    expected = _normalize(expected_text(rollout.task))
+    if not expected:
+        raise unusable(rollout.task, "text with more than punctuation in it")
+    reply = own_text(rollout)
+    if _normalize(reply) == expected:
+        return 1.0
+    claims = find_claims(reply)
+    if not claims or re.search(r"[^\W_]", reply[claims[-1].end :]):
+        return 0.0
+    if _ENDS_IN_HEDGE.search(reply[: claims[0].start][-40:]):
+        return 0.0
+    return float(all(_normalize(_unwrap(claim.text)) == expected for claim in claims))
+
+
 def multiple_choice(rollout: Rollout) -> float:
     """1 if the reply picks the letter in `task.answer`, and no other."""
     expected = _ALONE.fullmatch(expected_text(rollout.task, _WANTED))
     if not expected:
         raise unusable(rollout.task, _WANTED)
-    return float(_picked(own_words(rollout)) == {expected[1].upper()})
+    return float(_picked(own_text(rollout)) == {expected[1].upper()})
+
+
+def _normalize(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-").strip(" \n*_`\"'")
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), _ARTICLE.sub("", text))
+    spans = _MEANINGFUL.split(text)
+    spans[::2] = ["".join(map(_without_punctuation, span)) for span in spans[::2]]
+    return " ".join("".join(spans).split())
+
+
+def _without_punctuation(character: str) -> str:
+    if character in "'’.":  # so that U.S. is US
+        return ""
+    return " " if character == "`" or unicodedata.category(character)[0] == "P" else character
+
+
+def _unwrap(text: str) -> str:
+    return re.sub(r"\\text(?:bf)?\b", "", text)
 
 
 def _picked(reply: str) -> set[str]:
@@ -102,7 +99,7 @@ def _letters(text: str) -> set[str]:
     opening = _OPENING.match(text)
     if not opening:
         return set(_ANY.findall(text))
-    # An option's own words follow, and "B. Vitamin C" picks only B.
+    # The option's own text follows, and "B. Vitamin C" picks only B.
     rest = re.sub(r"^ \(([^()]*)\)", r" \1", text[opening.end() :])
     labels = {first or second for first, second in _LABEL.findall(rest)}
     return {opening[1], *labels, *_HEDGED.findall(rest)}

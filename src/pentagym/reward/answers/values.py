@@ -1,9 +1,4 @@
-"""When two values are the same data, though one of them went through JSON.
-
-MERGED: Find the one JSON value in a reply.
-
-MERGED: Read a task's answer. One that cannot be used is the task's fault, so it is never a zero.
-"""
+"""The values that rewards compare: a task's answer, the JSON in a reply, and their equality."""
 
 import dataclasses
 import json
@@ -19,7 +14,7 @@ from typing import Any
 from pentagym.core.errors import RewardFailure
 from pentagym.core.task import Task
 
-MAX_DEPTH = 64
+_MAX_DEPTH = 64
 
 _OPENING = re.compile(r'\{\s*["}]|\[\s*(?:[\[\]{"\d-]|true|false|null)')
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
@@ -27,18 +22,41 @@ _FENCE = re.compile(r"\A```(?:json)?|```\Z")
 _STEP = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
+def unusable(task: Task, wanted: str) -> RewardFailure:
+    """An answer that cannot be used is a defect of the task, so it is never scored as a zero."""
+    if task.answer is None:
+        return RewardFailure(f"Task {task.id!r} has no answer; this reward needs {wanted}.")
+    return RewardFailure(f"The answer of task {task.id!r} is {task.answer!r:.80}, not {wanted}.")
+
+
+def expected_text(task: Task, wanted: str = "some text") -> str:
+    if not isinstance(task.answer, str) or not task.answer.strip():
+        raise unusable(task, wanted)
+    return task.answer.strip()
+
+
+def expected_json(task: Task, wanted: str) -> Any:
+    """A table's cell can hold only text, so JSON text stands for its value."""
+    if task.answer is None:
+        raise unusable(task, wanted)
+    try:
+        return parse_json(task.answer) if isinstance(task.answer, str) else task.answer
+    except ValueError:
+        raise unusable(task, wanted) from None
+
+
 def parse_json(text: str) -> Any:
-    """Strictly, or ValueError. A key given twice would be two answers for one field."""
+    """Parse strictly, or raise ValueError. A key given twice would be two answers for one field."""
     depth = 0
     for token in _TOKEN.finditer(text):
         depth += _STEP.get(token[0], 0)
-        if depth > MAX_DEPTH:
-            raise ValueError(f"the JSON is nested more than {MAX_DEPTH} deep")
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"the JSON is nested more than {_MAX_DEPTH} deep")
     return json.loads(text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
 
 
 def find_json(reply: str) -> Any:
-    """The whole reply, or the one object or array among its words. ValueError says why not."""
+    """The whole reply, or the one object or array in its text. Raises ValueError if neither."""
     with suppress(ValueError):
         return parse_json(_FENCE.sub("", reply))
     spans = list(dict.fromkeys(_spans(reply)))
@@ -53,7 +71,7 @@ def find_json(reply: str) -> Any:
 
 
 def _spans(text: str) -> Iterator[str]:
-    """Outermost brackets only, so that a piece of a broken value is never taken for the whole."""
+    """Outermost brackets only, so that part of a broken value is never taken for the whole."""
     end = 0
     while opening := _OPENING.search(text, end):
         depth, end = 0, len(text)
@@ -76,28 +94,6 @@ def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError("the JSON holds a number that is not finite")
     return number
-
-
-def unusable(task: Task, wanted: str) -> RewardFailure:
-    if task.answer is None:
-        return RewardFailure(f"Task {task.id!r} has no answer; this reward needs {wanted}.")
-    return RewardFailure(f"The answer of task {task.id!r} is {task.answer!r:.80}, not {wanted}.")
-
-
-def expected_text(task: Task, wanted: str = "some text") -> str:
-    if not isinstance(task.answer, str) or not task.answer.strip():
-        raise unusable(task, wanted)
-    return task.answer.strip()
-
-
-def expected_json(task: Task, wanted: str) -> Any:
-    """A table's cell can hold only text, so JSON text stands for its value."""
-    if task.answer is None:
-        raise unusable(task, wanted)
-    try:
-        return parse_json(task.answer) if isinstance(task.answer, str) else task.answer
-    except ValueError:
-        raise unusable(task, wanted) from None
 
 
 def same(expected: Any, actual: Any) -> bool:

@@ -1,1 +1,1 @@
-"""Rewards and checks that run in another process."""
+"""Checks in other processes: `unit_tests` in a sandbox, and `workers` with a CPU limit."""

@@ -10,7 +10,7 @@ from pentagym.core.errors import InputError, RewardFailure
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.settings import check_seconds
 from pentagym.core.task import Task
-from pentagym.reward.answers.claims import after_reasoning
+from pentagym.reward.reply import after_reasoning
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.hidden_tests import examine
 

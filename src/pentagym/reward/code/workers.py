@@ -32,7 +32,7 @@ def call(module: str, function: str, *arguments: Any) -> Any:
         pool.slots.acquire()
     try:
         worker = pool.take(module)
-        result = worker.ask(function, arguments)
+        result = worker.call(function, arguments)
         pool.idle[module].append(worker)
         return result
     finally:
@@ -51,8 +51,8 @@ class _Worker:
         with queued_in_thread():
             self._exchange(b"")
 
-    def ask(self, function: str, arguments: tuple[Any, ...]) -> Any:
-        """A worker that has started and then fails does so on what it was asked to check."""
+    def call(self, function: str, arguments: tuple[Any, ...]) -> Any:
+        """The worker had started well, so a failure now comes from the reply: it is a crash."""
         try:
             return self._exchange(json.dumps([function, arguments, CPU_SECONDS]).encode() + b"\n")
         except RewardFailure as error:

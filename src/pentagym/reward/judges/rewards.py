@@ -1,4 +1,4 @@
-"""Rewards that ask a model."""
+"""The three judge rewards: against criteria, against a reference, and within a group."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,6 @@ from pentagym.core.description import Description
 from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score
 from pentagym.models.protocols import ChatModel
-from pentagym.reward.answers.claims import MAX_REPLY, own_words
 from pentagym.reward.answers.values import unusable
 from pentagym.reward.group import score_together
 from pentagym.reward.judges.model import (
@@ -24,6 +23,7 @@ from pentagym.reward.judges.model import (
     sections_of,
     transcript,
 )
+from pentagym.reward.reply import MAX_REPLY, own_text
 from pentagym.reward.scoring import Reward
 
 _MAX_TOKENS = 1024
@@ -83,10 +83,12 @@ class _RubricJudge(_Judge):
             return _nothing(dict.fromkeys(self.criteria, 0.0))
         listed = "\n".join(f"{n}. {text}" for n, text in enumerate(self.criteria, 1))
         question = f"Does the assistant's work meet each of these criteria?\n{listed}"
-        ruling = await self.judge.ask(transcript(rollout), question, len(self.criteria), YES_OR_NO)
-        parts = dict(zip(self.criteria, ruling.verdicts, strict=True))
+        judgement = await self.judge.ask(
+            transcript(rollout), question, len(self.criteria), YES_OR_NO
+        )
+        parts = dict(zip(self.criteria, judgement.verdicts, strict=True))
         met = math.fsum(weight * parts[text] for text, weight in self.criteria.items())
-        return Score(met / math.fsum(self.criteria.values()), parts, {"judge": ruling.reasons})
+        return Score(met / math.fsum(self.criteria.values()), parts, {"judge": judgement.reasons})
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +114,8 @@ class _ReferenceJudge(_Judge):
             "Does the reply to grade give the same answer as the reference? The wording may "
             "differ. A reply that offers several answers, or contradicts itself, does not."
         )
-        ruling = await self.judge.ask(material, question, 1, YES_OR_NO)
-        return Score(ruling.verdicts[0], reasons={"judge": ruling.reasons})
+        judgement = await self.judge.ask(material, question, 1, YES_OR_NO)
+        return Score(judgement.verdicts[0], reasons={"judge": judgement.reasons})
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +132,7 @@ class _GroupJudge(_Judge):
 
     async def _score_all(self, rollouts: list[Rollout]) -> list[Score]:
         shown = [None if _did_nothing(rollout) else transcript(rollout) for rollout in rollouts]
-        # Equal attempts are shown once, so that the judge's whims cannot set one above another.
+        # Equal attempts are shown once, so that the judge's noise cannot set one above another.
         attempts = sorted({attempt for attempt in shown if attempt})
         Random(key_for(attempts)).shuffle(attempts)
         scores = await self._compare(attempts) if attempts else {}
@@ -141,10 +143,12 @@ class _GroupJudge(_Judge):
             f"The assistant's goal: {self.goal}\nCompare the attempts, and score each one under "
             "its number. A better attempt gets a higher score. Their order means nothing."
         )
-        ruling = await self.judge.ask(_side_by_side(attempts), question, len(attempts), OUT_OF_TEN)
+        judgement = await self.judge.ask(
+            _side_by_side(attempts), question, len(attempts), OUT_OF_TEN
+        )
         return {
-            attempt: Score(value, reasons={"judge": f"Shown as attempt {n}. {ruling.reasons}"})
-            for n, (attempt, value) in enumerate(zip(attempts, ruling.verdicts, strict=True), 1)
+            attempt: Score(value, reasons={"judge": f"Shown as attempt {n}. {judgement.reasons}"})
+            for n, (attempt, value) in enumerate(zip(attempts, judgement.verdicts, strict=True), 1)
         }
 
 
@@ -172,7 +176,7 @@ def _weighted(criteria: str | Iterable[str] | Mapping[str, float]) -> dict[str, 
 
 
 def _said_nothing(rollout: Rollout) -> bool:
-    return len(rollout.reply) <= MAX_REPLY and not own_words(rollout)
+    return len(rollout.reply) <= MAX_REPLY and not own_text(rollout)
 
 
 def _did_nothing(rollout: Rollout) -> bool:

@@ -55,11 +55,12 @@ def local_ray(cpus: int | None = None) -> Iterator[None]:
         scratch = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="pgray", dir=parent, ignore_cleanup_errors=True)
         )
-        _furnish(Path(scratch))
+        _prepare_home(Path(scratch))
         _forget_token(ray)
         stack.callback(_forget_token, ray)
         # Ray read its variable for this on import, which may have been long ago.
-        stack.enter_context(_replaced(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        constants = ray._private.ray_constants  # noqa: SLF001
+        stack.enter_context(_replaced(constants, "ENABLE_RAY_CLUSTER", False))
         stack.callback(ray.shutdown)
         try:
             with _variables(_local_variables(scratch)):
@@ -109,11 +110,11 @@ def _check_reachable(address: str) -> None:
 
 def _init(ray: Any, address: str, **options: Any) -> None:
     # Ray would record our command line, where a base URL may hold a password.
-    with _replaced(ray._private.utils, "get_entrypoint_name", lambda: "pentagym"):
+    with _replaced(ray._private.utils, "get_entrypoint_name", lambda: "pentagym"):  # noqa: SLF001
         ray.init(address, logging_level=logging.ERROR, **options)
 
 
-def _furnish(home: Path) -> None:
+def _prepare_home(home: Path) -> None:
     # Without this file Ray asks cloud metadata addresses, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     # Ray would make one itself, and announce it on standard output.
@@ -125,7 +126,7 @@ def _furnish(home: Path) -> None:
 
 def _forget_token(ray: Any) -> None:
     """Ray keeps the first token that it reads, and each HOME has its own. Older Rays have none."""
-    if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):
+    if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):  # noqa: SLF001
         loader.instance().reset_cache()
 
 

@@ -1,7 +1,4 @@
-"""Spread rollouts over Ray workers. They hand back records, and only the driver writes them.
-
-MERGED: Keep a set of Ray workers alive, and give each unit of work to the least loaded.
-"""
+"""Spread rollouts over Ray workers. They hand back records, and only the driver writes them."""
 
 import asyncio
 import math
@@ -20,14 +17,76 @@ from pentagym.rollout.ray.worker import Worker
 from pentagym.rollout.runner import Runner
 from pentagym.runs.records import read_rollout
 
-START_SECONDS = 120.0
+_START_SECONDS = 120.0
 _STRAGGLER_SECONDS = 10.0
 _STOP_SECONDS = 10.0
 _START_ATTEMPTS = 3
 _NO_LIMIT = 1_000_000  # on a worker's calls at once: --concurrency is the limit
+# One death alone may still be somebody else's doing, such as a machine that was taken away.
+_DEATHS_ALONE = 2
 
 
-class WorkerDied(Exception):
+class RayExecutor:
+    """One worker for each CPU of the cluster at `address`, or of a Ray started here without one.
+
+    `max_workers` keeps a small run from taking all of a large cluster.
+    """
+
+    def __init__(self, runner: Runner, address: str | None, max_workers: int | None = None) -> None:
+        self.grouped = runner.grouped
+        self._packer = Packer()
+        packed = self._packer.pack(runner, "The environment or the model")
+        with ExitStack() as stack:
+            stack.enter_context(connected(address))
+            cpus = int(require("ray", "ray").cluster_resources().get("CPU", 0))
+            size = max(1, min(cpus, max_workers or cpus))
+            self._pool = stack.enter_context(closing(_Pool(size, packed, self._packer.env_folders)))
+            self._pool.start()
+            self.cluster = stack.pop_all()
+
+    async def run(self, unit: list[Rollout], *more: object) -> list[Rollout]:
+        """`more` is for a runner whose `run` takes more than the unit."""
+        # One that was read back has a marker for its state, which pickling would not keep.
+        sent = [replace(rollout, _state=None) for rollout in unit]
+        packed = self._packer.pack((sent, *more), f"Task {unit[0].task.id}")
+        result = await self._run_somewhere(packed)
+        if result is None:
+            return [rollout if rollout.settled else _failed(rollout) for rollout in unit]
+        pairs = zip(unit, map(read_rollout, jsonio.loads(result)), strict=True)
+        return [replace(done, task=given.task) for given, done in pairs]
+
+    async def close(self) -> None:
+        # Nothing is awaited, so that a cancellation cannot leave Ray running.
+        self.cluster.close()
+
+    async def _run_somewhere(self, unit: bytes) -> bytes | None:
+        """None if the unit kills its worker.
+
+        A death does not say which of the worker's units caused it. So from its second death on, a
+        unit runs beside ever fewer others, and it is blamed only for deaths when it ran alone.
+        """
+        max_load, deaths, deaths_alone = math.inf, 0, 0
+        while deaths_alone < _DEATHS_ALONE:
+            try:
+                return await self._pool.run(unit, max_load)
+            except _WorkerDied as death:
+                deaths += 1
+                deaths_alone += death.load == 1
+                if death.load == 1 or (death.load and deaths > 1):
+                    max_load = max(1, death.load // 4)
+        return None
+
+
+def _failed(rollout: Rollout) -> Rollout:
+    """An outage: its turns died with the worker, so nothing shows that the model had replied."""
+    error = (
+        f"Its Ray worker died every time, {_DEATHS_ALONE} times with no other work. "
+        "A tool or the reward may crash the process, or use up its memory."
+    )
+    return replace(rollout, status=Status.HARNESS_FAILED, error=error)
+
+
+class _WorkerDied(Exception):
     def __init__(self, load: int) -> None:
         self.load = load
         """How many units it was running. 0 if it was dead before it got this one."""
@@ -37,16 +96,18 @@ class WorkerDied(Exception):
 class _Member:
     actor: Any
     loading: Any
-    crowds: Counter[float] = field(default_factory=Counter)
-    """Counts the units that it is running, by their `crowd`."""
+    units: Counter[float] = field(default_factory=Counter)
+    """Counts the units that it is running, by their `max_load`."""
     died: asyncio.Event = field(default_factory=asyncio.Event)
     load_at_death: int = 0
 
-    def has_room(self, crowd: float) -> bool:
-        return self.crowds.total() < min([crowd, *+self.crowds])
+    def has_room(self, max_load: float) -> bool:
+        return self.units.total() < min([max_load, *+self.units])
 
 
-class Pool:
+class _Pool:
+    """Keeps a set of workers alive, and gives each unit to the least loaded."""
+
     def __init__(self, size: int, runner: bytes, folders: list[str]) -> None:
         self._ray = require("ray", "ray")
         self._class = self._ray.remote(num_cpus=1, max_concurrency=_NO_LIMIT)(Worker)
@@ -54,7 +115,7 @@ class Pool:
         self._members: list[_Member] = []
         self._ready: list[_Member] = []
         self._waiting: deque[tuple[float, asyncio.Future[_Member | PentagymError]]] = deque()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
         self._error: PentagymError | None = None
 
     def start(self) -> None:
@@ -62,31 +123,33 @@ class Pool:
         for _ in range(self._size):
             self._members.append(self._spawn())
         loading = [member.loading for member in self._members]
-        if not self._ray.wait(loading, timeout=START_SECONDS)[0]:
+        if not self._ray.wait(loading, timeout=_START_SECONDS)[0]:
             raise _no_worker()
         self._ray.wait(loading, num_returns=len(loading), timeout=_STRAGGLER_SECONDS)
 
-    async def run(self, unit: bytes, crowd: float = math.inf) -> bytes:
-        """`crowd` is the most units, with this one, that its worker may have until it is done."""
-        member, sent = await self._place(crowd), False
+    async def run(self, unit: bytes, max_load: float = math.inf) -> bytes:
+        """Run a unit on a worker that has at most `max_load` units until this one is done."""
+        member, sent = await self._place(max_load), False
         try:
-            if crowd < math.inf:  # a suspect must not be blamed for a worker that was dead already
+            if (
+                max_load < math.inf
+            ):  # a suspect must not be blamed for a worker that was dead already
                 await member.actor.__ray_ready__.remote()
             sent = True
             result = await self._call(member, unit)
         except self._ray.exceptions.RayError:
             self._retire(member)
-            raise WorkerDied(member.load_at_death if sent else 0) from None
+            raise _WorkerDied(member.load_at_death if sent else 0) from None
         finally:
-            member.crowds[crowd] -= 1
+            member.units[max_load] -= 1
             self._dispatch()
         if isinstance(result, PentagymError):
             raise result
         return result
 
     def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
+        for supervisor in self._supervisors:
+            supervisor.cancel()
         try:
             if stopping := [member.actor.stop.remote() for member in self._ready]:
                 self._ray.wait(stopping, num_returns=len(stopping), timeout=_STOP_SECONDS)
@@ -99,16 +162,16 @@ class Pool:
         try:
             result: bytes | PentagymError = await call
         except asyncio.CancelledError:
-            self._ray.cancel(call)  # or the worker would play it to its end, for nobody
+            self._ray.cancel(call)  # or the worker would run it to its end, for nobody
             raise
         return result
 
-    async def _place(self, crowd: float) -> _Member:
-        if not self._keepers:
+    async def _place(self, max_load: float) -> _Member:
+        if not self._supervisors:
             await self._begin()
         place: asyncio.Future[_Member | PentagymError] = asyncio.get_running_loop().create_future()
         # A unit that needs room goes first and holds up the rest, or no worker would ever empty.
-        self._waiting.insert(len(self._waiting) if crowd == math.inf else 0, (crowd, place))
+        self._waiting.insert(len(self._waiting) if max_load == math.inf else 0, (max_load, place))
         self._dispatch()
         if isinstance(found := await place, PentagymError):
             raise found
@@ -118,27 +181,29 @@ class Pool:
         """Workers that are already up join together, before any unit is placed."""
         loading = [member.loading for member in self._members]
         loaded = self._ray.wait(loading, num_returns=len(loading), timeout=0)[0]
-        self._keepers = [asyncio.create_task(self._watch())]
+        self._supervisors = [asyncio.create_task(self._watch())]
         for member in self._members:
             if member.loading in loaded:
                 self._admit(member)
-        self._keepers += [asyncio.create_task(self._keep(slot)) for slot in range(self._size)]
+        self._supervisors += [
+            asyncio.create_task(self._supervise(slot)) for slot in range(self._size)
+        ]
 
     def _dispatch(self) -> None:
         while self._waiting:
-            crowd, place = self._waiting[0]
+            max_load, place = self._waiting[0]
             if self._error and not place.done():
                 place.set_result(self._error)
             elif not place.done():
-                free = [member for member in self._ready if member.has_room(crowd)]
+                free = [member for member in self._ready if member.has_room(max_load)]
                 if not free:
                     return
-                member = min(free, key=lambda member: member.crowds.total())
-                member.crowds[crowd] += 1
+                member = min(free, key=lambda member: member.units.total())
+                member.units[max_load] += 1
                 place.set_result(member)
             self._waiting.popleft()
 
-    async def _keep(self, slot: int) -> None:
+    async def _supervise(self, slot: int) -> None:
         """Replace this slot's worker whenever it dies."""
         failed_starts = 0
         while failed_starts < _START_ATTEMPTS:
@@ -158,7 +223,7 @@ class Pool:
     async def _watch(self) -> None:
         """Ray waits for ever to place a worker on a cluster that has no CPU left."""
         seconds_without = 0
-        while seconds_without < START_SECONDS:
+        while seconds_without < _START_SECONDS:
             await asyncio.sleep(1)
             seconds_without = 0 if self._ready else seconds_without + 1
         self._fail(_no_worker())
@@ -183,7 +248,7 @@ class Pool:
     def _retire(self, member: _Member) -> None:
         if member in self._ready:
             self._ready.remove(member)
-            member.load_at_death = member.crowds.total()
+            member.load_at_death = member.units.total()
             member.died.set()
 
     def _fail(self, error: PentagymError) -> None:
@@ -192,70 +257,6 @@ class Pool:
 
 
 def _no_worker() -> RunError:
-    return RunError(f"Ray had no worker to offer for {START_SECONDS:g} s. Are its CPUs all in use?")
-
-
-# One death alone may still be somebody else's doing, such as a machine that was taken away.
-_DEATHS_ALONE = 2
-
-
-class RayExecutor:
-    """One worker for each CPU of the cluster at `address`, or of a Ray started here without one.
-
-    `most_workers` keeps a small run from taking all of a large cluster.
-    """
-
-    def __init__(
-        self, runner: Runner, address: str | None, most_workers: int | None = None
-    ) -> None:
-        self.grouped = runner.grouped
-        self._packer = Packer()
-        packed = self._packer.pack(runner, "The environment or the model")
-        with ExitStack() as stack:
-            stack.enter_context(connected(address))
-            cpus = int(require("ray", "ray").cluster_resources().get("CPU", 0))
-            size = max(1, min(cpus, most_workers or cpus))
-            self._pool = stack.enter_context(closing(Pool(size, packed, self._packer.env_folders)))
-            self._pool.start()
-            self.cluster = stack.pop_all()
-
-    async def run(self, unit: list[Rollout], *more: object) -> list[Rollout]:
-        """`more` is for a runner whose `run` takes more than the unit."""
-        # One that was read back has a marker for its state, which pickling would not keep.
-        sent = [replace(rollout, _state=None) for rollout in unit]
-        packed = self._packer.pack((sent, *more), f"Task {unit[0].task.id}")
-        result = await self._run_somewhere(packed)
-        if result is None:
-            return [rollout if rollout.settled else _blamed(rollout) for rollout in unit]
-        pairs = zip(unit, map(read_rollout, jsonio.loads(result)), strict=True)
-        return [replace(done, task=given.task) for given, done in pairs]
-
-    async def close(self) -> None:
-        # Nothing is awaited, so that a cancellation cannot leave Ray running.
-        self.cluster.close()
-
-    async def _run_somewhere(self, unit: bytes) -> bytes | None:
-        """None if the unit kills its worker.
-
-        A death does not say which of the worker's units caused it. So from its second death on, a
-        unit runs in ever smaller company, and it is blamed only for deaths with none.
-        """
-        crowd, deaths, deaths_alone = math.inf, 0, 0
-        while deaths_alone < _DEATHS_ALONE:
-            try:
-                return await self._pool.run(unit, crowd)
-            except WorkerDied as death:
-                deaths += 1
-                deaths_alone += death.load == 1
-                if death.load == 1 or (death.load and deaths > 1):
-                    crowd = max(1, death.load // 4)
-        return None
-
-
-def _blamed(rollout: Rollout) -> Rollout:
-    """An outage: its turns died with the worker, so nothing shows that the model had replied."""
-    error = (
-        f"Its Ray worker died every time, {_DEATHS_ALONE} times with no other work. "
-        "A tool or the reward may crash the process, or use up its memory."
+    return RunError(
+        f"Ray had no worker to offer for {_START_SECONDS:g} s. Are its CPUs all in use?"
     )
-    return replace(rollout, status=Status.HARNESS_FAILED, error=error)

@@ -40,7 +40,7 @@ from pentagym.environment import loading
 from pentagym.environment.environment import Environment
 from pentagym.environment.loading import load_environment
 from pentagym.harness.agents.command import prompt_text
-from pentagym.rollout.collect import own_copy
+from pentagym.rollout.collect import copy_task
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.backends.container import DEFAULT_IMAGE
 from pentagym.sandbox.launch import MB
@@ -258,7 +258,7 @@ class _Exporter:
             await threads.close_or_warn(self.env.harness, self.env.reward)
 
     async def _files(self, task: Task) -> Files:
-        own = own_copy(task)  # a workspace may change its task, which is exported as it was
+        own = copy_task(task)  # a workspace may change its task, which is exported as it was
         try:
             state = await workspaces.make_state(self.env.harness, own)
             try:

@@ -26,7 +26,7 @@ from pentagym.gateway import server
 from pentagym.models import controls as steering
 from pentagym.models.endpoint import errors
 from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
-from pentagym.rollout.collect import run_apart
+from pentagym.rollout.collect import run_on_copies
 from pentagym.rollout.runner import Runner
 from pentagym.system import threads
 from pentagym.system.clock import TimeLimit
@@ -203,7 +203,7 @@ class Agent:
         rollout = Rollout(task, base.optional(row, "_ng_rollout_index", int) or 0)
         try:
             async with self._room:
-                await run_apart(runner, [rollout])
+                await run_on_copies(runner, [rollout])
         except PentagymError as error:
             rollout.status, rollout.score, rollout.error = Status.HARNESS_FAILED, None, str(error)
             self._sessions.on_end(rollout)
