@@ -58,10 +58,6 @@ class Environment:
         check_called(reward)
         _check_one_argument(reward, "reward", "def reward(rollout)")
 
-    @property
-    def _parts(self) -> "dict[str, Environment]":
-        return self.parts
-
 
 def with_tasks(env: Environment, tasks: Any) -> Environment:
     """A copy with other training tasks. A relative path starts at the working folder."""
