@@ -1,7 +1,4 @@
-"""A model that is not the policy, such as a judge's or a simulated user's.
-
-MERGED: From what a user passes as `model` to a chat model.
-"""
+"""Open what a user passes as `model`, for the policy, a judge or a simulated user."""
 
 import threading
 from dataclasses import dataclass
@@ -87,8 +84,6 @@ class SideModel:
 
 
 def _open(name: str) -> ChatModel:
-    pass  # it imports the HTTP client, which is slow
-
     with _loading:
         if name not in _local:
             _local[name] = open_model(name, None, None, defaults.CALL_TIMEOUT)
