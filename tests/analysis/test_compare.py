@@ -13,8 +13,8 @@ from pentagym.cli.commands.compare import compare_command
 from pentagym.core.errors import LimitReached
 from pentagym.core.rollout import Turn, Usage
 from pentagym.core.status import Status
+from pentagym.runs.cost.prices import Prices
 from pentagym.runs.folder import RunFolder
-from pentagym.runs.prices import Prices
 
 
 def rollout(task, reward, sample=0, reply="Done.", **fields):

@@ -8,9 +8,9 @@ from pentagym.analysis.compare.arms import logged_agent
 from pentagym.core.rollout import Turn, Usage
 from pentagym.core.status import Status
 from pentagym.core.task import Share, tagged
+from pentagym.runs.cost.prices import Prices
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.logs.turns import UNVERIFIED, LoggedTurn
-from pentagym.runs.prices import Prices
 
 SWITCH, STAY, UNSURE = "switch", "do not switch", "not enough data"
 ENDINGS = {

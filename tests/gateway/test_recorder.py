@@ -52,7 +52,7 @@ def test_interleaved_sessions_come_apart_across_compactions_and_restarts(
             assert uncompacted == sorted(filter(None, sessions), key=str)
     rollouts = list(read_rollouts(tmp_path))
     assert sum(len(rollout.turns) for rollout in rollouts) == 60
-    assert read_run(tmp_path)["results"] == {"conversations": len(rollouts), "calls": 60}
+    assert read_run(tmp_path).results == {"conversations": len(rollouts), "calls": 60}
     assert len((tmp_path / "rollouts.jsonl").read_text().splitlines()) == len(rollouts)
     assert len({rollout.task.id for rollout in rollouts}) == 2  # one for each opening
     assert {(r.status, r.reward) for r in rollouts} == {(Status.FINISHED, None)}
@@ -108,7 +108,7 @@ def test_another_model_cannot_take_over_a_recording(tmp_path):
         call(recorder, [HI], ANSWER)
     with pytest.raises(InputError, match="different"):
         recording(tmp_path, "other")
-    assert read_run(tmp_path)["settings"]["model"] == "m"
+    assert read_run(tmp_path).settings["model"] == "m"
 
 
 def test_a_full_disk_stops_the_gateway_but_the_reply_goes_out(tmp_path, monkeypatch):

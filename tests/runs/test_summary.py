@@ -5,7 +5,7 @@ import pytest
 import pentagym as pg
 from pentagym.core.rollout import Turn, Usage
 from pentagym.core.status import Status
-from pentagym.runs.prices import Prices, Pricing
+from pentagym.runs.cost.prices import Prices, Pricing
 from pentagym.runs.statistics import TaskStatistics, t_quantile, weighted_mean
 from pentagym.runs.summary import Tally
 

@@ -95,7 +95,7 @@ class _Source:
             self.close()
             raise
         # The new run says which model and tasks its rollouts came from, as the old one does.
-        settings, fixed = run["settings"], run["fixed"]
+        settings, fixed = run.settings, run.fixed
         self.identity = {name: value for name, value in settings.items() if name in fixed}
         self.identity["source_checksum"] = rollouts_checksum(path)
         self.settings = {n: value for n, value in settings.items() if n not in self.identity}

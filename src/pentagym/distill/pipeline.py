@@ -34,11 +34,11 @@ from pentagym.models.protocols import ChatModel
 from pentagym.replay.environment import most_common_tool
 from pentagym.rollout.evaluate import open_with_progress
 from pentagym.rollout.fingerprint import describe_environment, describe_tasks
+from pentagym.runs.cost.prices import Prices
 from pentagym.runs.curation import Curation, current_tools
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.index import REPORT_FILE, RUN_FILE, read_rollouts, read_run
 from pentagym.runs.logs.turns import UNVERIFIED
-from pentagym.runs.prices import Prices
 from pentagym.runs.summary import Summary
 from pentagym.system.files import atomic, atomic_folder
 from pentagym.system.progress import say
@@ -198,7 +198,7 @@ def _split(
         return live_splits(imported, curation, env)
     if test is None:
         return logged_splits(imported, curation, judge)
-    settings = read_run(imported)["settings"]
+    settings = read_run(imported).settings
     import_options |= {
         key: import_options[key] or settings.get(key) for key in ("score", "mask_contacts")
     }
@@ -241,7 +241,7 @@ def _import(
 
 def _stored_plan(run: RunFolder) -> Plan | None:
     """A run keeps its plan once it has trained. Until then, each invocation makes a new one."""
-    results = run.run["results"]
+    results = run.record.results
     if not (run.path / _TRAINED).is_dir():
         # An evaluation that was sized by another plan would not resume.
         shutil.rmtree(run.path / "validation", ignore_errors=True)

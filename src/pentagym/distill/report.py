@@ -117,4 +117,4 @@ def _rl_against_sft(tested: Mapping[str, Arm]) -> Iterator[str]:
 
 def _import_warnings(logs: Path) -> list[str]:
     run = read_run(logs)
-    return list(run["results"].get("warnings", ())) if run["kind"] == conversations.KIND else []
+    return list(run.results.get("warnings", ())) if run.kind == conversations.KIND else []

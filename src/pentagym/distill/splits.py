@@ -117,7 +117,7 @@ def live_splits(logs: Path, curation: Curation, given: Environment) -> Splits:
                 f"The environment has no task for the {side} side. Tasks are held out by their "
                 "prompt, so it needs some dozens of different prompts."
             )
-    masked = bool(read_run(logs)["settings"].get("mask_contacts"))
+    masked = bool(read_run(logs).settings.get("mask_contacts"))
     matcher = TaskMatcher(sides, contacts_masked=masked, logs=logs)
     curated = Curated(logs, curation, matcher.side_of)
     notes = list(_live_notes(curated, matcher))

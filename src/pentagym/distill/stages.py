@@ -71,12 +71,12 @@ class Stages:
 
     def train_rl(self, model: str) -> tuple[str | None, str | None]:
         """The trained model, or else why there is none. A resumed run keeps that outcome."""
-        if "rl" not in self.run.run["results"]:
+        if "rl" not in self.run.record.results:
             say("\n== GRPO")
             found, reason = self._train_rl(model)
             folder = found and str(Path(found).relative_to(self.run.path))
             self.run.save(rl={"model": folder, "skipped": reason})
-        outcome = self.run.run["results"]["rl"]
+        outcome = self.run.record.results["rl"]
         return outcome["model"] and str(self.run.path / outcome["model"]), outcome["skipped"]
 
     def test(
@@ -91,7 +91,7 @@ class Stages:
         measured = sum(validation[name].seconds for name in models) / sizes.validation_tasks
         pace = max(measured, 60 * self.plan.stages["test"] / sizes.test_tasks)
         deadline = self._deadline() if self.settings.sft.eval_limit is None else math.inf
-        done = self.run.run["results"].get("tested", 0)
+        done = self.run.record.results.get("tested", 0)
         summaries: dict[str, Summary] = {}
         while True:
             started = time.monotonic()
@@ -180,7 +180,7 @@ class Stages:
         return deadline - 60 * (evaluating + min(_EVALUATION_RESERVE * evaluating, 0.75 * spare))
 
     def _folder(self, name: str) -> Path:
-        return self.run.path / f"{name}{self.run.run['results'].get('folder_suffix', '')}"
+        return self.run.path / f"{name}{self.run.record.results.get('folder_suffix', '')}"
 
 
 def check_reward(splits: Splits, limits: Limits) -> list[str]:

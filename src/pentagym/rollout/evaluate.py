@@ -21,10 +21,10 @@ from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.rollout.collect import FailureWatch, collect, workers_for
 from pentagym.rollout.fingerprint import describe_environment, describe_script, name_stages
 from pentagym.rollout.runner import Executor, Runner
+from pentagym.runs.cost.prices import Prices, Pricing
+from pentagym.runs.cost.spend import measured_seconds, replaced_attempts, timed
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.logs.turns import logged_turn
-from pentagym.runs.prices import Prices, Pricing
-from pentagym.runs.spend import earlier_run, measured_seconds, replaced_attempts, timed
 from pentagym.runs.summary import Summary, Tally, cost_fields
 from pentagym.system.progress import Progress, waiting
 from pentagym.system.threads import run_sync
@@ -78,16 +78,15 @@ def evaluate(
     # A server may come back at another address and still be the same model.
     settings |= {"base_url": identity.pop("base_url", None)} | asdict(limits) | asdict(prices)
     pricing = Pricing(prices, identity.get("model"), settings["base_url"])
-    earlier = earlier_run(out)
     with RunFolder(out, "eval", identity, settings) as folder:
         runner = Runner(env.harness, env.reward, chat, sampling, limits)
         executor = _make_executor(runner, ray, min(concurrency, scan.count * samples))
         job = Evaluation(islice(source, limit), scan.count, samples, concurrency, pricing)
-        folder.run["results"] = {}  # a run is finished only while it has results
-        with timed(folder, earlier):
+        folder.record.results = {}  # a run is finished only while it has results
+        with timed(folder):
             summary = run_sync(_then_close(job.run(executor, folder, limits), executor))
         if prices.price_per_hour is not None:
-            cost = pricing.of_time(measured_seconds(folder.path, folder.run))
+            cost = pricing.of_time(measured_seconds(folder.path, folder.record))
             summary = replace(summary, **cost_fields(cost))
         folder.save(**asdict(summary))
     return summary

@@ -240,14 +240,14 @@ class Split:
 def check_finished(folder: str | Path) -> None:
     """Raise InputError for an import or a rescoring that stopped part-way, or is still running."""
     run = read_run(Path(folder).expanduser())
-    if run["results"]:
+    if run.results:
         return
-    if run["kind"] == "rescore":
+    if run.kind == "rescore":
         raise InputError(
             f"{folder} is an unfinished rescoring, and holds only a part of its rollouts. To "
             f"finish it, run the same `pentagym rescore` again with --out {folder}."
         )
-    if "logs_checksum" in run["settings"]:
+    if "logs_checksum" in run.settings:
         raise InputError(
             f"{folder} is an unfinished import, and holds only a part of its logs. To finish it, "
             f"run the same `pentagym import` again with --out {folder}."
@@ -261,13 +261,13 @@ def is_training_evaluation(rollout: Rollout) -> bool:
 def current_tools(folder: Path) -> tuple[ToolSpec, ...]:
     """The tools that `--tools` gave when the logs were imported."""
     run = read_run(folder)
-    given = run["settings"].get("tools") if conversations.holds_logs(run) else None
+    given = run.settings.get("tools") if conversations.holds_logs(run) else None
     return tuple(ToolSpec(**tool) for tool in given or ())
 
 
 def _check_trainable(run: Path) -> None:
     check_finished(run)
-    if read_run(run)["settings"].get("held_out"):
+    if read_run(run).settings.get("held_out"):
         raise InputError(
             f"{run} is an evaluation of held-out tasks, which are never trained on. Collect the "
             "training tasks with `pentagym eval --split train`."

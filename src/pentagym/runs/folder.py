@@ -6,6 +6,7 @@ import math
 import platform
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -19,7 +20,6 @@ from pentagym.core.errors import InputError, TooManyFailures
 from pentagym.core.rollout import Rollout
 from pentagym.core.version import __version__
 from pentagym.runs.index import (
-    FORMAT_VERSION,
     METRICS_FILE,
     ROLLOUTS_FILE,
     RUN_FILE,
@@ -27,13 +27,12 @@ from pentagym.runs.index import (
     read_run,
 )
 from pentagym.runs.logs import conversations
-from pentagym.runs.records import write_rollout
+from pentagym.runs.records import RunRecord, write_rollout
 from pentagym.system.files import LineLog, atomic, writing
 
 log = logging.getLogger("pentagym")
 
 _OUR_FILES = (ROLLOUTS_FILE, METRICS_FILE, "checkpoints", "model", "best")
-_STOPPED_AT = "stopped_at_max_failures"
 
 
 class RunFolder:
@@ -51,7 +50,7 @@ class RunFolder:
             earlier = self._earlier_run()
             self.index = RolloutIndex(self.path)
             stack.callback(lambda: self.index.close())
-            self.run = _new_run(kind, identity, settings)
+            self.record = _new_run(kind, identity, settings)
             if earlier is not None:
                 self._resume(earlier)
             self.save()
@@ -66,7 +65,7 @@ class RunFolder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._stack:
             if isinstance(error, TooManyFailures):
-                self.run[_STOPPED_AT] = self.run["settings"].get("max_failures")
+                self.record.stopped_at_max_failures = self.record.settings.get("max_failures")
                 self.save()
 
     def append(self, rollout: Rollout) -> None:
@@ -74,9 +73,9 @@ class RunFolder:
 
     def save(self, **results: Any) -> None:
         """Write `run.json`, with these results added."""
-        self.run["results"] |= results
+        self.record.results |= results
         with atomic(self.path / RUN_FILE) as draft:
-            draft.write_bytes(_encode(self.run))
+            draft.write_bytes(_encode(self.record))
 
     def _lock(self) -> filelock.BaseFileLock:
         """The system drops this lock when its process dies, so a kill leaves none behind."""
@@ -92,7 +91,7 @@ class RunFolder:
                 raise
         return lock
 
-    def _earlier_run(self) -> dict[str, Any] | None:
+    def _earlier_run(self) -> RunRecord | None:
         if (self.path / RUN_FILE).exists():
             return read_run(self.path)
         if taken := [name for name in _OUR_FILES if (self.path / name).exists()]:
@@ -104,8 +103,8 @@ class RunFolder:
         trained = [*self.path.glob("checkpoints"), *self.path.glob("sft/checkpoints")]
         return self.index.any_scored or bool(trained)
 
-    def _resume(self, earlier: dict[str, Any]) -> None:
-        run = json.loads(_encode(self.run))  # as it would be read back
+    def _resume(self, earlier: RunRecord) -> None:
+        run = RunRecord.read(json.loads(_encode(self.record)))  # as it would be read back
         if changes := _changes(earlier, run):
             # A run that failed outright, as with a mistyped model, may be corrected in place.
             if self._has_results() or not _same_attempts(earlier, run, len(self.index)):
@@ -115,19 +114,22 @@ class RunFolder:
                 )
             self._forget_crashes()
             return
-        if run["kind"] == "eval" and len(self.index) and (lowered := _lowered(earlier, run)):
+        if run.kind == "eval" and len(self.index) and (lowered := _lowered(earlier, run)):
             raise InputError(
                 f"{self.path} holds a larger run: {lowered}. Its summary would leave out rollouts "
                 "that stay in the folder. Use another --out, or the earlier settings."
             )
         # What made everything crash may have been fixed unseen, as by installing a package.
-        limit = run["settings"].get("max_failures")
-        if limit is not None and earlier.get(_STOPPED_AT) == limit and not self._has_results():
+        limit = run.settings.get("max_failures")
+        stopped = limit is not None and earlier.stopped_at_max_failures == limit
+        if stopped and not self._has_results():
             self._forget_crashes()
-        before, now = (r["settings"].get("base_url") for r in (earlier, run))
+        before, now = (r.settings.get("base_url") for r in (earlier, run))
         if before != now:
             log.warning("Resuming at %s a run that was begun at %s.", now or "this machine", before)
-        self.run |= {"created": earlier["created"], "results": earlier["results"]}
+        self.record = replace(
+            self.record, created=earlier.created, results=earlier.results, timing=earlier.timing
+        )
 
     def _forget_crashes(self) -> None:
         """When a run starts again with nothing scored, old crashes must not count against it."""
@@ -151,32 +153,26 @@ def _make_folder(out: str | Path | None, kind: str) -> Path:
     return path
 
 
-def _new_run(kind: str, identity: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+def _new_run(kind: str, identity: dict[str, Any], settings: dict[str, Any]) -> RunRecord:
     loaded = [name for name in ("torch", "transformers", "peft") if name in sys.modules]
-    return {
-        "format_version": FORMAT_VERSION,
-        "kind": kind,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "settings": identity | settings,
-        "fixed": list(identity),
-        "versions": {"pentagym": __version__, "python": platform.python_version()}
-        | {name: str(sys.modules[name].__version__) for name in loaded},
-        "results": {},
-    }
+    versions = {"pentagym": __version__, "python": platform.python_version()}
+    versions |= {name: str(sys.modules[name].__version__) for name in loaded}
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    return RunRecord(kind, created, identity | settings, list(identity), versions)
 
 
-def _encode(run: dict[str, Any]) -> bytes:
-    return secrets.redact(json.dumps(run, indent=2, default=str).encode()) + b"\n"
+def _encode(run: RunRecord) -> bytes:
+    return secrets.redact(json.dumps(run.write(), indent=2, default=str).encode()) + b"\n"
 
 
-def _changes(earlier: dict[str, Any], run: dict[str, Any]) -> list[str]:
-    if earlier["kind"] != run["kind"]:
-        return [f"it was made by {earlier['kind']}, not {run['kind']}"]
+def _changes(earlier: RunRecord, run: RunRecord) -> list[str]:
+    if earlier.kind != run.kind:
+        return [f"it was made by {earlier.kind}, not {run.kind}"]
     changes = []
-    for key in dict.fromkeys([*earlier["fixed"], *run["fixed"]]):
-        before, now = earlier["settings"].get(key), run["settings"].get(key)
+    for key in dict.fromkeys([*earlier.fixed, *run.fixed]):
+        before, now = earlier.settings.get(key), run.settings.get(key)
         same = Digest(before) == now if isinstance(before, str) else before == now
-        if same or (key == "model" and _moved(earlier["settings"], run["settings"])):
+        if same or (key == "model" and _moved(earlier.settings, run.settings)):
             continue
         if key.endswith("_digest"):
             owner = "model" if key == "script_digest" else "environment"
@@ -194,18 +190,18 @@ def _moved(before: dict[str, Any], now: dict[str, Any]) -> bool:
     return Path(before["model"]).parts[-2:] == Path(now["model"]).parts[-2:]
 
 
-def _lowered(earlier: dict[str, Any], run: dict[str, Any]) -> str | None:
+def _lowered(earlier: RunRecord, run: RunRecord) -> str | None:
     for key in ("samples", "limit"):
-        before, now = earlier["settings"].get(key), run["settings"].get(key)
+        before, now = earlier.settings.get(key), run.settings.get(key)
         if (now or math.inf) < (before or math.inf):
             return f"{key} was {before or 'not set'} and is now {now}"
     return None
 
 
-def _same_attempts(earlier: dict[str, Any], run: dict[str, Any], stored: int) -> bool:
+def _same_attempts(earlier: RunRecord, run: RunRecord, stored: int) -> bool:
     """Whether new lines will replace the stored ones, and so leave nothing of the earlier run."""
-    if earlier["kind"] == conversations.KIND:  # these have no reward, yet did not fail
+    if earlier.kind == conversations.KIND:  # these have no reward, yet did not fail
         return not stored
     keys = ("tasks_digest", "eval_tasks_digest", "samples", "limit")
-    same = all(earlier["settings"].get(key) == run["settings"].get(key) for key in keys)
-    return not stored or (same and earlier["kind"] == run["kind"])
+    same = all(earlier.settings.get(key) == run.settings.get(key) for key in keys)
+    return not stored or (same and earlier.kind == run.kind)

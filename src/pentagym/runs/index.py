@@ -16,9 +16,8 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError, describe, near_path
 from pentagym.core.rollout import Rollout
-from pentagym.runs.records import Record, parse_rollout
+from pentagym.runs.records import FORMAT_VERSION, Record, RunRecord, parse_rollout
 
-FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 ROLLOUTS_FILE = "rollouts.jsonl"
 METRICS_FILE = "metrics.jsonl"
@@ -27,15 +26,13 @@ REPORT_FILE = "report.html"
 PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 """What parsing a damaged line can raise."""
 
-_RUN_FIELDS = {"kind": str, "created": str, "settings": dict, "fixed": list, "results": dict}
-
 T = TypeVar("T")
 
 AttemptKey = tuple[int, str, bytes, int]
 """Step, phase, task id and sample. Of the lines that share one, the last supersedes the others."""
 
 
-def read_run(folder: Path) -> dict[str, Any]:
+def read_run(folder: Path) -> RunRecord:
     path = folder / RUN_FILE
     try:
         run: dict[str, Any] = jsonio.loads_exact(path.read_bytes())
@@ -47,10 +44,10 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read ({describe(error)}).") from None
     if newer:
         raise InputError(f"{folder} was written by a newer Pentagym. Upgrade to open it.")
-    for name, kind in _RUN_FIELDS.items():
-        if not isinstance(run.get(name), kind):
-            raise InputError(f"{path} is damaged: its {name!r} is missing or of the wrong type.")
-    return run
+    try:
+        return RunRecord.read(run)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
 
 
 def read_rollouts(run: str | Path) -> Iterator[Rollout]:

@@ -1,7 +1,10 @@
-"""Convert a rollout to and from a line of `rollouts.jsonl`. docs/run-folder.md lists the fields."""
+"""What a run folder stores: `run.json`, and a rollout as a line of `rollouts.jsonl`.
+
+docs/run-folder.md lists the fields.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pentagym.core import jsonio
@@ -11,9 +14,54 @@ from pentagym.core.rollout import NOT_STORED, Rollout, Score, Tokens, Turn, Usag
 from pentagym.core.status import Status
 from pentagym.core.task import Task, write_prompt
 
+FORMAT_VERSION = 1
+
 Record = dict[str, Any]
 
 _EXACT = frozenset({str, int, bool, type(None)})
+
+
+@dataclass
+class Timing:
+    """Totals over the invocations of an evaluation."""
+
+    seconds: float = 0.0
+    attempts: int = 0
+
+
+@dataclass
+class RunRecord:
+    """The contents of `run.json`. The keys of `settings` and `results` depend on `kind`."""
+
+    kind: str
+    created: str
+    settings: dict[str, Any]
+    fixed: list[str] = field(default_factory=list)
+    """The settings that must match on resume."""
+    versions: dict[str, str] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    timing: Timing | None = None
+    stopped_at_max_failures: float | None = None
+    """The limit that ended the last invocation, if one did."""
+
+    @classmethod
+    def read(cls, stored: Record) -> "RunRecord":
+        """Raises ValueError naming a field that is damaged."""
+        required = {"kind": str, "created": str, "settings": dict, "fixed": list, "results": dict}
+        for name, kind in required.items():
+            if not isinstance(stored.get(name), kind):
+                raise ValueError(f"its {name!r} is missing or of the wrong type")
+        return cls(
+            **{name: stored[name] for name in required},
+            versions=stored.get("versions", {}),
+            timing=Timing(**stored["timing"]) if stored.get("timing") else None,
+            stopped_at_max_failures=stored.get("stopped_at_max_failures"),
+        )
+
+    def write(self) -> Record:
+        stored = vars(self) | {"timing": self.timing and asdict(self.timing)}
+        present = {name: value for name, value in stored.items() if value is not None}
+        return {"format_version": FORMAT_VERSION} | present
 
 
 @dataclass(frozen=True, slots=True)

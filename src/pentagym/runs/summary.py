@@ -6,8 +6,8 @@ from typing import Any
 
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.task import WHOLE, Share, share_of
+from pentagym.runs.cost.prices import Cost, Pricing, add_costs
 from pentagym.runs.logs.turns import logged_turn
-from pentagym.runs.prices import Cost, Pricing, add_costs
 from pentagym.runs.statistics import TaskStatistics, weighted_mean
 
 _MAX_CAUSES = 20

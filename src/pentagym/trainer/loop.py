@@ -55,7 +55,7 @@ class RlLoop:
                 if not self._settings.algorithm.entropy:
                     metrics.check_any_signal(rows)
                 await backend.export(folder.path / "model")
-                folder.run["results"].pop("after", None)  # it measured an earlier model
+                folder.record.results.pop("after", None)  # it measured an earlier model
                 folder.save(steps=self._done, stopped=self._why_stopped(rows))
                 await validator.after(self._done)
         if self._stalled(rows):
@@ -110,7 +110,7 @@ class RlLoop:
         self._done = done = await self._checkpoints.restore(self._options.steps)
         if done:
             self._curriculum.restore(done)
-            if done == self._folder.run["results"].get("steps"):
+            if done == self._folder.record.results.get("steps"):
                 await validator.backfill("after", done)
             say(f"Resuming after step {done}.")
 

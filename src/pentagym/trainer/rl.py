@@ -213,7 +213,7 @@ def _figures(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
 
 
 def _result(folder: RunFolder, options: RunOptions) -> TrainResult:
-    results = folder.run["results"]
+    results = folder.record.results
     before, after, best = (results.get(name) or {} for name in ("before", "after", "best"))
     model, kept = trained_model(folder.path), folder.path / "best"
     return TrainResult(

@@ -113,7 +113,7 @@ def fine_tune(
     free = {"run": str(curated.run), "steps": schedule.steps}
     with RunFolder(out, "sft", identity, free) as folder:
         run_sync(_SftLoop(backend, folder, train, held_out, schedule).run())
-        results = folder.run["results"]
+        results = folder.record.results
         return SftResult(
             results["loss_before"],
             results["loss_after"],
@@ -153,7 +153,7 @@ class _SftLoop:
         self._checkpoints = Checkpoints(backend, folder.path)
 
     async def run(self) -> None:
-        steps, results = self._schedule.steps, self._folder.run["results"]
+        steps, results = self._schedule.steps, self._folder.record.results
         done = await self._checkpoints.restore(steps)
         if done and steps == results.get("planned_steps", results.get("steps")):
             return
@@ -207,7 +207,7 @@ class _SftLoop:
 
     async def _export(self, step: int, *, if_better: bool) -> bool:
         """Write the model. Returns False if the one that was written earlier stays."""
-        loss, results = await self._validation_loss(), self._folder.run["results"]
+        loss, results = await self._validation_loss(), self._folder.record.results
         if if_better and loss is not None and not loss <= (results.get("loss_after") or loss):
             say(f"The validation loss rose to {loss:.3f}, so step {results['steps']} is kept.")
             return False
@@ -307,7 +307,7 @@ def stored_settings(out: str | Path | None, checkpoints: str) -> dict[str, Any]:
     """The settings of the run in `out`, if it has got as far as the folder `checkpoints`."""
     folder = Path(out or "").expanduser()
     started = out and (folder / RUN_FILE).is_file() and (folder / checkpoints).is_dir()
-    return dict(read_run(folder)["settings"]) if started else {}
+    return dict(read_run(folder).settings) if started else {}
 
 
 def _announce(curated: Curated, train: Demonstrations, held_out: Demonstrations) -> None:

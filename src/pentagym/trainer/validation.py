@@ -41,19 +41,19 @@ class Validator:
 
     async def backfill(self, name: str, step: int) -> None:
         """On resuming: list the stored result of this name, if the folder does not list it yet."""
-        summary = self.folder.run["results"].get(name)
+        summary = self.folder.record.results.get(name)
         if summary and step not in self._evaluations:
             await self._record(step, summary)
 
     @property
     def reward_rose(self) -> bool:
-        results = self.folder.run["results"]
+        results = self.folder.record.results
         before, after = (results.get(name, {}).get("mean_reward") for name in ("before", "after"))
         return before is not None and after is not None and bool(after > before)
 
     @property
     def _evaluations(self) -> dict[int, dict[str, Any]]:
-        return {entry["step"]: entry for entry in self.folder.run["results"].get("evaluations", ())}
+        return {entry["step"]: entry for entry in self.folder.record.results.get("evaluations", ())}
 
     async def _evaluate(self, step: int, when: str | None) -> Summary | None:
         if not self.tasks:
@@ -69,7 +69,7 @@ class Validator:
 
     async def _record(self, step: int, summary: dict[str, Any]) -> None:
         """The back end must hold the weights that were evaluated."""
-        reward, best = summary["mean_reward"], self.folder.run["results"].get("best")
+        reward, best = summary["mean_reward"], self.folder.record.results.get("best")
         entry = {"step": step, "reward": reward, "failed": summary["failed"]}
         if reward is not None and (not best or reward > best["reward"]):
             await self.backend.export(self.folder.path / "best")

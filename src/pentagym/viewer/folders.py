@@ -146,7 +146,7 @@ def _read(root: Path, name: str) -> Run:
         run = read_run(root / name)
     except InputError as error:
         return Run(root, name, problem=str(error))
-    return Run(root, name, run["kind"], run["created"], run["settings"], run["results"])
+    return Run(root, name, run.kind, run.created, run.settings, run.results)
 
 
 def _own_file(folder: Path, name: str) -> Path | None:

@@ -16,8 +16,8 @@ from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout, Score, Turn
 from pentagym.core.status import Status
 from pentagym.core.task import WHOLE, Share, Task, share_of
+from pentagym.runs.cost.prices import Cost, Prices, Pricing, add_costs
 from pentagym.runs.logs.turns import is_judged, is_unverified, logged_reply, logged_turn
-from pentagym.runs.prices import Cost, Prices, Pricing, add_costs
 from pentagym.runs.statistics import Interval, Mean, mean_of
 from pentagym.tasks.source import task_bytes
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from pentagym.analysis.compare.arms import LOGGED_AGENT, Arm, Reread, logged_agent
 from pentagym.analysis.compare.comparison import compare_arms
@@ -16,11 +15,12 @@ from pentagym.core.defaults import MARGIN
 from pentagym.core.description import Digest
 from pentagym.core.errors import InputError, unknown
 from pentagym.core.rollout import Rollout
+from pentagym.runs.cost.prices import Prices
+from pentagym.runs.cost.spend import measured_seconds, replaced_attempts
 from pentagym.runs.index import read_rollouts, read_run
 from pentagym.runs.logs import conversations
 from pentagym.runs.logs.turns import logged_turn
-from pentagym.runs.prices import Prices
-from pentagym.runs.spend import measured_seconds, replaced_attempts
+from pentagym.runs.records import RunRecord
 from pentagym.system.files import atomic
 
 
@@ -72,7 +72,7 @@ def read_arm(folder: str | Path) -> Arm:
             "distill": "Its evaluations are the folders in test/.",
             conversations.KIND: "`pentagym rescore` can score logs.",
         }
-        hint = hints.get(run.get("kind", ""), "`pentagym eval` makes them.")
+        hint = hints.get(run.kind, "`pentagym eval` makes them.")
         raise InputError(f"{folder} has no scored rollouts to compare. {hint}")
     last = max(steps, key=lambda step: step or 0)
 
@@ -80,18 +80,18 @@ def read_arm(folder: str | Path) -> Arm:
         return (r for r in read_rollouts(folder) if r.phase == "eval" and r.step == last)
 
     # Logs that were scored again are in a folder of another kind, but still name their source.
-    arm = Arm(Reread(read), logged=run["kind"] == conversations.KIND or bool(next(read()).source))
+    arm = Arm(Reread(read), logged=run.kind == conversations.KIND or bool(next(read()).source))
     arm = replace(described(arm, run, stored[last]), folder=str(folder))
-    if run["kind"] not in ("eval", "train"):
+    if run.kind not in ("eval", "train"):
         return arm
     path = Path(folder).expanduser()
     replaced = Reread(lambda: replaced_attempts(path, last))
     return replace(arm, seconds=measured_seconds(path, run), replaced=replaced)
 
 
-def described(arm: Arm, run: Mapping[str, Any], stored: int) -> Arm:
+def described(arm: Arm, run: RunRecord, stored: int) -> Arm:
     """The arm, with what its `run.json` says. `stored` is how many rollouts it has."""
-    settings, is_logs = run["settings"], run["kind"] == conversations.KIND
+    settings, is_logs = run.settings, run.kind == conversations.KIND
     return replace(
         arm,
         prices=Prices.stored(settings),
@@ -99,7 +99,7 @@ def described(arm: Arm, run: Mapping[str, Any], stored: int) -> Arm:
         base_url=settings.get("base_url"),
         reward=_digest(settings.get("reward_digest")),
         harness=_digest(settings.get("harness_digest")),
-        logged_score=run["results"].get("score") if is_logs else None,
+        logged_score=run.results.get("score") if is_logs else None,
         unfinished=_unfinished(run, stored),
         limit=_limit(run, stored),
         training_side=settings.get("training_side", False),
@@ -111,16 +111,16 @@ def _digest(stored: str | None) -> Digest | None:
     return None if stored is None else Digest(stored)
 
 
-def _limit(run: Mapping[str, Any], stored: int) -> int | None:
+def _limit(run: RunRecord, stored: int) -> int | None:
     """Where a run does not say if it left tasks out, it did if it reached its limit."""
-    settings, trained = run["settings"], run["kind"] == "train"
+    settings, trained = run.settings, run.kind == "train"
     limit: int | None = settings.get("eval_limit" if trained else "limit")
     samples = 1 if trained else settings.get("samples") or 1
     return limit if limit and settings.get("limited", stored >= limit * samples) else None
 
 
-def _unfinished(run: Mapping[str, Any], stored: int) -> str | None:
-    kind, settings, results = run["kind"], run["settings"], run["results"]
+def _unfinished(run: RunRecord, stored: int) -> str | None:
+    kind, settings, results = run.kind, run.settings, run.results
     if kind == conversations.KIND:
         return "Import the logs again." if "files" in settings and not results else None
     resume = "The same command, with its --out, resumes it."

@@ -45,8 +45,8 @@ from pentagym.core.errors import InputError, unknown
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import check_not_negative
+from pentagym.runs.cost.prices import Cost, add_costs
 from pentagym.runs.logs.turns import logged_reply, logged_turn
-from pentagym.runs.prices import Cost, add_costs
 from pentagym.runs.statistics import TAIL, Interval, Mean, reward_range
 from pentagym.runs.summary import cost_fields
 

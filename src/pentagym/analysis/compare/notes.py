@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pentagym.analysis.compare.arms import Arm, Outcomes, Paired
 from pentagym.analysis.compare.formatting import Figures, counted, money
 from pentagym.analysis.compare.results import AGREEMENT, CallTypeResult, Measure, Result
-from pentagym.runs.prices import GIVEN, LOGGED, Prices
+from pentagym.runs.cost.prices import GIVEN, LOGGED, Prices
 from pentagym.runs.statistics import Interval
 
 

@@ -62,7 +62,7 @@ def export(
         raise InputError(f"min_reward must be a finite number, not {min_reward!r}.")
     folder = Path(run).expanduser()
     check_finished(folder)
-    model = read_run(folder)["settings"].get("model")
+    model = read_run(folder).settings.get("model")
     suffix, write = _FORMATS.get(format) or ("atif", partial(write_atif, model=model))
     path = Path(out or f"{folder.resolve().name}.{suffix}").expanduser()
     _prepare(path, is_file=format != "atif")

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Rollout
 from pentagym.runs.curation import Curation, Split, current_tools, is_training_evaluation
 from pentagym.runs.index import RolloutIndex, read_run
 from pentagym.runs.logs import conversations, targets
+from pentagym.runs.records import RunRecord
 from pentagym.system.progress import counting
 
 HELD_OUT = "held out from training"
@@ -70,10 +70,10 @@ class Selection:
         if conversations.holds_logs(self._run):
             named = self._split.named(rollout)
             return named is None or self._split.side_of(named) != "train"
-        return is_training_evaluation(rollout) or bool(self._run["settings"].get("held_out"))
+        return is_training_evaluation(rollout) or bool(self._run.settings.get("held_out"))
 
     @cached_property
-    def _run(self) -> dict[str, Any]:
+    def _run(self) -> RunRecord:
         return read_run(self.folder)
 
     @cached_property

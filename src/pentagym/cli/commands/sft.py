@@ -88,7 +88,7 @@ def _then(run: Path, result: "SftResult", filters: Mapping[str, object]) -> str:
     from pentagym.runs.index import read_run
 
     source = read_run(run.expanduser())
-    if source["kind"] != "logs" or not source["results"].get("tool_calls"):
+    if source.kind != "logs" or not source.results.get("tool_calls"):
         # An eval run has a better reward than agreement, and prose needs a judge.
         return console.command("gateway", "--model", result.model)
     # Without the same filters, RL would reward the turns that fine-tuning left out.

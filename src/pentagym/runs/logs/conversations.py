@@ -11,6 +11,7 @@ from pentagym.core import jsonio
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
+from pentagym.runs.records import RunRecord
 
 KIND = "logs"
 """The kind of a run folder that holds such conversations."""
@@ -19,10 +20,10 @@ KIND = "logs"
 _CLOCK = re.compile(r"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d(?:\.\d+)?)?")
 
 
-def holds_logs(run: Mapping[str, Any]) -> bool:
+def holds_logs(run: RunRecord) -> bool:
     """Whether a `run.json` is of imported or recorded conversations, rescored or not."""
-    settings = run["settings"]
-    return KIND in (run["kind"], settings.get("source_kind")) or "logs_checksum" in settings
+    settings = run.settings
+    return KIND in (run.kind, settings.get("source_kind")) or "logs_checksum" in settings
 
 
 def logged_task(

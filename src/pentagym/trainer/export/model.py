@@ -46,7 +46,7 @@ def _find_model(path: Path) -> Path:
     path = path.resolve()
     if path.name not in ("model", "best") or (path / RUN_FILE).exists():
         path = trained_model(path)
-    kind = read_run(path.parent)["kind"]
+    kind = read_run(path.parent).kind
     if not path.is_dir():
         raise InputError(f"{path.parent} has no {path.name}/: it holds no finished training.")
     if kind != "distill":

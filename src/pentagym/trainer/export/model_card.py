@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import PureWindowsPath
 from typing import Any
 
+from pentagym.runs.records import RunRecord
+
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?", re.ASCII)
 _SETTINGS = (
     *("tasks_per_step", "samples", "batch_size", "max_tokens", "temperature"),
@@ -13,16 +15,16 @@ _SETTINGS = (
 )
 
 
-def model_card(run: dict[str, Any], name: str, base: str | None, *, best: bool) -> str:
-    settings, results = run["settings"], run["results"]
+def model_card(run: RunRecord, name: str, base: str | None, *, best: bool) -> str:
+    settings, results = run.settings, run.results
     base = base or str(settings.get("model", ""))
     header = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [pentagym]"]
     header += [f"base_model: {json.dumps(base)}"] if _HUB_ID.fullmatch(base) else []
-    method = "supervised" if run["kind"] == "sft" else settings.get("algorithm")
+    method = "supervised" if run.kind == "sft" else settings.get("algorithm")
     steps = (results.get("best") or {}).get("step") if best else results.get("steps")
     rows = {"method": method, "teacher": settings.get("teacher"), "steps": steps}
     rows |= {key: settings.get(key) for key in _SETTINGS}
-    versions = ", ".join(f"{key} {value}" for key, value in run.get("versions", {}).items())
+    versions = ", ".join(f"{key} {value}" for key, value in run.versions.items())
     parts = [
         "\n".join(["---", *header, "---"]),
         f"# {_code(name)}",

@@ -86,11 +86,11 @@ def _wandb(folder: RunFolder, steps_done: int, stack: ExitStack) -> _Write:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "pentagym"),
             name=os.environ.get("WANDB_NAME", path.name),
-            id=hashlib.sha256(bytes(path) + folder.run["created"].encode()).hexdigest()[:12],
+            id=hashlib.sha256(bytes(path) + folder.record.created.encode()).hexdigest()[:12],
             resume="allow",
             reinit="create_new",
             dir=path,
-            config=jsonio.loads(secrets.redact(jsonio.dumps(folder.run["settings"]))),
+            config=jsonio.loads(secrets.redact(jsonio.dumps(folder.record.settings))),
             settings=private,
         )
     except wandb.Error as error:

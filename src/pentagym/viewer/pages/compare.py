@@ -9,6 +9,7 @@ from pentagym.analysis.compare.comparison import compare_paired, pair_arms, task
 from pentagym.analysis.compare.results import Comparison
 from pentagym.core.defaults import MARGIN
 from pentagym.core.errors import InputError
+from pentagym.runs.records import RunRecord
 from pentagym.viewer.folders import Run
 from pentagym.viewer.queries import Filter, Index
 
@@ -71,7 +72,8 @@ def _arm(each: Side) -> Arm:
     [start] = each.index.page(each.where, "", 0, 1)
     arm = Arm((), logged=each.run.kind == "logs" or bool(each.index.read(start).source))
     stored = each.index.totals(each.where).rollouts
-    return replace(described(arm, vars(each.run), stored), prices=None)
+    record = RunRecord(each.run.kind, each.run.created, each.run.settings, results=each.run.results)
+    return replace(described(arm, record, stored), prices=None)
 
 
 def _rank(change: Change) -> tuple[int, float]:

@@ -1,13 +1,12 @@
 """What a resumed run spent that its rollouts do not show: superseded attempts, and time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pentagym.core import jsonio
-from pentagym.core.errors import InputError
 from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
 from pentagym.runs.folder import RunFolder
@@ -18,11 +17,8 @@ from pentagym.runs.index import (
     Line,
     Scanner,
     attempt_key,
-    read_run,
 )
-from pentagym.runs.records import parse_rollout
-
-_TIMING = "timing"
+from pentagym.runs.records import RunRecord, Timing, parse_rollout
 
 T = TypeVar("T")
 
@@ -43,19 +39,10 @@ def replaced_attempts(folder: Path, step: int | None) -> Iterator[Rollout]:
     return (found for found in _scan(folder, superseded_by) if isinstance(found, Rollout))
 
 
-def earlier_run(out: str | Path | None) -> dict[str, Any]:
-    """Read `run.json` before opening the folder overwrites it. Empty if there is none."""
-    with suppress(InputError):
-        return read_run(Path(out).expanduser()) if out else {}
-    return {}
-
-
 @contextmanager
-def timed(folder: RunFolder, earlier: Mapping[str, Any]) -> Iterator[None]:
+def timed(folder: RunFolder) -> Iterator[None]:
     """Add this invocation's time to `run.json`, even if it is interrupted."""
-    same = earlier.get("created") == folder.run["created"]
-    timing = folder.run[_TIMING] = {"seconds": 0.0, "attempts": 0}
-    timing |= earlier.get(_TIMING, {}) if same else {}
+    timing = folder.record.timing = folder.record.timing or Timing()
     folder.save()
     before, started = _count_attempts(folder.path), perf_counter()
     try:
@@ -63,17 +50,16 @@ def timed(folder: RunFolder, earlier: Mapping[str, Any]) -> Iterator[None]:
     finally:
         seconds = perf_counter() - started
         if fresh := _count_attempts(folder.path) - before:
-            timing["seconds"] += seconds
-            timing["attempts"] += fresh
+            timing.seconds += seconds
+            timing.attempts += fresh
             folder.save()
 
 
-def measured_seconds(folder: Path, run: Mapping[str, Any]) -> float | None:
+def measured_seconds(folder: Path, run: RunRecord) -> float | None:
     """The time of all invocations. A killed one is assumed to have run at the others' pace."""
-    timing = run.get(_TIMING) or {}
-    if not timing.get("attempts"):
+    if run.timing is None or not run.timing.attempts:
         return None
-    return float(timing["seconds"] * _count_attempts(folder) / timing["attempts"])
+    return run.timing.seconds * _count_attempts(folder) / run.timing.attempts
 
 
 def _count_attempts(folder: Path) -> int:
