@@ -5,7 +5,7 @@ import pytest
 
 import pentagym as pg
 from pentagym.core.rollout import Turn, Usage
-from pentagym.runs import spend
+from pentagym.runs.cost import spend
 from pentagym.runs.cost.prices import Prices, Pricing
 
 CACHED = Usage(10_000, 50, cached_tokens=9_500)
