@@ -53,8 +53,8 @@ class Sandbox:
     ) -> None:
         check_seconds(timeout=timeout)
         self._timeout = timeout
-        self._image = image
-        self._files = _checked_files({} if files is None else files)
+        self.image = image
+        self.files = _checked_files({} if files is None else files)
         self.settings = _checked_settings(
             memory_mb=memory_mb, processes=processes, disk_mb=disk_mb, output_bytes=output_bytes
         )
@@ -111,7 +111,7 @@ class Sandbox:
         return self._connection is not None
 
     async def backend_kind(self) -> str:
-        return (await self._backend()).kind
+        return (await self.backend()).kind
 
     async def exchange(
         self, command: str, data: bytes, timeout: float | None
@@ -123,7 +123,7 @@ class Sandbox:
         """As `exchange`, for a program of ours that needs python3. It replaces an earlier one."""
         return await self._execute(b"restart", command, data, timeout)
 
-    async def _run_agent(self, command: str, stdin: str, variables: Mapping[str, str]) -> Result:
+    async def run_agent(self, command: str, stdin: str, variables: Mapping[str, str]) -> Result:
         """Run with no time limit. Cancelling this kills every process, but keeps the files."""
         await self._set_variables(variables)
         fields = [b"run", without_null(command), encoded(stdin), b"%f" % _NO_TIME_LIMIT]
@@ -144,8 +144,8 @@ class Sandbox:
         for name, value in variables.items():
             await self._request([b"env", without_null(name), without_null(value), b""])
 
-    async def _backend(self) -> Backend:
-        return await choose(self._image)
+    async def backend(self) -> Backend:
+        return await choose(self.image)
 
     async def _request(self, fields: list[bytes], seconds: float = 0) -> list[bytes]:
         async with self._lock:
@@ -153,7 +153,7 @@ class Sandbox:
 
     async def _connect(self) -> Connection:
         if self._connection is None and not self._closed:
-            self._connection = await Connection.open(await self._backend(), self.settings)
+            self._connection = await Connection.open(await self.backend(), self.settings)
             await self._put_starting_files(self._connection)
         if self._closed or self._connection is None:
             await self.close()  # it may have been closed while it started
@@ -163,7 +163,7 @@ class Sandbox:
 
     async def _put_starting_files(self, connection: Connection) -> None:
         try:
-            for path, content in self._files.items():
+            for path, content in self.files.items():
                 reply = await connection.request([b"put", encoded(path), encoded(content), b""])
                 file_reply(reply, path)
         except OSError as error:

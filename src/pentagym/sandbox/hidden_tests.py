@@ -20,7 +20,7 @@ _SECONDS_PER_CALL = 0.0005  # at least, so that an endless run of quick calls al
 _cores: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
 
 
-async def examine(
+async def run_hidden_tests(
     tests: str, files: Mapping[str, bytes], seconds: float, make: Callable[[], Sandbox]
 ) -> dict[str, str]:
     """Why each test failed, by name. The text is empty for one that passed."""

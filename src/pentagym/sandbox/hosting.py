@@ -27,7 +27,7 @@ class OwnMachine(Sandbox):
         super().__init__(output_bytes=MB)
         self._unconfined = _Unconfined(without)
 
-    async def _backend(self) -> Backend:
+    async def backend(self) -> Backend:
         return self._unconfined
 
 

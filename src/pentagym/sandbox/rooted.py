@@ -122,7 +122,7 @@ class RootedSandbox(Sandbox):
         reply = await self._request([verb, without_null(path), _packed(fields), b""])
         return file_reply(reply, path)
 
-    async def _backend(self) -> Backend:
+    async def backend(self) -> Backend:
         if reason := await threads.call(self._rooted.problem):
             raise InputError(f"There is no sandbox for this task: {reason}.")
         return self._rooted

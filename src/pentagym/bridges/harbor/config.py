@@ -22,8 +22,7 @@ from pentagym.core import secrets
 from pentagym.core.errors import InputError
 from pentagym.sandbox.inside import trees
 from pentagym.sandbox.rooted import Entry
-from pentagym.tasks.formats.text import open_text
-from pentagym.tasks.limits import MAX_CHARACTERS, TOO_LONG
+from pentagym.system import readers
 
 Images = Literal["auto", "podman", "buildah", "docker", "host"]
 Network = Literal["none", "build", "all"]
@@ -76,10 +75,7 @@ _Rules = tuple[tuple[Path, Any], ...]
 
 def read_text(path: Path) -> str:
     with _reading(path), path.open("rb") as stream:
-        if path.stat().st_size > MAX_CHARACTERS:
-            raise InputError(f"{path} is {TOO_LONG}.")
-        with open_text(stream, str(path), None) as text:
-            return text.read()
+        return readers.read_text(stream, str(path))
 
 
 def entries(source: Path, task: Path, *, ignoring: bool = False) -> list[Entry]:

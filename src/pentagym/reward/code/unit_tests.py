@@ -12,7 +12,7 @@ from pentagym.core.settings import check_seconds
 from pentagym.core.task import Task
 from pentagym.reward.reply import after_reasoning
 from pentagym.sandbox import Sandbox
-from pentagym.sandbox.hidden_tests import examine
+from pentagym.sandbox.hidden_tests import run_hidden_tests
 
 _MAX_FILE_BYTES = 2**20
 _MAX_REASONS = 5
@@ -77,7 +77,7 @@ async def _run_tests(
     except OSError as error:
         reason = f"Cannot read {error.filename}: {error.strerror}."
         return Score(0.0, {"passed": 0.0}, {"solution": reason})
-    results = await examine(source, solution, timeout, sandbox)
+    results = await run_hidden_tests(source, solution, timeout, sandbox)
     failures = [(name, reason) for name, reason in results.items() if reason]
     passed = 1 - len(failures) / len(results)
     value = passed if partial_credit else float(not failures)

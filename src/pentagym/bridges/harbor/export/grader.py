@@ -86,10 +86,10 @@ async def _score(job: dict[str, Any], tests: Path, work: Path, guests: Guests) -
         return guest
 
     def move_in(sandbox: Sandbox) -> Sandbox:
-        sandbox._files, vars(sandbox)["_guest"] = {}, guests.admit(work)
+        sandbox.files, vars(sandbox)["_guest"] = {}, guests.admit(work)
         return sandbox
 
-    Sandbox._backend = backend  # type: ignore[assignment,method-assign]
+    Sandbox.backend = backend  # type: ignore[assignment,method-assign]
     if "exam" in job:
         return await _or_zero(_unit_tests(move_in(Sandbox()), **job["exam"]))
     from pentagym.bridges.harbor.export import workspaces
@@ -130,7 +130,7 @@ async def _unit_tests(
 ) -> float:
     """As `pg.reward.unit_tests`, which needs packages that an image may lack."""
     from pentagym.sandbox import Sandbox
-    from pentagym.sandbox.hidden_tests import examine
+    from pentagym.sandbox.hidden_tests import run_hidden_tests
 
     async with workspace:
         try:
@@ -138,7 +138,7 @@ async def _unit_tests(
         except OSError as error:
             print(f"Cannot read {error.filename}: {error.strerror}.")
             return 0.0
-    results = await examine(source, files, timeout, Sandbox)
+    results = await run_hidden_tests(source, files, timeout, Sandbox)
     failures = {name: reason for name, reason in results.items() if reason}
     print(json.dumps({"tests": len(results), "failed": failures}, indent=1))
     return 1 - len(failures) / len(results) if partial else float(not failures)

@@ -69,7 +69,7 @@ class ExamKit:
     install = ""
 
     def image(self, workspace_image: str, default: str) -> str:
-        return self.settings["sandbox"]()._image or default
+        return self.settings["sandbox"]().image or default
 
     def job(self, task: Task) -> dict[str, Any]:
         module, settings = sys.modules[_UNIT_TESTS], self.settings
@@ -290,8 +290,8 @@ class _Exporter:
 
     def _images(self, sandbox: Sandbox) -> Files:
         default = os.environ.get("PENTAGYM_SANDBOX_IMAGE") or DEFAULT_IMAGE
-        image = sandbox._image or default
-        files = {f"environment{_placed(p)}": _encoded(text) for p, text in sandbox._files.items()}
+        image = sandbox.image or default
+        files = {f"environment{_placed(p)}": _encoded(text) for p, text in sandbox.files.items()}
         copies = [f"COPY {top} /{top}" for top in sorted({name.split("/")[1] for name in files})]
         files["environment/Dockerfile"] = _dockerfile(image, *copies)
         verifiers = self.kit.image(image, default)
