@@ -13,7 +13,8 @@ import openai
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Usage
 from pentagym.gateway.server import Gateway
-from pentagym.models.protocols import Completion
+from pentagym.models.controls import emulate_controls
+from pentagym.models.protocols import ChatModel, Completion
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = ToolSpec("weather", "The weather in a city.", SCHEMA)
@@ -26,7 +27,7 @@ ASKING = Message("assistant", "Looking.", CALLS)
 ANSWER = Message("assistant", "東京,\n\nby far.")
 
 
-class Model:
+class Model(ChatModel):
     """Gives each reply in turn, and the last for ever. An exception is raised."""
 
     def __init__(self, *replies):
@@ -36,6 +37,9 @@ class Model:
         return {"model": "org/policy"}
 
     async def complete(self, request):
+        return await emulate_controls(request, self._sample)
+
+    async def _sample(self, request):
         self.requests.append(request)
         reply = self.replies[min(len(self.requests), len(self.replies)) - 1]
         reply = await reply(request) if callable(reply) else reply

@@ -14,7 +14,7 @@ from pentagym.cli.commands.rescore import rescore_command
 from pentagym.core.errors import LimitReached, ModelFailure
 from pentagym.core.rollout import Turn
 from pentagym.core.status import Status
-from pentagym.models.protocols import Completion
+from pentagym.models.protocols import ChatModel, Completion
 from pentagym.reward.group import score_together
 from pentagym.runs.folder import RunFolder
 
@@ -58,7 +58,7 @@ def test_a_new_folder_with_new_rewards_and_the_old_failures(run, tmp_path):
     assert {file.name: file.read_bytes() for file in run.iterdir()} == before
 
 
-class Endings:
+class Endings(ChatModel):
     """Ends as its prompt says."""
 
     def describe(self):

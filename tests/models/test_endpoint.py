@@ -29,7 +29,7 @@ def test_a_tool_call_goes_there_and_back():
     request = Request([Message("user", "hi")], [ToolSpec("add", "Add.", {})], Sampling(9, 0.0))
     server, result = one_call(lambda _: web.json_response(body), request)
     reply = Message("assistant", "", (ToolCall("c1", "add", '{"a": 1'),))
-    assert result == Completion(reply, "end", Usage(7, 3))
+    assert result == Completion(reply, "end", Usage(7, 3), model="small")
     (sent,) = server.calls
     assert sent.request.path == "/v1/chat/completions"
     assert sent.request.content_type == "application/json"
@@ -47,7 +47,7 @@ def test_a_tool_call_goes_there_and_back():
 )
 def test_finish_reasons(finish, stop):
     _, result = one_call(lambda _: ok("so far", finish))
-    assert result == Completion(Message("assistant", "so far"), stop, None)
+    assert result == Completion(Message("assistant", "so far"), stop, None, model="small")
 
 
 def test_a_content_filter_is_a_failure_and_is_not_retried():

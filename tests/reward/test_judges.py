@@ -10,12 +10,12 @@ import pentagym as pg
 from pentagym.core.errors import LimitReached, ModelFailure, RewardFailure
 from pentagym.core.status import Status
 from pentagym.models import open
-from pentagym.models.protocols import Completion
+from pentagym.models.protocols import ChatModel, Completion
 from pentagym.reward import judge_group, judge_reference, judge_rubric
 from pentagym.reward.judges.model import OUT_OF_TEN, Form
 
 
-class Judge:
+class Judge(ChatModel):
     """A chat model that answers `respond(prompt)`, and keeps the prompts."""
 
     def __init__(self, respond, stop="end"):

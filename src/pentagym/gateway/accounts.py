@@ -4,14 +4,23 @@ import asyncio
 import contextvars
 import hashlib
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from pentagym.models.protocols import ChatModel
 
 T = TypeVar("T")
 
 
+@runtime_checkable
+class NotesUnread(Protocol):
+    """A registered model that wants to know of requests that the gateway could not parse."""
+
+    def note_unread(self, reason: str) -> None: ...
+
+
 class Account:
+    """One key's model, and its calls in flight."""
+
     def __init__(self, model: ChatModel) -> None:
         self.model = model
         self.is_open = True

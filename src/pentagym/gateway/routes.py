@@ -1,7 +1,4 @@
-"""One HTTP exchange with an agent. Importing this imports aiohttp's server, which is slow.
-
-MERGED: From an agent's request to the model's answer, or to the problem that it is told of.
-"""
+"""The gateway's HTTP handlers. Importing this imports aiohttp's server, which is slow."""
 
 import asyncio
 from collections.abc import Iterable
@@ -17,10 +14,16 @@ from pentagym.core.dialects.base import ApiRequest, ApiResponse, Dialect, Event,
 from pentagym.core.errors import LimitReached, describe
 from pentagym.core.rollout import Usage
 from pentagym.core.status import Status
-from pentagym.gateway.accounts import Account, Accounts
-from pentagym.models import controls
+from pentagym.gateway.accounts import Account, Accounts, NotesUnread
+from pentagym.models.controls import Unsupported
 from pentagym.models.endpoint.transport import Refusal
-from pentagym.models.protocols import ChatModel, Request, Sampling
+from pentagym.models.protocols import (
+    ChatModel,
+    Request,
+    Sampling,
+    estimate_message,
+    estimate_prompt,
+)
 
 # Agents know an overflow by its wording, so this has Anthropic's phrase and both of OpenAI's.
 _OVERFLOW = Problem(
@@ -29,48 +32,6 @@ _OVERFLOW = Problem(
     "prompt is too long: your input exceeds the context window of this model. "
     "This model's maximum context length is less than the messages need.",
 )
-
-
-async def answer(model: ChatModel, ask: ApiRequest) -> ApiResponse | Problem:
-    request = _request(ask)
-    try:
-        result = await controls.complete_with(model, request, ask.controls)
-    except Exception as error:
-        return _problem(error)
-    # Agents compact their history by these counts, so an estimate serves better than zeros.
-    usage = result.usage or Usage(
-        controls.estimate_prompt(request), controls.estimate_message(result.reply)
-    )
-    sequence = result.sequence if isinstance(result, controls.Stopped) else None
-    return ApiResponse(result.reply, result.stop, **asdict(usage), stop_sequence=sequence)
-
-
-async def count(model: ChatModel, ask: ApiRequest) -> int | Problem:
-    try:
-        return await controls.count_tokens(model, _request(ask))
-    except Exception as error:
-        return _problem(error)
-
-
-def refused(error: Exception) -> Problem:
-    return Problem(400, "invalid_request", f"The gateway refused the request: {error}.")
-
-
-def _request(ask: ApiRequest) -> Request:
-    return Request(ask.messages, ask.tools, Sampling(ask.max_tokens, ask.temperature))
-
-
-def _problem(error: Exception) -> Problem:
-    if isinstance(error, controls.Unsupported):
-        return refused(error)
-    if not isinstance(error, LimitReached):
-        # Agents retry a 5xx for minutes, and a request that was refused would be refused again.
-        kind = (400, "model_refused") if isinstance(error, Refusal) else (502, "model_failed")
-        return Problem(*kind, secrets.redact_text(describe(error)))
-    if error.status is Status.OUT_OF_CONTEXT:
-        return _OVERFLOW
-    status = error.status.value
-    return Problem(400, status, f"This rollout has ended ({status}). Make no more calls.")
 
 
 T = TypeVar("T")
@@ -112,8 +73,8 @@ class Routes:
         if request.method == "GET" and path.startswith("/models/"):
             return _json(dialect.write_model(path.removeprefix("/models/")))
         routes = ", ".join(f"POST /v1{route}" for route in _POSTS)
-        words = f"There is no {request.method} {request.path}, only {routes} and GET /v1/models."
-        return _error(dialect, Problem(404, "unknown_url", words))
+        message = f"There is no {request.method} {request.path}, only {routes} and GET /v1/models."
+        return _error(dialect, Problem(404, "unknown_url", message))
 
     def _account(self, request: web.Request) -> Account | None:
         """Anthropic's clients may send both headers, with another service's key in one."""
@@ -124,31 +85,31 @@ class Routes:
     async def _post(
         self, request: web.Request, dialect: Dialect, account: Account, counting: bool
     ) -> web.StreamResponse:
-        ask = await _read(request, dialect)
-        if isinstance(ask, Problem):
-            if not counting and (note := getattr(account.model, "note_unread", None)):
-                note(ask.message)
-            return _error(dialect, ask)
-        # Either may have come about while the body was arriving.
+        parsed = await _read(request, dialect)
+        if isinstance(parsed, Problem):
+            if not counting and isinstance(account.model, NotesUnread):
+                account.model.note_unread(parsed.message)
+            return _error(dialect, parsed)
+        # The key may have been revoked, or a shutdown begun, while the body was arriving.
         if not account.is_open or self._accounts.draining:
             return _error(dialect, _CLOSING if account.is_open else _NO_KEY)
         if counting:
-            return await self._count(dialect, account, ask)
-        ask = ask if ask.model else replace(ask, model=_name(account))
-        call = account.run(answer(account.model, ask))
+            return await self._count(dialect, account, parsed)
+        parsed = parsed if parsed.model else replace(parsed, model=_name(account))
+        call = account.run(_complete(account.model, parsed))
         # The status line waits a while, as clients act on an HTTP error better than on an event.
-        await asyncio.wait([call], timeout=self._keep_alive if ask.stream else None)
+        await asyncio.wait([call], timeout=self._keep_alive if parsed.stream else None)
         if not call.done():
-            return await self._slow_stream(request, dialect, ask, call)
+            return await self._slow_stream(request, dialect, parsed, call)
         if isinstance(result := self._outcome(call), Problem):
             return _error(dialect, result)
-        if ask.stream:
-            events = dialect.write_events(ask, result)
+        if parsed.stream:
+            events = dialect.write_events(parsed, result)
             return web.Response(body=_encode(events), headers=_STREAM_HEADERS)
-        return _json(dialect.write_response(ask, result))
+        return _json(dialect.write_response(parsed, result))
 
-    async def _count(self, dialect: Dialect, account: Account, ask: ApiRequest) -> web.Response:
-        call = account.run(count(account.model, ask))
+    async def _count(self, dialect: Dialect, account: Account, parsed: ApiRequest) -> web.Response:
+        call = account.run(_count_tokens(account.model, parsed))
         await asyncio.wait([call])
         if isinstance(result := self._outcome(call), Problem):
             return _error(dialect, result)
@@ -159,7 +120,7 @@ class Routes:
         self,
         request: web.Request,
         dialect: Dialect,
-        ask: ApiRequest,
+        parsed: ApiRequest,
         call: asyncio.Task[ApiResponse | Problem],
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers=_STREAM_HEADERS)
@@ -171,7 +132,7 @@ class Routes:
             if isinstance(result := self._outcome(call), Problem):
                 await response.write_eof(_encode([dialect.write_error_event(result)]))
             else:
-                await response.write_eof(_encode(dialect.write_events(ask, result)))
+                await response.write_eof(_encode(dialect.write_events(parsed, result)))
         return response
 
     def _outcome(self, call: asyncio.Task[T]) -> T | Problem:
@@ -180,20 +141,62 @@ class Routes:
         return call.result()
 
 
+async def _complete(model: ChatModel, parsed: ApiRequest) -> ApiResponse | Problem:
+    request = _request(parsed)
+    try:
+        result = await model.complete(request)
+    except Exception as error:
+        return _problem(error)
+    # Agents compact their history by these counts, so an estimate serves better than zeros.
+    usage = result.usage or Usage(estimate_prompt(request), estimate_message(result.reply))
+    return ApiResponse(
+        result.reply, result.stop, **asdict(usage), stop_sequence=result.stop_sequence
+    )
+
+
+async def _count_tokens(model: ChatModel, parsed: ApiRequest) -> int | Problem:
+    try:
+        return await model.count_tokens(_request(parsed))
+    except Exception as error:
+        return _problem(error)
+
+
+def _refused(error: Exception) -> Problem:
+    return Problem(400, "invalid_request", f"The gateway refused the request: {error}.")
+
+
+def _request(parsed: ApiRequest) -> Request:
+    sampling = Sampling(parsed.max_tokens, parsed.temperature)
+    return Request(parsed.messages, parsed.tools, sampling, controls=parsed.controls)
+
+
+def _problem(error: Exception) -> Problem:
+    if isinstance(error, Unsupported):
+        return _refused(error)
+    if not isinstance(error, LimitReached):
+        # Agents retry a 5xx for minutes, and a request that was refused would be refused again.
+        kind = (400, "model_refused") if isinstance(error, Refusal) else (502, "model_failed")
+        return Problem(*kind, secrets.redact_text(describe(error)))
+    if error.status is Status.OUT_OF_CONTEXT:
+        return _OVERFLOW
+    status = error.status.value
+    return Problem(400, status, f"This rollout has ended ({status}). Make no more calls.")
+
+
 async def _read(request: web.Request, dialect: Dialect) -> ApiRequest | Problem:
     try:
         raw = jsonio.loads(await request.read())
     except web.HTTPRequestEntityTooLarge:
-        words = f"The request body is over the limit of {request.client_max_size >> 20} MiB."
-        return Problem(413, "request_too_large", words)
+        message = f"The request body is over the limit of {request.client_max_size >> 20} MiB."
+        return Problem(413, "request_too_large", message)
     except (ValueError, ConnectionError, web.RequestPayloadError):
-        return refused(ValueError("its body is not JSON"))
+        return _refused(ValueError("its body is not JSON"))
     try:
         return dialect.read_request(raw)
     except ValueError as error:
-        return refused(error)
+        return _refused(error)
     except RecursionError:
-        return refused(ValueError("it is nested too deeply"))
+        return _refused(ValueError("it is nested too deeply"))
 
 
 def _likely_dialect(request: web.Request, path: str) -> Dialect:

@@ -8,11 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pentagym.core import secrets
-from pentagym.core.dialects.base import NO_CONTROLS, Controls
 from pentagym.core.errors import Failure, PentagymError, RunError
 from pentagym.gateway.recorder import Recording
 from pentagym.gateway.server import Gateway
-from pentagym.models.controls import complete_with, count_tokens
 from pentagym.models.protocols import WHOLE_CONTEXT, ChatModel, Completion, Request, Sampling
 from pentagym.models.token_model import TokenModel
 from pentagym.system.listener import on_stop_signal
@@ -20,7 +18,7 @@ from pentagym.system.listener import on_stop_signal
 log = logging.getLogger("pentagym")
 
 
-class Served:
+class Served(ChatModel):
     """Wraps the served model: sets default sampling, and records each answered call."""
 
     def __init__(self, model: ChatModel, recording: Recording | None = None) -> None:
@@ -29,17 +27,18 @@ class Served:
         self._model = model
         self._recording = recording
 
+    @property
+    def native_controls(self) -> bool:
+        return self._model.native_controls
+
     def describe(self) -> dict[str, str]:
         return self._model.describe()
 
     async def complete(self, request: Request) -> Completion:
-        return await self.complete_with(request, NO_CONTROLS)
-
-    async def complete_with(self, request: Request, controls: Controls) -> Completion:
-        request = replace(request, sampling=self._sampling(request.sampling, controls))
+        request = replace(request, sampling=self._sampling(request))
         started = time.perf_counter()
         try:
-            result = await complete_with(self._model, request, controls)
+            result = await self._model.complete(request)
         except (Failure, PentagymError) as error:
             log.warning("A call failed: %s", secrets.redact_text(str(error)))
             raise
@@ -47,17 +46,18 @@ class Served:
         return result
 
     async def count_tokens(self, request: Request) -> int:
-        return await count_tokens(self._model, request)
+        return await self._model.count_tokens(request)
 
     async def close(self) -> None:
         await self._model.close()
 
-    def _sampling(self, requested: Sampling, controls: Controls) -> Sampling:
+    def _sampling(self, request: Request) -> Sampling:
         """An endpoint has its own defaults. A local model is greedy, as it was when evaluated."""
+        requested = request.sampling
         if not isinstance(self._model, TokenModel):
             return requested
         # With one seed for all calls, every retry of a sampled reply would be the same.
-        seed = controls.hints.get("chat", {}).get("seed")
+        seed = request.controls.hints.get("chat", {}).get("seed")
         seed = seed % 2**62 if type(seed) is int else random.getrandbits(62)
         return Sampling(requested.max_tokens or WHOLE_CONTEXT, requested.temperature or 0.0, seed)
 

@@ -7,14 +7,15 @@ from typing import Any
 from pentagym.core.dialects.base import arguments_text
 from pentagym.core.errors import InputError, ModelFailure
 from pentagym.core.messages import Message, ToolCall
-from pentagym.models.protocols import Completion, Request
+from pentagym.models.controls import emulate_controls
+from pentagym.models.protocols import ChatModel, Completion, Request
 from pentagym.system import threads
 
 Call = Mapping[str, Any]
 Reply = str | Call | Sequence[Call] | Message
 
 
-class ScriptedModel:
+class ScriptedModel(ChatModel):
     """Stands in for a real model in tests.
 
     `script` is a list of replies, one for each turn of a conversation, or a function that takes
@@ -34,20 +35,25 @@ class ScriptedModel:
         return {"model": "scripted"}
 
     async def complete(self, request: Request) -> Completion:
+        return await emulate_controls(request, self._sample)
+
+    async def close(self) -> None:
+        """There is nothing to release."""
+
+    async def _sample(self, request: Request) -> Completion:
         messages = list(request.messages)
         turn = sum(message.role == "assistant" for message in messages)
         if callable(self.script):
-            return Completion(_message(await threads.call(self.script, messages), turn))
-        if turn >= len(self.script):
+            reply = await threads.call(self.script, messages)
+        elif turn < len(self.script):
+            await asyncio.sleep(0)  # as a real model does, let other rollouts and time limits run
+            reply = self.script[turn]
+        else:
             raise ModelFailure(
                 f"The script has no reply for turn {turn + 1}. Every assistant message so far "
                 "counts as a turn, those in the prompt too."
             )
-        await asyncio.sleep(0)  # as any real model does, let other rollouts and time limits run
-        return Completion(_message(self.script[turn], turn))
-
-    async def close(self) -> None:
-        """There is nothing to release."""
+        return Completion(_message(reply, turn), model="scripted")
 
 
 def _check(script: object) -> None:
@@ -79,5 +85,5 @@ def _message(reply: Any, turn: int) -> Message:
 
 
 def _is_call(call: object) -> bool:
-    """Arguments under another key, such as `args`, would be lost without a word."""
+    """Arguments under another key, such as `args`, would be dropped silently."""
     return isinstance(call, Mapping) and "name" in call and ("arguments" in call or len(call) == 1)

@@ -1,11 +1,12 @@
 """A chat model made of a renderer and a sampler, whose turns carry their exact token ids."""
 
 from pentagym.core.rollout import Tokens, Usage
-from pentagym.models.protocols import Completion, Request, Sampler
+from pentagym.models.controls import emulate_controls
+from pentagym.models.protocols import ChatModel, Completion, Request, Sampler
 from pentagym.models.templates.renderer import Renderer
 
 
-class TokenModel:
+class TokenModel(ChatModel):
     def __init__(self, name: str, renderer: Renderer, sampler: Sampler) -> None:
         self.name = name
         self.renderer = renderer
@@ -15,6 +16,15 @@ class TokenModel:
         return {"model": self.name}
 
     async def complete(self, request: Request) -> Completion:
+        return await emulate_controls(request, self._sample)
+
+    async def count_tokens(self, request: Request) -> int:
+        return len(self.renderer.prompt_ids(request.messages, request.tools))
+
+    async def close(self) -> None:
+        await self.sampler.close()
+
+    async def _sample(self, request: Request) -> Completion:
         new_ids = self._new_ids(request)
         prompt = [*request.known_ids, *new_ids]
         sample = await self.sampler.sample(prompt, request.sampling, self.renderer.stop_ids)
@@ -26,10 +36,8 @@ class TokenModel:
             sample.stop,
             Usage(len(prompt), len(sample.ids)),
             Tokens(new_ids, sample.ids, sample.logprobs, sample.policy_version),
+            self.name,
         )
-
-    async def close(self) -> None:
-        await self.sampler.close()
 
     def _new_ids(self, request: Request) -> list[int]:
         if not request.known_ids:

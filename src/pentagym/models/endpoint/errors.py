@@ -48,6 +48,11 @@ class Kind(Enum):
     BARRED = auto()
     """Refused for a reason that usually holds for every request: the key, model name or path."""
 
+    @property
+    def is_transient(self) -> bool:
+        """Whether another attempt is cheap and may succeed."""
+        return self in (Kind.PASSING, Kind.BUSY)
+
 
 class Fault(Exception):
     """One failed attempt. The message is one line, with no secret in it."""

@@ -1,4 +1,4 @@
-"""JSON over HTTP POST that rides out what passes and gives up on what does not, in any dialect."""
+"""POST JSON. Retry transient errors with back-off; raise on permanent ones."""
 
 import asyncio
 import random
@@ -10,6 +10,7 @@ from pentagym.core.errors import ModelFailure, RunError
 from pentagym.models.endpoint.address import Address
 from pentagym.models.endpoint.errors import Fault, Kind
 from pentagym.models.endpoint.health import Health
+from pentagym.models.endpoint.retry import retry
 from pentagym.models.endpoint.throttle import Throttle, socket_allowance
 from pentagym.system.clock import queued
 
@@ -78,39 +79,42 @@ class Transport(Generic[T]):
         await self._connection.close()
 
     async def _post_with_retries(self, caller: asyncio.Task[Any], body: bytes) -> T:
-        failures: Counter[Kind] | None = None
-        while True:
-            ticket, cuts = self._health.sending(caller), self._throttle.cuts
-            try:
-                result = await self._connection.post(body, self._read)
-            except Fault as error:
-                fault = error.with_traceback(None)  # Or it keeps the response alive while we wait.
-            else:
-                self._health.worked(ticket)
-                self._throttle.accepted()
-                return result
-            failures = failures or Counter()
-            failures[fault.kind] += 1
-            self._health.calls[caller] = None
-            self._health.failed(ticket, fault)
-            self._check_alive()
-            if fault.kind is Kind.BUSY:
-                self._throttle.rejected(cuts, failures[Kind.BUSY])
-            await self._wait_or_give_up(fault, failures)
+        health, throttle = self._health, self._throttle
+        failures: Counter[Kind] = Counter()
+        ticket = cuts = 0
 
-    async def _wait_or_give_up(self, fault: Fault, failures: Counter[Kind]) -> None:
-        if fault.kind is Kind.BARRED:
+        async def attempt(_: int) -> T:
+            nonlocal ticket, cuts
+            ticket, cuts = health.sending(caller), throttle.cuts
+            return await self._connection.post(body, self._read)
+
+        async def back_off(error: Fault) -> None:
+            failures[error.kind] += 1
+            health.calls[caller] = None
+            health.failed(ticket, error)
+            self._check_alive()
+            if error.kind is Kind.BUSY:
+                throttle.rejected(cuts, failures[Kind.BUSY])
+            await self._wait_or_give_up(error, failures)
+
+        result = await retry(attempt, back_off)
+        health.worked(ticket)
+        throttle.accepted()
+        return result
+
+    async def _wait_or_give_up(self, error: Fault, failures: Counter[Kind]) -> None:
+        if error.kind is Kind.BARRED:
             await self._health.confirm()
-        if fault.kind not in ATTEMPTS:
-            raise Refusal(f"{self._name} refused the call: {fault}", fault.kind is Kind.OVERFLOW)
-        left = ATTEMPTS[fault.kind] - failures[fault.kind]
+        if error.kind not in ATTEMPTS:
+            raise Refusal(f"{self._name} refused the call: {error}", error.kind is Kind.OVERFLOW)
+        left = ATTEMPTS[error.kind] - failures[error.kind]
         if not left:
-            raise ModelFailure(f"{self._name} failed {failures.total()} attempts: {fault}")
-        # The call keeps its place while it sleeps, so that a lower limit also means a lower rate.
+            raise ModelFailure(f"{self._name} failed {failures.total()} attempts: {error}")
+        # The call keeps its slot while it sleeps, so that a lower limit also means a lower rate.
         with queued():
-            await asyncio.sleep(_backoff(fault, failures[fault.kind]))
-        # The last attempts are not to be spent on an outage, even one that is not yet known.
-        if self._health.is_down or (left <= 2 and fault.kind is not Kind.BUSY):
+            await asyncio.sleep(_backoff_seconds(error, failures[error.kind]))
+        # Do not spend the last attempts on an outage, even one that is not yet detected.
+        if self._health.is_down or (left <= 2 and error.kind is not Kind.BUSY):
             await self._health.confirm()
         await self._throttle.requeue()
 
@@ -119,7 +123,7 @@ class Transport(Generic[T]):
             raise RunError(f"{self._name} {verdict}")
 
 
-def _backoff(fault: Fault, failures: int) -> float:
-    most = MAX_BUSY_BACKOFF if fault.kind is Kind.BUSY else MAX_BACKOFF
+def _backoff_seconds(error: Fault, failures: int) -> float:
+    most = MAX_BUSY_BACKOFF if error.kind is Kind.BUSY else MAX_BACKOFF
     step = min(most, FIRST_BACKOFF * 2.0 ** (failures - 1))
-    return fault.retry_after + step * _jitter.uniform(0.5, 1.0)
+    return error.retry_after + step * _jitter.uniform(0.5, 1.0)

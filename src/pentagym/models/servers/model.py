@@ -17,6 +17,7 @@ from pentagym.core.errors import InputError, LimitReached, ModelFailure, RunErro
 from pentagym.core.rollout import Stop
 from pentagym.core.status import Status
 from pentagym.models.endpoint.errors import Fault, Kind
+from pentagym.models.endpoint.retry import retry
 from pentagym.models.pretrained import read_tokenizer
 from pentagym.models.protocols import Sample, Sampling
 from pentagym.models.servers.apis import Answer, Order
@@ -45,7 +46,7 @@ class RemoteSampler:
         order = self._order(prompt_ids, sampling, stop_ids)
         # How long it takes depends on the server's other work, not on this rollout.
         with queued():
-            return self._checked(order, await self._draw(order), sampling)
+            return self._checked(order, await self._generate(order), sampling)
 
     async def sample_once(
         self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
@@ -85,31 +86,29 @@ class RemoteSampler:
         cut: Stop = "context_limit" if order.max_tokens < _limit(sampling) else "token_limit"
         return Sample(ids, answer.logprobs, cut, self.version)
 
-    async def _draw(self, order: Order) -> Answer:
-        """Any fault may be a restart, so the weights are waited for before each new try."""
-        started = time.monotonic()
-        try:
-            return await self._try(order)
-        except asyncio.CancelledError:
-            self.unanswered += time.monotonic() - started >= PATIENCE
-            raise
-        except Fault as first:
-            fault = first
-        self.unanswered += 1
-        for backoff in BACKOFFS:
-            await asyncio.sleep(backoff)
+    async def _generate(self, order: Order) -> Answer:
+        """Any error may be a restart, so wait for the weights to be there before each retry."""
+        waits, started = iter(BACKOFFS), time.monotonic()
+        last: Fault | None = None
+
+        async def back_off(error: Fault) -> None:
+            nonlocal last
+            self.unanswered += last is None
+            permanent = last is not None and error.kind is last.kind and not error.kind.is_transient
+            last = last if permanent else error
+            if permanent or (wait := next(waits, None)) is None:
+                kind = RunError if error.kind is Kind.BARRED else ModelFailure
+                raise kind(f"{self.server} is up, but failed this call again and again: {last}")
+            await asyncio.sleep(wait)
             await self.server.wait_for(self.adapter or self.server.model)
-            try:
-                answer = await self._try(order)
-            except Fault as again:
-                if again.kind is fault.kind and fault.kind not in (Kind.PASSING, Kind.BUSY):
-                    break
-                fault = again
-            else:
-                self.unanswered -= 1
-                return answer
-        error = RunError if fault.kind is Kind.BARRED else ModelFailure
-        raise error(f"{self.server} is up, but failed this call again and again: {fault}")
+
+        try:
+            answer = await retry(lambda _: self._try(order), back_off)
+        except asyncio.CancelledError:
+            self.unanswered += last is None and time.monotonic() - started >= PATIENCE
+            raise
+        self.unanswered -= last is not None
+        return answer
 
     async def _try(self, order: Order) -> Answer:
         answer = await self.server.draw(order)
