@@ -14,8 +14,8 @@ async def harness(episode):
     await pg.ToolLoop([add], system="Be exact.", max_turns=2)(episode)
     if episode.task.id == "forks":
         await episode.chat(
-            [*episode._rollout.messages[:-1], {"role": "user", "content": "Sure?"}],
-            tools=episode._rollout.turns[0].tools,
+            [*episode.rollout.messages[:-1], {"role": "user", "content": "Sure?"}],
+            tools=episode.rollout.turns[0].tools,
         )
 
 

@@ -53,40 +53,35 @@ class Episode:
     ) -> None:
         self.resources = resources
         """What is entered on this stack is released once the reward has been computed."""
-        self._rollout = rollout
-        self._model = model
-        self._sampling = sampling
-        self._limits = limits
-        self._calls = 0
+        self.rollout = rollout
+        self.model = model
+        self.sampling = sampling
+        self.limits = limits
+        self.calls = 0
         self._overrun: list[Tokens] = []
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
 
     @property
     def task(self) -> Task:
-        return self._rollout.task
-
-    @property
-    def rollout(self) -> Rollout:
-        """The record that this episode is filling in."""
-        return self._rollout
+        return self.rollout.task
 
     @property
     def state(self) -> Any:
         """Anything that the harness wants to hand to the reward, as `rollout.state`."""
-        return self._rollout.state
+        return self.rollout.state
 
     @state.setter
     def state(self, value: Any) -> None:
-        self._rollout._state = value
+        self.rollout._state = value
 
     @property
     def had_outage(self) -> bool:
         """Whether a model call or a served tool met an outage, even if the harness caught it."""
-        return self._failure is not None and is_outage(self._failure)
+        return self.failure is not None and is_outage(self.failure)
 
     def default_max_tokens(self, limit: int | None) -> None:
         """Set the token limit for one turn, unless the run has set one."""
-        self._sampling = replace(self._sampling, max_tokens=self._sampling.max_tokens or limit)
+        self.sampling = replace(self.sampling, max_tokens=self.sampling.max_tokens or limit)
 
     async def chat(
         self,
@@ -103,7 +98,7 @@ class Episode:
         conversation, specs = tuple(map(read_message, given)), tuple(map(read_tool, tools))
         if not conversation:
             raise ValueError("chat() needs at least one message")
-        return (await self._call(conversation, specs, self._next_sampling(), NO_CONTROLS)).reply
+        return (await self.call(conversation, specs, self.next_sampling(), NO_CONTROLS)).reply
 
     def connect(
         self,
@@ -119,14 +114,14 @@ class Episode:
         """
         return connect(self, Budget(max_turns, max_sampled_tokens, max_seconds))
 
-    async def _call(
+    async def call(
         self,
         messages: Sequence[Message],
         tools: Sequence[ToolSpec],
         sampling: Sampling,
         controls: Controls,
     ) -> Completion:
-        rollout, specs = self._rollout, tuple(tools)
+        rollout, specs = self.rollout, tuple(tools)
         match = match_history(self._continuable(), messages, specs)
         # Should the call not succeed, this keeps what it was sent.
         rollout.tail = inputs = match.inputs
@@ -140,46 +135,46 @@ class Episode:
                 match.parent, inputs, result.reply, specs, result.stop, result.usage, result.tokens
             )
         )
-        self._follow_last_turn()
+        self.follow_last_turn()
         return result
 
     def _continuable(self) -> list[Turn]:
         """Ids that run on past a stop sequence hold text that the agent never saw."""
-        turns = self._rollout.turns
+        turns = self.rollout.turns
         if not self._overrun:
             return turns
         return [replace(t, reply=_NO_REPLY) if t.tokens in self._overrun else t for t in turns]
 
-    def _follow_last_turn(self) -> None:
-        self._rollout.tail, self._rollout.status = (), STATUS_AFTER[self._rollout.turns[-1].stop]
+    def follow_last_turn(self) -> None:
+        self.rollout.tail, self.rollout.status = (), STATUS_AFTER[self.rollout.turns[-1].stop]
 
-    def _next_sampling(self) -> Sampling:
-        self._calls += 1
-        base = self._sampling
-        return Sampling(base.max_tokens, base.temperature, base.seed + self._calls)
+    def next_sampling(self) -> Sampling:
+        self.calls += 1
+        base = self.sampling
+        return Sampling(base.max_tokens, base.temperature, base.seed + self.calls)
 
     async def _complete(self, request: Request, controls: Controls) -> Completion:
         """Outcomes are noted here, since a harness may catch the exception and carry on."""
         try:
             with calling_model():
                 if controls is NO_CONTROLS:
-                    return await self._model.complete(request)
-                return await complete_with(self._model, request, controls)
+                    return await self.model.complete(request)
+                return await complete_with(self.model, request, controls)
         except Unsupported:
             raise  # the agent is told, and may ask in another way
         except LimitReached as limit:
-            self._rollout.status = limit.status
+            self.rollout.status = limit.status
             raise
         except (Failure, PentagymError) as error:
             # Servers parse the calls in a conversation, and so refuse one that the model broke.
-            if isinstance(error, Refusal) and _has_broken_call(self._rollout, request):
-                self._failure = self._failure or ModelCrash(str(error))
-                raise self._failure from None
-            self._failure = error
+            if isinstance(error, Refusal) and _has_broken_call(self.rollout, request):
+                self.failure = self.failure or ModelCrash(str(error))
+                raise self.failure from None
+            self.failure = error
             raise
         except Exception as error:
-            self._failure = ModelFailure(describe(error))
-            raise self._failure from error
+            self.failure = ModelFailure(describe(error))
+            raise self.failure from error
 
 
 async def play(harness: Harness, episode: Episode) -> None:
@@ -187,13 +182,13 @@ async def play(harness: Harness, episode: Episode) -> None:
     try:
         await harness(episode)
     except Exception as error:
-        if episode._failure is None:
-            episode._rollout.status = _limit_in(error).status
-    if episode._failure is not None:
-        raise episode._failure
-    if not episode._calls:
+        if episode.failure is None:
+            episode.rollout.status = _limit_in(error).status
+    if episode.failure is not None:
+        raise episode.failure
+    if not episode.calls:
         raise Failure("The harness ended without calling the model.")
-    if not episode._rollout.turns and episode._rollout.status is Status.FINISHED:
+    if not episode.rollout.turns and episode.rollout.status is Status.FINISHED:
         raise Failure("The harness ended before the model had replied to any call.")
 
 

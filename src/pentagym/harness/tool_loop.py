@@ -92,9 +92,7 @@ class ToolLoop:
         results: list[Message] = []
         for _ in range(self._max_turns):
             # Not `chat`, which would check the whole conversation again for each turn.
-            said = await episode._call(
-                messages, toolbox.specs, episode._next_sampling(), NO_CONTROLS
-            )
+            said = await episode.call(messages, toolbox.specs, episode.next_sampling(), NO_CONTROLS)
             # A reply that was cut off may hold half a call.
             if said.stop != "end":
                 return
@@ -102,7 +100,7 @@ class ToolLoop:
             if not (results := await self._respond(episode, toolbox, messages)):
                 return
             messages += results
-        episode._rollout.tail = tuple(results)
+        episode.rollout.tail = tuple(results)
         raise LimitReached(Status.OUT_OF_TURNS)
 
     async def _open(self, episode: Episode) -> Toolbox:
@@ -122,7 +120,7 @@ class ToolLoop:
             return await _run_all(episode, toolbox, messages[-1].tool_calls)
         if self._user is None:
             return []
-        said = await self._user._respond(episode.task, messages, episode._sampling.seed)
+        said = await self._user._respond(episode.task, messages, episode.sampling.seed)
         return [] if said is None else [said]
 
     def _opening(self, episode: Episode) -> list[Message]:

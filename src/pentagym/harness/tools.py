@@ -180,7 +180,7 @@ class Toolbox:
         """The text to show the model."""
         if name not in self.tools:
             return refusal(name, self.tools)
-        seconds = episode._limits.tool_timeout
+        seconds = episode.limits.tool_timeout
         limit = TimeLimit(seconds)
         try:
             async with limit:

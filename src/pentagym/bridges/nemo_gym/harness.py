@@ -94,7 +94,7 @@ class Loop:
 
     async def __call__(self, episode: Episode) -> None:
         ask, row = _read_row(episode.task), dict(episode.task.data)
-        episode.state = visit = Visit(self._client, row, episode._limits.tool_timeout)
+        episode.state = visit = Visit(self._client, row, episode.limits.tool_timeout)
         path, reply = await self._begin(visit)
         if path == "/reset":
             start = self._client.read(path, reply)
@@ -127,7 +127,7 @@ async def _call_tools(episode: Episode, ask: ApiRequest, max_turns: int) -> None
             for c in said.reply.tool_calls
         ]
         messages += said.reply, *results
-    episode._rollout.tail = tuple(results)
+    episode.rollout.tail = tuple(results)
     raise LimitReached(Status.OUT_OF_TURNS)
 
 
@@ -141,11 +141,11 @@ async def _take_steps(
     for _ in range(most):
         said = await _call(episode, ask, messages)
         body = visit.row | {
-            "response": write_response(episode._rollout.turns[-1:], (), tokens=False)
+            "response": write_response(episode.rollout.turns[-1:], (), tokens=False)
         }
         step = visit.judgement("/step", await visit.post("/step", body))
         visit.total += visit.read(_number, step.get("reward", 0.0))
-        episode._rollout.tail = observed = visit.read(_observed, step)
+        episode.rollout.tail = observed = visit.read(_observed, step)
         if step.get("terminated"):
             return
         if step.get("truncated"):
@@ -200,13 +200,13 @@ def _read_row(task: Task) -> ApiRequest:
 
 async def _call(episode: Episode, ask: ApiRequest, messages: list[Message]) -> Completion:
     """The run's settings come first. The row may lower the token limit, and fill in the rest."""
-    run, controls = episode._next_sampling(), ask.controls
+    run, controls = episode.next_sampling(), ask.controls
     limit = min(filter(None, (run.max_tokens, ask.max_tokens)), default=None)
     if run.temperature is None:
         run = replace(run, temperature=ask.temperature)
     else:
         controls = replace(controls, top_p=None)
-    return await episode._call(messages, ask.tools, replace(run, max_tokens=limit), controls)
+    return await episode.call(messages, ask.tools, replace(run, max_tokens=limit), controls)
 
 
 def _observed(step: Json) -> tuple[Message, ...]:

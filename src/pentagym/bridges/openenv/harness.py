@@ -250,7 +250,7 @@ class Harness:
     async def __call__(self, episode: Episode) -> None:
         episode.state = outcome = Outcome()
         arguments = self.reset | _reset_arguments(episode.task)
-        async with self.server.session(episode._limits.tool_timeout) as connection:
+        async with self.server.session(episode.limits.tool_timeout) as connection:
             first = _observation(connection, await connection.ask("reset", arguments), "reset")
             if first.get("done") is True:
                 raise connection.failure("ended the episode at its reset.")
@@ -260,12 +260,12 @@ class Harness:
 
     async def _converse(self, episode: Episode, messages: list[Message], play: "_Play") -> None:
         for _ in range(self.max_turns):
-            said = await episode._call(messages, play.specs, episode._next_sampling(), NO_CONTROLS)
+            said = await episode.call(messages, play.specs, episode.next_sampling(), NO_CONTROLS)
             # A reply that was cut off may hold half a call.
             if said.stop != "end" and said.reply.tool_calls:
                 return
             results = await play.respond(said.reply)
-            episode._rollout.tail = tuple(results)
+            episode.rollout.tail = tuple(results)
             if play.outcome.done or not results or said.stop != "end":
                 return
             messages += [said.reply, *results]

@@ -84,13 +84,13 @@ class AgentCalls:
         self._under_way: set[asyncio.Task[Any]] = set()
 
     def describe(self) -> dict[str, str]:
-        return self._episode._model.describe()
+        return self._episode.model.describe()
 
     def note_unread(self, reason: str) -> None:
         self.unread = reason
 
     async def count_tokens(self, request: Request) -> int:
-        return await steering.count_tokens(self._episode._model, request)
+        return await steering.count_tokens(self._episode.model, request)
 
     async def complete(self, request: Request) -> Completion:
         return await self.complete_with(request, NO_CONTROLS)
@@ -113,17 +113,17 @@ class AgentCalls:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _answer(self, request: Request, controls: Controls) -> Completion:
-        if self._episode._sampling.temperature is not None and controls.top_p is not None:
+        if self._episode.sampling.temperature is not None and controls.top_p is not None:
             controls = replace(controls, top_p=None)
         # Recorded as the model saw it, or later turns would continue ids that name no tools.
-        if controls.tool_choice == "none" and not hasattr(self._episode._model, "complete_with"):
+        if controls.tool_choice == "none" and not hasattr(self._episode.model, "complete_with"):
             request = replace(request, tools=())
         self.latest = request
         async with self._one_at_a_time:
             await self._take_turn(request)
             try:
                 with self._waiting_for(request):
-                    result = await self._episode._call(
+                    result = await self._episode.call(
                         request.messages, request.tools, self._sampling(request.sampling), controls
                     )
             except LimitReached:
@@ -175,7 +175,7 @@ class AgentCalls:
 
     def _sampling(self, asked: Sampling) -> Sampling:
         """The run's settings come first. The agent may lower the limit, and fill in the rest."""
-        run = self._episode._next_sampling()
+        run = self._episode.next_sampling()
         limits = [limit for limit in (run.max_tokens, asked.max_tokens, self._tokens_left) if limit]
         temperature = asked.temperature if run.temperature is None else run.temperature
         return Sampling(min(limits, default=None), temperature, run.seed)

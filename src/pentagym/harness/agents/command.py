@@ -250,7 +250,7 @@ class Command:
 
     async def _run(self, episode: Episode, site: _Site, prompt: str, budget: Budget) -> None:
         prefix = self._preset.tool_prefix if self._preset and self._tools else ""
-        earlier = episode._calls
+        earlier = episode.calls
         async with connect(episode, budget, prefix) as link:
             given = site.variables | for_model(site.gateway, link.api_key)
             line, more = await self._launch(site, given, prompt)
@@ -258,7 +258,7 @@ class Command:
             link.output = result.stdout
             if isinstance(episode.state, Outcome):
                 episode.state.stdout = result.stdout
-            self._check(result, episode._calls > earlier, link.api_key)
+            self._check(result, episode.calls > earlier, link.api_key)
 
     async def _on_host(self, episode: Episode, held: AsyncExitStack) -> _Site:
         episode.state, variables = Outcome(), without_proxy()

@@ -145,10 +145,10 @@ async def connect(episode: "Episode", budget: Budget, tool_prefix: str = "") -> 
                     await calls.close()
         except Exception as caught:
             error = caught
-    if episode._failure is not None:
-        raise episode._failure
+    if episode.failure is not None:
+        raise episode.failure
     late = clock is not None and clock.expired()
-    if not episode._rollout.turns:  # so the policy has done nothing to be scored for
+    if not episode.rollout.turns:  # so the policy has done nothing to be scored for
         if late:
             raise Failure(f"The agent had no reply from the model in its {budget.max_seconds:g} s.")
         if calls.refusal and not (error or calls.unanswered):
@@ -185,10 +185,10 @@ class _Stopper:
 
 def _settle(episode: "Episode", calls: AgentCalls, output: str) -> None:
     """Make the answer the last turn, and let the status and the tail follow it."""
-    rollout = episode._rollout
+    rollout = episode.rollout
     if rollout.turns:
         move_last(rollout, find_final(rollout, output))
-        episode._follow_last_turn()
+        episode.follow_last_turn()
     if (request := calls.unanswered) is not None:
         match = match_history(rollout.turns, request.messages, request.tools)
         if not rollout.turns or match.parent == len(rollout.turns) - 1:
@@ -198,7 +198,7 @@ def _settle(episode: "Episode", calls: AgentCalls, output: str) -> None:
 
 def _check_not_cut_short(episode: "Episode", calls: AgentCalls, output: str) -> None:
     """An agent may end normally on a client's timeout or a refusal, with its work half done."""
-    turns = episode._rollout.turns
+    turns = episode.rollout.turns
     answer = turns[-1].reply.content.strip() if turns and not turns[-1].reply.tool_calls else ""
     if calls.unanswered is not None or (answer and answer in output):
         return
@@ -212,7 +212,7 @@ def _check_not_cut_short(episode: "Episode", calls: AgentCalls, output: str) -> 
 
 def _explained(episode: "Episode", calls: AgentCalls, error: Exception) -> Exception:
     """An agent that fails for want of a reply has met an outage, whatever its own error says."""
-    if isinstance(error, PentagymError | SandboxFailure) or not episode._rollout.turns:
+    if isinstance(error, PentagymError | SandboxFailure) or not episode.rollout.turns:
         return error
     if calls.unread is not None:
         return Failure(f"{describe(error)} (The agent ended after this error: {calls.unread})")
@@ -227,7 +227,7 @@ def _raise_ending(episode: "Episode", spent: Status | None, error: Exception | N
         raise error
     if spent is not None:
         raise LimitReached(spent)
-    status = episode._rollout.status
+    status = episode.rollout.status
     if error is not None:
         # Many agents give up with an error when a reply is cut off or the context is full.
         raise error if status is Status.FINISHED else LimitReached(status)

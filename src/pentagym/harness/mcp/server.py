@@ -76,7 +76,7 @@ class _Caller:
             raise
         except Exception as error:
             # In case the harness catches it and continues.
-            self._episode._failure = self._episode._failure or error
+            self._episode.failure = self._episode.failure or error
             raise
 
 

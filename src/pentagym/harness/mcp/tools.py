@@ -69,7 +69,7 @@ class MCP:
     async def _open(self, episode: Episode) -> list[Runnable]:
         from pentagym.harness.mcp.connection import Connection
 
-        seconds = max(START_SECONDS, episode._limits.tool_timeout)
+        seconds = max(START_SECONDS, episode.limits.tool_timeout)
         if self._shared is None:
             connection = Connection(self._target, seconds)
             episode.resources.push_async_callback(connection.close)
