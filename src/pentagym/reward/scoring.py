@@ -51,7 +51,8 @@ def uses_sandbox(reward: object) -> bool:
     return bool(getattr(reward, "uses_sandbox", False))
 
 
-def name_of(reward: Reward) -> str:
+def name_of(reward: Callable[..., Any]) -> str:
+    """What people call a reward, or a harness."""
     if isinstance(reward, partial) and not hasattr(reward, "__name__"):
         return name_of(reward.func)
     return getattr(reward, "__name__", type(reward).__name__).strip("<>")
