@@ -196,10 +196,10 @@ def test_only_a_verifier_that_breaks_on_the_reply_is_a_crash(reply, crashed, gym
 
 def test_the_runs_settings_come_before_the_rows(play):
     class Noting(pg.ScriptedModel):
-        async def complete_with(self, request, controls):
+        async def complete(self, request):
             sampling = request.sampling
-            seen.append((sampling.max_tokens, sampling.temperature, controls.top_p))
-            return await self.complete(request)
+            seen.append((sampling.max_tokens, sampling.temperature, request.controls.top_p))
+            return await super().complete(request)
 
     seen, rows = [], [row(temperature=0.5, top_p=0.9, max_output_tokens=20)]
     play(Noting("A"), rows)

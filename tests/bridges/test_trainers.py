@@ -19,7 +19,7 @@ import pentagym as pg
 from pentagym.bridges import trl, unsloth, verl
 from pentagym.bridges.trainers import versions
 from pentagym.bridges.trainers.dataset import Catalog
-from pentagym.bridges.trainers.rows import Room, RowSampler, renderer_for
+from pentagym.bridges.trainers.rows import LengthLimits, RowSampler, renderer_for
 from pentagym.bridges.verl import agent_loop
 from pentagym.core import secrets
 from pentagym.core.errors import LimitReached
@@ -223,7 +223,7 @@ def test_an_agent_that_answers_with_an_earlier_reply_is_still_one_row():
         await episode.chat(
             [pg.Message("user", "One question."), first, pg.Message("user", "Sure?")]
         )
-        move_last(episode._rollout, 0)  # as when a program prints its first reply
+        move_last(episode.rollout, 0)  # as when a program prints its first reply
 
     out = roll(env_of(checks_its_answer))
     assert out["env_mask"][0][:3] == [1, 1, 0] and sum(out["env_mask"][0]) == 4
@@ -334,7 +334,7 @@ def test_a_row_fits_and_holds_exactly_what_was_sampled(script, length, max_token
         reply = next(replies)[1]
         return reply, [-1.0 - id_ for id_ in reply]
 
-    sampler = RowSampler(generate, Room(32, 8, length, ""), TASKS[0])
+    sampler = RowSampler(generate, LengthLimits(32, 8, length, ""), TASKS[0])
 
     async def play():
         for new, _ in script:
@@ -424,7 +424,7 @@ def test_a_plain_reward_gives_a_failure_its_groups_mean_and_takes_group_rewards(
 
 
 async def never_the_same(episode):
-    await episode.chat(str(episode.task.prompt) + episode._rollout.phase)
+    await episode.chat(str(episode.task.prompt) + episode.rollout.phase)
 
 
 @pytest.mark.parametrize(

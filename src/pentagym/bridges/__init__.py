@@ -1,1 +1,5 @@
-"""Other frameworks, one module each. Each is imported only when an address names it."""
+"""Bridges to other frameworks: one module or package each, imported only when it is used.
+
+Start with the one that is named after the framework. `serving` has what `pentagym serve` shares
+between protocols, and `trainers` what TRL, Unsloth and verl share.
+"""

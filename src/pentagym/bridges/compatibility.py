@@ -1,4 +1,4 @@
-"""What the compatibility table says, and how the packages installed here compare with it."""
+"""The report of `pentagym compat`: the table's claims, and the packages installed here."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a crash is worth to a trainer or a client that is not ours."""
+"""The reward that another framework's trainer or client gets for a crashed rollout."""
 
 from collections import deque
 
@@ -6,19 +6,19 @@ from pentagym.core.errors import TooManyFailures
 from pentagym.core.rollout import Rollout
 
 CRASHED = "pentagym_crashed"
-"""The flag by which our clients tell the floor that our servers give from a score."""
+"""Set by our servers on a crash, so that our clients do not take the floor reward for a score."""
 
-_WATCHED = 100
+_WINDOW = 100
 
 
 class Crashes:
-    """Follows the rollouts of one process, as no run folder does."""
+    """Tracks this process's lowest reward and recent crash rate, as there is no run folder."""
 
     def __init__(self, max_failures: float) -> None:
         self._limit = max_failures
         self.any_scored = False
         self._floor = 0.0
-        self._recent: deque[bool] = deque(maxlen=_WATCHED)
+        self._recent: deque[bool] = deque(maxlen=_WINDOW)
 
     def note(self, rollout: Rollout) -> None:
         self._floor = min(self._floor, rollout.reward or 0.0)
@@ -30,8 +30,8 @@ class Crashes:
         return self._floor if rollout.crashed else rollout.reward
 
     def check(self, advice: str) -> None:
-        """A trainer cannot tell the floor from a score, so it would go on with a broken reward."""
-        if (crashed := sum(self._recent)) > self._limit * _WATCHED:
+        """Raise if too many crash. A trainer takes the floor for a score, and would never stop."""
+        if (crashed := sum(self._recent)) > self._limit * _WINDOW:
             raise TooManyFailures(
                 f"{crashed} of the last {len(self._recent)} rollouts crashed, over the limit of "
                 f"{self._limit:.0%}. {advice}"

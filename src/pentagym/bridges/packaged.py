@@ -1,4 +1,4 @@
-"""What every export of an environment to another framework shares."""
+"""Shared by the exports of an environment to other frameworks."""
 
 import json
 import os
@@ -27,9 +27,10 @@ class Packaged:
 
 
 def refuse_secrets(address: str | Path, arguments: Mapping[str, Any]) -> None:
-    """For an export that records how to load the environment.
+    """Raise InputError if the address or arguments, which an export writes down, hold a secret.
 
-    It calls no model, so few keys are known to `secrets`: names and variables are searched too.
+    An export calls no model, so `secrets` knows few keys. Argument names and the values of
+    environment variables are therefore checked too.
     """
     given = " ".join(
         [str(address), *(f"{name}={text}" for name, text in arguments.items() if text)]
@@ -44,5 +45,5 @@ def refuse_secrets(address: str | Path, arguments: Mapping[str, Any]) -> None:
 
 
 def toml_value(value: object) -> str:
-    """JSON's text and numbers are TOML's too, but for this one control character."""
+    """JSON strings and numbers are valid TOML, except for an unescaped DEL character."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

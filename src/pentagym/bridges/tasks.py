@@ -1,7 +1,4 @@
-"""An environment's training and held-out tasks, on their way to another framework.
-
-MERGED: How a row that another framework holds names its task, which stays with the environment.
-"""
+"""An environment's splits for another framework, whose data rows name a task by its digest."""
 
 import hashlib
 from typing import Literal
@@ -11,18 +8,18 @@ from pentagym.environment.environment import Environment, with_tasks
 from pentagym.tasks.source import TaskSource, task_bytes
 from pentagym.tasks.splits import without_held_out
 
+Split = Literal["train", "eval"]
+
 KEY = "pentagym_task"
+"""The field of a data row that names its task. The task itself stays with the environment."""
 
 
 def digest_of(task: Task) -> str:
-    """Of the content: an id that is a position would silently name another task after an edit.
+    """Hash the content, as a positional id would silently name another task after an edit.
 
     Users' exported files hold these, so a task's digest may never change.
     """
     return hashlib.sha256(task_bytes(task)).hexdigest()[:24]
-
-
-Split = Literal["train", "eval"]
 
 
 def splits_of(env: Environment) -> dict[Split, TaskSource]:
@@ -32,5 +29,5 @@ def splits_of(env: Environment) -> dict[Split, TaskSource]:
 
 
 def for_training(env: Environment) -> Environment:
-    """With no held-out task among its training tasks. Raises InputError if many are."""
+    """Remove held-out tasks from the training tasks. Raises InputError if many overlap."""
     return with_tasks(env, without_held_out(env.tasks, env.eval_tasks))

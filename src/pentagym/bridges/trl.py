@@ -1,6 +1,7 @@
 """Train on any environment with TRL's GRPOTrainer. See docs/trainers.md."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
@@ -9,8 +10,8 @@ from statistics import fmean
 from typing import Any
 
 from pentagym.bridges.tasks import KEY, Split
-from pentagym.bridges.trainers.dataset import Catalog, key_of, shown, storable
-from pentagym.bridges.trainers.rollouts import Background, Player, cause, cut_short, log
+from pentagym.bridges.trainers.dataset import Catalog, key_of, text_messages, valid_utf8
+from pentagym.bridges.trainers.rollouts import Background, RolloutRunner, cause, cut_short
 from pentagym.bridges.trainers.rows import Row, RowSampler, renderer_for
 from pentagym.bridges.trainers.trl_generator import Generator
 from pentagym.bridges.trainers.versions import check_version
@@ -42,14 +43,14 @@ class Bridge:
     ) -> None:
         check_version("trl")
         self._catalog = Catalog(env)
-        self._player = Player(self._catalog.env, limits, concurrency)
-        self._background = Background(self._player.close)
+        self._runner = RolloutRunner(self._catalog.env, limits, concurrency)
+        self._background = Background(self._runner.close)
         self._prepared: tuple[Any, Renderer] | None = None
 
     def dataset(self, split: Split = "train") -> Any:
         """A `datasets.Dataset` with a row for each task. It may be filtered or shuffled."""
         rows = [
-            {"prompt": _prompt(task, split), "task_id": storable(task.id)}
+            {"prompt": _prompt(task, split), "task_id": valid_utf8(task.id)}
             for task in self._catalog.tasks(split)
         ]
         return require("datasets", "data").Dataset.from_list(rows)
@@ -62,23 +63,23 @@ class Bridge:
         generator = Generator(trainer, renderer.stop_ids)
         groups = self._groups(prompts, trainer)
         rollouts = [rollout for group in groups for rollout in group]
-        samplers = {id(r): RowSampler(generator, generator.room, r.task) for r in rollouts}
+        samplers = {id(r): RowSampler(generator, generator.lengths, r.task) for r in rollouts}
 
         def model_for(rollout: Rollout) -> TokenModel:
             return TokenModel("trl", renderer, samplers[id(rollout)])
 
-        with self._background.start(self._player.play_groups(groups, model_for)) as work:
+        with self._background.start(self._runner.run_groups(groups, model_for)) as work:
             generator.serve(self._background, work)
-        # TRL needs a row even for an outage. With no reward and a mask of 0, it teaches nothing.
+        # TRL needs a row even for an outage. With no reward and a mask of 0, it teaches empty.
         stop = [min(renderer.stop_ids)]
-        nothing = Row(stop, stop, [0], [0.0])
-        rows = [samplers[id(r)].row() if r.settled else nothing for r in rollouts]
+        empty = Row(stop, stop, [0], [0.0])
+        rows = [samplers[id(r)].row() if r.settled else empty for r in rollouts]
         return {
             "prompt_ids": [row.prompt_ids for row in rows],
             "completion_ids": [row.response_ids for row in rows],
             "env_mask": [row.mask for row in rows],
             "logprobs": [row.logprobs for row in rows] if trainer.use_vllm else None,
-            "pentagym": [_outcome(r, self._player.crashes.reward(r)) for r in rollouts],
+            "pentagym": [_outcome(r, self._runner.crashes.reward(r)) for r in rollouts],
         }
 
     def reward(
@@ -129,9 +130,9 @@ class Bridge:
             )
         first = trainer.accelerator.process_index * len(prompts)
         step = trainer.state.global_step + training
-        made = partial(Rollout, phase="train" if training else "eval", step=step)
+        new_rollout = partial(Rollout, phase="train" if training else "eval", step=step)
         return [
-            [made(self._catalog.find(_key(prompt)), at % size) for at, prompt in group]
+            [new_rollout(self._catalog.find(_key(prompt)), at % size) for at, prompt in group]
             for _, group in groupby(enumerate(prompts, first), lambda pair: pair[0] // size)
         ]
 
@@ -143,14 +144,14 @@ def _check_sampling(args: Any) -> None:
     if structured and args.use_vllm and args.vllm_importance_sampling_correction:
         raise InputError(
             "With structured outputs, TRL's importance ratio for a rollout_func is near 0, so "
-            "nothing would be learnt. Set vllm_importance_sampling_correction=False."
+            "empty would be learnt. Set vllm_importance_sampling_correction=False."
         )
     neutral = {"temperature": args.temperature, "top_p": 1, "repetition_penalty": 1}
     neutral |= {"top_k": 0, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
     for name, plain in neutral.items():
         value = more.get(name, getattr(args, name, None))
         if value not in (None, plain) and (name, value) != ("top_k", -1):
-            log.warning(
+            logging.getLogger("pentagym").warning(
                 "With %s=%s, tokens are not drawn from the distribution that TRL scores, and it "
                 "cannot correct for that in a rollout_func. Leave it off for an unbiased update.",
                 name,
@@ -159,8 +160,8 @@ def _check_sampling(args: Any) -> None:
 
 
 def _prompt(task: Task, split: Split) -> list[dict[str, str]]:
-    """Only this column reaches a `rollout_func`, so the key rides in it. The text is for logs."""
-    return [message | {KEY: key_of(task, split)} for message in shown(task.messages)]
+    """Only this column reaches a `rollout_func`, so it holds the key. The text is for logs."""
+    return [message | {KEY: key_of(task, split)} for message in text_messages(task.messages)]
 
 
 def _key(prompt: Any) -> object:

@@ -1,4 +1,7 @@
-"""NeMo Gym's resources servers as environments. `server` offers ours to NeMo Gym."""
+"""`nemo-gym:ADDRESS`: one of NeMo Gym's resources servers as an environment.
+
+`harness` runs a row through `client`. In the other direction, `server` serves ours to NeMo Gym.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,7 +1,4 @@
-"""HTTP to one of NeMo Gym's servers, which know a rollout by its cookies.
-
-MERGED: From an address to a resources server, by way of a head server if need be.
-"""
+"""An HTTP client for NeMo Gym's servers, and how an address leads to a resources server."""
 
 import asyncio
 import importlib
@@ -22,9 +19,13 @@ from pentagym.models.endpoint.errors import Fault
 from pentagym.models.endpoint.throttle import socket_allowance
 
 Jar = dict[str, str]
+"""A rollout's cookies, by which Gym's servers identify it."""
 
 # Uvicorn hangs up after five idle seconds, and a tool call that met that could not be sent again.
 _KEEP_ALIVE_SECONDS = 2.0
+_DEFAULT_HEAD = "http://127.0.0.1:11000"
+_NAMED = re.compile(r"(?P<name>[\w.-]+)(@(?P<url>https?://.*))?")
+_LOOKUP_SECONDS = 30.0
 
 
 class Reply(NamedTuple):
@@ -87,8 +88,8 @@ class Client:
         return found
 
     def complaint(self, path: str, reply: Reply) -> str:
-        words = self.address.quote(_words(reply))
-        return f"{self} answered {path} with HTTP {reply.status}: {words}".removesuffix(": ")
+        detail = self.address.quote(_detail(reply))
+        return f"{self} answered {path} with HTTP {reply.status}: {detail}".removesuffix(": ")
 
     async def close(self) -> None:
         if session := self._sessions.pop(asyncio.get_running_loop(), None):
@@ -106,8 +107,8 @@ class Client:
         return self._sessions[loop]
 
 
-def _words(reply: Reply) -> str:
-    """FastAPI repeats the whole request in a 422, which would hide the field at fault."""
+def _detail(reply: Reply) -> str:
+    """FastAPI repeats the whole request in a 422, which would hide the invalid field."""
     found = reply.parsed()
     detail = found.get("detail") if isinstance(found, dict) else None
     if not isinstance(detail, list):
@@ -116,25 +117,20 @@ def _words(reply: Reply) -> str:
     return "; ".join(f"{problem.get('loc')}: {problem.get('msg')}" for problem in problems)
 
 
-_USUAL_HEAD = "http://127.0.0.1:11000"
-_NAMED = re.compile(r"(?P<name>[\w.-]+)(@(?P<url>https?://.*))?")
-_SECONDS = 30.0
-
-
 def parse_address(address: str) -> tuple[str | None, str]:
     """The name to look up, if any, and the URL to ask."""
     if address.startswith(("http://", "https://")):
         return None, address
     if named := _NAMED.fullmatch(address):
-        return named["name"], named["url"] or _USUAL_HEAD
+        return named["name"], named["url"] or _DEFAULT_HEAD
     raise InputError(
         "Write nemo-gym:URL for a resources server, or nemo-gym:NAME@URL to look one up at a head "
-        f"server. A URL begins with http://, and nemo-gym:NAME asks {_USUAL_HEAD}."
+        f"server. A URL begins with http://, and nemo-gym:NAME asks {_DEFAULT_HEAD}."
     )
 
 
 async def locate(given: Client, name: str | None) -> tuple[Client, bool]:
-    """The resources server, and whether it shows itself to be of the reset/step kind."""
+    """Find the resources server, and whether it has the reset/step interface."""
     if (instances := await _instances(given)) is not None:
         client = _client_for(_choose(instances, name, given), given)
     elif name is None:
@@ -145,7 +141,7 @@ async def locate(given: Client, name: str | None) -> tuple[Client, bool]:
 
 
 async def _instances(head: Client) -> list[Any] | None:
-    """None if it is no head. Its whole config is the last resort, as that holds its API keys."""
+    """A head server's instances, or else None. Its config has API keys, so is the last resort."""
     if isinstance(listed := (await _get(head, "/server_instances")).parsed(), list):
         return listed
     reply = await _get(head, "/global_config_dict_yaml")
@@ -170,7 +166,7 @@ def _read_config(text: str, head: Client) -> Any:
         ) from None
     try:
         return yaml.load(text, yaml.SafeLoader)
-    except (yaml.YAMLError, ValueError, RecursionError):  # whose words would quote the config
+    except (yaml.YAMLError, ValueError, RecursionError):  # whose message would quote the config
         raise RunError(f"{head} has a config that cannot be read as YAML.") from None
 
 
@@ -212,7 +208,7 @@ def _client_for(server: dict[str, Any], head: Client) -> Client:
 
 
 async def _is_stepped(client: Client) -> bool:
-    """By which routes refuse a GET. Asking for /openapi.json would block a server for seconds."""
+    """Tell by which routes refuse a GET. /openapi.json would block the server for seconds."""
 
     async def has(path: str) -> bool:
         return (await _get(client, path)).status == HTTPStatus.METHOD_NOT_ALLOWED
@@ -228,10 +224,10 @@ async def _is_stepped(client: Client) -> bool:
 
 async def _get(client: Client, path: str) -> Reply:
     try:
-        async with asyncio.timeout(_SECONDS):
+        async with asyncio.timeout(_LOOKUP_SECONDS):
             reply = await client.send(path)
     except TimeoutError:
-        raise RunError(f"{client} did not answer {path} within {_SECONDS:g} s.") from None
+        raise RunError(f"{client} did not answer {path} within {_LOOKUP_SECONDS:g} s.") from None
     except Failure as error:
         raise RunError(str(error)) from None
     finally:

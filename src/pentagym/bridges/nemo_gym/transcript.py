@@ -11,12 +11,12 @@ _BLANK = Message("assistant")
 
 
 def write_response(turns: Sequence[Turn], tail: Sequence[Message], *, tokens: bool) -> Json:
-    """One branch. Its output is all that follows the first turn's prompt."""
+    """Write one branch. The output is everything after the first turn's prompt."""
     used = [turn.usage for turn in turns if turn.usage is not None]
     counts = sum(u.prompt_tokens for u in used), sum(u.completion_tokens for u in used)
-    ask = ApiRequest("policy", (_BLANK,), turns[0].tools if turns else ())
+    request = ApiRequest("policy", (_BLANK,), turns[0].tools if turns else ())
     response = responses.write_response(
-        ask, ApiResponse(_BLANK, turns[-1].stop if turns else "context_limit", *counts)
+        request, ApiResponse(_BLANK, turns[-1].stop if turns else "context_limit", *counts)
     )
     response["output"] = _output(turns, tokens) + write_inputs(tail) if turns else []
     return response if used else response | {"usage": None}

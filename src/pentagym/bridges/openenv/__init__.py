@@ -1,4 +1,7 @@
-"""`openenv:URL`: the environment on a running OpenEnv server. The package itself is not needed."""
+"""`openenv:URL`: the environment on a running OpenEnv server. The package is not needed.
+
+`harness` runs an episode through `client`. In the other direction, `server` serves ours.
+"""
 
 import logging
 import re
@@ -51,9 +54,9 @@ def _environment(
     if seeds and split:
         raise InputError("Give seeds or split, not both.")
     address = _address(url, key_env)
-    offer = run_sync(discover(address, with_tasks=not seeds))
-    if split or offer.splits:
-        tasks, eval_tasks = _from_splits(offer.splits, split)
+    info = run_sync(discover(address, with_tasks=not seeds))
+    if split or info.splits:
+        tasks, eval_tasks = _from_splits(info.splits, split)
     else:
         tasks, eval_tasks = _from_seeds(seeds or _SEEDS)
     shown = tuple(name.strip() for name in fields.split(",") if name.strip())
@@ -62,7 +65,7 @@ def _environment(
         tasks,
         eval_tasks=eval_tasks,
         harness=harness.Harness(
-            server, offer.action, reset or {}, system, shown, reply, max_turns, show_errors
+            server, info.action, reset or {}, system, shown, reply, max_turns, show_errors
         ),
         reward=named("openenv", harness.reward, combine=reward, unrewarded=unrewarded),
     )
@@ -110,7 +113,7 @@ def _source(split: str | None, numbers: range) -> TaskSource:
 
 
 def _read(split: str | None, numbers: range, base: Path | None) -> Iterator[Located]:
-    """Always with a seed, so that a task's samples meet the same chance events."""
+    """Every task has a seed, so that its samples see the same random events."""
     for number in numbers:
         reset = {"seed": number} | ({} if split is None else {"split": split, "index": number})
         task = Task(harness.FROM_SERVER, id=f"{split or 'seed'}-{number}", data={"reset": reset})

@@ -1,9 +1,4 @@
-"""What an OpenEnv server says of itself over HTTP: its action schema and its tasks.
-
-MERGED: Reading a websocket, for the client and the server alike.
-
-MERGED: One session on an OpenEnv server, which is one websocket.
-"""
+"""A client for OpenEnv: discovery over HTTP, and one websocket for each session."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
@@ -19,38 +14,13 @@ from pentagym.core.errors import Crash, Failure, InputError, RunError, describe
 from pentagym.models.endpoint.address import Address
 from pentagym.system.clock import queued
 
-_READ_AHEAD = 8
-
-
-class Frames:
-    """Reads all the time, since aiohttp answers pings only while it is being read.
-
-    OpenEnv hangs up when a ping goes unanswered for 20 s, which a model or a tool can outlast.
-    """
-
-    def __init__(self, socket: AsyncIterable[WSMessage]) -> None:
-        self._queue: asyncio.Queue[str | bytes | None] = asyncio.Queue(_READ_AHEAD)
-        self.reading = asyncio.create_task(self._read(socket))
-
-    async def next(self) -> str | bytes | None:
-        """None once the other side has gone."""
-        if self.reading.done() and self._queue.empty():
-            return None
-        return await self._queue.get()
-
-    async def _read(self, socket: AsyncIterable[WSMessage]) -> None:
-        with suppress(OSError):  # from answering a ping just as the other side goes
-            async for frame in socket:
-                if frame.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    break
-                await self._queue.put(frame.data)
-        await self._queue.put(None)
-
-
 MAX_FRAME_BYTES = 100 << 20  # as in OpenEnv's own client
 
+_READ_AHEAD = 8
 _CLOSING_SECONDS = 2.0
-_FIRST_RETRY, _LAST_RETRY = 0.02, 1.0
+_FIRST_PAUSE, _MAX_PAUSE = 0.02, 1.0
+_DISCOVERY_SECONDS = 300.0  # counting a split can mean that the server downloads it
+_ABSENT = (400, 404, 405, 426, 501)  # a bare websocket server gives 400 or 426 for any other page
 
 
 class Answer(NamedTuple):
@@ -63,7 +33,7 @@ class Answer(NamedTuple):
 
 
 class Connection:
-    """It never reconnects: a new socket would be a new environment, which nobody has reset."""
+    """One session. It never reconnects, as a new socket would be a new, unreset environment."""
 
     def __init__(
         self, socket: aiohttp.ClientWebSocketResponse, address: Address, seconds: float
@@ -74,7 +44,7 @@ class Connection:
     async def ask(self, kind: str, data: dict[str, Any]) -> Answer:
         try:
             async with asyncio.timeout(self._seconds):
-                # If it has hung up, what it said before that is the better explanation.
+                # If it has hung up, what it sent before that is the better explanation.
                 with suppress(aiohttp.ClientError, ConnectionError):
                     await self._socket.send_str(jsonio.dumps({"type": kind, "data": data}).decode())
                 frame = await self._frames.next()
@@ -96,16 +66,16 @@ class Connection:
         return await self.ask("mcp", {"jsonrpc": "2.0", "id": 1, "method": method, "params": {}})
 
     def failure(self, what: str, quoted: object = "", *, crash: bool = False) -> Failure:
-        said = self._address.quote(str(quoted))
+        detail = self._address.quote(str(quoted))
         kind = Crash if crash else Failure
-        return kind(f"The OpenEnv server at {self._address.base_url} {what} {said}".strip())
+        return kind(f"The OpenEnv server at {self._address.base_url} {what} {detail}".strip())
 
     async def close(self) -> None:
         try:
             with suppress(aiohttp.ClientError, OSError):
                 async with asyncio.timeout(_CLOSING_SECONDS):
                     await self._socket.send_str('{"type":"close"}')
-                    # It hangs up once the place is free, so the next rollout is not turned away.
+                    # It hangs up once the slot is free, so the next rollout is not rejected.
                     await self._frames.next()
                     await self._socket.close()
         finally:
@@ -113,23 +83,23 @@ class Connection:
 
 
 class Server:
-    """Gives out sessions. OpenEnv turns away those over its limit, so the queue is kept here."""
+    """Opens sessions. OpenEnv rejects those over its limit, so rollouts queue here instead."""
 
-    def __init__(self, address: Address, patience: float) -> None:
-        self.address, self.patience = address, patience
-        self._queue: _Queue | None = None
+    def __init__(self, address: Address, max_wait: float) -> None:
+        self.address, self.max_wait = address, max_wait
+        self._queue: _WaitQueue | None = None
 
     def __reduce__(self) -> tuple[type, tuple[Address, float]]:
-        return Server, (self.address, self.patience)
+        return Server, (self.address, self.max_wait)
 
     @asynccontextmanager
     async def session(self, seconds: float) -> AsyncIterator[Connection]:
-        """`seconds` is the limit for each answer."""
+        """Wait for a free session. `seconds` is the timeout for each response."""
         if self._queue is None or self._queue.loop is not asyncio.get_running_loop():
-            self._queue = _Queue()
+            self._queue = _WaitQueue()
         queue = self._queue
         async with aiohttp.ClientSession(headers=self.address.headers) as http:
-            connection = None if queue.turn.locked() else await self._try(http, seconds)
+            connection = None if queue.first.locked() else await self._try_session(http, seconds)
             connection = connection or await self._wait(queue, http, seconds)
             async with AsyncExitStack() as stack:
                 stack.enter_context(queue.holding())
@@ -137,26 +107,26 @@ class Server:
                 yield connection
 
     async def _wait(
-        self, queue: "_Queue", http: aiohttp.ClientSession, seconds: float
+        self, queue: "_WaitQueue", http: aiohttp.ClientSession, seconds: float
     ) -> Connection:
-        """Only the first in the queue knocks, so a long queue puts no load on the server."""
-        arrived, pause = queue.loop.time(), _FIRST_RETRY
+        """Only the head of the queue polls, so a long queue puts no load on the server."""
+        arrived, pause = queue.loop.time(), _FIRST_PAUSE
         with queued():
-            async with queue.turn:
+            async with queue.first:
                 while True:
                     queue.freed.clear()
-                    if connection := await self._try(http, seconds):
+                    if connection := await self._try_session(http, seconds):
                         return connection
-                    if queue.shut_out_for(arrived) > self.patience:
+                    if queue.blocked_for(arrived) > self.max_wait:
                         raise Failure(
                             f"The OpenEnv server at {self.address.base_url} had no free session "
-                            f"for {self.patience:g} s (--arg wait=SECONDS)."
+                            f"for {self.max_wait:g} s (--arg wait=SECONDS)."
                         )
                     with suppress(TimeoutError):
                         await asyncio.wait_for(queue.freed.wait(), pause)
-                    pause = min(2 * pause, _LAST_RETRY)
+                    pause = min(2 * pause, _MAX_PAUSE)
 
-    async def _try(self, http: aiohttp.ClientSession, seconds: float) -> Connection | None:
+    async def _try_session(self, http: aiohttp.ClientSession, seconds: float) -> Connection | None:
         """None if the server is full, which it says only after it has accepted the socket."""
         connection = Connection(await self._connect(http, seconds), self.address, seconds)
         async with AsyncExitStack() as unless_admitted:
@@ -186,10 +156,35 @@ class Server:
             ) from None
 
 
-class _Queue:
+class Frames:
+    """Reads a websocket continuously, since aiohttp answers pings only while it is being read.
+
+    OpenEnv hangs up when a ping goes unanswered for 20 s, which a model or a tool can outlast.
+    """
+
+    def __init__(self, socket: AsyncIterable[WSMessage]) -> None:
+        self._queue: asyncio.Queue[str | bytes | None] = asyncio.Queue(_READ_AHEAD)
+        self.reading = asyncio.create_task(self._read(socket))
+
+    async def next(self) -> str | bytes | None:
+        """None once the other side has gone."""
+        if self.reading.done() and self._queue.empty():
+            return None
+        return await self._queue.get()
+
+    async def _read(self, socket: AsyncIterable[WSMessage]) -> None:
+        with suppress(OSError):  # from answering a ping just as the other side goes
+            async for frame in socket:
+                if frame.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    break
+                await self._queue.put(frame.data)
+        await self._queue.put(None)
+
+
+class _WaitQueue:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.turn = asyncio.Lock()
+        self.first = asyncio.Lock()
         self.freed = asyncio.Event()
         self._held = 0
         self._last_freed = self.loop.time()
@@ -204,13 +199,9 @@ class _Queue:
             self._last_freed = self.loop.time()
             self.freed.set()
 
-    def shut_out_for(self, arrived: float) -> float:
+    def blocked_for(self, arrived: float) -> float:
         """Waiting behind our own rollouts does not count, as they are sure to end."""
         return 0.0 if self._held else self.loop.time() - max(arrived, self._last_freed)
-
-
-_SECONDS = 300.0  # counting a split can mean that the server downloads it
-_ABSENT = (400, 404, 405, 426, 501)  # a bare websocket server gives 400 or 426 for any other page
 
 
 class Split(NamedTuple):
@@ -219,18 +210,18 @@ class Split(NamedTuple):
     size: int
 
 
-class Offer(NamedTuple):
+class ServerInfo(NamedTuple):
     action: dict[str, Any]
     splits: list[Split]
-    """Empty where it has no task API."""
+    """Empty if the server has no task API."""
 
 
-async def discover(address: Address, *, with_tasks: bool) -> Offer:
-    timeout = aiohttp.ClientTimeout(total=_SECONDS, connect=30)
+async def discover(address: Address, *, with_tasks: bool) -> ServerInfo:
+    timeout = aiohttp.ClientTimeout(total=_DISCOVERY_SECONDS, connect=30)
     async with aiohttp.ClientSession(headers=address.headers, timeout=timeout) as http:
         match await _get(http, address, "/schema"):
             case {"action": dict(action)}:
-                return Offer(action, await _splits(http, address) if with_tasks else [])
+                return ServerInfo(action, await _splits(http, address) if with_tasks else [])
     raise InputError(f"{address.base_url} is not an OpenEnv server: it has no action in /schema.")
 
 
@@ -280,8 +271,8 @@ async def _get(
             "an environment variable and pass --arg key_env=NAME."
         )
     if status >= 400 and status not in _ABSENT:
-        said = address.quote(content.decode(errors="replace"))
-        raise RunError(f"The {server} answered {path} with HTTP {status}: {said}")
+        detail = address.quote(content.decode(errors="replace"))
+        raise RunError(f"The {server} answered {path} with HTTP {status}: {detail}")
     with suppress(ValueError):
         return jsonio.loads(content) if status == 200 else None
     return None

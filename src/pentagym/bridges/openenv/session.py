@@ -1,4 +1,4 @@
-"""What one OpenEnv client does with a served environment: reset, step and list its tools."""
+"""One OpenEnv client's session with a served environment: reset, step and list the tools."""
 
 from secrets import token_hex
 
@@ -16,7 +16,7 @@ class Refused(Exception):
     """The request is well formed, but cannot be carried out. A malformed one is a ValueError."""
 
 
-class Player:
+class EnvSession:
     def __init__(self, sessions: Sessions) -> None:
         self.session = sessions.open()
         self._sessions = sessions
@@ -24,20 +24,22 @@ class Player:
         self._episode_id: str | None = None
 
     async def reset(self, arguments: Json) -> Json:
-        _only(arguments, "task_id", "index", "seed", "split", "episode_id")
+        _check_fields(arguments, "task_id", "index", "seed", "split", "episode_id")
         episode_id = optional(arguments, "episode_id", str) or token_hex(16)
-        self._attempt = attempt = await self.session.restart(_chosen(self._sessions, arguments))
+        self._attempt = attempt = await self.session.restart(
+            _chosen_task(self._sessions, arguments)
+        )
         self._episode_id = episode_id
-        _offered(attempt)
+        _tools_of(attempt)
         return _result({"messages": [write_message(message) for message in attempt.opening]})
 
     async def step(self, action: Json) -> Json:
         if action.get("type") == "list_tools":
-            _only(action, "type", "metadata")
+            _check_fields(action, "type", "metadata")
             return _result({"tools": await self.tools("input_schema")})
         if action.get("type", "call_tool") != "call_tool":
             raise ValueError("type must be call_tool or list_tools")
-        _only(action, "type", "tool_name", "arguments", "metadata")
+        _check_fields(action, "type", "tool_name", "arguments", "metadata")
         return await self.call(required(action, "tool_name", str), action)
 
     async def call(self, name: str, request: Json) -> Json:
@@ -45,10 +47,10 @@ class Player:
         if (attempt := self._attempt) is None:
             raise Refused("There is no episode. Send reset first.")
         known = name in [tool.name for tool in (*attempt.tools, REPLY)]
-        if (following := await attempt.act(reply)) is None:
+        if (following := await attempt.step(reply)) is None:
             raise Refused("This episode is over. Send reset for another.")
         observation = _observation(name, known, transcript(following))
-        if not attempt.over:
+        if not attempt.done:
             return _result(observation)
         # Not a null reward, which most clients would turn into a zero.
         if attempt.reward is None:
@@ -57,7 +59,7 @@ class Player:
         return _result(observation, attempt.reward, {"status": attempt.rollout.status} | crashed)
 
     async def tools(self, schema_key: str) -> list[Json]:
-        specs = _offered(self._attempt) if self._attempt else await self._first_tasks_tools()
+        specs = _tools_of(self._attempt) if self._attempt else await self._first_tasks_tools()
         return [
             {"name": spec.name, "description": spec.description, schema_key: spec.parameters}
             for spec in specs
@@ -70,8 +72,8 @@ class Player:
         return {"episode_id": self._episode_id, "step_count": steps, "task_id": rollout.task.id}
 
     async def _first_tasks_tools(self) -> list[ToolSpec]:
-        """On a chosen task, so that looking at the tools uses up nobody's turn."""
-        return _offered(await self.session.restart(self._sessions.task(0)))
+        """Use task 0, so that listing the tools does not consume the next task in line."""
+        return _tools_of(await self.session.restart(self._sessions.task(0)))
 
 
 def split_of(sessions: Sessions) -> Json:
@@ -92,7 +94,7 @@ def task_at(sessions: Sessions, index: int) -> Task:
     return task
 
 
-def _chosen(sessions: Sessions, arguments: Json) -> Task | None:
+def _chosen_task(sessions: Sessions, arguments: Json) -> Task | None:
     check_split(sessions, arguments)
     task_id = optional(arguments, "task_id", str)
     index, seed = optional(arguments, "index", int), optional(arguments, "seed", int)
@@ -107,13 +109,13 @@ def _chosen(sessions: Sessions, arguments: Json) -> Task | None:
     return None if seed is None else task_at(sessions, seed % len(sessions.tasks))
 
 
-def _only(request: Json, *known: str) -> None:
+def _check_fields(request: Json, *known: str) -> None:
     """OpenEnv ignores a misspelt argument of reset, and the client then gets another task."""
     if unknown := [name for name in request if name not in known]:
         raise ValueError(f"{unknown[0]:.80} is not a field. The fields are: {', '.join(known)}")
 
 
-def _offered(attempt: Attempt) -> list[ToolSpec]:
+def _tools_of(attempt: Attempt) -> list[ToolSpec]:
     if not attempt.opening:
         raise Refused(FAILED)
     if any(spec.name == REPLY.name for spec in attempt.tools):
@@ -129,7 +131,7 @@ def _reply(name: str, arguments: Json) -> Message:
         except RecursionError:
             raise ValueError("arguments is nested too deeply") from None
         return Message("assistant", tool_calls=(ToolCall(new_id("call_"), name, text),))
-    _only(arguments, "text")
+    _check_fields(arguments, "text")
     return Message("assistant", required(arguments, "text", str))
 
 

@@ -1,4 +1,4 @@
-"""Offer an environment to other frameworks: `pentagym serve`."""
+"""`pentagym serve`: offer an environment to other frameworks. Start with `server`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

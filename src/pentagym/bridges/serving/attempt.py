@@ -16,7 +16,8 @@ from pentagym.core.settings import Limits
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
-from pentagym.models.protocols import Completion, Request, Sampling
+from pentagym.models.controls import emulate_controls
+from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
 from pentagym.rollout.collect import run_on_copies
 from pentagym.rollout.runner import Runner
 from pentagym.system.clock import queued
@@ -33,7 +34,7 @@ FAILED = "The attempt failed on the server, and has no reward. The server's outp
 
 
 class Attempt:
-    """Show a client only messages, tools and the reward's value: the rest can hold the answer."""
+    """A running rollout. Clients may see only its messages, tools and reward, not the answer."""
 
     def __init__(
         self,
@@ -47,42 +48,42 @@ class Attempt:
         self.rollout = Rollout(task)
         self.opening: Sequence[Message] = ()
         self.tools: Sequence[ToolSpec] = ()
-        self._seat = _Seat()
-        self._turn = asyncio.Lock()
-        runner = Runner(env.harness, env.reward, self._seat, Sampling(), limits)
+        self._model = _ClientModel()
+        self._stepping = asyncio.Lock()
+        runner = Runner(env.harness, env.reward, self._model, Sampling(), limits)
         self._running = asyncio.create_task(self._run(runner, on_end), context=Context())
-        self._running.add_done_callback(lambda _: self._seat.changed.set())
+        self._running.add_done_callback(lambda _: self._model.changed.set())
 
     @property
-    def over(self) -> bool:
+    def done(self) -> bool:
         return self._running.done()
 
     @property
     def reward(self) -> float | None:
-        """What the client is paid: the floor after a crash, and None after an outage."""
+        """The client's reward: the floor after a crash, and None after an outage."""
         return self._crashes.reward(self.rollout)
 
-    async def settle(self) -> Request | None:
+    async def next_request(self) -> Request | None:
         """Wait until the harness asks for a reply. None if the rollout has ended instead."""
-        while not self.over:
-            if (request := self._seat.request()) is not None:
+        while not self.done:
+            if (request := self._model.request()) is not None:
                 self.opening, self.tools = self.opening or tuple(request.messages), request.tools
                 return request
-            self._seat.changed.clear()
-            await self._seat.changed.wait()
+            self._model.changed.clear()
+            await self._model.changed.wait()
         return None
 
-    async def act(self, reply: Message) -> Sequence[Message] | None:
-        """The messages that follow this reply. None if it came after the end."""
-        async with self._turn:
-            if await self.settle() is None:
+    async def step(self, reply: Message) -> Sequence[Message] | None:
+        """Give the harness a reply, and return the messages that follow. None if it had ended."""
+        async with self._stepping:
+            if await self.next_request() is None:
                 return None
-            self._seat.answer(reply)
-            request = await self.settle()
+            self._model.answer(reply)
+            request = await self.next_request()
         return self.rollout.tail if request is None else request.messages[request.known_messages :]
 
     async def close(self) -> None:
-        """An unfinished one gets no reward."""
+        """Cancel the rollout if it is unfinished. It then gets no reward."""
         if not self._running.cancelling() and self._running.cancel():
             self.rollout.status, self.rollout.score = Status.HARNESS_FAILED, None
         await asyncio.wait([self._running])
@@ -96,33 +97,36 @@ class Attempt:
         on_end(self.rollout)
 
 
-class _Seat:
-    """A chat model whose replies come from outside."""
+class _ClientModel(ChatModel):
+    """A chat model whose replies come from the client."""
 
     def __init__(self) -> None:
         self.changed = asyncio.Event()
-        self._asked: deque[tuple[Request, asyncio.Future[Message]]] = deque()
+        self._pending: deque[tuple[Request, asyncio.Future[Message]]] = deque()
 
     def describe(self) -> dict[str, str]:
         return {"model": "client"}
 
     async def complete(self, request: Request) -> Completion:
+        return await emulate_controls(request, self._wait_for_reply)
+
+    async def _wait_for_reply(self, request: Request) -> Completion:
         reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
-        self._asked.append((request, reply))
+        self._pending.append((request, reply))
         self.changed.set()
         with queued():  # a client's thinking is bounded by the idle timeout instead
-            return Completion(await reply)
+            return Completion(await reply, model="client")
 
     async def close(self) -> None:
         """There is nothing to release."""
 
     def request(self) -> Request | None:
-        while self._asked and self._asked[0][1].done():
-            self._asked.popleft()
-        return self._asked[0][0] if self._asked else None
+        while self._pending and self._pending[0][1].done():
+            self._pending.popleft()
+        return self._pending[0][0] if self._pending else None
 
     def answer(self, reply: Message) -> None:
-        self._asked.popleft()[1].set_result(reply)
+        self._pending.popleft()[1].set_result(reply)
 
 
 def has_wrong_arguments(result: str, tool: str) -> bool:

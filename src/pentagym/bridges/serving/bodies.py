@@ -1,4 +1,4 @@
-"""JSON from a server's clients, and for them."""
+"""Parse JSON request bodies, and write JSON responses with secrets redacted."""
 
 from typing import Any
 

@@ -91,13 +91,13 @@ async def _open(
     return response
 
 
-def _not_initialized(asked: str | None) -> web.Response:
+def _not_initialized(requested: str | None) -> web.Response:
     supported = list(HANDSHAKE_PROTOCOL_VERSIONS)
-    if asked is None or asked in supported:
+    if requested is None or requested in supported:
         return _error(400, f"Send initialize first, and then its {_SESSION_HEADER} header.")
     # Later versions have no sessions. Clients that speak both fall back on this answer.
     text = f"This server needs sessions: use protocol {supported[-1]} or --stdio."
-    versions = {"supported": supported, "requested": asked}
+    versions = {"supported": supported, "requested": requested}
     return _error(400, text, types.UNSUPPORTED_PROTOCOL_VERSION, versions)
 
 
@@ -146,20 +146,20 @@ async def _call(attempt: Attempt, call: types.CallToolRequestParams) -> types.Ca
     if call.name == _TASK.name:
         return types.CallToolResult(content=[http.text_content(transcript(attempt.opening))])
     if call.name != REPLY.name:
-        made = ToolCall(new_id("call_"), call.name, http.arguments_of(call))
-        reply = Message("assistant", tool_calls=(made,))
+        tool_call = ToolCall(new_id("call_"), call.name, http.arguments_of(call))
+        reply = Message("assistant", tool_calls=(tool_call,))
     elif isinstance(text := (call.arguments or {}).get("text"), str):
         reply = Message("assistant", text)
     else:
         return http.tool_result(f"Error: {REPLY.name} takes one string, named text.")
-    if (following := await attempt.act(reply)) is None:
+    if (following := await attempt.step(reply)) is None:
         return http.tool_result("Error: this task is over. Connect again for another.")
-    if not attempt.over:
+    if not attempt.done:
         return http.tool_result(transcript(following))
-    return _ending(attempt, following)
+    return _final_result(attempt, following)
 
 
-def _ending(attempt: Attempt, last: Sequence[Message]) -> types.CallToolResult:
+def _final_result(attempt: Attempt, last: Sequence[Message]) -> types.CallToolResult:
     status, reward = attempt.rollout.status, attempt.reward
     verdict = FAILED if reward is None else f"The task is over ({status}). Reward: {reward:g}"
     texts = [transcript(last), verdict] if last else [verdict]

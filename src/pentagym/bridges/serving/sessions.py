@@ -1,4 +1,4 @@
-"""Clients' sessions: each gets a task, and one that falls silent is ended."""
+"""Client sessions. Each has one attempt at a time, and ends when it has been idle too long."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
@@ -20,28 +20,28 @@ FULL = f"{MAX_SESSIONS} sessions are open, which is the limit."
 
 
 class Session:
-    def __init__(self, begin: Callable[[Task | None], Attempt], task: Task | None) -> None:
+    def __init__(self, start: Callable[[Task | None], Attempt], task: Task | None) -> None:
         self.id = token_hex(16)
         self.requests = 0
         self.expiry: asyncio.TimerHandle | None = None
         self.ended = asyncio.Event()
-        self._begin = begin
+        self._start = start
         self._task = task
         self._attempt: Attempt | None = None
         self._restarting = asyncio.Lock()
 
     async def attempt(self) -> Attempt:
-        """Begun at first need, so a client that only connects takes no task and no state."""
+        """Start the attempt lazily, so that a client that only connects takes no task or state."""
         if (attempt := self._attempt) is None:
-            attempt = self._attempt = self._begin(self._task)
+            attempt = self._attempt = self._start(self._task)
             if self.ended.is_set():  # by a request that overtook this one
                 await attempt.close()
         if not attempt.opening:
-            await attempt.settle()
+            await attempt.next_request()
         return attempt
 
     async def restart(self, task: Task | None) -> Attempt:
-        """Give up the present attempt, if there is one, and begin on this task or the next."""
+        """Cancel the current attempt, if any, and start one on this task or else the next."""
         async with self._restarting:  # or the first of two at once would never be closed
             if self._attempt is not None:
                 await self._attempt.close()
@@ -72,7 +72,7 @@ class Sessions:
         self._report = on_end
         self.held_out = held_out
         self._source = tasks
-        self._in_turn = _endless(tasks)
+        self._next_tasks = _cycle(tasks)
         self._open: dict[str, Session] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -100,8 +100,8 @@ class Sessions:
         return {task.id: task for task in self.tasks}
 
     def open(self, task: Task | None = None) -> Session:
-        """On this task, or else the next. Its idle time starts when it has first been in use."""
-        session = Session(self._begin, task)
+        """Open a session on this task or else the next. Its idle timer starts after first use."""
+        session = Session(self._start, task)
         self._open[session.id] = session
         return session
 
@@ -135,14 +135,14 @@ class Sessions:
         await asyncio.gather(*self._closing)
         await threads.close_or_warn(self.env.harness, self.env.reward)
 
-    def _begin(self, task: Task | None) -> Attempt:
+    def _start(self, task: Task | None) -> Attempt:
         return Attempt(
-            self.env, task or next(self._in_turn), self.limits, self.on_end, self.crashes
+            self.env, task or next(self._next_tasks), self.limits, self.on_end, self.crashes
         )
 
 
-def _endless(tasks: Iterable[Task]) -> Iterator[Task]:
-    """Read afresh each time round, so that they need not fit in memory."""
+def _cycle(tasks: Iterable[Task]) -> Iterator[Task]:
+    """Like `itertools.cycle`, but reread the tasks each time, so they need not fit in memory."""
     while True:
         stream = iter(tasks)
         if (first := next(stream, None)) is None:

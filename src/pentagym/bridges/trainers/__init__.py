@@ -1,1 +1,1 @@
-"""What the bridges to outside trainers share. None of it imports a trainer."""
+"""Shared by the TRL, Unsloth and verl bridges. Start with `rollouts`. No trainer is imported."""

@@ -17,6 +17,8 @@ _MAX_REPEATS = 10_000_000
 
 
 class Catalog:
+    """An environment's tasks, by split and by the key that their rows hold."""
+
     def __init__(self, env: Environment | str | Path) -> None:
         self.env = env if isinstance(env, Environment) else load_environment(env)
         self._splits: dict[Split, list[Task]] = {}
@@ -27,7 +29,7 @@ class Catalog:
             self._by_key |= {key_of(task, split): task for task in self._splits[split]}
 
     def tasks(self, split: Split) -> list[Task]:
-        """One for each row."""
+        """The task of each row. A mixture's tasks are repeated to meet its weights."""
         if split not in get_args(Split):
             raise InputError(unknown("split", split, get_args(Split)))
         if split not in self._splits:
@@ -48,7 +50,7 @@ class Catalog:
 
 
 def key_of(task: Task, split: Split) -> str:
-    """With the split: two splits' tasks may differ only in objects that no hash sees into."""
+    """The key includes the split, as two splits' tasks may differ only in opaque objects."""
     return f"{split}/{digest_of(task)}"
 
 
@@ -56,12 +58,12 @@ def split_of(key: str) -> Split:
     return "eval" if key.startswith("eval/") else "train"
 
 
-def shown(messages: Iterable[Message]) -> list[dict[str, str]]:
+def text_messages(messages: Iterable[Message]) -> list[dict[str, str]]:
     """Roles and text, in a shape that Arrow can store."""
-    return [{"role": message.role, "content": storable(message.content)} for message in messages]
+    return [{"role": message.role, "content": valid_utf8(message.content)} for message in messages]
 
 
-def storable(text: str) -> str:
+def valid_utf8(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 

@@ -1,4 +1,4 @@
-"""A rollout as one row of token ids, and the sampler that keeps it fit to be one."""
+"""A rollout as one row of token ids, and the sampler that builds the row within its limits."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import copy
@@ -18,7 +18,7 @@ Generated = tuple[list[int], list[float]]
 """Ids, and their logprobs if the trainer's generator gives any. They may run past the limit."""
 
 Generate = Callable[[list[int], int], Awaitable[Generated]]
-"""Continues a prompt by up to so many tokens, with the trainer's weights and temperature."""
+"""Continues a prompt by at most the given number of tokens, with the trainer's own model."""
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,18 @@ class Row:
     mask: list[int]
     """1 where the model sampled the id."""
     logprobs: list[float] | None
-    """0 where the mask is. None if the generator gave none."""
+    """0 where the mask is 0. None if the generator gave none."""
 
 
 @dataclass(frozen=True)
-class Room:
-    """The lengths that a trainer can take, in tokens."""
+class LengthLimits:
+    """The trainer's maximum lengths, in tokens."""
 
     context: int
     prompt: int
     response: int
     prompt_setting: str
-    """What the trainer's users call the limit on the prompt."""
+    """The name of the trainer's setting that limits the prompt, for error messages."""
 
 
 class RowSampler:
@@ -49,9 +49,9 @@ class RowSampler:
     It keeps the row itself, since a rollout's turns are rearranged to put the agent's answer last.
     """
 
-    def __init__(self, generate: Generate, room: Room, task: Task) -> None:
-        self._generate, self._room, self._task = generate, room, task
-        self._so_far: list[int] = []
+    def __init__(self, generate: Generate, lengths: LengthLimits, task: Task) -> None:
+        self._generate, self._lengths, self._task = generate, lengths, task
+        self._ids: list[int] = []
         self._mask: list[int] = []
         self._logprobs: list[float] = []
         self._end = 0
@@ -59,13 +59,13 @@ class RowSampler:
     def row(self) -> Row:
         start = self._mask.index(1)
         logprobs = self._logprobs[start:] if len(self._logprobs) == len(self._mask) else None
-        return Row(self._so_far[:start], self._so_far[start:], self._mask[start:], logprobs)
+        return Row(self._ids[:start], self._ids[start:], self._mask[start:], logprobs)
 
     async def sample(
         self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
     ) -> Sample:
         prompt = list(prompt_ids)
-        left = self._left(prompt)
+        left = self._tokens_left(prompt)
         limit = min(left, sampling.max_tokens or left)
         with queued():
             ids, logprobs = await self._generate(prompt, limit)
@@ -77,34 +77,34 @@ class RowSampler:
         if ids[-1] not in stop_ids:
             stop = "token_limit" if len(ids) == sampling.max_tokens else "context_limit"
         given = self._count_new(prompt)  # again, as another call may have ended meanwhile
-        self._so_far = prompt + ids
+        self._ids = prompt + ids
         self._mask += [0] * given + [1] * len(ids)
         self._logprobs += [0.0] * given + logprobs[: len(ids)]
         return Sample(ids, logprobs[: len(ids)], stop)
 
     async def close(self) -> None:
-        """The generator is the trainer's."""
+        """The trainer owns the generator."""
 
-    def _left(self, prompt: list[int]) -> int:
-        room = self._room
+    def _tokens_left(self, prompt: list[int]) -> int:
+        limits = self._lengths
         self._count_new(prompt)
-        if not self._so_far:
+        if not self._ids:
             # With no token sampled there is nothing to score, so this is not the policy's doing.
-            if len(prompt) > (most := min(room.prompt, room.context - 1)):
-                setting = room.prompt_setting if most == room.prompt else "the model's context"
+            if len(prompt) > (most := min(limits.prompt, limits.context - 1)):
+                setting = limits.prompt_setting if most == limits.prompt else "the model's context"
                 raise ModelFailure(
                     f"The prompt has {len(prompt):,} tokens, and {setting} allows {most:,}."
                 )
-            self._end = min(room.context, len(prompt) + room.response)
+            self._end = min(limits.context, len(prompt) + limits.response)
         if len(prompt) >= self._end:
             raise LimitReached(Status.OUT_OF_CONTEXT)
         return self._end - len(prompt)
 
     def _count_new(self, prompt: list[int]) -> int:
-        """Raises if the prompt does not extend the row."""
-        if prompt[: len(self._so_far)] != self._so_far:
+        """The number of ids that the prompt adds to the row. Raises if it does not extend it."""
+        if prompt[: len(self._ids)] != self._ids:
             raise _branched(self._task)
-        return len(prompt) - len(self._so_far)
+        return len(prompt) - len(self._ids)
 
 
 def renderer_for(

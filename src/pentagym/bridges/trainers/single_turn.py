@@ -9,19 +9,20 @@ from typing import Any
 
 from pentagym.bridges.crashes import Crashes
 from pentagym.bridges.tasks import KEY, Split
-from pentagym.bridges.trainers.dataset import Catalog, key_of, shown, storable
-from pentagym.bridges.trainers.rollouts import Background, Player, cause
+from pentagym.bridges.trainers.dataset import Catalog, key_of, text_messages, valid_utf8
+from pentagym.bridges.trainers.rollouts import Background, RolloutRunner, cause
 from pentagym.bridges.trainers.rows import renderer_for
 from pentagym.core.errors import InputError, RunError, require
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import Limits
 from pentagym.environment.environment import Environment
-from pentagym.models.protocols import Completion, Request
+from pentagym.models.controls import emulate_controls
+from pentagym.models.protocols import ChatModel, Completion, Request
 
 Prompt = list[dict[str, str]]
 
-_ANYTHING = Completion(Message("assistant", "?"))
+_PLACEHOLDER = Completion(Message("assistant", "?"))
 
 
 class SingleTurn:
@@ -42,24 +43,25 @@ class SingleTurn:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise InputError("SingleTurn needs a task's samples together, so use one process.")
         self._catalog, self._renderer = Catalog(env), renderer_for(tokenizer)
-        self._player = Player(self._catalog.env, limits, concurrency)
+        self._runner = RolloutRunner(self._catalog.env, limits, concurrency)
         unscored = copy(self._catalog.env)
         unscored.reward = lambda _: 0.0
-        self._prober = Player(unscored, limits, concurrency)
-        self._background = Background(self._player.close)
+        self._prober = RolloutRunner(unscored, limits, concurrency)
+        self._background = Background(self._runner.close)
 
     def dataset(self, split: Split = "train") -> Any:
         """A `datasets.Dataset` whose prompts are what the harness sends, system prompt and all."""
         tasks = self._catalog.tasks(split)
         probes = {task.id: Rollout(task) for task in tasks}
         groups = [[probe] for probe in probes.values()]
-        self._background.run(self._prober.play_groups(groups, lambda _: _OneReply(None, _ANYTHING)))
+        probing = self._prober.run_groups(groups, lambda _: _OneReply(None, _PLACEHOLDER))
+        self._background.run(probing)
         if broken := next((probe for probe in probes.values() if not probe.turns), None):
             raise RunError(f"Cannot find the prompt of task {broken.task.id}. {cause(broken)}")
         rows = [
             {
-                "prompt": shown(probes[task.id].turns[0].inputs),
-                "task_id": storable(task.id),
+                "prompt": text_messages(probes[task.id].turns[0].inputs),
+                "task_id": valid_utf8(task.id),
                 KEY: key_of(task, split),
                 "pentagym_row": row,
             }
@@ -74,14 +76,14 @@ class SingleTurn:
         tasks = [self._catalog.find(key) for key in columns.get(KEY, [None])]
         groups: list[list[Rollout]] = []
         models = {}
-        for _, places in groupby(range(len(tasks)), columns["pentagym_row"].__getitem__):
+        for _, indices in groupby(range(len(tasks)), columns["pentagym_row"].__getitem__):
             groups.append([])
-            for sample, at in enumerate(places):
+            for sample, at in enumerate(indices):
                 groups[-1].append(rollout := Rollout(tasks[at], sample, phase="train"))
                 completion = self._read(prompts[at], completion_ids[at])
                 models[id(rollout)] = _OneReply(prompts[at], completion)
-        self._background.run(self._player.play_groups(groups, lambda r: models[id(r)]))
-        return _filled(groups, self._player.crashes)
+        self._background.run(self._runner.run_groups(groups, lambda r: models[id(r)]))
+        return _rewards(groups, self._runner.crashes)
 
     def close(self) -> None:
         """Stop what the environment has started. This also happens when the program ends."""
@@ -93,10 +95,10 @@ class SingleTurn:
         ended = next((at for at, id_ in enumerate(ids, 1) if id_ in self._renderer.stop_ids), None)
         ids = ids[:ended]
         reply = self._renderer.parse(ids, self._renderer.prompt_ids(messages), cut=not ended)
-        return Completion(reply, "end" if ended else "token_limit")
+        return Completion(reply, "end" if ended else "token_limit", model="trl")
 
 
-class _OneReply:
+class _OneReply(ChatModel):
     """A chat model that answers one call, with what the trainer sampled for that very prompt."""
 
     def __init__(self, prompt: Prompt | None, completion: Completion) -> None:
@@ -107,12 +109,15 @@ class _OneReply:
         return {"model": "trl"}
 
     async def complete(self, request: Request) -> Completion:
+        return await emulate_controls(request, self._sample)
+
+    async def _sample(self, request: Request) -> Completion:
         if self._called or request.tools or any(m.tool_calls for m in request.messages):
             raise InputError(
                 f"This environment {'calls the model again' if self._called else 'has tools'}, "
                 "and a plain reward function sees one reply. Use a current release, and `Bridge`."
             )
-        if self._prompt is not None and shown(request.messages) != self._prompt:
+        if self._prompt is not None and text_messages(request.messages) != self._prompt:
             raise InputError(
                 "The harness sent another prompt than the data set's, which the trainer sampled "
                 "from. A plain reward function needs the same prompt each time."
@@ -124,8 +129,8 @@ class _OneReply:
         """There is nothing to release."""
 
 
-def _filled(groups: list[list[Rollout]], crashes: Crashes) -> list[float]:
-    """These releases of TRL would turn a None into 0."""
+def _rewards(groups: list[list[Rollout]], crashes: Crashes) -> list[float]:
+    """Give an outage its group's mean, as these releases of TRL would turn a None into 0."""
     given = [list(map(crashes.reward, group)) for group in groups]
     scored = [[reward for reward in group if reward is not None] for group in given]
     everything = [reward for rewards in scored for reward in rewards]

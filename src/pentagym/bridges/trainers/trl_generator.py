@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pentagym.bridges.trainers.rollouts import Background
-from pentagym.bridges.trainers.rows import Generated, Room
+from pentagym.bridges.trainers.rows import Generated, LengthLimits
 
 _QUIET_SECONDS = 0.02
 """A round starts when no call has come for this long."""
@@ -34,7 +34,7 @@ class Generator:
         self._calls: list[_Call] = []
         context = _context_of(trainer)
         response = trainer.max_completion_length or context
-        self.room = Room(context, context, response, "the model's context")
+        self.lengths = LengthLimits(context, context, response, "the model's context")
 
     async def __call__(self, prompt: list[int], limit: int) -> Generated:
         call = _Call(prompt, limit, asyncio.get_running_loop().create_future())
@@ -49,12 +49,12 @@ class Generator:
                 work.result()
             prompts = [call.prompt + call.ids for call in calls]
             wanted = max((call.limit - len(call.ids) for call in calls), default=0)
-            states = self._from_all((done, wanted, max(map(len, prompts), default=0)))
+            states = self._all_gather((done, wanted, max(map(len, prompts), default=0)))
             ended, limits, lengths = zip(*states, strict=True)
             if all(ended):
                 return
             # One limit holds for a batch. A call that it cuts off goes on in the next round.
-            if limit := min(max(limits), self.room.context - max(lengths)):
+            if limit := min(max(limits), self.lengths.context - max(lengths)):
                 background.run(self._deliver(calls, self._generate(prompts, limit), limit))
 
     async def _deliver(self, calls: list[_Call], answers: list[Generated], limit: int) -> None:
@@ -75,13 +75,14 @@ class Generator:
         return list(self._calls)
 
     def _generate(self, prompts: list[list[int]], limit: int) -> list[Generated]:
-        # TRL's vLLM code wants as many prompts from each process.
-        spare = max(self._from_all(len(prompts))) - len(prompts)
-        batch = prompts + [self._stop_ids[:1]] * spare
+        # TRL's vLLM code needs the same number of prompts from each process.
+        padding = max(self._all_gather(len(prompts))) - len(prompts)
+        batch = prompts + [self._stop_ids[:1]] * padding
+        generate = self._trainer._generate_single_turn  # noqa: SLF001 (TRL has no public one)
         with self._limited(limit):
-            ids, logprobs, *_ = self._trainer._generate_single_turn(batch, None, {}, 1)
+            ids, logprobs, *_ = generate(batch, None, {}, 1)
         pairs = zip(batch, ids, logprobs or [[]] * len(batch), strict=True)
-        return [(list(sampled), list(chances)) for _, sampled, chances in pairs][: len(prompts)]
+        return [(list(sampled), list(scores)) for _, sampled, scores in pairs][: len(prompts)]
 
     @contextmanager
     def _limited(self, limit: int) -> Iterator[None]:
@@ -100,7 +101,7 @@ class Generator:
         finally:
             vars(owner).update(before)
 
-    def _from_all(self, value: Any) -> list[Any]:
+    def _all_gather(self, value: Any) -> list[Any]:
         if self._trainer.accelerator.num_processes == 1:
             return [value]
         from accelerate.utils import gather_object

@@ -10,7 +10,7 @@ from pentagym.system.peers import same_release, table
 
 
 def check_version(package: str, advice: str = "") -> None:
-    """The hooks are experimental, and a changed one may well train wrongly without an error."""
+    """Refuse an unsupported release: a changed experimental hook can silently train wrongly."""
     peer, pinned = table().peers[package], table().pinned(package)
     wanted = peer.supported
     install = f"Run: {installer()} '{package}{wanted}'"

@@ -1,4 +1,4 @@
-"""One of verl's rollouts, played by the environment's harness on verl's server."""
+"""verl's agent loop: the environment's harness runs one rollout against verl's server."""
 
 import asyncio
 import importlib
@@ -12,8 +12,8 @@ from typing import Any
 
 from pentagym.bridges.tasks import KEY
 from pentagym.bridges.trainers.dataset import split_of
-from pentagym.bridges.trainers.rollouts import Player, cause, cut_short
-from pentagym.bridges.trainers.rows import Generated, Room, Row, RowSampler, renderer_for
+from pentagym.bridges.trainers.rollouts import RolloutRunner, cause, cut_short
+from pentagym.bridges.trainers.rows import Generated, LengthLimits, Row, RowSampler, renderer_for
 from pentagym.bridges.trainers.versions import check_version
 from pentagym.bridges.verl import recipe
 from pentagym.core.errors import InputError, ModelFailure, RunError, unknown
@@ -47,12 +47,12 @@ class AgentLoop:
         options = config.data.get("apply_chat_template_kwargs") or {}
         self._worker = _worker(environment, concurrency, _limits(limits or {}))
         self._renderer = _renderer(tokenizer, json.dumps(dict(options)))
-        self._server, self._id = server_manager, uuid.uuid4().hex  # one id keeps to one server
+        self._server, self._id = server_manager, uuid.uuid4().hex  # verl routes by this id
         self._steps: list[int] = []
         rollout = config.actor_rollout_ref.rollout
         prompt, response = rollout.prompt_length, rollout.response_length
         context = rollout.max_model_len or prompt + response
-        self._room = Room(context, prompt, response, "data.max_prompt_length")
+        self._lengths = LengthLimits(context, prompt, response, "data.max_prompt_length")
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         key: Any = (row.get("extra_info") or {}).get(KEY)
@@ -63,7 +63,7 @@ class AgentLoop:
             return await self._in_group(row["uid"], rollout, sampling_params)
         for _ in range(_ATTEMPTS):
             rollout = Rollout(task, phase=phase)
-            if tokens := await self._play(rollout, sampling_params):
+            if tokens := await self._run_once(rollout, sampling_params):
                 return self._output(rollout, tokens)
         raise RunError(
             f"Task {task.id} failed {_ATTEMPTS} times, and this trainer could only count that as "
@@ -71,12 +71,12 @@ class AgentLoop:
         )
 
     async def _in_group(self, uid: str, rollout: Rollout, params: dict[str, Any]) -> Any:
-        """verl gives a lone sample a baseline of 0, as if the failures had scored that.
+        """Drop a group with one scored sample, to which verl would give a baseline of 0.
 
-        A prompt's sessions start together in one worker, so all have joined when the first plays.
+        A prompt's sessions start together in one worker, so all have joined when the first runs.
         """
         group = self._worker.groups.setdefault(uid, [])
-        group.append(own := asyncio.create_task(self._play(rollout, params)))
+        group.append(own := asyncio.create_task(self._run_once(rollout, params)))
         try:
             tokens = await own
             await asyncio.wait(group)
@@ -87,29 +87,29 @@ class AgentLoop:
             return self._output(rollout, tokens) if tokens else []
         if own is not group[0]:
             return []
-        # Only an error has verl mark the group as failed, which its filter and its refill need.
+        # Only an error makes verl mark the group as failed, which its filter and its refill need.
         raise RunError(
             f"Task {rollout.task.id} is left out: {scored} of {len(group)} rollouts were scored."
         )
 
-    async def _play(self, rollout: Rollout, params: dict[str, Any]) -> Row | None:
-        """None after an outage."""
+    async def _run_once(self, rollout: Rollout, params: dict[str, Any]) -> Row | None:
+        """The rollout's row, or None after an outage."""
         stops = sorted({*self._renderer.stop_ids, *(params.get("stop_token_ids") or ())})
 
         async def generate(prompt: list[int], limit: int) -> Generated:
-            asked = params | {"max_tokens": limit, "stop_token_ids": stops}
-            got = await self._server.generate(self._id, prompt_ids=prompt, sampling_params=asked)
-            if got.stop_reason in ("abort", "aborted"):
+            ours = params | {"max_tokens": limit, "stop_token_ids": stops}
+            output = await self._server.generate(self._id, prompt_ids=prompt, sampling_params=ours)
+            if output.stop_reason in ("abort", "aborted"):
                 raise ModelFailure("verl's server aborted the request.")
-            steps = (got.extra_fields.get(f"{end}_global_steps") for end in ("min", "max"))
+            steps = (output.extra_fields.get(f"{end}_global_steps") for end in ("min", "max"))
             self._steps += [step for step in steps if step is not None]
-            return list(got.token_ids), list(got.log_probs or ())
+            return list(output.token_ids), list(output.log_probs or ())
 
         self._steps.clear()
-        sampler = RowSampler(generate, self._room, rollout.task)
+        sampler = RowSampler(generate, self._lengths, rollout.task)
         async with self._worker.slots:
-            await self._worker.player.play(rollout, TokenModel("verl", self._renderer, sampler))
-        self._worker.player.crashes.check("The log has their causes.")
+            await self._worker.runner.run(rollout, TokenModel("verl", self._renderer, sampler))
+        self._worker.runner.crashes.check("The log has their causes.")
         return sampler.row() if rollout.settled else None
 
     def _output(self, rollout: Rollout, row: Row) -> Any:
@@ -119,7 +119,7 @@ class AgentLoop:
             response_ids=row.response_ids,
             response_mask=row.mask,
             response_logprobs=row.logprobs,
-            reward_score=self._worker.player.crashes.reward(rollout),
+            reward_score=self._worker.runner.crashes.reward(rollout),
             num_turns=2 * len(rollout.turns),  # verl counts both sides
             metrics=verl.AgentLoopMetrics(),
             extra_fields={
@@ -137,8 +137,8 @@ class _Worker:
     def __init__(self, environment: str, concurrency: int | None, limits: Limits) -> None:
         check_version("verl")
         self.catalog = recipe.load(environment)
-        self.player = Player(self.catalog.env, limits, concurrency)
-        self.slots = asyncio.Semaphore(self.player.concurrency)
+        self.runner = RolloutRunner(self.catalog.env, limits, concurrency)
+        self.slots = asyncio.Semaphore(self.runner.concurrency)
         self.groups: dict[str, list[asyncio.Task[Row | None]]] = {}
 
 

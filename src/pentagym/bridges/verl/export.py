@@ -9,7 +9,7 @@ from typing import Any
 from pentagym.analysis.export.folders import new_folder
 from pentagym.bridges.packaged import Packaged, refuse_secrets
 from pentagym.bridges.tasks import KEY, Split, splits_of
-from pentagym.bridges.trainers.dataset import key_of, shown, storable
+from pentagym.bridges.trainers.dataset import key_of, text_messages, valid_utf8
 from pentagym.bridges.verl import recipe
 from pentagym.core import defaults
 from pentagym.core.errors import require
@@ -41,7 +41,7 @@ def write(
         quoted = environment.replace("'", "''")
         text = _YAML.format(environment=quoted, concurrency=defaults.TRAIN_CONCURRENCY)
         (draft / "agent_loop.yaml").write_text(text, encoding="ascii")
-    count = sum(len({task.id for task in tasks}) for tasks in splits.values())  # less repeats
+    count = sum(len({task.id for task in tasks}) for tasks in splits.values())  # without repeats
     return Packaged(str(folder), count, _command(folder, "eval" in splits))
 
 
@@ -49,10 +49,10 @@ def _row(index: int, task: Task, split: Split) -> dict[str, Any]:
     return {
         "data_source": share_of(task).name or "pentagym",  # verl validates each on its own
         "agent_name": "pentagym",
-        "prompt": shown(task.messages),
+        "prompt": text_messages(task.messages),
         # verl's logs read this column. The reward is the environment's.
         "reward_model": {"style": "rule", "ground_truth": ""},
-        "extra_info": {"index": index, "task_id": storable(task.id), KEY: key_of(task, split)},
+        "extra_info": {"index": index, "task_id": valid_utf8(task.id), KEY: key_of(task, split)},
     }
 
 
@@ -62,13 +62,13 @@ def _command(folder: Path, held_out: bool) -> str:
         "data.val_files": "eval.parquet" if held_out else "train.parquet",  # verl insists on one
         "actor_rollout_ref.rollout.agent.agent_loop_config_path": "agent_loop.yaml",
     }
-    words = ["python", "-m", "verl.trainer.main_ppo", "algorithm.adv_estimator=grpo"]
-    words += [f"{key}={_hydra_text(str(folder / name))}" for key, name in paths.items()]
-    words += [] if held_out else ["trainer.val_before_train=False", "trainer.test_freq=-1"]
-    return shlex.join([*words, "actor_rollout_ref.rollout.n=8"])
+    argv = ["python", "-m", "verl.trainer.main_ppo", "algorithm.adv_estimator=grpo"]
+    argv += [f"{key}={_hydra_value(str(folder / name))}" for key, name in paths.items()]
+    argv += [] if held_out else ["trainer.val_before_train=False", "trainer.test_freq=-1"]
+    return shlex.join([*argv, "actor_rollout_ref.rollout.n=8"])
 
 
-def _hydra_text(text: str) -> str:
+def _hydra_value(text: str) -> str:
     if re.fullmatch(r"[\w/.-]+", text, re.ASCII):
         return text
     return '"' + text.replace('"', '\\"').replace("${", "\\${") + '"'

@@ -12,7 +12,7 @@ from pentagym.reward.group import needs_group
 
 
 def describe(address: str | Path, arguments: Mapping[str, Any]) -> str:
-    """How a worker, whatever its working directory, loads the environment."""
+    """The address and arguments as JSON, with absolute paths for a worker in another directory."""
     if not isinstance(address, str | Path):
         raise InputError("verl's workers load the environment themselves, so give its address.")
     file, colon, name = str(address).rpartition(":")

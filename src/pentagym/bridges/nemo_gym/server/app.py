@@ -1,7 +1,4 @@
-"""An environment as NeMo Gym's resources server, agent and head, all in one process.
-
-MERGED: One HTTP exchange, for the head, the agent or the resources server: they share a port.
-"""
+"""An environment as NeMo Gym's resources server, agent and head, all on one port."""
 
 import asyncio
 import re
@@ -43,13 +40,50 @@ from pentagym.models.protocols import ChatModel
 from pentagym.system.listener import Access, Handler, listen
 
 _Post = Callable[[Json, str | None], Awaitable[web.Response]]
+_Files = dict[str, Iterable[bytes] | None]
 
+_POLICY_URL = "http://127.0.0.1:8766/v1"
+_SPLITS = ("train", "validation")
 _HEALTH = ("", "health", "healthz", "livez", "readyz")
 # With its observability on, Gym puts the rollout's id before each path.
 _PREFIX = re.compile(r"/(ng-rollout/[^/]+/)?")
 
 
-class Routes:
+async def over_http(
+    sessions: Sessions, access: Access, setup: Setup, say: Callable[[str], None]
+) -> None:
+    async with serving(sessions, access, setup, say):
+        await asyncio.Event().wait()
+
+
+@asynccontextmanager
+async def serving(
+    sessions: Sessions, access: Access, setup: Setup, say: Callable[[str], None]
+) -> AsyncIterator[str]:
+    name, catalog = _name(setup.address), Catalog(sessions.env, setup.splits)
+    model, folder = _model(setup, sessions), setup.out or Path("runs", "nemo-gym", name)
+    agent, resources = Agent(sessions, catalog, model), Resources(sessions, catalog)
+    socket_allowance()  # which raises the limit on open files
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(agent.close)
+        stack.push_async_callback(resources.close)
+        tools = await _tools(catalog, resources)
+        names = {tool.name for specs in tools.values() for tool in specs}
+        routes: dict[str, Handler] = {"/{path:.*}": _Routes(name, agent, resources, names).handle}
+        url = await stack.enter_async_context(listen(routes, access))
+        configs = Configs(name, URL(url))
+        policy = URL(model.address.base_url) if isinstance(model, Client) else None
+        files = _files(configs, catalog, tools, policy, folder.resolve())
+        kept = write_folder(folder, files)
+        say(f"Serving at {url}")
+        for line in _next_steps(configs, folder, files, kept, policy, access):
+            say(line)
+        if isinstance(model, Endpoint):
+            say("/run returns no token ids from this API. They need --api tokens, or no --model.")
+        yield url
+
+
+class _Routes:
     def __init__(self, name: str, agent: Agent, resources: Resources, tools: set[str]) -> None:
         self._name = name
         self._tools = tools
@@ -81,7 +115,7 @@ class Routes:
             return _error(503, str(error))
 
     def _get(self, path: str, request: web.Request) -> web.Response:
-        """The head names this server as the client does, which holds behind a tunnel too."""
+        """The head reports the URL that the client used, which is right behind a tunnel too."""
         url = request.url.origin()
         if path in _HEALTH:
             return response({"status": "ok"})
@@ -104,10 +138,10 @@ class Routes:
         # A tool may be named like a route. Its arguments never hold a row's key.
         if cookie and path in (tools or ()) and not (path in self._posts and KEY.encode() in body):
             text = await self._resources.call(cookie, path, body.decode(errors="replace"))
-            shown = secrets.redact(text.encode(errors="replace"))
+            redacted = secrets.redact(text.encode(errors="replace"))
             status = 422 if has_wrong_arguments(text, path) else 200
             return web.Response(
-                body=shown, status=status, content_type="text/plain", charset="utf-8"
+                body=redacted, status=status, content_type="text/plain", charset="utf-8"
             )
         if path in self._posts:
             return await self._posts[path](read_object(body), cookie)
@@ -141,48 +175,8 @@ def _error(status: int, text: str) -> web.Response:
     return response({"detail": text}, status)
 
 
-_POLICY_URL = "http://127.0.0.1:8766/v1"
-_SPLITS = ("train", "validation")
-
-_Files = dict[str, Iterable[bytes] | None]
-
-
-async def over_http(
-    sessions: Sessions, access: Access, setup: Setup, say: Callable[[str], None]
-) -> None:
-    async with serving(sessions, access, setup, say):
-        await asyncio.Event().wait()
-
-
-@asynccontextmanager
-async def serving(
-    sessions: Sessions, access: Access, setup: Setup, say: Callable[[str], None]
-) -> AsyncIterator[str]:
-    name, catalog = _name(setup.address), Catalog(sessions.env, setup.splits)
-    model, folder = _model(setup, sessions), setup.out or Path("runs", "nemo-gym", name)
-    agent, resources = Agent(sessions, catalog, model), Resources(sessions, catalog)
-    socket_allowance()  # which raises the limit on open files
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(agent.close)
-        stack.push_async_callback(resources.close)
-        tools = await _tools(catalog, resources)
-        names = {tool.name for specs in tools.values() for tool in specs}
-        routes: dict[str, Handler] = {"/{path:.*}": Routes(name, agent, resources, names).handle}
-        url = await stack.enter_async_context(listen(routes, access))
-        configs = Configs(name, URL(url))
-        policy = URL(model.address.base_url) if isinstance(model, Client) else None
-        files = _files(configs, catalog, tools, policy, folder.resolve())
-        kept = write_folder(folder, files)
-        say(f"Serving at {url}")
-        for line in _advice(configs, folder, files, kept, policy, access):
-            say(line)
-        if isinstance(model, Endpoint):
-            say("/run returns no token ids from this API. They need --api tokens, or no --model.")
-        yield url
-
-
 def _name(address: str) -> str:
-    """For Gym's config, where two served environments must differ."""
+    """The server's name in Gym's config, where two served environments must differ."""
     plain = re.sub(r"\.py\b|://.*", "", address.lower())  # a URL may hold a password
     words = re.findall(r"[a-z0-9]+", Path(plain).name)
     return "_".join(["pentagym", *words])[:64]
@@ -200,7 +194,7 @@ def _model(setup: Setup, sessions: Sessions) -> ChatModel | Client:
 
 
 async def _tools(catalog: Catalog, resources: Resources) -> dict[ToolLoop, tuple[ToolSpec, ...]]:
-    """For each harness that Gym's own agent can stand in for."""
+    """The tools of each harness that Gym's own agent can replace."""
     tools = {}
     for tasks in catalog.splits.values():
         for task in tasks.values():
@@ -218,7 +212,7 @@ def _files(
 ) -> _Files:
     texts = dict.fromkeys((GYM, SIMPLE_AGENT, NEMO_RL), "") | {GYM: configs.gym(policy)}
     if tools:
-        texts |= configs.simple_agent(max(loop._max_turns for loop in tools))
+        texts |= configs.simple_agent(max(loop.max_turns for loop in tools))
     # With a model of its own, the server would not be sampling the weights that are trained.
     if policy is not None and "train" in catalog.splits:
         validation = folder / "validation.jsonl" if "validation" in catalog.splits else None
@@ -232,7 +226,7 @@ def _files(
     }
 
 
-def _advice(
+def _next_steps(
     configs: Configs,
     folder: Path,
     files: _Files,

@@ -1,7 +1,4 @@
-"""Write the generated files at each start, and never over anything of the user's.
-
-MERGED: The YAML that tells NeMo Gym and NeMo RL where this server is.
-"""
+"""The YAML that points NeMo Gym and NeMo RL at this server, and the folder that holds it."""
 
 import hashlib
 import json
@@ -85,6 +82,7 @@ checkpointing:
 {grpo}"""
 _RECIPE = "grpo_workplace_assistant_nemotron_nano_v2_9b.yaml"
 _NO_VALIDATION = "grpo: {val_period: 0, val_at_start: false, val_at_end: false}\n"
+_MANIFEST = ".pentagym-written.json"
 
 
 @dataclass(frozen=True)
@@ -97,11 +95,13 @@ class Configs:
         return f"{self.name}_agent"
 
     def gym(self, policy: URL | None = None) -> str:
-        servers = _SERVERS.format(name=self.name, place=_place(self.url))
-        return servers if policy is None else servers + _POLICY.format(place=_place(policy))
+        servers = _SERVERS.format(name=self.name, place=_host_and_port(self.url))
+        return servers if policy is None else servers + _POLICY.format(place=_host_and_port(policy))
 
     def simple_agent(self, max_turns: int) -> dict[str, str]:
-        config = _SIMPLE_AGENT.format(name=self.name, place=_place(self.url), max_turns=max_turns)
+        config = _SIMPLE_AGENT.format(
+            name=self.name, place=_host_and_port(self.url), max_turns=max_turns
+        )
         return {
             SIMPLE_AGENT: config,
             f"resources_servers/{self.name}/app.py": _IDLE_APP,
@@ -112,42 +112,42 @@ class Configs:
         return _NEMO_RL.format(
             name=self.name,
             recipe=_RECIPE,
-            gym=_text(gym),
-            train=_text(train),
-            validation=f"{{data_path: {_text(validation)}}}" if validation else "null",
+            gym=_yaml_string(gym),
+            train=_yaml_string(train),
+            validation=f"{{data_path: {_yaml_string(validation)}}}" if validation else "null",
             metric="" if validation else "  metric_name: null\n",
             grpo="" if validation else _NO_VALIDATION,
         )
 
 
-def _place(url: URL) -> str:
-    return f"host: {_text(url.host_subcomponent)}, port: {url.port}"
+def _host_and_port(url: URL) -> str:
+    return f"host: {_yaml_string(url.host_subcomponent)}, port: {url.port}"
 
 
-def _text(value: object) -> str:
+def _yaml_string(value: object) -> str:
     """A YAML string in which OmegaConf finds nothing to interpolate."""
     return json.dumps(str(value).replace("${", "\\${"), ensure_ascii=False)
 
 
-_LEDGER = ".pentagym-written.json"
-
-
 def write_folder(folder: Path, files: Mapping[str, Iterable[bytes] | None]) -> list[str]:
-    """None removes a file of an earlier start. Returns the names of those kept, as edited."""
+    """Write the generated files, but never over the user's own or edited ones.
+
+    None removes a file of an earlier start. Returns the names of the edited files that were kept.
+    """
     with writing(folder):
-        ledger = _read_ledger(folder)
+        manifest = _read_manifest(folder)
         present = [name for name in files if (folder / name).exists()]
-        if theirs := [name for name in present if name not in ledger and files[name] is not None]:
+        if theirs := [n for n in present if n not in manifest and files[n] is not None]:
             raise InputError(f"{folder / theirs[0]} is in the way. Choose another --out.")
-        kept = [name for name in present if _digest(folder / name) != ledger.get(name)]
+        kept = [name for name in present if _digest(folder / name) != manifest.get(name)]
         folder.mkdir(parents=True, exist_ok=True)
         try:
             for name in [name for name in files if name not in kept]:
-                ledger[name] = _replace(folder / name, files[name])
+                manifest[name] = _replace(folder / name, files[name])
         finally:
-            with atomic(folder / _LEDGER) as draft:
-                draft.write_bytes(jsonio.dumps({n: d for n, d in ledger.items() if d}))
-    return [name for name in kept if name in ledger]
+            with atomic(folder / _MANIFEST) as draft:
+                draft.write_bytes(jsonio.dumps({n: d for n, d in manifest.items() if d}))
+    return [name for name in kept if name in manifest]
 
 
 def _replace(path: Path, chunks: Iterable[bytes] | None) -> str | None:
@@ -160,12 +160,12 @@ def _replace(path: Path, chunks: Iterable[bytes] | None) -> str | None:
     return _digest(path)
 
 
-def _read_ledger(folder: Path) -> dict[str, str | None]:
+def _read_manifest(folder: Path) -> dict[str, str | None]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out must be a folder, and {folder} is a file.")
     with suppress(FileNotFoundError, ValueError):
-        if isinstance(ledger := jsonio.loads((folder / _LEDGER).read_bytes()), dict):
-            return ledger
+        if isinstance(manifest := jsonio.loads((folder / _MANIFEST).read_bytes()), dict):
+            return manifest
     return {}
 
 

@@ -32,14 +32,14 @@ _FULL = "Every session is taken. New ones wait until one is verified, or passes 
 
 @dataclass(frozen=True, slots=True)
 class _Transcript(Message):
-    """The client's last word: the conversation after the prompt, as the model saw it."""
+    """The client's final message: the conversation after the prompt, as the model saw it."""
 
     messages: tuple[Message, ...] = ()
     cut_off: bool = False
 
 
 class Resources:
-    """A cookie is a session's id and its task's key."""
+    """The handlers of /seed_session, the tools and /verify. A cookie is `SESSION_ID.TASK_KEY`."""
 
     def __init__(self, served: Sessions, catalog: Catalog) -> None:
         env = _relayed(served.env)
@@ -54,7 +54,7 @@ class Resources:
         return f"{session.id}.{row[KEY]}"
 
     async def tools(self, cookie: str) -> list[str] | None:
-        """None if there is no such session."""
+        """The names of the session's tools, or None if there is no such session."""
         if (session := self._find(cookie)) is None:
             return None
         return [tool.name for tool in (await session.attempt()).tools]
@@ -76,17 +76,17 @@ class Resources:
         try:
             with self._sessions.in_use(session):
                 attempt = await session.attempt()
-                if cookie is None:  # the calls have yet to leave their mark on the state
+                if cookie is None:  # the tool calls have not been run on this state yet
                     await _replay(attempt, transcript)
-                await attempt.act(transcript)
+                await attempt.step(transcript)
         finally:
             self._sessions.end(session)
         return rows.result(attempt.rollout, attempt.reward, request, response)
 
     async def tools_of(self, loop: ToolLoop, task: Task) -> tuple[ToolSpec, ...]:
-        """An MCP server has to be asked for its tools."""
-        if not loop._servers:
-            return loop._toolbox.specs
+        """A tool source, such as an MCP server, lists its tools only within a rollout."""
+        if not loop.tools.sources:
+            return loop.tools.toolbox.specs
         attempt = await (session := self._sessions.open(task)).attempt()
         self._sessions.end(session)
         if not attempt.opening:
@@ -114,7 +114,7 @@ class Resources:
 
 
 def _relayed(env: Environment) -> Environment:
-    """Its harness and reward have nothing to close: the originals are closed once, elsewhere."""
+    """A copy whose harness relays the client's calls. Only the original needs to be closed."""
     other = copy(env)
     other.reward = partial(score, env.reward)
     if env.parts:
@@ -130,20 +130,20 @@ async def _relay(loop: ToolLoop | None, episode: Episode) -> None:
     Until then we miss the model's text, which calls shared a turn, and those too broken to send.
     """
     assert loop is not None
-    toolbox, opening = await loop._open(episode), loop._opening(episode)
+    toolbox, opening = await loop.tools.open(episode), loop.opening(episode.task)
     messages = opening
-    while not isinstance(said := await episode.chat(messages, tools=toolbox.specs), _Transcript):
-        (call,) = said.tool_calls
+    while not isinstance(reply := await episode.chat(messages, tools=toolbox.specs), _Transcript):
+        (call,) = reply.tool_calls
         text = await toolbox.run(episode, call.name, call.arguments)
-        messages = [*messages, said, Message("tool", text, tool_call_id=call.id)]
-    rollout, talk = episode._rollout, (*opening, *said.messages)
-    ends = [n for n, m in enumerate(talk, 1) if m.role == "assistant" and n > len(opening)]
+        messages = [*messages, reply, Message("tool", text, tool_call_id=call.id)]
+    rollout, whole = episode.rollout, (*opening, *reply.messages)
+    ends = [n for n, m in enumerate(whole, 1) if m.role == "assistant" and n > len(opening)]
     rollout.turns = [
-        Turn(n - 1 if n else None, talk[start : end - 1], talk[end - 1], toolbox.specs)
+        Turn(n - 1 if n else None, whole[start : end - 1], whole[end - 1], toolbox.specs)
         for n, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
     ]
-    rollout.tail = talk[ends[-1] :] if ends else talk
-    if said.cut_off and ends:
+    rollout.tail = whole[ends[-1] :] if ends else whole
+    if reply.cut_off and ends:
         rollout.turns[-1] = replace(rollout.turns[-1], stop="token_limit")
         raise LimitReached(Status.OUT_OF_TOKENS)
     if rollout.tail:
@@ -151,10 +151,10 @@ async def _relay(loop: ToolLoop | None, episode: Episode) -> None:
 
 
 async def _call(attempt: Attempt, call: ToolCall) -> str:
-    following = await attempt.act(Message("assistant", tool_calls=(call,)))
-    if attempt.over and attempt.rollout.settled:
+    following = await attempt.step(Message("assistant", tool_calls=(call,)))
+    if attempt.done and attempt.rollout.settled:
         return "Error: this task is over."  # a tool ended it
-    if not following or attempt.over:
+    if not following or attempt.done:
         raise RunError(FAILED)
     return following[-1].content
 
@@ -163,7 +163,7 @@ async def _replay(attempt: Attempt, transcript: _Transcript) -> None:
     """A client need not send the results. The calls of a reply that was cut off never ran."""
     for message in transcript.messages[: -1 if transcript.cut_off else None]:
         for call in message.tool_calls:
-            await attempt.act(Message("assistant", tool_calls=(call,)))
+            await attempt.step(Message("assistant", tool_calls=(call,)))
 
 
 def _read_transcript(response: Json) -> _Transcript:

@@ -1,13 +1,10 @@
-"""What /run, /verify and /aggregate_metrics reply.
-
-MERGED: Our tasks as NeMo Gym's data rows, and back. A row holds no answer: only a key to its task.
-"""
+"""Our tasks as NeMo Gym's data rows, and our rollouts as its results."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import mean
-from typing import Any, cast
+from typing import Any
 
 from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.nemo_gym.transcript import token_fields, write_inputs, write_response
@@ -20,13 +17,14 @@ from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.environment import mixture
 from pentagym.environment.environment import Environment
-from pentagym.harness.episode import Episode
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.tasks.rows import NEMO_GYM_REQUEST
 
+_FAILURE_KINDS = {Status.REWARD_FAILED: "verifier_error", Status.TIMED_OUT: "agent_timeout"}
+
 
 class Catalog:
-    """A key is a digest of its task, so a row that is out of date finds none.
+    """The served tasks by key. A row holds no answer, only a digest, so a stale row finds no task.
 
     The policy never sees a key. That matters, as Gym's agent lets it call any route as a tool.
     """
@@ -44,7 +42,7 @@ class Catalog:
         raise ValueError(f"{KEY} {problem}. Use the rows that this server wrote into its --out")
 
     def part(self, task: Task) -> Environment:
-        """The environment whose harness plays this task."""
+        """The environment whose harness runs this task."""
         return mixture.part_of(self._env.parts, task) if self._env.parts else self._env
 
     def rows(
@@ -53,8 +51,7 @@ class Catalog:
         for key, task in self.splits[split].items():
             part, request = self.part(task), {"input": write_inputs(task.messages)}
             if (loop := plain_loop(part)) is not None:
-                opening = loop._opening(cast(Episode, Rollout(task)))  # it reads only `task`
-                request["input"] = write_inputs(opening)
+                request["input"] = write_inputs(loop.opening(task))
                 request["tools"] = [responses.write_tool(tool) for tool in tools[loop]]
             yield {
                 "task_id": task.id,
@@ -65,19 +62,16 @@ class Catalog:
 
 
 def plain_loop(env: Environment) -> ToolLoop | None:
-    """Its harness, if Gym's own agent does the same: a prompt, tool calls and one reply."""
+    """The harness, if Gym's own agent does the same: a prompt, tool calls and one reply."""
     loop = env.harness
-    return loop if type(loop) is ToolLoop and loop._user is None else None
-
-
-_KINDS = {Status.REWARD_FAILED: "verifier_error", Status.TIMED_OUT: "agent_timeout"}
+    return loop if type(loop) is ToolLoop and loop.user is None else None
 
 
 def result(rollout: Rollout, reward: float | None, request: Json, response: Json) -> Json:
-    """Of the score, only numbers go out. Reasons and errors may quote the expected answer."""
+    """Send only the score's numbers, as reasons and errors may quote the expected answer."""
     if reward is None:
         reason = f"The rollout ended as {rollout.status}. The Pentagym server's output says why."
-        failure = masked(request, _KINDS.get(rollout.status, "agent_run_error"), reason)
+        failure = masked(request, _FAILURE_KINDS.get(rollout.status, "agent_run_error"), reason)
         return failure | {"task_id": rollout.task.id}
     return {
         "task_id": rollout.task.id,
@@ -92,10 +86,10 @@ def result(rollout: Rollout, reward: float | None, request: Json, response: Json
 
 
 def masked(request: Json, kind: str, reason: str) -> Json:
-    """An outage. Gym's schema demands a number as the reward, and the flags say to ignore it.
+    """The result of an outage. Gym's schema needs a numeric reward, so flags say to ignore it.
 
     NeMo RL raises for a result with no tokens. It also keeps a masked reward in the baseline of the
-    rollouts that have the same prompt ids. Stand-in ids see to both.
+    rollouts that have the same prompt ids. Placeholder ids avoid both.
     """
     response = write_response([Turn(None, (), Message("assistant"))], (), tokens=False)
     response["output"][0] |= token_fields([0], [0], [0.0])
@@ -121,12 +115,12 @@ def aggregate(body: Json) -> Json:
         if not found.get("mask_sample"):
             by_task[base.optional(found, "_ng_task_index", int)].append(_reward(found))
     rewards = [reward for group in by_task.values() for reward in group]
-    figures = _figures(rewards) if rewards else {}
+    overall = _statistics(rewards) if rewards else {}
     return {
-        "agent_metrics": figures | {"scored": len(rewards), "masked": len(results) - len(rewards)},
-        "key_metrics": {"mean/reward": figures["mean/reward"]} if rewards else {},
+        "agent_metrics": overall | {"scored": len(rewards), "masked": len(results) - len(rewards)},
+        "key_metrics": {"mean/reward": overall["mean/reward"]} if rewards else {},
         "group_level_metrics": [
-            {"_ng_task_index": index} | _figures(group) for index, group in by_task.items()
+            {"_ng_task_index": index} | _statistics(group) for index, group in by_task.items()
         ],
     }
 
@@ -138,7 +132,7 @@ def _reward(found: Json) -> float:
     return reward
 
 
-def _figures(rewards: list[float]) -> dict[str, Any]:
+def _statistics(rewards: list[float]) -> dict[str, Any]:
     return {
         "mean/reward": float(mean(rewards)),
         "min/reward": min(rewards),
