@@ -62,7 +62,7 @@ def main() -> int:
     args = parser.parse_args()
 
     rows, seconds = [], {}
-    for name, overlap in (("taking turns", False), ("overlap", True)):
+    for name, overlap in (("no overlap", False), ("overlap", True)):
         result, steps = measure(args, overlap)
         seconds[overlap] = sum(step["seconds"] for step in steps) / len(steps)
         before, after = result.reward_before, result.reward_after
@@ -74,9 +74,9 @@ def main() -> int:
         ]
     gain, lost = seconds[False] / seconds[True], sum(step["stale_groups"] for step in steps)
     rows += [
-        Row("taking turns: share spent on tools", f"{TOOL_CALLS * args.wait / seconds[False]:.0%}"),
+        Row("no overlap: share spent on tools", f"{TOOL_CALLS * args.wait / seconds[False]:.0%}"),
         Row("overlap: groups too stale to use", f"{lost} of {args.steps * args.tasks_per_step}"),
-        Row("overlap against taking turns", f"{gain:.2f}x", f"{TARGET}x or more", gain >= TARGET),
+        Row("overlap against no overlap", f"{gain:.2f}x", f"{TARGET}x or more", gain >= TARGET),
     ]
     return report(f"Overlap: {args.model}, {args.steps} steps", rows)
 

@@ -24,7 +24,7 @@ def needs(shape: workload.Shape) -> tuple[float, int]:
         *[*range(shape.system_tokens, prompt)] * shape.tasks,
         *[*range(prompt, prompt + shape.new_tokens)] * samples,
     ]
-    # With LoRA, going back costs the layers once more, and attention two and a half times more.
+    # With LoRA, the backward pass costs the layers once more, and attention 2.5 times more.
     work = 3 * (LAYERS * len(depths) + HEAD * shape.sampled) + 4.5 * PAIR * sum(depths)
     return work, len(depths)
 

@@ -95,7 +95,7 @@ def scripted(policy):
     return pg.ScriptedModel(script)
 
 
-def play(env, model, out, **options):
+def evaluate(env, model, out, **options):
     pg.evaluate(env, model, out=out, limits=pg.Limits(max_failures=1), **options)
     return sorted(pg.read_rollouts(out), key=lambda rollout: rollout.task.id)
 
@@ -105,7 +105,7 @@ def test_our_rewards_are_those_of_their_own_runner(name, theirs, their_rewards, 
     """All at once, though these servers take one or two sessions."""
     chosen = {"tasks": TASKS[name]} if name == "echo" else {"split": "train", "limit": 6}
     model = scripted(getattr(policies, name))
-    rollouts = play(f"openenv:{theirs}/{name}", model, tmp_path, **chosen)
+    rollouts = evaluate(f"openenv:{theirs}/{name}", model, tmp_path, **chosen)
     assert [rollout.reward for rollout in rollouts] == their_rewards[name]
     assert max(their_rewards[name]) == 1 > min(their_rewards[name])
 
@@ -124,14 +124,14 @@ def test_the_guide_trains_their_environment_under_trl(theirs, tmp_path):
 
 
 def test_the_model_gets_the_prompt_but_not_the_answer_beside_it(theirs, tmp_path):
-    rollouts = play(f"openenv:{theirs}/quiz", scripted(policies.quiz), tmp_path)
+    rollouts = evaluate(f"openenv:{theirs}/quiz", scripted(policies.quiz), tmp_path)
     assert [rollout.task.id for rollout in rollouts] == ["test-0", "test-1", "test-2"]
     assert [m.content for m in rollouts[0].messages] == ["Multiply 31 by 7.", "", "Received."]
 
 
 def test_their_validation_errors_are_shown_to_the_model(theirs, tmp_path):
     model = pg.ScriptedModel([{"name": "act", "arguments": {"message": 3}}, "Done."])
-    [rollout] = play(f"openenv:{theirs}/echo", model, tmp_path, limit=1)
+    [rollout] = evaluate(f"openenv:{theirs}/echo", model, tmp_path, limit=1)
     assert "message: Input should be a valid string" in rollout.messages[2].content
     assert list(rollout.turns[0].tools[0].parameters["properties"]) == ["message"]
 
@@ -142,7 +142,7 @@ def test_their_tool_timeout_is_a_failure(theirs, tmp_path):
         return {"name": "stall"} if stalls else {"name": "add", "arguments": {"amount": 11}}
 
     env = f"openenv:{theirs}/counter"
-    late, good = play(env, pg.ScriptedModel(script), tmp_path, split="train", limit=2)
+    late, good = evaluate(env, pg.ScriptedModel(script), tmp_path, split="train", limit=2)
     assert (late.reward, good.reward) == (None, 1) and "timed out" in late.error
 
 
@@ -151,7 +151,7 @@ def test_a_model_may_think_for_longer_than_their_pings_wait(theirs, tmp_path):
         time.sleep(7)
         return {"name": "add", "arguments": {"amount": 10}}
 
-    [rollout] = play(f"openenv:{theirs}/counter", pg.ScriptedModel(script), tmp_path, limit=1)
+    [rollout] = evaluate(f"openenv:{theirs}/counter", pg.ScriptedModel(script), tmp_path, limit=1)
     assert rollout.reward == 1
 
 
@@ -198,7 +198,8 @@ def test_their_runner_and_clients_get_our_rewards(peer, tmp_path):
             "tool client": access | {"count": 6},
         }
         got = json.loads(peer("python", PEER / "runner.py", json.dumps(jobs)))
-    ours = [r.reward for r in play(tmp_path / "env.py", scripted(policies.adder), tmp_path / "run")]
+    rollouts = evaluate(tmp_path / "env.py", scripted(policies.adder), tmp_path / "run")
+    ours = [rollout.reward for rollout in rollouts]
     assert got["runner"] == ours == [1.1, 0.1] * 3
     assert got["tool client"] == [
         {"tools": ["add", "pentagym_reply"], "total": str(n + 30), "reward": reward, "done": True}

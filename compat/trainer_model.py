@@ -34,13 +34,13 @@ def tiny_model() -> Path:
         vocab_size=len(tokenizer), num_attention_heads=2, eos_token_id=2, **shape
     )
     model = transformers.LlamaForCausalLM(config)
-    _teach(model, list(_lessons(Renderer(tokenizer))))
+    _train(model, list(_examples(Renderer(tokenizer))))
     model.save_pretrained(folder)
     return folder
 
 
-def _lessons(renderer):
-    """Ids, and the places of those to learn."""
+def _examples(renderer):
+    """Ids, and the positions of those to learn."""
     question, tools = TASKS[0].messages, [Tool(add).spec]
     prompt, call = renderer.prompt_ids(question, tools), renderer.reply_ids(CALL, tools)
     result = Message("tool", add(2, 3), tool_call_id="c")
@@ -53,13 +53,13 @@ def _lessons(renderer):
             yield ids, range(len(before), len(ids))
 
 
-def _teach(model, lessons, steps=200):
+def _train(model, examples, steps=200):
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(steps):
         hidden, targets = [], []
-        for ids, places in lessons:
-            hidden.append(model.model(torch.tensor([ids]))[0][0, [at - 1 for at in places]])
-            targets += [ids[at] for at in places]
+        for ids, positions in examples:
+            hidden.append(model.model(torch.tensor([ids]))[0][0, [at - 1 for at in positions]])
+            targets += [ids[at] for at in positions]
         logits = model.lm_head(torch.cat(hidden))
         torch.nn.functional.cross_entropy(logits, torch.tensor(targets)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

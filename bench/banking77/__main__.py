@@ -31,7 +31,7 @@ def train(python: Path | str, side: str, data: Path, seed: int) -> list[dict]:
     return [json.loads(line) for line in lines if line.startswith('{"step"')]
 
 
-def course(name: str, points: list[dict]) -> Iterator[Row]:
+def learning_curve(name: str, points: list[dict]) -> Iterator[Row]:
     for point in points:
         yield Row(f"{name}: step {point['step']}", _POINT.format(**point))
     yield Row(f"{name}: a step", f"{point['seconds'] / point['step']:.1f} s")
@@ -39,13 +39,13 @@ def course(name: str, points: list[dict]) -> Iterator[Row]:
 
 def compare(data: Path, seed: int, alone: bool) -> Iterator[Row]:
     ours = train(sys.executable, "with_pentagym", data, seed)
-    yield from course("Pentagym", ours)
+    yield from learning_curve("Pentagym", ours)
     reached = ours[-1]["accuracy"] >= job.TARGET
     yield Row("Pentagym", _POINT.format(**ours[-1]), f"{job.TARGET:.0%} or more", reached)
     if alone:
         return
     trl = train(venv_of("trl") / "bin/python", "with_trl", data, seed)
-    yield from course("TRL", trl)
+    yield from learning_curve("TRL", trl)
     if reached:
         bound = "" if trl[-1]["accuracy"] >= job.TARGET else "over "
         yield Row("speed against TRL", f"{bound}{trl[-1]['seconds'] / ours[-1]['seconds']:.1f}x")

@@ -16,7 +16,7 @@ TRL_MICRO_BATCH = 8  # as many tokens as the fastest on the agent shape
 
 
 @dataclass(frozen=True)
-class Examiner:
+class Evaluator:
     """Measures a saved model with `pentagym eval`, whoever trained it."""
 
     python: str

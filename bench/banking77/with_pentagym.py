@@ -11,7 +11,7 @@ from bench.training.workload import LORA_RANK, MODEL
 
 def main(data: str, out: Path, seed: int) -> None:
     env = pg.load_environment(job.EXAMPLE, train=f"{data}/train.csv", test=f"{data}/test.csv")
-    env.eval_tasks = None  # the examiner measures them
+    env.eval_tasks = None  # the evaluator measures them
     for steps in range(job.EVAL_EVERY, job.MOST_STEPS + 1, job.EVAL_EVERY):
         result = pg.train(
             env,
@@ -26,7 +26,7 @@ def main(data: str, out: Path, seed: int) -> None:
         )
         rows = map(json.loads, Path(result.out, "metrics.jsonl").read_text().splitlines())
         seconds = sum(row["seconds"] for row in rows)
-        if job.Examiner(sys.executable, data, out).reached(result.model, steps, seconds):
+        if job.Evaluator(sys.executable, data, out).reached(result.model, steps, seconds):
             return
 
 

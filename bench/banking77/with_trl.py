@@ -16,8 +16,8 @@ from bench.training.workload import MODEL
 
 
 class UntilReached(TrainerCallback):
-    def __init__(self, examiner: job.Examiner) -> None:
-        self._examiner, self._seconds = examiner, 0.0
+    def __init__(self, evaluator: job.Evaluator) -> None:
+        self._evaluator, self._seconds = evaluator, 0.0
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._since = time.perf_counter()
@@ -26,14 +26,14 @@ class UntilReached(TrainerCallback):
         if state.global_step % job.EVAL_EVERY:
             return
         self._seconds += time.perf_counter() - self._since
-        model.save_pretrained(folder := self._examiner.out / "model")
-        if self._examiner.reached(folder, state.global_step, self._seconds):
+        model.save_pretrained(folder := self._evaluator.out / "model")
+        if self._evaluator.reached(folder, state.global_step, self._seconds):
             control.should_training_stop = True
         self._since = time.perf_counter()
 
 
-def main(examiner: job.Examiner, seed: int) -> None:
-    rows = json.loads((examiner.out / "rows.json").read_text())
+def main(evaluator: job.Evaluator, seed: int) -> None:
+    rows = json.loads((evaluator.out / "rows.json").read_text())
     teams = sorted({row["answer"] for row in rows})
 
     def right_team(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
@@ -42,7 +42,7 @@ def main(examiner: job.Examiner, seed: int) -> None:
         return [float(found == [team]) for found, team in zip(named, answer, strict=True)]
 
     config = GRPOConfig(
-        output_dir=str(examiner.out),
+        output_dir=str(evaluator.out),
         max_steps=job.MOST_STEPS,
         num_generations=job.SAMPLES,
         per_device_train_batch_size=job.TRL_MICRO_BATCH,
@@ -55,10 +55,10 @@ def main(examiner: job.Examiner, seed: int) -> None:
         **SPARING,
     )
     set_seed(seed)  # for the adapter, which is made before the trainer sets it
-    stop = UntilReached(examiner)
+    stop = UntilReached(evaluator)
     data = Dataset.from_list(rows)
     GRPOTrainer(MODEL, right_team, config, data, callbacks=[stop], peft_config=lora()).train()
 
 
 if __name__ == "__main__":
-    main(job.Examiner(sys.argv[4], sys.argv[1], Path(sys.argv[2])), int(sys.argv[3]))
+    main(job.Evaluator(sys.argv[4], sys.argv[1], Path(sys.argv[2])), int(sys.argv[3]))

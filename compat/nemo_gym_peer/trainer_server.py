@@ -24,19 +24,19 @@ class TrainerServer:
 
     async def handle(self, request):
         body = await request.json()
-        ask = chat.read_request({k: v for k, v in body.items() if k not in VLLM_ONLY})
-        prompt, renderer = self.prompt_ids(body, ask), self.model.renderer
-        self.asked.append((ask.temperature, ask.controls.top_p, ask.max_tokens))
-        if (reply := self.script(ask.messages)) is not None:
-            ids, stop = renderer.reply_ids(reply, ask.tools), "end"
+        call = chat.read_request({k: v for k, v in body.items() if k not in VLLM_ONLY})
+        prompt, renderer = self.prompt_ids(body, call), self.model.renderer
+        self.asked.append((call.temperature, call.controls.top_p, call.max_tokens))
+        if (reply := self.script(call.messages)) is not None:
+            ids, stop = renderer.reply_ids(reply, call.tools), "end"
             logprobs = [0.0] * len(ids)
         else:
-            sampling = Sampling(ask.max_tokens or 4, ask.temperature, next(self.seeds))
+            sampling = Sampling(call.max_tokens or 4, call.temperature, next(self.seeds))
             sample = await self.model.sampler.sample(prompt, sampling, renderer.stop_ids)
             ids, logprobs, stop = sample.ids, sample.logprobs, sample.stop
-            reply = renderer.parse(ids, prompt, ask.messages, ask.tools, cut=stop != "end")
+            reply = renderer.parse(ids, prompt, call.messages, call.tools, cut=stop != "end")
         self.sampled.append((prompt, ids, logprobs))
-        response = chat.write_response(ask, ApiResponse(reply, stop, len(prompt), len(ids)))
+        response = chat.write_response(call, ApiResponse(reply, stop, len(prompt), len(ids)))
         response["choices"][0]["message"] |= {
             "prompt_token_ids": prompt,
             "generation_token_ids": ids,
@@ -44,14 +44,14 @@ class TrainerServer:
         }
         return web.json_response(response)
 
-    def prompt_ids(self, body, ask):
+    def prompt_ids(self, body, call):
         """It keeps no state: earlier ids survive only if the caller sends them back."""
         renderer = self.model.renderer
         for known, message in reversed(list(enumerate(body["messages"], 1))):
             if "prompt_token_ids" in message:
                 ids = message["prompt_token_ids"] + message["generation_token_ids"]
-                return ids + renderer.continuation_ids(ask.messages, ask.tools, known, ids[-1])
-        return renderer.prompt_ids(ask.messages, ask.tools)
+                return ids + renderer.continuation_ids(call.messages, call.tools, known, ids[-1])
+        return renderer.prompt_ids(call.messages, call.tools)
 
     @contextmanager
     def running(self):
