@@ -6,7 +6,7 @@ import shutil
 import socket
 
 import pytest
-from runs import call
+from stored_runs import call
 
 import pentagym as pg
 from compat.test_agent_training import sampled, trained  # noqa: F401

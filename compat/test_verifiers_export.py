@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 from aiohttp import web
-from runs import call
+from stored_runs import call
 
 from bench.common import ROOT, run
 from compat.verifiers_peers import (

@@ -14,11 +14,20 @@ from pentagym.bridges.verifiers.export import write
 from pentagym.bridges.verifiers.outside.pipes import Problem
 
 ENVIRONMENTS = """
+import aiohttp
 import pentagym as pg
 
 def plain(answer: str = "SECRET-ANSWER", max_tokens: int = 9, judge_api_key: str = ""):
     tasks = [{"prompt": "Say it", "answer": answer}]
     return pg.Environment(tasks, reward=lambda r: 1 / len(r.reply or "...."), max_tokens=max_tokens)
+
+def stopping():
+    async def harness(episode):
+        async with episode.connect() as link, aiohttp.ClientSession() as http:
+            body = {"messages": [{"role": "user", "content": "Say it"}], "stop": ["b"]}
+            url = f"{link.base_url}/chat/completions"
+            (await http.post(url, json=body, headers={"x-api-key": link.api_key})).close()
+    return pg.Environment(["Say it"], harness=harness, reward=lambda r: len(r.reply))
 
 def broken():
     return pg.Environment(["Say it"], reward=lambda rollout: {}["grader"])
@@ -60,8 +69,8 @@ def error(status, message):
     return status, {"error": {"message": message}}
 
 
-def hosted(folder, name, replies, times=1, **changed):
-    """Export, then play the task as the package would. Returns the result and the requests."""
+def hosted(folder, name, replies, times=1, renders=True, **changed):
+    """Export, then run the task as the package would. Returns the result and the requests."""
     write(f"My envs.py:{name}", {}, folder / "out")
     row = json.loads((folder / "out/pentagym_out/tasks.jsonl").read_text())
     settings = json.loads((folder / "out/pentagym_out/export.json").read_text())["environment"]
@@ -77,7 +86,7 @@ def hosted(folder, name, replies, times=1, **changed):
         async with Server(app) as server, service.serving():
             task = row["split"], row["id"], row["digest"]
             for _ in range(times):
-                result = await service.run(task, str(server.make_url("/v1")), "key", renders=True)
+                result = await service.run(task, str(server.make_url("/v1")), "key", renders)
             return result
 
     return asyncio.run(play()), requests
@@ -158,10 +167,16 @@ def test_a_retry_is_marked_as_one_and_nothing_else_is_sent(folder):
         ([error(503, "down")] * 3, "model_failed", None),
     ],
 )
-def test_a_limit_is_scored_and_a_fault_is_not(folder, replies, status, reward):
+def test_a_limit_is_scored_and_an_error_is_not(folder, replies, status, reward):
     result, requests = hosted(folder, "plain", replies)
     assert (result["status"], result["reward"], len(requests)) == (status, reward, len(replies))
     assert bool(result["error"]) == (reward is None)
+
+
+@pytest.mark.parametrize(("renders", "sent", "length"), [(True, None, 1), (False, ["b"], 2)])
+def test_controls_are_emulated_only_for_the_training_client(folder, renders, sent, length):
+    result, ((_, body),) = hosted(folder, "stopping", [REPLY], renders=renders)
+    assert (body.get("stop"), result["reward"]) == (sent, length)
 
 
 def test_a_crash_gets_the_floor(folder):

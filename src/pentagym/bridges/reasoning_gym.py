@@ -1,6 +1,6 @@
 """`reasoning-gym:NAME`: a generator of the reasoning-gym package, with its own scorer.
 
-MERGED: Nine of reasoning-gym's scorers evaluate the model's answer as Python. Tell data from code.
+Nine of the scorers evaluate the model's answer as Python. `would_run` keeps code from them.
 """
 
 import ast
@@ -11,7 +11,6 @@ import json
 import logging
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -39,12 +38,24 @@ from pentagym.reward.code import workers
 from pentagym.sandbox.backends.choice import unsafe_host
 from pentagym.sandbox.launch import last_line
 from pentagym.system.peers import version_of
+from pentagym.system.process import ProgramFailed, run
 from pentagym.tasks.rows import Located
 from pentagym.tasks.source import TaskSource
 from pentagym.tasks.splits import split
 
-UNREADABLE = "?"
-"""Takes the place of code. Each of those scorers treats it as an answer that it cannot parse."""
+# The release whose scorers were searched for eval. Another could have it anywhere.
+_VERSION = version_of("reasoning-gym")
+
+_INSTALL = f"{installer()} reasoning-gym=={_VERSION}"
+_UNSAFE = "pass --unsafe-host or set PENTAGYM_UNSAFE_HOST=1"
+_FLAWS = {
+    "game_of_life_halting": "gives full marks to any answer",
+    "puzzle24": "gives full marks for making 24 from any four numbers, not only those given",
+}
+_EXAMPLES = ("example_answer", "example_correct_answer", "possible_answer")
+
+_UNREADABLE = "?"
+"""Replaces an answer that is code. Each of the scorers below fails to parse it."""
 
 _CALL_EVAL = ("binary_matrix", "n_queens", "spiral_matrix", "string_insertion")
 _CALL_SYMPY = (  # whose parse_expr ends in eval
@@ -59,46 +70,8 @@ _FUNCTIONS = re.compile(r"a?(sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|[aA]bs|p
 _DECIMAL = re.compile(r"(?<![\w.)])[0-9]*\.[0-9]+")
 
 
-def would_run(generator: str, answer: str) -> bool:
-    if generator in _CALL_EVAL:
-        return _is_code(answer)
-    return generator in _CALL_SYMPY and not _is_formula(answer)
-
-
-def _is_code(text: str) -> bool:
-    """A literal does nothing when evaluated, and neither does a syntax error."""
-    try:
-        ast.literal_eval(text)
-    except SyntaxError:
-        return False
-    except (ValueError, TypeError, MemoryError, RecursionError):
-        return True
-    return False
-
-
-def _is_formula(text: str) -> bool:
-    """With no strings, attributes or other names, all that it can reach is mathematics."""
-    text = _DECIMAL.sub("0", text)
-    if not re.fullmatch(r"[A-Za-z0-9\s+\-*/^(),!%]*", text, re.ASCII):
-        return False
-    names = re.findall(r"[A-Za-z][A-Za-z0-9]*", text)
-    return all(re.fullmatch(r".|C\d", name) or _FUNCTIONS.fullmatch(name) for name in names)
-
-
-# The release whose scorers were searched for eval. Another could have it anywhere.
-VERSION = version_of("reasoning-gym")
-
-_INSTALL = f"{installer()} reasoning-gym=={VERSION}"
-_UNSAFE = "pass --unsafe-host or set PENTAGYM_UNSAFE_HOST=1"
-_FLAWS = {
-    "game_of_life_halting": "gives full marks to any answer",
-    "puzzle24": "gives full marks for making 24 from any four numbers, not only those given",
-}
-_EXAMPLES = ("example_answer", "example_correct_answer", "possible_answer")
-
-
 def find(address: str) -> Callable[..., Environment]:
-    """A function that takes the arguments of `_environment`, and the generator's own."""
+    """Return a function that takes the arguments of `_environment` and the generator's own."""
     _check_version()
     from reasoning_gym.factory import DATASETS
 
@@ -135,7 +108,7 @@ def _environment(
         raise InputError(f"reasoning-gym:{name}: {str(error) or describe(error)}") from None
     if name in _FLAWS:
         logging.getLogger("pentagym").warning("The scorer of %s %s.", name, _FLAWS[name])
-    # By question: task i of seed s is task 0 of seed s + i, so two seeds would share tasks.
+    # Split by question: task i of seed s is task 0 of seed s + i, so two seeds would share tasks.
     tasks, eval_tasks = split(
         TaskSource(f"reasoning-gym:{name}", partial(_read, name, settings)), held_out=held_out
     )
@@ -159,10 +132,10 @@ def _check_version() -> None:
         raise InputError(
             f"This needs reasoning-gym, which is not installed. Run: {_INSTALL}"
         ) from None
-    if version != VERSION and not unsafe_host():
+    if version != _VERSION and not unsafe_host():
         raise InputError(
             f"Some of reasoning-gym's scorers run the model's answer as Python, and Pentagym knows "
-            f"which only for {VERSION}, not {version}. Run `{_INSTALL}`, or {_UNSAFE}."
+            f"which only for {_VERSION}, not {version}. Run `{_INSTALL}`, or {_UNSAFE}."
         )
 
 
@@ -192,14 +165,14 @@ def _generate(name: str, settings: str) -> list[Task]:
 
 
 def _task_lines(name: str, settings: str) -> list[str]:
-    # Some generators walk over sets. Without a fixed hash seed, no run could be resumed.
+    # Some generators iterate over sets. Without a fixed hash seed, no run could be resumed.
     env = {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", "-m", process.__name__, name, settings]
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, check=False)
-    if done.returncode:
-        reason = last_line(done.stderr)
-        raise InputError(f"reasoning-gym:{name} could not make its tasks: {reason}")
-    return done.stdout.decode().splitlines()
+    try:
+        return run(command, env=env).decode().splitlines()
+    except ProgramFailed as error:
+        reason = last_line(error.stderr)
+        raise InputError(f"reasoning-gym:{name} could not make its tasks: {reason}") from None
 
 
 def _reward(rollout: Rollout, *, generator: str, settings: str, partial_credit: bool) -> Score:
@@ -210,11 +183,13 @@ def _reward(rollout: Rollout, *, generator: str, settings: str, partial_credit: 
     if answer is None:
         reason = "The reply has no <answer></answer>."
     elif answer != task.answer and would_run(generator, answer) and not unsafe_host():
-        answer, reason = UNREADABLE, "The answer is code, so it was scored as unreadable."
+        answer, reason = _UNREADABLE, "The answer is code, so it was scored as unreadable."
     entry = [task.messages[-1].content, task.answer, task.data["metadata"]]
     try:
-        value, unread = workers.call(process.__name__, "score", generator, settings, answer, *entry)
-        reason = reason or unread
+        value, parse_error = workers.call(
+            process.__name__, "score", generator, settings, answer, *entry
+        )
+        reason = reason or parse_error
     except workers.TooCostly:
         value, reason = 0.0, "The answer took too much time or memory to check."
     if value < 1 and not partial_credit:
@@ -237,3 +212,30 @@ def _reference(task: Task, messages: list[Message]) -> str:
         metadata = ast.literal_eval(task.data["metadata"])
         answer = next(metadata[key] for key in _EXAMPLES if key in metadata)
     return f"<answer>{answer if isinstance(answer, str) else json.dumps(answer)}</answer>"
+
+
+def would_run(generator: str, answer: str) -> bool:
+    """Whether this generator's scorer would run the answer as code."""
+    if generator in _CALL_EVAL:
+        return _is_code(answer)
+    return generator in _CALL_SYMPY and not _is_formula(answer)
+
+
+def _is_code(text: str) -> bool:
+    """A literal does nothing when evaluated, and neither does a syntax error."""
+    try:
+        ast.literal_eval(text)
+    except SyntaxError:
+        return False
+    except (ValueError, TypeError, MemoryError, RecursionError):
+        return True
+    return False
+
+
+def _is_formula(text: str) -> bool:
+    """With no strings, attributes or other names, all that it can reach is mathematics."""
+    text = _DECIMAL.sub("0", text)
+    if not re.fullmatch(r"[A-Za-z0-9\s+\-*/^(),!%]*", text, re.ASCII):
+        return False
+    names = re.findall(r"[A-Za-z][A-Za-z0-9]*", text)
+    return all(re.fullmatch(r".|C\d", name) or _FUNCTIONS.fullmatch(name) for name in names)

@@ -1,4 +1,7 @@
-"""The calls to reasoning-gym that run in other processes: making tasks, and scoring answers."""
+"""The calls to reasoning-gym that run in other processes: making tasks, and scoring answers.
+
+They are apart from the bridge so that those processes import little.
+"""
 
 import ast
 import dataclasses
@@ -41,13 +44,13 @@ def score(
         return float(scorer(answer, entry)), None
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         # As a failure, a malformed answer would escape the penalty that a wrong one gets. If the
-        # task is at fault instead, this raises too. A task with no answer gets an empty plan.
+        # task is broken instead, this raises too. A task with no answer gets an empty plan.
         scorer(oracle if isinstance(oracle, str) else "[]", entry)
         return 0.0, f"The scorer could not read the answer: {describe(error)}"
 
 
 def _plain(value: Any) -> Any:
-    """Fit to be written as a Python literal. JSON would lose the tuples that scorers compare."""
+    """Convert to types that have a Python literal. JSON would lose tuples that scorers compare."""
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
     for kind in (list, tuple, set):

@@ -1,4 +1,9 @@
-"""verifiers, in both directions: `verifiers:ID`, and `export ENV --format verifiers`."""
+"""verifiers, in both directions. It pins conflicting versions, so it runs in its own Python.
+
+`verifiers:ID` starts at `environment`, and runs the package with `outside.current` or
+`outside.legacy`. `export ENV --format verifiers` starts at `export`, and the package that it writes
+runs our environment with `hosting`.
+"""
 
 import json
 from collections.abc import Callable
@@ -8,7 +13,7 @@ from pentagym.environment.environment import Environment
 
 
 def find(address: str) -> Callable[..., Environment]:
-    """A function that takes `held_out`, and the package's own arguments."""
+    """Return a function that takes `held_out` and the package's own arguments."""
 
     def make(*, held_out: float | None = None, **arguments: Any) -> Environment:
         from pentagym.bridges.verifiers.environment import environment

@@ -1,6 +1,6 @@
 """A verifiers package as an Environment.
 
-MERGED: The harness and the reward of a verifiers package, whose code runs in another process.
+The package's code runs in another process. Its harness and reward here are calls to that process.
 """
 
 import asyncio
@@ -9,8 +9,8 @@ import math
 import os
 import re
 import sys
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -36,7 +36,7 @@ from pentagym.tasks.rows import Located
 from pentagym.tasks.source import TaskSource
 from pentagym.tasks.splits import split
 
-ROW = "verifiers"
+_ROW = "verifiers"
 """The field of a task's data that holds the package's own row, whole."""
 
 _ROLLOUT_BYTES = 300 << 20
@@ -46,143 +46,8 @@ _OUTAGES = re.compile(
     r"|ClientConnect|RateLimit|InternalServer|Authentication|URL)\w*(?:Error|Timeout)\b"
     r"|its judge failed|Math verification failed|(?:setup|boot)_timeout"
 )
-
-
-@dataclass(slots=True)
-class Played:
-    """The rollout's state."""
-
-    process: Process
-    handle: str
-    failure: Problem | None = None
-
-
-class PackageHarness:
-    def __init__(self, child: Child, identity: Json, described: Json) -> None:
-        self._child, self._starts_processes = child, described["starts_processes"]
-        self._identity = identity
-        self.uses_model = described["uses_model"]
-
-    def __fingerprint__(self) -> Description:
-        """Without the package's folder: one that has moved is still the same."""
-        return Description("verifiers.harness", **self._identity, uses_model=self.uses_model)
-
-    def close(self) -> None:
-        self._child.close()
-
-    async def __call__(self, episode: Episode) -> None:
-        async with _place() if self._starts_processes else nullcontext():
-            try:
-                played = episode.state = Played(self._child.running(), token_hex(24))
-                episode.resources.push_async_callback(_release, played)
-                ending = await _play(episode, played)
-            except Problem as problem:
-                raise _failure(problem) from None
-        if ending == Status.OUT_OF_TIME.value and not episode._rollout.turns:
-            raise Failure("The package's time limit ran out before the model's first reply.")
-        if ending is not None:
-            raise LimitReached(Status(ending))
-
-
-class PackageReward:
-    def __init__(self, name: str, needs_group: bool) -> None:
-        self.__name__ = name
-        self.needs_group = needs_group
-
-    def __fingerprint__(self) -> Description:
-        return Description("verifiers.reward", package=self.__name__, needs_group=self.needs_group)
-
-    async def __call__(self, rollout: Rollout) -> Score:
-        if not isinstance(rollout.state, Played):
-            raise RewardFailure("A verifiers package scores only what its own harness has played.")
-        if self.needs_group:
-            score = await score_together(_scores, rollout)
-        else:
-            (score,) = await _scores([rollout])
-        if rollout.state.failure is not None:
-            raise _failure(rollout.state.failure)
-        return score
-
-
-async def _play(episode: Episode, played: Played) -> str | None:
-    """The limit that the policy ran into, if any."""
-    ask = partial(played.process.call, "play", handle=played.handle, row=_row(episode.task))
-    # After a reply that was cut off, `connect` takes any error for a limit.
-    with suppress(LimitReached):
-        # The limits are the package's: it can score only a rollout that it has ended itself.
-        async with episode.connect(max_turns=sys.maxsize) as link:
-            try:
-                ending: str | None = await ask(
-                    own=ROW in episode.task.data, url=link.base_url, key=link.api_key
-                )
-            except Problem as problem:
-                played.failure = problem
-                raise
-        return ending
-    raise played.failure or Problem("The package ended early.")
-
-
-def _failure(problem: Problem) -> Failure:
-    outage = isinstance(problem, Outage) or _OUTAGES.search(str(problem))
-    return (Failure if outage else Crash)(str(problem))
-
-
-async def _scores(rollouts: list[Rollout]) -> list[Score]:
-    """Samples that are kept from an earlier run have no state, and keep their scores."""
-    fresh: list[Played] = [rollout.state for rollout in rollouts if rollout.score is None]
-    try:
-        results = await fresh[0].process.call("score", handles=[played.handle for played in fresh])
-    except Problem as problem:
-        raise _failure(problem) from None
-    scores = map(_score, fresh, results)
-    return [rollout.score or next(scores) for rollout in rollouts]
-
-
-def _score(played: Played, result: Json) -> Score:
-    if "error" in result:
-        played.failure = Problem(result["error"])
-        return Score(math.nan)
-    given = result["parts"]
-    parts = {
-        name: value for name, value in given.items() if value is not None and math.isfinite(value)
-    }
-    return Score(result["value"], parts, {n: f"It was {given[n]}." for n in given.keys() - parts})
-
-
-def _row(task: Task) -> Json:
-    if ROW in task.data:
-        return dict(task.data[ROW])
-    messages = list(map(write_message, task.messages))
-    row = {**task.data, "prompt": task.prompt if isinstance(task.prompt, str) else messages}
-    plain: Json = jsonio.loads_exact(
-        jsonio.dumps(row if task.answer is None else row | {"answer": task.answer})
-    )
-    return plain
-
-
-async def _release(played: Played) -> None:
-    with suppress(Problem):  # a process that has ended holds nothing
-        await played.process.call("release", handle=played.handle)
-
-
-@asynccontextmanager
-async def _place() -> AsyncIterator[None]:
-    """Each such rollout starts Pythons of its own, and a run's worth would swamp the machine."""
-    places = _places(asyncio.get_running_loop())
-    async with holding(places):
-        yield
-
-
-@lru_cache(maxsize=8)
-def _places(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return asyncio.Semaphore(max(1, min(memory // 2 // _ROLLOUT_BYTES, 4 * (os.cpu_count() or 1))))
-
-
-log = logging.getLogger("pentagym")
-
 _OUTSIDE = Path(__file__).with_name("outside")
-# As a package of its own, so that none of its files takes the place of the environment's.
+# Imports outside/ as a package, so that none of its files shadows one of the environment's.
 _START = (
     "import importlib, sys, types; "
     "package = sys.modules['_pentagym'] = types.ModuleType('_pentagym'); "
@@ -196,6 +61,8 @@ _QUIET = {
     "UV_PYTHON_DOWNLOADS": "never",
     "WANDB_MODE": "disabled",
 }
+
+log = logging.getLogger("pentagym")
 
 
 def environment(address: str, held_out: float | None, arguments: dict[str, str]) -> Environment:
@@ -224,10 +91,140 @@ def environment(address: str, held_out: float | None, arguments: dict[str, str])
     )
 
 
+@dataclass(slots=True)
+class _Attempt:
+    """The rollout's state: the process that holds it, and its handle there."""
+
+    process: Process
+    handle: str
+    failure: Problem | None = None
+
+
+class PackageHarness:
+    def __init__(self, child: Child, identity: Json, described: Json) -> None:
+        self._child, self._starts_processes = child, described["starts_processes"]
+        self._identity = identity
+        self.uses_model = described["uses_model"]
+
+    def __fingerprint__(self) -> Description:
+        """The package's folder is left out, so that a package that has moved still resumes."""
+        return Description("verifiers.harness", **self._identity, uses_model=self.uses_model)
+
+    def close(self) -> None:
+        self._child.close()
+
+    async def __call__(self, episode: Episode) -> None:
+        async with _process_slot() if self._starts_processes else nullcontext():
+            try:
+                attempt = episode.state = _Attempt(self._child.running(), token_hex(24))
+                episode.resources.push_async_callback(_release, attempt)
+                ending = await _run_rollout(episode, attempt)
+            except Problem as problem:
+                raise _failure(problem) from None
+        if ending == Status.OUT_OF_TIME.value and not episode.rollout.turns:
+            raise Failure("The package's time limit ran out before the model's first reply.")
+        if ending is not None:
+            raise LimitReached(Status(ending))
+
+
+class PackageReward:
+    def __init__(self, name: str, needs_group: bool) -> None:
+        self.__name__ = name
+        self.needs_group = needs_group
+
+    def __fingerprint__(self) -> Description:
+        return Description("verifiers.reward", package=self.__name__, needs_group=self.needs_group)
+
+    async def __call__(self, rollout: Rollout) -> Score:
+        if not isinstance(rollout.state, _Attempt):
+            raise RewardFailure("A verifiers package scores only what its own harness has run.")
+        if self.needs_group:
+            score = await score_together(_scores, rollout)
+        else:
+            (score,) = await _scores([rollout])
+        if rollout.state.failure is not None:
+            raise _failure(rollout.state.failure)
+        return score
+
+
+async def _run_rollout(episode: Episode, attempt: _Attempt) -> str | None:
+    """Return the status of the limit that the policy reached, if any."""
+    run = partial(attempt.process.call, "rollout", handle=attempt.handle, row=_row(episode.task))
+    # After a reply that was cut off, `connect` takes any error for a limit.
+    with suppress(LimitReached):
+        # The limits are the package's: it can score only a rollout that it has ended itself.
+        async with episode.connect(max_turns=sys.maxsize) as link:
+            try:
+                ending: str | None = await run(
+                    own=_ROW in episode.task.data, url=link.base_url, key=link.api_key
+                )
+            except Problem as problem:
+                attempt.failure = problem
+                raise
+        return ending
+    raise attempt.failure or Problem("The package ended early.")
+
+
+def _failure(problem: Problem) -> Failure:
+    outage = isinstance(problem, Outage) or _OUTAGES.search(str(problem))
+    return (Failure if outage else Crash)(str(problem))
+
+
+async def _scores(rollouts: list[Rollout]) -> list[Score]:
+    """Samples that are kept from an earlier run have no state, and keep their scores."""
+    fresh: list[_Attempt] = [rollout.state for rollout in rollouts if rollout.score is None]
+    try:
+        results = await fresh[0].process.call(
+            "score", handles=[attempt.handle for attempt in fresh]
+        )
+    except Problem as problem:
+        raise _failure(problem) from None
+    scores = map(_score, fresh, results)
+    return [rollout.score or next(scores) for rollout in rollouts]
+
+
+def _score(attempt: _Attempt, result: Json) -> Score:
+    if "error" in result:
+        attempt.failure = Problem(result["error"])
+        return Score(math.nan)
+    given = result["parts"]
+    parts = {
+        name: value for name, value in given.items() if value is not None and math.isfinite(value)
+    }
+    return Score(result["value"], parts, {n: f"It was {given[n]}." for n in given.keys() - parts})
+
+
+def _row(task: Task) -> Json:
+    if _ROW in task.data:
+        return dict(task.data[_ROW])
+    messages = list(map(write_message, task.messages))
+    row = {**task.data, "prompt": task.prompt if isinstance(task.prompt, str) else messages}
+    plain: Json = jsonio.loads_exact(
+        jsonio.dumps(row if task.answer is None else row | {"answer": task.answer})
+    )
+    return plain
+
+
+async def _release(attempt: _Attempt) -> None:
+    with suppress(Problem):  # a process that has ended holds nothing
+        await attempt.process.call("release", handle=attempt.handle)
+
+
+def _process_slot() -> AbstractAsyncContextManager[None]:
+    """Limit the rollouts that start their own processes, which could overload the machine."""
+    return holding(_process_slots(asyncio.get_running_loop()))
+
+
+@lru_cache(maxsize=8)
+def _process_slots(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return asyncio.Semaphore(max(1, min(memory // 2 // _ROLLOUT_BYTES, 4 * (os.cpu_count() or 1))))
+
+
 def _child(package: packages.Package, generation: str, arguments: dict[str, str]) -> Child:
     python = packages.python_for(VERSIONS[generation], package.requires)
     variables = _QUIET | without_proxy()
-    # In variables, since verifiers starts tool servers that import the package too.
+    # Set as variables, since verifiers starts tool servers that import the package too.
     variables["PYTHONPATH"] = str(package.path.parent)
     variables["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
     settings = {"module": package.module, "arguments": arguments, "unsafe": unsafe_host()}
@@ -245,19 +242,19 @@ def _warn_of_other_version(label: str, package: packages.Package, version: str) 
 def _tasks(
     label: str, described: Json, held_out: float | None
 ) -> tuple[TaskSource, TaskSource | None]:
-    train, unseen = (
+    train, eval_tasks = (
         TaskSource(label, partial(_read, label, rows)) if (rows := described[name]) else None
         for name in ("train", "eval")
     )
-    if train and unseen:
+    if train and eval_tasks:
         if held_out is not None:
             raise InputError("It has an evaluation set of its own, so it takes no held_out.")
-        return train, unseen
-    if (only := train or unseen) is None:
+        return train, eval_tasks
+    if (only := train or eval_tasks) is None:
         raise InputError("It has no tasks.")
     if held_out is not None:
         return split(only, held_out=held_out)
-    if unseen:
+    if eval_tasks:
         log.warning(
             "%s has only an evaluation set, which training would use up. To keep some of it apart, "
             "pass --arg held_out=0.2.",
@@ -270,6 +267,9 @@ def _read(label: str, rows: list[Json], base: Path | None) -> Iterator[Located]:
     for row in rows:
         where = f"{label}, task {row['id']}"
         try:
-            yield where, Task(row["prompt"], row["row"].get("answer"), row["id"], {ROW: row["row"]})
+            yield (
+                where,
+                Task(row["prompt"], row["row"].get("answer"), row["id"], {_ROW: row["row"]}),
+            )
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None

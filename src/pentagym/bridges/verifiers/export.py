@@ -1,7 +1,4 @@
-"""`export ENV --format verifiers`: a package for `vf-eval` and prime-rl.
-
-MERGED: The config with which prime-rl trains on an exported environment.
-"""
+"""`export ENV --format verifiers`: write a package for `vf-eval`, with a config for prime-rl."""
 
 import json
 import re
@@ -23,7 +20,26 @@ from pentagym.environment.environment import Environment
 from pentagym.environment.loading import load_environment
 from pentagym.reward.group import needs_group
 
-_HEAD = f"""\
+_OUTSIDE = Path(__file__).with_name("outside")
+_PROJECT = """\
+[project]
+name = "{name}"
+version = "0.1.0"
+description = "A Pentagym environment as a verifiers task set."
+requires-python = ">=3.11"
+# Pentagym is not needed here: it runs in the Python that {module}/export.json names.
+dependencies = ["verifiers>={legacy}"]
+
+[build-system]
+requires = ["hatchling"]
+build-backend = "hatchling.build"
+
+[tool.hatch.build.targets.wheel]
+packages = ["{module}"]
+# Or a .gitignore further up could leave out the tasks.
+artifacts = ["{module}/*.json", "{module}/*.jsonl"]
+"""
+_PRIME_RL = f"""\
 # Install this package beside prime-rl, and run: uv run --no-sync rl @ prime-rl.toml
 max_steps = {defaults.STEPS}
 seq_len = 8192
@@ -44,63 +60,21 @@ group_size = {defaults.SAMPLES}
 """
 
 
-def config(package: str, env: Environment, shares: dict[str, list[Share]]) -> str:
-    """Each environment of a mixture is a source of its own, with its weight and token limit."""
-    sources = (_source(package, env, split, share) for split in shares for share in shares[split])
-    return "\n".join([_HEAD, *sources])
-
-
-def _source(package: str, env: Environment, split: str, share: Share) -> str:
-    max_tokens = env.parts.get(share.name, env).max_tokens
-    settings = {
-        # prime-rl names a log file after it.
-        "name": f"{package}-{list(env.parts).index(share.name) + 1}" if env.parts else package,
-        "ratio": share.weight if env.parts and split == "train" else None,
-        "sampling.max_completion_tokens": max_tokens,
-        "env.taskset.id": package,
-        "env.taskset.split": split,
-        "env.taskset.part": share.name if env.parts else None,
-    }
-    lines = [f"{key} = {toml_value(value)}" for key, value in settings.items() if value is not None]
-    return "\n".join([f"[[orchestrator.{split}.source]]", *lines, ""])
-
-
-_OUTSIDE = Path(__file__).with_name("outside")
-_PROJECT = """\
-[project]
-name = "{name}"
-version = "0.1.0"
-description = "A Pentagym environment as a verifiers task set."
-requires-python = ">=3.11"
-# Pentagym is not needed here: it runs in the Python that {module}/export.json names.
-dependencies = ["verifiers>={legacy}"]
-
-[build-system]
-requires = ["hatchling"]
-build-backend = "hatchling.build"
-
-[tool.hatch.build.targets.wheel]
-packages = ["{module}"]
-# Or a .gitignore further up could leave out the tasks.
-artifacts = ["{module}/*.json", "{module}/*.jsonl"]
-"""
-
-
 def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged:
-    name = _name(out.expanduser().resolve().name if out else address)
+    name = _package_name(out.expanduser().resolve().name if out else address)
     out = (out or Path(name)).expanduser()
     check_new(out)
-    env = for_training(exportable(address, arguments))
+    env = for_training(load_exportable(address, arguments))
     refuse_secrets(address, arguments)
     counts = [tasks.scan().count for tasks in splits_of(env).values()]
     with new_folder(out) as draft:
-        _fill(draft, name, env, address, arguments)
+        _write_package(draft, name, env, address, arguments)
     install = shlex.join(["pip", "install", str(out.resolve())])
     run = f"vf-eval {name} --no-push --model NAME --client.base-url URL --client.api-key-var VAR"
     return Packaged(str(out), sum(counts), f"{install} && {run}")
 
 
-def exportable(address: str, arguments: dict[str, str]) -> Environment:
+def load_exportable(address: str, arguments: dict[str, str]) -> Environment:
     env = load_environment(address, **arguments)
     if needs_group(env.reward):
         raise InputError(
@@ -110,14 +84,14 @@ def exportable(address: str, arguments: dict[str, str]) -> Environment:
     return env
 
 
-def _name(text: str) -> str:
-    """With the prefix, an environment called json or harbor takes no other module's place."""
+def _package_name(text: str) -> str:
+    """The prefix keeps an environment called json or harbor from shadowing that module."""
     last = text.rstrip("/").rpartition("/")[2].replace(".py", "")
     words = re.findall(r"[a-z0-9]+", last.lower().removeprefix("pentagym-")[:60])
     return "-".join(["pentagym", *(words or ["env"])])
 
 
-def _fill(
+def _write_package(
     folder: Path, name: str, env: Environment, address: str, arguments: dict[str, str]
 ) -> None:
     module = folder / name.replace("-", "_")
@@ -135,14 +109,14 @@ def _fill(
     files = {
         module / "export.json": json.dumps(export, indent=2) + "\n",
         folder / "pyproject.toml": _PROJECT.format(name=name, module=module.name, **VERSIONS),
-        folder / "prime-rl.toml": config(name, env, shares),
+        folder / "prime-rl.toml": _prime_rl_config(name, env, shares),
     }
     for path, text in files.items():
         path.write_text(text, "utf-8")
 
 
 def _write_tasks(env: Environment, stream: IO[str]) -> dict[str, list[Share]]:
-    """Returns which environments of a mixture each split has tasks of."""
+    """Return, for each split, the environments of a mixture that have tasks in it."""
     shares: dict[str, set[Share]] = defaultdict(set)
     for split, tasks in splits_of(env).items():
         for task in tasks:
@@ -152,3 +126,26 @@ def _write_tasks(env: Environment, stream: IO[str]) -> dict[str, list[Share]]:
             row = {"id": task.id, "split": split, "part": share.name, "prompt": prompt}
             stream.write(json.dumps(row | {"digest": digest_of(task)}) + "\n")
     return {split: sorted(found) for split, found in shares.items()}
+
+
+def _prime_rl_config(package: str, env: Environment, shares: dict[str, list[Share]]) -> str:
+    """Each environment of a mixture is a source of its own, with its weight and token limit."""
+    sources = (
+        _prime_rl_source(package, env, split, share) for split in shares for share in shares[split]
+    )
+    return "\n".join([_PRIME_RL, *sources])
+
+
+def _prime_rl_source(package: str, env: Environment, split: str, share: Share) -> str:
+    max_tokens = env.parts.get(share.name, env).max_tokens
+    settings = {
+        # prime-rl names a log file after it.
+        "name": f"{package}-{list(env.parts).index(share.name) + 1}" if env.parts else package,
+        "ratio": share.weight if env.parts and split == "train" else None,
+        "sampling.max_completion_tokens": max_tokens,
+        "env.taskset.id": package,
+        "env.taskset.split": split,
+        "env.taskset.part": share.name if env.parts else None,
+    }
+    lines = [f"{key} = {toml_value(value)}" for key, value in settings.items() if value is not None]
+    return "\n".join([f"[[orchestrator.{split}.source]]", *lines, ""])

@@ -1,4 +1,4 @@
-"""Plays and scores the episodes of a verifiers task set."""
+"""Run and score the episodes of a verifiers task set."""
 
 import difflib
 import importlib
@@ -40,8 +40,8 @@ class Service:
             select = vf.SelectConfig.model_validate(given.get("select", {}))
             self._config = self._configure(module, given.get("env", {}))
         except pydantic.ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            raise Problem("; ".join(faults) + _near_miss(module, error)) from None
+            details = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise Problem("; ".join(details) + _did_you_mean(module, error)) from None
         _withhold_key(self._config, " ".join(arguments.values()))
         self._roles = agent_config_fields(self._config)
         self._policy = _policy_role(self._roles)
@@ -57,13 +57,13 @@ class Service:
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        """verifiers keeps a client for each key for good, so all its calls go to one relay."""
+        """verifiers never drops the client that it makes for a key, so all calls use one relay."""
         app = web.Application(client_max_size=64 << 20)
         app.router.add_post("/v1/{path:.*}", self._relay)
         await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
         url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-        # With its own variable named, it would send the user's key to Prime's service here.
+        # With its default variable, verifiers would send the user's key for Prime to the relay.
         self._client = vf.EvalClientConfig(base_url=url, api_key_var=_NO_KEY)
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
@@ -87,7 +87,7 @@ class Service:
             "notes": self._notes,
         }
 
-    async def play(self, handle: str, row: Json, own: bool, url: str, key: str) -> str | None:
+    async def rollout(self, handle: str, row: Json, own: bool, url: str, key: str) -> str | None:
         kind = self._env.taskset.task_type()
         task = self._tasks.get(_key(row)) or kind(
             kind.data_type().model_validate(row), self._config.taskset.task
@@ -165,7 +165,7 @@ class Service:
 
 
 def _nested(arguments: dict[str, str]) -> Json:
-    """`vf-eval`'s dotted options. A name with neither of its prefixes is the task set's."""
+    """Parse `vf-eval`'s dotted options. A name without a prefix belongs to the task set."""
     tree: Json = {}
     for name, text in arguments.items():
         whole = name if name.startswith(("env.", "select.")) else f"env.taskset.{name}"
@@ -181,10 +181,10 @@ def _nested(arguments: dict[str, str]) -> Json:
     return tree
 
 
-def _near_miss(module: str, error: pydantic.ValidationError) -> str:
-    """For a mistyped option of the task set's."""
-    for fault in error.errors():
-        match fault["type"], fault["loc"]:
+def _did_you_mean(module: str, error: pydantic.ValidationError) -> str:
+    """Suggest a name for a mistyped option of the task set."""
+    for detail in error.errors():
+        match detail["type"], detail["loc"]:
             case "extra_forbidden", ("taskset", str(name)):
                 known = [*loaders.taskset_config_type(module).model_fields, "held_out"]
                 for near in difflib.get_close_matches(name, known):
@@ -194,16 +194,16 @@ def _near_miss(module: str, error: pydantic.ValidationError) -> str:
 
 def _policy_role(roles: Json) -> str:
     """Whatever calls the gateway is trained on, so a judge or a simulated user must not."""
-    free = [name for name, role in roles.items() if role.client is None]
-    if len(free) != 1:
+    unassigned = [name for name, role in roles.items() if role.client is None]
+    if len(unassigned) != 1:
         raise Problem(
             f"exactly one of its agents ({', '.join(roles)}) must be left to the policy. Give each "
             "other one its own model: --arg env.AGENT.model=NAME "
             "--arg env.AGENT.client.type=eval --arg env.AGENT.client.base_url=URL"
         )
-    if roles[free[0]].model is not None:
-        raise Problem(f"env.{free[0]}.model is set, but that agent's model is --model.")
-    return free[0]
+    if roles[unassigned[0]].model is not None:
+        raise Problem(f"env.{unassigned[0]}.model is set, but that agent's model is --model.")
+    return unassigned[0]
 
 
 def _withhold_key(config: Any, given: str) -> None:

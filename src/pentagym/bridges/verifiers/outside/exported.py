@@ -39,13 +39,13 @@ class PentagymData(vf.TaskData):  # type: ignore[misc]
     id: str
     split: str
     digest: str
-    """Of the whole task. Its answer and other fields stay in the environment."""
+    """The digest of the whole task. Its answer and other fields stay in the environment."""
 
 
 class PentagymTask(vf.Task[PentagymData]):  # type: ignore[misc]
     @vf.reward(weight=1.0)  # type: ignore[untyped-decorator]
     async def reward(self, trace: Any) -> float:
-        # verifiers scores a rollout that it has stopped, however the harness fared.
+        # verifiers scores a rollout that it has stopped, even if the harness failed.
         result = trace.info.get("pentagym") or {"error": "Pentagym's harness did not finish."}
         if result["error"]:
             raise RuntimeError(result["error"])

@@ -1,4 +1,4 @@
-"""Plays and scores the rollouts of a package with a `load_environment` function."""
+"""Run and score the rollouts of a package with a `load_environment` function."""
 
 import copy
 import difflib
@@ -14,7 +14,7 @@ from typing import Any
 import openai
 import verifiers as vf  # type: ignore[import-not-found]
 
-from . import faults
+from . import reward_errors
 from .pipes import Json, Outage, Problem, explain, serve
 
 _ENDINGS = {
@@ -22,19 +22,6 @@ _ENDINGS = {
     "max_total_completion_tokens_reached": "out_of_tokens",
     "timeout_reached": "out_of_time",
 }
-
-
-class _Client(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
-    """An empty reply is the policy's doing. As an error, it would escape its penalty."""
-
-    async def raise_from_native_response(self, response: Any) -> None:
-        """The gateway's replies are well formed."""
-
-    async def from_native_response(self, response: Any) -> Any:
-        parsed = await super().from_native_response(response)
-        if parsed.message.content is None and not parsed.message.tool_calls:
-            parsed.message.content = ""
-        return parsed
 
 
 class Service:
@@ -48,7 +35,7 @@ class Service:
         env.env_id, env.env_args = env.env_id or module, env.env_args or given
         self._sets = self._env.build_dataset(), self._env.build_eval_dataset()
         self._states: dict[str, Any] = {}
-        faults.notice()
+        reward_errors.watch()
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -69,15 +56,17 @@ class Service:
             "notes": [],
         }
 
-    async def play(self, handle: str, row: Json, own: bool, url: str, key: str) -> str | None:
+    async def rollout(self, handle: str, row: Json, own: bool, url: str, key: str) -> str | None:
         client = _Client(self._openai.with_options(base_url=url, api_key=key))
         sampling = copy.deepcopy(self._env.sampling_args)
         env, row = _routed(self._env, row)
         started = time.monotonic()
-        state = await env.rollout(row if own else _completed(env, row), client, "policy", sampling)
+        state = await env.rollout(
+            row if own else _with_preamble(env, row), client, "policy", sampling
+        )
         self._states[handle] = env, state
         error = state.get("error")
-        # A call that cannot be read is the policy's doing, so it is scored.
+        # A tool call that cannot be parsed is the policy's mistake, so the rollout is scored.
         if error is not None and not isinstance(error, vf.ToolParseError):
             raise (Outage if isinstance(error, vf.InfraError) else Problem)(explain(error))
         ending = _ENDINGS.get(state.get("stop_condition"))
@@ -92,8 +81,8 @@ class Service:
             raise Outage("Its rubric has no reward function with a weight.")
         await rubric.score_group(states)
         return [
-            {"error": "; ".join(state[faults.FAULTS])}
-            if state.get(faults.FAULTS)
+            {"error": "; ".join(state[reward_errors.KEY])}
+            if state.get(reward_errors.KEY)
             else {
                 "value": float(state["reward"]),
                 "parts": {name: float(value) for name, value in (state["metrics"] or {}).items()},
@@ -107,10 +96,23 @@ class Service:
             await env.rubric.cleanup(state)
 
 
+class _Client(vf.OpenAIChatCompletionsClient):  # type: ignore[misc]
+    """Accepts an empty reply. As an error, it would escape its penalty."""
+
+    async def raise_from_native_response(self, response: Any) -> None:
+        """The gateway's replies are well formed."""
+
+    async def from_native_response(self, response: Any) -> Any:
+        parsed = await super().from_native_response(response)
+        if parsed.message.content is None and not parsed.message.tool_calls:
+            parsed.message.content = ""
+        return parsed
+
+
 def _routed(env: Any, row: Json) -> tuple[Any, Json]:
-    """As under `vf-eval`. A group's own rubric gives 0 to the tasks of a group within it."""
+    """Route as `vf-eval` does. A group's own rubric gives 0 to the tasks of a nested group."""
     while isinstance(env, vf.EnvGroup):
-        name, row, _ = env._route_child_input(row)
+        name, row, _ = env._route_child_input(row)  # noqa: SLF001
         env = env.get_env_for_name(name)
     return env, row
 
@@ -121,7 +123,7 @@ def _is_late(env: Any, seconds: float) -> bool:
 
 
 def _was_done(env: Any, state: Any) -> bool:
-    """To verifiers, a final answer on the last turn has run into the limit too."""
+    """verifiers counts a final answer on the last turn as reaching the limit. We do not."""
     if isinstance(env, vf.ToolEnv):
         return not state["trajectory"][-1]["completion"][-1].get("tool_calls")
     return bool(env.max_turns == 1)
@@ -129,11 +131,12 @@ def _was_done(env: Any, state: Any) -> bool:
 
 def _gives_reward(rubric: Any) -> bool:
     stock = (vf.Rubric.score_group, vf.RubricGroup.score_group)
-    return any(rubric._get_reward_weights()) or type(rubric).score_group not in stock
+    weights = rubric._get_reward_weights()  # noqa: SLF001
+    return any(weights) or type(rubric).score_group not in stock
 
 
-def _completed(env: Any, row: Json) -> Json:
-    """A task of the user's gets what verifiers adds to a data set's question."""
+def _with_preamble(env: Any, row: Json) -> Json:
+    """Add to a user's task what verifiers adds to a question from its own data set."""
     prompt, system = row["prompt"], env.system_prompt
     if isinstance(prompt, str):
         prompt = [*(env.few_shot or ()), {"role": "user", "content": prompt}]
@@ -149,12 +152,12 @@ def _converted(load: Callable[..., Any], arguments: dict[str, str]) -> Json:
         signature.bind(**given)
     except TypeError as error:
         takes = ", ".join(signature.parameters) or "none"
-        hint = _near_miss(given, [*signature.parameters, "held_out"])
+        hint = _did_you_mean(given, [*signature.parameters, "held_out"])
         raise Problem(f"{error}.{hint} Its arguments (--arg NAME=VALUE): {takes}.") from None
     return {name: _value(signature.parameters.get(name), text) for name, text in given.items()}
 
 
-def _near_miss(given: dict[str, str], known: list[str]) -> str:
+def _did_you_mean(given: dict[str, str], known: list[str]) -> str:
     close = (near for n in given if n not in known for near in difflib.get_close_matches(n, known))
     return next((f" Did you mean {near}?" for near in close), "")
 

@@ -1,7 +1,8 @@
 """Calls to an object in another Python process, as JSON lines on its standard input and output.
 
-verifiers pins versions that conflict with ours, so in both directions the two live apart. This
-file is used on both sides, and so needs only the standard library.
+verifiers pins versions that conflict with ours, so the two always run in separate processes. This
+file is used on both sides, so it needs only the standard library. Exported packages carry their
+own copy of it, so the messages must stay as they are.
 """
 
 import asyncio
@@ -28,15 +29,15 @@ _SHOWN_LINES = 10
 
 
 class Problem(Exception):
-    """Its message says all there is to say. Whatever goes wrong over there arrives as one."""
+    """Any error in the other process arrives as this. Its message is ready to show."""
 
 
 class Outage(Problem):
-    """A problem that is known not to be the doing of the call that meets it."""
+    """A problem that the failed call is known not to have caused."""
 
 
 class Process:
-    """Threads do the waiting, so that it can be used from any event loop, or from none."""
+    """A running child. Threads do the waiting, so it works from any event loop, or from none."""
 
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], cwd: str, settings: Json
@@ -54,11 +55,11 @@ class Process:
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._waiting: dict[int, Future[Any]] = {}
         self._outbox: SimpleQueue[Json | None] = SimpleQueue()
-        self._said: deque[bytes] = deque(maxlen=_SHOWN_LINES)
-        self._heard, self._stuck = 0, False
+        self._stderr: deque[bytes] = deque(maxlen=_SHOWN_LINES)
+        self._replies_read, self._stuck = 0, False
         self._watch: threading.Timer | None = None
         self._outbox.put(settings)
-        self._listener = _thread(self._said.extend, self._child.stderr)
+        self._listener = _thread(self._stderr.extend, self._child.stderr)
         self._reaper = _thread(self._reap)
         _thread(self._write, self._child.stdin)
         _thread(self._read, self._child.stdout)
@@ -78,7 +79,7 @@ class Process:
         return await asyncio.wrap_future(self.ask(method, **arguments))
 
     def close(self) -> None:
-        """Blocks until it has ended."""
+        """Block until the process has ended."""
         self._outbox.put(None)
         self._reaper.join(_CLOSING_SECONDS)
         if self._reaper.is_alive():
@@ -89,20 +90,20 @@ class Process:
         with self._lock:
             del self._waiting[number]
         if future.cancelled():
-            self._expect_a_word()
+            self._kill_if_stuck()
             self._outbox.put({"id": number})
 
-    def _expect_a_word(self) -> None:
+    def _kill_if_stuck(self) -> None:
         """Code that never returns, in one rollout, would make every later one time out too."""
-        heard = self._heard
+        replies_read = self._replies_read
 
         def check() -> None:
             self._watch = None
-            if self._heard == heard and self.ended is None:
+            if self._replies_read == replies_read and self.ended is None:
                 self._stuck = True
                 self._child.kill()
 
-        if heard and self._watch is None:  # before its first word, it is still loading
+        if replies_read and self._watch is None:  # before its first reply, it is loading
             watch = self._watch = threading.Timer(_STUCK_SECONDS, check)
             watch.daemon = True
             watch.start()
@@ -120,7 +121,7 @@ class Process:
                 reason = reply.get("fatal")
             except (ValueError, AttributeError):  # printed as Python started, or cut off by a crash
                 continue
-            self._heard += 1
+            self._replies_read += 1
             if reason is not None:
                 self._outbox.put(None)  # so that it ends, even if a thread of its own is stuck
             elif future := self._waiting.get(reply.get("id")):
@@ -128,7 +129,7 @@ class Process:
         self._reaper.join()
         self._listener.join(1)
         with self._lock:
-            self.ended = reason or self._last_words()
+            self.ended = reason or self._exit_reason()
             waiting = list(self._waiting.values())
         self._outbox.put(None)
         for future in waiting:
@@ -140,12 +141,12 @@ class Process:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._child.pid, signal.SIGKILL)
 
-    def _last_words(self) -> str:
+    def _exit_reason(self) -> str:
         if self._stuck:
             return f"The environment's process was stuck for {_STUCK_SECONDS:g} s, and was ended."
-        said = b"".join(list(self._said)).decode(errors="replace").strip()[-1000:]
+        output = b"".join(list(self._stderr)).decode(errors="replace").strip()[-1000:]
         ending = f"The environment's process ended with status {self._child.returncode}"
-        return f"{ending}: {said}" if said else f"{ending}."
+        return f"{ending}: {output}" if output else f"{ending}."
 
 
 class Child:
@@ -154,15 +155,15 @@ class Child:
     def __init__(
         self, command: Sequence[str], variables: Mapping[str, str], cwd: str, settings: Json
     ) -> None:
-        self._recipe = command, variables, cwd, settings
+        self._arguments = command, variables, cwd, settings
         self._process: Process | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Child, self._recipe
+        return Child, self._arguments
 
     def running(self) -> Process:
         if self._process is None or self._process.ended is not None:
-            command, variables, cwd, settings = self._recipe
+            command, variables, cwd, settings = self._arguments
             self._process = Process(command, {**os.environ, **variables}, cwd, settings)
         return self._process
 
@@ -173,7 +174,7 @@ class Child:
 
 
 def serve(make: Callable[..., Any]) -> None:
-    """Answer the parent until it hangs up. `make` takes the settings, and gives the object.
+    """Answer the parent's calls until it closes the pipe. `make(**settings)` builds the service.
 
     That has async methods for the parent to call, and the async context manager `serving()`.
     """
@@ -194,7 +195,7 @@ def serve(make: Callable[..., Any]) -> None:
 
 
 def explain(error: BaseException) -> str:
-    """With its first cause, which verifiers often wraps in an error that says nothing."""
+    """Describe an error with its cause, which verifiers often wraps in an empty error."""
     if isinstance(error, Problem):
         return str(error)
     text, cause = f"{type(error).__name__}: {error}".removesuffix(": "), error.__cause__
@@ -214,7 +215,7 @@ async def _serve(service: Any, inbox: SimpleQueue[bytes], replies: IO[bytes]) ->
     loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes]()
     calls: dict[int, asyncio.Task[None]] = {}
 
-    def pass_on() -> None:
+    def forward() -> None:
         with suppress(RuntimeError):  # the loop has closed
             while True:
                 loop.call_soon_threadsafe(lines.put_nowait, inbox.get())
@@ -222,7 +223,7 @@ async def _serve(service: Any, inbox: SimpleQueue[bytes], replies: IO[bytes]) ->
     def forget(number: int, call: asyncio.Task[None]) -> None:
         del calls[number]
 
-    _thread(pass_on)
+    _thread(forward)
     async with service.serving():
         while line := await lines.get():
             number = (request := json.loads(line))["id"]

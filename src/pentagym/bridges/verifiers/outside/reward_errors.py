@@ -1,4 +1,4 @@
-"""Notices the errors that the legacy API, or a reward on top of it, would turn into a 0."""
+"""Record the errors that the legacy API, or a reward built on it, would turn into a 0."""
 
 import functools
 import inspect
@@ -13,22 +13,22 @@ import verifiers as vf  # type: ignore[import-not-found]
 
 from .pipes import explain
 
-FAULTS = "pentagym_faults"
-"""The key of a rollout's state under which they are listed."""
+KEY = "pentagym_errors"
+"""The key of a rollout's state under which the errors are listed."""
 
-_MATH_FAULTS = ("Math verification failed", "Math verification hit hard timeout")
+_MATH_ERRORS = ("Math verification failed", "Math verification hit hard timeout")
 # Within one call of a reward function: what was tried, and how it failed.
 _caught: ContextVar[dict[str, str]] = ContextVar("caught")
 
 
-def notice() -> None:
+def watch() -> None:
     for name in ("_call_individual_reward_func", "_call_group_reward_func"):
-        setattr(vf.Rubric, name, _noticing(getattr(vf.Rubric, name)))
+        setattr(vf.Rubric, name, _watch_reward(getattr(vf.Rubric, name)))
     _watch_judges(openai.OpenAI, openai.AsyncOpenAI)
-    logging.getLogger(f"{vf.Rubric.__module__}.MathRubric").addFilter(_math_fault)
+    logging.getLogger(f"{vf.Rubric.__module__}.MathRubric").addFilter(_record_math_error)
 
 
-def _noticing(call: Callable[..., Any]) -> Callable[..., Any]:
+def _watch_reward(call: Callable[..., Any]) -> Callable[..., Any]:
     """A rubric turns the error of a reward function into 0, and leaves only a line in its log."""
 
     async def call_watched(rubric: Any, func: Callable[..., Any], state: Any) -> Any:
@@ -48,9 +48,9 @@ def _noticing(call: Callable[..., Any]) -> Callable[..., Any]:
                 raise
             finally:
                 _caught.reset(token)
-                faults = [f"{watched.__name__}: {fault}" for fault in caught.values()]
-                for member in (state if group else [state]) if faults and any(weights) else ():
-                    member.setdefault(FAULTS, []).extend(faults)
+                errors = [f"{watched.__name__}: {text}" for text in caught.values()]
+                for member in (state if group else [state]) if errors and any(weights) else ():
+                    member.setdefault(KEY, []).extend(errors)
 
         return await call(rubric, watched, state)
 
@@ -62,19 +62,19 @@ def _watch_judges(client: Any, async_client: Any) -> None:
     request, async_request = client.request, async_client.request
 
     def watched(self: Any, cast_to: Any, options: Any, **others: Any) -> Any:
-        with _asking(options.json_data):
+        with _judge_call(options.json_data):
             return request(self, cast_to, options, **others)
 
     async def async_watched(self: Any, cast_to: Any, options: Any, **others: Any) -> Any:
-        with _asking(options.json_data):
+        with _judge_call(options.json_data):
             return await async_request(self, cast_to, options, **others)
 
     client.request, async_client.request = watched, async_watched
 
 
 @contextmanager
-def _asking(body: Any) -> Iterator[None]:
-    """A later answer to the same question, from any model, makes up for an error."""
+def _judge_call(body: Any) -> Iterator[None]:
+    """Record a failed call, unless the same question is later answered by any model."""
     caught = _caught.get({})
     question = body.get("messages") or body.get("input") if isinstance(body, dict) else body
     try:
@@ -88,8 +88,8 @@ def _asking(body: Any) -> Iterator[None]:
         caught.pop(repr(question), None)
 
 
-def _math_fault(record: logging.LogRecord) -> bool:
+def _record_math_error(record: logging.LogRecord) -> bool:
     """Once MathRubric's worker has died, it gives every answer a 0 and a warning."""
-    if (message := record.getMessage()).startswith(_MATH_FAULTS):
+    if (message := record.getMessage()).startswith(_MATH_ERRORS):
         _caught.get({})["math"] = message.partition(" response=")[0]
     return True
