@@ -1,21 +1,16 @@
-"""Keys for messages, equal for a reply and for its echo in a later request.
+"""Recognise a reply when an agent sends it back, altered, in a later request: its *echo*.
 
-They are Python's own hashes, several times faster than any other, and good for one process only.
-
-MERGED: Find the recorded turns in a history that an agent has sent back, changed on the way.
-
-Agents write arguments out again, rename calls that they could not run, trim text and drop
-reasoning. None of that makes it another conversation.
+`normal_form` is the one rule for which alterations leave a message the same. `match_history` uses
+it to find the recorded turn that a request continues, and `message_digest` to make lookup keys.
 """
 
+import json
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import orjson
-
-from pentagym.core import jsonio
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Stop, Turn
 from pentagym.core.status import Status
@@ -28,7 +23,54 @@ STATUS_AFTER: dict[Stop, Status] = {
 """A rollout's status, from why its last reply stopped."""
 
 # How alike an echo and a reply are. It settles which of two samples of one prompt is meant.
-_OTHER, _SAME_IDS, _SAME_MEANING, _SAME = range(4)
+_OTHER, _SAME_CALLS, _SAME_IDS, _SAME_FORM, _SAME = range(5)
+
+
+class NormalCall(NamedTuple):
+    name: str
+    arguments: str
+    """Canonical JSON, or the text as written if it is not JSON."""
+    is_object: bool
+
+
+class NormalForm(NamedTuple):
+    role: str
+    text: str
+    calls: tuple[NormalCall, ...]
+
+
+def normal_form(message: Message) -> NormalForm:
+    """The message without what agents change in passing.
+
+    They drop reasoning, trim text, respace a reply, give calls new ids, change the case of a tool's
+    name and serialise arguments again. White space inside an input is kept: the model reads it.
+    """
+    text = message.content
+    text = " ".join(text.split()) if message.role == "assistant" else text.strip()
+    return NormalForm(message.role, text, tuple(map(_normal_call, message.tool_calls)))
+
+
+def message_digest(message: Message) -> int:
+    """A key that is equal for a message and its echo.
+
+    Agents drop the text beside tool calls, so the key leaves it out. A key cannot tell dropped
+    text from edited text; `match_history` can.
+    """
+    if message.tool_calls:
+        return hash(tuple(map(_normal_call, message.tool_calls)))
+    return hash(normal_form(message))
+
+
+def digest(*parts: Hashable) -> int:
+    """Python's own hash, which is fast but differs between processes. Never store it."""
+    return hash(parts)
+
+
+def prefixes(digests: Iterable[Hashable]) -> Iterator[int]:
+    """A key for the first message, for the first two, and so on."""
+    keys = accumulate(digests, digest, initial=0)
+    next(keys)
+    return keys
 
 
 class Match(NamedTuple):
@@ -47,17 +89,20 @@ def match_history(
     specs = tuple(tools)
     if not turns:
         return Match(None, (), tuple(messages))
-    covered: dict[int | None, tuple[int, int]] = {None: (0, 0)}  # messages, and total likeness
+    # For each matching turn: messages covered, total likeness, and minus the inexact inputs.
+    covered: dict[int | None, tuple[int, int, int]] = {None: (0, 0, 0)}
     best = None
     for index, turn in enumerate(turns):
         if turn.parent not in covered:
             continue
-        start, likeness = covered[turn.parent]
+        start, likeness, exactness = covered[turn.parent]
         at = start + len(turn.inputs)
         if at >= len(messages) or not (alike := _likeness(messages[at], turn.reply)):
             continue
-        if turn.tools == specs and all(map(_same_input, messages[start:at], turn.inputs)):
-            covered[index] = (at + 1, likeness + alike)
+        sent = tuple(messages[start:at])
+        inexact = sent != turn.inputs
+        if turn.tools == specs and (not inexact or all(map(_same_input, sent, turn.inputs))):
+            covered[index] = (at + 1, likeness + alike, exactness - inexact)
             best = index if covered[index] >= covered[best] else best
     known = _conversation(turns, best)
     return Match(best, known, _with_recorded_ids(messages, known))
@@ -73,11 +118,7 @@ def _conversation(turns: Sequence[Turn], index: int | None) -> tuple[Message, ..
 
 
 def _same_input(sent: Message, recorded: Message) -> bool:
-    if sent is recorded:
-        return True
-    if recorded.role == "assistant":
-        return _likeness(sent, recorded) >= _SAME_MEANING
-    return sent.role == recorded.role and sent.content == recorded.content
+    return sent == recorded or normal_form(sent) == normal_form(recorded)
 
 
 def _likeness(echo: Message, reply: Message) -> int:
@@ -86,29 +127,24 @@ def _likeness(echo: Message, reply: Message) -> int:
         return _OTHER
     if echo is reply or echo == reply:
         return _SAME
-    same_calls = list(map(_echo_meaning, echo.tool_calls)) == list(
-        map(_echo_meaning, reply.tool_calls)
-    )
-    same_text = echo.content.split() == reply.content.split()
-    if same_calls and same_text:
-        return _SAME_MEANING
+    sent, recorded = normal_form(echo), normal_form(reply)
+    if sent == recorded:
+        return _SAME_FORM
+    if not sent.calls or (sent.text and sent.text != recorded.text):
+        return _OTHER
     made = {call.id: call for call in reply.tool_calls}
-    if made and _ids(echo) == made.keys() and (same_text or not echo.content):
-        return _SAME_IDS if all(_stands_for(c, made[c.id]) for c in echo.tool_calls) else _OTHER
-    return _OTHER
+    if _ids(echo) == made.keys() and all(_stands_for(c, made[c.id]) for c in echo.tool_calls):
+        return _SAME_IDS
+    return _SAME_CALLS if sent.calls == recorded.calls else _OTHER
 
 
 def _stands_for(echo: ToolCall, call: ToolCall) -> bool:
-    """A good call with other arguments was edited on purpose, and the model should see that."""
-    (name, arguments), (their_name, theirs) = _echo_meaning(call), _echo_meaning(echo)
-    return name != their_name or not isinstance(arguments, dict) or arguments == theirs
+    """Agents rename calls that they cannot run, and repair broken arguments.
 
-
-def _echo_meaning(call: ToolCall) -> tuple[str, Any]:
-    try:
-        return call.name.casefold(), jsonio.loads(call.arguments.strip() or "{}")
-    except (ValueError, RecursionError):
-        return call.name.casefold(), call.arguments
+    A valid call with other arguments was edited on purpose, and the model should see that.
+    """
+    sent, made = _normal_call(echo), _normal_call(call)
+    return sent.name != made.name or not made.is_object or sent.arguments == made.arguments
 
 
 def _ids(message: Message) -> set[str]:
@@ -134,26 +170,20 @@ def _with_recorded_ids(
     return tuple(inputs)
 
 
-def digest(*parts: Hashable) -> int:
-    return hash(parts)
+def _normal_call(call: ToolCall) -> NormalCall:
+    return NormalCall(call.name.casefold(), *_normal_arguments(call.arguments))
 
 
-def message_digest(message: Message) -> int:
-    """Agents write arguments out again, rename calls, and drop reasoning and text beside calls."""
-    if not message.tool_calls:
-        return hash((message.role, message.content.strip()))
-    return hash(tuple([(call.name, _meaning(call.arguments)) for call in message.tool_calls]))
-
-
-def prefixes(digests: Iterable[Hashable]) -> Iterator[int]:
-    """A key for the first message, for the first two, and so on."""
-    keys = accumulate(digests, digest, initial=0)
-    next(keys)
-    return keys
-
-
-def _meaning(arguments: str) -> str | bytes:
+@lru_cache(maxsize=1024)  # each request repeats the calls of the one before
+def _normal_arguments(arguments: str) -> tuple[str, bool]:
     try:
-        return orjson.dumps(orjson.loads(arguments.strip() or "{}"), option=orjson.OPT_SORT_KEYS)
-    except (ValueError, TypeError):
-        return arguments
+        value = json.loads(arguments.strip() or "{}", parse_float=_number)
+        return json.dumps(value, sort_keys=True), isinstance(value, dict)
+    except (ValueError, RecursionError):
+        return arguments, False
+
+
+def _number(text: str) -> float:
+    """JavaScript writes 1.0 back as 1."""
+    value = float(text)
+    return int(value) if value.is_integer() else value

@@ -1,18 +1,15 @@
 """Join the model calls that pass through the gateway into the conversations of a run folder."""
 
-import hashlib
-import json
 import os
 import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from pentagym.core import jsonio
-from pentagym.core.history import STATUS_AFTER, match_history
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.history import STATUS_AFTER, digest, match_history, message_digest, normal_form
+from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.models.protocols import Completion, Request
 from pentagym.runs.folder import RunFolder
@@ -170,8 +167,8 @@ class _HistoryIndex:
     """Finds the recorded conversation that a request continues.
 
     A node is a digest of a conversation up to a reply. Agents echo replies back altered, so a node
-    can also be reached by its tool calls' ids alone, or by its content alone. The index is kept on
-    disk, so memory stays flat.
+    can also be reached by its tool calls' ids alone, or by its content alone. `match_history` then
+    confirms the match. The index is a temporary file, so memory stays flat.
     """
 
     def __init__(self) -> None:
@@ -184,12 +181,12 @@ class _HistoryIndex:
 
     def find(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec]
-    ) -> tuple[_Key | None, bytes]:
+    ) -> tuple[_Key | None, int]:
         """The conversation that this call continues, and the node to `add` its reply at."""
         known, end = self._walk(_root(tools), messages)
         return self._claim(known), end
 
-    def add(self, conversation: _Key, before: bytes, reply: Message) -> bytes:
+    def add(self, conversation: _Key, before: int, reply: Message) -> int:
         aliases = _aliases(before, reply)
         self._db.executemany(
             "REPLACE INTO aliases VALUES (?, ?)", [(a, aliases[0]) for a in aliases]
@@ -198,7 +195,7 @@ class _HistoryIndex:
         return aliases[0]
 
     def restore(self, conversation: _Key, turns: Sequence[Turn]) -> None:
-        nodes: list[bytes] = []
+        nodes: list[int] = []
         for turn in turns:
             start = _root(turn.tools) if turn.parent is None else nodes[turn.parent]
             nodes.append(self.add(conversation, self._walk(start, turn.inputs)[1], turn.reply))
@@ -210,23 +207,23 @@ class _HistoryIndex:
     def close(self) -> None:
         self._db.close()
 
-    def _walk(self, node: bytes, messages: Sequence[Message]) -> tuple[bytes | None, bytes]:
+    def _walk(self, node: int, messages: Sequence[Message]) -> tuple[int | None, int]:
         """Return the last recorded reply's node, and the node after all the messages."""
         known = None
         for message in messages:
             if message.role != "assistant":
-                node = _digest(node, [message.role, message.content])
+                node = digest(node, message_digest(message))
                 continue
             aliases = _aliases(node, message)
             found = next(filter(None, map(self._node, aliases)), None)
             node, known = found or aliases[0], found or known
         return known, node
 
-    def _node(self, alias: bytes) -> bytes | None:
+    def _node(self, alias: int) -> int | None:
         row = self._db.execute("SELECT node FROM aliases WHERE alias = ?", (alias,)).fetchone()
         return row[0] if row else None
 
-    def _claim(self, node: bytes | None) -> _Key | None:
+    def _claim(self, node: int | None) -> _Key | None:
         """Two sessions can be identical, so prefer a turn that nothing continues yet."""
         row = self._db.execute(
             "SELECT rowid, task, sample FROM turns WHERE node = ? ORDER BY continued LIMIT 1",
@@ -243,29 +240,12 @@ def _locate(line: Line) -> tuple[_Key, int, int]:
     return (record["task_id"], record["sample"]), line.start, len(line.data)
 
 
-def _root(tools: Sequence[ToolSpec]) -> bytes:
-    return _digest(b"", [(tool.name, tool.description, tool.parameters) for tool in tools])
+def _root(tools: Sequence[ToolSpec]) -> int:
+    return digest(jsonio.dumps([(tool.name, tool.description, tool.parameters) for tool in tools]))
 
 
-def _aliases(before: bytes, reply: Message) -> list[bytes]:
+def _aliases(before: int, reply: Message) -> list[int]:
     """Every digest under which an echo of the reply may arrive. The first is the node itself."""
-    content = [
-        "content",
-        " ".join(reply.content.split()),
-        [_normalized(c) for c in reply.tool_calls],
-    ]
-    ids = ["ids", [call.id for call in reply.tool_calls]]
-    marks = [[content, ids], content, ids] if reply.tool_calls else [content]
-    return [_digest(before, mark) for mark in marks]
-
-
-def _normalized(call: ToolCall) -> str:
-    try:
-        arguments = json.dumps(jsonio.loads(call.arguments.strip() or "{}"), sort_keys=True)
-    except (ValueError, RecursionError):
-        arguments = call.arguments
-    return f"{call.name.casefold()} {arguments}"
-
-
-def _digest(before: bytes, value: Any) -> bytes:
-    return hashlib.sha256(before + jsonio.dumps(value)).digest()[:16]
+    form, ids = normal_form(reply), tuple(call.id for call in reply.tool_calls)
+    keys = [(form, ids), form, ids, message_digest(reply)] if ids else [form]
+    return [digest(before, key) for key in keys]

@@ -7,8 +7,10 @@ from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any, get_args
 
+import orjson
+
 from pentagym.core.dialects.chat import write_tool
-from pentagym.core.history import digest, message_digest
+from pentagym.core.history import digest
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
@@ -155,8 +157,22 @@ def _histories(rollout: Rollout) -> Iterator[int]:
     """For each turn, a key for all that the model was shown."""
     after: dict[int | None, int] = {None: 0}
     for index, turn in enumerate(rollout.turns):
-        yield (key := digest(after[turn.parent], *map(message_digest, turn.inputs)))
-        after[index] = digest(key, message_digest(turn.reply))
+        yield (key := digest(after[turn.parent], *map(_message_key, turn.inputs)))
+        after[index] = digest(key, _message_key(turn.reply))
+
+
+def _message_key(message: Message) -> int:
+    """Not `history.normal_form`: this picks the held-out tasks, whose digest stored runs hold."""
+    if not message.tool_calls:
+        return digest(message.role, message.content.strip())
+    return digest(*((call.name, _sorted_json(call.arguments)) for call in message.tool_calls))
+
+
+def _sorted_json(text: str) -> str | bytes:
+    try:
+        return orjson.dumps(orjson.loads(text.strip() or "{}"), option=orjson.OPT_SORT_KEYS)
+    except (ValueError, TypeError):
+        return text
 
 
 def _shown(rollout: Rollout, index: int) -> list[Message]:
