@@ -1,10 +1,7 @@
-"""Errors, sorted by what should happen next.
+"""Errors, sorted by what should happen next, and helpers that word and classify them.
 
-MERGED: What a mistyped name was probably meant to be.
-
-MERGED: Tell an outage, which is nobody's score, from a crash, which counts against the model.
-
-MERGED: Show an error with only the frames of the user's own code.
+`pentagym --help` imports this, and so do Harbor's bare containers. Import only `status` and the
+standard library, and anything slow inside the function that needs it.
 """
 
 import errno
@@ -12,12 +9,8 @@ import importlib
 import importlib.util
 import shlex
 import sys
-import sysconfig
-import traceback
-from asyncio import CancelledError
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
 
@@ -63,7 +56,7 @@ class RewardFailure(Failure):
 
 
 class Crash(Failure):
-    """No outage: if the model has replied, this counts against it, as any other exception does."""
+    """Not an outage. If the model has replied, this counts against it, as other exceptions do."""
 
 
 class ModelCrash(Crash, ModelFailure):
@@ -87,7 +80,7 @@ class LimitReached(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """The error as one piece of text, with its type where the message alone would not do."""
+    """The error as text, with its type where the message alone would not do."""
     if isinstance(error, Failure | PentagymError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
@@ -105,7 +98,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def installer() -> str:
-    """For this Python. Another's pip would look for Pentagym on an index, where it is not."""
+    """The install command for this Python. Another one's pip would not find Pentagym."""
     python = shlex.quote(sys.executable)
     if importlib.util.find_spec("pip"):
         return f"{python} -m pip install"
@@ -123,13 +116,15 @@ def first_error() -> Iterator[None]:
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
     """A sentence to end an error with, or nothing if no name is close."""
+    from difflib import get_close_matches
+
     by_folded = {name.casefold(): name for name in known}
     close = get_close_matches(str(word).casefold(), by_folded, 1)
     return f"Did you mean {by_folded[close[0]]}?" if close else ""
 
 
 def near_path(path: Path, pattern: str = "*") -> str:
-    """The same for a path that is missing, among the names beside it."""
+    """`did_you_mean` for a missing path, among the names in its folder."""
     try:
         beside = [] if path.exists() else [each.name for each in path.parent.glob(pattern)]
     except (OSError, ValueError):
@@ -183,6 +178,9 @@ def is_outage(error: BaseException) -> bool:
 
 
 def _is_unreachable(error: BaseException) -> bool:
+    import traceback
+    from asyncio import CancelledError
+
     if isinstance(error, TimeoutError | CancelledError):
         frames = traceback.walk_tb(error.__traceback__)
         return any(str(f.f_globals.get("__name__")).startswith(_CALLERS) for f, _ in frames)
@@ -197,22 +195,19 @@ def _is_unavailable(error: BaseException) -> bool:
     """Whether it is an HTTP client's error for a status that says nothing about the request."""
     if not any(kind.__module__.startswith(_HTTP_CLIENTS) for kind in type(error).__mro__):
         return False
-    # urllib's error hands on unknown attributes to a file that it may not have.
+    # urllib's error forwards unknown attributes to a file that it may not have.
     response = vars(error).get("response")
     status = getattr(response, "status_code", None) or getattr(error, "status", None)
     return status in _NO_SERVICE
 
 
-_NOT_THEIRS = (
-    "<frozen",
-    str(Path(__file__).parents[1]) + "/",
-    sysconfig.get_path("stdlib"),
-    sysconfig.get_path("purelib"),
-)
-
-
 def with_own_frames(error: BaseException) -> str:
     """The cause on the first line, then where in the user's code it arose."""
+    import sysconfig
+    import traceback
+
+    package = f"{Path(__file__).parents[1]}/"
+    libraries = ("<frozen", package, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THEIRS)]
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
     return "\n".join([describe(error), "".join(traceback.format_list(own))]).rstrip()
