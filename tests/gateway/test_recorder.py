@@ -119,4 +119,4 @@ def test_a_full_disk_stops_the_gateway_but_the_reply_goes_out(tmp_path, monkeypa
     with recording(tmp_path) as recorder:
         served = Served(Model(ANSWER), recorder)
         assert run(served.complete(ask())).reply == ANSWER
-    assert served.stop.is_set() and "No space" in str(served.broken)
+    assert served.stop.is_set() and "No space" in str(served.write_error)

@@ -1,4 +1,4 @@
-"""Fast JSON that still carries what orjson refuses: lone surrogates and very large integers."""
+"""Fast JSON that still handles what orjson refuses: lone surrogates and very large integers."""
 
 import json
 from collections.abc import Iterable
@@ -12,9 +12,9 @@ _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 def dumps(value: Any) -> bytes:
     """Compact JSON. NumPy's values go as Python's, and what JSON has no form for as its `str`."""
     try:
-        return orjson.dumps(value, default=_stand_in)
+        return orjson.dumps(value, default=_fallback)
     except orjson.JSONEncodeError:
-        return json.dumps(_with_json_keys(value), default=_stand_in, separators=(",", ":")).encode()
+        return json.dumps(_with_json_keys(value), default=_fallback, separators=(",", ":")).encode()
 
 
 def loads(text: bytes | str) -> Any:
@@ -49,7 +49,7 @@ def _loads_slowly(text: bytes | str) -> Any:
         raise ValueError("JSON is nested too deeply") from None
 
 
-def _stand_in(value: Any) -> Any:
+def _fallback(value: Any) -> Any:
     plain = value.tolist() if hasattr(type(value), "tolist") else value
     # A long double's `tolist` gives a long double again.
     return str(value) if type(plain) is type(value) else plain

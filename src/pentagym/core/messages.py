@@ -31,7 +31,7 @@ class ToolSpec:
 
 
 def joined(parts: list[Message]) -> Message:
-    """One reply, from the pieces that it came in."""
+    """Join the parts of one assistant reply into one message."""
     return Message(
         "assistant",
         "\n\n".join(part.content for part in parts if part.content),

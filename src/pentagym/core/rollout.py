@@ -64,7 +64,7 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """A reward with its working shown. Reward functions may return one in place of a number."""
+    """A reward with its parts and reasons. Reward functions may return one in place of a number."""
 
     value: float
     parts: dict[str, float] = field(default_factory=dict)

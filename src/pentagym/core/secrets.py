@@ -10,7 +10,7 @@ from pentagym.core.errors import InputError
 
 MASK = "[redacted]"
 
-# Local servers take any key, so people pass words like these, which also occur in honest text.
+# Local servers take any key, so people pass words like these, which also occur in ordinary text.
 _FILLER = re.compile(
     r"(sk|no|not|none|needed|required|used|unused|empty|dummy|fake|placeholder|any|anything"
     r"|your|my|api|key|token|here|test|local|lm|studio|ollama|vllm|x|[-_ ])+",

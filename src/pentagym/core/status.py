@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class Status(StrEnum):
-    # The policy's doing: these are scored, though a logged one may lack its score.
+    # The policy caused these. They are scored, though a logged rollout may lack its score.
     FINISHED = "finished"
     OUT_OF_TURNS = "out_of_turns"
     OUT_OF_TOKENS = "out_of_tokens"

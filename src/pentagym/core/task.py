@@ -1,7 +1,4 @@
-"""One problem for the policy.
-
-MERGED: How a task in a mixture says which environment it is from, and how mixed tasks take turns.
-"""
+"""One problem for the policy, and the tag that says which environment of a mixture it is from."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -62,6 +59,8 @@ _KEY = "pentagym.mixture"
 
 
 class Share(NamedTuple):
+    """An environment's name and weight in a mixture."""
+
     name: str
     weight: float
 

@@ -1,1 +1,4 @@
-"""An HTTP server that offers chat models in the OpenAI and Anthropic APIs."""
+"""An HTTP server that offers chat models in the OpenAI and Anthropic APIs. Start with `server`.
+
+`standalone` and `recorder` are the `pentagym gateway` command.
+"""

@@ -27,7 +27,7 @@ class Account:
         self.calls: set[asyncio.Task[Any]] = set()
 
     def run(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """A task of its own outlives a client that hangs up, whose retry may want the result."""
+        """Run a call in its own task, which outlives a hang-up: a retry may want the result."""
         # The server's context is that of whoever started it, with that rollout's time limits.
         call = asyncio.create_task(work, context=contextvars.Context())
         self.calls.add(call)

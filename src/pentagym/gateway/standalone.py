@@ -23,7 +23,8 @@ class Served(ChatModel):
 
     def __init__(self, model: ChatModel, recording: Recording | None = None) -> None:
         self.stop = asyncio.Event()
-        self.broken: RunError | None = None
+        self.write_error: RunError | None = None
+        """Why a call could not be recorded. It stops the gateway."""
         self._model = model
         self._recording = recording
 
@@ -67,7 +68,7 @@ class Served(ChatModel):
             if self._recording is not None:
                 self._recording.add(request, result, seconds)
         except RunError as error:
-            self.broken = self.broken or error
+            self.write_error = self.write_error or error
             self.stop.set()
 
 
@@ -87,8 +88,8 @@ async def serve(
     finally:
         await gateway.close()
         await model.close()
-    if model.broken is not None:
-        raise model.broken
+    if model.write_error is not None:
+        raise model.write_error
 
 
 async def _finish_calls(gateway: Gateway, stop: asyncio.Event) -> None:

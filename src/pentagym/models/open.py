@@ -14,7 +14,7 @@ from pentagym.system import threads
 from pentagym.system.clock import queued
 
 Access = Api | Literal["tokens"]
-"""How a base URL is spoken to. `tokens` renders here, and sends ids to an inference server."""
+"""The API to use at a base URL. `tokens` renders here, and sends ids to an inference server."""
 
 _ACCESSES = (*get_args(Api), "tokens")
 
@@ -56,6 +56,8 @@ _loading = threading.Lock()
 
 @dataclass(frozen=True)
 class SideModel:
+    """A judge's or simulated user's model, with its sampling settings."""
+
     model: str | Path | ChatModel
     """A local model's name is loaded on first use."""
     max_tokens: int

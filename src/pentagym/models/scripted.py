@@ -1,4 +1,4 @@
-"""A model that does what it is told, for testing an environment without a real one."""
+"""A model with scripted replies, for testing an environment without a real one."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence

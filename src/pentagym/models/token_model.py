@@ -1,4 +1,4 @@
-"""A chat model made of a renderer and a sampler, whose turns carry their exact token ids."""
+"""A chat model made of a renderer and a sampler, whose turns hold their exact token ids."""
 
 from pentagym.core.rollout import Tokens, Usage
 from pentagym.models.controls import emulate_controls

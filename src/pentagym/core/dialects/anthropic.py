@@ -1,7 +1,4 @@
-"""The Anthropic Messages dialect. Readers raise ValueError naming what is wrong.
-
-MERGED: Messages as the content blocks of Anthropic's Messages dialect, and back.
-"""
+"""The Anthropic Messages dialect. Readers raise ValueError naming what is wrong."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,119 +20,6 @@ from pentagym.core.dialects.base import (
 )
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 
-_SIGNATURE = "unsigned"  # Clients drop a thinking block whose signature is empty.
-
-
-def read_messages(raw: Any) -> list[Message]:
-    """A request's `messages`."""
-    if not isinstance(raw, list) or not all(isinstance(message, dict) for message in raw):
-        raise ValueError("messages must be a list of objects")
-    return [message for one in raw for message in read_blocks(one.get("role"), one.get("content"))]
-
-
-def read_blocks(role: Any, content: Any) -> list[Message]:
-    """One message's content. Each tool result in a user's message becomes a message of its own."""
-    if role == "assistant":
-        return [read_reply(content)]
-    if role == "system":
-        return [Message("system", read_text(content))]
-    if role != "user":
-        raise ValueError(f"a message's role is {role!r}; expected user, assistant or system")
-    messages: list[Message] = []
-    for results, blocks in groupby(_blocks(content), lambda b: b.get("type") == "tool_result"):
-        if results:
-            messages += map(_read_result, blocks)
-        else:
-            messages.append(Message("user", read_text(list(blocks))))
-    return messages or [Message("user")]
-
-
-def read_reply(content: Any) -> Message:
-    texts, thoughts, calls = [], [], []
-    for block in _blocks(content):
-        kind = block.get("type")
-        if kind == "tool_use":
-            calls.append(_read_call(block))
-        elif kind == "thinking":
-            thoughts.append(base.optional(block, "thinking", str))
-        elif kind != "redacted_thinking":  # which holds nothing that can be read
-            texts.append(_text(block))
-    # Citations cut a reply into blocks in the middle of its sentences.
-    reasoning = "\n\n".join(filter(None, thoughts))
-    return Message("assistant", "".join(texts), tuple(calls), reasoning=reasoning)
-
-
-def read_text(content: Any) -> str:
-    """Content that may hold only text, such as `system`."""
-    return "\n\n".join(map(_text, _blocks(content)))
-
-
-def write_messages(messages: Sequence[Message]) -> list[Json]:
-    """For a request. Reasoning stays out: the provider takes back only what it has signed."""
-    written: list[Json] = []
-    for message in messages:
-        role = "user" if message.role == "tool" else message.role
-        blocks = _write_blocks(message)
-        if written and written[-1]["role"] == role:
-            written[-1]["content"] += blocks
-        elif blocks:
-            written.append({"role": role, "content": blocks})
-    return written
-
-
-def write_reply(reply: Message) -> list[Json]:
-    blocks: list[Json] = []
-    if reply.reasoning:
-        blocks.append({"type": "thinking", "thinking": reply.reasoning, "signature": _SIGNATURE})
-    if reply.content or not reply.tool_calls:
-        blocks.append({"type": "text", "text": reply.content})
-    return blocks + [_write_call(call, call.id) for call in reply.tool_calls]
-
-
-def _write_blocks(message: Message) -> list[Json]:
-    if message.role == "tool":
-        call_id = base.short_id(message.tool_call_id or "")
-        return [{"type": "tool_result", "tool_use_id": call_id, "content": message.content}]
-    # The API refuses a text block that is blank.
-    text = [{"type": "text", "text": message.content}] if message.content.strip() else []
-    return text + [_write_call(call, base.short_id(call.id)) for call in message.tool_calls]
-
-
-def _write_call(call: ToolCall, id_: str) -> Json:
-    return {"type": "tool_use", "id": id_, "name": call.name, "input": _as_object(call.arguments)}
-
-
-def _as_object(arguments: str) -> Json:
-    """This dialect has no way to carry broken arguments, so they are wrapped."""
-    with suppress(ValueError):
-        if isinstance(value := jsonio.loads(arguments.strip() or "{}"), dict):
-            return value
-    return {"INVALID_JSON": arguments}
-
-
-def _read_call(block: Json) -> ToolCall:
-    arguments = jsonio.dumps(base.optional(block, "input", dict) or {}).decode()
-    name = base.required(block, "name", str)
-    return ToolCall(base.required(block, "id", str), name, arguments)
-
-
-def _read_result(block: Json) -> Message:
-    text = read_text(block.get("content")) or ("Error" if block.get("is_error") else "")
-    return Message("tool", text, tool_call_id=base.required(block, "tool_use_id", str))
-
-
-def _blocks(content: Any) -> list[Json]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return base.objects({"content": content}, "content")
-
-
-def _text(block: Json) -> str:
-    if (kind := block.get("type")) != "text":
-        raise ValueError(f"content of type {kind!r} is not supported, only text")
-    return base.required(block, "text", str)
-
-
 PATH = "/messages"
 COUNT_PATH = "/messages/count_tokens"
 KEEP_ALIVE = b'event: ping\ndata: {"type":"ping"}\n\n'
@@ -143,6 +27,7 @@ VERSION = "2023-06-01"
 DEFAULT_MAX_TOKENS = 8192
 """This API demands a limit."""
 
+_SIGNATURE = "unsigned"  # Clients drop a thinking block whose signature is empty.
 _HINTS = ("thinking", "top_k", "metadata", "service_tier", "inference_geo", "cache_control")
 _FIELDS = {
     *("model", "messages", "system", "tools", "tool_choice", "output_config", "output_format"),
@@ -191,7 +76,7 @@ def write_request(
         "model": model,
         "max_tokens": max_tokens or DEFAULT_MAX_TOKENS,
         "system": "\n\n".join(system) or None,
-        "messages": write_messages(messages[len(system) :]),
+        "messages": _write_messages(messages[len(system) :]),
         "temperature": temperature,
         "top_p": controls.top_p,
         "stop_sequences": list(controls.stop) or None,
@@ -240,30 +125,32 @@ def read_request(body: Any) -> ApiRequest:
 def read_conversation(request: Json) -> list[Message]:
     """A request's `system` and `messages`, whatever else it holds."""
     system = read_text(request.get("system"))
-    messages = read_messages(base.required(request, "messages", list))
+    messages = _read_messages(base.required(request, "messages", list))
     return [Message("system", system), *messages] if system else messages
 
 
-def write_response(ask: ApiRequest, answer: ApiResponse) -> Json:
+def write_response(request: ApiRequest, response: ApiResponse) -> Json:
     return {
         "id": base.new_id("msg_"),
         "type": "message",
         "role": "assistant",
-        "model": ask.model,
-        "content": write_reply(answer.reply),
-        "stop_reason": _stop_reason(answer),
-        "stop_sequence": answer.stop_sequence,
+        "model": request.model,
+        "content": _write_reply(response.reply),
+        "stop_reason": _stop_reason(response),
+        "stop_sequence": response.stop_sequence,
         "usage": {
-            "input_tokens": answer.prompt_tokens - answer.cached_tokens - answer.cache_write_tokens,
-            "cache_read_input_tokens": answer.cached_tokens,
-            "cache_creation_input_tokens": answer.cache_write_tokens,
-            "output_tokens": answer.completion_tokens,
+            "input_tokens": response.prompt_tokens
+            - response.cached_tokens
+            - response.cache_write_tokens,
+            "cache_read_input_tokens": response.cached_tokens,
+            "cache_creation_input_tokens": response.cache_write_tokens,
+            "output_tokens": response.completion_tokens,
         },
     }
 
 
-def write_events(ask: ApiRequest, answer: ApiResponse) -> list[Event]:
-    message = write_response(ask, answer)
+def write_events(request: ApiRequest, response: ApiResponse) -> list[Event]:
+    message = write_response(request, response)
     ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
     empty = {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
     events: list[Json] = [
@@ -314,6 +201,116 @@ def read_usage(usage: Any) -> base.Counts | None:
     return counts[0] + cached + written, counts[1], cached, written
 
 
+def _read_messages(raw: Any) -> list[Message]:
+    """A request's `messages`."""
+    if not isinstance(raw, list) or not all(isinstance(message, dict) for message in raw):
+        raise ValueError("messages must be a list of objects")
+    return [message for one in raw for message in read_blocks(one.get("role"), one.get("content"))]
+
+
+def read_blocks(role: Any, content: Any) -> list[Message]:
+    """One message's content. Each tool result in a user's message becomes a message of its own."""
+    if role == "assistant":
+        return [read_reply(content)]
+    if role == "system":
+        return [Message("system", read_text(content))]
+    if role != "user":
+        raise ValueError(f"a message's role is {role!r}; expected user, assistant or system")
+    messages: list[Message] = []
+    for results, blocks in groupby(_blocks(content), lambda b: b.get("type") == "tool_result"):
+        if results:
+            messages += map(_read_result, blocks)
+        else:
+            messages.append(Message("user", read_text(list(blocks))))
+    return messages or [Message("user")]
+
+
+def read_reply(content: Any) -> Message:
+    texts, thoughts, calls = [], [], []
+    for block in _blocks(content):
+        kind = block.get("type")
+        if kind == "tool_use":
+            calls.append(_read_call(block))
+        elif kind == "thinking":
+            thoughts.append(base.optional(block, "thinking", str))
+        elif kind != "redacted_thinking":  # which holds nothing that can be read
+            texts.append(_text(block))
+    # Citations cut a reply into blocks in the middle of its sentences.
+    reasoning = "\n\n".join(filter(None, thoughts))
+    return Message("assistant", "".join(texts), tuple(calls), reasoning=reasoning)
+
+
+def read_text(content: Any) -> str:
+    """Content that may hold only text, such as `system`."""
+    return "\n\n".join(map(_text, _blocks(content)))
+
+
+def _write_messages(messages: Sequence[Message]) -> list[Json]:
+    """For a request. Reasoning stays out: the provider takes back only what it has signed."""
+    written: list[Json] = []
+    for message in messages:
+        role = "user" if message.role == "tool" else message.role
+        blocks = _write_blocks(message)
+        if written and written[-1]["role"] == role:
+            written[-1]["content"] += blocks
+        elif blocks:
+            written.append({"role": role, "content": blocks})
+    return written
+
+
+def _write_reply(reply: Message) -> list[Json]:
+    blocks: list[Json] = []
+    if reply.reasoning:
+        blocks.append({"type": "thinking", "thinking": reply.reasoning, "signature": _SIGNATURE})
+    if reply.content or not reply.tool_calls:
+        blocks.append({"type": "text", "text": reply.content})
+    return blocks + [_write_call(call, call.id) for call in reply.tool_calls]
+
+
+def _write_blocks(message: Message) -> list[Json]:
+    if message.role == "tool":
+        call_id = base.short_id(message.tool_call_id or "")
+        return [{"type": "tool_result", "tool_use_id": call_id, "content": message.content}]
+    # The API refuses a text block that is blank.
+    text = [{"type": "text", "text": message.content}] if message.content.strip() else []
+    return text + [_write_call(call, base.short_id(call.id)) for call in message.tool_calls]
+
+
+def _write_call(call: ToolCall, id_: str) -> Json:
+    return {"type": "tool_use", "id": id_, "name": call.name, "input": _as_object(call.arguments)}
+
+
+def _as_object(arguments: str) -> Json:
+    """This dialect has no way to hold broken arguments, so they are wrapped."""
+    with suppress(ValueError):
+        if isinstance(value := jsonio.loads(arguments.strip() or "{}"), dict):
+            return value
+    return {"INVALID_JSON": arguments}
+
+
+def _read_call(block: Json) -> ToolCall:
+    arguments = jsonio.dumps(base.optional(block, "input", dict) or {}).decode()
+    name = base.required(block, "name", str)
+    return ToolCall(base.required(block, "id", str), name, arguments)
+
+
+def _read_result(block: Json) -> Message:
+    text = read_text(block.get("content")) or ("Error" if block.get("is_error") else "")
+    return Message("tool", text, tool_call_id=base.required(block, "tool_use_id", str))
+
+
+def _blocks(content: Any) -> list[Json]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return base.objects({"content": content}, "content")
+
+
+def _text(block: Json) -> str:
+    if (kind := block.get("type")) != "text":
+        raise ValueError(f"content of type {kind!r} is not supported, only text")
+    return base.required(block, "text", str)
+
+
 def _read_hints(raw: Json, output: Json) -> dict[str, Json]:
     effort = base.present({"effort": output.get("effort")})
     # Messages keep no cache marks. Without one for the whole prompt, the bill would multiply.
@@ -345,12 +342,12 @@ def _write_tool_choice(controls: Controls) -> Json:
     return choice
 
 
-def _stop_reason(answer: ApiResponse) -> str:
-    if answer.stop != "end":
-        return "max_tokens" if answer.stop == "token_limit" else "model_context_window_exceeded"
-    if answer.stop_sequence is not None:
+def _stop_reason(response: ApiResponse) -> str:
+    if response.stop != "end":
+        return "max_tokens" if response.stop == "token_limit" else "model_context_window_exceeded"
+    if response.stop_sequence is not None:
         return "stop_sequence"
-    return "tool_use" if answer.reply.tool_calls else "end_turn"
+    return "tool_use" if response.reply.tool_calls else "end_turn"
 
 
 def _block_events(block: Json) -> Iterator[Json]:

@@ -1,4 +1,4 @@
-"""What the three API dialects share: a request and its answer, free of any one's spelling."""
+"""What the three API dialects share: the `Dialect` protocol, its records, and field readers."""
 
 import hashlib
 import math
@@ -79,7 +79,7 @@ class ApiRequest:
 
 @dataclass(frozen=True, slots=True)
 class ApiResponse:
-    """What an agent is told."""
+    """The gateway's response to an agent."""
 
     reply: Message
     stop: Literal["end", "token_limit", "context_limit"]
@@ -91,7 +91,7 @@ class ApiResponse:
 
 
 class Problem(NamedTuple):
-    """An error for an agent. `code` is in OpenAI's words, where it has one."""
+    """An error for an agent. `code` is OpenAI's code for it, if there is one."""
 
     status: int
     code: str
@@ -99,11 +99,11 @@ class Problem(NamedTuple):
 
 
 class Response(NamedTuple):
-    """What an endpoint said."""
+    """An endpoint's parsed response."""
 
     reply: Message
     finish_reason: str | None
-    """In the words of Chat Completions, where it has one."""
+    """As Chat Completions spells it, if that API has such a reason."""
     usage: Counts | None
     """None unless the server counted both the prompt and the completion."""
 
@@ -127,11 +127,11 @@ class Dialect(Protocol):
 
     def read_request(self, raw: Any) -> ApiRequest: ...
 
-    def write_response(self, ask: ApiRequest, answer: ApiResponse) -> Json: ...
+    def write_response(self, request: ApiRequest, response: ApiResponse) -> Json: ...
 
     def read_response(self, raw: Any) -> Response: ...
 
-    def write_events(self, ask: ApiRequest, answer: ApiResponse) -> list[Event]: ...
+    def write_events(self, request: ApiRequest, response: ApiResponse) -> list[Event]: ...
 
     def write_error(self, problem: Problem) -> Json: ...
 
@@ -145,7 +145,7 @@ class Dialect(Protocol):
 def check_fields(raw: Any, known: Collection[str], only: Mapping[str, tuple[Any, ...]]) -> Json:
     """Refuse any field that is neither known nor set to one of the values that `only` allows.
 
-    An unknown field may change what a reply means, so it cannot be passed over.
+    An unknown field may change what a reply means, so it cannot be ignored.
     """
     if not isinstance(raw, dict):
         raise ValueError("the request must be a JSON object")
@@ -208,7 +208,7 @@ def strict_names(specs: Sequence[ToolSpec], tools: Sequence[Json]) -> frozenset[
 
 
 def present(raw: Json) -> Json:
-    """Without what is unset, as servers refuse nulls."""
+    """Drop unset fields, as servers refuse nulls."""
     return {name: value for name, value in raw.items() if value is not None}
 
 
@@ -229,9 +229,12 @@ def first_count(fields: Json, *names: str) -> int:
     return next((n for n in map(fields.get, names) if type(n) is int and n > 0), 0)
 
 
-def cache_details(answer: ApiResponse) -> Json:
+def cache_details(response: ApiResponse) -> Json:
     """The details of the prompt's count, in both of OpenAI's dialects."""
-    return {"cached_tokens": answer.cached_tokens, "cache_write_tokens": answer.cache_write_tokens}
+    return {
+        "cached_tokens": response.cached_tokens,
+        "cache_write_tokens": response.cache_write_tokens,
+    }
 
 
 def arguments_text(arguments: Any) -> str:

@@ -198,14 +198,15 @@ def read_format(raw: Json | None) -> Json | None:
     return labels | {"schema": base.required(spec, "schema", dict)}
 
 
-def write_response(ask: ApiRequest, answer: ApiResponse) -> Json:
-    message = write_message(answer.reply) | {"refusal": None}
-    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish(answer)}
-    return _head(ask, "chat.completion") | {"choices": [choice], "usage": _write_usage(answer)}
+def write_response(request: ApiRequest, response: ApiResponse) -> Json:
+    message = write_message(response.reply) | {"refusal": None}
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish(response)}
+    body = {"choices": [choice], "usage": _write_usage(response)}
+    return _head(request, "chat.completion") | body
 
 
-def write_events(ask: ApiRequest, answer: ApiResponse) -> list[Event]:
-    reply, head = answer.reply, _head(ask, "chat.completion.chunk")
+def write_events(request: ApiRequest, response: ApiResponse) -> list[Event]:
+    reply, head = response.reply, _head(request, "chat.completion.chunk")
     only_calls = reply.tool_calls and not reply.content
     deltas: list[Json] = [{"role": "assistant", "content": None if only_calls else ""}]
     if reply.reasoning:
@@ -215,10 +216,10 @@ def write_events(ask: ApiRequest, answer: ApiResponse) -> list[Event]:
     for index, call in enumerate(reply.tool_calls):
         deltas.append({"tool_calls": [{"index": index} | _write_call(call)]})
     choices: list[Json] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
-    choices.append({"index": 0, "delta": {}, "finish_reason": _finish(answer)})
+    choices.append({"index": 0, "delta": {}, "finish_reason": _finish(response)})
     events: list[Event] = [(None, head | {"choices": [choice]}) for choice in choices]
-    if ask.stream_usage:
-        events.append((None, head | {"choices": [], "usage": _write_usage(answer)}))
+    if request.stream_usage:
+        events.append((None, head | {"choices": [], "usage": _write_usage(response)}))
     return [*events, (None, "[DONE]")]
 
 
@@ -298,23 +299,23 @@ def _read_sent_message(raw: Json) -> Message:
     return message
 
 
-def _head(ask: ApiRequest, kind: str) -> Json:
+def _head(request: ApiRequest, kind: str) -> Json:
     id_ = base.new_id("chatcmpl-")
-    return {"id": id_, "object": kind, "created": int(time.time()), "model": ask.model}
+    return {"id": id_, "object": kind, "created": int(time.time()), "model": request.model}
 
 
-def _finish(answer: ApiResponse) -> str:
-    if answer.stop != "end":
+def _finish(response: ApiResponse) -> str:
+    if response.stop != "end":
         return "length"
-    return "tool_calls" if answer.reply.tool_calls else "stop"
+    return "tool_calls" if response.reply.tool_calls else "stop"
 
 
-def _write_usage(answer: ApiResponse) -> Json:
+def _write_usage(response: ApiResponse) -> Json:
     return {
-        "prompt_tokens": answer.prompt_tokens,
-        "prompt_tokens_details": base.cache_details(answer),
-        "completion_tokens": answer.completion_tokens,
-        "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+        "prompt_tokens": response.prompt_tokens,
+        "prompt_tokens_details": base.cache_details(response),
+        "completion_tokens": response.completion_tokens,
+        "total_tokens": response.prompt_tokens + response.completion_tokens,
     }
 
 

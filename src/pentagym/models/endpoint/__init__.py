@@ -1,1 +1,5 @@
-"""A chat model behind an HTTP API. Start with `model`."""
+"""A chat model behind an HTTP API. Start with `model`.
+
+A call goes from `model` (the dialect) through `transport` (`retry`, `throttle` and `health`) to
+`connection` (one HTTP request), whose failures `errors` classifies.
+"""

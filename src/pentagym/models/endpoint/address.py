@@ -8,22 +8,21 @@ from contextlib import suppress
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from pentagym.core import secrets
-from pentagym.core.dialects import chat
-from pentagym.core.dialects.anthropic import PATH, VERSION
+from pentagym.core.dialects import anthropic, chat
 from pentagym.core.errors import InputError
 
-_HOMES = {"OPENAI": "https://api.openai.com", "ANTHROPIC": "https://api.anthropic.com"}
+_DEFAULT_URLS = {"OPENAI": "https://api.openai.com", "ANTHROPIC": "https://api.anthropic.com"}
 _PORTS = {"http": 80, "https": 443}
 _SECRET_PARAMETER = re.compile(r"key|token|secret|password|sig|code|auth", re.IGNORECASE)
 
 
 class Address:
     def __init__(self, base_url: str, api_key: str | None, route: str = chat.PATH) -> None:
-        parts, anthropic = _parse(base_url), route == PATH
+        parts, is_anthropic = _parse(base_url), route == anthropic.PATH
         host = parts.netloc.rpartition("@")[2]
         path = parts.path.rstrip("/")
         # Anthropic's clients add /v1 themselves, so its base URLs are passed around without.
-        if anthropic and not path.endswith(("/v1", route)):
+        if is_anthropic and not path.endswith(("/v1", route)):
             path += "/v1"
         path = path.removesuffix(route)
         self.base_url = f"{parts.scheme}://{host}{path}"
@@ -31,15 +30,17 @@ class Address:
         self._query = parts.query
         self._secrets = [v for k, v in parse_qsl(parts.query) if _SECRET_PARAMETER.search(k)]
         self.headers = {"Content-Type": "application/json", "User-Agent": "pentagym"}
-        if anthropic:
-            self.headers["anthropic-version"] = VERSION
-        vendor = "ANTHROPIC" if anthropic else "OPENAI"
+        if is_anthropic:
+            self.headers["anthropic-version"] = anthropic.VERSION
+        vendor = "ANTHROPIC" if is_anthropic else "OPENAI"
         if parts.username or parts.password:
             if api_key:
                 raise InputError("Give either an API key or a password in the base URL, not both.")
             self._log_in(unquote(parts.username or ""), unquote(parts.password or ""))
         elif key := _check_key(_ambient_key(parts, vendor) if api_key is None else api_key):
-            self.headers |= {"x-api-key": key} if anthropic else {"Authorization": f"Bearer {key}"}
+            self.headers |= (
+                {"x-api-key": key} if is_anthropic else {"Authorization": f"Bearer {key}"}
+            )
             self._secrets.append(key)
         self._remember()
 
@@ -67,7 +68,7 @@ class Address:
         return proxy if "://" in proxy else f"http://{proxy}"
 
     def quote(self, text: str) -> str:
-        """A server's words as one short line, without the credentials that servers like to echo."""
+        """A server's message as one short line, without the credentials that servers may echo."""
         text = secrets.redact_text(text)[:2000]
         if self._query:
             text = text.replace(f"?{self._query}", "")
@@ -110,7 +111,7 @@ def _origin(parts: SplitResult) -> tuple[str, str, int | None]:
 
 def _ambient_key(parts: SplitResult, vendor: str) -> str:
     """The key in the vendor's usual variable, if this is the server that it was set for."""
-    home = os.getenv(f"{vendor}_BASE_URL", "").strip() or _HOMES[vendor]
+    home = os.getenv(f"{vendor}_BASE_URL", "").strip() or _DEFAULT_URLS[vendor]
     with suppress(ValueError):
         if _origin(parts) == _origin(urlsplit(home)):
             return os.getenv(f"{vendor}_API_KEY", "")

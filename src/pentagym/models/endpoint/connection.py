@@ -37,7 +37,7 @@ class Connection:
         )
 
     async def post(self, body: bytes, read: Callable[[Any], T]) -> T:
-        """What `read` makes of the reply's JSON. Raises Fault, also for a ValueError in `read`."""
+        """POST, and parse the reply's JSON with `read`. Raises Fault, also for its ValueError."""
         data = await self.send(body)
         problem = "the response is not JSON"
         try:

@@ -1,4 +1,4 @@
-"""What a failed HTTP call means. Servers agree on little here, so their wording is read too."""
+"""Classify a failed HTTP call. Status codes vary between servers, so messages are read too."""
 
 import re
 import time
@@ -36,16 +36,16 @@ _NO_QUOTA = re.compile(r"insufficient_quota|credit balance is too low|budget_exc
 
 class Kind(Enum):
     PASSING = auto()
-    """May well work next time."""
+    """A transient error, such as a 5xx or a broken connection."""
     COSTLY = auto()
-    """The same, but each try takes the whole time limit or the whole size limit."""
+    """A timeout or an oversized response. A retry may work, but each attempt is expensive."""
     BUSY = auto()
-    """Too many calls at once."""
+    """Rate limited: too many calls at once."""
     REFUSED = auto()
     """The server works, and will not take this request."""
     OVERFLOW = auto()
     """Refused, because the conversation does not fit the model's context."""
-    BARRED = auto()
+    DENIED = auto()
     """Refused for a reason that usually holds for every request: the key, model name or path."""
 
     @property
@@ -68,12 +68,12 @@ def from_status(address: Address, status: int, headers: Mapping[str, str], body:
     if 300 <= status < 400:
         target = re.sub(r"(?<=//)[^/]*@|[?#].*", "", headers.get("Location", "nowhere"))
         message = f"HTTP {status}: a redirect to {address.quote(target)}, which is not followed"
-        return Fault(Kind.BARRED, message, status)
-    words, codes = read_error(body)
-    kind, advice = classify(status, f"{words[:2000]} {codes}")
+        return Fault(Kind.DENIED, message, status)
+    text, codes = read_error(body)
+    kind, advice = classify(status, f"{text[:2000]} {codes}")
     if status in (401, 403) and not address.has_credentials:
         advice = "no API key was sent; name the variable that holds it with --api-key-env NAME"
-    message = f"HTTP {status}: {address.quote(words)}".removesuffix(": ")
+    message = f"HTTP {status}: {address.quote(text)}".removesuffix(": ")
     if advice:
         message += f" ({advice})"
     return Fault(kind, message, status, _retry_after(headers.get("Retry-After", "")))
@@ -81,9 +81,9 @@ def from_status(address: Address, status: int, headers: Mapping[str, str], body:
 
 def from_unusable(address: Address, problem: str, body: bytes) -> Fault:
     """For a 200 that holds no result. Gateways pass on the errors behind them this way."""
-    words, codes = read_error(body)
-    overflow = codes and _OVERFLOW.search(f"{words[:2000]} {codes}")
-    message = address.quote(f"HTTP 200, but {problem}: {words}".removesuffix(": "))
+    text, codes = read_error(body)
+    overflow = codes and _OVERFLOW.search(f"{text[:2000]} {codes}")
+    message = address.quote(f"HTTP 200, but {problem}: {text}".removesuffix(": "))
     return Fault(Kind.OVERFLOW if overflow else Kind.PASSING, message, 200)
 
 
@@ -91,17 +91,17 @@ def classify(status: int, text: str) -> tuple[Kind, str]:
     if status == 408 or status >= 500:
         return Kind.PASSING, ""
     if status == 402 or _NO_QUOTA.search(text):
-        return Kind.BARRED, "the account is out of quota"
+        return Kind.DENIED, "the account is out of quota"
     if status == 429:
         # OpenAI says this of a request that alone is over the limit on tokens a minute.
         return Kind.REFUSED if text.startswith("Request too large") else Kind.BUSY, ""
     if status in (400, 413, 422) and _OVERFLOW.search(text):
         return Kind.OVERFLOW, ""
     if status in (404, 405, 410) or _UNKNOWN_MODEL.search(text):
-        return Kind.BARRED, "check the model name and the base URL, which usually ends in /v1"
+        return Kind.DENIED, "check the model name and the base URL, which usually ends in /v1"
     if status == 401 or _BAD_KEY.search(text):
-        return Kind.BARRED, "check the API key"
-    return Kind.BARRED if status in (403, 407) else Kind.REFUSED, ""
+        return Kind.DENIED, "check the API key"
+    return Kind.DENIED if status in (403, 407) else Kind.REFUSED, ""
 
 
 def read_error(body: bytes) -> tuple[str, str]:
@@ -113,9 +113,9 @@ def read_error(body: bytes) -> tuple[str, str]:
         if isinstance(error, str):
             error = {"message": f"{error} {raw.get('message') or ''}"}
         if isinstance(error, dict):
-            words = error.get("message") or error.get("detail")
-            if isinstance(words, str):
-                return words, f"{error.get('code')} {error.get('type')}"
+            text = error.get("message") or error.get("detail")
+            if isinstance(text, str):
+                return text, f"{error.get('code')} {error.get('type')}"
     return body[:100_000].decode(errors="replace"), ""
 
 

@@ -1,7 +1,7 @@
-"""Tells a dead endpoint from a slow one, from a blip, and from a few requests that it chokes on.
+"""Tell a dead endpoint from a slow one, a brief outage, and a few requests that it fails on.
 
-Users' calls cannot settle this, as any of them may be slow or poisonous. So silence is checked with
-a ping, which even a busy server answers, and failures with a canary: a tiny real request.
+Users' calls cannot settle this, as any of them may be slow or fail by itself. So silence is checked
+with a ping, which even a busy server answers, and failures with a canary: a tiny real request.
 """
 
 import asyncio
@@ -31,8 +31,10 @@ _PERHAPS_THE_PROMPT = (400, 403, 422)
 
 
 @dataclass(slots=True)
-class _Trouble:
-    fault: Fault
+class _Incident:
+    """The failures since the last success."""
+
+    error: Fault
     since: float
     ticket: int
     failures: int = 1
@@ -40,6 +42,8 @@ class _Trouble:
 
 
 class Health:
+    """Watches one endpoint while calls are in flight, and cancels them if it is dead."""
+
     def __init__(
         self, ping: Callable[[], Awaitable[bool]], canary: Callable[[], Awaitable[object]]
     ) -> None:
@@ -53,11 +57,11 @@ class Health:
         self._watcher: asyncio.Task[None] | None = None
         self._checks: set[asyncio.Task[Any]] = set()
         self._canaries: deque[asyncio.Task[Fault | None]] = deque()
-        self._news: asyncio.Event | None = None
-        self._trouble: _Trouble | None = None
+        self._next_success: asyncio.Event | None = None
+        self._incident: _Incident | None = None
         self._busy_since: float | None = None
         self._tickets = self._newest_success = 0
-        self._now = self._heard = self._pinged = self._canary_due = 0.0
+        self._now = self._last_heard = self._pinged = self._canary_due = 0.0
 
     @property
     def _has_worked(self) -> bool:
@@ -66,11 +70,11 @@ class Health:
     @property
     def is_down(self) -> bool:
         """So much has failed since the last success that retries would only add load."""
-        trouble = self._trouble
-        return trouble is not None and (trouble.failed_canaries >= 2 or trouble.failures >= 100)
+        incident = self._incident
+        return incident is not None and (incident.failed_canaries >= 2 or incident.failures >= 100)
 
     def verdict(self) -> str | None:
-        """Why the endpoint is held to be dead, if it is."""
+        """Why the endpoint is considered dead, if it is."""
         return self._verdict[0] if self._verdict and time.monotonic() < self._verdict[1] else None
 
     def sending(self, caller: asyncio.Task[Any]) -> int:
@@ -82,31 +86,31 @@ class Health:
         return self._tickets
 
     def worked(self, ticket: int) -> None:
-        self._heard = self._now
+        self._last_heard = self._now
         self._busy_since = None
         self._newest_success = max(self._newest_success, ticket)
-        trouble = self._trouble
+        incident = self._incident
         # Calls that were let in before a key was revoked still finish, and prove nothing.
-        if trouble and (trouble.fault.kind is not Kind.BARRED or ticket > trouble.ticket):
-            self._trouble = None
-        if self._news:
-            self._news.set()
-            self._news = None
+        if incident and (incident.error.kind is not Kind.DENIED or ticket > incident.ticket):
+            self._incident = None
+        if self._next_success:
+            self._next_success.set()
+            self._next_success = None
 
-    def failed(self, ticket: int, fault: Fault) -> None:
+    def failed(self, ticket: int, error: Fault) -> None:
         fresh = not self._has_worked
-        if fault.kind in (Kind.REFUSED, Kind.OVERFLOW):
+        if error.kind in (Kind.REFUSED, Kind.OVERFLOW):
             self.worked(ticket)
-        elif fault.kind is Kind.BUSY:
-            self._turned_away(fault)
-        elif fault.kind is Kind.BARRED and fault.status not in _PERHAPS_THE_PROMPT and fresh:
-            self._declare_dead(f"refuses calls: {fault}")
-        elif self._trouble:
-            self._trouble.failures += 1
+        elif error.kind is Kind.BUSY:
+            self._rate_limited(error)
+        elif error.kind is Kind.DENIED and error.status not in _PERHAPS_THE_PROMPT and fresh:
+            self._declare_dead(f"refuses calls: {error}")
+        elif self._incident:
+            self._incident.failures += 1
         else:
-            self._trouble = _Trouble(fault, self._now, self._tickets)
+            self._incident = _Incident(error, self._now, self._tickets)
             # Canaries heed Retry-After too, as far as leaves time for a verdict.
-            delay = max(CANARY_EVERY, min(fault.retry_after, DEAD_AFTER / 2))
+            delay = max(CANARY_EVERY, min(error.retry_after, DEAD_AFTER / 2))
             self._canary_due = self._now + delay
 
     async def confirm(self) -> None:
@@ -115,69 +119,69 @@ class Health:
         self._canary_due = min(self._canary_due, self._now + TICK)
         with queued():
             while self._newest_success <= ticket:
-                self._news = self._news or asyncio.Event()
-                await self._news.wait()
+                self._next_success = self._next_success or asyncio.Event()
+                await self._next_success.wait()
 
     async def close(self) -> None:
         self._declare_dead("was closed during a call")
         await asyncio.gather(*self._checks, return_exceptions=True)
 
     async def _watch(self) -> None:
-        self._heard = self._now
+        self._last_heard = self._now
         while self.calls:
-            self._judge_canaries()
-            self._judge_silence()
+            self._check_canaries()
+            self._check_silence()
             before = time.monotonic()
             await asyncio.sleep(TICK)
-            # While this process is stalled it hears nothing, which is not the server's fault.
+            # While this process is stalled it hears nothing, and the server is not to blame.
             self._now += min(time.monotonic() - before, 8 * TICK)
-        self._stand_down()
+        self._stop_watching()
 
-    def _judge_silence(self) -> None:
-        if self._now - self._heard >= DEAD_AFTER:
-            cause = f": {self._trouble.fault}" if self._trouble else ", nor to GET /models"
+    def _check_silence(self) -> None:
+        if self._now - self._last_heard >= DEAD_AFTER:
+            cause = f": {self._incident.error}" if self._incident else ", nor to GET /models"
             self._declare_dead(f"has given no answer to any call for {DEAD_AFTER:.0f} s{cause}")
-        elif self._now - max(self._heard, self._pinged) >= PING_EVERY:
+        elif self._now - max(self._last_heard, self._pinged) >= PING_EVERY:
             self._pinged = self._now
-            self._keep(asyncio.create_task(self._send_ping()))
+            self._track(asyncio.create_task(self._send_ping()))
 
-    def _judge_canaries(self) -> None:
+    def _check_canaries(self) -> None:
         # In the order of sending: failures come fast, and must not outrun a slow success.
         while self._canaries and self._canaries[0].done():
-            if fault := self._canaries.popleft().result():
-                self._canary_failed(fault)
-        in_doubt = self._trouble or self._news
+            if error := self._canaries.popleft().result():
+                self._canary_failed(error)
+        in_doubt = self._incident or self._next_success
         if in_doubt and self._now >= self._canary_due and len(self._canaries) < CANARIES:
             self._canary_due = self._now + CANARY_EVERY
             self._canaries.append(asyncio.create_task(self._send_canary()))
-            self._keep(self._canaries[-1])
+            self._track(self._canaries[-1])
 
-    def _canary_failed(self, fault: Fault) -> None:
-        trouble = self._trouble
-        if trouble is None or fault.kind not in (Kind.PASSING, Kind.COSTLY, Kind.BARRED):
+    def _canary_failed(self, error: Fault) -> None:
+        incident = self._incident
+        if incident is None or error.kind not in (Kind.PASSING, Kind.COSTLY, Kind.DENIED):
             return
-        trouble.fault = fault
-        trouble.failed_canaries += 1
-        seconds = self._now - trouble.since
+        incident.error = error
+        incident.failed_canaries += 1
+        seconds = self._now - incident.since
         patience = (
-            DEAD_AFTER if self._has_worked or fault.retry_after else DEAD_AFTER_IF_NEVER_WORKED
+            DEAD_AFTER if self._has_worked or error.retry_after else DEAD_AFTER_IF_NEVER_WORKED
         )
-        if fault.status == 503 and self._is_working_on_a_call():
-            trouble.since = self._now  # Its queue is full.
-        elif fault.kind is Kind.BARRED and not self._has_worked:
-            self._declare_dead(f"refuses calls: {fault}")
-        elif trouble.failed_canaries >= CANARIES and seconds >= patience:
-            self._declare_dead(f"has failed every call for {seconds:.0f} s: {fault}")
+        if error.status == 503 and self._is_working_on_a_call():
+            incident.since = self._now  # Its queue is full.
+        elif error.kind is Kind.DENIED and not self._has_worked:
+            self._declare_dead(f"refuses calls: {error}")
+        elif incident.failed_canaries >= CANARIES and seconds >= patience:
+            self._declare_dead(f"has failed every call for {seconds:.0f} s: {error}")
 
-    def _turned_away(self, fault: Fault) -> None:
-        self._heard = self._now
-        self._trouble = None
+    def _rate_limited(self, error: Fault) -> None:
+        self._last_heard = self._now
+        self._incident = None
         if self._busy_since is None:
             self._busy_since = self._now
         elif (seconds := self._now - self._busy_since) >= DEAD_AFTER_IF_BUSY:
             self._busy_since = self._now
             if not self._is_working_on_a_call():
-                self._declare_dead(f"has turned away every call for {seconds:.0f} s: {fault}")
+                self._declare_dead(f"has turned away every call for {seconds:.0f} s: {error}")
 
     def _is_working_on_a_call(self) -> bool:
         long_ago = self._now - PING_EVERY
@@ -185,20 +189,20 @@ class Health:
 
     async def _send_ping(self) -> None:
         if await self._ping():
-            self._heard = self._now
+            self._last_heard = self._now
 
     async def _send_canary(self) -> Fault | None:
         self._tickets += 1
         ticket = self._tickets
         try:
             await self._canary()
-        except Fault as fault:
-            self.failed(ticket, fault)
-            return fault
+        except Fault as error:
+            self.failed(ticket, error)
+            return error
         self.worked(ticket)
         return None
 
-    def _keep(self, check: asyncio.Task[Any]) -> None:
+    def _track(self, check: asyncio.Task[Any]) -> None:
         self._checks.add(check)
         check.add_done_callback(self._checks.discard)
 
@@ -208,12 +212,12 @@ class Health:
         for caller in self.calls.keys() - self.interrupted.keys() - {asyncio.current_task()}:
             self.interrupted[caller] = reason
             caller.cancel()
-        self._stand_down()
+        self._stop_watching()
 
-    def _stand_down(self) -> None:
+    def _stop_watching(self) -> None:
         if self._watcher:
-            self._keep(self._watcher)
+            self._track(self._watcher)
         for check in self._checks:
             check.cancel()
         self._canaries.clear()
-        self._watcher = self._trouble = self._busy_since = self._news = None
+        self._watcher = self._incident = self._busy_since = self._next_success = None

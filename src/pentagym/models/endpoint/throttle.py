@@ -28,7 +28,7 @@ class Throttle:
         self._active += 1
         if self._active > self.limit:
             try:
-                await self._give_way(first=False)
+                await self._yield_slot(first=False)
             except BaseException:
                 self._release()
                 raise
@@ -37,9 +37,9 @@ class Throttle:
         self._release()
 
     async def requeue(self) -> None:
-        """Before a retry: if the limit has fallen, wait for a place, ahead of new calls."""
+        """Before a retry: if the limit has fallen, wait for a slot, ahead of new calls."""
         if self._active > self.limit:
-            await self._give_way(first=True)
+            await self._yield_slot(first=True)
 
     def accepted(self) -> None:
         self._recent.append(False)
@@ -56,8 +56,8 @@ class Throttle:
             self._recent.clear()
             self._set_limit(max(1, min(self.limit, self._active) // 2))
 
-    async def _give_way(self, *, first: bool) -> None:
-        """Give up a place and wait for another. The caller holds one again however this ends."""
+    async def _yield_slot(self, *, first: bool) -> None:
+        """Give up a slot and wait for another. The caller holds one again however this ends."""
         waiter = asyncio.get_running_loop().create_future()
         self._waiters.insert(0 if first else len(self._waiters), waiter)
         self._release()

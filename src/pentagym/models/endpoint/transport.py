@@ -103,7 +103,7 @@ class Transport(Generic[T]):
         return result
 
     async def _wait_or_give_up(self, error: Fault, failures: Counter[Kind]) -> None:
-        if error.kind is Kind.BARRED:
+        if error.kind is Kind.DENIED:
             await self._health.confirm()
         if error.kind not in ATTEMPTS:
             raise Refusal(f"{self._name} refused the call: {error}", error.kind is Kind.OVERFLOW)

@@ -1,4 +1,4 @@
-"""How each kind of server is asked for tokens, and how it answers.
+"""The request and response format of each kind of inference server.
 
 Every sampling parameter is sent, because a server fills in those left out from the model's own
 generation config, and a distribution that was cut or penalised is not the one that is trained.
@@ -15,7 +15,9 @@ _WHOLE_DISTRIBUTION = {"top_p": 1.0, "min_p": 0.0, **_NO_PENALTIES}
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class GenerateRequest:
+    """One call, before it is written in a server's format."""
+
     model: str
     adapter: str | None
     prompt_ids: Sequence[int]
@@ -26,46 +28,46 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
-    """As the server gave it: the sampler checks it."""
+class Generation:
+    """A server's response, unchecked. The sampler validates it."""
 
     ids: Any
     logprobs: Any
     finish: Any
-    """`stop`, `length`, or the server's word for something else."""
+    """`stop`, `length`, or the server's own name for another reason."""
     prompt_tokens: Any
 
 
 @dataclass(frozen=True)
-class Kind:
+class ServerKind:
     name: str
     route: str
-    write: Callable[[Order], Json]
-    read: Callable[[Any], Answer]
+    write: Callable[[GenerateRequest], Json]
+    read: Callable[[Any], Generation]
     adapter_routes: str | None
     """What comes before `/load_lora_adapter`. None where a running server takes no new adapter."""
     adapter_advice: str = ""
     temperature_advice: str = ""
     reserved_tokens: int = 0
-    """The end of its context that a prompt may not reach into."""
+    """Tokens at the end of the context that a prompt may not use."""
 
     @property
     def trains(self) -> bool:
         return self.adapter_routes is not None
 
 
-def _write_vllm(order: Order) -> Json:
+def _write_vllm(request: GenerateRequest) -> Json:
     return _WHOLE_DISTRIBUTION | {
-        "model": order.adapter or order.model,
-        "prompt": list(order.prompt_ids),
-        "max_tokens": order.max_tokens,
+        "model": request.adapter or request.model,
+        "prompt": list(request.prompt_ids),
+        "max_tokens": request.max_tokens,
         "min_tokens": 0,
-        "temperature": order.temperature,
+        "temperature": request.temperature,
         "top_k": 0,
         "repetition_penalty": 1.0,
         "watermarking": False,
-        "seed": order.seed % 2**63,
-        "stop_token_ids": sorted(order.stop_ids),
+        "seed": request.seed % 2**63,
+        "stop_token_ids": sorted(request.stop_ids),
         "ignore_eos": False,
         "n": 1,
         "stream": False,
@@ -74,67 +76,67 @@ def _write_vllm(order: Order) -> Json:
     }
 
 
-def _read_vllm(raw: Any) -> Answer:
+def _read_vllm(raw: Any) -> Generation:
     (choice,) = raw["choices"]
     logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
     prompt_tokens = raw["usage"]["prompt_tokens"]
-    return Answer(choice.get("token_ids"), logprobs, choice["finish_reason"], prompt_tokens)
+    return Generation(choice.get("token_ids"), logprobs, choice["finish_reason"], prompt_tokens)
 
 
-def _write_sglang(order: Order) -> Json:
+def _write_sglang(request: GenerateRequest) -> Json:
     parameters = _WHOLE_DISTRIBUTION | {
-        "max_new_tokens": order.max_tokens,
+        "max_new_tokens": request.max_tokens,
         "min_new_tokens": 0,
-        "temperature": order.temperature,
+        "temperature": request.temperature,
         "top_k": -1,
         "repetition_penalty": 1.0,
-        "sampling_seed": order.seed % 2**63,
-        "stop_token_ids": sorted(order.stop_ids),
+        "sampling_seed": request.seed % 2**63,
+        "stop_token_ids": sorted(request.stop_ids),
         "ignore_eos": False,
         "n": 1,
     }
     return {
-        "input_ids": list(order.prompt_ids),
+        "input_ids": list(request.prompt_ids),
         "sampling_params": parameters,
         "return_logprob": True,
         "logprob_start_len": -1,  # none for the prompt, which can then come from the cache
         "stream": False,
-    } | ({"lora_path": order.adapter} if order.adapter else {})
+    } | ({"lora_path": request.adapter} if request.adapter else {})
 
 
-def _read_sglang(raw: Any) -> Answer:
+def _read_sglang(raw: Any) -> Generation:
     ids, meta = raw.get("output_ids"), raw["meta_info"]
     triples = meta.get("output_token_logprobs") or []
     aligned = [token for _, token, _ in triples] == ids
     logprobs = [logprob for logprob, _, _ in triples] if aligned else None
-    return Answer(ids, logprobs, meta["finish_reason"]["type"], meta["prompt_tokens"])
+    return Generation(ids, logprobs, meta["finish_reason"]["type"], meta["prompt_tokens"])
 
 
-def _write_llama_cpp(order: Order) -> Json:
+def _write_llama_cpp(request: GenerateRequest) -> Json:
     return _WHOLE_DISTRIBUTION | {
-        "prompt": list(order.prompt_ids),
-        "n_predict": order.max_tokens,
-        "temperature": order.temperature,
+        "prompt": list(request.prompt_ids),
+        "n_predict": request.max_tokens,
+        "temperature": request.temperature,
         "samplers": ["temperature"],
         "dynatemp_range": 0.0,
         "mirostat": 0,
         "top_k": 0,
         "repeat_penalty": 1.0,
-        "seed": order.seed % (2**32 - 1),  # the last value means a random one
+        "seed": request.seed % (2**32 - 1),  # the last value means a random one
         "ignore_eos": False,
         "stream": False,
         "return_tokens": True,
     }
 
 
-def _read_llama_cpp(raw: Any) -> Answer:
-    """It is not asked for logprobs: it loses those of a character that spans several tokens."""
+def _read_llama_cpp(raw: Any) -> Generation:
+    """No logprobs are requested: llama.cpp loses those of a character that spans several tokens."""
     finish = {"eos": "stop", "limit": "length"}.get(raw["stop_type"], raw["stop_type"])
-    return Answer(raw.get("tokens"), [], finish, raw["tokens_evaluated"])
+    return Generation(raw.get("tokens"), [], finish, raw["tokens_evaluated"])
 
 
 KINDS = {
-    "vllm": Kind(
+    "vllm": ServerKind(
         "vLLM",
         "/v1/completions",
         _write_vllm,
@@ -144,7 +146,7 @@ KINDS = {
         "--max-lora-rank",
         temperature_advice="Start it with --logprobs-mode processed_logprobs.",
     ),
-    "sglang": Kind(
+    "sglang": ServerKind(
         "SGLang",
         "/generate",
         _write_sglang,
@@ -155,7 +157,7 @@ KINDS = {
         temperature_advice="Start it without SGLANG_RETURN_ORIGINAL_LOGPROB.",
         reserved_tokens=6,
     ),
-    "llamacpp": Kind(
+    "llamacpp": ServerKind(
         "llama.cpp",
         "/completion",
         _write_llama_cpp,

@@ -1,7 +1,4 @@
-"""A served model as a chat model that is rendered here, exactly as a local one is.
-
-MERGED: Sampling from one set of weights on one server, through its outages.
-"""
+"""A chat model on an inference server. Prompts are rendered here, as for a local model."""
 
 import asyncio
 import math
@@ -20,7 +17,7 @@ from pentagym.models.endpoint.errors import Fault, Kind
 from pentagym.models.endpoint.retry import retry
 from pentagym.models.pretrained import read_tokenizer
 from pentagym.models.protocols import Sample, Sampling
-from pentagym.models.servers.apis import Answer, Order
+from pentagym.models.servers.apis import GenerateRequest, Generation
 from pentagym.models.servers.server import Server
 from pentagym.models.templates.renderer import Renderer
 from pentagym.models.token_model import TokenModel
@@ -28,114 +25,7 @@ from pentagym.system.clock import queued
 
 BACKOFFS = (0.1, 0.5, 2.0, 5.0)
 PATIENCE = 5.0
-"""Seconds. A caller that hangs up sooner no longer wanted its reply; later, it tired of waiting."""
-
-
-@dataclass
-class RemoteSampler:
-    server: Server
-    adapter: str | None = None
-    """Each call names it, so a server that has lost it fails rather than use other weights."""
-    version: int = 0
-    unanswered: int = 0
-    """Calls that met a fault, or a server that hung, and got no answer in the end."""
-
-    async def sample(
-        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
-    ) -> Sample:
-        order = self._order(prompt_ids, sampling, stop_ids)
-        # How long it takes depends on the server's other work, not on this rollout.
-        with queued():
-            return self._checked(order, await self._generate(order), sampling)
-
-    async def sample_once(
-        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
-    ) -> Sample:
-        """Raises Fault rather than wait."""
-        order = self._order(prompt_ids, sampling, stop_ids)
-        return self._checked(order, await self._try(order), sampling)
-
-    async def close(self) -> None:
-        await self.server.routes.close()
-
-    def _order(
-        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
-    ) -> Order:
-        room = self.server.context - len(prompt_ids)
-        if room < 1:
-            raise LimitReached(Status.OUT_OF_CONTEXT)
-        most = min(_limit(sampling), room)
-        temperature = 1.0 if sampling.temperature is None else sampling.temperature
-        return Order(
-            self.server.model, self.adapter, prompt_ids, most, temperature, sampling.seed, stop_ids
-        )
-
-    def _checked(self, order: Order, answer: Answer, sampling: Sampling) -> Sample:
-        server, ids = self.server, answer.ids
-        if flaw := _flaw(order, answer, server.kind.trains):
-            raise RunError(f"{server} {flaw}")
-        # llama.cpp takes no stop ids, so it may have gone on past one.
-        end = next((at for at, id_ in enumerate(ids, 1) if id_ in order.stop_ids), len(ids))
-        if answer.finish == "stop" or ids[end - 1] in order.stop_ids:
-            return Sample(ids[:end], answer.logprobs[:end], "end", self.version)
-        if len(ids) != order.max_tokens:
-            raise ModelFailure(
-                f"{server} cut a reply at {len(ids):,} tokens, where {order.max_tokens:,} were "
-                "asked for. Raise its own limit, or lower --max-tokens."
-            )
-        cut: Stop = "context_limit" if order.max_tokens < _limit(sampling) else "token_limit"
-        return Sample(ids, answer.logprobs, cut, self.version)
-
-    async def _generate(self, order: Order) -> Answer:
-        """Any error may be a restart, so wait for the weights to be there before each retry."""
-        waits, started = iter(BACKOFFS), time.monotonic()
-        last: Fault | None = None
-
-        async def back_off(error: Fault) -> None:
-            nonlocal last
-            self.unanswered += last is None
-            permanent = last is not None and error.kind is last.kind and not error.kind.is_transient
-            last = last if permanent else error
-            if permanent or (wait := next(waits, None)) is None:
-                kind = RunError if error.kind is Kind.BARRED else ModelFailure
-                raise kind(f"{self.server} is up, but failed this call again and again: {last}")
-            await asyncio.sleep(wait)
-            await self.server.wait_for(self.adapter or self.server.model)
-
-        try:
-            answer = await retry(lambda _: self._try(order), back_off)
-        except asyncio.CancelledError:
-            self.unanswered += last is None and time.monotonic() - started >= PATIENCE
-            raise
-        self.unanswered -= last is not None
-        return answer
-
-    async def _try(self, order: Order) -> Answer:
-        answer = await self.server.draw(order)
-        if answer.finish not in ("stop", "length"):  # as when it is shutting down
-            ending = self.server.routes.address.quote(str(answer.finish))
-            raise Fault(Kind.PASSING, f"the reply ended with {ending!r}")
-        return answer
-
-
-def _limit(sampling: Sampling) -> int:
-    return sampling.max_tokens or defaults.LOCAL_MAX_TOKENS
-
-
-def _flaw(order: Order, answer: Answer, for_training: bool) -> str | None:
-    ids, logprobs = answer.ids, answer.logprobs
-    if not (isinstance(ids, list) and ids and all(type(id_) is int and id_ >= 0 for id_ in ids)):
-        return "returned no token ids, and its text will not be tokenized again. Upgrade it."
-    if answer.prompt_tokens != len(order.prompt_ids):
-        return f"did not use the prompt's {len(order.prompt_ids):,} tokens as they were sent."
-    if not for_training:
-        return None
-    whole = isinstance(logprobs, list) and len(logprobs) == len(ids)
-    if not (whole and all(type(p) in (int, float) and math.isfinite(p) for p in logprobs)):
-        return f"did not return a logprob for each of the {len(ids):,} tokens that it sampled."
-    if answer.finish == "stop" and ids[-1] not in order.stop_ids:
-        return "left out the id that ended a reply, or stops at ids that --model does not."
-    return None
+"""Seconds. A call that is cancelled after longer than this counts as unanswered."""
 
 
 class RemoteModel(TokenModel):
@@ -152,8 +42,117 @@ class RemoteModel(TokenModel):
 
 def open_served(name: str, base_url: str, api_key: str | None, timeout: float) -> RemoteModel:
     """`name` gives the tokenizer and the chat template. The weights are the server's."""
-    with ThreadPoolExecutor(1) as beside:  # a notebook's thread has an event loop already
-        return beside.submit(asyncio.run, _open(name, base_url, api_key, timeout)).result()
+    with ThreadPoolExecutor(1) as thread:  # a notebook's thread has an event loop already
+        return thread.submit(asyncio.run, _open(name, base_url, api_key, timeout)).result()
+
+
+@dataclass
+class RemoteSampler:
+    """Samples from one set of weights on one server, and waits through its restarts."""
+
+    server: Server
+    adapter: str | None = None
+    """Each call names it, so a server that has lost it fails rather than use other weights."""
+    version: int = 0
+    unanswered: int = 0
+    """Calls that failed or hung, and never got an answer."""
+
+    async def sample(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Sample:
+        request = self._request(prompt_ids, sampling, stop_ids)
+        # How long it takes depends on the server's other work, not on this rollout.
+        with queued():
+            return self._checked(request, await self._generate(request), sampling)
+
+    async def sample_once(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> Sample:
+        """Sample without retries. Raises Fault."""
+        request = self._request(prompt_ids, sampling, stop_ids)
+        return self._checked(request, await self._try(request), sampling)
+
+    async def close(self) -> None:
+        await self.server.routes.close()
+
+    def _request(
+        self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
+    ) -> GenerateRequest:
+        room = self.server.context - len(prompt_ids)
+        if room < 1:
+            raise LimitReached(Status.OUT_OF_CONTEXT)
+        most = min(_limit(sampling), room)
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        return GenerateRequest(
+            self.server.model, self.adapter, prompt_ids, most, temperature, sampling.seed, stop_ids
+        )
+
+    def _checked(self, request: GenerateRequest, output: Generation, sampling: Sampling) -> Sample:
+        server, ids = self.server, output.ids
+        if problem := _problem(request, output, server.kind.trains):
+            raise RunError(f"{server} {problem}")
+        # llama.cpp takes no stop ids, so it may have gone on past one.
+        end = next((at for at, id_ in enumerate(ids, 1) if id_ in request.stop_ids), len(ids))
+        if output.finish == "stop" or ids[end - 1] in request.stop_ids:
+            return Sample(ids[:end], output.logprobs[:end], "end", self.version)
+        if len(ids) != request.max_tokens:
+            raise ModelFailure(
+                f"{server} cut a reply at {len(ids):,} tokens, where {request.max_tokens:,} were "
+                "asked for. Raise its own limit, or lower --max-tokens."
+            )
+        cut: Stop = "context_limit" if request.max_tokens < _limit(sampling) else "token_limit"
+        return Sample(ids, output.logprobs, cut, self.version)
+
+    async def _generate(self, request: GenerateRequest) -> Generation:
+        """Any error may be a restart, so wait for the weights to be there before each retry."""
+        waits, started = iter(BACKOFFS), time.monotonic()
+        last: Fault | None = None
+
+        async def back_off(error: Fault) -> None:
+            nonlocal last
+            self.unanswered += last is None
+            permanent = last is not None and error.kind is last.kind and not error.kind.is_transient
+            last = last if permanent else error
+            if permanent or (wait := next(waits, None)) is None:
+                kind = RunError if error.kind is Kind.DENIED else ModelFailure
+                raise kind(f"{self.server} is up, but failed this call again and again: {last}")
+            await asyncio.sleep(wait)
+            await self.server.wait_for(self.adapter or self.server.model)
+
+        try:
+            output = await retry(lambda _: self._try(request), back_off)
+        except asyncio.CancelledError:
+            self.unanswered += last is None and time.monotonic() - started >= PATIENCE
+            raise
+        self.unanswered -= last is not None
+        return output
+
+    async def _try(self, request: GenerateRequest) -> Generation:
+        output = await self.server.generate(request)
+        if output.finish not in ("stop", "length"):  # as when it is shutting down
+            ending = self.server.routes.address.quote(str(output.finish))
+            raise Fault(Kind.PASSING, f"the reply ended with {ending!r}")
+        return output
+
+
+def _limit(sampling: Sampling) -> int:
+    return sampling.max_tokens or defaults.LOCAL_MAX_TOKENS
+
+
+def _problem(request: GenerateRequest, output: Generation, for_training: bool) -> str | None:
+    ids, logprobs = output.ids, output.logprobs
+    if not (isinstance(ids, list) and ids and all(type(id_) is int and id_ >= 0 for id_ in ids)):
+        return "returned no token ids, and its text will not be tokenized again. Upgrade it."
+    if output.prompt_tokens != len(request.prompt_ids):
+        return f"did not use the prompt's {len(request.prompt_ids):,} tokens as they were sent."
+    if not for_training:
+        return None
+    whole = isinstance(logprobs, list) and len(logprobs) == len(ids)
+    if not (whole and all(type(p) in (int, float) and math.isfinite(p) for p in logprobs)):
+        return f"did not return a logprob for each of the {len(ids):,} tokens that it sampled."
+    if output.finish == "stop" and ids[-1] not in request.stop_ids:
+        return "left out the id that ended a reply, or stops at ids that --model does not."
+    return None
 
 
 async def _open(name: str, base_url: str, api_key: str | None, timeout: float) -> RemoteModel:
@@ -162,8 +161,8 @@ async def _open(name: str, base_url: str, api_key: str | None, timeout: float) -
     model = RemoteModel(name, tokenizer, stop_ids, server)
     try:
         await server.check_tokenizer(tokenizer, model.renderer.stop_ids)
-    except Fault as fault:
-        raise RunError(f"The tokenizer of {server} cannot be checked: {fault}") from None
+    except Fault as error:
+        raise RunError(f"The tokenizer of {server} cannot be checked: {error}") from None
     finally:
         await model.close()
     return model

@@ -13,7 +13,7 @@ from pentagym.models.endpoint.address import Address
 from pentagym.models.endpoint.connection import Connection
 from pentagym.models.endpoint.errors import Fault
 from pentagym.models.endpoint.throttle import socket_allowance
-from pentagym.models.servers.apis import KINDS, Answer, Kind, Order
+from pentagym.models.servers.apis import KINDS, GenerateRequest, Generation, ServerKind
 
 POLL_SECONDS = 1.0
 _LISTING_SECONDS = 30.0
@@ -22,7 +22,7 @@ _SAMPLE_TEXT = "The 12345 herons weren't there:\n\n    def f(x): return x**2  # 
 
 
 class Routes:
-    """Calls raise Fault. It can be pickled, and used again after `close`."""
+    """A server's connections. Calls raise Fault. It can be pickled, and reused after `close`."""
 
     def __init__(self, base_url: str, api_key: str | None, timeout: float) -> None:
         # Only some of the routes are under /v1.
@@ -55,22 +55,22 @@ class Routes:
 @dataclass(frozen=True)
 class Server:
     routes: Routes
-    kind: Kind
+    kind: ServerKind
     model: str
-    """Its name for the model."""
+    """The server's name for the model."""
     context: int
 
     @classmethod
     async def find(
         cls, base_url: str, api_key: str | None, timeout: float, model: str | None = None
     ) -> Self:
-        """Without `model`, its first. Raises at once: nothing is waited for at the start."""
+        """Identify the server. `model` defaults to its first. Raises at once if it is down."""
         routes = Routes(base_url, api_key, timeout)
         where = f"The server at {routes.address.base_url}"
         try:
             cards = await routes.cards()
-        except Fault as fault:
-            raise RunError(f"{where} gives no list of models: {fault}") from None
+        except Fault as error:
+            raise RunError(f"{where} gives no list of models: {error}") from None
         finally:
             await routes.close()
         first, names = cards[0] if cards else {}, [card["id"] for card in cards]
@@ -92,7 +92,7 @@ class Server:
         return f"{self.kind.name} at {self.routes.address.base_url}"
 
     async def names(self) -> set[str]:
-        """Of its model and its adapters."""
+        """The names of its model and its adapters."""
         return {card["id"] for card in await self.routes.cards()}
 
     async def wait_for(self, name: str) -> None:
@@ -103,8 +103,8 @@ class Server:
                 if name in await self.names():
                     return
                 cause = f"it does not hold {name}"
-            except Fault as fault:
-                cause = str(fault)
+            except Fault as error:
+                cause = str(error)
             if time.monotonic() >= deadline:
                 raise self.lost(cause)
             await asyncio.sleep(POLL_SECONDS)
@@ -114,8 +114,8 @@ class Server:
             f"{self} did not come back within {self.routes.timeout:g} s (--call-timeout): {cause}"
         )
 
-    async def draw(self, order: Order) -> Answer:
-        data = await self.routes.send(self.kind.route, self.kind.write(order))
+    async def generate(self, request: GenerateRequest) -> Generation:
+        data = await self.routes.send(self.kind.route, self.kind.write(request))
         try:
             return self.kind.read(jsonio.loads(data))
         except (ValueError, LookupError, TypeError, AttributeError) as error:

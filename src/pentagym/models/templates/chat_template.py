@@ -1,7 +1,4 @@
-"""What a chat template can do, found by rendering small conversations with it.
-
-MERGED: Runs a model's chat template, and makes sure that it leaves nothing out.
-"""
+"""Run a model's chat template, and find what it can show by rendering small conversations."""
 
 import hashlib
 import json
@@ -17,6 +14,14 @@ from pentagym.models.templates.token_text import GUARD, TokenText
 
 MARK = f"mark{GUARD}"
 """Stands in for a reply, to find where the template puts it. Quoted text cannot contain it."""
+
+_USER = Message("user", "Qx4question")
+_SYSTEM = Message("system", "Be brief.")
+_ARGUMENT = {"type": "string", "description": "Any text."}
+_SCHEMA = {"type": "object", "properties": {"x": _ARGUMENT}, "required": ["x"]}
+_TOOLS = (ToolSpec("probe", "A tool.", _SCHEMA),)
+_CALL = ToolCall("call00000", "probe", json.dumps({"x": MARK}))
+_SECOND_CALL = ToolCall("call00001", "probe", "{}")
 
 
 class ChatTemplate:
@@ -55,13 +60,14 @@ class ChatTemplate:
     def attempt(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), *, prompt: bool = True
     ) -> str:
-        """As `render`, but a refusal gives no text."""
+        """As `render`, but return no text if the template refuses."""
         try:
             return self.render(messages, tools, prompt=prompt)
         except Failure:
             return ""
 
     def shows(self, messages: Sequence[Message], tools: Sequence[ToolSpec] = ()) -> bool:
+        """Whether the template renders every message, call and tool."""
         labelled, specs, labels = label(messages, tools)
         text = self.attempt(labelled, specs)
         return all(key in text for key in labels)
@@ -136,17 +142,10 @@ def _take_call(unanswered: list[ToolCall], id_: str | None) -> ToolCall:
     return ToolCall(id_ or "", "", "")
 
 
-_USER = Message("user", "Qx4question")
-_SYSTEM = Message("system", "Be brief.")
-_ARGUMENT = {"type": "string", "description": "Any text."}
-_SCHEMA = {"type": "object", "properties": {"x": _ARGUMENT}, "required": ["x"]}
-_TOOLS = (ToolSpec("probe", "A tool.", _SCHEMA),)
-_CALL = ToolCall("call00000", "probe", json.dumps({"x": MARK}))
-_SECOND_CALL = ToolCall("call00001", "probe", "{}")
-
-
 @dataclass(frozen=True, slots=True)
 class Traits:
+    """What a chat template supports."""
+
     stop_ids: frozenset[int]
     end_id: int
     """The one that ends an ordinary reply."""

@@ -1,7 +1,4 @@
-"""Messages to prompt ids, and sampled ids to a reply, for any chat template.
-
-MERGED: Rewrites a conversation into one that a given chat template can show.
-"""
+"""Messages to prompt ids, and sampled ids to a reply, for any chat template."""
 
 import json
 import logging
@@ -32,92 +29,6 @@ from pentagym.models.templates.replies import (
     rest_of_reasoning,
 )
 from pentagym.models.templates.token_text import TokenText
-
-
-def quote_message(message: Message, text: TokenText) -> Message:
-    # The system prompt and the model may mean a tag such as <think>. Users and tools only cite it.
-    quote = partial(text.quote, keep_tags=message.role in ("system", "assistant"))
-    return Message(
-        message.role,
-        quote(message.content),
-        tuple(_quote_call(call, text) for call in message.tool_calls),
-        message.tool_call_id and text.quote(message.tool_call_id),
-        quote(message.reasoning),
-    )
-
-
-def quote_tool(tool: ToolSpec, text: TokenText) -> ToolSpec:
-    return ToolSpec(*_map_strings([tool.name, tool.description, tool.parameters], text.quote))
-
-
-def add_instructions(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Message]:
-    """Describe the plain tool format in the system message."""
-    instructions = plain_instructions(tools)
-    if messages and messages[0].role == "system":
-        return [Message("system", _join(messages[0].content, instructions)), *messages[1:]]
-    return [Message("system", instructions), *messages]
-
-
-def fit(messages: Sequence[Message], traits: Traits) -> list[Message]:
-    """Say in roles that the template has what it has no role or field for."""
-    fitted: list[Message] = []
-    previous = Message("")
-    for message in messages:
-        parts = list(_fit_message(message, traits))
-        recast = parts[0].role != message.role or (fitted and fitted[-1].role != previous.role)
-        # Many templates insist that roles alternate, so what became a user message joins one.
-        if recast and fitted and fitted[-1].role == parts[0].role == "user":
-            gap = "\n" if previous.role == message.role == "tool" else "\n\n"
-            fitted[-1] = Message("user", _join(fitted[-1].content, parts[0].content, gap=gap))
-        else:
-            fitted += parts
-        previous = message
-    return fitted
-
-
-def _fit_message(message: Message, traits: Traits) -> Iterator[Message]:
-    calls = message.tool_calls
-    if message.role == "system" and not traits.system_role:
-        yield Message("user", message.content)
-    elif message.role == "tool" and traits.tool_format is None:
-        yield Message("user", plain_result(message.content))
-    elif message.role == "assistant" and not (message.content or calls or traits.empty_replies):
-        yield replace(message, content=" ")
-    elif not calls:
-        yield message
-    elif traits.tool_format is None:
-        content = _join(message.content, *map(plain_call, calls), gap="\n")
-        yield replace(message, content=content, tool_calls=())
-    else:
-        if message.content and not traits.text_beside_calls:
-            yield replace(message, tool_calls=())
-            message = Message("assistant")
-        together = len(calls) if traits.parallel_calls else 1
-        yield replace(message, tool_calls=calls[:together])
-        yield from (Message("assistant", tool_calls=(call,)) for call in calls[together:])
-
-
-def _quote_call(call: ToolCall, text: TokenText) -> ToolCall:
-    arguments = text.quote(call.arguments)
-    # Templates get the arguments parsed, which turns an escape such as \u003c back into "<".
-    if "\\" in call.arguments and (parsed := load_object(call.arguments)) is not None:
-        unescaped = json.dumps(parsed, ensure_ascii=False)
-        if (quoted := text.quote(unescaped)) != unescaped:
-            arguments = quoted
-    return ToolCall(text.quote(call.id), text.quote(call.name), arguments)
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def _join(*parts: str, gap: str = "\n\n") -> str:
-    return gap.join(filter(None, parts))
-
 
 logger = logging.getLogger(__name__)
 
@@ -164,13 +75,13 @@ class Renderer:
         """What the model would have to sample to give this reply, its stop id included."""
         question, tools = self._prepare([Message("user", "?")], tools)
         question[-1] = replace(question[-1], content=MARK)
-        said = fit([quote_message(reply, self._text)], self._traits)
+        fitted = _fit([_quote_message(reply, self._text)], self._traits)
         text, opened = drop_shared_start(
-            self._template.render([*question, *said], tools, prompt=False),
+            self._template.render([*question, *fitted], tools, prompt=False),
             self._template.render(question, tools),
             MARK,
         )
-        ids = self._encode_midway(rest_of_reasoning(said[0].reasoning, opened) + text)
+        ids = self._encode_midway(rest_of_reasoning(fitted[0].reasoning, opened) + text)
         ids.append(self._traits.end_id)  # for templates that leave the last reply open
         return ids[: next(at for at, id_ in enumerate(ids, 1) if id_ in self.stop_ids)]
 
@@ -197,7 +108,7 @@ class Renderer:
     ) -> str:
         reply = self._stand_in(known[-1])
         past, tools = self._prepare([_elide(m) for m in known[:-1]], tools)
-        new = fit([quote_message(m, self._text) for m in added], self._traits)
+        new = _fit([_quote_message(m, self._text) for m in added], self._traits)
         labelled, _, labels = label(new)
         self._check(self._after(past, reply, labelled, tools), labels)
         return self._after(past, reply, new, tools)
@@ -227,10 +138,10 @@ class Renderer:
     def _prepare(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec]
     ) -> tuple[list[Message], list[ToolSpec]]:
-        quoted = [quote_message(message, self._text) for message in messages]
-        specs = [quote_tool(tool, self._text) for tool in tools]
+        quoted = [_quote_message(message, self._text) for message in messages]
+        specs = [_quote_tool(tool, self._text) for tool in tools]
         if not specs or self._traits.tool_format:
-            return fit(quoted, self._traits), specs
+            return _fit(quoted, self._traits), specs
         if self._warn_of_plain:
             self._warn_of_plain = False
             logger.warning(
@@ -238,7 +149,7 @@ class Renderer:
                 "<tool_call> tags.",
                 self._template.model,
             )
-        return fit(add_instructions(quoted, specs), self._traits), []
+        return _fit(_add_instructions(quoted, specs), self._traits), []
 
     def _check(self, text: str, labels: dict[str, str]) -> None:
         for key, what in labels.items():
@@ -252,15 +163,15 @@ class Renderer:
         if not reply.tool_calls or self._traits.tool_format is None:
             return Message("assistant", MARK)
         # Results are rendered with the names and ids of their calls, so those have to be real.
-        *others, last = quote_message(_elide(reply), self._text).tool_calls
+        *others, last = _quote_message(_elide(reply), self._text).tool_calls
         marked = replace(last, arguments=json.dumps({"x": MARK}))
         return Message("assistant", tool_calls=(*others, marked))
 
     def _after(
         self, past: list[Message], reply: Message, new: list[Message], tools: Sequence[ToolSpec]
     ) -> str:
-        """The template's text from the end of the reply's own words."""
-        whole = self._template.render([*past, *fit([reply], self._traits), *new], tools)
+        """The template's text from the end of the reply's own text."""
+        whole = self._template.render([*past, *_fit([reply], self._traits), *new], tools)
         _, found, after = whole.partition(MARK)
         stops = [self._text.controls[i] for i in self.stop_ids if i in self._text.controls]
         start = find_first(after, stops) if reply.tool_calls else 0
@@ -276,7 +187,7 @@ class Renderer:
         return self._text.encode(text) if anchor is None else self._text.encode_after(anchor, text)
 
     def _close_turn(self, after: str, last_id: int) -> list[int]:
-        """Encode `after`, less the end of turn if the model has written that itself."""
+        """Encode `after`, without the end of turn if the model has written that itself."""
         controls, closing = self._text.controls, self._traits.closing
         if last_id not in self.stop_ids or last_id not in controls:
             return self._encode_midway(after)
@@ -302,3 +213,90 @@ def _elide(message: Message) -> Message:
         return message
     calls = tuple(replace(call, arguments="{}") for call in message.tool_calls)
     return Message(message.role, "" if calls else "...", calls, message.tool_call_id)
+
+
+def _quote_message(message: Message, text: TokenText) -> Message:
+    # The system prompt and the model may mean a tag such as <think>. Users and tools only cite it.
+    quote = partial(text.quote, keep_tags=message.role in ("system", "assistant"))
+    return Message(
+        message.role,
+        quote(message.content),
+        tuple(_quote_call(call, text) for call in message.tool_calls),
+        message.tool_call_id and text.quote(message.tool_call_id),
+        quote(message.reasoning),
+    )
+
+
+def _quote_tool(tool: ToolSpec, text: TokenText) -> ToolSpec:
+    return ToolSpec(*_map_strings([tool.name, tool.description, tool.parameters], text.quote))
+
+
+def _add_instructions(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> list[Message]:
+    """Describe the plain tool format in the system message."""
+    instructions = plain_instructions(tools)
+    if messages and messages[0].role == "system":
+        return [Message("system", _join(messages[0].content, instructions)), *messages[1:]]
+    return [Message("system", instructions), *messages]
+
+
+def _fit(messages: Sequence[Message], traits: Traits) -> list[Message]:
+    """Rewrite the messages to use only the roles and fields that the template has."""
+    fitted: list[Message] = []
+    previous = Message("")
+    for message in messages:
+        parts = list(_fit_message(message, traits))
+        recast = parts[0].role != message.role or (fitted and fitted[-1].role != previous.role)
+        # Many templates insist that roles alternate, so what became a user message joins one.
+        if recast and fitted and fitted[-1].role == parts[0].role == "user":
+            separator = "\n" if previous.role == message.role == "tool" else "\n\n"
+            fitted[-1] = Message(
+                "user", _join(fitted[-1].content, parts[0].content, separator=separator)
+            )
+        else:
+            fitted += parts
+        previous = message
+    return fitted
+
+
+def _fit_message(message: Message, traits: Traits) -> Iterator[Message]:
+    calls = message.tool_calls
+    if message.role == "system" and not traits.system_role:
+        yield Message("user", message.content)
+    elif message.role == "tool" and traits.tool_format is None:
+        yield Message("user", plain_result(message.content))
+    elif message.role == "assistant" and not (message.content or calls or traits.empty_replies):
+        yield replace(message, content=" ")
+    elif not calls:
+        yield message
+    elif traits.tool_format is None:
+        content = _join(message.content, *map(plain_call, calls), separator="\n")
+        yield replace(message, content=content, tool_calls=())
+    else:
+        if message.content and not traits.text_beside_calls:
+            yield replace(message, tool_calls=())
+            message = Message("assistant")
+        together = len(calls) if traits.parallel_calls else 1
+        yield replace(message, tool_calls=calls[:together])
+        yield from (Message("assistant", tool_calls=(call,)) for call in calls[together:])
+
+
+def _quote_call(call: ToolCall, text: TokenText) -> ToolCall:
+    arguments = text.quote(call.arguments)
+    # Templates get the arguments parsed, which turns an escape such as \u003c back into "<".
+    if "\\" in call.arguments and (parsed := load_object(call.arguments)) is not None:
+        unescaped = json.dumps(parsed, ensure_ascii=False)
+        if (quoted := text.quote(unescaped)) != unescaped:
+            arguments = quoted
+    return ToolCall(text.quote(call.id), text.quote(call.name), arguments)
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _join(*parts: str, separator: str = "\n\n") -> str:
+    return separator.join(filter(None, parts))

@@ -1,6 +1,7 @@
-"""Reads sampled text as a reply: its reasoning, its words and its tool calls.
+"""Parse sampled text into a reply: its reasoning, its text and its tool calls.
 
-MERGED: How model families write tool calls, and a reader for each. No reader raises on any text.
+Start with `reply_readers`. `READERS` has a reader for each model family's tool-call format. No
+reader raises on any text.
 """
 
 import json
@@ -18,10 +19,14 @@ from pentagym.core.messages import Message, ToolCall, ToolSpec
 Reader = Callable[[str, Sequence[ToolSpec]], tuple[str, list[ToolCall]]]
 """Splits a reply into its text and its calls. A call's id is empty unless the model wrote one."""
 
+ReplyReader = Callable[[str, str, Sequence[ToolSpec]], Message]
+"""Takes the sampled text, the end of the prompt and the tools on offer."""
+
+_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _TAGGED_END = re.compile(f"{_CLOSE}|(?={_OPEN})|\\Z")
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([\w.-]+)["']""")
-_GAP = re.compile(r"[\s,;:]*")
+_SEPARATOR = re.compile(r"[\s,;:]*")
 _FUNCTION = re.compile(r"<function=([^>\n]+)>")
 _PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL
@@ -34,17 +39,48 @@ _DECODER = json.JSONDecoder()
 _MAX_DEPTH = 100
 
 
-def read_tagged_json(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
+def reply_readers(tokenizer: Any) -> dict[str, ReplyReader]:
+    """By tool format, best first: our own readers can tell one broken call from its neighbours."""
+    readers: dict[str, ReplyReader] = {
+        name: partial(_read_reply, read=read) for name, read in READERS.items()
+    }
+    if getattr(tokenizer, "response_template", None):
+        readers["declared"] = partial(_read_declared, tokenizer=tokenizer)
+    return readers
+
+
+def give_ids(calls: Sequence[ToolCall], earlier: Sequence[Message]) -> tuple[ToolCall, ...]:
+    """Ids that are new to the conversation, of nine letters and digits as Mistral demands.
+
+    A usable id that the model wrote is kept, so that the result cites what the model can see.
+    """
+    taken = {call.id for message in earlier for call in message.tool_calls}
+    fresh = (id_ for n in count(len(taken)) if (id_ := f"call{n:05d}") not in taken)
+    named = []
+    for call in calls:
+        usable = len(call.id) == 9 and call.id.isalnum() and call.id not in taken
+        named.append(call if usable else replace(call, id=next(fresh)))
+        taken.add(named[-1].id)
+    return tuple(named)
+
+
+def rest_of_reasoning(reasoning: str, prompt_end: str) -> str:
+    """What a reply has to begin with, if its prompt ends on a tag that opens reasoning."""
+    closings = (end for start, end in _REASONING_TAGS if prompt_end.rstrip().endswith(start))
+    return next((f"{reasoning}\n{closing}\n\n" for closing in closings), "")
+
+
+def _read_tagged_json(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
     """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`: Hermes, Qwen, the plain format."""
     return _read_tagged(text, lambda start: _json_calls(text, start))
 
 
-def read_tagged_xml(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
+def _read_tagged_xml(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
     """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`: Qwen3-Coder."""
     return _read_tagged(text, lambda start: _xml_calls(text, start, tools))
 
 
-def read_llama(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
+def _read_llama(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
     """`{"name": ..., "parameters": ...}` as the whole reply, or after `<|python_tag|>`."""
     content, tag, body = text.partition("<|python_tag|>")
     if not tag:
@@ -58,7 +94,7 @@ def read_llama(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall
     return (content + body[end:]).strip(), calls
 
 
-def read_mistral(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
+def _read_mistral(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCall]]:
     """`[TOOL_CALLS][{"name": ...}, ...]`, or for each call `[TOOL_CALLS]name[ARGS]{...}`."""
     content, tag, rest = text.partition(_MISTRAL)
     calls: list[ToolCall] = []
@@ -78,10 +114,10 @@ def read_mistral(text: str, tools: Sequence[ToolSpec]) -> tuple[str, list[ToolCa
 
 
 READERS: dict[str, Reader] = {
-    "hermes": read_tagged_json,
-    "xml": read_tagged_xml,
-    "llama": read_llama,
-    "mistral": read_mistral,
+    "hermes": _read_tagged_json,
+    "xml": _read_tagged_xml,
+    "llama": _read_llama,
+    "mistral": _read_mistral,
 }
 
 
@@ -176,12 +212,12 @@ def _json_values(
     text: str, position: int, openers: tuple[str, ...] = ("",)
 ) -> Iterator[tuple[Any, str, int]]:
     """Each value, its text and its end, up to the first thing that is not a JSON value."""
-    while (gap := _GAP.match(text, position)) and text.startswith(openers, gap.end()):
+    while (skip := _SEPARATOR.match(text, position)) and text.startswith(openers, skip.end()):
         try:
-            value, position = _DECODER.raw_decode(text, gap.end())
+            value, position = _DECODER.raw_decode(text, skip.end())
         except (ValueError, RecursionError):
             return
-        yield value, text[gap.end() : position], position
+        yield value, text[skip.end() : position], position
 
 
 def _looks_like_call(text: str, tools: Sequence[ToolSpec]) -> bool:
@@ -194,7 +230,9 @@ def _looks_like_call(text: str, tools: Sequence[ToolSpec]) -> bool:
 
 def _xml_calls(text: str, start: int, tools: Sequence[ToolSpec]) -> tuple[list[ToolCall], int]:
     calls = []
-    while (gap := _GAP.match(text, start)) and (function := _FUNCTION.match(text, gap.end())):
+    while (skip := _SEPARATOR.match(text, start)) and (
+        function := _FUNCTION.match(text, skip.end())
+    ):
         name, position, arguments = function[1].strip(), function.end(), {}
         schemas = next((t.parameters.get("properties") for t in tools if t.name == name), None)
         while parameter := _PARAMETER.match(text, position):
@@ -235,43 +273,6 @@ def _broken(raw: str) -> ToolCall:
 
 def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-ReplyReader = Callable[[str, str, Sequence[ToolSpec]], Message]
-"""Takes the sampled text, the end of the prompt and the tools on offer."""
-
-_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-
-
-def reply_readers(tokenizer: Any) -> dict[str, ReplyReader]:
-    """By tool format, best first: our own readers can tell one broken call from its neighbours."""
-    readers: dict[str, ReplyReader] = {
-        name: partial(_read_reply, read=read) for name, read in READERS.items()
-    }
-    if getattr(tokenizer, "response_template", None):
-        readers["declared"] = partial(_read_declared, tokenizer=tokenizer)
-    return readers
-
-
-def give_ids(calls: Sequence[ToolCall], earlier: Sequence[Message]) -> tuple[ToolCall, ...]:
-    """Ids that are new to the conversation, of nine letters and digits as Mistral demands.
-
-    A usable id that the model wrote is kept, so that the result cites what the model can see.
-    """
-    taken = {call.id for message in earlier for call in message.tool_calls}
-    fresh = (id_ for n in count(len(taken)) if (id_ := f"call{n:05d}") not in taken)
-    named = []
-    for call in calls:
-        usable = len(call.id) == 9 and call.id.isalnum() and call.id not in taken
-        named.append(call if usable else replace(call, id=next(fresh)))
-        taken.add(named[-1].id)
-    return tuple(named)
-
-
-def rest_of_reasoning(reasoning: str, prompt_end: str) -> str:
-    """What a reply has to begin with, if its prompt ends on a tag that opens reasoning."""
-    closings = (end for start, end in _REASONING_TAGS if prompt_end.rstrip().endswith(start))
-    return next((f"{reasoning}\n{closing}\n\n" for closing in closings), "")
 
 
 def _read_reply(text: str, prompt_end: str, tools: Sequence[ToolSpec], read: Reader) -> Message:

@@ -15,6 +15,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TokenText:
+    """A tokenizer that encodes a control token in quoted text as plain characters."""
+
     def __init__(self, tokenizer: Any, template_source: str) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
