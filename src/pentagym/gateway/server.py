@@ -69,8 +69,8 @@ class Gateway:
         from pentagym.gateway.routes import Routes  # it imports aiohttp
 
         socket_allowance()  # raises the limit on open files
-        routes = {"/{path:.*}": Routes(self._accounts, self._keep_alive).handle}
-        listening = listen(routes, address, closing_seconds=_CLOSING_SECONDS)
+        handle = Routes(self._accounts, self._keep_alive).handle
+        listening = listen({"/{path:.*}": handle}, address, closing_seconds=_CLOSING_SECONDS)
         return await self._listeners.enter_async_context(listening)
 
 
