@@ -22,8 +22,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pentagym as pg
-from pentagym.bridges.harbor import config, images, verifier
-from pentagym.bridges.harbor.plans import read_plan
+from pentagym.bridges.harbor import verifier
+from pentagym.bridges.harbor.tasks import config, images
+from pentagym.bridges.harbor.tasks.plans import read_plan
 from pentagym.core.errors import RewardFailure
 from pentagym.environment.presets import with_harness
 from pentagym.rollout.fingerprint import describe_environment
@@ -453,7 +454,7 @@ def test_any_dockerfile_is_applied_or_refused(tmp_path_factory, words):
     files = {"environment/Dockerfile": "FROM a\n" + "".join(words)}
     folder = make_task(tmp_path_factory.getbasetemp() / "docker", files=files)
     with suppress(pg.InputError):
-        image = images.image_of(read_plan(folder).place, folder)
+        image = images.image_of(read_plan(folder).spec, folder)
         assert all(source.is_relative_to(folder / "environment") for source, _ in image.copies)
         assert image.workdir.startswith("/")
 

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 import tomllib
+import zipfile
 
 import pytest
 from harbor_tasks import on_host, play, prompt, write_files
@@ -72,6 +75,14 @@ def test_unit_tests_give_the_same_rewards_after_the_round_trip(tmp_path):
     assert there["env-right"].task.prompt == f"Be brief.\n\n{prompt(FIX)}"
     report = pg.check(on_host(tmp_path / "out" / "env-half"))
     assert report.scores == {"the oracle solution": 1, "doing nothing": 0.5}
+
+
+def test_the_unit_tests_grader_needs_only_the_standard_library(tmp_path):
+    write(environment(tmp_path, "pg.reward.unit_tests()", tasks="TASKS[:1]"), {}, tmp_path / "o")
+    with zipfile.ZipFile(tmp_path / "o/env-right/tests/pentagym.zip") as archive:
+        archive.extractall(tmp_path / "alone")
+    code = "import pentagym.sandbox.hidden_tests, pentagym.core.defaults"
+    subprocess.run([sys.executable, "-E", "-S", "-c", code], cwd=tmp_path / "alone", check=True)
 
 
 def test_a_workspace_that_changes_its_task_does_not_change_the_export(tmp_path):

@@ -1,23 +1,27 @@
-"""`harbor:DIR`: Harbor's task folders, in our sandbox and with any harness."""
+"""`harbor:DIR`: run Harbor's task folders in our sandbox, with any harness.
+
+Start with `trials`, the harness. `tasks/` reads the folders, and `export/` writes our environments
+in Harbor's format.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pentagym.bridges.harbor import datasets
-from pentagym.bridges.harbor.agents import shell_loop
-from pentagym.bridges.harbor.config import Images, Network, Options
-from pentagym.bridges.harbor.images import Engine, find_engine
-from pentagym.bridges.harbor.plans import Plan
-from pentagym.bridges.harbor.sandboxes import Sites
-from pentagym.bridges.harbor.trials import Trials, verifier
+from pentagym.bridges.harbor.agents import combined_reward, shell_loop
+from pentagym.bridges.harbor.sandboxes import SandboxFactory
+from pentagym.bridges.harbor.tasks import datasets
+from pentagym.bridges.harbor.tasks.config import Images, Network, Options
+from pentagym.bridges.harbor.tasks.images import Engine, find_engine
+from pentagym.bridges.harbor.tasks.plans import Plan
+from pentagym.bridges.harbor.trials import Trials
 from pentagym.core.description import named
 from pentagym.core.errors import InputError
 from pentagym.core.settings import check_count, check_positive
 from pentagym.environment.environment import Environment
-from pentagym.harness.agents.calls import MAX_TURNS
 from pentagym.harness.agents.command import Command
+from pentagym.harness.episode import MAX_TURNS
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.sandbox import rooted
 from pentagym.tasks.splits import split
@@ -66,39 +70,39 @@ def _environment(
     )
     splits = datasets.read_splits(folder, options, skip_unsupported=skip_unsupported)
     plans = datasets.by_name(plan for each in splits for plan in each)
-    sites = _sites(options, plans.values())
-    trials = Trials(plans, sites, harness or shell_loop(system or None, max_turns))
+    factory = _sandbox_factory(options, plans.values())
+    trials = Trials(plans, factory, harness or shell_loop(system or None, max_turns))
     datasets.warn_of_differences(list(plans.values()), options)
     tasks, eval_tasks = _tasks(folder, splits, held_out)
     return Environment(
-        tasks, eval_tasks=eval_tasks, harness=trials, reward=named("verifier", verifier)
+        tasks, eval_tasks=eval_tasks, harness=trials, reward=named("verifier", combined_reward)
     )
 
 
 def _tasks(folder: Path, splits: list[list[Plan]], held_out: float) -> tuple[Any, Any]:
-    tasks, *unseen = (list(map(datasets.task_of, plans)) for plans in splits)
+    tasks, *eval_splits = (list(map(datasets.task_of, plans)) for plans in splits)
     if not held_out:
-        return tasks, next(iter(unseen), None)
-    if unseen:
+        return tasks, next(iter(eval_splits), None)
+    if eval_splits:
         raise InputError(f"held_out does not apply: {folder} has train/ and eval/ already.")
     return split(tasks, held_out=held_out)
 
 
-def _sites(options: Options, plans: Iterable[Plan]) -> Sites:
-    imaged = (place for plan in plans for place in plan.places() if place.has_image)
+def _sandbox_factory(options: Options, plans: Iterable[Plan]) -> SandboxFactory:
+    imaged = (spec for plan in plans for spec in plan.specs() if spec.has_image)
     first = None if options.images == "host" else next(imaged, None)
     if problem := rooted.problem(with_image=first is not None):
         raise InputError(f"There is no sandbox for Harbor tasks: {problem}.")
     if first is None:
-        return Sites(options, None)
+        return SandboxFactory(options, None)
     engine = find_engine(options.images, first)
-    return Sites(options, Engine(engine, online=options.network != "none"))
+    return SandboxFactory(options, Engine(engine, online=options.network != "none"))
 
 
 def _check_harness(harness: Any) -> None:
     if isinstance(harness, Command):
-        stateful = harness._tools is not None and harness._tools._state_class is not None
-        fits = harness._sandbox is True and not stateful
+        stateful = harness.tools is not None and harness.tools.state_class is not None
+        fits = harness.sandbox is True and not stateful
     else:
         fits = harness is None or (callable(harness) and not isinstance(harness, ToolLoop))
     if not fits:

@@ -1,4 +1,4 @@
-"""Make a task's sandbox, and get it ready for each step."""
+"""Make a task's sandbox, and prepare it for each step."""
 
 import asyncio
 import posixpath
@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pentagym.bridges.harbor import config, images
-from pentagym.bridges.harbor.config import Healthcheck, Options, Unsupported
-from pentagym.bridges.harbor.datasets import check_user
-from pentagym.bridges.harbor.images import Engine, Image
-from pentagym.bridges.harbor.plans import Place, Step
+from pentagym.bridges.harbor.tasks import files, images
+from pentagym.bridges.harbor.tasks.config import Healthcheck, Options, Unsupported
+from pentagym.bridges.harbor.tasks.datasets import check_user
+from pentagym.bridges.harbor.tasks.images import Engine, Image
+from pentagym.bridges.harbor.tasks.plans import SandboxSpec, Step
 from pentagym.core.errors import SandboxFailure
 from pentagym.sandbox import Result
 from pentagym.sandbox.rooted import Entry, RootedSandbox
@@ -25,11 +25,11 @@ _SHOWN_CHARACTERS = 1000
 
 
 @dataclass
-class Site:
-    """A sandbox, with what it is made from."""
+class TaskSandbox:
+    """A sandbox, with the image and the task folder that it is made from."""
 
     sandbox: RootedSandbox
-    place: Place
+    spec: SandboxSpec
     image: Image
     task: Path
     own_tests: list[Entry] = field(default_factory=list)
@@ -39,28 +39,28 @@ class Site:
         await self.sandbox.start()
         for source, path in self.image.copies:
             await self._copy(source, path)
-        if self.place.is_uploaded:
-            await self.upload(self.place.folder, self.sandbox.workdir)
+        if self.spec.is_uploaded:
+            await self.upload(self.spec.folder, self.sandbox.workdir)
         self.own_tests = await self.sandbox.read("/tests")
         if self.image.entrypoint:  # Harbor replaces only the image's command
             line = shlex.join([*self.image.entrypoint, "sh", "-c", "sleep infinity"])
             await self.sandbox.run(f"{line} >/dev/null 2>&1 &")
-        await self._await_health(self.place.machine.healthcheck)
+        await self._wait_until_healthy(self.spec.machine.healthcheck)
 
     async def prepare(self, step: Step) -> None:
         if step.files is not None:
             await self.upload(step.files, self.sandbox.workdir)
             if (step.files / "setup.sh").is_file():
-                seconds = self.place.machine.build_timeout_sec
+                seconds = self.spec.machine.build_timeout_sec
                 result = await self.sandbox.run("bash ./setup.sh", timeout=seconds)
                 if result.exit_code:
-                    raise SandboxFailure(f"The setup.sh of step {step.name} {fate(result)}")
-        await self._await_health(step.healthcheck)
+                    raise SandboxFailure(f"The setup.sh of step {step.name} {how_it_ended(result)}")
+        await self._wait_until_healthy(step.healthcheck)
 
     async def entries(self, sources: Iterable[Path], *, ignoring: bool) -> list[Entry]:
         found: list[Entry] = []
         for source in sources:
-            found += await threads.call(config.entries, source, self.task, ignoring=ignoring)
+            found += await threads.call(files.entries, source, self.task, ignoring=ignoring)
         return found
 
     async def upload(self, source: Path, path: str, *, ignoring: bool = False) -> None:
@@ -76,29 +76,29 @@ class Site:
         into = source.is_file() and not there.exit_code
         await self.upload(source, posixpath.join(path, source.name) if into else path)
 
-    async def _await_health(self, check: Healthcheck | None) -> None:
+    async def _wait_until_healthy(self, check: Healthcheck | None) -> None:
         if check is None:
             return
-        patient_until, failures = time.monotonic() + check.start_period_sec, 0
+        grace_until, failures = time.monotonic() + check.start_period_sec, 0
         while (
             result := await self.sandbox.run(check.command, timeout=check.timeout_sec)
         ).exit_code:
-            starting = time.monotonic() < patient_until
+            starting = time.monotonic() < grace_until
             if not starting and (failures := failures + 1) >= check.retries:
-                raise SandboxFailure(f"The task's healthcheck {fate(result)}")
+                raise SandboxFailure(f"The task's healthcheck {how_it_ended(result)}")
             await asyncio.sleep(check.start_interval_sec if starting else check.interval_sec)
 
 
 @dataclass(frozen=True)
-class Sites:
+class SandboxFactory:
     options: Options
     engine: Engine | None
 
-    async def make(self, place: Place, task: Path, network_mode: str) -> Site:
-        """It has yet to start, so that an agent can still be put in it."""
-        options, machine = self.options, place.machine
+    async def make(self, spec: SandboxSpec, task: Path, network_mode: str) -> TaskSandbox:
+        """The sandbox is not started yet, so that an agent's files can still be mounted in it."""
+        options, machine = self.options, spec.machine
         with queued():
-            image = await threads.call(self._image, place, task)
+            image = await threads.call(self._image, spec, task)
         sandbox = RootedSandbox(
             image.root,
             machine.workdir or image.workdir,
@@ -109,11 +109,11 @@ class Sites:
             processes=_PROCESSES,
             disk_mb=min(machine.storage_mb or options.disk_mb, options.disk_mb),
         )
-        return Site(sandbox, place, image, task)
+        return TaskSandbox(sandbox, spec, image, task)
 
-    def _image(self, place: Place, task: Path) -> Image:
-        engine = self.engine if place.has_image else None
-        image = engine.image_of(place) if engine else images.image_of(place, task)
+    def _image(self, spec: SandboxSpec, task: Path) -> Image:
+        engine = self.engine if spec.has_image else None
+        image = engine.image_of(spec) if engine else images.image_of(spec, task)
         try:
             check_user(image.user, self.options)
         except Unsupported as reason:
@@ -121,14 +121,15 @@ class Sites:
         return image
 
 
-def fate(result: Result) -> str:
-    """How a command ended, with its last words."""
-    how = f"ended with status {result.exit_code}"
-    said = last_words(result)
-    return (f"passed the limit on {result.limit}" if result.limit else how) + (
-        f": {said}" if said else "."
+def how_it_ended(result: Result) -> str:
+    """The end of a sentence about a command: its exit status or limit, and its last output."""
+    how = (
+        f"passed the limit on {result.limit}"
+        if result.limit
+        else f"ended with status {result.exit_code}"
     )
+    return f"{how}: {tail}" if (tail := output_tail(result)) else f"{how}."
 
 
-def last_words(result: Result) -> str:
+def output_tail(result: Result) -> str:
     return (result.stdout + result.stderr).strip()[-_SHOWN_CHARACTERS:]

@@ -1,18 +1,17 @@
-"""One attempt at a Harbor task: each step's work, and then its tests."""
+"""The harness of a Harbor task. For each step, it runs the agent and then the tests."""
 
-import copy
 import math
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
 
-from pentagym.bridges.harbor.agents import Terminal, Work, hire
-from pentagym.bridges.harbor.plans import Plan, Step
-from pentagym.bridges.harbor.sandboxes import Sites
-from pentagym.bridges.harbor.verifier import Verifier, combine, reaches
+from pentagym.analysis.check.probes import Probed
+from pentagym.bridges.harbor import check
+from pentagym.bridges.harbor.agents import Terminal, Work, attach_agent
+from pentagym.bridges.harbor.sandboxes import SandboxFactory
+from pentagym.bridges.harbor.tasks.plans import Plan, Step
+from pentagym.bridges.harbor.verifier import Verifier, reaches
 from pentagym.core.description import Description
 from pentagym.core.errors import InputError, LimitReached
-from pentagym.core.rollout import Rollout, Score
 from pentagym.core.settings import Limits
 from pentagym.core.status import Status
 from pentagym.core.task import Task
@@ -21,22 +20,18 @@ from pentagym.harness.episode import Episode, Harness
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.system import threads
 
-if TYPE_CHECKING:
-    from pentagym.analysis.check.probes import Probed
-
 
 class Trials:
-    """The harness. It runs the tests too, as a later step depends on an earlier one's reward."""
+    """The harness runs the tests too, because a step's reward decides whether the next one runs."""
 
-    def __init__(self, plans: dict[str, Plan], sites: Sites, agent: Harness) -> None:
+    def __init__(self, plans: dict[str, Plan], factory: SandboxFactory, agent: Harness) -> None:
         self._plans = plans
-        self._sites = sites
-        self._options = sites.options
+        self._factory = factory
         self._agent = agent
 
     def __fingerprint__(self) -> Description:
-        """The plans are left out: the tasks have their own digests, wherever they lie."""
-        options, agent = self._options, self._agent
+        """The plans are left out: each task has its own digest, which ignores its location."""
+        options, agent = self._factory.options, self._agent
         loop = agent if isinstance(agent, ToolLoop) else None  # ours, as users cannot give one
         return Description(
             "harbor.harness",
@@ -48,69 +43,60 @@ class Trials:
             reward=options.reward,
             command_timeout=options.command_timeout,
             disk_mb=options.disk_mb,
-            system=loop and loop._system,
-            max_turns=loop and loop._max_turns,
+            system=loop and loop.system,
+            max_turns=loop and loop.max_turns,
             harness=None if loop else agent,
         )
 
     async def __call__(self, episode: Episode) -> None:
-        plan = self.plan_of(episode.task)
-        site = await self._sites.make(plan.place, plan.folder, plan.steps[0].network)
-        episode.state = terminal = Terminal(plan, site, self._options)
+        plan = self._plan_of(episode.task)
+        box = await self._factory.make(plan.spec, plan.folder, plan.steps[0].network)
+        episode.state = terminal = Terminal(plan, box, self._factory.options)
         endings = [Status.FINISHED]
-        async with AsyncExitStack() as held:
-            work = await hire(self._agent, episode, held)
-            held.push_async_callback(site.sandbox.close)
-            await site.start()
+        async with AsyncExitStack() as stack:
+            work = await attach_agent(self._agent, episode, stack)
+            stack.push_async_callback(box.sandbox.close)
+            await box.start()
             for step in plan.steps:
-                await site.prepare(step)
-                verifier = await Verifier.watching(self._sites, site, step.verification)
-                endings.append(await _attempt(episode, work, step))
+                await box.prepare(step)
+                verifier = await Verifier.before_step(self._factory, box, step.verification)
+                endings.append(await _run_step(episode, work, step))
                 verdict = terminal.verdicts[step.name] = await verifier.verify()
                 if verdict.final or not reaches(verdict.rewards, step.min_reward):
                     break
-        # A budget that ran out in an early step is not forgotten.
-        episode._rollout.status = max(endings, key=lambda ending: ending is not Status.FINISHED)
+        # If any step ran out of a budget, that is the rollout's status.
+        episode.rollout.status = max(endings, key=lambda ending: ending is not Status.FINISHED)
 
-    def plan_of(self, task: Task) -> Plan:
-        if task.id not in self._plans:
-            raise InputError(f"Task {task.id} is none of those in the Harbor folder.")
-        return self._plans[task.id]
-
-    def with_agent(self, agent: Harness) -> Self:
-        other = copy.copy(self)
-        other._agent = agent
-        return other
+    def with_agent(self, agent: Harness) -> "Trials":
+        return Trials(self._plans, self._factory, agent)
 
     async def close(self) -> None:
         await threads.close(self._agent)
 
-    def with_preset(self, name: str) -> Self:
+    def with_preset(self, name: str) -> "Trials":
         """For `--harness`."""
         old = self._agent
         if not isinstance(old, ToolLoop):
             raise InputError("it was given a harness of its own.")
-        return self.with_agent(Command.preset(name, system=old._system, max_turns=old._max_turns))
+        return self.with_agent(Command.preset(name, system=old.system, max_turns=old.max_turns))
 
-    async def _probe(self, tasks: list[Task], limits: Limits, result: "Probed") -> None:
-        """For `check`."""
-        from pentagym.bridges.harbor.check import probe
+    async def run_probes(self, tasks: list[Task], limits: Limits, result: Probed) -> None:
+        """For `pentagym check`, in place of its scripted replies."""
+        await check.probe(self.with_agent, self._plan_of, tasks, limits, result)
+        await self.close()
 
-        await probe(self, tasks, limits, result)
-
-
-def verifier(rollout: Rollout) -> Score:
-    terminal: Terminal = rollout.state
-    strategy = terminal._plan.config.multi_step_reward_strategy
-    return combine(terminal.verdicts, strategy, terminal._options.reward)
+    def _plan_of(self, task: Task) -> Plan:
+        if task.id not in self._plans:
+            raise InputError(f"Task {task.id} is none of those in the Harbor folder.")
+        return self._plans[task.id]
 
 
-async def _attempt(episode: Episode, work: Work, step: Step) -> Status:
+async def _run_step(episode: Episode, work: Work, step: Step) -> Status:
     """Each step is a new conversation. Work that ran out of a budget is still tested."""
-    rollout, task = episode._rollout, episode.task
+    rollout, task = episode.rollout, episode.task
     if episode.state.verdicts:
         rollout.task = replace(task, prompt=step.instruction)
-    episode.state._seconds_left = step.seconds or math.inf
+    episode.state.seconds_left = step.seconds or math.inf
     try:
         await work(step)
     except LimitReached as limit:

@@ -1,7 +1,4 @@
-"""Run a step's tests, out of the policy's reach.
-
-MERGED: Read the verifier's reward files, and combine the steps' rewards as Harbor does.
-"""
+"""Run a step's tests out of the policy's reach, and combine the steps' rewards as Harbor does."""
 
 import json
 import math
@@ -11,9 +8,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from pentagym.bridges.harbor.config import Artifact
-from pentagym.bridges.harbor.plans import Verification
-from pentagym.bridges.harbor.sandboxes import Site, Sites, fate, last_words
+from pentagym.bridges.harbor.sandboxes import SandboxFactory, TaskSandbox, how_it_ended, output_tail
+from pentagym.bridges.harbor.tasks.config import Artifact
+from pentagym.bridges.harbor.tasks.plans import Verification
 from pentagym.core.errors import RewardCrash, RewardFailure, did_you_mean
 from pentagym.core.rollout import Score
 from pentagym.sandbox import Result
@@ -21,16 +18,92 @@ from pentagym.sandbox.inside.trees import FILE, PROGRAM
 from pentagym.sandbox.launch import MB
 from pentagym.sandbox.rooted import Entry
 
+_SCRIPT = b"test.sh"
+_WORD = re.compile(r"[\w/+.-]+")
+_COMMENT = re.compile(r"^\s*#(?!!).*", re.MULTILINE)
+_SHELLS = ("/bin/bash", "/bin/sh")
+_PUBLISHED = Artifact(source="/logs/artifacts")
+
 Rewards = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Verdict:
     rewards: Rewards
-    said: str = ""
+    output: str = ""
     """The end of what the tests printed, or why they were not run."""
     final: bool = False
-    """No later step is to run."""
+    """Whether to skip the later steps."""
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """Tests one step. It is made before the step, to detect programs that the policy changes."""
+
+    factory: SandboxFactory
+    box: TaskSandbox
+    plan: Verification
+    tests: list[Entry]
+    programs: dict[str, bytes]
+
+    @classmethod
+    async def before_step(
+        cls, factory: SandboxFactory, box: TaskSandbox, plan: Verification
+    ) -> Self:
+        tests = await box.entries(plan.tests, ignoring=True)
+        guarded = plan.spec is None and factory.options.guard_programs
+        programs = await box.sandbox.identify(_named_programs(tests)) if guarded else {}
+        return cls(factory, box, plan, tests, programs)
+
+    async def verify(self) -> Verdict:
+        for hook in self.plan.collect:  # as in Harbor, a hook that fails is ignored
+            await self.box.sandbox.run(hook.command, timeout=hook.timeout_sec)
+        if self.plan.spec is None:
+            return await self._changed_program() or await self._run_tests(self.box)
+        separate = await self.factory.make(self.plan.spec, self.box.task, self.plan.network)
+        try:
+            await separate.start()
+            await self._copy_artifacts(separate)
+            return await self._run_tests(separate)
+        finally:
+            await separate.sandbox.close()
+
+    async def _changed_program(self) -> Verdict | None:
+        now = await self.box.sandbox.identify(self.programs)
+        for name, digest in self.programs.items():
+            if now.get(name) != digest:
+                output = (
+                    f"The policy changed the program {name}, which test.sh names, so the tests "
+                    "were not run. If the task calls for that, pass --arg guard_programs=false."
+                )
+                return Verdict({}, output, final=True)
+        return None
+
+    async def _copy_artifacts(self, separate: TaskSandbox) -> None:
+        declared = self.plan.artifacts
+        published = any(each.source.rstrip("/") == _PUBLISHED.source for each in declared)
+        for artifact in declared if published else (_PUBLISHED, *declared):
+            path = posixpath.join("/", artifact.source)
+            try:
+                if entries := await self.box.sandbox.read(path, artifact.exclude):
+                    await separate.sandbox.write(path, entries, replace=True)
+            except OSError as error:
+                raise RewardCrash(f"Cannot copy the artifact {path}: {error.strerror}.") from None
+
+    async def _run_tests(self, box: TaskSandbox) -> Verdict:
+        variables = self.factory.options.expand(self.plan.variables)
+        try:
+            result = await box.sandbox.run_sealed(
+                "/tests/test.sh 2>&1",
+                [*_runnable(box.own_tests), *self.tests],
+                variables,
+                self.plan.seconds,
+            )
+        except OSError as error:
+            raise RewardCrash(f"Cannot copy the tests: {error.strerror}.") from None
+        if result.limit:
+            raise RewardCrash(f"The task's test.sh {how_it_ended(result)}")
+        return Verdict(await _read_rewards(box, result), output_tail(result))
 
 
 def parse(name: str, content: bytes) -> Rewards:
@@ -45,12 +118,12 @@ def parse(name: str, content: bytes) -> Rewards:
     raise RewardCrash(f"/logs/verifier/{name} holds {content[:80]!r}, not {wanted}.")
 
 
-def reaches(rewards: Rewards, least: Rewards) -> bool:
-    return all(rewards.get(name, -math.inf) >= value for name, value in least.items())
+def reaches(rewards: Rewards, minimum: Rewards) -> bool:
+    return all(rewards.get(name, -math.inf) >= value for name, value in minimum.items())
 
 
 def combine(verdicts: dict[str, Verdict], strategy: str, chosen: str | None) -> Score:
-    """Over the steps that ran, by name. In a mean, a step that lacks a key has 0 for it."""
+    """Combine the verdicts of the steps that ran. In a mean, a missing key counts as 0."""
     counted = [verdict.rewards for verdict in verdicts.values()]
     counted = counted[-1:] if strategy == "final" else counted
     keys = dict.fromkeys(key for rewards in counted for key in rewards)
@@ -64,96 +137,22 @@ def combine(verdicts: dict[str, Verdict], strategy: str, chosen: str | None) -> 
     parts = {name: value for name, value in whole.items() if name != key}
     parts |= {f"step {name}": v.rewards.get(key, 0.0) for name, v in verdicts.items() if name}
     reasons = {
-        f"step {name}" if name else "tests": v.said for name, v in verdicts.items() if v.said
+        f"step {name}" if name else "tests": v.output for name, v in verdicts.items() if v.output
     }
     return Score(whole.get(key, 0.0), parts, reasons)
 
 
-_SCRIPT = b"test.sh"
-_WORD = re.compile(r"[\w/+.-]+")
-_COMMENT = re.compile(r"^\s*#(?!!).*", re.MULTILINE)
-_SHELLS = ("/bin/bash", "/bin/sh")
-_PUBLISHED = Artifact(source="/logs/artifacts")
-
-
-@dataclass(frozen=True)
-class Verifier:
-    """For one step. It is made before the policy acts, to see what that changes."""
-
-    sites: Sites
-    site: Site
-    plan: Verification
-    tests: list[Entry]
-    programs: dict[str, bytes]
-
-    @classmethod
-    async def watching(cls, sites: Sites, site: Site, plan: Verification) -> Self:
-        tests = await site.entries(plan.tests, ignoring=True)
-        guarded = plan.place is None and sites.options.guard_programs
-        programs = await site.sandbox.identify(_named_programs(tests)) if guarded else {}
-        return cls(sites, site, plan, tests, programs)
-
-    async def verify(self) -> Verdict:
-        for hook in self.plan.collect:  # as in Harbor, it is for the tests to miss its output
-            await self.site.sandbox.run(hook.command, timeout=hook.timeout_sec)
-        if self.plan.place is None:
-            return await self._changed_program() or await self._run_tests(self.site)
-        apart = await self.sites.make(self.plan.place, self.site.task, self.plan.network)
-        try:
-            await apart.start()
-            await self._carry_artifacts(apart)
-            return await self._run_tests(apart)
-        finally:
-            await apart.sandbox.close()
-
-    async def _changed_program(self) -> Verdict | None:
-        now = await self.site.sandbox.identify(self.programs)
-        for name, digest in self.programs.items():
-            if now.get(name) != digest:
-                said = (
-                    f"The policy changed the program {name}, which test.sh names, so the tests "
-                    "were not run. If the task calls for that, pass --arg guard_programs=false."
-                )
-                return Verdict({}, said, final=True)
-        return None
-
-    async def _carry_artifacts(self, apart: Site) -> None:
-        declared = self.plan.artifacts
-        published = any(each.source.rstrip("/") == _PUBLISHED.source for each in declared)
-        for artifact in declared if published else (_PUBLISHED, *declared):
-            path = posixpath.join("/", artifact.source)
-            try:
-                if entries := await self.site.sandbox.read(path, artifact.exclude):
-                    await apart.sandbox.write(path, entries, replace=True)
-            except OSError as error:
-                raise RewardCrash(f"Cannot copy the artifact {path}: {error.strerror}.") from None
-
-    async def _run_tests(self, site: Site) -> Verdict:
-        variables = self.sites.options.expand(self.plan.variables)
-        try:
-            result = await site.sandbox.run_sealed(
-                "/tests/test.sh 2>&1",
-                [*_runnable(site.own_tests), *self.tests],
-                variables,
-                self.plan.seconds,
-            )
-        except OSError as error:
-            raise RewardCrash(f"Cannot copy the tests: {error.strerror}.") from None
-        if result.limit:
-            raise RewardCrash(f"The task's test.sh {fate(result)}")
-        return Verdict(await _rewards(site, result), last_words(result))
-
-
-async def _rewards(site: Site, result: Result) -> Rewards:
+async def _read_rewards(box: TaskSandbox, result: Result) -> Rewards:
     for name in ("reward.json", "reward.txt"):
         try:
-            return parse(name, await site.sandbox.sealed_output(name, MB))
+            return parse(name, await box.sandbox.sealed_output(name, MB))
         except FileNotFoundError:
             continue
         except OSError as error:
             raise RewardCrash(f"Cannot read /logs/verifier/{name}: {error.strerror}.") from None
     raise RewardCrash(
-        f"The tests wrote no /logs/verifier/reward.txt or reward.json. test.sh {fate(result)}"
+        "The tests wrote no /logs/verifier/reward.txt or reward.json. "
+        f"test.sh {how_it_ended(result)}"
     )
 
 

@@ -14,7 +14,7 @@ from pentagym.reward.reply import after_reasoning
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.hidden_tests import run_hidden_tests
 
-_MAX_FILE_BYTES = 2**20
+MAX_FILE_BYTES = 2**20
 _MAX_REASONS = 5
 _BLOCK = re.compile(
     r"(?:^[ \t]*```|```(?=\w))(\w*)[ \t\r]*\n(.*?)(?:^[ \t]*```[ \t\r]*$|\Z)", re.M | re.S
@@ -71,7 +71,7 @@ async def _run_tests(
     partial_credit: bool,
     sandbox: Callable[[], Sandbox],
 ) -> Score:
-    source = _source(tests, rollout.task)
+    source = source_of(tests, rollout.task)
     try:
         solution = await _solution(rollout, files)
     except OSError as error:
@@ -92,7 +92,8 @@ def _checked_paths(files: Iterable[str]) -> tuple[str, ...]:
     return tuple(map(str, paths))
 
 
-def _source(tests: str | Callable[[Task], str] | None, task: Task) -> str:
+def source_of(tests: str | Callable[[Task], str] | None, task: Task) -> str:
+    """The source of a task's tests. `tests` is as `unit_tests` takes it."""
     source = tests(task) if callable(tests) else task.data.get("tests") if tests is None else tests
     if not isinstance(source, str):
         raise RewardFailure(
@@ -105,7 +106,7 @@ def _source(tests: str | Callable[[Task], str] | None, task: Task) -> str:
 async def _solution(rollout: Rollout, paths: tuple[str, ...]) -> dict[str, bytes]:
     workspace = getattr(rollout.state, "sandbox", None)
     if isinstance(workspace, Sandbox):
-        return {path: await workspace.get(path, max_bytes=_MAX_FILE_BYTES) for path in paths}
+        return {path: await workspace.get(path, max_bytes=MAX_FILE_BYTES) for path in paths}
     if len(paths) > 1:
         raise InputError("A reply holds one file. To test several, use a pg.Workspace.")
     return {paths[0]: _code(rollout.reply).encode(errors="replace")}

@@ -23,39 +23,6 @@ from typing import Any
 _FIRST_USER = 60_000
 
 
-@dataclass
-class Guests:
-    """Stands in for every sandbox's back end, as there is none in a container."""
-
-    scratch: Path
-    can_change_user: bool
-
-    def __post_init__(self) -> None:
-        self._users = itertools.count(_FIRST_USER)
-
-    def admit(self, folder: Path | None = None) -> "Guest":
-        folder = folder or Path(tempfile.mkdtemp(dir=self.scratch))
-        if not self.can_change_user:
-            return Guest(folder, None)
-        user = next(self._users)
-        for path in (folder, *folder.rglob("*")):
-            os.chown(path, user, user, follow_symlinks=False)
-        return Guest(folder, user)
-
-
-@dataclass
-class Guest:
-    folder: Path
-    user: int | None
-    kind = "own"
-
-    def launch(self, settings: Any) -> Any:
-        from pentagym.sandbox.launch import ENVIRONMENT, Launch
-
-        variables = {**ENVIRONMENT, "PATH": os.environ.get("PATH", os.defpath)}
-        return Launch(["python3"], variables, folder=str(self.folder), user=self.user)
-
-
 def main(tests: Path, work: Path, logs: Path) -> None:
     job = json.loads((tests / "task.json").read_bytes())
     (tests / "task.json").unlink()
@@ -66,9 +33,9 @@ def main(tests: Path, work: Path, logs: Path) -> None:
         sys.path.insert(0, tempfile.mkdtemp(dir=scratch))  # private: it has environments' answers
         with zipfile.ZipFile(tests / "pentagym.zip") as archive:
             archive.extractall(sys.path[0])
-        guests = Guests(Path(scratch), _can_change_user())
+        users = _Users(Path(scratch))
         try:
-            reward = asyncio.run(_score(job, tests, work, guests))
+            reward = asyncio.run(_score(job, tests, work, users))
         finally:
             for name in ("reward.json", "reward.txt"):
                 shutil.rmtree(logs / name, ignore_errors=True)
@@ -76,31 +43,36 @@ def main(tests: Path, work: Path, logs: Path) -> None:
     (logs / "reward.txt").write_text(f"{reward!r}\n")
 
 
-async def _score(job: dict[str, Any], tests: Path, work: Path, guests: Guests) -> float:
+async def _score(job: dict[str, Any], tests: Path, work: Path, users: "_Users") -> float:
     from pentagym.sandbox import Sandbox
 
-    async def backend(sandbox: Sandbox) -> Guest:
-        if "_guest" not in vars(sandbox):
-            vars(sandbox)["_guest"] = guests.admit()
-        guest: Guest = vars(sandbox)["_guest"]
-        return guest
+    backends: dict[Sandbox, _UserBackend] = {}
 
-    def move_in(sandbox: Sandbox) -> Sandbox:
-        sandbox.files, vars(sandbox)["_guest"] = {}, guests.admit(work)
+    async def backend(sandbox: Sandbox) -> _UserBackend:
+        if sandbox not in backends:
+            backends[sandbox] = users.new_backend()
+        return backends[sandbox]
+
+    def on_work_folder(sandbox: Sandbox) -> Sandbox:
+        """Give the sandbox the agent's work, in place of its starting files."""
+        sandbox.files, backends[sandbox] = {}, users.new_backend(work)
         return sandbox
 
+    # Patched on the class, so that it also holds for any sandbox that the reward makes.
     Sandbox.backend = backend  # type: ignore[assignment,method-assign]
-    if "exam" in job:
-        return await _or_zero(_unit_tests(move_in(Sandbox()), **job["exam"]))
+    if "unit_tests" in job:
+        return await _or_zero(_unit_tests(on_work_folder(Sandbox()), **job["unit_tests"]))
     from pentagym.bridges.harbor.export import workspaces
     from pentagym.core.task import Task
     from pentagym.environment.loading import load_environment
 
     address = str(tests / "code" / job["file"]) if "file" in job else job["name"]
     env, task = load_environment(address, **job["arguments"]), Task(**job["task"])
-    state = await workspaces.make_state(env.harness, task)
-    async with move_in(state.sandbox):
-        return await _or_zero(_shown(workspaces.score_work(env.reward, task, state)))
+    state = await workspaces.make_state(
+        workspaces.exportable_harness(env.harness, env.reward), task
+    )
+    async with on_work_folder(state.sandbox):
+        return await _or_zero(_print_score(workspaces.score_work(env.reward, task, state)))
 
 
 async def _or_zero(scoring: Awaitable[float]) -> float:
@@ -108,7 +80,7 @@ async def _or_zero(scoring: Awaitable[float]) -> float:
     from pentagym.core.errors import PentagymError, is_outage
 
     try:
-        # Before Harbor's own limit, at which the trial would have no reward.
+        # Stop before Harbor's own limit, at which the trial would have no reward.
         return await asyncio.wait_for(scoring, 0.9 * REWARD_TIMEOUT)
     except (PentagymError, ImportError):  # the task or its image is wrong
         raise
@@ -119,29 +91,64 @@ async def _or_zero(scoring: Awaitable[float]) -> float:
         return 0.0
 
 
-async def _shown(scoring: Awaitable[Any]) -> float:
+async def _print_score(scoring: Awaitable[Any]) -> float:
     score = await scoring
     print(json.dumps({"parts": score.parts, "reasons": score.reasons}, indent=1))
     return float(score.value)
 
 
 async def _unit_tests(
-    workspace: Any, source: str, paths: list[str], timeout: float, partial: bool, max_bytes: int
+    workspace: Any,
+    source: str,
+    files: list[str],
+    timeout: float,
+    partial_credit: bool,
+    max_bytes: int,
 ) -> float:
-    """As `pg.reward.unit_tests`, which needs packages that an image may lack."""
+    """Score as `pg.reward.unit_tests` does. Its module needs packages that an image may lack."""
     from pentagym.sandbox import Sandbox
     from pentagym.sandbox.hidden_tests import run_hidden_tests
 
     async with workspace:
         try:
-            files = {path: await workspace.get(path, max_bytes=max_bytes) for path in paths}
+            solution = {path: await workspace.get(path, max_bytes=max_bytes) for path in files}
         except OSError as error:
             print(f"Cannot read {error.filename}: {error.strerror}.")
             return 0.0
-    results = await run_hidden_tests(source, files, timeout, Sandbox)
+    results = await run_hidden_tests(source, solution, timeout, Sandbox)
     failures = {name: reason for name, reason in results.items() if reason}
     print(json.dumps({"tests": len(results), "failed": failures}, indent=1))
-    return 1 - len(failures) / len(results) if partial else float(not failures)
+    return 1 - len(failures) / len(results) if partial_credit else float(not failures)
+
+
+class _Users:
+    """A container has no sandbox back end, so each sandbox gets its own Unix user and folder."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._ids = itertools.count(_FIRST_USER) if _can_change_user() else None
+
+    def new_backend(self, folder: Path | None = None) -> "_UserBackend":
+        folder = folder or Path(tempfile.mkdtemp(dir=self._scratch))
+        if self._ids is None:
+            return _UserBackend(folder, None)
+        user = next(self._ids)
+        for path in (folder, *folder.rglob("*")):
+            os.chown(path, user, user, follow_symlinks=False)
+        return _UserBackend(folder, user)
+
+
+@dataclass
+class _UserBackend:
+    folder: Path
+    user: int | None
+    kind = "own"
+
+    def launch(self, settings: Any) -> Any:
+        from pentagym.sandbox.launch import ENVIRONMENT, Launch
+
+        variables = {**ENVIRONMENT, "PATH": os.environ.get("PATH", os.defpath)}
+        return Launch(["python3"], variables, folder=str(self.folder), user=self.user)
 
 
 def _can_change_user() -> bool:

@@ -1,11 +1,11 @@
 """`export ENV --format harbor`: a Harbor task folder for each task of a sandbox environment.
 
-MERGED: What goes in an exported task's tests/, so that the verifier gives our reward.
+Each task's tests/ holds `grader.py` and a zip of Pentagym, so that Harbor's verifier computes our
+reward. A grading kit decides what else goes there.
 """
 
 import ast
 import importlib.metadata
-import inspect
 import io
 import json
 import os
@@ -20,12 +20,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+
 from pentagym.analysis.check.policies import Player, Probe
 from pentagym.analysis.export.folders import Names, new_folder
 from pentagym.bridges.harbor.export import workspaces
 from pentagym.bridges.packaged import Packaged, refuse_secrets, toml_value
 from pentagym.bridges.tasks import for_training, splits_of
 from pentagym.core import defaults
+from pentagym.core.description import NamedFunction
 from pentagym.core.errors import (
     InputError,
     PentagymError,
@@ -39,7 +42,9 @@ from pentagym.core.task import Task, write_prompt
 from pentagym.environment import loading
 from pentagym.environment.environment import Environment
 from pentagym.environment.loading import load_environment
-from pentagym.harness.agents.command import prompt_text
+from pentagym.harness.agents.command import Command, prompt_text
+from pentagym.harness.tool_loop import ToolLoop
+from pentagym.reward.code.unit_tests import MAX_FILE_BYTES, source_of
 from pentagym.rollout.collect import copy_task
 from pentagym.sandbox import Sandbox
 from pentagym.sandbox.backends.container import DEFAULT_IMAGE
@@ -49,41 +54,181 @@ from pentagym.system.progress import Progress
 from pentagym.system.threads import run_sync, run_workers
 
 _PACKAGE = Path(__file__).parents[3]
-_FOR_EXAMS = (
+# All that `grader.py` imports to run unit tests, which must need only the standard library.
+_FOR_UNIT_TESTS = (
     "sandbox/**/*.py",
     "system/clock.py",
     *(f"core/{name}.py" for name in ("errors", "settings", "status", "defaults")),
 )
 _SCRIPT = b"#!/bin/sh\nexec python3 -I /tests/grader.py /tests /work /logs/verifier\n"
-_UNIT_TESTS = "pentagym.reward.code.unit_tests"
+_CONCURRENCY = 4
+_CONFIG = """\
+schema_version = "1.4"
+artifacts = ["/work"]
+
+[metadata]
+pentagym_task = {id}
+
+[agent]
+timeout_sec = {agent_seconds}
+
+[verifier]
+timeout_sec = {verifier_seconds}
+environment_mode = "separate"
+
+[environment]
+network_mode = "no-network"
+"""
+_SOLVE = b"""\
+#!/bin/sh
+set -e
+find /work -mindepth 1 -delete
+tar -xf /solution/work.tar -C /work --no-same-owner
+"""
 
 Files = dict[str, bytes]
 
 
-@dataclass(frozen=True)
-class ExamKit:
-    """For `pg.reward.unit_tests`, which takes only the standard library."""
+def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged:
+    if address.startswith("harbor:"):
+        raise InputError(f"{address} is in Harbor's format already.")
+    env = load_environment(address, **arguments)
+    stem = Path(address.rpartition(".py")[0] or address).name
+    out = (out or Path(f"{Names().make(stem)}-harbor")).expanduser()
+    try:
+        harness = workspaces.exportable_harness(env.harness, env.reward)
+    except InputError as reason:
+        raise InputError(f"{address} cannot become Harbor tasks: {reason}") from None
+    kit = _grading_kit(env, address, arguments)
+    env = for_training(env)
+    # Without held-out tasks, the task folders go directly in `out`.
+    sources = {"" if env.eval_tasks is None else n: tasks for n, tasks in splits_of(env).items()}
+    count = sum(source.scan().count for source in sources.values())
+    with new_folder(out) as draft:
+        names = Names()
+        jobs = (
+            (task, draft / split / names.make(f"{split or stem}-{task.id}"))
+            for split, source in sources.items()
+            for task in source
+        )
+        run_sync(_Exporter(env, harness, kit).write_all(jobs, count))
+    folder = shlex.quote(str(out / list(sources)[-1]))
+    agent = "oracle" if env.reference else "terminus-2 -m MODEL"
+    return Packaged(str(out), count, f"harbor run -p {folder} -a {agent}")
 
-    settings: dict[str, Any]
+
+@dataclass
+class _Exporter:
+    env: Environment
+    harness: ToolLoop | Command
+    kit: "_UnitTestsKit | _CodeKit"
+    reward_tried: bool = False
+
+    async def write_all(self, jobs: Iterator[tuple[Task, Path]], count: int) -> None:
+        async def work(queue: Iterator[tuple[Task, Path]]) -> None:
+            for task, folder in queue:
+                _save(folder, await self._files(task))
+                progress.advance()
+
+        try:
+            with Progress("Writing", count, lambda: "tasks") as progress:
+                await run_workers(work, jobs, _CONCURRENCY)
+        finally:
+            await threads.close_or_warn(self.harness, self.env.reward)
+
+    async def _files(self, task: Task) -> Files:
+        own = copy_task(task)  # a workspace may change its task, which is exported as it was
+        try:
+            state = await workspaces.make_state(self.harness, own)
+            try:
+                files = self._description(task) | self._images(state.sandbox)
+                if not self.reward_tried:
+                    self.reward_tried = True
+                    await self._try_reward(own, state)
+            finally:
+                await state.sandbox.close()
+            tests = self.kit.shared | {"task.json": json.dumps(self.kit.job(task)).encode()}
+        except PentagymError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"Task {task.id} cannot be exported: {with_own_frames(error)}"
+            ) from None
+        files |= {f"tests/{name}": content for name, content in tests.items()}
+        return files | await self._solution(task)
+
+    def _description(self, task: Task) -> Files:
+        seconds = self.harness.budget.max_seconds if isinstance(self.harness, Command) else None
+        config = _CONFIG.format(
+            id=toml_value(task.id),
+            agent_seconds=float(seconds or defaults.ROLLOUT_TIMEOUT),
+            verifier_seconds=defaults.REWARD_TIMEOUT,
+        )
+        prompt = prompt_text(task, self.harness.system)
+        return {"task.toml": _encoded(config), "instruction.md": _encoded(prompt)}
+
+    def _images(self, sandbox: Sandbox) -> Files:
+        default = os.environ.get("PENTAGYM_SANDBOX_IMAGE") or DEFAULT_IMAGE
+        image = sandbox.image or default
+        files = {f"environment{_absolute(p)}": _encoded(text) for p, text in sandbox.files.items()}
+        copies = [f"COPY {top} /{top}" for top in sorted({name.split("/")[1] for name in files})]
+        files["environment/Dockerfile"] = _dockerfile(image, *copies)
+        verifier_image = self.kit.image(image, default)
+        # Otherwise the verifier gets a fresh copy of the task's own image.
+        if self.kit.install or verifier_image != image:
+            install = [f"RUN {self.kit.install}"] if self.kit.install else []
+            files["tests/Dockerfile"] = _dockerfile(verifier_image, *install, "COPY . /tests/")
+        return files
+
+    async def _try_reward(self, task: Task, state: object) -> None:
+        """If the reward needs more than the files, fail now and not in each of Harbor's trials."""
+        if isinstance(self.kit, _CodeKit):
+            await workspaces.score_work(self.env.reward, task, state)
+
+    async def _solution(self, task: Task) -> Files:
+        """The work folder as the reference leaves it."""
+        if self.env.reference is None:
+            return {}
+        files = {"solution/solve.sh": _SOLVE}
+        player = Player(self.harness, partial(self._keep_work, files), None, Limits())
+        ((_, rollout),) = await player.trial([Probe("reference", task, self.env.reference)])
+        if rollout.status.failed:
+            raise InputError(f"Task {task.id}, solved by the reference, failed: {rollout.error}")
+        return files
+
+    async def _keep_work(self, files: Files, rollout: Rollout) -> float:
+        sandbox: Sandbox = rollout.state.sandbox
+        result = await sandbox.run("tar --sort=name --mtime=2000-01-01 -cf /tmp/work.tar .")
+        if result.exit_code:
+            raise SandboxFailure(f"Cannot pack the work folder: {result.stderr.strip()}")
+        files["solution/work.tar"] = await sandbox.get("/tmp/work.tar", max_bytes=256 * MB)
+        await self._try_reward(rollout.task, rollout.state)
+        return 0.0
+
+
+@dataclass(frozen=True)
+class _UnitTestsKit:
+    """For `pg.reward.unit_tests`, which needs only the standard library."""
+
+    arguments: dict[str, Any]
     shared: Files
     install = ""
 
     def image(self, workspace_image: str, default: str) -> str:
-        return self.settings["sandbox"]().image or default
+        return self.arguments["sandbox"]().image or default
 
     def job(self, task: Task) -> dict[str, Any]:
-        module, settings = sys.modules[_UNIT_TESTS], self.settings
         try:
-            source = module._source(settings["tests"], task)
+            source = source_of(self.arguments["tests"], task)
         except RewardFailure as error:
             raise InputError(str(error)) from None
-        exam = {"source": source, "paths": settings["paths"], "timeout": settings["timeout"]}
-        more = {"partial": settings["partial_credit"], "max_bytes": module._MAX_FILE_BYTES}
-        return {"exam": exam | more}
+        names = ("files", "timeout", "partial_credit")
+        settings = {name: self.arguments[name] for name in names}
+        return {"unit_tests": {"source": source, "max_bytes": MAX_FILE_BYTES, **settings}}
 
 
 @dataclass(frozen=True)
-class CodeKit:
+class _CodeKit:
     """For any other reward: Pentagym and the environment's code go into the verifier's image."""
 
     address: dict[str, Any]
@@ -104,17 +249,19 @@ class CodeKit:
         raise InputError(f"Task {task.id} holds a value that JSON would change, such as a tuple.")
 
 
-Kit = ExamKit | CodeKit
-
-
-def kit_for(env: Environment, address: str, arguments: dict[str, str]) -> Kit:
+def _grading_kit(
+    env: Environment, address: str, arguments: dict[str, str]
+) -> _UnitTestsKit | _CodeKit:
     shared = {"test.sh": _SCRIPT, "grader.py": Path(__file__).with_name("grader.py").read_bytes()}
-    if inspect.isfunction(env.reward) and env.reward.__module__ == _UNIT_TESTS:
-        settings = dict(inspect.getclosurevars(env.reward).nonlocals)
-        return ExamKit(settings, shared | {"pentagym.zip": _zipped(_FOR_EXAMS)})
+    if isinstance(env.reward, NamedFunction) and env.reward.described_as == "unit_tests":
+        return _UnitTestsKit(
+            env.reward.keywords, shared | {"pentagym.zip": _zipped(_FOR_UNIT_TESTS)}
+        )
     refuse_secrets(address, arguments)
     shared["pentagym.zip"] = _zipped(["**/*.py", "bridges/compat.toml"])
-    needs = {_name_in(line) for line in _requirements()}
+    # A requirement with a marker is an extra or is for some platforms only, and can be left out.
+    ours = map(Requirement, importlib.metadata.requires("pentagym") or ())
+    needs = {requirement.name for requirement in ours if requirement.marker is None}
     file, colon, name = (address, "", "") if address.endswith(".py") else address.rpartition(":")
     if file.endswith(".py"):
         code = _local_modules(Path(file).resolve())
@@ -130,20 +277,11 @@ def kit_for(env: Environment, address: str, arguments: dict[str, str]) -> Kit:
     install = (
         f"PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir {shlex.join(pins)}"
     )
-    return CodeKit(where | {"arguments": arguments}, shared, install)
-
-
-def _requirements() -> list[str]:
-    """Less the extras and those for some platforms only, which it can do without."""
-    return [line for line in importlib.metadata.requires("pentagym") or () if ";" not in line]
-
-
-def _name_in(requirement: str) -> str:
-    return re.split(r"[^\w.-]", requirement)[0]
+    return _CodeKit(where | {"arguments": arguments}, shared, install)
 
 
 def _zipped(patterns: Iterable[str]) -> bytes:
-    """With fixed dates, so that the same environment gives the same files."""
+    """Zip these files of Pentagym. Dates are fixed, so that an export is reproducible."""
     stream = io.BytesIO()
     paths = sorted({path for pattern in patterns for path in _PACKAGE.glob(pattern)})
     files = {"__init__.py": b""} | {
@@ -185,148 +323,6 @@ def _imported(source: bytes) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-_AT_ONCE = 4
-_CONFIG = """\
-schema_version = "1.4"
-artifacts = ["/work"]
-
-[metadata]
-pentagym_task = {id}
-
-[agent]
-timeout_sec = {agent_seconds}
-
-[verifier]
-timeout_sec = {verifier_seconds}
-environment_mode = "separate"
-
-[environment]
-network_mode = "no-network"
-"""
-_SOLVE = b"""\
-#!/bin/sh
-set -e
-find /work -mindepth 1 -delete
-tar -xf /solution/work.tar -C /work --no-same-owner
-"""
-
-
-def write(address: str, arguments: dict[str, str], out: Path | None) -> Packaged:
-    if address.startswith("harbor:"):
-        raise InputError(f"{address} is in Harbor's format already.")
-    env = load_environment(address, **arguments)
-    stem = Path(address.rpartition(".py")[0] or address).name
-    out = (out or Path(f"{Names().make(stem)}-harbor")).expanduser()
-    try:
-        workspaces.check_exportable(env.harness, env.reward)
-    except InputError as reason:
-        raise InputError(f"{address} cannot become Harbor tasks: {reason}") from None
-    kit = kit_for(env, address, arguments)
-    env = for_training(env)
-    # Without held-out tasks, the task folders lie directly in `out`.
-    sources = {"" if env.eval_tasks is None else n: tasks for n, tasks in splits_of(env).items()}
-    count = sum(source.scan().count for source in sources.values())
-    with new_folder(out) as draft:
-        names = Names()
-        jobs = (
-            (task, draft / split / names.make(f"{split or stem}-{task.id}"))
-            for split, source in sources.items()
-            for task in source
-        )
-        run_sync(_Exporter(env, kit).write_all(jobs, count))
-    folder = shlex.quote(str(out / list(sources)[-1]))
-    agent = "oracle" if env.reference else "terminus-2 -m MODEL"
-    return Packaged(str(out), count, f"harbor run -p {folder} -a {agent}")
-
-
-@dataclass
-class _Exporter:
-    env: Environment
-    kit: Kit
-    tried: bool = False
-
-    async def write_all(self, jobs: Iterator[tuple[Task, Path]], count: int) -> None:
-        async def work(queue: Iterator[tuple[Task, Path]]) -> None:
-            for task, folder in queue:
-                _save(folder, await self._files(task))
-                progress.advance()
-
-        try:
-            with Progress("Writing", count, lambda: "tasks") as progress:
-                await run_workers(work, jobs, _AT_ONCE)
-        finally:
-            await threads.close_or_warn(self.env.harness, self.env.reward)
-
-    async def _files(self, task: Task) -> Files:
-        own = copy_task(task)  # a workspace may change its task, which is exported as it was
-        try:
-            state = await workspaces.make_state(self.env.harness, own)
-            try:
-                files = self._description(task) | self._images(state.sandbox)
-                if not self.tried:
-                    self.tried = True
-                    await self._try_reward(own, state)
-            finally:
-                await state.sandbox.close()
-            tests = self.kit.shared | {"task.json": json.dumps(self.kit.job(task)).encode()}
-        except PentagymError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"Task {task.id} cannot be exported: {with_own_frames(error)}"
-            ) from None
-        files |= {f"tests/{name}": content for name, content in tests.items()}
-        return files | await self._solution(task)
-
-    def _description(self, task: Task) -> Files:
-        seconds = getattr(getattr(self.env.harness, "_budget", None), "max_seconds", None)
-        config = _CONFIG.format(
-            id=toml_value(task.id),
-            agent_seconds=float(seconds or defaults.ROLLOUT_TIMEOUT),
-            verifier_seconds=defaults.REWARD_TIMEOUT,
-        )
-        prompt = prompt_text(task, vars(self.env.harness)["_system"])
-        return {"task.toml": _encoded(config), "instruction.md": _encoded(prompt)}
-
-    def _images(self, sandbox: Sandbox) -> Files:
-        default = os.environ.get("PENTAGYM_SANDBOX_IMAGE") or DEFAULT_IMAGE
-        image = sandbox.image or default
-        files = {f"environment{_placed(p)}": _encoded(text) for p, text in sandbox.files.items()}
-        copies = [f"COPY {top} /{top}" for top in sorted({name.split("/")[1] for name in files})]
-        files["environment/Dockerfile"] = _dockerfile(image, *copies)
-        verifiers = self.kit.image(image, default)
-        # Otherwise the verifier gets a fresh copy of the task's own image.
-        if self.kit.install or verifiers != image:
-            install = [f"RUN {self.kit.install}"] if self.kit.install else []
-            files["tests/Dockerfile"] = _dockerfile(verifiers, *install, "COPY . /tests/")
-        return files
-
-    async def _try_reward(self, task: Task, state: object) -> None:
-        """It is better to hear now, than from every trial, that it needs more than the files."""
-        if isinstance(self.kit, CodeKit):
-            await workspaces.score_work(self.env.reward, task, state)
-
-    async def _solution(self, task: Task) -> Files:
-        """The work folder as the reference leaves it."""
-        if self.env.reference is None:
-            return {}
-        files = {"solution/solve.sh": _SOLVE}
-        player = Player(self.env.harness, partial(self._keep_work, files), None, Limits())
-        ((_, rollout),) = await player.trial([Probe("reference", task, self.env.reference)])
-        if rollout.status.failed:
-            raise InputError(f"Task {task.id}, solved by the reference, failed: {rollout.error}")
-        return files
-
-    async def _keep_work(self, files: Files, rollout: Rollout) -> float:
-        sandbox: Sandbox = rollout.state.sandbox
-        result = await sandbox.run("tar --sort=name --mtime=2000-01-01 -cf /tmp/work.tar .")
-        if result.exit_code:
-            raise SandboxFailure(f"Cannot pack the work folder: {result.stderr.strip()}")
-        files["solution/work.tar"] = await sandbox.get("/tmp/work.tar", max_bytes=256 * MB)
-        await self._try_reward(rollout.task, rollout.state)
-        return 0.0
-
-
 def _dockerfile(image: str, *lines: str) -> bytes:
     if not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]*", image):
         raise InputError(f"{image!r} is not the name of an image.")
@@ -334,7 +330,7 @@ def _dockerfile(image: str, *lines: str) -> bytes:
     return "\n".join([f"FROM {image}", settings, *lines, "WORKDIR /work", ""]).encode()
 
 
-def _placed(path: str) -> str:
+def _absolute(path: str) -> str:
     whole = posixpath.normpath(posixpath.join("/work", path))
     if not whole.startswith(("/work/", "/tmp/")):
         raise InputError(f"The sandbox's file {path} is outside the work folder.")

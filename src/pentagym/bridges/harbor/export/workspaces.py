@@ -1,4 +1,4 @@
-"""An environment's workspace and reward, apart from its harness, which Harbor's agent replaces."""
+"""Use an environment's workspace and reward without its harness, which Harbor's agent replaces."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -16,8 +16,44 @@ from pentagym.sandbox import Sandbox
 from pentagym.system import threads
 
 
-class _WorkOnly(Rollout):
-    """An empty conversation would be scored as if the agent had said nothing."""
+def exportable_harness(harness: Harness, reward: Reward) -> ToolLoop | Command:
+    """Return the harness. Raise InputError with the reason if Harbor cannot stand in for it."""
+    if type(harness) is ToolLoop and issubclass(harness.tools.state_class or object, Workspace):
+        tools = harness.tools.toolbox.tools.items()
+        own = [n for n, t in tools if getattr(t, "function", None) is not vars(Workspace).get(n)]
+        if harness.user is not None:
+            raise InputError("it has a simulated user, and Harbor's agents take one prompt.")
+        if own or harness.tools.sources:
+            name = f"the tool {own[0]}" if own else "its MCP tools"
+            raise InputError(f"Harbor's agents bring their own tools, and would lack {name}.")
+    elif type(harness) is not Command or not harness.sandbox:
+        raise InputError(
+            "it has no sandbox. Harbor's agents work on files, so it needs a ToolLoop with a "
+            "pg.Workspace, or a sandboxed pg.Command. Try --format verifiers, or `pentagym serve`."
+        )
+    elif harness.tools is not None:
+        raise InputError("Harbor's agents bring their own tools, and would lack the Command's.")
+    if needs_group(reward) or uses_model(reward):
+        raise InputError("its reward calls a model or compares samples, which a verifier cannot.")
+    return harness
+
+
+async def make_state(harness: ToolLoop | Command, task: Task) -> Any:
+    """Make what the reward finds in `rollout.state`. Its sandbox is not started yet."""
+    if isinstance(harness, ToolLoop):
+        return await harness.tools.make_state(task)
+    made = await threads.call(harness.sandbox if callable(harness.sandbox) else Workspace, task)
+    if not isinstance(made, Sandbox | Workspace):
+        raise InputError(f"The sandbox function must return a pg.Sandbox, not {made!r:.60}.")
+    return SimpleNamespace(sandbox=made) if isinstance(made, Sandbox) else made
+
+
+async def score_work(reward: Reward, task: Task, state: Any) -> Score:
+    return await score(reward, _FilesOnlyRollout(task, _state=state))
+
+
+class _FilesOnlyRollout(Rollout):
+    """Reading its turns raises, or the reward would score an agent that had said nothing."""
 
     @property
     def turns(self) -> list[Turn]:
@@ -26,38 +62,3 @@ class _WorkOnly(Rollout):
     @turns.setter
     def turns(self, value: list[Turn]) -> None:
         """The constructor sets it."""
-
-
-def check_exportable(harness: Harness, reward: Reward) -> None:
-    if type(harness) is ToolLoop and issubclass(harness._state_class or object, Workspace):
-        tools = harness._toolbox.tools.items()
-        own = [n for n, t in tools if getattr(t, "function", None) is not vars(Workspace).get(n)]
-        if harness._user is not None:
-            raise InputError("it has a simulated user, and Harbor's agents take one prompt.")
-        if own or harness._servers:
-            name = f"the tool {own[0]}" if own else "its MCP tools"
-            raise InputError(f"Harbor's agents bring their own tools, and would lack {name}.")
-    elif type(harness) is not Command or not harness._sandbox:
-        raise InputError(
-            "it has no sandbox. Harbor's agents work on files, so it needs a ToolLoop with a "
-            "pg.Workspace, or a sandboxed pg.Command. Try --format verifiers, or `pentagym serve`."
-        )
-    elif harness._tools is not None:
-        raise InputError("Harbor's agents bring their own tools, and would lack the Command's.")
-    if needs_group(reward) or uses_model(reward):
-        raise InputError("its reward calls a model or compares samples, which a verifier cannot.")
-
-
-async def make_state(harness: Any, task: Task) -> Any:
-    """What the reward finds in `rollout.state`. Its sandbox has yet to start."""
-    if isinstance(harness, ToolLoop):
-        assert harness._state_class is not None
-        return await threads.call(harness._state_class, *([task] if harness._takes_task else []))
-    made = await threads.call(harness._sandbox if callable(harness._sandbox) else Workspace, task)
-    if not isinstance(made, Sandbox | Workspace):
-        raise InputError(f"The sandbox function must return a pg.Sandbox, not {made!r:.60}.")
-    return SimpleNamespace(sandbox=made) if isinstance(made, Sandbox) else made
-
-
-async def score_work(reward: Reward, task: Task, state: Any) -> Score:
-    return await score(reward, _WorkOnly(task, _state=state))

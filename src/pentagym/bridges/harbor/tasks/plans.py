@@ -1,4 +1,4 @@
-"""From a task's folder to what will be done, step by step, with Harbor's precedence settled."""
+"""Turn a task's folder into a `Plan` of its steps, applying Harbor's rules of precedence."""
 
 import re
 from collections.abc import Iterator
@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
 
-from pentagym.bridges.harbor.config import (
+from pentagym.bridges.harbor.tasks.config import (
     Artifact,
     Collect,
     Config,
     Healthcheck,
     Machine,
     StepConfig,
-    check_inside,
     read_config,
-    read_text,
 )
+from pentagym.bridges.harbor.tasks.files import check_inside, read_text
 from pentagym.core.errors import InputError
 
 COMPOSE = "docker-compose.yaml"
@@ -25,18 +24,18 @@ _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Place:
+class SandboxSpec:
     """What a sandbox is made from."""
 
     machine: Machine
     folder: Path
     image: str | None
     has_tests: bool = False
-    """Its image brings /tests with it."""
+    """Whether the image already contains /tests."""
 
     @property
     def dockerfile(self) -> Path | None:
-        """The one to build. As in Harbor, an image that is named takes its place."""
+        """The Dockerfile to build. As in Harbor, a named image takes its place."""
         path = self.folder / "Dockerfile"
         return path if self.image is None and path.is_file() else None
 
@@ -52,8 +51,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Verification:
-    place: Place | None
-    """None where it shares the policy's sandbox."""
+    spec: SandboxSpec | None
+    """None if the tests run in the policy's sandbox."""
     tests: tuple[Path, ...]
     """Later folders are copied over earlier ones."""
     seconds: float
@@ -82,16 +81,16 @@ class Plan:
     name: str
     folder: Path
     config: Config
-    place: Place
+    spec: SandboxSpec
     steps: tuple[Step, ...]
 
-    def places(self) -> Iterator[Place]:
-        yield self.place
-        yield from (step.verification.place for step in self.steps if step.verification.place)
+    def specs(self) -> Iterator[SandboxSpec]:
+        yield self.spec
+        yield from (step.verification.spec for step in self.steps if step.verification.spec)
 
     def network_modes(self) -> set[str]:
-        """Of every phase that runs in the policy's sandbox."""
-        shared = (step.verification for step in self.steps if step.verification.place is None)
+        """The network modes of the phases that run in the policy's sandbox."""
+        shared = (step.verification for step in self.steps if step.verification.spec is None)
         return {step.network for step in self.steps} | {each.network for each in shared}
 
 
@@ -99,14 +98,14 @@ def read_plan(folder: Path) -> Plan:
     check_inside(folder / "task.toml", folder)
     config = read_config(folder / "task.toml")
     machine = config.environment
-    place = Place(machine, folder / "environment", machine.docker_image or None)
+    spec = SandboxSpec(machine, folder / "environment", machine.docker_image or None)
     if len({step.name for step in config.steps}) < len(config.steps):
         raise InputError(f"{folder / 'task.toml'}: two steps have the same name.")
     # Without steps, the task's own tables are those of its one step.
     only = StepConfig.model_construct(name="", agent=config.agent, verifier=config.verifier)
     steps = tuple(_step(folder, config, step) for step in config.steps or [only])
-    plan = Plan(config.task.name if config.task else folder.name, folder, config, place, steps)
-    for each in plan.places():
+    plan = Plan(config.task.name if config.task else folder.name, folder, config, spec, steps)
+    for each in plan.specs():
         check_inside(each.folder / "Dockerfile", folder)
     return plan
 
@@ -130,16 +129,16 @@ def _step(task: Path, config: Config, step: StepConfig) -> Step:
 
 def _verification(task: Path, own: Path, config: Config, step: StepConfig) -> Verification:
     separate = (step.verifier.mode or config.verifier.mode) == "separate"
-    place = _verifiers_place(task, own, config, step) if separate else None
+    spec = _verifier_spec(task, own, config, step) if separate else None
     tests: tuple[Path, ...] = ()
-    if place is None or not place.has_tests:
+    if spec is None or not spec.has_tests:
         tests = tuple(filter(Path.is_dir, dict.fromkeys([task / "tests", own / "tests"])))
-        windows = config.environment.os.lower() == "windows"  # which is refused by name
+        windows = config.environment.os.lower() == "windows"  # refused later, with a better message
         if not windows and not any((folder / "test.sh").is_file() for folder in tests):
             raise InputError(f"There is no {own / 'tests' / 'test.sh'}.")
-    usual = (config.environment if place is None else place.machine).network_mode
+    usual = (config.environment if spec is None else spec.machine).network_mode
     return Verification(
-        place,
+        spec,
         tests,
         step.verifier.timeout_sec,
         config.verifier.env | step.verifier.env,
@@ -149,13 +148,13 @@ def _verification(task: Path, own: Path, config: Config, step: StepConfig) -> Ve
     )
 
 
-def _verifiers_place(task: Path, own: Path, config: Config, step: StepConfig) -> Place:
+def _verifier_spec(task: Path, own: Path, config: Config, step: StepConfig) -> SandboxSpec:
     machine = step.verifier.environment or config.verifier.environment or config.environment
     for verifier, folder in ((step.verifier, own / "tests"), (config.verifier, task / "tests")):
         image = verifier.environment and verifier.environment.docker_image
         if image or _is_buildable(folder):
-            return Place(machine, folder, image or None, has_tests=True)
-    return Place(machine, task / "environment", config.environment.docker_image or None)
+            return SandboxSpec(machine, folder, image or None, has_tests=True)
+    return SandboxSpec(machine, task / "environment", config.environment.docker_image or None)
 
 
 def _is_buildable(folder: Path) -> bool:
@@ -163,7 +162,7 @@ def _is_buildable(folder: Path) -> bool:
 
 
 def _instruction(path: Path, task: Path) -> str:
-    """Less the marker that keeps a benchmark out of training data, as Harbor gives it."""
+    """As in Harbor, drop the canary lines that keep a benchmark out of training data."""
     check_inside(path, task)
     lines = dropwhile(lambda x: _CANARY.fullmatch(x.strip()), read_text(path).split("\n"))
     if not (text := "\n".join(dropwhile(lambda line: not line.strip(), lines))):

@@ -19,8 +19,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from pentagym.bridges.harbor.config import Images, Unsupported, check_inside, digest, read_text
-from pentagym.bridges.harbor.plans import Place
+from pentagym.bridges.harbor.tasks.config import Images, Unsupported
+from pentagym.bridges.harbor.tasks.files import check_inside, digest, read_text
+from pentagym.bridges.harbor.tasks.plans import SandboxSpec
 from pentagym.core.errors import InputError, SandboxFailure
 from pentagym.sandbox.backends import bubblewrap
 from pentagym.sandbox.launch import error_of
@@ -48,13 +49,13 @@ class Image:
     """Files and folders still to be put in it, each with its path there."""
 
 
-def image_of(place: Place, task: Path) -> Image:
+def image_of(spec: SandboxSpec, task: Path) -> Image:
     # A Dockerfile counts even beside a docker_image, since it says what that image holds.
-    if not (dockerfile := place.folder / "Dockerfile").is_file():
-        if place.has_tests:
-            raise Unsupported(f"its tests are in the image {place.image}, so not with images=host")
+    if not (dockerfile := spec.folder / "Dockerfile").is_file():
+        if spec.has_tests:
+            raise Unsupported(f"its tests are in the image {spec.image}, so not with images=host")
         return Image(None, "/app")
-    if (place.folder / ".dockerignore").exists():
+    if (spec.folder / ".dockerignore").exists():
         raise Unsupported("its .dockerignore needs Podman, buildah or Docker, not images=host")
     image = Image(None)
     lines = (
@@ -63,7 +64,7 @@ def image_of(place: Place, task: Path) -> Image:
     for at, line in enumerate(re.sub(r"\\[ \t]*\n", "", "\n".join(lines)).split("\n")):
         verb, rest = [*line.split(None, 1), "", ""][:2]
         is_base = at == 0 and verb.upper() == "FROM"
-        if not is_base and not _apply(image, verb.upper(), rest, place.folder, task):
+        if not is_base and not _apply(image, verb.upper(), rest, spec.folder, task):
             raise Unsupported(
                 f"its Dockerfile's `{line.strip():.60}` needs Podman, buildah or Docker. "
                 "images=host carries out only plain WORKDIR, ENV and COPY"
@@ -98,7 +99,7 @@ def _apply(image: Image, verb: str, rest: str, context: Path, task: Path) -> boo
     return True
 
 
-def find_engine(wanted: Images, place: Place) -> str:
+def find_engine(wanted: Images, spec: SandboxSpec) -> str:
     problems = []
     for name in _ENGINES if wanted == "auto" else (wanted,):
         if not shutil.which(name):
@@ -107,7 +108,7 @@ def find_engine(wanted: Images, place: Place) -> str:
             problems.append(f"{name}: {error.removesuffix('.')}.")
         else:
             return name
-    what = place.dockerfile or f"The docker_image {place.image} of {place.folder.parent}"
+    what = spec.dockerfile or f"The docker_image {spec.image} of {spec.folder.parent}"
     raise InputError(
         f"{what} needs Podman, buildah or Docker. {' '.join(problems)} "
         "Install one (apt-get install podman). Tasks with no RUN in their Dockerfile can use this "
@@ -122,12 +123,12 @@ class Engine:
         self._tags: dict[Path, str] = {}
         self._made: dict[str, Image | str] = {}
 
-    def image_of(self, place: Place) -> Image:
+    def image_of(self, spec: SandboxSpec) -> Image:
         """Blocks. Each image is tried once, so a broken one is not rebuilt for every sample."""
-        name = place.image or self._tag(place.folder)
+        name = spec.image or self._tag(spec.folder)
         if name not in self._made:
             with _one_build:
-                self._made[name] = self._made.get(name) or self._make(name, place)
+                self._made[name] = self._made.get(name) or self._make(name, spec)
         if isinstance(made := self._made[name], str):
             raise SandboxFailure(made)
         return made
@@ -138,14 +139,14 @@ class Engine:
             self._tags[context] = f"localhost/pentagym-harbor:{digest(context)}"
         return self._tags[context]
 
-    def _make(self, name: str, place: Place) -> Image | str:
+    def _make(self, name: str, spec: SandboxSpec) -> Image | str:
         try:
-            (self._fetch if place.image else self._build)(name, place)
+            (self._fetch if spec.image else self._build)(name, spec)
             return self._unpacked(name)
         except SandboxFailure as error:
-            return f"No image for {place.image or place.dockerfile}: {error}"
+            return f"No image for {spec.image or spec.dockerfile}: {error}"
 
-    def _fetch(self, name: str, place: Place) -> None:
+    def _fetch(self, name: str, spec: SandboxSpec) -> None:
         if error_of([self._name, "inspect", "--type=image", name], []) is None:
             return
         if not self._online:
@@ -153,18 +154,18 @@ class Engine:
                 f"it is not here. Run `{self._name} pull {name}`, or pass --arg network=build."
             )
         logging.getLogger("pentagym").warning("Pulling %s.", name)
-        self._run("pull", name, seconds=place.machine.build_timeout_sec)
+        self._run("pull", name, seconds=spec.machine.build_timeout_sec)
 
-    def _build(self, name: str, place: Place) -> None:
-        logging.getLogger("pentagym").warning("Building %s with %s.", place.dockerfile, self._name)
+    def _build(self, name: str, spec: SandboxSpec) -> None:
+        logging.getLogger("pentagym").warning("Building %s with %s.", spec.dockerfile, self._name)
         flags = [] if self._online else ["--network=none"]
         if self._name != "docker":
             flags += ["--layers", "--format=docker"]
             flags += [] if self._online else ["--pull-never", "--http-proxy=false"]
         # By name, as Podman would prefer a Containerfile.
-        flags += [f"--tag={name}", f"--file={place.dockerfile}", str(place.folder)]
+        flags += [f"--tag={name}", f"--file={spec.dockerfile}", str(spec.folder)]
         try:
-            self._run("build", *flags, seconds=place.machine.build_timeout_sec)
+            self._run("build", *flags, seconds=spec.machine.build_timeout_sec)
         except SandboxFailure as error:
             raise SandboxFailure(f"{error} {'' if self._online else _OFFLINE}".strip()) from None
 
