@@ -15,8 +15,9 @@ from stored_runs import run_one
 import pentagym as pg
 from pentagym.core.errors import LimitReached, ModelFailure
 from pentagym.core.status import Status
-from pentagym.harness.agents.calls import Budget
 from pentagym.harness.agents.link import connect
+from pentagym.harness.episode import Budget
+from pentagym.models.controls import emulate_controls
 from pentagym.models.protocols import Completion
 from pentagym.system.clock import queued
 
@@ -284,6 +285,9 @@ class Stalling(pg.ScriptedModel):
         self.stalled = asyncio.Event()
 
     async def complete(self, request):
+        return await emulate_controls(request, self.stall)
+
+    async def stall(self, request):
         if len(request.messages) > 1:
             self.stalled.set()
             await asyncio.Event().wait()

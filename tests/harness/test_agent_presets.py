@@ -45,8 +45,8 @@ def test_a_swap_is_a_copy_with_another_identity():
 def test_a_workspaces_own_tools_give_way_to_the_agents_and_others_stay():
     loop = pg.ToolLoop([pg.Workspace, add])
     command = with_harness(env_with(loop), "opencode").harness
-    assert list(command._tools._toolbox.tools) == ["add"]
-    assert len(loop._toolbox.tools) == 6
+    assert list(command.tools.toolbox.tools) == ["add"]
+    assert len(loop.tools.toolbox.tools) == 6
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from stored_runs import run_one
 
 import pentagym as pg
 from pentagym.harness.mcp.server import offer
+from pentagym.harness.tools import ToolSet
 
 
 class Ledger:
@@ -50,7 +51,7 @@ async def connect(offered, mode="auto", **options):
 def agent(tools, act, **options):
     async def harness(episode):
         await episode.chat("Go")
-        async with offer(episode, pg.ToolLoop(tools), **options) as offered:
+        async with offer(episode, ToolSet(tools), **options) as offered:
             await act(offered)
 
     return harness
@@ -105,8 +106,8 @@ def test_only_this_rollouts_token_works_and_only_while_it_runs():
 
     async def harness(episode):
         await episode.chat("Go")
-        loop = pg.ToolLoop()
-        async with offer(episode, loop) as mine, offer(episode, loop) as other:
+        tools = ToolSet(())
+        async with offer(episode, tools) as mine, offer(episode, tools) as other:
             offers.append(mine)
             extras = [{}, {"Host": "site.test"}, {"Origin": "http://site.test"}, {"Origin": "null"}]
             for headers in [{}, bearer(other), *(bearer(mine) | extra for extra in extras)]:

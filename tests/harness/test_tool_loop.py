@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from stored_runs import call, run_one
 
 import pentagym as pg
-from pentagym.harness.tools import Tool
+from pentagym.harness.tools import Observation, Tool, Toolbox, ToolSource
+from pentagym.harness.user import User
 
 
 def add(a: int, b: int) -> int:
@@ -226,3 +227,42 @@ def test_an_instance_in_place_of_its_class_is_refused():
 def test_a_bad_setting_is_named_before_any_rollout(make, name, value):
     with pytest.raises(pg.InputError, match=f"{name} must be"):
         make(**{name: value})
+
+
+def test_a_tool_source_is_opened_for_each_rollout_and_closed_with_the_run():
+    events = []
+
+    class Adding(ToolSource):
+        async def open(self, episode):
+            events.append(episode.task.id)
+            return Toolbox([Tool(add)], in_order=False)
+
+        async def close(self):
+            events.append("closed")
+
+    rollout = run_one([call("add", a=1, b=2), "ok"], pg.ToolLoop(Adding()))
+    assert results(rollout) == ["3"]
+    assert events == [rollout.task.id, "closed"]
+
+
+def test_an_instance_with_open_and_close_is_not_taken_for_a_tool_source():
+    class Door:
+        @pg.tool
+        def open(self): ...
+
+        @pg.tool
+        def close(self): ...
+
+    assert list(pg.ToolLoop(Door).tools.toolbox.tools) == ["open", "close"]
+    with pytest.raises(pg.InputError, match="not an instance"):
+        pg.ToolLoop(Door())
+
+
+def test_a_user_can_end_the_rollout_with_a_last_message():
+    class Leaving(User):
+        async def respond(self, episode, messages, *, cut_off):
+            return Observation([pg.Message("user", f"{messages[-1].content} Bye.")], done=True)
+
+    rollout = run_one(["Hi."], pg.ToolLoop(user=Leaving(), max_turns=1))
+    assert (rollout.status, len(rollout.turns)) == ("finished", 1)
+    assert [message.content for message in rollout.tail] == ["Hi. Bye."]

@@ -3,12 +3,12 @@ import pytest
 import pentagym as pg
 from pentagym.core.errors import LimitReached
 from pentagym.core.status import Status
-from pentagym.models.protocols import Completion
+from pentagym.models.protocols import ChatModel, Completion
 
 TASK = {"prompt": "Where is it?", "scenario": "Your secret number is 7."}
 
 
-class User:
+class FakeModel(ChatModel):
     """A chat model that gives, or raises, each of `replies` in turn."""
 
     def __init__(self, *replies, stop="end"):
@@ -32,7 +32,7 @@ def track(number: int) -> str:
     return "in the depot"
 
 
-def play(folder, user, script, task=TASK, max_turns=5):
+def run(folder, user, script, task=TASK, max_turns=5):
     harness = pg.ToolLoop([track], system="Help.", max_turns=max_turns, user=pg.SimulatedUser(user))
     env = pg.Environment([task], harness=harness, reward=lambda rollout: 1)
     try:
@@ -44,9 +44,9 @@ def play(folder, user, script, task=TASK, max_turns=5):
 
 
 def test_each_side_sees_only_what_it_should(tmp_path):
-    user = User("It is 7.", "Thanks. [END]")
+    user = FakeModel("It is 7.", "Thanks. [END]")
     call = {"name": "track", "arguments": {"number": 7}}
-    rollout = play(tmp_path, user, ["Which one?", call, "Nearby."])
+    rollout = run(tmp_path, user, ["Which one?", call, "Nearby."])
     spoken = ["Help.", "Where is it?", "Which one?", "It is 7.", "", "in the depot", "Nearby."]
     assert [message.content for message in rollout.messages] == spoken
     assert (rollout.status, len(rollout.turns), len(rollout.leaves())) == ("finished", 3, 1)
@@ -62,33 +62,33 @@ def test_each_side_sees_only_what_it_should(tmp_path):
 
 
 def test_only_the_user_ends_the_conversation(tmp_path):
-    rollout = play(tmp_path, User("More.", "More."), ["[END]", "[END]"], max_turns=2)
+    rollout = run(tmp_path, FakeModel("More.", "More."), ["[END]", "[END]"], max_turns=2)
     assert (rollout.status, len(rollout.turns), rollout.reward) == (Status.OUT_OF_TURNS, 2, 1)
 
 
 @pytest.mark.parametrize(
     ("user", "cause"),
     [
-        (User(" "), "empty reply"),
-        (User("It is", stop="token_limit"), "cut off"),
-        (User(OSError("down")), "down"),
-        (User(LimitReached(Status.OUT_OF_CONTEXT)), "too long for the simulated user"),
+        (FakeModel(" "), "empty reply"),
+        (FakeModel("It is", stop="token_limit"), "cut off"),
+        (FakeModel(OSError("down")), "down"),
+        (FakeModel(LimitReached(Status.OUT_OF_CONTEXT)), "too long for the simulated user"),
     ],
 )
-def test_a_fault_of_the_user_is_not_the_policys_zero(tmp_path, user, cause):
-    rollout = play(tmp_path, user, ["Which one?"])
+def test_a_failure_of_the_user_is_not_the_policys_zero(tmp_path, user, cause):
+    rollout = run(tmp_path, user, ["Which one?"])
     assert (rollout.status, rollout.reward) == (Status.HARNESS_FAILED, None)
     assert cause in rollout.error
 
 
 def test_a_task_without_a_scenario_fails_before_any_call(tmp_path):
-    rollout = play(tmp_path, User(), ["Hello."], task={"prompt": "Hi."})
+    rollout = run(tmp_path, FakeModel(), ["Hello."], task={"prompt": "Hi."})
     assert "'scenario'" in rollout.error
     assert not rollout.turns
 
 
 def test_check_leaves_a_users_model_alone():
-    user = User()
+    user = FakeModel()
     harness = pg.ToolLoop(user=pg.SimulatedUser(user))
     report = pg.check(pg.Environment([TASK], harness=harness, reward=lambda rollout: 0))
     assert any("the simulated user" in f.what for f in report.findings if f.level == "unchecked")

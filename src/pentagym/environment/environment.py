@@ -10,8 +10,8 @@ from pentagym.core.messages import Message
 from pentagym.core.settings import check_count
 from pentagym.core.task import Task
 from pentagym.harness.episode import Harness
+from pentagym.harness.source_files import calling_file
 from pentagym.harness.tool_loop import ToolLoop
-from pentagym.harness.user_files import calling_file
 from pentagym.reward.scoring import Reward, check_called
 from pentagym.tasks.loaders import as_source
 

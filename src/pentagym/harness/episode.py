@@ -1,8 +1,8 @@
-"""The handle through which a harness calls the model, and which records each call."""
+"""`Episode`: the handle through which a harness calls the model, and which records each call."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pentagym.core import jsonio
@@ -10,6 +10,7 @@ from pentagym.core.dialects.base import NO_CONTROLS, Controls
 from pentagym.core.dialects.chat import read_message, read_tool
 from pentagym.core.errors import (
     Failure,
+    InputError,
     LimitReached,
     ModelCrash,
     ModelFailure,
@@ -17,31 +18,33 @@ from pentagym.core.errors import (
     describe,
     is_outage,
 )
-from pentagym.core.history import match_history
+from pentagym.core.history import STATUS_AFTER, match_history
 from pentagym.core.messages import Message, ToolSpec
-from pentagym.core.rollout import Rollout, Stop, Tokens, Turn
-from pentagym.core.settings import Limits
+from pentagym.core.rollout import Rollout, Tokens, Turn
+from pentagym.core.settings import Limits, check_count, check_positive
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.harness.agents.calls import MAX_TURNS, Budget
-from pentagym.harness.agents.link import Link, connect
-from pentagym.models.controls import Stopped, Unsupported, complete_with
+from pentagym.models.controls import Unsupported
 from pentagym.models.endpoint.transport import Refusal
 from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
 from pentagym.system.clock import calling_model
 
 Harness = Callable[["Episode"], Awaitable[object]]
+Connector = Callable[["Episode", "Budget"], AbstractAsyncContextManager["Link"]]
+"""Serves an episode's model over HTTP. The runner passes `agents.link.connect`."""
 
-STATUS_AFTER: dict[Stop, Status] = {
-    "end": Status.FINISHED,
-    "token_limit": Status.OUT_OF_TOKENS,
-    "context_limit": Status.OUT_OF_CONTEXT,
-}
+MAX_TURNS = 50
+"""The default budget of an outside agent."""
+
 _NO_REPLY = Message("none")
 
 
 class Episode:
-    """One rollout while it runs. A harness is an async function that is given one."""
+    """One rollout while it runs. A harness is an async function that is given one.
+
+    `task`, `state`, `resources`, `chat` and `connect` are public. The other members are for
+    Pentagym's own harnesses, and may change.
+    """
 
     def __init__(
         self,
@@ -50,6 +53,7 @@ class Episode:
         sampling: Sampling,
         limits: Limits,
         resources: AsyncExitStack,
+        connector: Connector,
     ) -> None:
         self.resources = resources
         """What is entered on this stack is released once the reward has been computed."""
@@ -58,8 +62,11 @@ class Episode:
         self.sampling = sampling
         self.limits = limits
         self.calls = 0
-        self._overrun: list[Tokens] = []
+        """The number of model calls begun."""
         self.failure: Exception | None = None
+        """An error that fails the rollout, even if the harness catches it and continues."""
+        self._connector = connector
+        self._overrun: list[Tokens] = []
 
     @property
     def task(self) -> Task:
@@ -98,7 +105,7 @@ class Episode:
         conversation, specs = tuple(map(read_message, given)), tuple(map(read_tool, tools))
         if not conversation:
             raise ValueError("chat() needs at least one message")
-        return (await self.call(conversation, specs, self.next_sampling(), NO_CONTROLS)).reply
+        return (await self.call(conversation, specs)).reply
 
     def connect(
         self,
@@ -106,62 +113,69 @@ class Episode:
         max_turns: int = MAX_TURNS,
         max_sampled_tokens: int | None = None,
         max_seconds: float | None = None,
-    ) -> AbstractAsyncContextManager[Link]:
+    ) -> AbstractAsyncContextManager["Link"]:
         """A `base_url` and an `api_key` for an agent that has its own OpenAI or Anthropic client.
 
         They work until the `async with` block ends. When a budget runs out, the block is
         cancelled, and the rollout ends and is scored.
         """
-        return connect(self, Budget(max_turns, max_sampled_tokens, max_seconds))
+        return self._connector(self, Budget(max_turns, max_sampled_tokens, max_seconds))
 
     async def call(
         self,
         messages: Sequence[Message],
         tools: Sequence[ToolSpec],
-        sampling: Sampling,
-        controls: Controls,
+        requested: Sampling | None = None,
+        controls: Controls = NO_CONTROLS,
     ) -> Completion:
-        rollout, specs = self.rollout, tuple(tools)
-        match = match_history(self._continuable(), messages, specs)
-        # Should the call not succeed, this keeps what it was sent.
-        rollout.tail = inputs = match.inputs
-        known_ids = _ids(rollout, match.parent)
-        request = Request(match.known + inputs, specs, sampling, known_ids, len(match.known))
-        result = await self._complete(request, controls)
-        if isinstance(result, Stopped) and result.tokens is not None:
+        """Call the model and record the turn. Unlike `chat`, this does not validate its input.
+
+        The run's sampling settings come first. `requested` may lower the token limit. Its
+        temperature, and the `top_p` of `controls`, apply only if the run has set no temperature.
+        """
+        rollout, specs, sampling = self.rollout, tuple(tools), self._next_sampling(requested)
+        if controls.top_p is not None and self.sampling.temperature is not None:
+            controls = replace(controls, top_p=None)
+        parent, known, inputs = match_history(self._continuable(), messages, specs)
+        rollout.tail = inputs  # so that a failed call's inputs are kept
+        ids = _branch_ids(rollout, parent)
+        result = await self._complete(
+            Request(known + inputs, specs, sampling, ids, len(known), controls)
+        )
+        if result.stop_sequence is not None and result.tokens is not None:
             self._overrun.append(result.tokens)
         rollout.turns.append(
-            Turn(
-                match.parent, inputs, result.reply, specs, result.stop, result.usage, result.tokens
-            )
+            Turn(parent, inputs, result.reply, specs, result.stop, result.usage, result.tokens)
         )
         self.follow_last_turn()
         return result
 
+    def follow_last_turn(self) -> None:
+        """Clear the rollout's tail, and set its status from why the last reply stopped."""
+        self.rollout.tail, self.rollout.status = (), STATUS_AFTER[self.rollout.turns[-1].stop]
+
     def _continuable(self) -> list[Turn]:
-        """Ids that run on past a stop sequence hold text that the agent never saw."""
+        """Hide turns whose ids run on past a stop sequence: the agent never saw that text."""
         turns = self.rollout.turns
         if not self._overrun:
             return turns
         return [replace(t, reply=_NO_REPLY) if t.tokens in self._overrun else t for t in turns]
 
-    def follow_last_turn(self) -> None:
-        self.rollout.tail, self.rollout.status = (), STATUS_AFTER[self.rollout.turns[-1].stop]
-
-    def next_sampling(self) -> Sampling:
+    def _next_sampling(self, requested: Sampling | None) -> Sampling:
         self.calls += 1
-        base = self.sampling
-        return Sampling(base.max_tokens, base.temperature, base.seed + self.calls)
+        limit, temperature = self.sampling.max_tokens, self.sampling.temperature
+        if requested is not None:
+            limit = min(filter(None, (limit, requested.max_tokens)), default=None)
+            temperature = requested.temperature if temperature is None else temperature
+        return Sampling(limit, temperature, self.sampling.seed + self.calls)
 
-    async def _complete(self, request: Request, controls: Controls) -> Completion:
-        """Outcomes are noted here, since a harness may catch the exception and carry on."""
+    async def _complete(self, request: Request) -> Completion:
+        """Errors are recorded here, since a harness may catch the exception and continue."""
         try:
             with calling_model():
-                if controls is NO_CONTROLS:
-                    return await self.model.complete(request)
-                return await complete_with(self.model, request, controls)
+                return await self.model.complete(request)
         except Unsupported:
-            raise  # the agent is told, and may ask in another way
+            raise  # the agent is told, and may send a different request
         except LimitReached as limit:
             self.rollout.status = limit.status
             raise
@@ -177,7 +191,42 @@ class Episode:
             raise self.failure from error
 
 
-async def play(harness: Harness, episode: Episode) -> None:
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """An outside agent's limits, for a whole rollout and over all its branches."""
+
+    max_turns: int = MAX_TURNS
+    max_sampled_tokens: int | None = None
+    max_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        check_turns(self.max_turns)
+        check_count(max_sampled_tokens=self.max_sampled_tokens)
+        check_positive(max_seconds=self.max_seconds)
+
+
+@dataclass(slots=True)
+class Link:
+    """Where an outside agent reaches the episode's model."""
+
+    anthropic_base_url: str
+    api_key: str = field(repr=False)
+    output: object = ""
+    """Set it to what the agent returned, so that its answer is told from its other requests."""
+
+    @property
+    def base_url(self) -> str:
+        """For OpenAI's clients."""
+        return f"{self.anthropic_base_url}/v1"
+
+
+def check_turns(max_turns: int | None) -> None:
+    if max_turns is None:
+        raise InputError("max_turns must be a whole number, not None: every rollout has to end.")
+    check_count(max_turns=max_turns)
+
+
+async def run_harness(harness: Harness, episode: Episode) -> None:
     """Run a harness to its end. Raises if anything but the policy went wrong."""
     try:
         await harness(episode)
@@ -193,7 +242,7 @@ async def play(harness: Harness, episode: Episode) -> None:
 
 
 def _limit_in(error: Exception) -> LimitReached:
-    """Raises any other error, with the causes that show whether it was an outage."""
+    """The limit that ended a harness. Other errors are raised, with their causes intact."""
     # A harness that makes calls in a task group passes their exceptions on in a group.
     if isinstance(error, ExceptionGroup) and (others := error.split(LimitReached)[1]):
         raise others
@@ -215,7 +264,7 @@ def _has_broken_call(rollout: Rollout, request: Request) -> bool:
     return False
 
 
-def _ids(rollout: Rollout, turn: int | None) -> list[int]:
+def _branch_ids(rollout: Rollout, turn: int | None) -> list[int]:
     ids: list[int] = []
     if turn is not None and rollout.turns[turn].tokens is not None:
         for earlier in rollout.branch(turn):

@@ -1,11 +1,14 @@
-"""Python functions as tools: a schema for the model, and checked arguments for the function.
+"""Tools: where a rollout's come from (`ToolSource`), and how they are run (`Toolbox`).
 
-MERGED: The tools that a rollout may call, whoever provides them.
+`ToolSet` is the source made from a user's `tools` argument. `Tool` wraps one Python function, with
+a schema for the model and validated arguments for the function.
 """
 
+import asyncio
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +18,8 @@ import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
 from pentagym.core.errors import Crash, Failure, InputError, LimitReached, PentagymError, describe
-from pentagym.core.messages import ToolSpec
+from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.task import Task
 from pentagym.harness.episode import Episode
 from pentagym.system import threads
 from pentagym.system.clock import TimeLimit
@@ -26,6 +30,136 @@ _MARK = "__pentagym_tool__"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
+class ToolSource(Protocol):
+    """Provides each rollout's tools, which may differ by task.
+
+    Subclass it explicitly: a user's own tool class may well have an `open` and a `close` too.
+    """
+
+    async def open(self, episode: Episode) -> "Toolbox":
+        """This rollout's tools. What must be released after the reward goes on its `resources`."""
+
+    async def close(self) -> None:
+        """Release what rollouts share. Called when a run ends."""
+        return
+
+
+class RunnableTool(Protocol):
+    @property
+    def spec(self) -> ToolSpec: ...
+
+    @property
+    def origin(self) -> str:
+        """Where the tool comes from, for error messages."""
+
+    async def run(self, arguments: str, state: Any) -> str:
+        """The text to show the model. Its own mistakes are reported in that text too."""
+
+
+@dataclass(slots=True)
+class Observation:
+    """The response to a reply, from the tools or from the user."""
+
+    messages: Sequence[Message] = ()
+    done: bool = False
+    """Whether the rollout ends here, so that the messages are recorded but never answered."""
+
+
+class Toolbox(ToolSource):
+    """One rollout's tools. As a `ToolSource`, it gives the same tools for every task."""
+
+    def __init__(self, tools: Iterable[RunnableTool], *, in_order: bool) -> None:
+        self.in_order = in_order
+        """Calls on shared state run in the order written, so that the outcome can be repeated."""
+        self.tools: dict[str, RunnableTool] = {}
+        for tool in tools:
+            if (first := self.tools.setdefault(tool.spec.name, tool)) is not tool:
+                raise InputError(
+                    f"Two tools are named {tool.spec.name}: {first.origin} and {tool.origin}. "
+                    "Rename a function, or choose a server's tools with pg.MCP(..., tools=[...])."
+                )
+        self.specs = tuple(tool.spec for tool in self.tools.values())
+
+    async def open(self, episode: Episode) -> "Toolbox":
+        return self
+
+    def handles(self, reply: Message) -> bool:
+        """Whether the tools respond to this reply. If not, the user does."""
+        return bool(reply.tool_calls and self.tools)
+
+    async def respond(self, episode: Episode, calls: Sequence[ToolCall]) -> Observation:
+        """Run one reply's calls."""
+        if len(calls) == 1 or self.in_order:
+            texts = [await self.run(episode, call.name, call.arguments) for call in calls]
+        else:
+            async with asyncio.TaskGroup() as group:
+                running = [group.create_task(self.run(episode, c.name, c.arguments)) for c in calls]
+            texts = [task.result() for task in running]
+        pairs = zip(calls, texts, strict=True)
+        return Observation([Message("tool", text, tool_call_id=call.id) for call, text in pairs])
+
+    async def run(self, episode: Episode, name: str, arguments: str) -> str:
+        """Run one call within the tool timeout. Returns the text to show the model."""
+        if name not in self.tools:
+            return refusal(name, self.tools)
+        seconds = episode.limits.tool_timeout
+        limit = TimeLimit(seconds)
+        try:
+            async with limit:
+                return await self.tools[name].run(arguments, episode.state)
+        except TimeoutError:
+            # It may still be running and changing the state, so nothing after this can be trusted.
+            kind = Failure if limit.stalled() else Crash
+            raise kind(f"The tool {name} took over {seconds:g} s (--tool-timeout).") from None
+
+
+Tools = Iterable[Callable[..., Any] | ToolSource] | Callable[..., Any] | ToolSource
+
+
+class ToolSet(ToolSource):
+    """A user's `tools` argument: functions, at most one tool class, and other sources."""
+
+    def __init__(self, tools: Tools) -> None:
+        self.listed: list[Any] = [tools]
+        if isinstance(tools, Iterable) and not isinstance(tools, str):
+            self.listed = list(tools)
+        self.sources: list[ToolSource] = [item for item in self.listed if _is_source(item)]
+        local = [item for item in self.listed if not _is_source(item)]
+        classes = [item for item in local if isinstance(item, type)]
+        if len(classes) > 1:
+            raise InputError("A ToolLoop takes one tool class, as a rollout has one state.")
+        made = [t for i in local for t in (tools_of(i) if isinstance(i, type) else [Tool(i)])]
+        self.toolbox = Toolbox(made, in_order=bool(classes))
+        """The functions and the class's methods, without the tools of `sources`."""
+        self.state_class = classes[0] if classes else None
+        self._takes_task = bool(classes) and _takes_task(classes[0])
+
+    def describe_tools(self) -> dict[str, Any]:
+        """For a `Description`: the tools as given, and specs, which cover the parameters' types."""
+        specs = [(spec.name, spec.description, spec.parameters) for spec in self.toolbox.specs]
+        return {"tools": self.listed, "specs": specs}
+
+    async def make_state(self, task: Task) -> Any:
+        """A new instance of the tool class."""
+        assert self.state_class is not None
+        return await threads.call(self.state_class, *([task] if self._takes_task else []))
+
+    async def open(self, episode: Episode) -> Toolbox:
+        if self.state_class is not None:
+            episode.resources.enter_context(threads.one_thread())
+            episode.state = await self.make_state(episode.task)
+            close = getattr(episode.state, "close", None)
+            if callable(close) and "close" not in self.toolbox.tools:
+                episode.resources.push_async_callback(threads.call, close)
+        if not self.sources:
+            return self.toolbox
+        opened = [self.toolbox, *[await source.open(episode) for source in self.sources]]
+        return Toolbox([tool for box in opened for tool in box.tools.values()], in_order=True)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(source.close() for source in self.sources))
+
+
 def tool(method: F, /) -> F:
     """Mark a method of a tool class as one that the model may call."""
     setattr(method, _MARK, True)
@@ -33,6 +167,8 @@ def tool(method: F, /) -> F:
 
 
 class Tool:
+    """A Python function or method as a `RunnableTool`."""
+
     def __init__(self, function: Callable[..., Any], *, is_method: bool = False) -> None:
         self.function = function
         self.is_method = is_method
@@ -59,12 +195,11 @@ class Tool:
         return "a method" if self.is_method else "a function"
 
     async def run(self, arguments: str, state: Any) -> str:
-        """The text to show the model, which is how it learns of its own mistakes too."""
         try:
             try:
                 checked = self._arguments.model_validate_json(arguments.strip() or "{}")
             except pydantic.ValidationError as error:
-                return f"Error: wrong arguments for {self.spec.name}: {_problems(error)}"
+                return wrong_arguments(self.spec.name, _problems(error))
             args, kwargs = ([state] if self.is_method else []), {}
             for parameter, value in zip(self._parameters, vars(checked).values(), strict=True):
                 if parameter.kind is parameter.POSITIONAL_ONLY:
@@ -92,6 +227,46 @@ def tools_of(kind: type) -> list[Tool]:
         Tool(getattr(kind, name), is_method=inspect.isfunction(inspect.getattr_static(kind, name)))
         for name in names
     ]
+
+
+def refusal(name: str, known: Iterable[str]) -> str:
+    """The result of a call to a tool that does not exist."""
+    problem = f"unknown tool {name!r}" if name else "the call is not valid JSON with a name"
+    return f"Error: {problem}. The tools are: {', '.join(known)}."
+
+
+def wrong_arguments(name: str, problem: object) -> str:
+    return f"Error: wrong arguments for {name}: {problem}"
+
+
+def parse_arguments(arguments: str) -> dict[str, Any]:
+    """Parse with the MCP SDK's own parser, so that what passes can be sent. Raises ValueError."""
+    try:
+        parsed = pydantic_core.from_json((arguments.strip() or "{}").encode(), allow_inf_nan=False)
+    except ValueError as error:
+        raise ValueError(f"Invalid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise ValueError("Input should be an object")
+    return parsed
+
+
+def safe_name(name: str) -> str:
+    """Model APIs refuse the dots and long names that MCP allows."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+
+
+def _is_source(item: object) -> bool:
+    return ToolSource in type(item).__mro__
+
+
+def _takes_task(kind: type) -> bool:
+    parameters = inspect.signature(kind).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    if len(needed) > 1:
+        raise InputError(
+            f"{kind.__name__}() must take the task or nothing, not {len(needed)} values."
+        )
+    return bool(needed) or next((p.name == "task" for p in parameters), False)
 
 
 class _NoTitles(GenerateJsonSchema):
@@ -150,47 +325,3 @@ def _text(result: Any) -> str:
         return pydantic_core.to_json(result, fallback=str).decode()
     except ValueError:
         return str(result)
-
-
-class Runnable(Protocol):
-    @property
-    def spec(self) -> ToolSpec: ...
-
-    @property
-    def origin(self) -> str:
-        """Where it comes from, in words for an error."""
-
-    async def run(self, arguments: str, state: Any) -> str: ...
-
-
-class Toolbox:
-    def __init__(self, tools: Iterable[Runnable], *, in_order: bool) -> None:
-        self.in_order = in_order
-        """Calls on shared state run in the order written, so that the outcome can be repeated."""
-        self.tools: dict[str, Runnable] = {}
-        for tool in tools:
-            if (first := self.tools.setdefault(tool.spec.name, tool)) is not tool:
-                raise InputError(
-                    f"Two tools are named {tool.spec.name}: {first.origin} and {tool.origin}. "
-                    "Rename a function, or choose a server's tools with pg.MCP(..., tools=[...])."
-                )
-        self.specs = tuple(tool.spec for tool in self.tools.values())
-
-    async def run(self, episode: Episode, name: str, arguments: str) -> str:
-        """The text to show the model."""
-        if name not in self.tools:
-            return refusal(name, self.tools)
-        seconds = episode.limits.tool_timeout
-        limit = TimeLimit(seconds)
-        try:
-            async with limit:
-                return await self.tools[name].run(arguments, episode.state)
-        except TimeoutError:
-            # It may still be running and changing the state, so nothing after this can be trusted.
-            kind = Failure if limit.stalled() else Crash
-            raise kind(f"The tool {name} took over {seconds:g} s (--tool-timeout).") from None
-
-
-def refusal(name: str, known: Iterable[str]) -> str:
-    problem = f"unknown tool {name!r}" if name else "the call is not valid JSON with a name"
-    return f"Error: {problem}. The tools are: {', '.join(known)}."

@@ -1,12 +1,15 @@
-"""The other side of a conversation, played by a model that is not the policy."""
+"""`User`: the other side of a conversation. `SimulatedUser` is one that is a second model."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from pentagym.core.description import Description
 from pentagym.core.errors import Failure, LimitReached, PentagymError, describe
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
+from pentagym.harness.episode import Episode
+from pentagym.harness.tools import Observation
 from pentagym.models.open import SideModel
 from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
 from pentagym.models.scripted import ScriptedModel
@@ -14,17 +17,37 @@ from pentagym.system.clock import calling_model
 
 END = "[END]"
 
-_BRIEFING = (
+_SYSTEM_PROMPT = (
     "You are a person talking to an assistant. Write only your own next message, and keep it "
     "short. Give details when you are asked for them, and invent none. When your goal is met, or "
     f"cannot be met, reply with {END} alone.\n\nYour situation:\n"
 )
 # Many chat templates refuse a conversation that the model itself opens.
 _GREETING = "How can I help you?"
-_SILENCE = "(no reply)"
+_EMPTY_REPLY = "(no reply)"
 
 
-class SimulatedUser:
+class User(Protocol):
+    """Responds to each reply that the tools do not handle. Subclass it explicitly."""
+
+    uses_model: bool = False
+    """Whether responding calls a model, which `pentagym check` avoids."""
+
+    def check_task(self, task: Task) -> None:
+        """Raise if this task cannot be run. `ToolLoop` calls it before any model call."""
+        return
+
+    async def respond(
+        self, episode: Episode, messages: Sequence[Message], *, cut_off: bool
+    ) -> Observation:
+        """Respond to the last of `messages`. `cut_off` says that a token limit ended it."""
+
+    async def close(self) -> None:
+        """Called when a run ends."""
+        return
+
+
+class SimulatedUser(User):
     """For `ToolLoop(user=...)`: answers each reply that has no tool calls, until it writes [END].
 
     Args:
@@ -42,7 +65,7 @@ class SimulatedUser:
     ) -> None:
         self._model = SideModel(model, max_tokens, temperature)
         self._field = field
-        self._is_scripted = isinstance(model, ScriptedModel)
+        self.uses_model = not isinstance(model, ScriptedModel)
 
     def __fingerprint__(self) -> Description:
         return Description(
@@ -53,6 +76,31 @@ class SimulatedUser:
             temperature=self._model.temperature,
         )
 
+    def check_task(self, task: Task) -> None:
+        self._scenario(task)
+
+    async def respond(
+        self, episode: Episode, messages: Sequence[Message], *, cut_off: bool
+    ) -> Observation:
+        if cut_off:
+            return Observation(done=True)
+        system = _SYSTEM_PROMPT + self._scenario(episode.task)
+        seen = [Message("system", system), *_swap_roles(messages)]
+        seed = episode.sampling.seed + len(seen)
+        sampling = Sampling(self._model.max_tokens, self._model.temperature, seed)
+        completion = await self._complete(Request(seen, sampling=sampling))
+        text = completion.reply.content.strip()
+        if END in text:
+            return Observation(done=True)
+        if completion.stop != "end":
+            raise Failure(f"The simulated user was cut off (max_tokens={sampling.max_tokens}).")
+        if not text:
+            raise Failure("The simulated user gave an empty reply.")
+        return Observation([Message("user", text)])
+
+    async def close(self) -> None:
+        await self._model.close()
+
     def _scenario(self, task: Task) -> str:
         text = task.data.get(self._field)
         if not isinstance(text, str) or not text.strip():
@@ -61,23 +109,6 @@ class SimulatedUser:
                 "simulated user what it wants."
             )
         return text
-
-    async def _respond(self, task: Task, messages: Sequence[Message], seed: int) -> Message | None:
-        """The user's next message, or None if it ends the conversation."""
-        seen = [Message("system", _BRIEFING + self._scenario(task)), *_from_other_side(messages)]
-        sampling = Sampling(self._model.max_tokens, self._model.temperature, seed + len(seen))
-        completion = await self._complete(Request(seen, sampling=sampling))
-        text = completion.reply.content.strip()
-        if END in text:
-            return None
-        if completion.stop != "end":
-            raise Failure(f"The simulated user was cut off (max_tokens={sampling.max_tokens}).")
-        if not text:
-            raise Failure("The simulated user gave an empty reply.")
-        return Message("user", text)
-
-    async def _close(self) -> None:
-        await self._model.close()
 
     async def _complete(self, request: Request) -> Completion:
         try:
@@ -91,14 +122,14 @@ class SimulatedUser:
             raise Failure(f"The simulated user failed: {describe(error)}") from error
 
 
-def _from_other_side(messages: Sequence[Message]) -> list[Message]:
-    """What was said aloud, with the roles swapped: no system prompt, tool use or reasoning."""
+def _swap_roles(messages: Sequence[Message]) -> list[Message]:
+    """The conversation as the user sees it: without system prompt, tool use or reasoning."""
     seen = [Message("user", _GREETING)]
     for message in messages:
         if message.role not in ("user", "assistant") or message.tool_calls:
             continue
         role = "assistant" if message.role == "user" else "user"
-        text = message.content.strip() or _SILENCE
+        text = message.content.strip() or _EMPTY_REPLY
         if seen[-1].role == role:  # templates also want the roles to alternate
             text = f"{seen.pop().content}\n\n{text}"
         seen.append(Message(role, text))

@@ -1,4 +1,4 @@
-"""Ready tools for working on code: a shell, Python and files, in a sandbox."""
+"""`Workspace`: tools for working on code: a shell, Python and files, in a sandbox."""
 
 from pentagym.core.task import Task
 from pentagym.harness.tools import tool
@@ -66,6 +66,7 @@ class Workspace:
 
 
 def show(result: Result) -> str:
+    """A command's result as the text to show the model."""
     parts = [text.removesuffix("\n") for text in (result.stdout, result.stderr) if text]
     if result.limit:
         parts.append(

@@ -12,7 +12,8 @@ from pentagym.core.rollout import Rollout
 from pentagym.core.settings import Limits
 from pentagym.core.status import Status
 from pentagym.gateway import server
-from pentagym.harness.episode import Episode, Harness, play
+from pentagym.harness.agents.link import connect
+from pentagym.harness.episode import Episode, Harness, run_harness
 from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.reward.group import needs_group, run_group
 from pentagym.reward.scoring import Reward, score
@@ -68,11 +69,12 @@ class Runner:
         rollout.seconds = time.perf_counter() - started
 
     async def _run_harness(self, rollout: Rollout, resources: AsyncExitStack) -> None:
-        episode = Episode(rollout, self.model, self._sampling_for(rollout), self.limits, resources)
+        sampling = self._sampling_for(rollout)
+        episode = Episode(rollout, self.model, sampling, self.limits, resources, connect)
         limit = TimeLimit(self.limits.rollout_timeout)
         try:
             async with limit:
-                await play(self.harness, episode)
+                await run_harness(self.harness, episode)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:

@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
+from typing import Protocol, runtime_checkable
 
 from pentagym.analysis.check.failures import failure_findings, tool_findings
 from pentagym.analysis.check.policies import Player
@@ -39,6 +40,13 @@ class Probed:
     """The lowest reward that counts as a pass, by the name in a mixture. Where unknown, 1."""
 
 
+@runtime_checkable
+class SelfProbing(Protocol):
+    """A bridge's harness that runs its own probes, as its tasks bring their own solutions."""
+
+    async def run_probes(self, tasks: list[Task], limits: Limits, result: Probed) -> None: ...
+
+
 @dataclass(frozen=True)
 class Probing:
     size: int | None
@@ -56,9 +64,9 @@ class Probing:
         held_out = read_set(env.eval_tasks, size // 4, random) if env.eval_tasks else None
         result = Probed(len(training.keys), len(held_out.keys) if held_out else 0)
         result.findings += task_findings(training, held_out)
-        if hasattr(env.harness, "_probe"):  # a bridge's tasks, which bring their own solutions
+        if isinstance(env.harness, SelfProbing):
             sample = _sample(training, held_out, size, random)
-            run_sync(env.harness._probe(sample, self.limits, result))
+            run_sync(env.harness.run_probes(sample, self.limits, result))
             return result
         left_out = [] if self.call_models else _model_parts(env.harness, env.reward)
         result.findings += [_not_probed(left_out)] if left_out else []
@@ -136,7 +144,7 @@ def _harness_without_models(harness: Harness) -> Harness | None:
     if not isinstance(harness, ToolLoop):
         return None
     alone = copy(harness)
-    alone._user = None
+    alone.user = None
     return alone
 
 

@@ -1,9 +1,9 @@
-"""Play a data row against a resources server, as NeMo Gym's own two agents do."""
+"""Run a data row against a resources server, as NeMo Gym's own two agents do."""
 
 import json
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
@@ -28,8 +28,10 @@ from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.harness.episode import Episode
-from pentagym.harness.tools import Toolbox
-from pentagym.models.protocols import Completion
+from pentagym.harness.tool_loop import run_loop
+from pentagym.harness.tools import Observation, Toolbox
+from pentagym.harness.user import User
+from pentagym.models.protocols import Sampling
 from pentagym.system.clock import TimeLimit
 from pentagym.tasks.rows import NEMO_GYM_REQUEST
 
@@ -39,47 +41,9 @@ _MAX_TOOL_TURNS = 50  # Gym's own agent has no limit, unless its config sets one
 _MAX_STEPS = 10  # as in Gym's gymnasium_agent
 
 
-@dataclass
-class Visit:
-    """One rollout's session at the server."""
-
-    client: Client
-    row: Json
-    seconds: float
-    jar: Jar = field(default_factory=dict)
-    total: float | None = None
-    """Of the steps' rewards, if the server is of that kind."""
-
-    async def post(self, path: str, body: Json) -> Reply:
-        try:
-            async with TimeLimit(self.seconds):
-                return await self.client.send(path, jsonio.dumps(body), self.jar)
-        except TimeoutError:
-            late = f"{self.client} took over {self.seconds:g} s to answer {path} (--tool-timeout)."
-            raise Crash(late) from None
-
-    async def close(self) -> None:
-        """The steps have been paid by now, so trouble here does not cost the reward."""
-        try:
-            if not (reply := await self.post("/close", {})).ok:
-                raise Failure(self.client.complaint("/close", reply))
-        except Failure as error:
-            logging.getLogger("pentagym").warning("%s", error)
-
-    def judgement(self, path: str, reply: Reply) -> Json:
-        """What the server made of the model's reply. A 500 is an exception in its code."""
-        if reply.status == 500:
-            raise Crash(self.client.complaint(path, reply))
-        return self.client.read(path, reply)
-
-    def read(self, reader: Callable[[Any], Any], raw: Any) -> Any:
-        try:
-            return reader(raw)
-        except ValueError as error:
-            raise Crash(f"{self.client} sent a step that cannot be read: {error}.") from None
-
-
 class Loop:
+    """The harness, for a server with a route for each tool or one with /reset and /step."""
+
     def __init__(self, client: Client, stepped: bool, max_turns: int | None) -> None:
         self._client = client
         self._stepped = stepped
@@ -93,75 +57,45 @@ class Loop:
         await self._client.close()
 
     async def __call__(self, episode: Episode) -> None:
-        ask, row = _read_row(episode.task), dict(episode.task.data)
-        episode.state = visit = Visit(self._client, row, episode.limits.tool_timeout)
-        path, reply = await self._begin(visit)
+        request, row = _read_row(episode.task), dict(episode.task.data)
+        episode.state = session = _Session(self._client, row, episode.limits.tool_timeout)
+        path, reply = await self._begin(session)
+        messages, steps = list(request.messages), None
         if path == "/reset":
-            start = self._client.read(path, reply)
-            await _take_steps(episode, visit, ask, start, self._max_turns or _MAX_STEPS)
-        elif reply.ok:
-            await _call_tools(episode, ask, self._max_turns or _MAX_TOOL_TURNS)
-        else:
+            steps = _Steps(session)
+            messages += steps.begin(episode, self._client.read(path, reply))
+        elif not reply.ok:
             raise Failure(self._client.complaint(path, reply))
+        await run_loop(
+            episode,
+            messages,
+            _RowTools(request.tools, stepped=steps is not None),
+            steps,
+            self._max_turns or (_MAX_STEPS if steps else _MAX_TOOL_TURNS),
+            requested=Sampling(request.max_tokens, request.temperature),
+            controls=request.controls,
+        )
 
-    async def _begin(self, visit: Visit) -> tuple[str, Reply]:
+    async def _begin(self, session: "_Session") -> tuple[str, Reply]:
         """A server that is not built on Gym's classes may show its kind only now."""
         if self._stepped:
-            return "/reset", await visit.post("/reset", visit.row)
-        seeded = await visit.post("/seed_session", visit.row)
-        if seeded.status == 404 and (reset := await visit.post("/reset", visit.row)).status != 404:
-            return "/reset", reset
+            return "/reset", await session.post("/reset", session.row)
+        seeded = await session.post("/seed_session", session.row)
+        if seeded.status == 404:
+            reset = await session.post("/reset", session.row)
+            if reset.status != 404:
+                return "/reset", reset
         return "/seed_session", seeded
-
-
-async def _call_tools(episode: Episode, ask: ApiRequest, max_turns: int) -> None:
-    """Post each tool call to the route of its name."""
-    toolbox = Toolbox({spec.name: _Route(spec) for spec in ask.tools}.values(), in_order=True)
-    messages, results = list(ask.messages), []
-    for _ in range(max_turns):
-        said = await _call(episode, ask, messages)
-        if said.stop != "end" or not said.reply.tool_calls:
-            return
-        results = [
-            Message("tool", await toolbox.run(episode, c.name, c.arguments), tool_call_id=c.id)
-            for c in said.reply.tool_calls
-        ]
-        messages += said.reply, *results
-    episode.rollout.tail = tuple(results)
-    raise LimitReached(Status.OUT_OF_TURNS)
-
-
-async def _take_steps(
-    episode: Episode, visit: Visit, ask: ApiRequest, start: Json, most: int
-) -> None:
-    """Send each reply as a step, until the server ends the episode."""
-    if isinstance(info := start.get("info"), dict) and info.get("supports_explicit_close"):
-        episode.resources.push_async_callback(visit.close)
-    messages, visit.total = [*ask.messages, *visit.read(_observed, start)], 0.0
-    for _ in range(most):
-        said = await _call(episode, ask, messages)
-        body = visit.row | {
-            "response": write_response(episode.rollout.turns[-1:], (), tokens=False)
-        }
-        step = visit.judgement("/step", await visit.post("/step", body))
-        visit.total += visit.read(_number, step.get("reward", 0.0))
-        episode.rollout.tail = observed = visit.read(_observed, step)
-        if step.get("terminated"):
-            return
-        if step.get("truncated"):
-            break
-        messages += said.reply, *observed
-    raise LimitReached(Status.OUT_OF_TURNS)
 
 
 async def nemo_gym_reward(rollout: Rollout) -> Score:
     """The sum of the steps' rewards, or else what the server's /verify gives."""
-    visit: Visit = rollout.state
-    if visit.total is not None:
-        return Score(visit.total)
-    client, response = visit.client, write_response(rollout.turns, rollout.tail, tokens=False)
-    body = jsonio.dumps(visit.row | {"response": response})
-    result = visit.judgement("/verify", await client.send("/verify", body, visit.jar))
+    session: _Session = rollout.state
+    if session.total is not None:
+        return Score(session.total)
+    client, response = session.client, write_response(rollout.turns, rollout.tail, tokens=False)
+    body = jsonio.dumps(session.row | {"response": response})
+    result = session.result_of("/verify", await client.send("/verify", body, session.jar))
     if result.get(CRASHED):
         raise RewardCrash(f"{client} reported a crash. Its output says why.")
     if _is_masked(result):
@@ -174,21 +108,106 @@ async def nemo_gym_reward(rollout: Rollout) -> Score:
         raise RewardCrash(f"{client} answered /verify, but {error}.") from None
 
 
+@dataclass
+class _Session:
+    """One rollout's session at the server."""
+
+    client: Client
+    row: Json
+    seconds: float
+    jar: Jar = field(default_factory=dict)
+    total: float | None = None
+    """The sum of the steps' rewards. None unless the server is of the reset/step kind."""
+
+    async def post(self, path: str, body: Json) -> Reply:
+        try:
+            async with TimeLimit(self.seconds):
+                return await self.client.send(path, jsonio.dumps(body), self.jar)
+        except TimeoutError:
+            late = f"{self.client} took over {self.seconds:g} s to answer {path} (--tool-timeout)."
+            raise Crash(late) from None
+
+    async def close(self) -> None:
+        """The reward is known by now, so a failure here is only a warning."""
+        try:
+            if not (reply := await self.post("/close", {})).ok:
+                raise Failure(self.client.complaint("/close", reply))
+        except Failure as error:
+            logging.getLogger("pentagym").warning("%s", error)
+
+    def result_of(self, path: str, reply: Reply) -> Json:
+        """The body of a /step or /verify response. A 500 is an exception in its code."""
+        if reply.status == 500:
+            raise Crash(self.client.complaint(path, reply))
+        return self.client.read(path, reply)
+
+    def read(self, reader: Callable[[Any], Any], raw: Any) -> Any:
+        try:
+            return reader(raw)
+        except ValueError as error:
+            raise Crash(f"{self.client} sent a step that cannot be read: {error}.") from None
+
+
+class _RowTools(Toolbox):
+    """The row's tools, which the model is shown exactly as the row lists them."""
+
+    def __init__(self, specs: Sequence[ToolSpec], *, stepped: bool) -> None:
+        super().__init__({spec.name: _Route(spec) for spec in specs}.values(), in_order=True)
+        self.specs = tuple(specs)
+        self._stepped = stepped
+
+    def handles(self, reply: Message) -> bool:
+        """A reset/step server runs the calls itself. Otherwise each gets a result, or an error."""
+        return bool(reply.tool_calls) and not self._stepped
+
+
 @dataclass(frozen=True)
 class _Route:
+    """A tool whose calls are posted to the route of its name."""
+
     spec: ToolSpec
     origin = "the row"
 
-    async def run(self, arguments: str, state: Visit) -> str:
+    async def run(self, arguments: str, state: _Session) -> str:
         try:
             body = json.dumps(json.loads(arguments)).encode()
-        except (ValueError, RecursionError) as error:  # in the words that Gym's agent would use
+        except (ValueError, RecursionError) as error:  # worded as Gym's agent would
             return json.dumps({"error": f"Invalid tool call arguments: {error!r}"})
         path = f"/{quote(self.spec.name, safe='')}"
         reply = await state.client.send(path, body, state.jar)
         if reply.status in _SERVER_GONE:
             raise Failure(state.client.complaint(path, reply))
-        return _hidden(reply.body.decode(errors="replace"))
+        return _redact(reply.body.decode(errors="replace"))
+
+
+@dataclass
+class _Steps(User):
+    """Sends each reply as a step, even one that was cut off, until the server ends the episode."""
+
+    session: _Session
+
+    def begin(self, episode: Episode, reset: Json) -> tuple[Message, ...]:
+        """Take in the response to /reset. Returns its observation."""
+        if isinstance(info := reset.get("info"), dict) and info.get("supports_explicit_close"):
+            episode.resources.push_async_callback(self.session.close)
+        observed: tuple[Message, ...] = self.session.read(_observed, reset)
+        self.session.total = 0.0
+        return observed
+
+    async def respond(
+        self, episode: Episode, messages: Sequence[Message], *, cut_off: bool
+    ) -> Observation:
+        session = self.session
+        response = write_response(episode.rollout.turns[-1:], (), tokens=False)
+        reply = await session.post("/step", session.row | {"response": response})
+        step = session.result_of("/step", reply)
+        assert session.total is not None
+        session.total += session.read(_number, step.get("reward", 0.0))
+        observed = session.read(_observed, step)
+        if step.get("truncated") and not step.get("terminated"):
+            episode.rollout.tail = observed
+            raise LimitReached(Status.OUT_OF_TURNS)
+        return Observation(observed, done=bool(step.get("terminated")))
 
 
 def _read_row(task: Task) -> ApiRequest:
@@ -198,27 +217,16 @@ def _read_row(task: Task) -> ApiRequest:
         raise InputError(f"Task {task.id} cannot be run as a NeMo Gym row: {error}.") from None
 
 
-async def _call(episode: Episode, ask: ApiRequest, messages: list[Message]) -> Completion:
-    """The run's settings come first. The row may lower the token limit, and fill in the rest."""
-    run, controls = episode.next_sampling(), ask.controls
-    limit = min(filter(None, (run.max_tokens, ask.max_tokens)), default=None)
-    if run.temperature is None:
-        run = replace(run, temperature=ask.temperature)
-    else:
-        controls = replace(controls, top_p=None)
-    return await episode.call(messages, ask.tools, replace(run, max_tokens=limit), controls)
-
-
 def _observed(step: Json) -> tuple[Message, ...]:
     outputs = base.objects(base.optional(step, "info", dict) or {}, "tool_outputs")
     results = [responses.read_item(output | {"type": "function_call_output"}) for output in outputs]
     text = base.optional(step, "observation", str)
     shown = [*results, Message("user", text)] if text else results
-    return tuple(replace(message, content=_hidden(message.content)) for message in shown)
+    return tuple(replace(message, content=_redact(message.content)) for message in shown)
 
 
-def _hidden(text: str) -> str:
-    """Before the model sees it, since a secret would then be stored as its token ids."""
+def _redact(text: str) -> str:
+    """Redact before the model sees the text, or a secret would be stored as its token ids."""
     return secrets.redact_text(text)
 
 

@@ -1,44 +1,160 @@
-"""Play one episode on an OpenEnv server, and take its reward.
+"""Run one episode on an OpenEnv server, and take its reward.
 
-MERGED: A server's actions as tools: those in its MCP list, or else one made from its action schema.
-
-MERGED: What the model is shown of an observation.
+The server's actions become tools: those in its MCP list, or else one made from its action schema.
+Its observations become the text that the model is shown.
 """
 
 import math
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import pydantic_core
-
 from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.openenv.client import Answer, Connection, Server
 from pentagym.bridges.serving.attempt import FAILED, REPLY
 from pentagym.core import jsonio
 from pentagym.core.description import Description
-from pentagym.core.dialects.base import NO_CONTROLS
 from pentagym.core.dialects.chat import read_message
-from pentagym.core.errors import InputError, LimitReached, RewardCrash, did_you_mean
+from pentagym.core.errors import InputError, RewardCrash, did_you_mean
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Score
-from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.harness.episode import Episode
-from pentagym.harness.tools import refusal
+from pentagym.harness.tool_loop import run_loop
+from pentagym.harness.tools import (
+    Observation,
+    Toolbox,
+    parse_arguments,
+    refusal,
+    safe_name,
+    wrong_arguments,
+)
+from pentagym.harness.user import User
 
-TOOL = "act"  # OpenEnv reserves the name step
+FROM_SERVER = "(The server's first observation.)"
+"""Stands in for the prompt of a task that has none of its own. The model never sees it."""
 
-_OF_MCP_ACTIONS = {"type", "tool_name", "arguments", "metadata"}
+_TOOL = "act"  # OpenEnv reserves the name step
+_FATAL_ERRORS = ("timeout", "transport_error")
+_MCP_ACTION_FIELDS = {"type", "tool_name", "arguments", "metadata"}
+_BOOKKEEPING = ("metadata", "reward", "done")
+_CALL_FIELDS = ("tool_name", "result", "error")
+_MISSING: Any = object()
+
+
+@dataclass(frozen=True)
+class Harness:
+    server: Server
+    schema: dict[str, Any]
+    reset: dict[str, Any]
+    system: str | None
+    fields: tuple[str, ...]
+    reply: str | None
+    max_turns: int
+    show_errors: bool
+
+    def __fingerprint__(self) -> Description:
+        """Without the server: a new token or port is the same one."""
+        return Description(
+            "openenv.harness",
+            schema=self.schema,
+            reset=self.reset,
+            system=self.system,
+            fields=self.fields,
+            reply=self.reply,
+            max_turns=self.max_turns,
+            show_errors=self.show_errors,
+        )
+
+    async def __call__(self, episode: Episode) -> None:
+        episode.state = outcome = Outcome()
+        arguments = self.reset | _reset_arguments(episode.task)
+        async with self.server.session(episode.limits.tool_timeout) as connection:
+            first = _observation(connection, await connection.ask("reset", arguments), "reset")
+            if first.get("done") is True:
+                raise connection.failure("ended the episode at its reset.")
+            actions = await actions_of(connection, self.schema)
+            messages = self._opening(episode.task, first["observation"])
+            session, user = _Session(self, connection, outcome), None
+            # Our own servers take text replies through this tool.
+            if target := self.reply or (f"{REPLY.name}.text" if REPLY.name in actions else None):
+                user = _Replies(session, *_reply_target(target, actions))
+                del actions[user.action.spec.name]
+            await run_loop(episode, messages, _Actions(session, actions), user, self.max_turns)
+
+    def _opening(self, task: Task, observation: dict[str, Any]) -> list[Message]:
+        messages = [] if self.system is None else [Message("system", self.system)]
+        own = [] if task.prompt == FROM_SERVER else task.messages
+        for part in (own, opening(observation, self.fields)):
+            messages = _joined(messages, part)
+        if not any(message.role == "user" for message in messages):
+            raise InputError(
+                "The server's first observation holds nothing to show the model. Choose what to "
+                "show with --arg fields=NAME, or give prompts with --tasks."
+            )
+        return messages
+
+
+@dataclass
+class Outcome:
+    rewards: list[float] = field(default_factory=list)
+    done: bool = False
+
+
+def reward(rollout: Rollout, *, combine: Literal["last", "sum"], unrewarded: float) -> Score:
+    outcome: Outcome = rollout.state
+    if outcome.rewards:
+        return Score(outcome.rewards[-1] if combine == "last" else math.fsum(outcome.rewards))
+    if outcome.done:
+        raise RewardCrash("The OpenEnv server ended the episode without giving any reward.")
+    return Score(unrewarded, reasons={"openenv": "The policy stopped before any step was paid."})
+
+
+@dataclass
+class _Session:
+    """Takes the steps of one episode, and records their rewards."""
+
+    harness: Harness
+    connection: Connection
+    outcome: Outcome
+
+    async def step(self, action: "Action", arguments: dict[str, Any]) -> str:
+        answer = await self.connection.ask("step", action.payload(arguments))
+        if answer.error == "VALIDATION_ERROR":
+            return wrong_arguments(action.spec.name, _problems(answer.data))
+        if answer.error == "EXECUTION_ERROR" and self.harness.show_errors:
+            return f"Error: {answer.data.get('message')}"
+        step = _observation(self.connection, answer, "step")
+        self._record(step)
+        if action.mcp_name is None:
+            return after_step(step["observation"], self.harness.fields)
+        match step["observation"].get("error"):
+            case {"error_type": kind, "message": message} if kind in _FATAL_ERRORS:
+                raise self.connection.failure(
+                    "could not run a tool:", message, crash=kind == "timeout"
+                )
+        return after_call(step["observation"])
+
+    def _record(self, step: dict[str, Any]) -> None:
+        if isinstance(metadata := step.get("metadata"), dict) and metadata.get(CRASHED):
+            raise self.connection.failure("reported a crash. Its output says why.", crash=True)
+        self.outcome.done = step.get("done") is True
+        if (value := step.get("reward")) is None:
+            return
+        if not (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
+            raise self.connection.failure(
+                "gave a reward that is not a finite number:", value, crash=True
+            )
+        self.outcome.rewards.append(float(value))
 
 
 @dataclass(frozen=True)
 class Action:
     spec: ToolSpec
     mcp_name: str | None = None
+    origin = "the server"
 
     def payload(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """An MCP tool is called by a step too, as a JSON-RPC call carries no reward."""
@@ -46,22 +162,133 @@ class Action:
             return arguments
         return {"type": "call_tool", "tool_name": self.mcp_name, "arguments": arguments}
 
+    async def run(self, arguments: str, state: _Session) -> str:
+        try:
+            parsed = parse_arguments(arguments)
+        except ValueError as error:
+            return wrong_arguments(self.spec.name, error)
+        if self.mcp_name is None and "metadata" in parsed:
+            return wrong_arguments(self.spec.name, "metadata: Extra inputs are not permitted")
+        return await state.step(self, parsed)
+
+
+class _Actions(Toolbox):
+    """The server's actions as tools. Any call may end the episode."""
+
+    def __init__(self, session: _Session, actions: dict[str, Action]) -> None:
+        super().__init__(actions.values(), in_order=True)
+        self._session = session
+
+    async def respond(self, episode: Episode, calls: Sequence[ToolCall]) -> Observation:
+        results = await super().respond(episode, calls)
+        return Observation(results.messages, done=self._session.outcome.done)
+
+    async def run(self, episode: Episode, name: str, arguments: str) -> str:
+        """The connection applies the tool timeout itself."""
+        if self._session.outcome.done:  # the server would take the step, and could reward it again
+            return "Error: the episode had ended before this call."
+        if name not in self.tools:
+            return refusal(name, self.tools)
+        return await self.tools[name].run(arguments, self._session)
+
+
+@dataclass
+class _Replies(User):
+    """Sends each text reply as one argument of an action, even a reply that was cut off."""
+
+    session: _Session
+    action: Action
+    argument: str
+
+    async def respond(
+        self, episode: Episode, messages: Sequence[Message], *, cut_off: bool
+    ) -> Observation:
+        if cut_off and messages[-1].tool_calls:
+            return Observation(done=True)
+        text = await self.session.step(self.action, {self.argument: messages[-1].content})
+        done = self.session.outcome.done
+        return Observation([] if done and not text else [Message("user", text)], done or cut_off)
+
+
+def _observation(connection: Connection, answer: Answer, kind: str) -> dict[str, Any]:
+    if answer.error:
+        detail = f"{answer.error}: {_problems(answer.data)}"
+        # Our own servers report an outage with the code that others give to an exception.
+        crash = answer.error == "EXECUTION_ERROR" and answer.data.get("message") != FAILED
+        raise connection.failure(f"failed in {kind} with", detail, crash=crash)
+    if answer.type != "observation" or not isinstance(answer.data.get("observation"), dict):
+        raise connection.failure(f"answered {kind} without an observation.")
+    return answer.data
+
+
+def _problems(error: dict[str, Any]) -> str:
+    listed = error.get("errors")
+    found = [
+        f"{'.'.join(map(str, problem['loc']))}: {problem.get('msg')}"
+        for problem in (listed if isinstance(listed, list) else [])
+        if isinstance(problem, dict) and isinstance(problem.get("loc"), list)
+    ]
+    return "; ".join(found) or str(error.get("message"))
+
+
+def _reset_arguments(task: Task) -> dict[str, Any]:
+    """The task's `reset`, or else all its other fields, as TRL passes a row."""
+    given = task.data.get("reset", dict(task.data)) or {}
+    if isinstance(given, str):  # as in a CSV file
+        with suppress(ValueError):
+            given = jsonio.loads_exact(given.encode(errors="replace"))
+    if not isinstance(given, dict):
+        raise InputError(f'Task {task.id}: reset must be an object, such as {{"seed": 1}}.')
+    return given
+
+
+def _reply_target(target: str, actions: dict[str, Action]) -> tuple[Action, str]:
+    known = {
+        f"{name}.{argument}": (action, argument)
+        for name, action in actions.items()
+        for argument in action.spec.parameters["properties"]
+    }
+    if target not in known:
+        problem = f"reply must be one of {', '.join(known) or 'none'}, not {target!r}."
+        raise InputError(f"{problem} {did_you_mean(target, known)}".rstrip())
+    return known[target]
+
+
+def _joined(before: list[Message], after: list[Message]) -> list[Message]:
+    """Many chat templates take one system message, at the start, and no role twice in a row."""
+    if not (before and after):
+        return before + after
+    if after[0].role == "system":
+        if before[0].role != "system":
+            return _joined([after[0], *before], after[1:])
+        return _joined([_merged(before[0], after[0]), *before[1:]], after[1:])
+    if before[-1].role == after[0].role == "user":
+        return [*before[:-1], _merged(before[-1], after[0]), *after[1:]]
+    return before + after
+
+
+def _merged(first: Message, second: Message) -> Message:
+    return replace(first, content=f"{first.content}\n\n{second.content}")
+
+
+# Actions as tools
+
 
 async def actions_of(connection: Connection, schema: dict[str, Any]) -> dict[str, Action]:
-    """Ask after the reset: a task can bring tools of its own."""
+    """The server's actions by name. Call it after the reset: a task can bring its own tools."""
     fields = set(schema.get("properties", ()))
-    if "tool_name" in fields or fields <= _OF_MCP_ACTIONS:
+    if "tool_name" in fields or fields <= _MCP_ACTION_FIELDS:
         answer = await connection.rpc("tools/list")
         match answer.data:
             case {"result": {"tools": list(tools)}} if tools:
                 return _listed(connection, tools)
-        if "tool_name" in fields and fields <= _OF_MCP_ACTIONS:
+        if "tool_name" in fields and fields <= _MCP_ACTION_FIELDS:
             # An environment that answers MCP's actions by hand has no JSON-RPC. This is a step.
             match (await connection.ask("step", {"type": "list_tools"})).data:
                 case {"observation": {"tools": list(tools)}} if tools:
                     return _listed(connection, tools)
             raise connection.failure("lists no tools:", answer.data.get("error") or answer.data)
-    return {TOOL: Action(_from_schema(schema))}
+    return {_TOOL: Action(_from_schema(schema))}
 
 
 def _listed(connection: Connection, tools: list[Any]) -> dict[str, Action]:
@@ -72,9 +299,7 @@ def _listed(connection: Connection, tools: list[Any]) -> dict[str, Action]:
                 "name": str(name),
                 "input_schema": dict(schema),
             }:
-                # Model APIs refuse the dots and long names that MCP allows.
-                short = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
-                if short in actions:
+                if (short := safe_name(name)) in actions:
                     raise connection.failure("lists two tools named", short)
                 spec = ToolSpec(short, str(tool.get("description") or ""), _as_object(schema))
                 actions[short] = Action(spec, name)
@@ -90,19 +315,18 @@ def _from_schema(schema: dict[str, Any]) -> ToolSpec:
         name: field for name, field in parameters["properties"].items() if name != "metadata"
     }
     description = str(schema.get("description") or "Take an action in the environment.")
-    return ToolSpec(TOOL, description, parameters)
+    return ToolSpec(_TOOL, description, parameters)
 
 
 def _as_object(schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": {}} | schema
 
 
-_BOOKKEEPING = ("metadata", "reward", "done")
-_OF_A_CALL = ("tool_name", "result", "error")
-_MISSING: Any = object()
+# Observations as text
 
 
 def opening(observation: Mapping[str, Any], fields: Sequence[str]) -> list[Message]:
+    """The messages for the first observation."""
     shown = _chosen(observation, fields)
     if fields and all(_lookup(observation, field) is _MISSING for field in fields):
         known = [*_own(observation), *(f"metadata.{name}" for name in _metadata(observation))]
@@ -123,7 +347,7 @@ def after_call(observation: Mapping[str, Any]) -> str:
     error, result = observation.get("error"), observation.get("result")
     failed = bool(error) or (isinstance(result, dict) and result.get("is_error") is True)
     text = _plain(error.get("message", error) if isinstance(error, dict) else error or result)
-    added = {name: value for name, value in _own(observation).items() if name not in _OF_A_CALL}
+    added = {name: value for name, value in _own(observation).items() if name not in _CALL_FIELDS}
     text = f"{text}\n{_plain(added)}" if added else text
     return f"Error: {text.removeprefix('Error: ')}" if failed else text
 
@@ -138,7 +362,7 @@ def _chosen(observation: Mapping[str, Any], fields: Sequence[str]) -> dict[str, 
         return own
     if "prompt" in metadata or "task_spec" in metadata:
         return {"prompt": metadata["prompt"]} if metadata.get("prompt") else {}
-    return metadata if observation.keys() <= {*_BOOKKEEPING, *_OF_A_CALL} else {}
+    return metadata if observation.keys() <= {*_BOOKKEEPING, *_CALL_FIELDS} else {}
 
 
 def _own(observation: Mapping[str, Any]) -> dict[str, Any]:
@@ -200,219 +424,3 @@ def _block(block: dict[str, Any]) -> str:
     if block["type"] == "text":
         return str(block["text"])
     return f"[{block['type']}, not shown: results can hold only text]"
-
-
-FROM_SERVER = "(The server's first observation.)"
-"""Stands in for the prompt of a task that has none of its own. The model never sees it."""
-
-_ENDS_THE_ROLLOUT = ("timeout", "transport_error")
-
-
-@dataclass
-class Outcome:
-    rewards: list[float] = field(default_factory=list)
-    done: bool = False
-
-
-def reward(rollout: Rollout, *, combine: Literal["last", "sum"], unrewarded: float) -> Score:
-    outcome: Outcome = rollout.state
-    if outcome.rewards:
-        return Score(outcome.rewards[-1] if combine == "last" else math.fsum(outcome.rewards))
-    if outcome.done:
-        raise RewardCrash("The OpenEnv server ended the episode without giving any reward.")
-    return Score(unrewarded, reasons={"openenv": "The policy stopped before any step was paid."})
-
-
-@dataclass(frozen=True)
-class Harness:
-    server: Server
-    schema: dict[str, Any]
-    reset: dict[str, Any]
-    system: str | None
-    fields: tuple[str, ...]
-    reply: str | None
-    max_turns: int
-    show_errors: bool
-
-    def __fingerprint__(self) -> Description:
-        """Without the server: a new token or port is the same one."""
-        return Description(
-            "openenv.harness",
-            schema=self.schema,
-            reset=self.reset,
-            system=self.system,
-            fields=self.fields,
-            reply=self.reply,
-            max_turns=self.max_turns,
-            show_errors=self.show_errors,
-        )
-
-    async def __call__(self, episode: Episode) -> None:
-        episode.state = outcome = Outcome()
-        arguments = self.reset | _reset_arguments(episode.task)
-        async with self.server.session(episode.limits.tool_timeout) as connection:
-            first = _observation(connection, await connection.ask("reset", arguments), "reset")
-            if first.get("done") is True:
-                raise connection.failure("ended the episode at its reset.")
-            actions = await actions_of(connection, self.schema)
-            messages = self._opening(episode.task, first["observation"])
-            await self._converse(episode, messages, _Play(self, connection, actions, outcome))
-
-    async def _converse(self, episode: Episode, messages: list[Message], play: "_Play") -> None:
-        for _ in range(self.max_turns):
-            said = await episode.call(messages, play.specs, episode.next_sampling(), NO_CONTROLS)
-            # A reply that was cut off may hold half a call.
-            if said.stop != "end" and said.reply.tool_calls:
-                return
-            results = await play.respond(said.reply)
-            episode.rollout.tail = tuple(results)
-            if play.outcome.done or not results or said.stop != "end":
-                return
-            messages += [said.reply, *results]
-        raise LimitReached(Status.OUT_OF_TURNS)
-
-    def _opening(self, task: Task, observation: dict[str, Any]) -> list[Message]:
-        messages = [] if self.system is None else [Message("system", self.system)]
-        own = [] if task.prompt == FROM_SERVER else task.messages
-        for part in (own, opening(observation, self.fields)):
-            messages = _joined(messages, part)
-        if not any(message.role == "user" for message in messages):
-            raise InputError(
-                "The server's first observation holds nothing to show the model. Choose what to "
-                "show with --arg fields=NAME, or give prompts with --tasks."
-            )
-        return messages
-
-
-class _Play:
-    """The steps of one episode."""
-
-    def __init__(
-        self, harness: Harness, connection: Connection, actions: dict[str, Action], outcome: Outcome
-    ) -> None:
-        self.outcome = outcome
-        self._harness, self._connection = harness, connection
-        self._actions = dict(actions)
-        self._reply: tuple[Action, str] | None = None
-        # Our own servers take replies through this tool.
-        if target := harness.reply or (f"{REPLY.name}.text" if REPLY.name in actions else None):
-            self._reply = _reply_target(target, actions)
-            del self._actions[self._reply[0].spec.name]
-        self.specs = tuple(action.spec for action in self._actions.values())
-
-    async def respond(self, reply: Message) -> list[Message]:
-        if reply.tool_calls and self._actions:
-            calls = reply.tool_calls
-            return [Message("tool", await self._call(c), tool_call_id=c.id) for c in calls]
-        if self._reply is None:
-            return []
-        action, argument = self._reply
-        text = await self._step(action, {argument: reply.content})
-        return [] if self.outcome.done and not text else [Message("user", text)]
-
-    async def _call(self, call: ToolCall) -> str:
-        if self.outcome.done:  # the server would take the step, and could pay a second time
-            return "Error: the episode had ended before this call."
-        if (action := self._actions.get(call.name)) is None:
-            return refusal(call.name, self._actions)
-        wrong = f"Error: wrong arguments for {call.name}"
-        try:
-            text = (call.arguments.strip() or "{}").encode()
-            arguments = pydantic_core.from_json(text, allow_inf_nan=False)
-        except ValueError as error:
-            return f"{wrong}: Invalid JSON: {error}"
-        if not isinstance(arguments, dict):
-            return f"{wrong}: Input should be an object"
-        if action.mcp_name is None and "metadata" in arguments:
-            return f"{wrong}: metadata: Extra inputs are not permitted"
-        return await self._step(action, arguments)
-
-    async def _step(self, action: Action, arguments: dict[str, Any]) -> str:
-        answer = await self._connection.ask("step", action.payload(arguments))
-        if answer.error == "VALIDATION_ERROR":
-            return f"Error: wrong arguments for {action.spec.name}: {_problems(answer.data)}"
-        if answer.error == "EXECUTION_ERROR" and self._harness.show_errors:
-            return f"Error: {answer.data.get('message')}"
-        step = _observation(self._connection, answer, "step")
-        self._record(step)
-        if action.mcp_name is None:
-            return after_step(step["observation"], self._harness.fields)
-        match step["observation"].get("error"):
-            case {"error_type": kind, "message": message} if kind in _ENDS_THE_ROLLOUT:
-                raise self._connection.failure(
-                    "could not run a tool:", message, crash=kind == "timeout"
-                )
-        return after_call(step["observation"])
-
-    def _record(self, step: dict[str, Any]) -> None:
-        if isinstance(metadata := step.get("metadata"), dict) and metadata.get(CRASHED):
-            raise self._connection.failure("reported a crash. Its output says why.", crash=True)
-        self.outcome.done = step.get("done") is True
-        if (value := step.get("reward")) is None:
-            return
-        if not (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
-            raise self._connection.failure(
-                "gave a reward that is not a finite number:", value, crash=True
-            )
-        self.outcome.rewards.append(float(value))
-
-
-def _observation(connection: Connection, answer: Answer, kind: str) -> dict[str, Any]:
-    if answer.error:
-        said = f"{answer.error}: {_problems(answer.data)}"
-        # Our own servers report an outage with the code that others give to an exception.
-        crash = answer.error == "EXECUTION_ERROR" and answer.data.get("message") != FAILED
-        raise connection.failure(f"failed in {kind} with", said, crash=crash)
-    if answer.type != "observation" or not isinstance(answer.data.get("observation"), dict):
-        raise connection.failure(f"answered {kind} without an observation.")
-    return answer.data
-
-
-def _problems(error: dict[str, Any]) -> str:
-    listed = error.get("errors")
-    found = [
-        f"{'.'.join(map(str, problem['loc']))}: {problem.get('msg')}"
-        for problem in (listed if isinstance(listed, list) else [])
-        if isinstance(problem, dict) and isinstance(problem.get("loc"), list)
-    ]
-    return "; ".join(found) or str(error.get("message"))
-
-
-def _reset_arguments(task: Task) -> dict[str, Any]:
-    """Its `reset`, or else all its other fields, as TRL passes a row."""
-    given = task.data.get("reset", dict(task.data)) or {}
-    if isinstance(given, str):  # as in a CSV file
-        with suppress(ValueError):
-            given = jsonio.loads_exact(given.encode(errors="replace"))
-    if not isinstance(given, dict):
-        raise InputError(f'Task {task.id}: reset must be an object, such as {{"seed": 1}}.')
-    return given
-
-
-def _reply_target(target: str, actions: dict[str, Action]) -> tuple[Action, str]:
-    known = {
-        f"{name}.{argument}": (action, argument)
-        for name, action in actions.items()
-        for argument in action.spec.parameters["properties"]
-    }
-    if target not in known:
-        problem = f"reply must be one of {', '.join(known) or 'none'}, not {target!r}."
-        raise InputError(f"{problem} {did_you_mean(target, known)}".rstrip())
-    return known[target]
-
-
-def _joined(before: list[Message], after: list[Message]) -> list[Message]:
-    """Many chat templates take one system message, at the start, and no role twice in a row."""
-    if not (before and after):
-        return before + after
-    if after[0].role == "system":
-        if before[0].role != "system":
-            return _joined([after[0], *before], after[1:])
-        return _joined([_merged(before[0], after[0]), *before[1:]], after[1:])
-    if before[-1].role == after[0].role == "user":
-        return [*before[:-1], _merged(before[-1], after[0]), *after[1:]]
-    return before + after
-
-
-def _merged(first: Message, second: Message) -> Message:
-    return replace(first, content=f"{first.content}\n\n{second.content}")

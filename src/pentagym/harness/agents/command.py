@@ -1,7 +1,4 @@
-"""Any program as the harness. It reaches the model through the gateway.
-
-MERGED: The environment variables of an outside agent.
-"""
+"""`Command`: any program as the harness. It reaches the model through the gateway."""
 
 import copy
 import os
@@ -18,66 +15,25 @@ from pentagym.core.description import Description
 from pentagym.core.errors import Crash, Failure, InputError
 from pentagym.core.task import Task
 from pentagym.gateway import server
-from pentagym.harness.agents.calls import MAX_TURNS, Budget
 from pentagym.harness.agents.link import connect
 from pentagym.harness.agents.presets import find_preset
 from pentagym.harness.agents.presets.preset import Preset
-from pentagym.harness.episode import Episode, Harness
+from pentagym.harness.episode import MAX_TURNS, Budget, Episode, Harness
 from pentagym.harness.mcp.server import offer
-from pentagym.harness.tool_loop import ToolLoop, Tools, check_settings
-from pentagym.harness.tools import tools_of
-from pentagym.harness.user_files import calling_file, script_digests
+from pentagym.harness.source_files import calling_file, script_digests
+from pentagym.harness.tool_loop import ToolLoop, check_settings
+from pentagym.harness.tools import Tools, ToolSet, tools_of
 from pentagym.harness.workspace import Workspace
 from pentagym.sandbox import Result, Sandbox, hosting
 from pentagym.system import threads
 
-HIDDEN = (
+_HIDDEN = (
     *("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
     # LangChain, LiteLLM and Anthropic's client read these too, and some prefer them.
     *("OPENAI_API_BASE", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL", "ANTHROPIC_AUTH_TOKEN"),
     *("PENTAGYM_MCP_URL", "PENTAGYM_MCP_TOKEN"),
 )
 """The user's own values of these never reach an agent."""
-
-
-def withheld() -> tuple[str, ...]:
-    """Also any variable that holds a key we know of, such as the one `--api-key-env` names."""
-    keys = [n for n, v in os.environ.items() if secrets.redact_text(v.strip()) == secrets.MASK]
-    return (*HIDDEN, *keys)
-
-
-def for_model(url: str, key: str) -> dict[str, str]:
-    return {
-        "OPENAI_BASE_URL": f"{url}/v1",
-        "OPENAI_API_KEY": key,
-        "ANTHROPIC_BASE_URL": url,
-        "ANTHROPIC_API_KEY": key,
-        # Or the Agents SDK would send each rollout to OpenAI, with our key.
-        "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    }
-
-
-def for_tools(url: str, token: str) -> dict[str, str]:
-    return {"PENTAGYM_MCP_URL": url, "PENTAGYM_MCP_TOKEN": token}
-
-
-def without_proxy() -> dict[str, str]:
-    """So that the user's proxy, if any, is not asked for the gateway."""
-    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    direct = "*" if others == "*" else ",".join(filter(None, [others, "127.0.0.1"]))
-    return {"no_proxy": direct, "NO_PROXY": direct}
-
-
-def checked(env: Mapping[str, str]) -> dict[str, str]:
-    for name, value in env.items():
-        if not (isinstance(name, str) and isinstance(value, str)) or "\0" in name + value:
-            raise InputError(f"env must map names to text, and {name!r} does not.")
-        if not name or "=" in name:
-            raise InputError("A name in env is empty or holds an equals sign.")
-        if name in HIDDEN:
-            raise InputError(f"env cannot set {name}: it has to lead to the rollout's own model.")
-    return dict(env)
-
 
 _SHOWN_CHARACTERS = 1000
 _PROMPT, _LONGEST_LINE = "{prompt}", 100_000  # bytes; Linux takes 128 KiB in one argument
@@ -86,19 +42,11 @@ _NOT_RUNNABLE = (126, 127)  # a shell's exit statuses
 SandboxChoice = bool | Callable[[Task], Sandbox | Workspace]
 
 
-@dataclass(slots=True)
-class Outcome:
-    """The rollout's state, where no tool class or Workspace is."""
-
-    sandbox: Sandbox | None = None
-    stdout: str = ""
-
-
 @dataclass(frozen=True, slots=True)
-class _Site:
+class Placement:
     """Where the program runs, and what it finds there."""
 
-    place: Sandbox
+    sandbox: Sandbox
     gateway: str
     variables: dict[str, str]
     preset_folder: str | None = None
@@ -121,7 +69,7 @@ class Command:
         env: Further environment variables.
         max_turns: Model calls, over the whole rollout.
         max_sampled_tokens: Tokens that the model may write, over the whole rollout.
-        max_seconds: The program's time, less its waits for a local model or in a queue.
+        max_seconds: The program's time, not counting its waits for any model or in a queue.
     """
 
     def __init__(
@@ -145,14 +93,14 @@ class Command:
             )
         self._command = _checked_command(command)
         self._scripts = () if sandbox else script_digests(self._command, self._folder)
-        self._sandbox = sandbox
+        self.sandbox = sandbox
         self._from_loop = False
-        self._tools = ToolLoop(tools) if tools else None
-        if isinstance(sandbox, type) and self._tools and self._tools._state_class:
+        self.tools = ToolSet(tools) if tools else None
+        if isinstance(sandbox, type) and self.tools and self.tools.state_class:
             raise InputError("A rollout has one state: give a Workspace or a tool class, not both.")
-        self._system = system
-        self._env = checked(env or {})
-        self._budget = Budget(max_turns, max_sampled_tokens, max_seconds)
+        self.system = system
+        self._env = _checked_env(env or {})
+        self.budget = Budget(max_turns, max_sampled_tokens, max_seconds)
         self._preset: Preset | None = None
 
     @classmethod
@@ -182,30 +130,34 @@ class Command:
             max_sampled_tokens=max_sampled_tokens,
             max_seconds=max_seconds,
         )
-        if command._tools is not None and not preset.takes_tools:
+        if command.tools is not None and not preset.takes_tools:
             raise InputError(f"{name} can use only a shell, so it takes no tools.")
-        command._preset = preset
-        return command
+        return command.running(preset)
 
     @classmethod
     def replacing(cls, old: Harness, preset: Preset) -> "Command":
         """The preset, with the system text, tools, sandbox and budgets of `old`: `--harness`."""
         if type(old) is ToolLoop:
             new = cls._replacing_loop(old, preset)
-        elif type(old) is Command and old._sandbox:
-            new = copy.copy(old)
+        elif type(old) is Command and old.sandbox:
+            new = old
         else:
             raise InputError("it has a harness of its own, whose work its reward may depend on.")
-        if new._tools is not None and not preset.takes_tools:
+        if new.tools is not None and not preset.takes_tools:
             raise InputError(f"it has tools, and {preset.name} can use only a shell.")
+        return new.running(preset)
+
+    def running(self, preset: Preset) -> Self:
+        """A copy that runs the preset in place of this program."""
+        new: Self = copy.copy(self)
         new._command, new._preset = (preset.name,), preset
         return new
 
     @classmethod
     def _replacing_loop(cls, loop: ToolLoop, preset: Preset) -> "Command":
-        if loop._user is not None:
+        if loop.user is not None:
             raise InputError("it has a simulated user, and the agent takes only one prompt.")
-        kind = loop._state_class
+        kind = loop.tools.state_class
         workspace = kind if kind is not None and issubclass(kind, Workspace) else None
         if workspace is not None:
             _check_no_own_tools(workspace)
@@ -214,9 +166,9 @@ class Command:
         new = cls(
             [preset.name],
             sandbox=workspace or True,
-            tools=[tool for tool in loop._listed if tool is not workspace],
-            system=loop._system,
-            max_turns=loop._max_turns,
+            tools=[tool for tool in loop.tools.listed if tool is not workspace],
+            system=loop.system,
+            max_turns=loop.max_turns,
         )
         new._from_loop = True
         return new
@@ -229,84 +181,86 @@ class Command:
             preset=self._preset and self._preset.name,
             preset_version=self._preset and self._preset.version,
             from_loop=self._from_loop,
-            sandbox=self._sandbox,
-            **(self._tools.describe_tools() if self._tools else {}),
-            system=self._system,
+            sandbox=self.sandbox,
+            **(self.tools.describe_tools() if self.tools else {}),
+            system=self.system,
             env=self._env,
-            max_turns=self._budget.max_turns,
-            max_sampled_tokens=self._budget.max_sampled_tokens,
-            max_seconds=self._budget.max_seconds,
+            max_turns=self.budget.max_turns,
+            max_sampled_tokens=self.budget.max_sampled_tokens,
+            max_seconds=self.budget.max_seconds,
         )
 
     async def close(self) -> None:
         """Called when a run ends."""
-        await threads.close(self._tools)
+        await threads.close(self.tools)
 
     async def __call__(self, episode: Episode) -> None:
-        prompt = prompt_text(episode.task, self._system)
+        prompt = prompt_text(episode.task, self.system)
         async with AsyncExitStack() as held:
-            site = await (self._in_sandbox if self._sandbox else self._on_host)(episode, held)
-            await self._run(episode, site, prompt, self._budget)
+            site = await (self._in_sandbox if self.sandbox else self._on_host)(episode, held)
+            await self.run(episode, site, prompt, self.budget)
 
-    async def _run(self, episode: Episode, site: _Site, prompt: str, budget: Budget) -> None:
-        prefix = self._preset.tool_prefix if self._preset and self._tools else ""
+    async def run(self, episode: Episode, site: Placement, prompt: str, budget: Budget) -> None:
+        """Run the program once."""
+        prefix = self._preset.tool_prefix if self._preset and self.tools else ""
         earlier = episode.calls
         async with connect(episode, budget, prefix) as link:
-            given = site.variables | for_model(site.gateway, link.api_key)
+            given = site.variables | _model_variables(site.gateway, link.api_key)
             line, more = await self._launch(site, given, prompt)
-            result = await site.place._run_agent(line, prompt, {**given, **more, **self._env})
+            result = await site.sandbox.run_agent(line, prompt, {**given, **more, **self._env})
             link.output = result.stdout
             if isinstance(episode.state, Outcome):
                 episode.state.stdout = result.stdout
             self._check(result, episode.calls > earlier, link.api_key)
 
-    async def _on_host(self, episode: Episode, held: AsyncExitStack) -> _Site:
+    async def _on_host(self, episode: Episode, held: AsyncExitStack) -> Placement:
         episode.state, variables = Outcome(), without_proxy()
         shared = await held.enter_async_context(server.use())
-        if self._tools is not None:
-            tools = await held.enter_async_context(offer(episode, self._tools))
-            variables |= for_tools(tools.url, tools.token)
-        place = await held.enter_async_context(hosting.OwnMachine(withheld()))
-        return _Site(place, shared.gateway.url, variables)
+        if self.tools is not None:
+            tools = await held.enter_async_context(offer(episode, self.tools))
+            variables |= _tool_variables(tools.url, tools.token)
+        host = await held.enter_async_context(hosting.OwnMachine(_hidden_variables()))
+        return Placement(host, shared.gateway.url, variables)
 
-    async def _in_sandbox(self, episode: Episode, held: AsyncExitStack) -> _Site:
-        await self._wait_for_room(held)
-        arrive = await self._furnish(episode, await self._open_sandbox(episode), held)
-        return await arrive()
+    async def _in_sandbox(self, episode: Episode, held: AsyncExitStack) -> Placement:
+        await self.wait_for_room(held)
+        start_relay = await self.prepare(episode, await self._open_sandbox(episode), held)
+        return await start_relay()
 
-    async def _wait_for_room(self, held: AsyncExitStack) -> None:
+    async def wait_for_room(self, held: AsyncExitStack) -> None:
+        """Take one of the preset's slots, until `held` is closed."""
         if self._preset is not None:
-            await held.enter_async_context(self._preset.place())
+            await held.enter_async_context(self._preset.slot())
 
-    async def _furnish(
+    async def prepare(
         self, episode: Episode, sandbox: Sandbox, held: AsyncExitStack
-    ) -> Callable[[], Awaitable[_Site]]:
-        """For a sandbox that has yet to start. Call the result before each run of the program."""
+    ) -> Callable[[], Awaitable[Placement]]:
+        """Set up a sandbox that has not started. Call the result before each `run`."""
         folder, tools = None, None
         if self._preset is None:
             hosting.make_room(sandbox)
         else:
-            folder = await self._preset.furnish(sandbox)
+            folder = await self._preset.prepare(sandbox)
         paths = [await (await held.enter_async_context(server.use())).socket()]
-        if self._tools is not None:
+        if self.tools is not None:
             socket = Path(held.enter_context(server.socket_folder()), "tools")
-            tools = await held.enter_async_context(offer(episode, self._tools, unix_socket=socket))
+            tools = await held.enter_async_context(offer(episode, self.tools, unix_socket=socket))
             paths.append(socket)
         sockets = [await hosting.share_socket(sandbox, path) for path in paths]
 
-        async def arrive() -> _Site:
+        async def start_relay() -> Placement:
             urls = await hosting.relay(sandbox, sockets)
             if tools is None:
-                return _Site(sandbox, urls[0], {}, folder)
-            variables = for_tools(urls[1] + urlsplit(tools.url).path, tools.token)
-            return _Site(sandbox, urls[0], variables, folder)
+                return Placement(sandbox, urls[0], {}, folder)
+            variables = _tool_variables(urls[1] + urlsplit(tools.url).path, tools.token)
+            return Placement(sandbox, urls[0], variables, folder)
 
-        return arrive
+        return start_relay
 
     async def _open_sandbox(self, episode: Episode) -> Sandbox:
         # In place of a loop with no workspace, the sandbox starts empty and no reward sees it.
-        scratch = self._from_loop and self._sandbox is True
-        make = self._sandbox if callable(self._sandbox) else _with_task_files
+        scratch = self._from_loop and self.sandbox is True
+        make = self.sandbox if callable(self.sandbox) else _with_task_files
         made = Sandbox() if scratch else await threads.call(make, episode.task)
         if not isinstance(made, Sandbox | Workspace):
             raise InputError(f"The sandbox function must return a pg.Sandbox, not {made!r:.60}.")
@@ -316,29 +270,38 @@ class Command:
         return made.sandbox if isinstance(made, Workspace) else made
 
     async def _launch(
-        self, site: _Site, given: Mapping[str, str], prompt: str
+        self, site: Placement, given: Mapping[str, str], prompt: str
     ) -> tuple[str, Mapping[str, str]]:
         if self._preset is not None:
-            command, variables = await self._preset.launch(site.place, site.preset_folder, given)
+            command, variables = await self._preset.launch(site.sandbox, site.preset_folder, given)
             return f"exec {shlex.join(command)}", variables
-        enter = "" if self._sandbox else f"cd {shlex.quote(str(self._folder))} && "
+        enter = "" if self.sandbox else f"cd {shlex.quote(str(self._folder))} && "
         return f"{enter}exec {_with_prompt(self._command, prompt)}", {}
 
     def _check(self, result: Result, called: bool, key: str) -> None:
         name = Path(self._command[0]).name
-        said = (result.stderr.strip() or result.stdout.strip()).replace(key, "[key]")
-        said = f": {said[-_SHOWN_CHARACTERS:]}" if said else "."
+        output = (result.stderr.strip() or result.stdout.strip()).replace(key, "[key]")
+        output = f": {output[-_SHOWN_CHARACTERS:]}" if output else "."
         if result.limit:
             raise Crash(f"{name} was killed at the sandbox's limit on {result.limit}.")
         if result.exit_code in _NOT_RUNNABLE and not called:
-            raise InputError(f"Cannot run {name}{' in the sandbox' if self._sandbox else ''}{said}")
+            where = " in the sandbox" if self.sandbox else ""
+            raise InputError(f"Cannot run {name}{where}{output}")
         if result.exit_code:
-            raise Crash(f"{name} ended with status {result.exit_code}{said}")
+            raise Crash(f"{name} ended with status {result.exit_code}{output}")
         if not called:
             raise Failure(
                 f"{name} ended without calling the model at OPENAI_BASE_URL or "
-                f"ANTHROPIC_BASE_URL{said}"
+                f"ANTHROPIC_BASE_URL{output}"
             )
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The rollout's state when there is no tool class or Workspace."""
+
+    sandbox: Sandbox | None = None
+    stdout: str = ""
 
 
 def _check_no_own_tools(workspace: type[Workspace]) -> None:
@@ -349,9 +312,10 @@ def _check_no_own_tools(workspace: type[Workspace]) -> None:
 
 
 def _with_prompt(command: tuple[str, ...], prompt: str) -> str:
-    program, *words = command
-    line = shlex.join([program, *(prompt if word == _PROMPT else word for word in words)])
-    if _PROMPT in words and ("\0" in line or len(line.encode(errors="replace")) > _LONGEST_LINE):
+    program, *arguments = command
+    line = shlex.join([program, *(prompt if a == _PROMPT else a for a in arguments)])
+    too_long = len(line.encode(errors="replace")) > _LONGEST_LINE
+    if _PROMPT in arguments and ("\0" in line or too_long):
         raise Failure(
             f"A prompt with a null character, or of over {_LONGEST_LINE:,} bytes, cannot be an "
             "argument. Have the program read it from its standard input."
@@ -364,6 +328,7 @@ def _with_task_files(task: Task) -> Sandbox:
 
 
 def prompt_text(task: Task, system: str | None) -> str:
+    """The system text and the task's prompt, as the one text that a program is given."""
     messages = task.messages
     if any(message.role not in ("system", "user") for message in messages):
         raise InputError(
@@ -380,8 +345,47 @@ def _checked_command(command: Sequence[str | Path]) -> tuple[str, ...]:
         raise InputError(
             f'A Command takes a list of words, as in ["python", "agent.py"], not {command!r:.80}.'
         )
-    words = tuple(map(str, parts))
-    if meant := [word for word in words if word.startswith("-") and word.endswith(f"={_PROMPT}")]:
+    arguments = tuple(map(str, parts))
+    if meant := [a for a in arguments if a.startswith("-") and a.endswith(f"={_PROMPT}")]:
         flag = meant[0].removesuffix(f"={_PROMPT}")
         raise InputError(f'Only a whole argument is replaced: write "{flag}", "{_PROMPT}".')
-    return words
+    return arguments
+
+
+def _hidden_variables() -> tuple[str, ...]:
+    """`_HIDDEN`, and any variable that holds a known key, such as the one of `--api-key-env`."""
+    keys = [n for n, v in os.environ.items() if secrets.redact_text(v.strip()) == secrets.MASK]
+    return (*_HIDDEN, *keys)
+
+
+def _model_variables(url: str, key: str) -> dict[str, str]:
+    return {
+        "OPENAI_BASE_URL": f"{url}/v1",
+        "OPENAI_API_KEY": key,
+        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_API_KEY": key,
+        # Or the Agents SDK would send each rollout to OpenAI, with our key.
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    }
+
+
+def _tool_variables(url: str, token: str) -> dict[str, str]:
+    return {"PENTAGYM_MCP_URL": url, "PENTAGYM_MCP_TOKEN": token}
+
+
+def without_proxy() -> dict[str, str]:
+    """Variables that keep requests to the gateway from going through the user's proxy."""
+    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    direct = "*" if others == "*" else ",".join(filter(None, [others, "127.0.0.1"]))
+    return {"no_proxy": direct, "NO_PROXY": direct}
+
+
+def _checked_env(env: Mapping[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not (isinstance(name, str) and isinstance(value, str)) or "\0" in name + value:
+            raise InputError(f"env must map names to text, and {name!r} does not.")
+        if not name or "=" in name:
+            raise InputError("A name in env is empty or holds an equals sign.")
+        if name in _HIDDEN:
+            raise InputError(f"env cannot set {name}: it has to lead to the rollout's own model.")
+    return dict(env)

@@ -1,142 +1,36 @@
-"""Lend an episode's model to an agent over HTTP, and work out how its rollout ended.
+"""Serve an episode's model to an agent over HTTP, and work out how its rollout ended.
 
-MERGED: Tell an agent's final answer from its side requests, and make it the rollout's last turn.
-
-MERGED: Undo the prefix that an agent puts on the names of an MCP server's tools.
-
-A reward that looks at calls knows only the environment's names, and so should the trained model.
+Agents make side requests, such as for a title. So when one ends, the turn with its final answer
+is found and made the rollout's last.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pentagym.core.dialects.base import NO_CONTROLS, Controls
 from pentagym.core.errors import Failure, LimitReached, PentagymError, SandboxFailure, describe
 from pentagym.core.history import match_history
-from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.status import Status
 from pentagym.gateway import server
-from pentagym.harness.agents.calls import AgentCalls, Budget
-from pentagym.models.protocols import Completion, Request
+from pentagym.harness.agents.calls import AgentCalls
+from pentagym.harness.episode import Budget, Episode, Link
 from pentagym.system.clock import TimeLimit
-
-if TYPE_CHECKING:
-    from pentagym.harness.episode import Episode
-
-
-def find_final(rollout: Rollout, output: str = "") -> int:
-    """The index of the turn with the answer. `output` is what the agent printed or returned."""
-    turns = rollout.turns
-    texts = {i: t.reply.content.strip() for i, t in enumerate(turns) if not t.reply.tool_calls}
-    if printed := [i for i, text in texts.items() if _ends_with(output, text)]:
-        return max(printed, key=lambda i: (len(texts[i]), i))
-    main = [i for i, turn in enumerate(turns) if not _stands_alone(turn)]
-    quoted = [i for i, text in texts.items() if text and text in output]
-    return (main or quoted or [len(turns) - 1])[-1]
-
-
-def move_last(rollout: Rollout, final: int) -> None:
-    """A parent must come before its children, so a turn that continued it becomes a root."""
-    if final == len(rollout.turns) - 1:
-        return
-    order = [*(index for index in range(len(rollout.turns)) if index != final), final]
-    moved: dict[int | None, int | None] = {old: new for new, old in enumerate(order)}
-    rollout.turns[:] = [
-        _as_root(rollout, index)
-        if (turn := rollout.turns[index]).parent == final
-        else replace(turn, parent=moved.get(turn.parent))
-        for index in order
-    ]
-
-
-def _ends_with(output: str, reply: str) -> bool:
-    """Whole words only: the output 42 does not end with the reply 2."""
-    output = output.strip()
-    return bool(reply) and output.endswith(reply) and not output[: -len(reply)][-1:].strip()
-
-
-def _stands_alone(turn: Turn) -> bool:
-    """As a request for a title does: it has no tools, continues nothing and answers no call."""
-    latest = takewhile(lambda message: message.role != "assistant", reversed(turn.inputs))
-    return turn.parent is None and not turn.tools and all(m.role != "tool" for m in latest)
-
-
-def _as_root(rollout: Rollout, index: int) -> Turn:
-    *earlier, turn = rollout.branch(index)
-    past = tuple(message for t in earlier for message in (*t.inputs, t.reply))
-    ids = [i for t in earlier if t.tokens for i in (*t.tokens.prompt_ids, *t.tokens.sampled_ids)]
-    tokens = turn.tokens and replace(turn.tokens, prompt_ids=ids + turn.tokens.prompt_ids)
-    return replace(turn, parent=None, inputs=past + turn.inputs, tokens=tokens)
-
-
-@dataclass(frozen=True)
-class Unprefixed:
-    calls: AgentCalls
-    prefix: str
-
-    def describe(self) -> dict[str, str]:
-        return self.calls.describe()
-
-    def note_unread(self, reason: str) -> None:
-        self.calls.note_unread(reason)
-
-    async def count_tokens(self, request: Request) -> int:
-        return await self.calls.count_tokens(request)
-
-    async def complete(self, request: Request) -> Completion:
-        return await self.complete_with(request, NO_CONTROLS)
-
-    async def complete_with(self, request: Request, controls: Controls) -> Completion:
-        """An environment's tool hides the agent's own of the same name."""
-        names = [tool.name for tool in request.tools if tool.name.startswith(self.prefix)]
-        ours = {name: name.removeprefix(self.prefix) for name in names}
-        theirs = {short: name for name, short in ours.items()}
-        tools = [
-            replace(t, name=ours.get(t.name, t.name)) for t in request.tools if t.name not in theirs
-        ]
-        messages = [_renamed(message, ours) for message in request.messages]
-        request = replace(request, messages=messages, tools=tools)
-        result = await self.calls.complete_with(request, controls)
-        return replace(result, reply=_renamed(result.reply, theirs))
-
-    async def close(self) -> None:
-        await self.calls.close()
-
-
-def _renamed(message: Message, names: Mapping[str, str]) -> Message:
-    calls = tuple(replace(c, name=names.get(c.name, c.name)) for c in message.tool_calls)
-    return replace(message, tool_calls=calls)
-
-
-@dataclass(slots=True)
-class Link:
-    anthropic_base_url: str
-    api_key: str = field(repr=False)
-    output: object = ""
-    """Set it to what the agent returned, so that its answer is told from its other requests."""
-
-    @property
-    def base_url(self) -> str:
-        """For OpenAI's clients."""
-        return f"{self.anthropic_base_url}/v1"
 
 
 @asynccontextmanager
-async def connect(episode: "Episode", budget: Budget, tool_prefix: str = "") -> AsyncIterator[Link]:
+async def connect(episode: Episode, budget: Budget, tool_prefix: str = "") -> AsyncIterator[Link]:
     """The body is cancelled when a budget runs out, and LimitReached is raised in its place."""
     clock = None if budget.max_seconds is None else TimeLimit(budget.max_seconds)
     async with server.use() as shared:
         link, error = Link(shared.gateway.url, ""), None
         try:
             async with clock or nullcontext(), _Stopper() as stopper:
-                calls = AgentCalls(episode, budget, clock, stopper.stop)
-                model = Unprefixed(calls, tool_prefix) if tool_prefix else calls
-                link.api_key = shared.gateway.register(model)
+                calls = AgentCalls(episode, budget, clock, stopper.stop, tool_prefix)
+                link.api_key = shared.gateway.register(calls)
                 try:
                     yield link
                 finally:
@@ -153,7 +47,7 @@ async def connect(episode: "Episode", budget: Budget, tool_prefix: str = "") -> 
             raise Failure(f"The agent had no reply from the model in its {budget.max_seconds:g} s.")
         if calls.refusal and not (error or calls.unanswered):
             raise Failure(f"The agent ended with its request refused: {calls.refusal}.")
-    _settle(episode, calls, str(link.output))
+    _finish_rollout(episode, calls, str(link.output))
     spent = calls.spent or (Status.OUT_OF_TIME if late else None)
     _raise_ending(episode, spent, error and _explained(episode, calls, error))
     _check_not_cut_short(episode, calls, str(link.output))
@@ -183,11 +77,11 @@ class _Stopper:
             self._timeout.reschedule(None)
 
 
-def _settle(episode: "Episode", calls: AgentCalls, output: str) -> None:
+def _finish_rollout(episode: Episode, calls: AgentCalls, output: str) -> None:
     """Make the answer the last turn, and let the status and the tail follow it."""
     rollout = episode.rollout
     if rollout.turns:
-        move_last(rollout, find_final(rollout, output))
+        move_last(rollout, _find_final(rollout, output))
         episode.follow_last_turn()
     if (request := calls.unanswered) is not None:
         match = match_history(rollout.turns, request.messages, request.tools)
@@ -196,7 +90,7 @@ def _settle(episode: "Episode", calls: AgentCalls, output: str) -> None:
         rollout.status = Status.OUT_OF_CONTEXT
 
 
-def _check_not_cut_short(episode: "Episode", calls: AgentCalls, output: str) -> None:
+def _check_not_cut_short(episode: Episode, calls: AgentCalls, output: str) -> None:
     """An agent may end normally on a client's timeout or a refusal, with its work half done."""
     turns = episode.rollout.turns
     answer = turns[-1].reply.content.strip() if turns and not turns[-1].reply.tool_calls else ""
@@ -210,8 +104,8 @@ def _check_not_cut_short(episode: "Episode", calls: AgentCalls, output: str) -> 
             raise Failure(f"The agent ended {how}.")
 
 
-def _explained(episode: "Episode", calls: AgentCalls, error: Exception) -> Exception:
-    """An agent that fails for want of a reply has met an outage, whatever its own error says."""
+def _explained(episode: Episode, calls: AgentCalls, error: Exception) -> Exception:
+    """If an agent fails because it got no reply, that is an outage, whatever its error says."""
     if isinstance(error, PentagymError | SandboxFailure) or not episode.rollout.turns:
         return error
     if calls.unread is not None:
@@ -222,7 +116,7 @@ def _explained(episode: "Episode", calls: AgentCalls, error: Exception) -> Excep
     return error
 
 
-def _raise_ending(episode: "Episode", spent: Status | None, error: Exception | None) -> None:
+def _raise_ending(episode: Episode, spent: Status | None, error: Exception | None) -> None:
     if isinstance(error, PentagymError | SandboxFailure):
         raise error
     if spent is not None:
@@ -231,3 +125,48 @@ def _raise_ending(episode: "Episode", spent: Status | None, error: Exception | N
     if error is not None:
         # Many agents give up with an error when a reply is cut off or the context is full.
         raise error if status is Status.FINISHED else LimitReached(status)
+
+
+def _find_final(rollout: Rollout, output: str = "") -> int:
+    """The index of the turn with the answer. `output` is what the agent printed or returned."""
+    turns = rollout.turns
+    texts = {i: t.reply.content.strip() for i, t in enumerate(turns) if not t.reply.tool_calls}
+    if printed := [i for i, text in texts.items() if _ends_with(output, text)]:
+        return max(printed, key=lambda i: (len(texts[i]), i))
+    main = [i for i, turn in enumerate(turns) if not _is_side_request(turn)]
+    quoted = [i for i, text in texts.items() if text and text in output]
+    return (main or quoted or [len(turns) - 1])[-1]
+
+
+def move_last(rollout: Rollout, final: int) -> None:
+    """Move a turn to the end. Parents must precede children, so its children become roots."""
+    if final == len(rollout.turns) - 1:
+        return
+    order = [*(index for index in range(len(rollout.turns)) if index != final), final]
+    moved: dict[int | None, int | None] = {old: new for new, old in enumerate(order)}
+    rollout.turns[:] = [
+        _as_root(rollout, index)
+        if (turn := rollout.turns[index]).parent == final
+        else replace(turn, parent=moved.get(turn.parent))
+        for index in order
+    ]
+
+
+def _ends_with(output: str, reply: str) -> bool:
+    """Whole words only: the output 42 does not end with the reply 2."""
+    output = output.strip()
+    return bool(reply) and output.endswith(reply) and not output[: -len(reply)][-1:].strip()
+
+
+def _is_side_request(turn: Turn) -> bool:
+    """A side request has no tools, continues no turn and follows no tool result."""
+    latest = takewhile(lambda message: message.role != "assistant", reversed(turn.inputs))
+    return turn.parent is None and not turn.tools and all(m.role != "tool" for m in latest)
+
+
+def _as_root(rollout: Rollout, index: int) -> Turn:
+    *earlier, turn = rollout.branch(index)
+    past = tuple(message for t in earlier for message in (*t.inputs, t.reply))
+    ids = [i for t in earlier if t.tokens for i in (*t.tokens.prompt_ids, *t.tokens.sampled_ids)]
+    tokens = turn.tokens and replace(turn.tokens, prompt_ids=ids + turn.tokens.prompt_ids)
+    return replace(turn, parent=None, inputs=past + turn.inputs, tokens=tokens)

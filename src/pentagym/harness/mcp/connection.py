@@ -1,12 +1,8 @@
-"""One connection to an MCP server: its tools, calls to them, and what counts as a failure.
-
-MERGED: Reach an MCP server through the SDK, and keep what would explain a failure.
-"""
+"""One connection to an MCP server through the SDK: its tools, calls to them, and its failures."""
 
 import asyncio
 import logging
 import os
-import re
 import signal
 import ssl
 from collections.abc import AsyncIterator
@@ -18,7 +14,6 @@ from typing import Any
 
 import anyio
 import httpx2
-import pydantic_core
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
@@ -27,24 +22,124 @@ from pentagym.core import jsonio, secrets
 from pentagym.core.errors import Crash, Failure, describe
 from pentagym.core.messages import ToolSpec
 from pentagym.harness.mcp.target import Program, Remote
+from pentagym.harness.tools import parse_arguments, safe_name, wrong_arguments
 from pentagym.system import threads
 
+_MAX_PAGES = 1000
 _KEPT_BYTES = 8000
 _SHOWN_CHARACTERS = 600
-_LAST_WORDS_SECONDS = 1.0
+_STDERR_WAIT_SECONDS = 1.0
 # The SDK does not tell the process's id, and leaves its children running if it exits by itself.
-_ANNOUNCE = ["/bin/sh", "-c", 'echo $$ >&2; exec "$@"', "sh"] if os.name == "posix" else []
+_PRINT_PID = ["/bin/sh", "-c", 'echo $$ >&2; exec "$@"', "sh"] if os.name == "posix" else []
 
 
-class Stdio:
+class Connection:
+    """Runs in its own task, as the SDK's contexts must be exited by the task that entered them."""
+
+    def __init__(self, target: Remote | Program, start_seconds: float) -> None:
+        self.name = target.name
+        self.broken = False
+        self._transport = _Http(target) if isinstance(target, Remote) else _Stdio(target)
+        self._scope = anyio.CancelScope()
+        self._started_or_failed = asyncio.Event()
+        self._client: Client | None = None
+        self._tools: dict[str, _ServerTool] = {}
+        self._cause = "the connection was closed"
+        self._calls = 0
+        self._maybe_others = False
+        # A shared one outlives the rollout that began it, so it takes none of that one's context.
+        self._task = asyncio.create_task(self._run(start_seconds), context=Context())
+
+    async def tools(self) -> dict[str, "_ServerTool"]:
+        """The server's tools, by the names that it gives them."""
+        await self._started_or_failed.wait()
+        if self._client is None:
+            raise self._failure("could not be started or reached", self._cause)
+        return self._tools
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+        assert self._client is not None
+        # A shared server may be ended by another rollout's call, earlier or at the same time.
+        self._maybe_others = self.broken or self._calls > 0
+        self._calls += 1
+        try:
+            return _text(await self._client.call_tool(name, arguments))
+        except Exception as error:
+            if _is_tool_error(error):
+                return f"Error: {error}"
+            caused_here = isinstance(self._transport, _Stdio) and not self._maybe_others
+            if _is_fatal(error, self._transport):
+                await self.close()
+            kind = Crash if caused_here else Failure
+            raise self._failure(f"failed in a call to {name}", _cause(error), kind) from None
+        finally:
+            self._calls -= 1
+
+    async def close(self) -> None:
+        self.broken = True
+        self._scope.cancel()
+        try:
+            await asyncio.wait([self._task])
+        except asyncio.CancelledError:
+            self._transport.kill()  # there is no time left to let it stop by itself
+            raise
+
+    async def _run(self, start_seconds: float) -> None:
+        try:
+            with self._scope, anyio.fail_after(start_seconds) as starting:
+                # Output schemas go unchecked: the model gets what the server sent.
+                transport = self._transport.open()
+                async with Client(transport, cache=None, validate_tool_results=False) as client:
+                    listed = await _list_tools(client)
+                    self._tools = {t.name: _ServerTool(self, t.name, _spec(t)) for t in listed}
+                    self._client, starting.deadline = client, float("inf")
+                    self._transport.ready()
+                    self._started_or_failed.set()
+                    await anyio.sleep_forever()
+        except TimeoutError:
+            self._cause = f"no answer in {start_seconds:g} s"
+        except Exception as error:
+            self._cause = _cause(error)
+        finally:
+            self.broken = True
+            self._started_or_failed.set()
+
+    def _failure(self, what: str, cause: str, kind: type[Failure] = Failure) -> Failure:
+        return kind(
+            secrets.redact_text(f"The {self.name} {what}: {self._transport.explain(cause)}")
+        )
+
+
+@dataclass(frozen=True)
+class _ServerTool:
+    connection: Connection
+    name: str
+    spec: ToolSpec
+
+    @property
+    def origin(self) -> str:
+        return f"{self.name} of the {self.connection.name}"
+
+    async def run(self, arguments: str, state: Any) -> str:
+        try:
+            parsed = parse_arguments(arguments)
+        except ValueError as error:
+            return wrong_arguments(self.spec.name, error)
+        # Redacted here, since a secret that the model has seen would be stored as its token ids.
+        return secrets.redact_text(await self.connection.call(self.name, parsed))
+
+
+class _Stdio:
+    """The transport for a subprocess. It keeps the end of stderr, to explain a failure."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._group: int | None = None
-        self._said = b""
+        self._stderr = b""
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
-        command, *arguments = [*_ANNOUNCE, *self._program.command]
+        command, *arguments = [*_PRINT_PID, *self._program.command]
         parameters = StdioServerParameters(
             command=command, args=arguments, env=self._program.env, cwd=self._program.folder
         )
@@ -56,7 +151,7 @@ class Stdio:
                     yield streams
         finally:
             self.kill()
-            await asyncio.wait([reading], timeout=_LAST_WORDS_SECONDS)
+            await asyncio.wait([reading], timeout=_STDERR_WAIT_SECONDS)
             self.kill()  # in case its id had not been read yet
 
     def ready(self) -> None:
@@ -69,8 +164,8 @@ class Stdio:
                 os.killpg(group, signal.SIGKILL)
 
     def explain(self, cause: str) -> str:
-        said = secrets.redact(self._said).decode(errors="replace").strip()[-_SHOWN_CHARACTERS:]
-        lines = said.splitlines()
+        text = secrets.redact(self._stderr).decode(errors="replace").strip()
+        lines = text[-_SHOWN_CHARACTERS:].splitlines()
         if not lines:
             return cause
         # Summaries show only an error's first line, and a traceback's last says the most.
@@ -78,13 +173,15 @@ class Stdio:
 
     def _read_errors(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb", buffering=0) as pipe:
-            if _ANNOUNCE and (line := pipe.readline().strip()).isdigit():
+            if _PRINT_PID and (line := pipe.readline().strip()).isdigit():
                 self._group = int(line)
             while chunk := pipe.read(65536):
-                self._said = (self._said + chunk)[-_KEPT_BYTES:]
+                self._stderr = (self._stderr + chunk)[-_KEPT_BYTES:]
 
 
-class Http:
+class _Http:
+    """The transport for a URL. It keeps a refused handshake's status, to explain a failure."""
+
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._ready = False
@@ -145,125 +242,20 @@ for _name in ("httpx2", "mcp.client.stdio", "mcp.client.streamable_http"):
     logging.getLogger(_name).addFilter(_without_secrets)
 
 
-MAX_PAGES = 1000
-
-
-class Connection:
-    """It lives in a task of its own, as the SDK must be left by the task that entered it."""
-
-    def __init__(self, target: Remote | Program, start_seconds: float) -> None:
-        self.name = target.name
-        self.broken = False
-        self._transport = Http(target) if isinstance(target, Remote) else Stdio(target)
-        self._scope = anyio.CancelScope()
-        self._settled = asyncio.Event()
-        self._client: Client | None = None
-        self._tools: dict[str, ServerTool] = {}
-        self._cause = "the connection was closed"
-        self._calls = 0
-        self._crowded = False
-        # A shared one outlives the rollout that began it, so it takes none of that one's context.
-        self._task = asyncio.create_task(self._hold(start_seconds), context=Context())
-
-    async def tools(self) -> dict[str, "ServerTool"]:
-        """By the names that the server gives them."""
-        await self._settled.wait()
-        if self._client is None:
-            raise self._failure("could not be started or reached", self._cause)
-        return self._tools
-
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
-        assert self._client is not None
-        # A shared server may be ended by another rollout's call, earlier or at the same time.
-        self._crowded = self.broken or self._calls > 0
-        self._calls += 1
-        try:
-            return _text(await self._client.call_tool(name, arguments))
-        except Exception as error:
-            if _is_the_tools_answer(error):
-                return f"Error: {error}"
-            own_doing = isinstance(self._transport, Stdio) and not self._crowded
-            if _is_fatal(error, self._transport):
-                await self.close()
-            kind = Crash if own_doing else Failure
-            raise self._failure(f"failed in a call to {name}", _cause(error), kind) from None
-        finally:
-            self._calls -= 1
-
-    async def close(self) -> None:
-        self.broken = True
-        self._scope.cancel()
-        try:
-            await asyncio.wait([self._task])
-        except asyncio.CancelledError:
-            self._transport.kill()  # there is no time left to let it stop by itself
-            raise
-
-    async def _hold(self, start_seconds: float) -> None:
-        try:
-            with self._scope, anyio.fail_after(start_seconds) as starting:
-                # Output schemas go unchecked: the model gets what the server sent.
-                transport = self._transport.open()
-                async with Client(transport, cache=None, validate_tool_results=False) as client:
-                    listed = await _list_tools(client)
-                    self._tools = {t.name: ServerTool(self, t.name, _spec(t)) for t in listed}
-                    self._client, starting.deadline = client, float("inf")
-                    self._transport.ready()
-                    self._settled.set()
-                    await anyio.sleep_forever()
-        except TimeoutError:
-            self._cause = f"no answer in {start_seconds:g} s"
-        except Exception as error:
-            self._cause = _cause(error)
-        finally:
-            self.broken = True
-            self._settled.set()
-
-    def _failure(self, what: str, cause: str, kind: type[Failure] = Failure) -> Failure:
-        return kind(
-            secrets.redact_text(f"The {self.name} {what}: {self._transport.explain(cause)}")
-        )
-
-
-@dataclass(frozen=True)
-class ServerTool:
-    connection: Connection
-    name: str
-    spec: ToolSpec
-
-    @property
-    def origin(self) -> str:
-        return f"{self.name} of the {self.connection.name}"
-
-    async def run(self, arguments: str, state: Any) -> str:
-        try:
-            # The SDK's own parser, so that what passes here can be sent.
-            parsed = pydantic_core.from_json(
-                (arguments.strip() or "{}").encode(), allow_inf_nan=False
-            )
-        except ValueError as error:
-            return f"Error: wrong arguments for {self.spec.name}: Invalid JSON: {error}"
-        if not isinstance(parsed, dict):
-            return f"Error: wrong arguments for {self.spec.name}: Input should be an object"
-        # Hidden here, since a secret that the model has seen would be stored as its token ids.
-        return secrets.redact_text(await self.connection.call(self.name, parsed))
-
-
 async def _list_tools(client: Client) -> list[types.Tool]:
     tools, cursor = [], None
-    for _ in range(MAX_PAGES):
+    for _ in range(_MAX_PAGES):
         page = await client.list_tools(cursor=cursor)
         tools += page.tools
         if not (cursor := page.next_cursor):
             return tools
-    raise Failure(f"its list of tools has over {MAX_PAGES} pages")
+    raise Failure(f"its list of tools has over {_MAX_PAGES} pages")
 
 
 def _spec(tool: types.Tool) -> ToolSpec:
-    """Model APIs refuse the dots and long names that MCP allows, and a schema with no fields."""
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", tool.name)[:64]
+    """Model APIs refuse a schema with no `properties`."""
     schema = tool.input_schema | {"properties": tool.input_schema.get("properties", {})}
-    return ToolSpec(name, tool.description or tool.title or "", schema)
+    return ToolSpec(safe_name(tool.name), tool.description or tool.title or "", schema)
 
 
 def _text(result: types.CallToolResult) -> str:
@@ -288,15 +280,15 @@ def _part(block: types.ContentBlock) -> str:
             return f"[{block.type}: {block.mime_type}, not shown: results can hold only text]"
 
 
-def _is_the_tools_answer(error: Exception) -> bool:
+def _is_tool_error(error: Exception) -> bool:
     """Many servers report bad arguments, and a tool's exceptions, as errors of the protocol."""
     garbled = (types.PARSE_ERROR, types.INVALID_REQUEST)  # as the SDK's transports report it
     return type(error) is MCPError and error.code not in garbled
 
 
-def _is_fatal(error: Exception, transport: Stdio | Http) -> bool:
+def _is_fatal(error: Exception, transport: _Stdio | _Http) -> bool:
     """Over HTTP, one request can fail while others go on."""
-    ended = isinstance(error, ConnectionClosedError) and isinstance(transport, Stdio)
+    ended = isinstance(error, ConnectionClosedError) and isinstance(transport, _Stdio)
     return ended or isinstance(error, SessionNotFoundError)
 
 

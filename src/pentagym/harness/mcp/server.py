@@ -1,4 +1,4 @@
-"""Offer a ToolLoop's tools to an outside agent over MCP, for the length of one rollout."""
+"""Serve tools to an outside agent over MCP, for the length of one rollout."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,8 +13,7 @@ from pentagym.core.errors import LimitReached, first_error
 from pentagym.core.version import __version__
 from pentagym.harness.episode import Episode
 from pentagym.harness.mcp.tools import require_sdk
-from pentagym.harness.tool_loop import ToolLoop
-from pentagym.harness.tools import Toolbox
+from pentagym.harness.tools import Toolbox, ToolSource
 from pentagym.system.listener import Access, listen
 
 if TYPE_CHECKING:
@@ -30,19 +29,19 @@ class Offer:
 
 @asynccontextmanager
 async def offer(
-    episode: Episode, loop: ToolLoop, *, unix_socket: str | Path | None = None
+    episode: Episode, tools: ToolSource, *, unix_socket: str | Path | None = None
 ) -> AsyncIterator[Offer]:
-    """Serve the loop's tools over streamable HTTP, on loopback or else on `unix_socket`.
+    """Serve `tools` over streamable HTTP, on loopback or else on `unix_socket`.
 
     The tools' state is in `episode.state`, and is closed after the reward. Leaving the block waits
     for calls under way. A tool that fails the rollout cancels the block and raises from it, so use
-    `async with` around the agent's run, not `episode.resources`. Whoever owns `loop` calls its
+    `async with` around the agent's run, not `episode.resources`. Whoever owns `tools` calls its
     `close` when the run ends.
     """
     require_sdk()
     from pentagym.harness.mcp.http import PATH, responding
 
-    toolbox, token = await loop._open(episode), f"pg-{token_hex(24)}"
+    toolbox, token = await tools.open(episode), f"pg-{token_hex(24)}"
     with first_error():
         async with (
             asyncio.TaskGroup() as calls,

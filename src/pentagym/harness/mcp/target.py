@@ -1,4 +1,4 @@
-"""Which MCP server to reach, and the credentials for it, which must be shown nowhere."""
+"""Which MCP server to reach, and the credentials for it, which must never be shown."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from pentagym.core import secrets
 from pentagym.core.errors import InputError
-from pentagym.harness.user_files import scripts_in
+from pentagym.harness.source_files import scripts_in
 from pentagym.models.endpoint.address import Address
 
 _SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential", re.IGNORECASE)
@@ -26,7 +26,7 @@ class Remote:
                 'such as ["python", "server.py"].'
             ) from None
         self.url = url.strip()
-        self.headers = {name: value.strip() for name, value in _texts(headers, "headers").items()}
+        self.headers = {n: v.strip() for n, v in _checked_strings(headers, "headers").items()}
         for name, value in self.headers.items():
             if not (_HEADER_NAME.fullmatch(name) and re.fullmatch(r"[ -~]*", value)):
                 raise InputError("A header for pg.MCP has a line break or another bad character.")
@@ -44,11 +44,11 @@ class Remote:
 
 class Program:
     def __init__(self, command: Sequence[Any], env: Mapping[str, str], folder: Path | None) -> None:
-        words = command if isinstance(command, list | tuple) else ()
-        if not words or not all(isinstance(word, str | os.PathLike) for word in words):
+        parts = command if isinstance(command, list | tuple) else ()
+        if not parts or not all(isinstance(part, str | os.PathLike) for part in parts):
             raise InputError('A command for pg.MCP is a list of strings, as in ["uvx", "server"].')
-        self.command = [str(word) for word in words]
-        self.env = _texts(env, "env")
+        self.command = [str(part) for part in parts]
+        self.env = _checked_strings(env, "env")
         self.folder = folder
 
     @property
@@ -58,7 +58,7 @@ class Program:
         return " ".join(["MCP server", *(Path(w).name for w in [self.command[0], *scripts[:1]])])
 
     def remember_secrets(self) -> None:
-        flags = [word.partition("=")[::2] for word in self.command if "=" in word]
+        flags = [part.partition("=")[::2] for part in self.command if "=" in part]
         pairs = zip(self.command, self.command[1:], strict=False)
         flags += [(flag, value) for flag, value in pairs if re.fullmatch(r"-[\w-]+", flag)]
         for name, value in [*self.env.items(), *flags]:
@@ -68,7 +68,7 @@ class Program:
             secrets.remember(password)
 
 
-def _texts(given: Mapping[str, str], what: str) -> dict[str, str]:
+def _checked_strings(given: Mapping[str, str], what: str) -> dict[str, str]:
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise InputError(f"pg.MCP takes {what} as a dict from names to text.")
     for name, value in given.items():

@@ -1,4 +1,4 @@
-"""An MCP server's tools, for a ToolLoop. The SDK is imported only once one is made."""
+"""`MCP`: an MCP server as a `ToolSource`. The SDK is imported only once one is made."""
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,8 +9,8 @@ from pentagym.core.description import Description
 from pentagym.core.errors import InputError, require
 from pentagym.harness.episode import Episode
 from pentagym.harness.mcp.target import Program, Remote
-from pentagym.harness.tools import Runnable
-from pentagym.harness.user_files import calling_file
+from pentagym.harness.source_files import calling_file
+from pentagym.harness.tools import RunnableTool, Toolbox, ToolSource
 
 if TYPE_CHECKING:
     from pentagym.harness.mcp.connection import Connection
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 START_SECONDS = 60.0
 
 
-class MCP:
+class MCP(ToolSource):
     """An MCP server's tools, to list among those of a `ToolLoop` or a `Command`.
 
     Args:
@@ -66,7 +66,7 @@ class MCP:
     def __repr__(self) -> str:
         return f"<{self._target.name}>"
 
-    async def _open(self, episode: Episode) -> list[Runnable]:
+    async def open(self, episode: Episode) -> Toolbox:
         from pentagym.harness.mcp.connection import Connection
 
         seconds = max(START_SECONDS, episode.limits.tool_timeout)
@@ -78,14 +78,14 @@ class MCP:
             if not made or made[-1].broken:
                 made.append(Connection(self._target, seconds))
             connection = made[-1]
-        return self._chosen(await connection.tools())
+        return Toolbox(self._chosen(await connection.tools()), in_order=True)
 
-    async def _close(self) -> None:
+    async def close(self) -> None:
         if self._shared is not None:
             connections, self._shared = self._shared.connections, _Shared()
             await asyncio.gather(*(connection.close() for connection in connections))
 
-    def _chosen(self, offered: Mapping[str, Runnable]) -> list[Runnable]:
+    def _chosen(self, offered: Mapping[str, RunnableTool]) -> list[RunnableTool]:
         names = list(offered if self._names is None else dict.fromkeys(self._names))
         if missing := [name for name in names if name not in offered]:
             raise InputError(

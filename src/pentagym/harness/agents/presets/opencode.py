@@ -17,11 +17,11 @@ from pentagym.sandbox import Sandbox
 from pentagym.system.install import installed, run
 from pentagym.system.peers import version_of
 
-_OFF = (
+_DISABLED = (
     *("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "CLAUDE_CODE"),
     *("EXTERNAL_SKILLS", "PROJECT_CONFIG"),
 )
-_VARIABLES = {f"OPENCODE_DISABLE_{feature}": "1" for feature in _OFF} | {
+_VARIABLES = {f"OPENCODE_DISABLE_{feature}": "1" for feature in _DISABLED} | {
     "OPENCODE_PURE": "1",
     "npm_config_offline": "true",  # it tries to install its plugin package even so
 }
@@ -41,7 +41,7 @@ class OpenCode(Preset):
     tool_prefix: str = "pentagym_"
 
     def install(self, backend: str) -> Path:
-        return installed(f"opencode-{self.version}", self._fill)
+        return installed(f"opencode-{self.version}", self._install_into)
 
     async def launch(
         self, sandbox: Sandbox, folder: str | None, given: Variables
@@ -57,7 +57,7 @@ class OpenCode(Preset):
         script = (await sandbox.run(limit)).stdout.strip()
         return ["env", f"BASH_ENV={script}", f"{folder}/opencode", "run"], variables
 
-    def _fill(self, folder: Path) -> None:
+    def _install_into(self, folder: Path) -> None:
         if sys.platform != "linux" or platform.machine() not in _MACHINES:
             raise InputError("The opencode harness needs Linux on x86-64 or Arm.")
         binary = folder / "opencode"

@@ -34,12 +34,12 @@ class Preset(ABC):
         return bool(self.tool_prefix)
 
     @asynccontextmanager
-    async def place(self) -> AsyncIterator[None]:
-        """Wait for room on this machine: a run's usual concurrency would fill its memory."""
+    async def slot(self) -> AsyncIterator[None]:
+        """Hold one of a few slots: a run's usual concurrency would fill the machine's memory."""
         async with holding(_slots(asyncio.get_running_loop(), self.memory_mb)):
             yield
 
-    async def furnish(self, sandbox: Sandbox) -> str | None:
+    async def prepare(self, sandbox: Sandbox) -> str | None:
         """Install the agent and mount it in a sandbox that has not started. Returns its folder."""
         hosting.make_room(sandbox, self.memory_mb, self.processes, self.reserve_mb)
         with queued():
