@@ -11,7 +11,7 @@ import pytest
 from harbor_tasks import on_host, play, prompt, write_files
 
 import pentagym as pg
-from pentagym.bridges.harbor.export import grader
+from pentagym.bridges.harbor.export import grader, package
 from pentagym.bridges.harbor.export.package import write
 
 FIX = "echo 'def double(x): return 2 * x' > solution.py"
@@ -104,6 +104,11 @@ def test_any_other_reward_takes_its_code_to_the_verifiers_image(tmp_path):
     assert json.loads((tests / "task.json").read_text())["task"]["id"] == "half"
     config = tomllib.loads((tmp_path / "o/train/train-right/task.toml").read_text())
     assert config["verifier"]["environment_mode"] == "separate"
+
+
+def test_an_installed_environment_is_loaded_by_name_in_the_verifier():
+    kit = package._grading_kit(pg.Environment(["a"], reward=lambda r: 1), "code-repair", {})
+    assert kit.job(pg.Task("a", id="0"))["name"] == "code-repair"
 
 
 @pytest.mark.parametrize(

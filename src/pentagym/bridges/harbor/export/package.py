@@ -39,9 +39,8 @@ from pentagym.core.errors import (
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import Limits
 from pentagym.core.task import Task, write_prompt
-from pentagym.environment import loading
 from pentagym.environment.environment import Environment
-from pentagym.environment.loading import load_environment
+from pentagym.environment.loading import load_environment, named_environments
 from pentagym.harness.agents.command import Command, prompt_text
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.reward.code.unit_tests import MAX_FILE_BYTES, source_of
@@ -269,8 +268,8 @@ def _grading_kit(
         needs |= _packages_used(code)
         where = {"file": f"{Path(file).resolve().name}{colon}{name}"}
     else:
-        installed = loading.by_name(address).distribution
-        needs |= {installed.name} if installed else set()
+        found = (each for each in named_environments() if address in (each.name, each.full_name))
+        needs |= {each.distribution.name for each in found if each.distribution}
         where = {"name": address}
     pins = sorted(f"{package}=={importlib.metadata.version(package)}" for package in needs)
     # Debian's Python refuses pip without this. Older pips have no such flag, but ignore a variable.
