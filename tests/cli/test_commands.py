@@ -58,7 +58,7 @@ def test_a_flag_takes_the_same_kind_of_value_everywhere():
                 kinds[param.opts[0]][name] = param.metavar, param.is_flag, param.multiple
     del kinds["--out"]["export"]  # which may be a file
     del kinds["--price"]["compare"], kinds["--price-per-hour"]["compare"]  # one for each run
-    del kinds["--base-url"]["train"]  # one for each replica
+    del kinds["--base-url"]["train"], kinds["--base-url"]["distill"]  # one for each replica
     assert {flag: by for flag, by in kinds.items() if len(set(by.values())) > 1} == {}
 
 

@@ -17,7 +17,7 @@ from pentagym.analysis.compare import Arm
 from pentagym.analysis.compare.results import Verdict
 from pentagym.cli import app
 from pentagym.cli.commands.distill import _next
-from pentagym.core import defaults
+from pentagym.core.settings import RlSettings
 from pentagym.distill import pipeline, report, stages
 from pentagym.distill.splits import live_splits, logged_splits
 from pentagym.runs.curation import Curation
@@ -81,7 +81,7 @@ def test_an_interrupted_run_goes_on_from_its_stage(tmp_path, monkeypatch):
     with pytest.raises(pg.InputError, match="eval_tasks changed"):  # SFT has seen the new ones
         pg.distill(logs, folder_of("llama"), **options | {"env": make_env(tasks=TASKS[::-1])})
     # The command spells the default rate out, and must resume what Python began.
-    result = pg.distill(logs, folder_of("llama"), **options, lr=defaults.LORA_LR)
+    result = pg.distill(logs, folder_of("llama"), **options, lr=RlSettings().learning_rate)
     assert (tmp_path / "run/sft/metrics.jsonl").read_text() == steps
     # Two steps teach nothing, and the logs have no scores: neither may be dressed up.
     assert (result.best, result.model) == ("base", folder_of("llama"))

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.cli import app
+from pentagym.core.settings import RlSettings, RunOptions, SftSettings
 from pentagym.distill import pipeline, stages
 from pentagym.distill.estimates.sizing import Available, Estimator
 from pentagym.distill.estimates.speed import Rates, Speed
@@ -21,8 +22,7 @@ from pentagym.distill.plan import Budget
 from pentagym.distill.settings import DistillSettings
 from pentagym.distill.splits import logged_splits
 from pentagym.runs.curation import Curated, Curation
-from pentagym.trainer.settings import SftBudget, SftSettings
-from pentagym.trainer.sft import OUT_OF_TIME, fine_tune, lr_factor
+from pentagym.trainer.sft import OUT_OF_TIME, SftBudget, fine_tune, lr_factor
 
 RATES = Rates(step=0.1, token=2e-3, pair=1e-6, target=5e-4, longest=6000, token_bytes=800_000)
 SPEED = Speed(
@@ -30,7 +30,7 @@ SPEED = Speed(
 )
 LOAD = Workload(Work(1000, 1e6, 400, (1500,)), 500, 10, 40, 90, 1000, 1.0, {}, True, 0.02)
 HAS = Available(False, 300, 30, 3000, 300, 600, None, 8192, 0.0, 0.0)
-UNSET = DistillSettings(SftSettings(), None, None, None, None, None)
+UNSET = DistillSettings()
 
 
 @settings(max_examples=60)
@@ -60,11 +60,30 @@ def test_a_live_environment_leaves_time_for_rl():
 
 
 def test_flags_win_over_the_budget():
-    given = DistillSettings(SftSettings(steps=999, eval_limit=77), 7, 3, 5, None, 11)
+    given = DistillSettings(
+        7, 3, 5, SftSettings(steps=999, eval_limit=77), RlSettings(max_tokens=11)
+    )
     sizes = Estimator(given, HAS, LOAD, SPEED).fit(60)
     assert (sizes.sft_steps, sizes.sft_conversations, sizes.max_tokens) == (999, 300, 11)
     assert (sizes.steps, sizes.tasks_per_step, sizes.samples) == (7, 3, 5)
     assert (sizes.validation_tasks, sizes.test_tasks, sizes.test_base) == (77, 77, True)
+
+
+def test_what_rl_is_given_shows_in_the_estimates():
+    def estimates(teacher_bytes=0, options=None, **rl):
+        given = DistillSettings(10, rl=RlSettings(**rl), options=options or RunOptions())
+        speed = replace(SPEED, weight_bytes=10**9, teacher_bytes=teacher_bytes)
+        estimator = Estimator(given, replace(HAS, live=True, max_tokens=64), LOAD, speed)
+        sizes = estimator.fit(0)
+        return estimator.stages(sizes)["RL"], estimator.peak_bytes(sizes)
+
+    seconds, peak = estimates()
+    assert estimates(full=True)[1] == pytest.approx(peak + 3e9)
+    assert estimates(full=True, kl=0.1)[1] == pytest.approx(peak + 4e9)
+    assert estimates(2 * 10**9)[1] == pytest.approx(peak + 2e9)
+    assert seconds < estimates(kl=0.1)[0] < estimates(2 * 10**9)[0]
+    assert seconds < estimates(options=RunOptions(eval_every=2))[0]
+    assert seconds < estimates(options=RunOptions(concurrency=4))[0]
 
 
 def write(path, numbers, repeats=1):
@@ -195,7 +214,7 @@ def test_test_logs_are_read_as_the_training_logs_were(tmp_path):
 def test_training_leaves_more_time_where_evaluation_proves_slower_than_planned():
     minutes = {"validation": 5, "test": 5}
     plan = SimpleNamespace(minutes=50, stages=minutes, base_minutes=2)
-    given = stages.Stages(None, None, UNSET, plan, Budget(60, 0), None)
+    given = stages.Stages(None, None, UNSET, plan, Budget(60, 0))
     on_time, slow = (given.calibrated(SimpleNamespace(seconds=60 * taken)) for taken in (1, 5))
     assert on_time._end_of_training() == pytest.approx(60 * (60 - 8 * 1.6))
     assert slow._end_of_training() == pytest.approx(60 * (60 - 8 * 2.5 - 7.5))

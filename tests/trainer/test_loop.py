@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 import pentagym as pg
 from pentagym.cli import app
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import RlSettings
 from pentagym.models.pretrained import local_name
 from pentagym.trainer import loop
 from pentagym.trainer.curriculum import Curriculum
-from pentagym.trainer.settings import RlSettings
 from pentagym.trainer.tracking.metrics import NoSignal, warning
 
 TASKS = [f"task {n}" for n in range(12)]
@@ -165,7 +165,7 @@ def test_tasks_retired_on_partial_credit_come_back_and_no_step_repeats_one(tmp_p
         return 3 if task.id in "0123" and step else 1
 
     tasks = [pg.Task("q", id=str(n)) for n in range(10)]
-    curriculum = Curriculum(tasks, RlSettings(4, 2, None, 1.0, 1e-4, 4, 0, None, 1), tmp_path)
+    curriculum = Curriculum(tasks, RlSettings(tasks_per_step=4, retire_after=1), tmp_path)
     for step in range(30):
         taken = {}
         for _ in range(4):

@@ -16,7 +16,6 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.cli import app
-from pentagym.core import defaults
 from pentagym.core.rollout import Turn
 from pentagym.models.templates.renderer import Renderer
 from pentagym.runs.logs.targets import TAMPERED, objections
@@ -218,7 +217,7 @@ def test_training_stops_when_the_validation_loss_rises_and_keeps_the_better_mode
     logs, model = pg.evaluate(env, noise, out=tmp_path / "logs").out, folder_of("llama")
     options = {"full": True, "lr": 0.02, "batch_size": 21}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(defaults, "SFT_STEPS", 120)
+        patch.setattr(import_module("pentagym.trainer.sft"), "SFT_MIN_STEPS", 120)
         early = pg.sft(logs, model, out=tmp_path / "early", **options)
         assert pg.sft(logs, model, out=tmp_path / "early", **options) == early
     assert early.stopped == OVERFITTING and early.steps < 120

@@ -1,8 +1,6 @@
-"""What all commands share: a clean standard output, one-line errors and exit statuses.
+"""What commands print: results, one-line errors with exit statuses, tables, and the next command.
 
-MERGED: Columns of plain text.
-
-MERGED: The command that a user would run next, written so that a shell takes it as printed.
+Only the result goes to standard output.
 """
 
 import json
@@ -13,6 +11,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -24,6 +23,9 @@ from pentagym.core.secrets import MASK
 
 Announce = Callable[[dict[str, Any], str], None]
 """Takes a server's facts for --json, and the text for people."""
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""For a next command that needs a model when the user has named none. It runs on any CPU."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -42,8 +44,6 @@ def working(as_json: bool) -> Iterator[None]:
 
 def show(result: Any, text: str, as_json: bool, *, then: str) -> None:
     """Print a result, which is a dataclass, as JSON, or as the text and the next command."""
-    from dataclasses import asdict
-
     try:
         _print(json.dumps(asdict(result)) if as_json else f"{text}\n\nNext: {then}", sys.stdout)
     except OSError as error:
@@ -53,7 +53,7 @@ def show(result: Any, text: str, as_json: bool, *, then: str) -> None:
 
 
 def tell(text: str) -> None:
-    """Print what is not a result."""
+    """Print to standard error."""
     _print(text, sys.stderr)
 
 
@@ -115,18 +115,15 @@ def grid(rows: list[list[str]], numbers: range = range(0)) -> list[str]:
     return [f"  {'  '.join(cells)}".rstrip() for cells in aligned]
 
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-"""Where the next command needs a model and the user has named none. It runs on any CPU."""
-
-
 def command(*words: str | Path) -> str:
+    """A command for the user to run next, quoted so that a shell takes it as printed."""
     return shlex.join(["pentagym", *map(_word, words)])
 
 
 def environment(
     address: str, arg: list[str] | None, harness: str | None = None, unsafe_host: bool = False
 ) -> list[str]:
-    """The words that load the same environment again."""
+    """The arguments that load the same environment again."""
     words = [_unless_secret(address, MASK)]
     for item in arg or ():
         words += ["--arg", _unless_secret(item, f"{item.partition('=')[0]}={MASK}")]

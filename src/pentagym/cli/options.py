@@ -1,23 +1,93 @@
-"""Options that several commands have, defined once so that they mean the same everywhere.
+"""Flags: those made from settings records, others that commands share, and their parsers."""
 
-MERGED: From the text of a flag to what the library takes.
-"""
-
+import inspect
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from typer import Argument, BadParameter, Option
 
 import pentagym as pg
 from pentagym.core import secrets
-from pentagym.core.defaults import SFT_STEPS
 from pentagym.core.errors import InputError, unknown
+from pentagym.core.settings import Limits, Setting
 
 if TYPE_CHECKING:
     from pentagym.environment.environment import Environment
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+_FIELDS = ("prompt", "answer", "id")
+_SHORTEST_KEY = 16
+
+
+def with_flags(*settings: Setting) -> Callable[[_Command], _Command]:
+    """Give a command a flag for each setting, which it takes as `**flags`.
+
+    The help lists them before the command's keyword-only parameters. Of two with one name, the
+    later is used.
+    """
+
+    def decorate(command: _Command) -> _Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        at = sum(each.kind is not each.KEYWORD_ONLY for each in own)
+        own[at:at] = {each.name: _parameter(each) for each in settings}.values()
+        command.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """Turn the values of those flags into the keywords that the library takes."""
+    limits = {each.name for each in Limits.declared()} & flags.keys()
+    found = {name: value for name, value in flags.items() if name not in limits}
+    if limits:
+        found["limits"] = Limits.pick(flags)
+    if "api_key_env" in found:
+        variable = found.pop("api_key_env")
+        found["api_key"] = (
+            None if variable is None else secrets.from_variable(variable, "--api-key-env")
+        )
+    if "ray" in found:
+        found["ray"] = found["ray"] == "local" or found["ray"] or False
+    if "log" in found:
+        found["log"] = found["log"] or ()
+    for name in found.keys() & {"price", "logged_price"}:
+        found[name] = prices(found[name], flag(name)) if found[name] else None
+    return found
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _parameter(setting: Setting) -> inspect.Parameter:
+    name = "api_key_env" if setting.name == "api_key" else setting.name  # a key is never a flag
+    kind, parser = _flag_type(setting), None
+    for each in (kind, *get_args(kind)):
+        if get_origin(each) is Literal:
+            parser = one_of("API" if name == "api" else name, get_args(each))
+    option = Option(flag(name), metavar=setting.metavar or None, help=setting.help, parser=parser)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=setting.default if kind == setting.type else None,
+        annotation=Annotated[kind, option],
+    )
+
+
+def _flag_type(setting: Setting) -> Any:
+    """Where Python takes several forms, such as a function or its address, a flag takes text."""
+    forms = get_args(setting.type)
+    if Sequence[str] in forms:
+        return list[str] | None
+    if setting.metavar == "FILE":
+        return Path | None
+    return str | None if str in forms or Sequence[float] in forms else setting.type
 
 
 def one_of(kind: str, names: Collection[str]) -> Callable[[str], str]:
@@ -32,8 +102,6 @@ def one_of(kind: str, names: Collection[str]) -> Callable[[str], str]:
 
 
 _Harness = Literal["opencode", "mini-swe-agent"]
-_Api = Literal["chat", "responses", "anthropic", "tokens"]
-_Split = Literal["train", "eval"]
 
 Env = Annotated[
     str, Argument(metavar="ENV", help="A name from `list`, file.py[:name], or SCHEME:ADDRESS.")
@@ -56,86 +124,12 @@ Columns = Annotated[
     list[str] | None,
     Option(metavar="FIELD=NAME", help="Which column of --tasks is the prompt, answer or id."),
 ]
-Split = Annotated[
-    _Split | None,
-    Option(
-        parser=one_of("split", get_args(_Split)),
-        help="Which of the environment's tasks. [default: eval, if it has them]",
-    ),
-]
 Model = Annotated[str, Option(metavar="NAME", help="A Hugging Face id or a folder, run locally.")]
-BaseUrl = Annotated[
-    str | None,
-    Option(metavar="URL", help="Use --model at this endpoint instead."),
-]
-Api = Annotated[
-    _Api,
-    Option(
-        parser=one_of("API", get_args(_Api)),
-        help="The API that --base-url speaks. tokens: ids, to vLLM, SGLang or llama.cpp.",
-    ),
-]
-ApiKeyEnv = Annotated[
-    str | None, Option(metavar="NAME", help="The environment variable with the endpoint's key.")
-]
 Out = Annotated[
     Path | None,
     Option(
         metavar="DIR", help="The run folder; the same command resumes it. [default: under runs/]"
     ),
-]
-TasksPerStep = Annotated[int, Option(metavar="N", help="Tasks behind each GRPO update.")]
-Samples = Annotated[int, Option(metavar="N", help="Rollouts for each task.")]
-Concurrency = Annotated[int, Option(metavar="N", help="Rollouts in flight at once.")]
-MaxTokens = Annotated[
-    int | None,
-    Option(metavar="N", help="Token limit for one turn. [default: the environment's or model's]"),
-]
-Seed = Annotated[int, Option(metavar="N", help="Fixes a local model's random choices.")]
-LoraRank = Annotated[int, Option(metavar="N", help="Rank of a new adapter.")]
-Full = Annotated[bool, Option("--full", help="Train all weights, not an adapter.")]
-EvalLimit = Annotated[int | None, Option(metavar="N", help="Only N of the held-out tasks.")]
-SftSteps = Annotated[
-    int | None,
-    Option(metavar="N", help=f"Supervised updates. [default: one pass, or {SFT_STEPS} if more]"),
-]
-BatchSize = Annotated[int, Option(metavar="N", help="Conversations behind a supervised update.")]
-MinReward = Annotated[
-    float | None, Option(metavar="R", help="Only conversations with at least this reward.")
-]
-MaxLoggedTurns = Annotated[
-    int | None, Option(metavar="N", help="Only conversations of at most N assistant turns.")
-]
-DropErrors = Annotated[
-    bool, Option("--drop-errors", help="Leave out conversations with a failed or broken call.")
-]
-Price = Annotated[
-    str | None,
-    Option(
-        metavar="IN,OUT[,CACHED]",
-        help="What a million tokens cost with --model. [default: its list price, if known]",
-    ),
-]
-PricePerHour = Annotated[
-    float | None,
-    Option(metavar="PRICE", help="What an hour costs of the machine that serves --model."),
-]
-Margin = Annotated[
-    float, Option(metavar="REWARD", help="The loss that you accept: 0.05 is 5 points.")
-]
-Ray = Annotated[
-    str | None,
-    Option(
-        metavar="[ADDRESS]",
-        help="With --base-url: run rollouts on a Ray cluster (HOST:PORT), or start a local one.",
-    ),
-]
-CallTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a model call.")]
-ToolTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a tool call.")]
-RewardTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a reward.")]
-RolloutTimeout = Annotated[float, Option(metavar="SECONDS", help="Time limit for a rollout.")]
-MaxFailures = Annotated[
-    float, Option(metavar="SHARE", help="Stop when more than this share of rollouts fail.")
 ]
 
 
@@ -150,10 +144,6 @@ UnsafeHost = Annotated[
     Option("--unsafe-host", callback=_allow_host, help="Let model-written code run unsandboxed."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
-
-
-_FIELDS = ("prompt", "answer", "id")
-_SHORTEST_KEY = 16
 
 
 def pairs(items: list[str] | None, flag: str) -> dict[str, str]:
@@ -202,15 +192,6 @@ def number(text: str, flag: str) -> float:
         return float(text)
     except ValueError:
         raise InputError(f"{flag} takes a number, not {text!r}.") from None
-
-
-def ray(address: str | None) -> bool | str:
-    return address == "local" or address or False
-
-
-def api_key(variable: str | None) -> str | None:
-    """The key that Pentagym sends to an endpoint."""
-    return None if variable is None else secrets.from_variable(variable, "--api-key-env")
 
 
 def server_key(variable: str | None) -> str | None:

@@ -1,26 +1,13 @@
-"""Defaults that the library and the command line share. It is quick to import, for `--help`."""
+"""Defaults that are needed outside the records in `settings` too. The rest are declared there."""
 
 STEPS = 50
 TASKS_PER_STEP = 16
 SAMPLES = 16
-RETIRE_AFTER = 3
-MAX_STALENESS = 4
-LORA_RANK = 16
-LORA_LR = 1e-4
-FULL_LR = 5e-6
-SFT_STEPS = 20
-SFT_PASSES = 2
-SFT_BATCH_TOKENS = 2048
-SFT_LORA_LR = 1e-3
-SFT_FULL_LR = 2e-5
 TRAIN_CONCURRENCY = 256
 EVAL_CONCURRENCY = 64
 LOCAL_MAX_TOKENS = 512
 MARGIN = 0.05
-DISTILL_MINUTES = 60.0
 
 CALL_TIMEOUT = 600.0
-TOOL_TIMEOUT = 300.0
 REWARD_TIMEOUT = 600.0
 ROLLOUT_TIMEOUT = 3600.0
-MAX_FAILURES = 0.5

@@ -10,10 +10,17 @@ from typing import Any
 from pentagym.analysis.compare import Arm, Comparison, as_html, read_arm
 from pentagym.analysis.compare.arms import LOGGED_AGENT
 from pentagym.analysis.compare.formatting import counted
-from pentagym.core import defaults, jsonio
+from pentagym.core import jsonio
 from pentagym.core.dialects.chat import write_tool
 from pentagym.core.errors import InputError
-from pentagym.core.settings import Limits, check_not_negative, check_positive
+from pentagym.core.settings import (
+    DISTILL,
+    DistillOptions,
+    ImportSettings,
+    Limits,
+    LogFilters,
+    takes,
+)
 from pentagym.distill.plan import Budget, Plan, make_plan
 from pentagym.distill.report import (
     BASE,
@@ -27,7 +34,7 @@ from pentagym.distill.report import (
 )
 from pentagym.distill.settings import DistillSettings
 from pentagym.distill.splits import Splits, live_splits, logged_splits
-from pentagym.distill.stages import Stages, check_reward
+from pentagym.distill.stages import Stages, check_reward, check_servers
 from pentagym.environment.environment import Environment
 from pentagym.environment.loading import load_environment
 from pentagym.models.protocols import ChatModel
@@ -44,8 +51,11 @@ from pentagym.system.files import atomic, atomic_folder
 from pentagym.system.progress import say
 from pentagym.traces.importer import ImportResult, import_test_logs, import_traces
 from pentagym.trainer.backend import join_devices
-from pentagym.trainer.settings import SftSettings
+from pentagym.trainer.rl import with_unseen_tasks
+from pentagym.trainer.servers import check_server_options
+from pentagym.trainer.settings import check_local
 from pentagym.trainer.sft import SftResult, stored_settings
+from pentagym.trainer.tracking.trackers import check_trackers
 
 Logs = str | Path | Sequence[str | Path]
 
@@ -74,6 +84,7 @@ class DistillResult:
     plan: Plan
 
 
+@takes(*DISTILL)
 def distill(
     logs: Logs,
     model: str | Path,
@@ -81,63 +92,44 @@ def distill(
     out: str | Path | None = None,
     test: Logs | None = None,
     env: Environment | str | Path | None = None,
+    tasks: Any = None,
     judge: str | Path | ChatModel | None = None,
-    max_minutes: float = defaults.DISTILL_MINUTES,
-    plan: bool = False,
-    tools: str | Path | None = None,
-    score: str | None = None,
-    mask_contacts: bool = False,
-    call_type: str | None = None,
-    min_reward: float | None = None,
-    max_logged_turns: int | None = None,
-    drop_errors: bool = False,
-    sft_steps: int | None = None,
-    batch_size: int | None = None,
-    sft_lr: float | None = None,
-    steps: int | None = None,
-    tasks_per_step: int | None = None,
-    samples: int | None = None,
-    lr: float | None = None,
-    lora_rank: int = defaults.LORA_RANK,
-    max_tokens: int | None = None,
-    eval_limit: int | None = None,
-    seed: int = 0,
-    price: Sequence[float] | None = None,
-    price_per_hour: float | None = None,
-    logged_price: Sequence[float] | None = None,
-    margin: float = defaults.MARGIN,
     limits: Limits | None = None,
+    **keywords: Any,
 ) -> DistillResult | PlanResult:
-    """Import logs, plan, fine-tune, go on with GRPO, and compare every stage on held-out tasks.
+    """Import logs, plan, fine-tune, go on with RL, and compare every stage on held-out tasks.
 
     The arguments are those of `pentagym distill`. With `plan`, it stops at a PlanResult. The same
     call on the same `out` resumes it. Raises InputError for bad input, and RunError if the reward
     fails its check or a stage fails.
     """
-    budget, limits = Budget(max_minutes, time.monotonic()), limits or Limits()
+    own, limits = DistillOptions.pick(keywords), limits or Limits()
+    budget, margin = Budget(own.max_minutes, time.monotonic()), own.margin
     join_devices()
-    curation = Curation(min_reward, max_logged_turns, drop_errors, call_type)
-    sft = SftSettings(sft_steps, batch_size, sft_lr, lora_rank, False, seed, eval_limit)
-    settings = DistillSettings(sft, steps, tasks_per_step, samples, lr, max_tokens)
-    settings = settings.filled_from(stored_settings(out, _TRAINED))
-    prices = Prices.of(price, price_per_hour), Prices.of(logged_price)
-    _check_input(model, max_minutes, margin, env, judge, test)
+    curation = Curation(**LogFilters.pick(keywords).as_keywords())
+    settings = DistillSettings.pick(keywords, limits).filled_from(stored_settings(out, _TRAINED))
+    ours = Prices.of(keywords.get("price"), keywords.get("price_per_hour"))
+    prices = ours, Prices.of(own.logged_price)
+    _check_input(model, settings, env, tasks, judge, test)
     env = env if env is None or isinstance(env, Environment) else load_environment(env)
+    env = env if env is None or tasks is None else with_unseen_tasks(env, tasks)
     if judge is not None:
         judge = open_with_progress(judge, None, None, limits.call_timeout, "chat")
     identity = _identity(model, judge, env, test) | asdict(curation) | settings.describe()
     with RunFolder(out, "distill", identity, {}) as run:
-        import_options = {"tools": tools, "score": score, "mask_contacts": mask_contacts}
+        import_options = ImportSettings.pick(keywords).as_keywords()
         splits = _split(logs, test, run.path, import_options, curation, env, judge)
         planned = _stored_plan(run) or make_plan(splits, model, settings, judge, budget, margin)
         run.save(plan=asdict(planned))
-        if plan:
+        if own.plan:
             return PlanResult(planned, str(run.path))
         say(f"\n== Plan\n{planned.text()}")
         _check_budget(planned, settings)
+        if planned.sizes.steps and "rl" not in run.record.results:
+            check_servers(splits.env, settings)
         warnings = check_reward(splits, limits)
         splits = splits.limited(planned.sizes.validation_tasks, planned.sizes.test_tasks)
-        stages = Stages(splits, run, settings, planned, budget, limits)
+        stages = Stages(splits, run, settings, planned, budget)
         result = _distill(stages, model, prices, margin, warnings)
         run.save(**asdict(result))
     say(f"\nDone in {budget.spent / 60:.1f} minutes. The plan was for {planned.minutes:.1f}.")
@@ -145,14 +137,18 @@ def distill(
 
 
 def _check_input(
-    model: object, max_minutes: float, margin: float, env: object, judge: object, test: object
+    model: object,
+    settings: DistillSettings,
+    env: object,
+    tasks: object,
+    judge: object,
+    test: object,
 ) -> None:
-    check_positive(max_minutes=max_minutes)
-    check_not_negative(margin=margin)
-    if not isinstance(model, str | Path):
-        raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
-    if margin >= 1:
-        raise InputError(f"The margin must be below 1, not {margin:g}. For 5 points, give 0.05.")
+    check_local(model)
+    check_server_options(settings.servers, full=settings.rl.full)
+    check_trackers(settings.options.trackers)
+    if env is None and tasks is not None:
+        raise InputError("--tasks goes with --env. Without one, the tasks are the logged turns.")
     if env is not None and judge is not None:
         raise InputError("Give --env or --judge, not both: a live environment has its own reward.")
     if env is not None and test is not None:

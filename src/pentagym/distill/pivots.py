@@ -9,9 +9,9 @@ from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from pentagym.analysis.check.pass_rates import read_rates
-from pentagym.core.settings import Limits
 from pentagym.environment.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.rollout.evaluate import evaluate
@@ -27,9 +27,8 @@ def pivots(
     samples: int,
     limit: int,
     seed: int,
-    max_tokens: int | None = None,
-    limits: Limits | None = None,
     settled: bool = False,
+    **evaluation: Any,
 ) -> Environment:
     """`env` with only those of `limit` random training turns that are pivots. There may be none.
 
@@ -38,16 +37,7 @@ def pivots(
     """
     tried = _with_ids(env.tasks, set(random_ids(env.tasks, limit, seed)), env.tasks.name)
     if not settled:
-        evaluate(
-            env,
-            model,
-            tasks=tried,
-            out=out,
-            samples=samples,
-            seed=seed,
-            max_tokens=max_tokens,
-            limits=limits,
-        )
+        evaluate(env, model, tasks=tried, out=out, samples=samples, seed=seed, **evaluation)
     rates, _ = read_rates(Path(out).expanduser(), tried, samples, pass_marks={})
     ids = {rate.id for rate in rates.tasks if rate.signal}
     say(f"The samples disagree on {len(ids):,} of {len(rates.tasks):,} training turns.")

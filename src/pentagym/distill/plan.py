@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pentagym.analysis.compare import best_bound, groups_needed
 from pentagym.analysis.compare.formatting import counted
 from pentagym.distill.estimates.sizing import PLANNED_SHARE, Available, Estimator
 from pentagym.distill.estimates.workload import read_workload
@@ -22,6 +21,7 @@ from pentagym.replay.turns import count_turns, has_prose
 from pentagym.runs.index import read_rollouts
 from pentagym.runs.logs import call_types
 from pentagym.runs.logs.turns import logged_turn
+from pentagym.runs.statistics import best_bound, groups_needed
 from pentagym.system.progress import waiting
 
 _PREPARING = "preparing"
@@ -118,17 +118,18 @@ def _measure(
     splits: Splits, model: str | Path, settings: DistillSettings, judge: ChatModel | None
 ) -> Estimator:
     with waiting(f"Loading {model}"):
-        from pentagym.distill.estimates.speed import measure
-        from pentagym.models.local.model import LocalModel
+        from pentagym.models.local.model import LocalModel  # first, as it configures torch
 
         started = time.monotonic()
-        local = LocalModel(model, lora_rank=settings.sft.lora_rank)
+        local = LocalModel(model, lora_rank=settings.sft.adapter_rank, full=settings.sft.full)
         load_seconds = time.monotonic() - started
     available = _available(splits, local.policy.context, judge)
     with waiting("Tokenizing a sample of the logs"):
         load = read_workload(splits.curated, local.renderer, available.context)
     with waiting("Measuring this machine's speed"):
-        speed = measure(local, load, load_seconds)
+        from pentagym.distill.estimates.speed import measure
+
+        speed = measure(local, load, load_seconds, settings.rl.teacher)
     while True:
         estimator = Estimator(settings, available, load, speed)
         fits = estimator.peak_bytes(estimator.fit(0)) <= _MEMORY_SHARE * speed.machine_bytes
@@ -208,19 +209,26 @@ def _stage_rows(plan: Plan, estimator: Estimator) -> dict[str, str]:
         "SFT": f"{counted(sizes.sft_steps, 'step')}, {passes:.1f} times over "
         f"{_of(sizes.sft_conversations, available.conversations)} conversations",
         "RL": f"{counted(sizes.steps, 'step')} of {sizes.tasks_per_step} {unit} x "
-        f"{sizes.samples} samples",
+        f"{sizes.samples} samples" + _rl_note(estimator.settings),
         "validation": f"base, {trained} on "
         f"{_of(sizes.validation_tasks, available.validation_tasks)} {unit}",
         "test": f"{'base, ' * sizes.test_base}{trained} on "
         f"{_of(sizes.test_tasks, available.test_tasks)} {unit}"
         + (f", with replies of up to {sizes.max_tokens:,} tokens" if sizes.max_tokens else ""),
     }
+    unused = ", ".join(estimator.settings.rl_flags)
+    no_rl = f"none, so nothing uses {unused}. --steps N gives it steps." if unused else "none"
     return {
         name[0].upper() + name[1:]: f"{plan.stages[name]:4.1f} min: {text}"
         if name in plan.stages
-        else "none"
+        else no_rl
         for name, text in doing.items()
     }
+
+
+def _rl_note(settings: DistillSettings) -> str:
+    note = f", with {', '.join(settings.rl_flags)}" if settings.rl_flags else ""
+    return note + " (timed as if this machine sampled)" * bool(settings.servers.urls)
 
 
 def _of(used: int, there: int) -> str:

@@ -13,12 +13,13 @@ from functools import partial
 from pathlib import Path
 
 from pentagym.analysis.check import check
-from pentagym.core.errors import RunError
+from pentagym.core.errors import RunError, require
 from pentagym.core.settings import Limits
 from pentagym.distill.pivots import pivots
 from pentagym.distill.plan import Budget, Plan
 from pentagym.distill.settings import DistillSettings
 from pentagym.distill.splits import Splits
+from pentagym.environment.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.replay.turns import prose_texts
 from pentagym.rollout.evaluate import evaluate
@@ -27,8 +28,8 @@ from pentagym.runs.index import RUN_FILE
 from pentagym.runs.summary import Summary
 from pentagym.system.progress import say, waiting
 from pentagym.trainer.rl import train
-from pentagym.trainer.settings import SftBudget
-from pentagym.trainer.sft import SftResult, fine_tune
+from pentagym.trainer.servers import find_servers
+from pentagym.trainer.sft import SftBudget, SftResult, fine_tune
 from pentagym.trainer.tracking.metrics import NoSignal
 
 _NO_SIGNAL = "the SFT model's samples never disagreed"
@@ -45,7 +46,6 @@ class Stages:
     settings: DistillSettings
     plan: Plan
     budget: Budget
-    limits: Limits
     slowdown: float = 1.0
     """How long evaluation takes, as a multiple of the plan's estimate."""
 
@@ -72,7 +72,7 @@ class Stages:
     def train_rl(self, model: str) -> tuple[str | None, str | None]:
         """The trained model, or else why there is none. A resumed run keeps that outcome."""
         if "rl" not in self.run.record.results:
-            say("\n== GRPO")
+            say("\n== RL")
             found, reason = self._train_rl(model)
             folder = found and str(Path(found).relative_to(self.run.path))
             self.run.save(rl={"model": folder, "skipped": reason})
@@ -117,7 +117,8 @@ class Stages:
             limit=limit,
             temperature=0,
             max_tokens=self.plan.sizes.max_tokens,
-            limits=self.limits,
+            concurrency=self.settings.eval_concurrency,
+            limits=self.settings.options.limits,
         )
         reward = "none" if summary.mean_reward is None else f"{summary.mean_reward:.3f}"
         say(f"{name} on {side}: {reward} ({summary.rollouts} scored, {summary.failed} failed)")
@@ -125,42 +126,40 @@ class Stages:
 
     def _train_rl(self, model: str) -> tuple[str | None, str | None]:
         env, sizes, out = copy(self.splits.env), self.plan.sizes, self._folder("rl")
-        env.eval_tasks = None  # every stage is evaluated in the same way, afterwards
-        seed, resumed = self.settings.sft.seed, (out / RUN_FILE).exists()
+        rl, options, resumed = self.settings.rl, self.settings.options, (out / RUN_FILE).exists()
+        # Unless RL is to pick a checkpoint, it is evaluated afterwards, as every stage is.
+        env.eval_tasks = self.splits.validation if options.eval_every else None
         ends = self._end_of_training() if self.settings.steps is None else math.inf
         if not resumed and time.monotonic() + 30 * self.plan.stages["RL"] > ends:
             return None, _NO_TIME
-        if not self.splits.live:
+        if not self.splits.live and rl.compares_rewards:
             env = pivots(
                 env,
                 model,
                 self._folder("pivots"),
                 samples=sizes.samples,
                 limit=sizes.pivot_trials,
-                seed=seed,
+                seed=rl.seed,
                 max_tokens=sizes.max_tokens,
-                limits=self.limits,
+                temperature=rl.changed().get("temperature"),  # earlier runs stored None for 1
+                concurrency=self.settings.eval_concurrency,
+                limits=options.limits,
                 settled=resumed,
             )
             if next(iter(env.tasks), None) is None:
                 return None, _NO_SIGNAL
         # The step that is under way when the time is up still ends.
         minutes = (ends - time.monotonic()) / 60 - self.plan.stages["RL"] / sizes.steps
+        keywords = rl.as_keywords() | options.as_keywords() | self.settings.servers.as_keywords()
+        keywords |= {
+            "steps": sizes.steps,
+            "tasks_per_step": sizes.tasks_per_step,
+            "samples": sizes.samples,
+            "max_tokens": sizes.max_tokens,
+            "max_minutes": None if ends == math.inf else max(minutes, 1e-3),
+        }
         try:
-            return train(
-                env,
-                model,
-                out=out,
-                steps=sizes.steps,
-                tasks_per_step=sizes.tasks_per_step,
-                samples=sizes.samples,
-                lr=self.settings.lr,
-                lora_rank=self.settings.sft.lora_rank,
-                max_tokens=sizes.max_tokens,
-                seed=seed,
-                max_minutes=None if ends == math.inf else max(minutes, 1e-3),
-                limits=self.limits,
-            ).model, None
+            return train(env, model, out=out, limits=options.limits, **keywords).model, None
         except NoSignal:
             return None, _NO_SIGNAL
 
@@ -181,6 +180,20 @@ class Stages:
 
     def _folder(self, name: str) -> Path:
         return self.run.path / f"{name}{self.run.record.results.get('folder_suffix', '')}"
+
+
+def check_servers(env: Environment, settings: DistillSettings) -> None:
+    """Try RL's inference servers and Ray cluster now, so that a mistake does not wait for SFT."""
+    find_servers(settings.servers, settings.options.limits.call_timeout, full=settings.rl.full)
+    if ray := settings.servers.ray:
+        require("ray", "ray")
+        from pentagym.rollout.ray.cluster import connected
+        from pentagym.rollout.ray.pickling import Packer
+
+        Packer().pack((env.harness, env.reward), "The environment")
+        if isinstance(ray, str):
+            with connected(ray):
+                pass
 
 
 def check_reward(splits: Splits, limits: Limits) -> list[str]:

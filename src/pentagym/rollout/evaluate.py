@@ -2,17 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pentagym.core import defaults
 from pentagym.core.errors import InputError, unknown
 from pentagym.core.rollout import Rollout
-from pentagym.core.settings import Limits, check_count, check_not_negative
+from pentagym.core.settings import EVAL, EvalSettings, Limits, ModelSettings, takes
 from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
 from pentagym.environment.loading import load_environment
@@ -32,44 +31,33 @@ from pentagym.tasks.loaders import as_source
 from pentagym.tasks.source import TaskSource, task_bytes
 
 
+@takes(*EVAL)
 def evaluate(
     env: Environment | str | Path,
     model: str | Path | ChatModel,
     *,
-    base_url: str | None = None,
-    api: Access = "chat",
-    api_key: str | None = None,
     out: str | Path | None = None,
     tasks: Any = None,
-    split: Literal["train", "eval"] | None = None,
-    samples: int = 1,
-    limit: int | None = None,
-    concurrency: int = defaults.EVAL_CONCURRENCY,
-    max_tokens: int | None = None,
-    temperature: float | None = None,
-    seed: int = 0,
-    price: Sequence[float] | None = None,
-    price_per_hour: float | None = None,
     limits: Limits | None = None,
-    ray: bool | str = False,
+    **keywords: Any,
 ) -> Summary:
     """Run a model on an environment's held-out tasks, or on its only tasks, and score it.
 
     The arguments are those of `pentagym eval`. The same call on the same `out` resumes it.
     Raises InputError for bad input, and RunError if the run cannot go on.
     """
-    check_count(samples=samples, limit=limit, concurrency=concurrency, max_tokens=max_tokens)
-    check_not_negative(temperature=temperature)
-    limits, prices = limits or Limits(), Prices.of(price, price_per_hour)
+    given, at = EvalSettings.pick(keywords), ModelSettings.pick(keywords)
+    samples, limit, concurrency = given.samples, given.limit, given.concurrency
+    limits, prices = limits or Limits(), Prices.of(given.price, given.price_per_hour)
     env = env if isinstance(env, Environment) else load_environment(env)
-    source = choose_tasks(env, tasks, split)
+    source = choose_tasks(env, tasks, given.split)
     scan = source.scan(limit)
-    if ray and base_url is None and isinstance(model, str | Path):
+    if given.ray and at.base_url is None and isinstance(model, str | Path):
         raise InputError(
             "A local model cannot be sent to Ray workers. Serve it, and use --base-url."
         )
-    chat = open_with_progress(model, base_url, api_key, limits.call_timeout, api)
-    sampling = Sampling(max_tokens or env.max_tokens, temperature, seed)
+    chat = open_with_progress(model, at.base_url, at.api_key, limits.call_timeout, at.api)
+    sampling = Sampling(given.max_tokens or env.max_tokens, given.temperature, given.seed)
 
     identity = chat.describe() | describe_script(chat) | asdict(sampling)
     identity |= describe_environment(env) | {"tasks_digest": scan.digest}
@@ -80,7 +68,7 @@ def evaluate(
     pricing = Pricing(prices, identity.get("model"), settings["base_url"])
     with RunFolder(out, "eval", identity, settings) as folder:
         runner = Runner(env.harness, env.reward, chat, sampling, limits)
-        executor = _make_executor(runner, ray, min(concurrency, scan.count * samples))
+        executor = _make_executor(runner, given.ray, min(concurrency, scan.count * samples))
         job = Evaluation(islice(source, limit), scan.count, samples, concurrency, pricing)
         folder.record.results = {}  # a run is finished only while it has results
         with timed(folder):

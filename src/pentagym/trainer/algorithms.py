@@ -1,6 +1,7 @@
 """The algorithms. Each is an advantage, a loss and a way to average that loss.
 
-To add one, write its advantage or loss function here, and give it an entry in `PRESETS`.
+To add one, write its advantage or loss function here, and give it an entry in `PRESETS`. Then
+list its name for the help, in `core.settings.ALGORITHMS`.
 """
 
 import inspect
@@ -14,7 +15,6 @@ from typing import Any, Literal, TypeAlias
 
 from pentagym.core.errors import InputError, PentagymError, unknown, with_own_frames
 from pentagym.core.rollout import Rollout, Score
-from pentagym.core.settings import check_not_negative
 from pentagym.environment.loading import import_file
 from pentagym.rollout.fingerprint import digest
 from pentagym.trainer.sequences import TokenSequence, sequences_of, trained_tokens
@@ -244,7 +244,6 @@ def choose_algorithm(
     preset = PRESETS.get(str(name).lower().replace("_", "-"))
     if preset is None:
         raise InputError(unknown("algorithm", name, PRESETS))
-    check_not_negative(kl=kl, entropy=entropy)
     if advantage is not None:
         preset = replace(preset, advantage=_function(advantage, "advantage", "group"))
     if loss is not None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import RunOptions
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.rollout.collect import FailureWatch, collect, workers_for
@@ -15,7 +16,6 @@ from pentagym.rollout.runner import Executor, Runner
 from pentagym.runs.folder import RunFolder
 from pentagym.trainer.backend import Backend
 from pentagym.trainer.curriculum import Curriculum
-from pentagym.trainer.settings import RunOptions
 
 Group = list[Rollout]
 
@@ -183,7 +183,7 @@ class OverlappedBatches(Batches):
         options: RunOptions,
     ) -> None:
         super().__init__(source, curriculum, folder, samples, options)
-        self._max_staleness = options.max_staleness or 0
+        self._max_staleness = options.staleness_bound
         units = max(1, options.concurrency // (samples if source.grouped else 1))
         self._slots = asyncio.Semaphore(units)
         self._pending: list[_PendingGroup] = []  # oldest first

@@ -10,9 +10,9 @@ from typing import TypeVar
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError, describe
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import RlSettings
 from pentagym.core.task import Share, Task, interleave, share_of
 from pentagym.system.files import atomic
-from pentagym.trainer.settings import RlSettings
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Curriculum:
     def __init__(self, tasks: Iterable[Task], settings: RlSettings, folder: Path) -> None:
         listed = list(tasks)
         self._tasks = {task.id: task for task in listed}
-        self._settings, self._folder = settings, folder / "checkpoints"
+        self._retire_after, self._folder = settings.retirement_streak, folder / "checkpoints"
         steps = schedule(listed, settings.tasks_per_step, settings.seed)
         self._stream: Iterator[Task] = chain.from_iterable(steps)
         self.size = min(settings.tasks_per_step, len(listed))
@@ -51,7 +51,7 @@ class Curriculum:
             self._observe(group)
         scored = [group for group in groups if any(r.reward is not None for r in group)]
         solved = {"solved_groups": sum(map(self._solved, scored)) / max(1, len(scored))}
-        return solved | ({"retired": len(self.retired)} if self._settings.retire_after else {})
+        return solved | ({"retired": len(self.retired)} if self._retire_after else {})
 
     def save(self, step: int, unfinished: Iterable[Task]) -> None:
         """Call this before the step's checkpoint. A state that the step implies is not written."""
@@ -97,11 +97,11 @@ class Curriculum:
         if not self._solved(group):
             self._streaks.pop(task, None)
             return
-        if self._settings.retire_after is None or len(rewards) < len(group):
+        if self._retire_after is None or len(rewards) < len(group):
             return
         self._streaks[task] = self._streaks.get(task, 0) + 1
         spare = len(self._tasks) - len(self.retired) > self.size
-        if spare and self._streaks[task] >= self._settings.retire_after:
+        if spare and self._streaks[task] >= self._retire_after:
             self.retired.add(task)
 
     def _solved(self, group: list[Rollout]) -> bool:

@@ -5,17 +5,17 @@ import time
 from contextlib import aclosing, closing
 
 from pentagym.core.errors import RunError
+from pentagym.core.settings import RlSettings, RunOptions
 from pentagym.core.status import Status
 from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
 from pentagym.models.pretrained import trained_model
 from pentagym.runs.folder import RunFolder
 from pentagym.system.progress import Progress, say
-from pentagym.trainer.algorithms import policy_loss, with_crashes_scored
+from pentagym.trainer.algorithms import Algorithm, policy_loss, with_crashes_scored
 from pentagym.trainer.backend import Backend, Checkpoints
 from pentagym.trainer.batches import Batches, Group, OverlappedBatches, RolloutSource
 from pentagym.trainer.curriculum import Curriculum
-from pentagym.trainer.settings import RlSettings, RunOptions
 from pentagym.trainer.tracking import metrics
 from pentagym.trainer.tracking.metrics import MetricsLog, Row
 from pentagym.trainer.tracking.trackers import Trackers
@@ -31,16 +31,17 @@ class RlLoop:
         backend: Backend,
         source: RolloutSource,
         folder: RunFolder,
+        algorithm: Algorithm,
         settings: RlSettings,
         options: RunOptions,
     ) -> None:
         self._backend, self._source, self._folder = backend, source, folder
-        self._settings, self._options = settings, options
+        self._algorithm, self._settings, self._options = algorithm, settings, options
         self._checkpoints = Checkpoints(backend, folder.path)
         self._curriculum = Curriculum(env.tasks, settings, folder.path)
-        batches = OverlappedBatches if options.max_staleness else Batches
+        batches = OverlappedBatches if options.overlap else Batches
         self._batches = batches(source, self._curriculum, folder, settings.samples, options)
-        self._trackers = Trackers(options.log, folder)
+        self._trackers = Trackers(options.trackers, folder)
         self._done = 0
 
     async def run(self, held_out: list[Task]) -> None:
@@ -52,7 +53,7 @@ class RlLoop:
                 if not self._done:
                     await validator.before()
                 rows = await self._train(validator)
-                if not self._settings.algorithm.entropy:
+                if not self._algorithm.entropy:
                     metrics.check_any_signal(rows)
                 await backend.export(folder.path / "model")
                 folder.record.results.pop("after", None)  # it measured an earlier model
@@ -63,7 +64,7 @@ class RlLoop:
 
     async def _step(self, step: int, log: MetricsLog) -> None:
         backend, source, settings = self._backend, self._source, self._settings
-        algorithm, started, before = settings.algorithm, time.perf_counter(), source.computed
+        algorithm, started, before = self._algorithm, time.perf_counter(), source.computed
 
         # Sample: a group of scored rollouts for each task.
         groups = await self._sample(step)
@@ -80,7 +81,7 @@ class RlLoop:
 
         # Step: one update of the weights, which later rollouts sample from.
         async with source.updating():
-            update = await backend.update(sequences, loss, settings.lr)
+            update = await backend.update(sequences, loss, settings.learning_rate)
 
         # Record: the curriculum retires solved tasks, and the step gets a row of metrics.
         computed = None if before is None or after is None else after - before
@@ -92,7 +93,7 @@ class RlLoop:
 
     async def _sample(self, step: int) -> list[Group]:
         """The step's groups. An algorithm that resamples gets more until enough are informative."""
-        algorithm, size = self._settings.algorithm, self._curriculum.size
+        algorithm, size = self._algorithm, self._curriculum.size
         groups = await self._batches.take(step, size)
         if step == 1:  # later, a step may draw long tasks by chance
             self._check_prompts_fit(groups)
@@ -152,7 +153,7 @@ class RlLoop:
 
     def _stalled(self, rows: list[Row]) -> bool:
         """An entropy bonus changes the weights whatever the rewards are."""
-        return not self._settings.algorithm.entropy and metrics.stalled(rows)
+        return not self._algorithm.entropy and metrics.stalled(rows)
 
     def _why_stopped(self, rows: list[Row]) -> str | None:
         if self._done == self._options.steps:

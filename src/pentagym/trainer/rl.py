@@ -1,15 +1,13 @@
 """`pentagym train`: check the input, open the back end and the run folder, and run the loop."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pentagym.core import defaults
 from pentagym.core.errors import InputError
-from pentagym.core.settings import Limits, check_not_negative
+from pentagym.core.settings import TRAIN, Limits, RlSettings, RunOptions, ServerOptions, takes
 from pentagym.core.task import Task
 from pentagym.environment.environment import Environment, with_tasks
 from pentagym.environment.loading import load_environment
@@ -21,12 +19,12 @@ from pentagym.rollout.runner import Runner
 from pentagym.runs.folder import RunFolder
 from pentagym.system.threads import run_sync
 from pentagym.tasks.splits import find_leak, without_held_out
-from pentagym.trainer.algorithms import Advantage, Algorithm, TokenLoss, choose_algorithm
+from pentagym.trainer.algorithms import Algorithm
 from pentagym.trainer.backend import join_devices, open_backend
 from pentagym.trainer.batches import BackendSource, RolloutSource
 from pentagym.trainer.loop import RlLoop
 from pentagym.trainer.servers import find_servers
-from pentagym.trainer.settings import RlSettings, RunOptions, ServerOptions
+from pentagym.trainer.settings import algorithm_of, check_local, describe_rl
 from pentagym.trainer.tracking.trackers import check_trackers
 
 
@@ -55,39 +53,15 @@ class TrainResult:
     """
 
 
+@takes(*TRAIN)
 def train(
     env: Environment | str | Path,
     model: str | Path,
     *,
     out: str | Path | None = None,
     tasks: Any = None,
-    steps: int = defaults.STEPS,
-    tasks_per_step: int = defaults.TASKS_PER_STEP,
-    samples: int = defaults.SAMPLES,
-    max_tokens: int | None = None,
-    temperature: float = 1.0,
-    lr: float | None = None,
-    lora_rank: int = defaults.LORA_RANK,
-    full: bool = False,
-    seed: int = 0,
-    algorithm: str | None = None,
-    advantage: Advantage | str | None = None,
-    loss: TokenLoss | str | None = None,
-    kl: float = 0.0,
-    entropy: float = 0.0,
-    teacher: str | Path | None = None,
-    retire_after: int | None = None,
-    eval_limit: int | None = None,
-    eval_every: int | None = None,
-    max_minutes: float | None = None,
-    log: str | Sequence[str] = (),
-    overlap: bool = False,
-    max_staleness: int | None = None,
-    base_url: str | Sequence[str] | None = None,
-    api_key: str | None = None,
-    ray: bool | str = False,
-    concurrency: int = defaults.TRAIN_CONCURRENCY,
     limits: Limits | None = None,
+    **keywords: Any,
 ) -> TrainResult:
     """Train a model, and measure it on the held-out tasks before and after.
 
@@ -96,54 +70,33 @@ def train(
     that is a NoSignal if the rewards give nothing to learn from.
     """
     join_devices()
-    staleness, limits = _staleness(overlap, max_staleness), limits or Limits()
-    options = RunOptions(
-        steps, concurrency, limits, staleness, eval_every, max_minutes, _listed(log)
-    )
-    if algorithm is None:
-        algorithm = "grpo" if teacher is None else "distillation"
-    chosen = choose_algorithm(algorithm, advantage=advantage, loss=loss, kl=kl, entropy=entropy)
-    _check_models(model, teacher, chosen)
+    settings, serving = RlSettings.pick(keywords), ServerOptions.pick(keywords)
+    options = RunOptions.pick(keywords | {"limits": limits or Limits()})
+    algorithm = algorithm_of(settings)
+    check_local(model)
     env = env if isinstance(env, Environment) else load_environment(env)
-    env = env if tasks is None else _with_unseen_tasks(env, tasks)
-    settings = RlSettings(
-        tasks_per_step=tasks_per_step,
-        samples=samples,
-        max_tokens=env.max_tokens if max_tokens is None else max_tokens,
-        temperature=temperature,
-        lr=lr if lr is not None else defaults.FULL_LR if full else defaults.LORA_LR,
-        lora_rank=None if full else lora_rank,
-        seed=seed,
-        eval_limit=eval_limit,
-        retire_after=_retirement(retire_after, teacher),
-        algorithm=chosen if teacher is None else chosen.with_teacher(),
-        teacher=teacher,
-    )
-    if samples < 2 and teacher is None and advantage is None:
-        raise InputError("samples must be 2 or more: a step learns by comparing a task's samples.")
-    return _train(
-        env, model, out, settings, options, ServerOptions(_listed(base_url), api_key, ray)
-    )
+    env = env if tasks is None else with_unseen_tasks(env, tasks)
+    settings = replace(settings, max_tokens=settings.max_tokens or env.max_tokens)
+    return _train(env, model, out, algorithm, settings, options, serving)
 
 
 def _train(
     env: Environment,
     model: str | Path,
     out: str | Path | None,
+    algorithm: Algorithm,
     settings: RlSettings,
     options: RunOptions,
     serving: ServerOptions,
 ) -> TrainResult:
-    identity = describe_tasks(env) | describe_environment(env) | settings.describe()
+    identity = describe_tasks(env) | describe_environment(env) | describe_rl(settings, algorithm)
     env = with_tasks(env, without_held_out(env.tasks, env.eval_tasks))
     held_out = _held_out(env, settings, options)
-    check_trackers(options.log)
-    servers = find_servers(serving, options.limits.call_timeout, full=settings.lora_rank is None)
+    check_trackers(options.trackers)
+    servers = find_servers(serving, options.limits.call_timeout, full=settings.adapter_rank is None)
 
     # Only now, with the input checked, is it worth waiting for the model to load.
-    backend = open_backend(
-        model, settings.lora_rank, settings.seed, settings.algorithm, settings.teacher
-    )
+    backend = open_backend(model, settings.adapter_rank, settings.seed, algorithm, settings.teacher)
     policy = TokenModel(backend.describe()["model"], backend.renderer, backend.sampler())
     sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed)
     runner = Runner(env.harness, env.reward, policy, sampling, options.limits)
@@ -159,32 +112,8 @@ def _train(
 
             opening = open_source(backend, runner, servers, serving.ray, folder.path, options)
             source = stack.enter_context(opening)
-        run_sync(RlLoop(env, backend, source, folder, settings, options).run(held_out))
+        run_sync(RlLoop(env, backend, source, folder, algorithm, settings, options).run(held_out))
         return _result(folder, options)
-
-
-def _listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given or ())
-
-
-def _staleness(overlap: bool, bound: int | None) -> int | None:
-    if bound is not None and not overlap:
-        raise InputError("--max-staleness goes with --overlap. Without it, nothing is stale.")
-    return defaults.MAX_STALENESS if overlap and bound is None else bound
-
-
-def _retirement(after: int | None, teacher: object) -> int | None:
-    check_not_negative(retire_after=after)
-    if after and teacher is not None:
-        raise InputError("--retire-after does not go with --teacher: a solved task still teaches.")
-    return defaults.RETIRE_AFTER if after is None and teacher is None else after or None
-
-
-def _check_models(model: object, teacher: object, algorithm: Algorithm) -> None:
-    if not isinstance(model, str | Path) or not isinstance(teacher, str | Path | None):
-        raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
-    if algorithm.needs_teacher and teacher is None:
-        raise InputError(f"The algorithm {algorithm.name} needs a --teacher.")
 
 
 def _held_out(env: Environment, settings: RlSettings, options: RunOptions) -> list[Task]:
@@ -196,7 +125,7 @@ def _held_out(env: Environment, settings: RlSettings, options: RunOptions) -> li
     return held_out
 
 
-def _with_unseen_tasks(env: Environment, tasks: Any) -> Environment:
+def with_unseen_tasks(env: Environment, tasks: Any) -> Environment:
     other = with_tasks(env, tasks)
     if leak := find_leak(other.tasks, other.eval_tasks):
         raise InputError(f"{leak} They may not be trained on.")

@@ -10,8 +10,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from pentagym.core import defaults
 from pentagym.core.errors import InputError, RunError
+from pentagym.core.settings import (
+    SFT,
+    SFT_BATCH_TOKENS,
+    SFT_MIN_STEPS,
+    SFT_PASSES,
+    LogFilters,
+    SftSettings,
+    takes,
+)
 from pentagym.runs.curation import Curated, Curation
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.index import RUN_FILE, read_run
@@ -21,7 +29,7 @@ from pentagym.trainer.algorithms import CrossEntropy
 from pentagym.trainer.backend import Backend, Checkpoints, join_devices, open_backend
 from pentagym.trainer.curriculum import epochs
 from pentagym.trainer.sequences import Demonstrations, Prose, input_tokens, trained_tokens
-from pentagym.trainer.settings import SftBudget, SftSettings
+from pentagym.trainer.settings import check_local
 from pentagym.trainer.tracking.metrics import MetricsLog, Row
 
 OVERFITTING, OUT_OF_TIME = "the validation loss rose", "out of time"
@@ -52,22 +60,21 @@ class SftResult:
     """Why that is fewer than were planned."""
 
 
+@dataclass(frozen=True)
+class SftBudget:
+    """The limits that the plan of `distill` puts on one invocation. None is no limit."""
+
+    steps: int | None = None
+    conversations: int | None = None
+    validation_conversations: int | None = None
+    context: int | None = None
+    deadline: float = math.inf
+    """On the monotonic clock."""
+
+
+@takes(*SFT)
 def sft(
-    run: str | Path,
-    model: str | Path,
-    *,
-    out: str | Path | None = None,
-    steps: int | None = None,
-    batch_size: int | None = None,
-    lr: float | None = None,
-    lora_rank: int = defaults.LORA_RANK,
-    full: bool = False,
-    seed: int = 0,
-    eval_limit: int | None = None,
-    min_reward: float | None = None,
-    max_logged_turns: int | None = None,
-    drop_errors: bool = False,
-    call_type: str | None = None,
+    run: str | Path, model: str | Path, *, out: str | Path | None = None, **keywords: Any
 ) -> SftResult:
     """Train a local model to give the assistant turns of imported logs, or of a teacher's run.
 
@@ -75,8 +82,8 @@ def sft(
     larger `steps` extends it. Raises InputError for bad input, and RunError if it cannot go on.
     """
     join_devices()
-    settings = SftSettings(steps, batch_size, lr, lora_rank, full, seed, eval_limit)
-    curated = Curated(run, Curation(min_reward, max_logged_turns, drop_errors, call_type))
+    settings = SftSettings.pick(keywords)
+    curated = Curated(run, Curation(**LogFilters.pick(keywords).as_keywords()))
     say(f"Conversations: {curated.tally()}.")
     for warning in curated.warnings:
         say(f"Warning: {warning}")
@@ -91,12 +98,9 @@ def fine_tune(
     budget: SftBudget,
     prose: Prose | None = None,
 ) -> SftResult:
-    if not isinstance(model, str | Path):
-        raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
+    check_local(model)
     settings = _with_stored(settings, out)
-    rank = None if settings.full else settings.lora_rank
-    lr = settings.lr or (defaults.SFT_FULL_LR if settings.full else defaults.SFT_LORA_LR)
-    backend = open_backend(model, rank, settings.seed)
+    backend = open_backend(model, settings.adapter_rank, settings.seed)
     reading = backend.renderer, budget.context or backend.context, curated.objections
     total = min(curated.counts["train"], budget.conversations or curated.counts["train"])
     chosen = curated.sample("train", budget.conversations)
@@ -106,10 +110,9 @@ def fine_tune(
     )
     held_out = Demonstrations(validation, *reading)
     _announce(curated, train, held_out)
-    schedule = _schedule(train, settings, budget, lr)
+    schedule = _schedule(train, settings, budget)
 
-    fixed = {"batch_size": settings.batch_size, "lr": lr, "lora_rank": rank, "seed": settings.seed}
-    identity = backend.describe() | curated.describe() | fixed | {"eval_limit": settings.eval_limit}
+    identity = backend.describe() | curated.describe() | _describe(settings)
     free = {"run": str(curated.run), "steps": schedule.steps}
     with RunFolder(out, "sft", identity, free) as folder:
         run_sync(_SftLoop(backend, folder, train, held_out, schedule).run())
@@ -180,11 +183,8 @@ class _SftLoop:
 
     async def _train(self, done: int) -> str | None:
         """Returns why it stopped early, if it did."""
-        log, started, schedule = (
-            MetricsLog(self._folder.path, done),
-            time.monotonic(),
-            self._schedule,
-        )
+        schedule, started = self._schedule, time.monotonic()
+        log = MetricsLog(self._folder.path, done)
         step, steps, batches = done, schedule.steps, islice(schedule.batches, done, None)
         every = schedule.validate_every if len(self._held_out) else None
         with closing(log), Progress("Fine-tuning", steps, done=done) as progress:
@@ -230,11 +230,21 @@ class _SftLoop:
         return loss
 
 
-def _schedule(
-    train: Demonstrations, settings: SftSettings, budget: SftBudget, lr: float
-) -> _Schedule:
+def _describe(settings: SftSettings) -> dict[str, Any]:
+    """What a resumed run must agree on."""
+    described = {
+        "batch_size": settings.batch_size,
+        "lr": settings.learning_rate,
+        "lora_rank": settings.adapter_rank,
+        "seed": settings.seed,
+        "eval_limit": settings.eval_limit,
+    }
+    return described | settings.changed(but=[*described, "full", "steps"])
+
+
+def _schedule(train: Demonstrations, settings: SftSettings, budget: SftBudget) -> _Schedule:
     """What each step trains on follows from the seed, so a resumed run gets the same batches."""
-    sizes = train.sizes()
+    sizes, lr = train.sizes(), settings.learning_rate
     own = [tokens for _, tokens in sizes]
     tokens = batch_tokens(int(median(shared for shared, _ in sizes)), sum(own))
     if settings.batch_size:
@@ -277,7 +287,7 @@ def lr_factor(step: int, steps: int) -> float:
 def batch_tokens(prefix: int, total: int) -> int:
     """How many of `total` tokens go in a batch, beside a shared prefix that each step computes."""
     fewest, most = _EPOCH_STEPS
-    wanted = max(defaults.SFT_BATCH_TOKENS, prefix, total // most)
+    wanted = max(SFT_BATCH_TOKENS, prefix, total // most)
     return max(1, min(wanted, total // fewest))
 
 
@@ -288,7 +298,7 @@ def steps_per_epoch(conversations: int, total: int, tokens: int, batch_size: int
 
 
 def default_steps(epoch: int) -> int:
-    return max(defaults.SFT_STEPS, defaults.SFT_PASSES * epoch)
+    return max(SFT_MIN_STEPS, SFT_PASSES * epoch)
 
 
 def validation_interval(epoch: int, steps: int) -> int:

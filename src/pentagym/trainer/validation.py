@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from pentagym.core.settings import RunOptions
 from pentagym.core.task import Task
 from pentagym.rollout.evaluate import Evaluation
 from pentagym.rollout.runner import Executor
@@ -10,7 +11,6 @@ from pentagym.runs.folder import RunFolder
 from pentagym.runs.summary import Summary, failures_text
 from pentagym.system.progress import say
 from pentagym.trainer.backend import Backend
-from pentagym.trainer.settings import RunOptions
 from pentagym.trainer.tracking.trackers import Trackers
 
 

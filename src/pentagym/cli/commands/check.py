@@ -2,7 +2,7 @@
 
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
@@ -10,6 +10,7 @@ import pentagym as pg
 from pentagym.cli import console, options
 from pentagym.cli.console import show, table, working
 from pentagym.core import defaults
+from pentagym.core.settings import EvalSettings, Limits, ModelSettings
 
 if TYPE_CHECKING:
     from pentagym.analysis.check.report import Finding, PassRates, Report
@@ -20,6 +21,15 @@ _LABELS = {"serious": "SERIOUS", "unchecked": "not checked"}
 _SHOWN_TASKS = 10
 
 
+@options.with_flags(
+    *ModelSettings.declared(),
+    EvalSettings.one("samples", default=defaults.SAMPLES),
+    EvalSettings.one("limit", help="Give --model only the first N training tasks."),
+    EvalSettings.one("concurrency"),
+    EvalSettings.one("max_tokens"),
+    EvalSettings.one("seed", help="Fixes which tasks are probed, and a local model's choices."),
+    *Limits.declared(),
+)
 def check_command(
     env: options.Env,
     arg: options.EnvArguments = None,
@@ -36,26 +46,11 @@ def check_command(
     model: Annotated[
         str | None, Option(metavar="NAME", help="Also measure this model's pass rates.")
     ] = None,
-    base_url: options.BaseUrl = None,
-    api: options.Api = "chat",
-    api_key_env: options.ApiKeyEnv = None,
     out: options.Out = None,
-    samples: options.Samples = defaults.SAMPLES,
-    limit: Annotated[
-        int | None, Option(metavar="N", help="Give --model only the first N training tasks.")
-    ] = None,
-    concurrency: options.Concurrency = defaults.EVAL_CONCURRENCY,
-    max_tokens: options.MaxTokens = None,
-    seed: Annotated[
-        int, Option(metavar="N", help="Fixes which tasks are probed, and a local model's choices.")
-    ] = 0,
-    call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
-    tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
-    reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
-    rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
-    max_failures: options.MaxFailures = defaults.MAX_FAILURES,
+    *,
     unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Probe an environment and its reward before spending compute.
 
@@ -71,28 +66,14 @@ def check_command(
         report = pg.check(
             options.environment(env, arg),
             model,
-            base_url=base_url,
-            api=api,
-            api_key=options.api_key(api_key_env),
             out=out,
             tasks=options.task_file(tasks, column),
             probes=probes,
             call_models=call_models,
-            samples=samples,
-            limit=limit,
-            concurrency=concurrency,
-            max_tokens=max_tokens,
-            seed=seed,
-            limits=pg.Limits(
-                call_timeout=call_timeout,
-                tool_timeout=tool_timeout,
-                reward_timeout=reward_timeout,
-                rollout_timeout=rollout_timeout,
-                max_failures=max_failures,
-            ),
+            **options.keywords(flags),
         )
     again = console.environment(env, arg, unsafe_host=unsafe_host) + console.tasks(tasks, column)
-    then = _next(report, again, model, local=base_url is None)
+    then = _next(report, again, model, local=flags["base_url"] is None)
     show(report, _report_text(report), as_json, then=then)
     if not report.passed:
         raise Exit(1)

@@ -2,15 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from pentagym.cli import console, options
 from pentagym.cli.console import show, working
-from pentagym.core import defaults
+from pentagym.core.settings import DistillOptions
 
 
+@options.with_flags(DistillOptions.one("margin"))
 def compare_command(
     runs: Annotated[
         list[Path], Argument(metavar="RUN", help="Evaluations, training runs or scored logs.")
@@ -25,7 +26,7 @@ def compare_command(
     candidate: Annotated[
         str | None, Option(metavar="NAME", help="The run to switch to. [default: the last]")
     ] = None,
-    margin: options.Margin = defaults.MARGIN,
+    *,
     price: Annotated[
         list[str] | None,
         Option(
@@ -41,6 +42,7 @@ def compare_command(
         Path | None, Option(metavar="FILE", help="Also write the report as one HTML file.")
     ] = None,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Compare runs task by task, and say whether you can switch.
 
@@ -64,8 +66,8 @@ def compare_command(
                 run: options.number(text, "--price-per-hour")
                 for run, text in options.pairs(price_per_hour, "--price-per-hour").items()
             },
-            margin=margin,
             html=html,
+            **flags,
         )
     saved = f"\n\nThe report is in {html}." if html else ""
     show(
@@ -74,6 +76,6 @@ def compare_command(
 
 
 def _above(runs: list[Path]) -> Path:
-    """The nearest folder that holds them all."""
+    """The nearest folder that holds all of the runs."""
     folder = Path(os.path.commonpath([run.expanduser().resolve() for run in runs]))
     return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder

@@ -4,20 +4,19 @@ import shlex
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from pentagym.cli import console, options
 from pentagym.cli.console import Announce, serving, tell
-from pentagym.core import defaults
+from pentagym.core.settings import Limits, ModelSettings
 
 
+@options.with_flags(*ModelSettings.declared(), Limits.one("call_timeout"))
 def gateway_command(
     model: options.Model,
-    base_url: options.BaseUrl = None,
-    api: options.Api = "chat",
-    api_key_env: options.ApiKeyEnv = None,
+    *,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Record the calls in this run folder.")
     ] = None,
@@ -30,8 +29,8 @@ def gateway_command(
             help="The variable with the key that clients must send. [default: a new key]",
         ),
     ] = None,
-    call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Serve a model in the OpenAI and Anthropic APIs; record its calls.
 
@@ -47,7 +46,8 @@ def gateway_command(
         from pentagym.system.threads import run_sync
 
         key = options.server_key(key_env)
-        chat = open_with_progress(model, base_url, options.api_key(api_key_env), call_timeout, api)
+        at = ModelSettings.pick(options.keywords(flags))
+        chat = open_with_progress(model, at.base_url, at.api_key, flags["call_timeout"], at.api)
         recording = stack.enter_context(closing(Recording(out, chat.describe()))) if out else None
         listening = partial(_listening, announce, model, out, key_env)
         run_sync(serve(Served(chat, recording), host, port, key, listening))

@@ -1,50 +1,31 @@
 """`pentagym import`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from pentagym.cli import console, options
 from pentagym.cli.console import show, table, working
+from pentagym.core.settings import ImportSettings
 
 if TYPE_CHECKING:
     from pentagym.traces.importer import ImportResult
 
-Tools = Annotated[
-    Path | None,
-    Option(
-        metavar="FILE",
-        help="The current tool schemas. Calls that they reject are not learned. "
-        "[default: as logged, or inferred]",
-    ),
-]
-ScoreName = Annotated[
-    str | None,
-    Option(
-        metavar="NAME", help="The logged score to take as the reward. [default: reward or score]"
-    ),
-]
-MaskContacts = Annotated[
-    bool,
-    Option("--mask-contacts", help="Replace e-mail addresses and phone numbers, consistently."),
-]
-KeepSecrets = Annotated[
-    bool, Option("--keep-secrets", help="Do not mask API keys, tokens and passwords.")
-]
 
-
+@options.with_flags(*ImportSettings.declared())
 def import_command(
     logs: Annotated[
         list[Path],
         Argument(metavar="FILE", help="Logs: JSON, JSONL, CSV or Parquet files, or folders."),
     ],
     out: options.Out = None,
-    tools: Tools = None,
-    score: ScoreName = None,
-    mask_contacts: MaskContacts = False,
-    keep_secrets: KeepSecrets = False,
+    *,
+    keep_secrets: Annotated[
+        bool, Option("--keep-secrets", help="Do not mask API keys, tokens and passwords.")
+    ] = False,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Turn an agent's logs into a run folder, and say what they lack.
 
@@ -58,14 +39,7 @@ def import_command(
     with working(as_json):
         from pentagym.traces import import_traces
 
-        result = import_traces(
-            logs,
-            out=out,
-            tools=tools,
-            score=score,
-            mask_contacts=mask_contacts,
-            keep_secrets=keep_secrets,
-        )
+        result = import_traces(logs, out=out, keep_secrets=keep_secrets, **flags)
     then = console.command("distill", Path(result.out), "--model", console.SMALL_MODEL)
     show(result, _text(result), as_json, then=then)
 

@@ -1,20 +1,22 @@
 """`pentagym rescore`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-import pentagym as pg
 from pentagym.cli import console, options
 from pentagym.cli.console import show, table, working
 from pentagym.cli.summary import summary_text
-from pentagym.core import defaults
+from pentagym.core.settings import EvalSettings, Limits
 
 if TYPE_CHECKING:
     from pentagym.analysis.rescore import RescoreSummary
 
 
+@options.with_flags(
+    EvalSettings.one("concurrency"), Limits.one("reward_timeout"), Limits.one("max_failures")
+)
 def rescore_command(
     run: Annotated[Path, Argument(metavar="RUN", help="A run folder. It is only read.")],
     env: Annotated[
@@ -22,11 +24,10 @@ def rescore_command(
     ],
     arg: options.EnvArguments = None,
     out: options.Out = None,
-    concurrency: options.Concurrency = defaults.EVAL_CONCURRENCY,
-    reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
-    max_failures: options.MaxFailures = defaults.MAX_FAILURES,
+    *,
     unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Score saved rollouts with a new reward, without the policy.
 
@@ -37,13 +38,7 @@ def rescore_command(
     with working(as_json):
         from pentagym.analysis.rescore import rescore
 
-        summary = rescore(
-            run,
-            options.environment(env, arg),
-            out=out,
-            concurrency=concurrency,
-            limits=pg.Limits(reward_timeout=reward_timeout, max_failures=max_failures),
-        )
+        summary = rescore(run, options.environment(env, arg), out=out, **options.keywords(flags))
     text = f"{_previous_scores(summary)}\n{summary_text(summary)}"
     show(summary, text, as_json, then=console.command("view", Path(summary.out)))
 

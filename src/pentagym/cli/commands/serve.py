@@ -3,7 +3,7 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 from typer import Option
 
@@ -11,12 +11,22 @@ import pentagym as pg
 from pentagym.bridges.serving import PROTOCOLS, Setup
 from pentagym.cli import console, options
 from pentagym.cli.console import Announce, serving, tell
-from pentagym.core import defaults
+from pentagym.core.settings import EvalSettings, Limits, ModelSettings
 
 _PORT = 8765
 _LISTENING = "Serving at "
 
 
+@options.with_flags(
+    *ModelSettings.declared(),
+    ModelSettings.one(
+        "base_url",
+        help="nemo-gym: the endpoint of --model. Without one, where Gym's model server is to "
+        "listen. [default: http://127.0.0.1:8766/v1]",
+    ),
+    EvalSettings.one("split"),
+    *(each for each in Limits.declared() if each.name != "max_failures"),
+)
 def serve_command(
     env: options.Env,
     protocol: Annotated[
@@ -45,7 +55,6 @@ def serve_command(
         bool, Option("--stdio", help="Serve one session on standard input and output.")
     ] = False,
     arg: options.EnvArguments = None,
-    split: options.Split = None,
     task_id: Annotated[
         str | None, Option(metavar="ID", help="Give every session this task, not the next one.")
     ] = None,
@@ -63,22 +72,10 @@ def serve_command(
         str | None,
         Option(metavar="NAME", help="nemo-gym: the model behind /run. [default: Gym's policy]"),
     ] = None,
-    base_url: Annotated[
-        str | None,
-        Option(
-            metavar="URL",
-            help="nemo-gym: the endpoint of --model. Without one, where Gym's model server is to "
-            "listen. [default: http://127.0.0.1:8766/v1]",
-        ),
-    ] = None,
-    api: options.Api = "chat",
-    api_key_env: options.ApiKeyEnv = None,
-    call_timeout: options.CallTimeout = defaults.CALL_TIMEOUT,
-    tool_timeout: options.ToolTimeout = defaults.TOOL_TIMEOUT,
-    reward_timeout: options.RewardTimeout = defaults.REWARD_TIMEOUT,
-    rollout_timeout: options.RolloutTimeout = defaults.ROLLOUT_TIMEOUT,
+    *,
     unsafe_host: options.UnsafeHost = False,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Offer an environment to other agents and frameworks.
 
@@ -95,23 +92,18 @@ def serve_command(
 
         if stdio and ((host, port, key_env) != (None, None, None) or as_json):
             raise pg.InputError("--stdio does not go with --host, --port, --key-env or --json.")
-        key = options.server_key(key_env)
+        key, given = options.server_key(key_env), options.keywords(flags)
         access = Access(host or "127.0.0.1", _PORT if port is None else port, key)
         serve(
             options.environment(env, arg),
             protocol,
             pipes or access,
-            split=split,
+            split=given["split"],
             task_id=task_id,
-            limits=pg.Limits(
-                call_timeout=call_timeout,
-                tool_timeout=tool_timeout,
-                reward_timeout=reward_timeout,
-                rollout_timeout=rollout_timeout,
-            ),
+            limits=given["limits"],
             idle_timeout=idle_timeout,
             say=partial(_say, announce if as_json else None, protocol, key_env),
-            setup=Setup(env, out, model, base_url, api, options.api_key(api_key_env)),
+            setup=Setup(env, out, model, given["base_url"], given["api"], given["api_key"]),
         )
 
 

@@ -1,56 +1,27 @@
 """`pentagym sft`."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import pentagym as pg
 from pentagym.cli import console, options
 from pentagym.cli.console import show, table, working
-from pentagym.core import defaults
+from pentagym.core.settings import SFT, LogFilters
 
 if TYPE_CHECKING:
     from pentagym.trainer import SftResult
 
-_LR_HELP = (
-    f"Learning rate. [default: {defaults.SFT_LORA_LR:g}, or {defaults.SFT_FULL_LR:g} with --full]"
-)
-_STEPS_HELP = (
-    f"Updates. [default: {defaults.SFT_PASSES} passes, or {defaults.SFT_STEPS} steps if more, "
-    "unless the validation loss rises]"
-)
 
-BatchSize = Annotated[
-    int | None,
-    Option(
-        metavar="N",
-        help="Conversations behind a supervised update. "
-        f"[default: about {defaults.SFT_BATCH_TOKENS} tokens]",
-    ),
-]
-CallType = Annotated[
-    str | None, Option(metavar="NAME", help="Only this call type, as `import` names it.")
-]
-
-
+@options.with_flags(*SFT)
 def sft_command(
     run: Annotated[Path, Argument(metavar="RUN", help="Imported logs, or a teacher's eval run.")],
     model: options.Model,
     out: options.Out = None,
-    steps: Annotated[int | None, Option(metavar="N", help=_STEPS_HELP)] = None,
-    batch_size: BatchSize = None,
-    lr: Annotated[float | None, Option(metavar="RATE", help=_LR_HELP)] = None,
-    lora_rank: options.LoraRank = defaults.LORA_RANK,
-    full: options.Full = False,
-    seed: options.Seed = 0,
-    eval_limit: options.EvalLimit = None,
-    min_reward: options.MinReward = None,
-    max_logged_turns: options.MaxLoggedTurns = None,
-    drop_errors: options.DropErrors = False,
-    call_type: CallType = None,
+    *,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Fine-tune a model on a run's conversations.
 
@@ -59,32 +30,11 @@ def sft_command(
       pentagym sft runs/logs --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
     with working(as_json):
-        result = pg.sft(
-            run,
-            model,
-            out=out,
-            steps=steps,
-            batch_size=batch_size,
-            lr=lr,
-            lora_rank=lora_rank,
-            full=full,
-            seed=seed,
-            eval_limit=eval_limit,
-            min_reward=min_reward,
-            max_logged_turns=max_logged_turns,
-            drop_errors=drop_errors,
-            call_type=call_type,
-        )
-    filters = {
-        "min_reward": min_reward,
-        "max_logged_turns": max_logged_turns,
-        "drop_errors": drop_errors or None,
-        "call_type": call_type,
-    }
-    show(result, _text(result), as_json, then=_then(run, result, filters))
+        result = pg.sft(run, model, out=out, **options.keywords(flags))
+    show(result, _text(result), as_json, then=_then(run, result, LogFilters.pick(flags)))
 
 
-def _then(run: Path, result: "SftResult", filters: Mapping[str, object]) -> str:
+def _then(run: Path, result: "SftResult", filters: LogFilters) -> str:
     from pentagym.runs.index import read_run
 
     source = read_run(run.expanduser())
@@ -92,7 +42,7 @@ def _then(run: Path, result: "SftResult", filters: Mapping[str, object]) -> str:
         # An eval run has a better reward than agreement, and prose needs a judge.
         return console.command("gateway", "--model", result.model)
     # Without the same filters, RL would reward the turns that fine-tuning left out.
-    same = [f"--arg={name}={value}" for name, value in filters.items() if value is not None]
+    same = [f"--arg={name}={value}" for name, value in filters.changed().items()]
     return console.command("train", f"traces:{run}", "--model", result.model, *same)
 
 

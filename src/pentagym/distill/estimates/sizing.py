@@ -97,12 +97,16 @@ class Estimator:
         training = min(tokens, max(held, speed.pass_tokens, tokens / 8)) * rates.token_bytes
         nodes = self._prompts(sizes.test_tasks).tokens + self._turns(sizes.test_tasks) * load.reply
         sampling = min(nodes, speed.cache_nodes) * speed.node_bytes + speed.loaded_bytes / 2
-        return speed.loaded_bytes + max(_FRAGMENTATION * training, sampling)
+        rl = self.settings.rl
+        # Full training adds gradients and AdamW's two moments, and a KL term the starting weights.
+        copies = 3 + bool(rl.kl and sizes.steps) if rl.full else 0
+        weights = copies * speed.weight_bytes + bool(sizes.steps) * speed.teacher_bytes
+        return speed.loaded_bytes + weights + max(_FRAGMENTATION * training, sampling)
 
     def judge_calls(self, sizes: Sizes) -> int:
         """An upper bound: a reply that is wrong in form, or equal to the logged one, needs none."""
         trained = 1 + bool(sizes.steps)
-        replies = (trained + 1) * sizes.validation_tasks
+        replies = (trained + 1 + self._rl_validations(sizes)) * sizes.validation_tasks
         replies += (trained + sizes.test_base) * sizes.test_tasks
         replies += (sizes.steps * sizes.tasks_per_step + sizes.pivot_trials) * sizes.samples
         return math.ceil(replies * self.available.judged_share)
@@ -126,7 +130,7 @@ class Estimator:
             tasks_per_step=settings.tasks_per_step or defaults.TASKS_PER_STEP,
             samples=settings.samples or defaults.SAMPLES,
             pivot_trials=0,
-            max_tokens=settings.max_tokens or available.max_tokens or logged,
+            max_tokens=settings.rl.max_tokens or available.max_tokens or logged,
             validation_tasks=min(available.validation_tasks, limit or self._in_a_conversation()),
             test_tasks=min(available.test_tasks, limit or self._in_a_conversation()),
             test_base=limit is not None or available.live,
@@ -164,7 +168,8 @@ class Estimator:
             trials = min(
                 steps * batch.tasks_per_step, self.available.train_tasks, _MAX_PIVOT_TRIALS
             )
-            return replace(batch, steps=steps, pivot_trials=0 if live else trials)
+            filtered = settings.rl.compares_rewards and not live
+            return replace(batch, steps=steps, pivot_trials=trials if filtered else 0)
 
         if settings.steps is not None:
             return of(settings.steps)
@@ -221,18 +226,30 @@ class Estimator:
             prompts = span(load.prefix, max(load.prefix, load.context)) * tasks
         prompts += span(0, load.prefix)
         replies = self._turns(tasks * sizes.samples)
-        sampling = self._sampling(sizes, prompts, replies, defaults.TRAIN_CONCURRENCY)
+        sampling = self._sampling(sizes, prompts, replies, self.settings.options.concurrency)
         sampling += (
             tasks * sizes.samples * self.available.judged_share * self.available.judge_seconds
         )
         tokens = 0 if self.available.live else replies * load.reply
-        training = self.speed.rl.seconds(prompts + Work(tokens, tokens * load.context, tokens), 1)
-        trials = sizes.pivot_trials / tasks * sampling
-        return 2 * self.speed.load_seconds + trials + sizes.steps * (sampling + training)
+        work = prompts + Work(tokens, tokens * load.context, tokens)
+        # A KL term takes a forward pass of the starting model, and a teacher one of its own.
+        forwards = bool(self.settings.rl.kl) + self.speed.teacher_bytes / max(
+            1, self.speed.weight_bytes
+        )
+        training = self.speed.rl.seconds(work, 1) + forwards * self.speed.rl.forward_seconds(work)
+        setting_up = 2 * self.speed.load_seconds + sizes.pivot_trials / tasks * sampling
+        validating = self._rl_validations(sizes) * self._evaluation(sizes, sizes.validation_tasks)
+        return setting_up + sizes.steps * (sampling + training) + validating
+
+    def _rl_validations(self, sizes: Sizes) -> int:
+        every = self.settings.options.eval_every
+        return 1 + math.ceil(sizes.steps / every) if every and sizes.steps else 0
 
     def _evaluation(self, sizes: Sizes, tasks: int, untrained: bool = False) -> float:
         prompts, replies = self._prompts(tasks), self._turns(tasks)
-        sampling = self._sampling(sizes, prompts, replies, defaults.EVAL_CONCURRENCY, untrained)
+        sampling = self._sampling(
+            sizes, prompts, replies, self.settings.eval_concurrency, untrained
+        )
         rendering = 2 * self.load.seconds * replies / self.load.turns
         judging = tasks * self.available.judged_share * self.available.judge_seconds
         return self.speed.load_seconds + rendering + sampling + judging

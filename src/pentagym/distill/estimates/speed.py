@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from random import Random
 from statistics import fmean
 
@@ -15,8 +16,10 @@ from pentagym.models.local import memory
 from pentagym.models.local.cpu.llama import mixed_precision
 from pentagym.models.local.engines import Job, TreeEngine
 from pentagym.models.local.model import LocalModel
-from pentagym.models.local.policy import TORCH_THREAD
+from pentagym.models.local.policy import TORCH_THREAD, load_policy
 from pentagym.models.local.tree.attention import attend_causally, head_logits
+from pentagym.models.pretrained import local_name
+from pentagym.trainer.local.backend import check_same_tokenizer
 from pentagym.trainer.local.passes import accumulate_gradients
 from pentagym.trainer.sequences import TokenSequence
 
@@ -71,14 +74,24 @@ class Speed:
     cache_nodes: int
     node_bytes: int
     pass_tokens: int
+    weight_bytes: int = 0
+    teacher_bytes: int = 0
 
     def sampling_seconds(self, prompts: Work, tokens: float, steps: float) -> float:
         prefill = prompts.tokens * self.prefill_token + prompts.pairs * self.prefill_pair
         return prefill + tokens * self.decode_token + steps * self.decode_step
 
 
-def measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
-    return TORCH_THREAD.submit(_measure, model, load, load_seconds).result()
+def measure(
+    model: LocalModel, load: Workload, load_seconds: float, teacher: str | Path | None
+) -> Speed:
+    speed = TORCH_THREAD.submit(_measure, model, load, load_seconds).result()
+    if teacher is None:
+        return speed
+    # Loading it now also refuses a wrong one before anything is trained.
+    loaded = TORCH_THREAD.submit(load_policy, local_name(teacher)).result()
+    check_same_tokenizer(model.policy, loaded)
+    return replace(speed, teacher_bytes=memory.weight_bytes(loaded.network))
 
 
 def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
@@ -108,6 +121,7 @@ def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
         cache_nodes=memory.cache_capacity(network),
         node_bytes=memory.node_bytes(network),
         pass_tokens=memory.pass_capacity(network, dtype),
+        weight_bytes=memory.weight_bytes(network),
     )
 
 

@@ -23,10 +23,14 @@ _RESERVED_TOKENS = 512
 
 
 class LocalModel(TokenModel):
-    def __init__(self, model: str | Path, *, lora_rank: int | None = None) -> None:
+    def __init__(
+        self, model: str | Path, *, lora_rank: int | None = None, full: bool = False
+    ) -> None:
         name = local_name(model)
         self._description = describe_local(name)
-        self.policy = TORCH_THREAD.submit(load_policy, name, lora_rank=lora_rank).result()
+        self.policy = TORCH_THREAD.submit(
+            load_policy, name, lora_rank=lora_rank, full=full
+        ).result()
         sampler = TORCH_THREAD.submit(LocalSampler, self.policy).result()
         self.engine = sampler.engine
         super().__init__(name, Renderer(self.policy.tokenizer, self.policy.eos_ids), sampler)

@@ -40,7 +40,7 @@ class LocalBackend:
     ) -> None:
         """`keep_base` copies the trained weights as they are now, for a KL term."""
         if teacher is not None:
-            _check_tokenizers(policy, teacher)
+            check_same_tokenizer(policy, teacher)
         self.policy, self.tokenizer, self.context = policy, policy.tokenizer, policy.context
         self.vocab_size: int = policy.network.config.get_text_config().vocab_size
         self.renderer = Renderer(policy.tokenizer, policy.eos_ids)
@@ -201,7 +201,7 @@ def _replaced(weights: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> It
             weights[name].data = value
 
 
-def _check_tokenizers(policy: Policy, teacher: Policy) -> None:
+def check_same_tokenizer(policy: Policy, teacher: Policy) -> None:
     ours, theirs = policy.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
     # Tokens that only the teacher has do no harm: the model never samples them.
     if differing := ours.items() - theirs.items():

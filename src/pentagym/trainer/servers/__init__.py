@@ -3,29 +3,33 @@
 from typing import TYPE_CHECKING
 
 from pentagym.core.errors import InputError
+from pentagym.core.settings import ServerOptions
 from pentagym.system.threads import run_sync
-from pentagym.trainer.settings import ServerOptions
 
 if TYPE_CHECKING:
     from pentagym.models.servers.server import Server
 
 
+def check_server_options(options: ServerOptions, *, full: bool) -> None:
+    if options.urls and full:
+        raise InputError("A running server is given new LoRA adapters only: leave out --full.")
+    if options.ray and not options.urls:
+        raise InputError(
+            "A local model cannot be sent to Ray workers. Serve it with vLLM or SGLang, and "
+            "use --base-url."
+        )
+    if options.api_key is not None and not options.urls:
+        raise InputError("An API key needs --base-url, to say which server it is for.")
+
+
 def find_servers(options: ServerOptions, timeout: float, *, full: bool) -> "list[Server]":
     """This runs before the model is loaded, so that a mistake is reported at once."""
-    if not options.base_urls:
-        if options.ray:
-            raise InputError(
-                "A local model cannot be sent to Ray workers. Serve it with vLLM or SGLang, and "
-                "use --base-url."
-            )
-        if options.api_key is not None:
-            raise InputError("An API key needs --base-url, to say which server it is for.")
+    check_server_options(options, full=full)
+    if not options.urls:
         return []
-    if full:
-        raise InputError("A running server is given new LoRA adapters only: leave out --full.")
     from pentagym.models.servers.server import Server
 
-    servers = [run_sync(Server.find(url, options.api_key, timeout)) for url in options.base_urls]
+    servers = [run_sync(Server.find(url, options.api_key, timeout)) for url in options.urls]
     for at, server in enumerate(servers):
         if not server.kind.trains:
             raise InputError(

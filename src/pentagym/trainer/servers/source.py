@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pentagym.core.errors import InputError, first_error
 from pentagym.core.rollout import Rollout
+from pentagym.core.settings import RunOptions
 from pentagym.models.servers import server as servers
 from pentagym.models.servers.model import RemoteModel
 from pentagym.models.servers.server import Server
@@ -23,7 +24,6 @@ from pentagym.trainer.backend import Backend
 from pentagym.trainer.servers.adapter_sync import Adapter, AdapterSync
 from pentagym.trainer.servers.logprob_check import LogprobCheck, ServableBackend
 from pentagym.trainer.servers.routing import Route, RoutedRunner
-from pentagym.trainer.settings import RunOptions
 
 
 @contextmanager
