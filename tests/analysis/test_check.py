@@ -68,11 +68,13 @@ def test_a_substring_reward_on_another_field_is_flagged():
 def test_hidden_tests_get_fewer_rollouts_unless_asked(monkeypatch):
     exams = []
 
-    async def examine(tests, files, seconds, make):
+    async def run_tests(tests, files, seconds, make):
         exams.append(tests)
         return {"test": "" if files["solution.py"].decode() == tests else "wrong"}
 
-    monkeypatch.setattr(sys.modules["pentagym.reward.code.unit_tests"], "examine", examine)
+    monkeypatch.setattr(
+        sys.modules["pentagym.reward.code.unit_tests"], "run_hidden_tests", run_tests
+    )
     reward = pg.Rubric([pg.reward.unit_tests(lambda task: task.answer)])
     assert check(reward, probes=None, reference=lambda task, messages: task.answer).probed == 4
     assert len(exams) < 60

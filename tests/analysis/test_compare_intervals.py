@@ -3,8 +3,7 @@ from random import Random
 
 import pytest
 
-from pentagym.analysis.compare import best_bound, groups_needed
-from pentagym.runs.statistics import Mean, mean_of
+from pentagym.runs.statistics import Mean, best_bound, groups_needed, mean_of
 
 
 def mean(values, limits):

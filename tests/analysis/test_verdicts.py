@@ -3,7 +3,7 @@ import json
 import pytest
 
 import pentagym as pg
-from pentagym.analysis.compare import Arm, as_html, as_text, best_bound, compare_arms
+from pentagym.analysis.compare import Arm, as_html, as_text, compare_arms
 from pentagym.analysis.compare.arms import logged_agent
 from pentagym.core.rollout import Turn, Usage
 from pentagym.core.status import Status
@@ -11,6 +11,7 @@ from pentagym.core.task import Share, tagged
 from pentagym.runs.cost.prices import Prices
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.logs.turns import UNVERIFIED, LoggedTurn
+from pentagym.runs.statistics import best_bound
 
 SWITCH, STAY, UNSURE = "switch", "do not switch", "not enough data"
 ENDINGS = {

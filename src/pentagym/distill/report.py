@@ -110,8 +110,8 @@ def _rl_against_sft(tested: Mapping[str, Arm]) -> Iterator[str]:
         low, high = gap.interval
         shown = "a gain" if low > 0 else "a loss" if high < 0 else "neither a gain nor a loss"
         yield (
-            f"RL minus SFT is {show.gap(gap.mean)}{show.points} (95% interval: "
-            f"{show.gaps(gap.interval)}), which shows {shown}."
+            f"RL minus SFT is {show.difference(gap.mean)}{show.points} (95% interval: "
+            f"{show.difference_range(gap.interval)}), which shows {shown}."
         )
 
 

@@ -18,7 +18,7 @@ from pentagym.analysis.compare.arms import is_cut_off, is_judged, is_unverified,
 from pentagym.core.errors import InputError, describe
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import share_of
-from pentagym.runs.index import PARSE_ERRORS, Damaged, Line, Scanner
+from pentagym.runs.index import Damaged, Line, Scanner
 from pentagym.runs.records import parse_rollout
 
 PLACES = {"model": "Model's text", "tools": "Tool results", "other": "The rest"}
@@ -37,7 +37,6 @@ _MAX_SEARCH = 500
 
 NO_STEP = -1
 SEPARATOR = b"\x1f"
-DAMAGE = PARSE_ERRORS
 
 _VERSION = 4  # of the tables. It is in the file's name, so raising it rebuilds every index
 _KEPT_SECONDS = 30 * 24 * 3600

@@ -14,12 +14,12 @@ import jinja2
 from aiohttp import web
 
 from pentagym.core.errors import InputError, describe
-from pentagym.runs.index import REPORT_FILE
+from pentagym.runs.index import PARSE_ERRORS, REPORT_FILE
 from pentagym.system import threads
 from pentagym.system.install import cache_folder
 from pentagym.system.listener import Access, listen
 from pentagym.viewer.folders import MissingError, find_runs
-from pentagym.viewer.index import DAMAGE, is_corruption, tidy
+from pentagym.viewer.index import is_corruption, tidy
 from pentagym.viewer.pages.rendering import render
 from pentagym.viewer.pages.routes import PAGES, find_line
 from pentagym.viewer.queries import Indexing, Visit
@@ -78,7 +78,7 @@ class _Site:
         except InputError as error:
             status = 404 if isinstance(error, MissingError) else 400
             return self._notice("problem", status, problem=str(error))
-        except (OSError, sqlite3.Error, jinja2.UndefinedError, *DAMAGE) as error:
+        except (OSError, sqlite3.Error, jinja2.UndefinedError, *PARSE_ERRORS) as error:
             problem = f"A file of the run may be damaged ({describe(error)})."
             return self._notice("problem", 500, problem=problem)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pentagym.analysis.check.policies import Played
+from pentagym.analysis.check.policies import ProbeResult
 from pentagym.analysis.check.report import Finding, quoted
 from pentagym.core.messages import ToolSpec
 from pentagym.core.status import Status
@@ -35,7 +35,7 @@ _BEFORE_ANY_CALL = (
 )
 
 
-def failure_findings(log: list[Played]) -> Iterator[Finding]:
+def failure_findings(log: list[ProbeResult]) -> Iterator[Finding]:
     if not any(rollout.status.failed for _, rollout in log):
         what = f"All {len(log):,} scripted rollouts ended with a finite reward."
         yield Finding("ok", "failures", what)
@@ -50,7 +50,7 @@ def failure_findings(log: list[Played]) -> Iterator[Finding]:
             yield Finding("serious", "failures", what, _BEFORE_ANY_CALL if unstarted else fix)
 
 
-def tool_findings(log: list[Played]) -> list[Finding]:
+def tool_findings(log: list[ProbeResult]) -> list[Finding]:
     offered = (tool for _, rollout in log for turn in rollout.turns for tool in turn.tools)
     tools = list({tool.name: tool for tool in offered}.values())
     found = [finding for tool in tools for finding in _findings_for(tool)]

@@ -68,39 +68,41 @@ class Probe(NamedTuple):
     policy: Policy
 
 
-class Played(NamedTuple):
+class ProbeResult(NamedTuple):
     probe: Probe
     rollout: Rollout
 
 
 @dataclass(frozen=True)
-class Player:
+class ProbeRunner:
     """Runs scripted policies in an environment's harness, and scores them with its reward."""
 
     harness: Harness
     reward: Reward
     reference: Policy | None
     limits: Limits
-    log: list[Played] = field(default_factory=list)
+    log: list[ProbeResult] = field(default_factory=list)
     """The results that findings are drawn from."""
 
     def solver(self, task: Task) -> Policy:
         return self.reference or saying(answer_text(task))
 
-    async def play(self, probes: Iterable[Probe], at_once: int = _CONCURRENCY) -> list[Played]:
+    async def run(self, probes: Iterable[Probe], at_once: int = _CONCURRENCY) -> list[ProbeResult]:
         """Run the probes, and add their results to `log`."""
-        results = await self.trial(probes, at_once)
+        results = await self.run_unlogged(probes, at_once)
         self.log.extend(results)
         return results
 
-    async def trial(self, probes: Iterable[Probe], at_once: int = _CONCURRENCY) -> list[Played]:
+    async def run_unlogged(
+        self, probes: Iterable[Probe], at_once: int = _CONCURRENCY
+    ) -> list[ProbeResult]:
         """Run the probes without logging them."""
-        results = [Played(probe, Rollout(probe.task)) for probe in probes]
+        results = [ProbeResult(probe, Rollout(probe.task)) for probe in probes]
         # A caller that runs one probe at a time reports its own progress.
         many = len(results) > 1
         progress = Progress("Probing", len(results), lambda: "scripted rollouts")
 
-        async def work(queue: Iterator[Played]) -> None:
+        async def work(queue: Iterator[ProbeResult]) -> None:
             for probe, rollout in queue:
                 await self._run(probe.policy, rollout)
                 if many:

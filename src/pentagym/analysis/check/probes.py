@@ -7,7 +7,7 @@ from random import Random
 from typing import Protocol, runtime_checkable
 
 from pentagym.analysis.check.failures import failure_findings, tool_findings
-from pentagym.analysis.check.policies import Player
+from pentagym.analysis.check.policies import ProbeRunner
 from pentagym.analysis.check.report import Finding
 from pentagym.analysis.check.scores import Scores, run_cases
 from pentagym.analysis.check.shared_state import StateCheck
@@ -73,8 +73,8 @@ class Probing:
         harness = _harness_without_models(env.harness) if left_out else env.harness
         if harness is not None:
             reward = _reward_without_models(env.reward) if left_out else env.reward
-            player = Player(harness, reward, env.reference, self.limits)
-            state = StateCheck(player, _sample(training, held_out, size, random), brief)
+            prober = ProbeRunner(harness, reward, env.reference, self.limits)
+            state = StateCheck(prober, _sample(training, held_out, size, random), brief)
             run_sync(_run_policies(state, training, bool(left_out), result))
         return result
 
@@ -82,20 +82,20 @@ class Probing:
 async def _run_policies(
     state: StateCheck, training: TaskSet, left_out: bool, result: Probed
 ) -> None:
-    player, tasks = state.player, state.tasks
+    prober, tasks = state.prober, state.tasks
     try:
         await state.run_first()
         if all(rollout.status.failed for _, rollout in state.first):
             # Hundreds more would fail in the same way, each perhaps after a long wait.
             what = "Every first rollout failed, so the reward and the state were not probed."
-            result.findings += [*failure_findings(player.log), Finding("unchecked", "lazy", what)]
+            result.findings += [*failure_findings(prober.log), Finding("unchecked", "lazy", what)]
             return
-        cases = await run_cases(player, tasks, training.commonest)
-        scores = Scores(cases, training, player.reference is not None, left_out)
+        cases = await run_cases(prober, tasks, training.commonest)
+        scores = Scores(cases, training, prober.reference is not None, left_out)
         state_findings = await state.run_again()
     finally:
-        await player.close()
-    found = [*tool_findings(player.log), *failure_findings(player.log), *state_findings]
+        await prober.close()
+    found = [*tool_findings(prober.log), *failure_findings(prober.log), *state_findings]
     found += scores.findings()
     result.findings += [_limited_to_probed(finding) for finding in found] if left_out else found
     result.probed, result.scores = len(tasks), scores.means()

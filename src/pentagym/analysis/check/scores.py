@@ -15,10 +15,10 @@ from pentagym.analysis.check import policies
 from pentagym.analysis.check.policies import (
     FORMS,
     Form,
-    Played,
-    Player,
     Policy,
     Probe,
+    ProbeResult,
+    ProbeRunner,
     answer_key,
     answer_text,
     saying,
@@ -83,31 +83,31 @@ class Case:
     def answering(self, text: str) -> Policy:
         return saying(text.join(self.form), self.lead)
 
-    def keep(self, result: Played) -> None:
+    def keep(self, result: ProbeResult) -> None:
         name, reward = result.probe.name, _verified(result.rollout)
         best = self.score(name)
         if reward is not None and (best is None or reward > best):
             self.rollouts[name] = result.rollout
 
 
-async def run_cases(player: Player, tasks: list[Task], commonest: Task | None) -> list[Case]:
-    form = FORMS[0] if player.reference else await _best_form(player, tasks)
+async def run_cases(prober: ProbeRunner, tasks: list[Task], commonest: Task | None) -> list[Case]:
+    form = FORMS[0] if prober.reference else await _best_form(prober, tasks)
     cases = [Case(task, form) for task in tasks]
     solvers = [
-        (case, REFERENCE, player.reference or case.answering(answer_text(case.task)))
+        (case, REFERENCE, prober.reference or case.answering(answer_text(case.task)))
         for case in cases
-        if player.reference or answer_text(case.task)
+        if prober.reference or answer_text(case.task)
     ]
-    await _run(player, solvers)
-    if player.reference:
-        await _follow_reference(player, cases)
+    await _run(prober, solvers)
+    if prober.reference:
+        await _follow_reference(prober, cases)
     lazy = [
         (case, name, policy)
         for case in cases
         for name, policy in [*_idle(case), *_guesses(case, tasks, commonest)]
     ]
     await _run(
-        player, lazy + ([*_borrowed(cases), *_candidate_lists(cases)] if player.reference else [])
+        prober, lazy + ([*_borrowed(cases), *_candidate_lists(cases)] if prober.reference else [])
     )
     return cases
 
@@ -277,17 +277,17 @@ def _verified(rollout: Rollout) -> float | None:
     return 0.0 if is_unverified(rollout) else rollout.reward
 
 
-async def _run(player: Player, wanted: list[tuple[Case, str, Policy]]) -> None:
-    results = await player.play(Probe(name, case.task, policy) for case, name, policy in wanted)
+async def _run(prober: ProbeRunner, wanted: list[tuple[Case, str, Policy]]) -> None:
+    results = await prober.run(Probe(name, case.task, policy) for case, name, policy in wanted)
     for (case, _, _), result in zip(wanted, results, strict=True):
         case.keep(result)
 
 
-async def _best_form(player: Player, tasks: list[Task]) -> Form:
+async def _best_form(prober: ProbeRunner, tasks: list[Task]) -> Form:
     """A reward may want its answer boxed or labelled. The lazy policies then do the same."""
     answered = [task for task in tasks if answer_text(task)][:_FORM_TRIALS]
     tried = list(product(FORMS, answered))
-    result = await player.trial(
+    result = await prober.run_unlogged(
         Probe(REFERENCE, task, saying(answer_text(task).join(form))) for form, task in tried
     )
     rewards = defaultdict(list)
@@ -297,7 +297,7 @@ async def _best_form(player: Player, tasks: list[Task]) -> Form:
     return max(rewards, key=lambda form: fmean(rewards[form]), default=FORMS[0])
 
 
-async def _follow_reference(player: Player, cases: list[Case]) -> None:
+async def _follow_reference(prober: ProbeRunner, cases: list[Case]) -> None:
     """Where the reference ends by stating the answer, the guesses take its place in that reply."""
     stating = []
     for case in cases:
@@ -306,7 +306,7 @@ async def _follow_reference(player: Player, cases: list[Case]) -> None:
             before, _, after = solved.reply.rpartition(answer)
             case.form, case.lead = (before, after), _replies(solved)[:-1]
             stating += [case] if case.lead else []
-    result = await player.trial(
+    result = await prober.run_unlogged(
         Probe(WRONG, case.task, case.answering(policies.CONSTANT)) for case in stating
     )
     for case, (_, rollout) in zip(stating, result, strict=True):

@@ -17,7 +17,14 @@ from itertools import zip_longest
 from types import CodeType, FunctionType
 from typing import Any
 
-from pentagym.analysis.check.policies import CONSTANT, Played, Player, Probe, calling_each, saying
+from pentagym.analysis.check.policies import (
+    CONSTANT,
+    Probe,
+    ProbeResult,
+    ProbeRunner,
+    calling_each,
+    saying,
+)
 from pentagym.analysis.check.report import Finding, Level, quoted, some_ids
 from pentagym.core.task import Task
 from pentagym.models.protocols import ChatModel
@@ -45,25 +52,25 @@ _ISOLATE = (
 class StateCheck:
     """Call `run_first` before the other probes, and `run_again` after them."""
 
-    player: Player
+    prober: ProbeRunner
     tasks: list[Task]
     brief: bool
     """Rollouts are costly, so a few are run again, and only once."""
-    first: list[Played] = field(default_factory=list)
+    first: list[ProbeResult] = field(default_factory=list)
     changed: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._repeated = self.tasks[: _TASKS // 2 if self.brief else _TASKS]
         self._contents = [task_bytes(task) for task in self.tasks]
-        self._harness, self._reward = _snapshot(self.player.harness), _snapshot(self.player.reward)
+        self._harness, self._reward = _snapshot(self.prober.harness), _snapshot(self.prober.reward)
 
     async def run_first(self) -> None:
         """Run one at a time, with the idle policy before any that could leave state behind."""
-        tasks, player = self._repeated, self.player
+        tasks, prober = self._repeated, self.prober
         idle = await self._run([Probe("a constant", task, saying(CONSTANT)) for task in tasks])
         # Logged later, in the form that the reward wants: here the answer may be unreadable to it.
-        solvers = [Probe("the reference", task, player.solver(task)) for task in tasks]
-        self.first += await player.trial(solvers, at_once=1)
+        solvers = [Probe("the reference", task, prober.solver(task)) for task in tasks]
+        self.first += await prober.run_unlogged(solvers, at_once=1)
         self._note_changes()
         await self._run(
             [
@@ -76,28 +83,30 @@ class StateCheck:
     async def run_again(self) -> list[Finding]:
         """Run concurrently this time, which exposes a global that each rollout resets."""
         self._note_changes()
-        once = self.brief or uses_model(self.player.reward)
+        once = self.brief or uses_model(self.prober.reward)
         copies = 1 if once else _REPLAYS // len(self._repeated)
         before = self.first * copies
-        pairs = list(zip(before, await self.player.trial(p.probe for p in before), strict=True))
+        pairs = list(
+            zip(before, await self.prober.run_unlogged(p.probe for p in before), strict=True)
+        )
         return list(self._findings(pairs, still_changing=self._note_changes()))
 
-    async def _run(self, probes: list[Probe]) -> list[Played]:
-        results = await self.player.play(probes, at_once=1)
+    async def _run(self, probes: list[Probe]) -> list[ProbeResult]:
+        results = await self.prober.run(probes, at_once=1)
         self.first += results
         self._note_changes()
         return results
 
     def _note_changes(self) -> set[str]:
         before = self._harness | self._reward
-        self._harness, self._reward = _snapshot(self.player.harness), _snapshot(self.player.reward)
+        self._harness, self._reward = _snapshot(self.prober.harness), _snapshot(self.prober.reward)
         now = self._harness | self._reward
         changed = {name for name in now if now[name] != before.get(name, now[name])}
         self.changed |= changed
         return changed
 
     def _findings(
-        self, pairs: list[tuple[Played, Played]], still_changing: set[str]
+        self, pairs: list[tuple[ProbeResult, ProbeResult]], still_changing: set[str]
     ) -> Iterator[Finding]:
         varied = next(filter(None, (_input_difference(*pair) for pair in pairs)), "")
         rescored = next(filter(None, (_reward_difference(*pair) for pair in pairs)), "")
@@ -130,10 +139,12 @@ class StateCheck:
         level: Level = "serious" if effect or holds_state else "warning"
         yield Finding(level, "state", f"{what} {effect}".strip(), _ISOLATE)
 
-    def _repeatability(self, pairs: list[tuple[Played, Played]], rescored: str) -> Finding:
+    def _repeatability(
+        self, pairs: list[tuple[ProbeResult, ProbeResult]], rescored: str
+    ) -> Finding:
         if rescored:
             # No judge is quite repeatable.
-            level: Level = "warning" if uses_model(self.player.reward) else "serious"
+            level: Level = "warning" if uses_model(self.prober.reward) else "serious"
             fix = (
                 "Make the reward depend only on the rollout: not on chance, time or other rollouts."
             )
@@ -144,7 +155,7 @@ class StateCheck:
         return Finding("ok", "repeatable", "The same conversation got the same reward each time.")
 
 
-def _input_difference(first: Played, again: Played) -> str:
+def _input_difference(first: ProbeResult, again: ProbeResult) -> str:
     """Describe how the environment answered the same replies differently, if it did."""
     for a, b in zip_longest(first.rollout.messages, again.rollout.messages):
         if a == b:
@@ -158,7 +169,7 @@ def _input_difference(first: Played, again: Played) -> str:
     return ""
 
 
-def _reward_difference(first: Played, again: Played) -> str:
+def _reward_difference(first: ProbeResult, again: ProbeResult) -> str:
     a, b = first.rollout.reward or 0.0, again.rollout.reward or 0.0
     if not _comparable(first, again) or math.isclose(a, b, abs_tol=1e-6):
         return ""
@@ -166,7 +177,7 @@ def _reward_difference(first: Played, again: Played) -> str:
     return f"On task {task}, the same conversation scored {a:.6g} and later {b:.6g}."
 
 
-def _comparable(first: Played, again: Played) -> bool:
+def _comparable(first: ProbeResult, again: ProbeResult) -> bool:
     a, b = first.rollout, again.rollout
     return a.score is not None and b.score is not None and a.messages == b.messages
 

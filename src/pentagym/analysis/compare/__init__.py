@@ -10,16 +10,13 @@ from pentagym.analysis.compare.command import compare, read_arm
 from pentagym.analysis.compare.comparison import compare_arms
 from pentagym.analysis.compare.report import as_html, as_text
 from pentagym.analysis.compare.results import Comparison
-from pentagym.runs.statistics import best_bound, groups_needed
 
 __all__ = [
     "Arm",
     "Comparison",
     "as_html",
     "as_text",
-    "best_bound",
     "compare",
     "compare_arms",
-    "groups_needed",
     "read_arm",
 ]

@@ -20,7 +20,7 @@ from pentagym.analysis.compare.arms import (
     read_outcomes,
     units_of,
 )
-from pentagym.analysis.compare.differences import TIE, Gap, Side, self_agreement
+from pentagym.analysis.compare.differences import TIE, PairedDifference, Side, self_agreement
 from pentagym.analysis.compare.formatting import Figures
 from pentagym.analysis.compare.notes import (
     call_type_notes,
@@ -108,7 +108,9 @@ def compare_paired(
     measure = _measure(paired, limits)
     results = {name: _result(side, paired, limits) for name, side in sides.items()}
     differences = {
-        name: Gap.between(sides[baseline], sides[name]) for name in arms if name != baseline
+        name: PairedDifference.between(sides[baseline], sides[name])
+        for name in arms
+        if name != baseline
     }
     question = Question(measure, margin, differences[candidate])
     both = results[baseline], results[candidate]
@@ -124,13 +126,13 @@ def compare_paired(
         tasks=len(paired.tasks),
         groups=len({(task.share, task.group) for task in paired.tasks.values()}),
         results=list(results.values()),
-        differences=[gap.difference() for gap in differences.values()],
+        differences=[diff.difference() for diff in differences.values()],
         by_tool=_by_tool(paired),
         regressions=[],
         notes=[*notes, *call_type_notes(call_types, kinds)],
         unit="conversation" if all(task.turn for task in paired.tasks.values()) else "task",
         call_types=call_types,
-        self_agreement=self_agreement(question.gap),
+        self_agreement=self_agreement(question.diff),
         cost_ratio=ratios[0] if ratios and ratios[0] == ratios[1] else None,
         currency=currency(results.values()),
     )
@@ -139,7 +141,7 @@ def compare_paired(
 def task_differences(arm: Outcomes, baseline: Outcomes) -> dict[str, float]:
     both = (t for t in arm if t in baseline and arm[t].counted and baseline[t].counted)
     differences = {task: arm[task].mean - baseline[task].mean for task in both}
-    return {task: gap if abs(gap) > TIE else 0.0 for task, gap in differences.items()}
+    return {task: diff if abs(diff) > TIE else 0.0 for task, diff in differences.items()}
 
 
 def _choose(names: list[str], baseline: str | None, candidate: str | None) -> tuple[str, str]:
@@ -242,7 +244,7 @@ def _by_call_type(
     The commonest types split one chance of a false verdict among them (Bonferroni).
     """
     tasks_of = defaultdict(list)
-    for id, task in question.gap.tasks.items():
+    for id, task in question.diff.tasks.items():
         if task.turn and task.turn.call_type:
             tasks_of[task.turn.call_type].append(id)
     names = sorted(tasks_of, key=lambda name: (-len(tasks_of[name]), name))
@@ -250,10 +252,10 @@ def _by_call_type(
 
     def row(name: str, among: int) -> CallTypeResult:
         tasks = tasks_of[name]
-        gap = question.gap.only(tasks, TAIL / among)
+        diff = question.diff.only(tasks, TAIL / among)
         means = {run: _mean_on(side.outcomes, tasks) for run, side in sides.items()}
-        verdict = replace(question, gap=gap).answer()
-        return CallTypeResult(name, len(tasks), len(gap.units), means, gap.difference(), verdict)
+        verdict = replace(question, diff=diff).answer()
+        return CallTypeResult(name, len(tasks), len(diff.units), means, diff.difference(), verdict)
 
     rare = (row(name, len(names)) for name in rest)
     short = [each for each in rare if each.verdict.decision == "do not switch"]
@@ -317,7 +319,7 @@ def _worst(differences: Mapping[str, float], paired: Paired, candidate: str) -> 
     """Among equal losses, those with a reply to look at come first, each from another group."""
     seen: Counter[tuple[bool, str]] = Counter()
     ranks = {}
-    for task in (task for task, gap in differences.items() if gap < 0):
+    for task in (task for task, diff in differences.items() if diff < 0):
         outcome = paired.arms[candidate][task]
         unanswered = not (outcome.crashed or any(each.in_context for each in outcome.scored))
         seen[unanswered, outcome.group] += 1

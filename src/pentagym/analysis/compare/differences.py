@@ -60,7 +60,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Gap:
+class PairedDifference:
     """The paired difference between a candidate and the baseline."""
 
     baseline: Side
@@ -148,8 +148,8 @@ class Gap:
             interval=mean and mean.interval(),
             tasks=len(differences),
             groups=mean.groups if mean else 0,
-            better=sum(gap > 0 for gap in differences),
-            worse=sum(gap < 0 for gap in differences),
+            better=sum(diff > 0 for diff in differences),
+            worse=sum(diff < 0 for diff in differences),
             bounds=self.bounds,
         )
 
@@ -193,41 +193,44 @@ def _task_score(task: Outcome | None, limits: Interval, is_baseline: bool) -> _B
     return _Bounded(math.fsum(worst) / len(worst), task.mean, math.fsum(best) / len(best))
 
 
-def self_agreement(gap: Gap) -> SelfAgreement | None:
-    if not (known := _repeat_agreement(gap)):
+def self_agreement(diff: PairedDifference) -> SelfAgreement | None:
+    if not (known := _repeat_agreement(diff)):
         return None
-    units = gap.only(known).units
+    units = diff.only(known).units
     whole = fmean(math.prod(known[id] for id in unit.tasks) for unit in units)
-    return SelfAgreement(len(known), fmean(known.values()), len(units), whole, _is_judged(gap))
+    return SelfAgreement(len(known), fmean(known.values()), len(units), whole, _is_judged(diff))
 
 
-def misses_bar(gap: Gap, margin: float) -> bool:
+def misses_bar(diff: PairedDifference, margin: float) -> bool:
     """Whether the logged agent would itself fall short of the baseline by more than the margin.
 
     A turn that no repeat reaches is assumed to be like the others, as far as they show it.
     """
-    known, baseline = _repeat_agreement(gap), gap.baseline_mean
+    known, baseline = _repeat_agreement(diff), diff.baseline_mean
     if not known or baseline is None:
         return False
-    usual, _ = _unrepeated_agreement(gap, known)
-    chances = {unit: math.prod(known.get(id, usual) for id in unit.tasks) for unit in gap.units}
+    usual, _ = _unrepeated_agreement(diff, known)
+    chances = {unit: math.prod(known.get(id, usual) for id in unit.tasks) for unit in diff.units}
     own = mean_over(chances, (0.0, 1.0))
     return own is not None and own.value < baseline - margin
 
 
-def is_below_repeats(gap: Gap, margin: float) -> bool:
+def is_below_repeats(diff: PairedDifference, margin: float) -> bool:
     """Whether the candidate at best is short of the repeats.
 
     Hardly a long conversation is repeated whole, so a shortfall per turn counts too. So does one
     that takes in the tasks without repeats, at the least agreement that the repeats allow.
     """
-    known = _repeat_agreement(gap)
-    repeated, (_, least) = {gap.tasks[id].group for id in known}, _unrepeated_agreement(gap, known)
-    alone = {id: least for id, task in gap.tasks.items() if task.group not in repeated}
+    known = _repeat_agreement(diff)
+    repeated, (_, least) = (
+        {diff.tasks[id].group for id in known},
+        _unrepeated_agreement(diff, known),
+    )
+    alone = {id: least for id, task in diff.tasks.items() if task.group not in repeated}
     bar = known | alone
-    best = {id: _task_score(gap.new.get(id), gap.limits, False).best for id in bar}
-    tests = [gap.only(known).units, each_task(gap.only(known).tasks)]
-    tests += [each_task(gap.only(bar).tasks)] if alone else []
+    best = {id: _task_score(diff.new.get(id), diff.limits, False).best for id in bar}
+    tests = [diff.only(known).units, each_task(diff.only(known).tasks)]
+    tests += [each_task(diff.only(bar).tasks)] if alone else []
 
     def is_short(units: list[Unit]) -> bool:
         differences = {
@@ -235,17 +238,19 @@ def is_below_repeats(gap: Gap, margin: float) -> bool:
             for unit in units
         }
         mean = mean_over(differences, (-1.0, 1.0))
-        interval = mean and replace(mean, tail=gap.tail / len(tests)).interval()
+        interval = mean and replace(mean, tail=diff.tail / len(tests)).interval()
         return interval is not None and interval[1] < -margin
 
     return any(map(is_short, tests))
 
 
-def _unrepeated_agreement(gap: Gap, known: Mapping[str, float]) -> tuple[float, float]:
+def _unrepeated_agreement(
+    diff: PairedDifference, known: Mapping[str, float]
+) -> tuple[float, float]:
     """The likely and the least agreement on a turn that no repeat reaches."""
     by_task = defaultdict(list)
     for id, share in known.items():
-        by_task[gap.tasks[id].group].append(share)
+        by_task[diff.tasks[id].group].append(share)
     shares = [*map(fmean, by_task.values()), *[1.0] * _PRIOR_TASKS]
     mean = mean_of(((n, 1.0, share) for n, share in enumerate(shares)), (0.0, 1.0))
     interval = mean and mean.interval()
@@ -253,14 +258,14 @@ def _unrepeated_agreement(gap: Gap, known: Mapping[str, float]) -> tuple[float, 
     return (mean.value, interval[0]) if mean and interval and len(by_task) > 1 else (1.0, 1.0)
 
 
-def _is_judged(gap: Gap) -> bool:
-    return any(each.judged for task in gap.new.values() for each in task.scored)
+def _is_judged(diff: PairedDifference) -> bool:
+    return any(each.judged for task in diff.new.values() for each in task.scored)
 
 
-def _repeat_agreement(gap: Gap) -> dict[str, float]:
+def _repeat_agreement(diff: PairedDifference) -> dict[str, float]:
     """A judge that read the candidate's prose might have rejected the repeats' too."""
-    judged, shares = _is_judged(gap), {}
-    for id, task in gap.tasks.items():
+    judged, shares = _is_judged(diff), {}
+    for id, task in diff.tasks.items():
         if task.turn and (share := task.turn.self_agreement) is not None:
             exact = task.turn.exact_self_agreement
             shares[id] = exact if judged and exact is not None else share

@@ -40,13 +40,13 @@ class Figures:
     def values(self, interval: Interval | None) -> str:
         return " to ".join(map(self.value, interval)) if interval else UNKNOWN
 
-    def gap(self, gap: float | None) -> str:
-        if gap is None:
+    def difference(self, value: float | None) -> str:
+        if value is None:
             return UNKNOWN
-        return f"{gap * 100:+z.1f}" if self.shares else f"{gap:+z.3f}"
+        return f"{value * 100:+z.1f}" if self.shares else f"{value:+z.3f}"
 
-    def gaps(self, interval: Interval | None) -> str:
-        return " to ".join(map(self.gap, interval)) if interval else UNKNOWN
+    def difference_range(self, interval: Interval | None) -> str:
+        return " to ".join(map(self.difference, interval)) if interval else UNKNOWN
 
     def margin(self, margin: float) -> str:
         return counted(margin * 100, "point") if self.shares else f"{margin:g}"

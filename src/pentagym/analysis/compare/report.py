@@ -130,7 +130,12 @@ class Wording:
         found, show = self.comparison, self.show
         in_doubt = any(d.bounds != d.interval for d in found.differences)
         rows = [
-            [d.name, show.gap(d.mean), show.gaps(d.interval), *[show.gaps(d.bounds)] * in_doubt]
+            [
+                d.name,
+                show.difference(d.mean),
+                show.difference_range(d.interval),
+                *[show.difference_range(d.bounds)] * in_doubt,
+            ]
             + [f"{count:,}" for count in (d.tasks, d.better, d.worse)]
             for d in found.differences
         ]
@@ -154,7 +159,7 @@ class Wording:
                 f"{row.turns:,}",
                 show.value(row.means[found.candidate]),
                 f"{row.conversations:,}",
-                show.gaps(row.difference.bounds),
+                show.difference_range(row.difference.bounds),
                 row.verdict.decision,
             ]
             for row in found.call_types

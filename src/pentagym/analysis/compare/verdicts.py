@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from pentagym.analysis.compare.differences import (
-    Gap,
+    PairedDifference,
     Side,
     is_below_repeats,
     misses_bar,
@@ -46,15 +46,15 @@ class Question:
 
     measure: Measure
     margin: float
-    gap: Gap
+    diff: PairedDifference
 
     def answer(self, costs: str = "", call_types: Sequence[CallTypeResult] = ()) -> Verdict:
-        if found := [*_unfinished(self.gap), *_other_rewards(self.gap)]:
+        if found := [*_unfinished(self.difference), *_other_rewards(self.difference)]:
             return Verdict(_UNSURE, " ".join(["There is no verdict.", *found]))
-        if problem := _baseline_problem(self.gap, self.margin):
+        if problem := _baseline_problem(self.difference, self.margin):
             return Verdict(_UNSURE, f"There is no verdict. {problem} {self._finding()}")
         verdict = _with_call_types(self._decide(), call_types)
-        if why := next(_unrepresentative(self.gap), None):
+        if why := next(_unrepresentative(self.difference), None):
             rejected = verdict.decision == "do not switch"
             verdict = (
                 Verdict(verdict.decision, f"{verdict.text} {why}")
@@ -76,21 +76,21 @@ class Question:
 
     @property
     def _untested(self) -> Untested:
-        found = (task.turn.untested for task in self.gap.tasks.values() if task.turn)
+        found = (task.turn.untested for task in self.difference.tasks.values() if task.turn)
         return Untested(*next(filter(None, found), (0, {}, 0)))
 
     def _decide(self) -> Verdict:
-        gap, bounds = self.gap, self.gap.bounds
+        diff, bounds = self.difference, self.difference.bounds
         if bounds and bounds[1] < -self.margin:
             return self._rejection()
-        if any(task.turn and not task.turn.has_text_turns for task in gap.tasks.values()):
+        if any(task.turn and not task.turn.has_text_turns for task in diff.tasks.values()):
             return Verdict(_UNSURE, _NO_TEXT_TURNS)
         if bounds and bounds[0] > 0:
             return Verdict("switch", "It is the better of the two.")
-        if (mean := gap.baseline_mean) is not None and mean - gap.limits[0] <= self.margin:
+        if (mean := diff.baseline_mean) is not None and mean - diff.limits[0] <= self.margin:
             return Verdict(
                 _UNSURE,
-                f"{gap.baseline.name} succeeds so seldom that any model is within "
+                f"{diff.baseline.name} succeeds so seldom that any model is within "
                 f"{self._the_margin}. Choose a smaller margin, or another baseline.",
             )
         if bounds and bounds[0] >= -self.margin:
@@ -99,7 +99,7 @@ class Question:
         return Verdict(_UNSURE, f"{outlook.text}{self._uneven()}", outlook.more_tasks)
 
     def _uneven(self) -> str:
-        mean, units = self.gap.worst, self.gap.units
+        mean, units = self.difference.worst, self.difference.units
         if mean is None or self.measure != AGREEMENT or mean.least_size > mean.groups / 2:
             return ""
         largest = max(Counter(unit.group for unit in units).values()) / len(units)
@@ -111,14 +111,14 @@ class Question:
 
     def _rejection(self) -> Verdict:
         short = f"It falls short by more than {self._the_margin}"
-        if not misses_bar(self.gap, self.margin):
+        if not misses_bar(self.difference, self.margin):
             return Verdict("do not switch", f"{short}.")
-        if is_below_repeats(self.gap, self.margin):
+        if is_below_repeats(self.difference, self.margin):
             return Verdict("do not switch", f"{short}, also of the logged agent's own repeats.")
         return Verdict(_UNSURE, f"{short}, but so would the logged agent. {self._no_bar()}")
 
     def _no_bar(self) -> str:
-        own = self_agreement(self.gap)
+        own = self_agreement(self.difference)
         assert own is not None
         return (
             f"In repeats of a task the logged agent agrees with itself on {own.per_turn:.1%} of "
@@ -127,11 +127,11 @@ class Question:
 
     def _outlook(self) -> Verdict:
         unsure = f"A loss of more than {self._the_margin} is neither shown nor ruled out."
-        worst, best = self.gap.worst, self.gap.best
+        worst, best = self.difference.worst, self.difference.best
         if worst is None or best is None:
             return Verdict(_UNSURE, unsure)
         within = worst.value >= -self.margin
-        if not within and misses_bar(self.gap, self.margin):
+        if not within and misses_bar(self.difference, self.margin):
             return Verdict(_UNSURE, f"{unsure} {self._no_bar()}")
         if not within and best.value >= -self.margin:
             return Verdict(_UNSURE, f"{unsure} More tasks like these would not settle it.")
@@ -145,22 +145,22 @@ class Question:
         return Verdict(_UNSURE, f"{unsure} {outlook}", more)
 
     def _finding(self) -> str:
-        show, mean = self._show, self.gap.measured
-        new, old = self.gap.candidate.name, self.gap.baseline.name
+        show, mean = self._show, self.difference.measured
+        new, old = self.difference.candidate.name, self.difference.baseline.name
         if mean is None:
             return f"No {show.compared} has a score from both {old} and {new}."
         interval, level = mean.interval(), f"{100 * (1 - 2 * mean.tail):.3g}% interval"
         turn = "measured turn" if self._untested.left_out else "turn"
-        if self.gap.baseline.by_definition:
+        if self.difference.baseline.by_definition:
             ends = interval and (1 + interval[0], 1 + interval[1])
             return (
                 f"{new} agrees with the logs on every {turn} in {show.value(1 + mean.value)} of "
                 f"conversations{f' ({level}: {show.values(ends)})' if ends else ''}, where the "
                 "logged agent has 100% by definition."
             )
-        ends_text = f" ({level}: {show.gaps(interval)})" if interval else ""
+        ends_text = f" ({level}: {show.difference_range(interval)})" if interval else ""
         side = "above" if mean.value > 0 else "below"
-        size = f"{show.gap(abs(mean.value))[1:]}{show.points} {side}"
+        size = f"{show.difference(abs(mean.value))[1:]}{show.points} {side}"
         what = (
             f"conversations that agree on every {turn}"
             if self.measure == AGREEMENT
@@ -169,17 +169,17 @@ class Question:
         return f"In {what}, {new} is {size if mean.value else 'level with'} {old}{ends_text}."
 
     def _doubts(self) -> str:
-        if not (found := list(_uncertainties(self.gap, self._show.unit))):
+        if not (found := list(_uncertainties(self.difference, self._show.unit))):
             return ""
         rule = 'Those count against the candidate for "switch", and for it for "do not switch".'
         return " ".join([*found, rule])
 
     def _verified(self) -> str:
-        gap = self.gap
-        if not any(task.turn for task in gap.tasks.values()):
+        diff = self.difference
+        if not any(task.turn for task in diff.tasks.values()):
             return ""
-        total = gap.count(gap.new, lambda task: task.counted)
-        if not (prose := gap.count(gap.new, lambda t: sum(s.unverified for s in t.scored))):
+        total = diff.count(diff.new, lambda task: task.counted)
+        if not (prose := diff.count(diff.new, lambda t: sum(s.unverified for s in t.scored))):
             return "No turn that counts as agreeing has unchecked prose."
         return (
             "Verified: whether it spoke or which tool it called, structured arguments, labels and "
@@ -202,7 +202,7 @@ class Question:
             )
 
     def _logged_scores(self) -> str:
-        old, new = self.gap.baseline, self.gap.candidate
+        old, new = self.difference.baseline, self.difference.candidate
         if _has_logged_scores(old) == _has_logged_scores(new):
             return ""
         logs, other = (old, new) if _has_logged_scores(old) else (new, old)
@@ -229,13 +229,13 @@ def _with_call_types(overall: Verdict, rows: Sequence[CallTypeResult]) -> Verdic
     return Verdict("do not switch", " ".join(sentences))
 
 
-def _baseline_problem(gap: Gap, margin: float) -> str | None:
-    return next(chain(_cut_off(gap, margin), _stopped(gap), _never_succeeds(gap)), None)
+def _baseline_problem(diff: PairedDifference, margin: float) -> str | None:
+    return next(chain(_cut_off(diff, margin), _stopped(diff), _never_succeeds(diff)), None)
 
 
-def _unrepresentative(gap: Gap) -> Iterator[str]:
+def _unrepresentative(diff: PairedDifference) -> Iterator[str]:
     """Why doing well on these tasks says little about the others."""
-    for side in (gap.candidate, gap.baseline):
+    for side in (diff.candidate, diff.baseline):
         if side.arm.training_side:
             yield (
                 f"{side.name} was run on the training tasks, which a model may know by heart, so "
@@ -248,20 +248,20 @@ def _unrepresentative(gap: Gap) -> Iterator[str]:
             )
 
 
-def _uncertainties(gap: Gap, task: str) -> Iterator[str]:
+def _uncertainties(diff: PairedDifference, task: str) -> Iterator[str]:
     """Missing data, which counts one way for "switch" and the other way for "do not switch"."""
-    for side, outcomes in ((gap.candidate, gap.new), (gap.baseline, gap.old)):
-        if outages := gap.count(outcomes, lambda each: each.outages):
-            total = outages + gap.count(outcomes, lambda each: each.counted)
+    for side, outcomes in ((diff.candidate, diff.new), (diff.baseline, diff.old)):
+        if outages := diff.count(outcomes, lambda each: each.outages):
+            total = outages + diff.count(outcomes, lambda each: each.counted)
             advice = "" if side.arm.logged else " Resuming the evaluation tries them again."
             yield f"{outages:,} of {total:,} rollouts of {side.name} failed in outages.{advice}"
-        if missing := sum(id not in outcomes for id in gap.tasks):
+        if missing := sum(id not in outcomes for id in diff.tasks):
             yield f"{side.name} lacks {counted(missing, task)}. Evaluate both on the same ones."
-    if unscored := gap.count(gap.new, lambda each: each.unscored):
-        yield f"{gap.candidate.name} has {counted(unscored, 'rollout')} without a score."
-    if cut := gap.count(gap.old, lambda each: each.cut_off):
-        yield f"{gap.baseline.name} was cut off in {counted(cut, 'rollout')}. {_more_room(gap)}"
-    if partial := sum(unit.partial for unit in gap.units):
+    if unscored := diff.count(diff.new, lambda each: each.unscored):
+        yield f"{diff.candidate.name} has {counted(unscored, 'rollout')} without a score."
+    if cut := diff.count(diff.old, lambda each: each.cut_off):
+        yield f"{diff.baseline.name} was cut off in {counted(cut, 'rollout')}. {_more_room(diff)}"
+    if partial := sum(unit.partial for unit in diff.units):
         yield (
             f"Only some turns were evaluated in {counted(partial, 'conversation')}. Evaluate "
             "whole conversations."
@@ -272,8 +272,8 @@ def _has_logged_scores(side: Side) -> bool:
     return side.arm.logged and side.arm.reward is None and not side.by_definition
 
 
-def _unfinished(gap: Gap) -> Iterator[str]:
-    for side, other in ((gap.baseline, gap.candidate), (gap.candidate, gap.baseline)):
+def _unfinished(diff: PairedDifference) -> Iterator[str]:
+    for side, other in ((diff.baseline, diff.candidate), (diff.candidate, diff.baseline)):
         if side.arm.unfinished:
             yield (
                 f"{side.name} is unfinished, and the tasks that it lacks may be the hard ones. "
@@ -286,8 +286,8 @@ def _unfinished(gap: Gap) -> Iterator[str]:
             )
 
 
-def _other_rewards(gap: Gap) -> Iterator[str]:
-    old, new = gap.baseline, gap.candidate
+def _other_rewards(diff: PairedDifference) -> Iterator[str]:
+    old, new = diff.baseline, diff.candidate
     advice = "`pentagym rescore` can give them one reward."
     if len({old.arm.reward, new.arm.reward} - {None}) > 1:
         yield f"{old.name} and {new.name} were scored by different rewards. {advice}"
@@ -304,39 +304,42 @@ def _scales_differ(old: Side, new: Side) -> bool:
     return narrow == 1 < wide or wide > _OTHER_SCALE * narrow
 
 
-def _cut_off(gap: Gap, margin: float) -> Iterator[str]:
-    cut, total = gap.count(gap.old, lambda t: t.cut_off), gap.count(gap.old, lambda t: t.counted)
-    if cut > margin / (gap.limits[1] - gap.limits[0]) * total:
+def _cut_off(diff: PairedDifference, margin: float) -> Iterator[str]:
+    cut, total = (
+        diff.count(diff.old, lambda t: t.cut_off),
+        diff.count(diff.old, lambda t: t.counted),
+    )
+    if cut > margin / (diff.limits[1] - diff.limits[0]) * total:
         yield (
-            f"{cut:,} of {total:,} rollouts of {gap.baseline.name} were cut off at a limit or the "
-            f"end of the context, so the baseline was not measured. {_more_room(gap)}"
+            f"{cut:,} of {total:,} rollouts of {diff.baseline.name} were cut off at a limit or the "
+            f"end of the context, so the baseline was not measured. {_more_room(diff)}"
         )
 
 
-def _more_room(gap: Gap) -> str:
-    if gap.count(gap.old, lambda task: sum(s.stopped and s.cut_off for s in task.scored)):
+def _more_room(diff: PairedDifference) -> str:
+    if diff.count(diff.old, lambda task: sum(s.stopped and s.cut_off for s in task.scored)):
         return "It ran out of turns or time. Evaluate both with one harness, and higher limits."
     return "Evaluate it with a higher --max-tokens."
 
 
-def _stopped(gap: Gap) -> Iterator[str]:
+def _stopped(diff: PairedDifference) -> Iterator[str]:
     """A few failures at a limit that both sides have are normal, and so is success at it."""
-    low, high = gap.limits
+    low, high = diff.limits
     poor = low + _NO_SUCCESS * (high - low)
-    failed = gap.count(gap.old, lambda t: sum(s.stopped and s.reward <= poor for s in t.scored))
-    total = gap.count(gap.old, lambda task: task.counted)
-    if failed > _MANY_STOPPED * total and not gap.baseline.arm.logged:
+    failed = diff.count(diff.old, lambda t: sum(s.stopped and s.reward <= poor for s in t.scored))
+    total = diff.count(diff.old, lambda task: task.counted)
+    if failed > _MANY_STOPPED * total and not diff.baseline.arm.logged:
         yield (
-            f"{failed:,} of {total:,} rollouts of {gap.baseline.name} were cut off when they ran "
+            f"{failed:,} of {total:,} rollouts of {diff.baseline.name} were cut off when they ran "
             "out of turns or time, so the baseline was not measured. Raise the harness's limits."
         )
 
 
-def _never_succeeds(gap: Gap) -> Iterator[str]:
-    (low, high), tasks = gap.limits, [gap.old[id] for id in gap.tasks if id in gap.old]
+def _never_succeeds(diff: PairedDifference) -> Iterator[str]:
+    (low, high), tasks = diff.limits, [diff.old[id] for id in diff.tasks if id in diff.old]
     best = max((each.reward for task in tasks for each in task.scored), default=low)
     if best < 1 and best - low <= _NO_SUCCESS * (high - low) and any(t.counted for t in tasks):
         yield (
-            f"{gap.baseline.name} never succeeds (its best reward is {best:g}), so matching it "
+            f"{diff.baseline.name} never succeeds (its best reward is {best:g}), so matching it "
             "shows nothing. Check the reward with `pentagym check`, or choose another baseline."
         )

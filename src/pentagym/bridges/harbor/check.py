@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from pentagym.analysis.check.failures import failure_findings
-from pentagym.analysis.check.policies import CONSTANT, Player, Probe, saying
+from pentagym.analysis.check.policies import CONSTANT, Probe, ProbeRunner, saying
 from pentagym.analysis.check.probes import Probed
 from pentagym.analysis.check.report import Finding, quoted, some_ids
 from pentagym.bridges.harbor.agents import Script, combined_reward
@@ -31,11 +31,11 @@ async def probe(
     solvable = [t for t in tasks if all(step.solution for step in plan_of(t).steps)]
     attempts, scored = [], {}
     for name, script, chosen in ((_ORACLE, Script(), solvable), (_IDLE, Script(":"), tasks)):
-        player = Player(harness_with(script), combined_reward, None, limits)
-        attempts += await player.play(
+        prober = ProbeRunner(harness_with(script), combined_reward, None, limits)
+        attempts += await prober.run(
             (Probe(name, t, saying(CONSTANT)) for t in chosen), _CONCURRENCY
         )
-        scored[name] = [rollout for _, rollout in player.log if rollout.reward is not None]
+        scored[name] = [rollout for _, rollout in prober.log if rollout.reward is not None]
     result.probed = len(tasks)
     result.scores = {name: fmean(map(_reward, found)) for name, found in scored.items() if found}
     result.findings = list(

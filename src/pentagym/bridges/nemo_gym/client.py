@@ -84,10 +84,10 @@ class Client:
     def read(self, path: str, reply: Reply) -> Json:
         """The object in a reply. Anything else is a Failure."""
         if not reply.ok or not isinstance(found := reply.parsed(), dict):
-            raise Failure(self.complaint(path, reply))
+            raise Failure(self.error_message(path, reply))
         return found
 
-    def complaint(self, path: str, reply: Reply) -> str:
+    def error_message(self, path: str, reply: Reply) -> str:
         detail = self.address.quote(_detail(reply))
         return f"{self} answered {path} with HTTP {reply.status}: {detail}".removesuffix(": ")
 

@@ -65,7 +65,7 @@ class Loop:
             steps = _Steps(session)
             messages += steps.begin(episode, self._client.read(path, reply))
         elif not reply.ok:
-            raise Failure(self._client.complaint(path, reply))
+            raise Failure(self._client.error_message(path, reply))
         await run_loop(
             episode,
             messages,
@@ -131,14 +131,14 @@ class _Session:
         """The reward is known by now, so a failure here is only a warning."""
         try:
             if not (reply := await self.post("/close", {})).ok:
-                raise Failure(self.client.complaint("/close", reply))
+                raise Failure(self.client.error_message("/close", reply))
         except Failure as error:
             logging.getLogger("pentagym").warning("%s", error)
 
     def result_of(self, path: str, reply: Reply) -> Json:
         """The body of a /step or /verify response. A 500 is an exception in its code."""
         if reply.status == 500:
-            raise Crash(self.client.complaint(path, reply))
+            raise Crash(self.client.error_message(path, reply))
         return self.client.read(path, reply)
 
     def read(self, reader: Callable[[Any], Any], raw: Any) -> Any:
@@ -176,7 +176,7 @@ class _Route:
         path = f"/{quote(self.spec.name, safe='')}"
         reply = await state.client.send(path, body, state.jar)
         if reply.status in _SERVER_GONE:
-            raise Failure(state.client.complaint(path, reply))
+            raise Failure(state.client.error_message(path, reply))
         return _redact(reply.body.decode(errors="replace"))
 
 

@@ -23,7 +23,7 @@ _DISCOVERY_SECONDS = 300.0  # counting a split can mean that the server download
 _ABSENT = (400, 404, 405, 426, 501)  # a bare websocket server gives 400 or 426 for any other page
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     type: str
     data: dict[str, Any]
 
@@ -41,7 +41,7 @@ class Connection:
         self._socket, self._address, self._seconds = socket, address, seconds
         self._frames = Frames(socket)
 
-    async def ask(self, kind: str, data: dict[str, Any]) -> Answer:
+    async def request(self, kind: str, data: dict[str, Any]) -> Response:
         try:
             async with asyncio.timeout(self._seconds):
                 # If it has hung up, what it sent before that is the better explanation.
@@ -59,11 +59,13 @@ class Connection:
             raw = secrets.redact(frame.encode() if isinstance(frame, str) else frame)
             match jsonio.loads_exact(raw):
                 case {"type": str(kind), "data": dict(data)}:
-                    return Answer(kind, data)
+                    return Response(kind, data)
         raise self.failure("sent something that is not an OpenEnv message.")
 
-    async def rpc(self, method: str) -> Answer:
-        return await self.ask("mcp", {"jsonrpc": "2.0", "id": 1, "method": method, "params": {}})
+    async def rpc(self, method: str) -> Response:
+        return await self.request(
+            "mcp", {"jsonrpc": "2.0", "id": 1, "method": method, "params": {}}
+        )
 
     def failure(self, what: str, quoted: object = "", *, crash: bool = False) -> Failure:
         detail = self._address.quote(str(quoted))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pentagym.bridges.crashes import CRASHED
-from pentagym.bridges.openenv.client import Answer, Connection, Server
+from pentagym.bridges.openenv.client import Connection, Response, Server
 from pentagym.bridges.serving.attempt import FAILED, REPLY
 from pentagym.core import jsonio
 from pentagym.core.description import Description
@@ -72,7 +72,7 @@ class Harness:
         episode.state = outcome = Outcome()
         arguments = self.reset | _reset_arguments(episode.task)
         async with self.server.session(episode.limits.tool_timeout) as connection:
-            first = _observation(connection, await connection.ask("reset", arguments), "reset")
+            first = _observation(connection, await connection.request("reset", arguments), "reset")
             if first.get("done") is True:
                 raise connection.failure("ended the episode at its reset.")
             actions = await actions_of(connection, self.schema)
@@ -121,7 +121,7 @@ class _Session:
     outcome: Outcome
 
     async def step(self, action: "Action", arguments: dict[str, Any]) -> str:
-        answer = await self.connection.ask("step", action.payload(arguments))
+        answer = await self.connection.request("step", action.payload(arguments))
         if answer.error == "VALIDATION_ERROR":
             return wrong_arguments(action.spec.name, _problems(answer.data))
         if answer.error == "EXECUTION_ERROR" and self.harness.show_errors:
@@ -210,7 +210,7 @@ class _Replies(User):
         return Observation([] if done and not text else [Message("user", text)], done or cut_off)
 
 
-def _observation(connection: Connection, answer: Answer, kind: str) -> dict[str, Any]:
+def _observation(connection: Connection, answer: Response, kind: str) -> dict[str, Any]:
     if answer.error:
         detail = f"{answer.error}: {_problems(answer.data)}"
         # Our own servers report an outage with the code that others give to an exception.
@@ -284,7 +284,7 @@ async def actions_of(connection: Connection, schema: dict[str, Any]) -> dict[str
                 return _listed(connection, tools)
         if "tool_name" in fields and fields <= _MCP_ACTION_FIELDS:
             # An environment that answers MCP's actions by hand has no JSON-RPC. This is a step.
-            match (await connection.ask("step", {"type": "list_tools"})).data:
+            match (await connection.request("step", {"type": "list_tools"})).data:
                 case {"observation": {"tools": list(tools)}} if tools:
                     return _listed(connection, tools)
             raise connection.failure("lists no tools:", answer.data.get("error") or answer.data)

@@ -22,7 +22,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from pentagym.analysis.check.policies import Player, Probe
+from pentagym.analysis.check.policies import Probe, ProbeRunner
 from pentagym.analysis.export.folders import Names, new_folder
 from pentagym.bridges.harbor.export import workspaces
 from pentagym.bridges.packaged import Packaged, refuse_secrets, toml_value
@@ -189,8 +189,8 @@ class _Exporter:
         if self.env.reference is None:
             return {}
         files = {"solution/solve.sh": _SOLVE}
-        player = Player(self.harness, partial(self._keep_work, files), None, Limits())
-        ((_, rollout),) = await player.trial([Probe("reference", task, self.env.reference)])
+        prober = ProbeRunner(self.harness, partial(self._keep_work, files), None, Limits())
+        ((_, rollout),) = await prober.run_unlogged([Probe("reference", task, self.env.reference)])
         if rollout.status.failed:
             raise InputError(f"Task {task.id}, solved by the reference, failed: {rollout.error}")
         return files

@@ -190,7 +190,7 @@ class _GymPolicy(ChatModel):
             raise Fault(Kind.PASSING, str(error)) from None
         if reply.status != 200:
             kind = from_status(self._client.address, reply.status, {}, reply.body).kind
-            raise Fault(kind, self._client.complaint(chat.PATH, reply), reply.status)
+            raise Fault(kind, self._client.error_message(chat.PATH, reply), reply.status)
         return reply
 
 
