@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from pentagym.models.endpoint.errors import Fault, Kind
+from pentagym.models.endpoint.errors import CallError, Kind
 from pentagym.models.endpoint.retry import fixed_waits, retry
 
-BUSY, REFUSED = Fault(Kind.BUSY, "busy"), Fault(Kind.REFUSED, "refused")
+BUSY, REFUSED = CallError(Kind.BUSY, "busy"), CallError(Kind.REFUSED, "refused")
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,6 @@ def test_only_transient_errors_are_retried_and_once_for_each_wait(outcomes):
 
     try:
         result = asyncio.run(retry(attempt, fixed_waits([0, 0])))
-    except (Fault, ValueError) as error:
+    except (CallError, ValueError) as error:
         result = error
     assert (result, numbers) == (outcomes[-1], list(range(len(outcomes))))

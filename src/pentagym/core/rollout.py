@@ -136,6 +136,10 @@ class Rollout:
             )
         return self._state
 
+    @state.setter
+    def state(self, value: Any) -> None:
+        self._state = value
+
     def branch(self, index: int) -> list[Turn]:
         """The turns from a root down to turn `index`."""
         turns = [self.turns[index]]

@@ -79,7 +79,7 @@ class Episode:
 
     @state.setter
     def state(self, value: Any) -> None:
-        self.rollout._state = value
+        self.rollout.state = value
 
     @property
     def had_outage(self) -> bool:

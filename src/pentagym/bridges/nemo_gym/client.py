@@ -15,7 +15,7 @@ from pentagym.core.dialects.base import Json
 from pentagym.core.errors import Failure, InputError, RunError, describe, did_you_mean, installer
 from pentagym.models.endpoint.address import Address, is_this_machine
 from pentagym.models.endpoint.connection import read_bounded
-from pentagym.models.endpoint.errors import Fault
+from pentagym.models.endpoint.errors import CallError
 from pentagym.models.endpoint.throttle import socket_allowance
 
 Jar = dict[str, str]
@@ -71,7 +71,7 @@ class Client:
                 allow_redirects=False,
             ) as response:
                 reply = Reply(response.status, await read_bounded(response.content))
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, Fault) as error:
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, CallError) as error:
             cause = self.address.quote(describe(error))
             raise Failure(f"{self} did not answer {path}: {cause}") from None
         if jar is not None:

@@ -128,7 +128,7 @@ class _Policy(ChatModel):
         waits = (number * random.uniform(0.5, 1.0) for number in range(1, _ATTEMPTS))
         try:
             return await retry(partial(self._post, body), fixed_waits(waits))
-        except errors.Fault as error:
+        except errors.CallError as error:
             raise ModelFailure(str(error)) from None
 
     async def _post(self, body: Json, attempt: int) -> Completion:
@@ -141,7 +141,7 @@ class _Policy(ChatModel):
         return completion_of((chat.read_response(jsonio.loads(content)), None), "token_limit")
 
 
-def _error(status: int, text: str) -> LimitReached | errors.Fault:
+def _error(status: int, text: str) -> LimitReached | errors.CallError:
     """verifiers also reports the policy's limits as HTTP errors."""
     for start, limit in _STOPS.items():
         if text.startswith(start):
@@ -149,7 +149,7 @@ def _error(status: int, text: str) -> LimitReached | errors.Fault:
     kind = errors.classify(status, text)[0]
     if kind is errors.Kind.OVERFLOW:
         return LimitReached(Status.OUT_OF_CONTEXT)
-    return errors.Fault(kind, f"HTTP {status}: {text}")
+    return errors.CallError(kind, f"HTTP {status}: {text}")
 
 
 if __name__ == "__main__":

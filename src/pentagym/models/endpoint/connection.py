@@ -14,7 +14,7 @@ from pentagym.core import jsonio
 from pentagym.core.errors import describe
 from pentagym.models.endpoint import errors
 from pentagym.models.endpoint.address import Address
-from pentagym.models.endpoint.errors import Fault, Kind
+from pentagym.models.endpoint.errors import CallError, Kind
 from pentagym.system.clock import TimeLimit
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Connection:
         )
 
     async def post(self, body: bytes, read: Callable[[Any], T]) -> T:
-        """POST, and parse the reply's JSON with `read`. Raises Fault, also for its ValueError."""
+        """POST, and parse the reply's JSON with `read`. Raises CallError, also for its ValueError."""
         data = await self.send(body)
         problem = "the response is not JSON"
         try:
@@ -48,7 +48,7 @@ class Connection:
             raise errors.from_unusable(self._address, problem or str(error), data) from None
 
     async def send(self, body: bytes | None) -> bytes:
-        """The reply to a POST, or without a body to a GET. Raises Fault."""
+        """The reply to a POST, or without a body to a GET. Raises CallError."""
         try:
             async with (
                 TimeLimit(self._timeout),
@@ -86,11 +86,11 @@ class Connection:
     async def close(self) -> None:
         await self._session.close()
 
-    def _explain(self, error: Exception) -> Fault:
+    def _explain(self, error: Exception) -> CallError:
         if isinstance(error, TimeoutError):
-            return Fault(Kind.COSTLY, f"no reply within the time limit of {self._timeout:g} s")
+            return CallError(Kind.COSTLY, f"no reply within the time limit of {self._timeout:g} s")
         if _out_of_files(error):
-            return Fault(Kind.BUSY, "this process has too many open files (see ulimit -n)")
+            return CallError(Kind.BUSY, "this process has too many open files (see ulimit -n)")
         if isinstance(error, aiohttp.ClientConnectorError):
             through = " through HTTPS_PROXY" if self._proxy else ""
             cause = f"cannot connect{through} ({_explain_connect(error)})"
@@ -102,7 +102,7 @@ class Connection:
             cause = f"the reply is not HTTP ({error.message})"
         else:
             cause = f"the connection broke ({describe(error)})"
-        return Fault(Kind.PASSING, self._address.quote(cause))
+        return CallError(Kind.TRANSIENT, self._address.quote(cause))
 
 
 async def read_bounded(stream: aiohttp.StreamReader) -> bytes:
@@ -111,7 +111,9 @@ async def read_bounded(stream: aiohttp.StreamReader) -> bytes:
         chunks.append(await stream.readany())
         size += len(chunks[-1])
         if size > MAX_RESPONSE_BYTES:
-            raise Fault(Kind.COSTLY, f"the response is larger than {MAX_RESPONSE_BYTES:,} bytes")
+            raise CallError(
+                Kind.COSTLY, f"the response is larger than {MAX_RESPONSE_BYTES:,} bytes"
+            )
     return b"".join(chunks)
 
 

@@ -35,7 +35,7 @@ _NO_QUOTA = re.compile(r"insufficient_quota|credit balance is too low|budget_exc
 
 
 class Kind(Enum):
-    PASSING = auto()
+    TRANSIENT = auto()
     """A transient error, such as a 5xx or a broken connection."""
     COSTLY = auto()
     """A timeout or an oversized response. A retry may work, but each attempt is expensive."""
@@ -51,10 +51,10 @@ class Kind(Enum):
     @property
     def is_transient(self) -> bool:
         """Whether another attempt is cheap and may succeed."""
-        return self in (Kind.PASSING, Kind.BUSY)
+        return self in (Kind.TRANSIENT, Kind.BUSY)
 
 
-class Fault(Exception):
+class CallError(Exception):
     """One failed attempt. The message is one line, with no secret in it."""
 
     def __init__(self, kind: Kind, message: str, status: int = 0, retry_after: float = 0.0) -> None:
@@ -64,11 +64,13 @@ class Fault(Exception):
         self.retry_after = retry_after
 
 
-def from_status(address: Address, status: int, headers: Mapping[str, str], body: bytes) -> Fault:
+def from_status(
+    address: Address, status: int, headers: Mapping[str, str], body: bytes
+) -> CallError:
     if 300 <= status < 400:
         target = re.sub(r"(?<=//)[^/]*@|[?#].*", "", headers.get("Location", "nowhere"))
         message = f"HTTP {status}: a redirect to {address.quote(target)}, which is not followed"
-        return Fault(Kind.DENIED, message, status)
+        return CallError(Kind.DENIED, message, status)
     text, codes = read_error(body)
     kind, advice = classify(status, f"{text[:2000]} {codes}")
     if status in (401, 403) and not address.has_credentials:
@@ -76,20 +78,20 @@ def from_status(address: Address, status: int, headers: Mapping[str, str], body:
     message = f"HTTP {status}: {address.quote(text)}".removesuffix(": ")
     if advice:
         message += f" ({advice})"
-    return Fault(kind, message, status, _retry_after(headers.get("Retry-After", "")))
+    return CallError(kind, message, status, _retry_after(headers.get("Retry-After", "")))
 
 
-def from_unusable(address: Address, problem: str, body: bytes) -> Fault:
+def from_unusable(address: Address, problem: str, body: bytes) -> CallError:
     """For a 200 that holds no result. Gateways pass on the errors behind them this way."""
     text, codes = read_error(body)
     overflow = codes and _OVERFLOW.search(f"{text[:2000]} {codes}")
     message = address.quote(f"HTTP 200, but {problem}: {text}".removesuffix(": "))
-    return Fault(Kind.OVERFLOW if overflow else Kind.PASSING, message, 200)
+    return CallError(Kind.OVERFLOW if overflow else Kind.TRANSIENT, message, 200)
 
 
 def classify(status: int, text: str) -> tuple[Kind, str]:
     if status == 408 or status >= 500:
-        return Kind.PASSING, ""
+        return Kind.TRANSIENT, ""
     if status == 402 or _NO_QUOTA.search(text):
         return Kind.DENIED, "the account is out of quota"
     if status == 429:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pentagym.models.endpoint.errors import Fault, Kind
+from pentagym.models.endpoint.errors import CallError, Kind
 from pentagym.system.clock import queued
 
 TICK = 0.25
@@ -34,7 +34,7 @@ _PERHAPS_THE_PROMPT = (400, 403, 422)
 class _Incident:
     """The failures since the last success."""
 
-    error: Fault
+    error: CallError
     since: float
     ticket: int
     failures: int = 1
@@ -56,7 +56,7 @@ class Health:
         self._verdict: tuple[str, float] | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._checks: set[asyncio.Task[Any]] = set()
-        self._canaries: deque[asyncio.Task[Fault | None]] = deque()
+        self._canaries: deque[asyncio.Task[CallError | None]] = deque()
         self._next_success: asyncio.Event | None = None
         self._incident: _Incident | None = None
         self._busy_since: float | None = None
@@ -97,7 +97,7 @@ class Health:
             self._next_success.set()
             self._next_success = None
 
-    def failed(self, ticket: int, error: Fault) -> None:
+    def failed(self, ticket: int, error: CallError) -> None:
         fresh = not self._has_worked
         if error.kind in (Kind.REFUSED, Kind.OVERFLOW):
             self.worked(ticket)
@@ -156,9 +156,9 @@ class Health:
             self._canaries.append(asyncio.create_task(self._send_canary()))
             self._track(self._canaries[-1])
 
-    def _canary_failed(self, error: Fault) -> None:
+    def _canary_failed(self, error: CallError) -> None:
         incident = self._incident
-        if incident is None or error.kind not in (Kind.PASSING, Kind.COSTLY, Kind.DENIED):
+        if incident is None or error.kind not in (Kind.TRANSIENT, Kind.COSTLY, Kind.DENIED):
             return
         incident.error = error
         incident.failed_canaries += 1
@@ -173,7 +173,7 @@ class Health:
         elif incident.failed_canaries >= CANARIES and seconds >= patience:
             self._declare_dead(f"has failed every call for {seconds:.0f} s: {error}")
 
-    def _rate_limited(self, error: Fault) -> None:
+    def _rate_limited(self, error: CallError) -> None:
         self._last_heard = self._now
         self._incident = None
         if self._busy_since is None:
@@ -191,12 +191,12 @@ class Health:
         if await self._ping():
             self._last_heard = self._now
 
-    async def _send_canary(self) -> Fault | None:
+    async def _send_canary(self) -> CallError | None:
         self._tickets += 1
         ticket = self._tickets
         try:
             await self._canary()
-        except Fault as error:
+        except CallError as error:
             self.failed(ticket, error)
             return error
         self.worked(ticket)

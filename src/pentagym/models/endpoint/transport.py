@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from pentagym.core.errors import ModelFailure, RunError
 from pentagym.models.endpoint.address import Address
-from pentagym.models.endpoint.errors import Fault, Kind
+from pentagym.models.endpoint.errors import CallError, Kind
 from pentagym.models.endpoint.health import Health
 from pentagym.models.endpoint.retry import retry
 from pentagym.models.endpoint.throttle import Throttle, socket_allowance
@@ -16,7 +16,7 @@ from pentagym.system.clock import queued
 
 T = TypeVar("T")
 
-ATTEMPTS = {Kind.PASSING: 10, Kind.COSTLY: 3, Kind.BUSY: 30}
+ATTEMPTS = {Kind.TRANSIENT: 10, Kind.COSTLY: 3, Kind.BUSY: 30}
 FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 3.0
 MAX_BUSY_BACKOFF = 15.0
@@ -88,7 +88,7 @@ class Transport(Generic[T]):
             ticket, cuts = health.sending(caller), throttle.cuts
             return await self._connection.post(body, self._read)
 
-        async def back_off(error: Fault) -> None:
+        async def back_off(error: CallError) -> None:
             failures[error.kind] += 1
             health.calls[caller] = None
             health.failed(ticket, error)
@@ -102,7 +102,7 @@ class Transport(Generic[T]):
         throttle.accepted()
         return result
 
-    async def _wait_or_give_up(self, error: Fault, failures: Counter[Kind]) -> None:
+    async def _wait_or_give_up(self, error: CallError, failures: Counter[Kind]) -> None:
         if error.kind is Kind.DENIED:
             await self._health.confirm()
         if error.kind not in ATTEMPTS:
@@ -123,7 +123,7 @@ class Transport(Generic[T]):
             raise RunError(f"{self._name} {verdict}")
 
 
-def _backoff_seconds(error: Fault, failures: int) -> float:
+def _backoff_seconds(error: CallError, failures: int) -> float:
     most = MAX_BUSY_BACKOFF if error.kind is Kind.BUSY else MAX_BACKOFF
     step = min(most, FIRST_BACKOFF * 2.0 ** (failures - 1))
     return error.retry_after + step * _jitter.uniform(0.5, 1.0)

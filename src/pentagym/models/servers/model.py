@@ -13,7 +13,7 @@ from pentagym.core import defaults
 from pentagym.core.errors import InputError, LimitReached, ModelFailure, RunError, require
 from pentagym.core.rollout import Stop
 from pentagym.core.status import Status
-from pentagym.models.endpoint.errors import Fault, Kind
+from pentagym.models.endpoint.errors import CallError, Kind
 from pentagym.models.endpoint.retry import retry
 from pentagym.models.pretrained import read_tokenizer
 from pentagym.models.protocols import Sample, Sampling
@@ -68,7 +68,7 @@ class RemoteSampler:
     async def sample_once(
         self, prompt_ids: Sequence[int], sampling: Sampling, stop_ids: frozenset[int]
     ) -> Sample:
-        """Sample without retries. Raises Fault."""
+        """Sample without retries. Raises CallError."""
         request = self._request(prompt_ids, sampling, stop_ids)
         return self._checked(request, await self._try(request), sampling)
 
@@ -106,9 +106,9 @@ class RemoteSampler:
     async def _generate(self, request: GenerateRequest) -> Generation:
         """Any error may be a restart, so wait for the weights to be there before each retry."""
         waits, started = iter(BACKOFFS), time.monotonic()
-        last: Fault | None = None
+        last: CallError | None = None
 
-        async def back_off(error: Fault) -> None:
+        async def back_off(error: CallError) -> None:
             nonlocal last
             self.unanswered += last is None
             permanent = last is not None and error.kind is last.kind and not error.kind.is_transient
@@ -131,7 +131,7 @@ class RemoteSampler:
         output = await self.server.generate(request)
         if output.finish not in ("stop", "length"):  # as when it is shutting down
             ending = self.server.routes.address.quote(str(output.finish))
-            raise Fault(Kind.PASSING, f"the reply ended with {ending!r}")
+            raise CallError(Kind.TRANSIENT, f"the reply ended with {ending!r}")
         return output
 
 
@@ -161,7 +161,7 @@ async def _open(name: str, base_url: str, api_key: str | None, timeout: float) -
     model = RemoteModel(name, tokenizer, stop_ids, server)
     try:
         await server.check_tokenizer(tokenizer, model.renderer.stop_ids)
-    except Fault as error:
+    except CallError as error:
         raise RunError(f"The tokenizer of {server} cannot be checked: {error}") from None
     finally:
         await model.close()

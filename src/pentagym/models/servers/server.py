@@ -11,7 +11,7 @@ from pentagym.core.errors import InputError, RunError, describe
 from pentagym.models.endpoint import errors
 from pentagym.models.endpoint.address import Address
 from pentagym.models.endpoint.connection import Connection
-from pentagym.models.endpoint.errors import Fault
+from pentagym.models.endpoint.errors import CallError
 from pentagym.models.endpoint.throttle import socket_allowance
 from pentagym.models.servers.apis import KINDS, GenerateRequest, Generation, ServerKind
 
@@ -22,7 +22,7 @@ _SAMPLE_TEXT = "The 12345 herons weren't there:\n\n    def f(x): return x**2  # 
 
 
 class Routes:
-    """A server's connections. Calls raise Fault. It can be pickled, and reused after `close`."""
+    """A server's connections. Calls raise CallError. It can be pickled, and reused after `close`."""
 
     def __init__(self, base_url: str, api_key: str | None, timeout: float) -> None:
         # Only some of the routes are under /v1.
@@ -69,7 +69,7 @@ class Server:
         where = f"The server at {routes.address.base_url}"
         try:
             cards = await routes.cards()
-        except Fault as error:
+        except CallError as error:
             raise RunError(f"{where} gives no list of models: {error}") from None
         finally:
             await routes.close()
@@ -103,7 +103,7 @@ class Server:
                 if name in await self.names():
                     return
                 cause = f"it does not hold {name}"
-            except Fault as error:
+            except CallError as error:
                 cause = str(error)
             if time.monotonic() >= deadline:
                 raise self.lost(cause)

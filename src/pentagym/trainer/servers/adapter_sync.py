@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pentagym.core.errors import RunError
-from pentagym.models.endpoint.errors import Fault
+from pentagym.models.endpoint.errors import CallError
 from pentagym.models.servers import server as servers
 from pentagym.models.servers.server import Server
 from pentagym.system.progress import say
@@ -44,13 +44,13 @@ class AdapterSync:
         while True:
             try:
                 names = await self.server.names()
-            except Fault as error:
+            except CallError as error:
                 down_since, errors = self._note_outage(down_since, error), 0
             else:
                 try:
                     await self._reconcile(names, newest, others)
                     break
-                except Fault as error:
+                except CallError as error:
                     if (errors := errors + 1) == _ERRORS_WHILE_UP:
                         raise RunError(f"{self.server} {self._failure} {error}") from None
             await asyncio.sleep(servers.POLL_SECONDS)
@@ -59,7 +59,7 @@ class AdapterSync:
 
     async def clean_up(self) -> None:
         """Unload this run's adapters. The next invocation unloads any that are left behind."""
-        with suppress(Fault, TimeoutError):
+        with suppress(CallError, TimeoutError):
             async with asyncio.timeout(_CLEAN_UP_SECONDS):
                 await self._unload(await self.server.names())
 
@@ -89,7 +89,7 @@ class AdapterSync:
             if name.startswith(self._prefix):
                 await self.server.unload(name)
 
-    def _note_outage(self, since: float | None, error: Fault) -> float:
+    def _note_outage(self, since: float | None, error: CallError) -> float:
         timeout = self.server.routes.timeout
         if since is None:
             say(f"{self.server} is down: {error}. Waiting for it, for up to {timeout:g} s.")

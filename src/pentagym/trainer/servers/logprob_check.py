@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from pentagym.core.errors import ModelFailure, RunError
 from pentagym.core.messages import Message
-from pentagym.models.endpoint.errors import Fault, Kind
+from pentagym.models.endpoint.errors import CallError, Kind
 from pentagym.models.protocols import Sampling
 from pentagym.models.servers.model import RemoteSampler
 from pentagym.models.servers.server import Server
@@ -58,7 +58,7 @@ class LogprobCheck:
         )
 
     async def check(self, server: Server, adapter: Adapter) -> None:
-        """`adapter` must have the back end's current weights. Raises Fault if a call fails."""
+        """`adapter` must have the back end's current weights. Raises CallError if a call fails."""
         await server.check_tokenizer(self._backend.tokenizer, self._stop_ids)
         sampler = RemoteSampler(server, adapter.name)
         seeds = range(adapter.version * _SAMPLES, (adapter.version + 1) * _SAMPLES)
@@ -67,7 +67,7 @@ class LogprobCheck:
         )
         for error in drawn:
             if isinstance(error, BaseException):
-                raise Fault(Kind.REFUSED, str(error)) if type(error) is ModelFailure else error
+                raise CallError(Kind.REFUSED, str(error)) if type(error) is ModelFailure else error
         sequences = [sequence for sequence in drawn if isinstance(sequence, TokenSequence)]
         if finding := await self._disagreement(server, sequences):
             raise RunError(

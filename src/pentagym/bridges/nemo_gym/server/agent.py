@@ -20,7 +20,7 @@ from pentagym.core.messages import Message
 from pentagym.core.rollout import Rollout, Tokens, Usage
 from pentagym.core.status import Status
 from pentagym.gateway import server
-from pentagym.models.endpoint.errors import Fault, Kind, from_status
+from pentagym.models.endpoint.errors import CallError, Kind, from_status
 from pentagym.models.endpoint.retry import fixed_waits, retry
 from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
 from pentagym.rollout.collect import run_on_copies
@@ -172,7 +172,7 @@ class _GymPolicy(ChatModel):
     async def _post(self, body: bytes) -> Reply:
         try:
             return await retry(lambda _: self._post_once(body), fixed_waits(_WAITS))
-        except Fault as error:
+        except CallError as error:
             if error.kind is Kind.OVERFLOW:
                 raise LimitReached(Status.OUT_OF_CONTEXT) from None
             if not error.status:  # there was no response at all
@@ -187,10 +187,10 @@ class _GymPolicy(ChatModel):
             late = f"{self._client} took over {self._timeout:g} s (--call-timeout)."
             raise ModelFailure(late) from None
         except Failure as error:
-            raise Fault(Kind.PASSING, str(error)) from None
+            raise CallError(Kind.TRANSIENT, str(error)) from None
         if reply.status != 200:
             kind = from_status(self._client.address, reply.status, {}, reply.body).kind
-            raise Fault(kind, self._client.error_message(chat.PATH, reply), reply.status)
+            raise CallError(kind, self._client.error_message(chat.PATH, reply), reply.status)
         return reply
 
 
