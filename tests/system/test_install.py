@@ -21,7 +21,7 @@ def test_a_virtual_environment_gets_its_packages_but_never_one_named_pentagym(
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     python = install.virtual_environment("plain", sys.executable, ["plain"]) / "bin" / "python"
     subprocess.run([python, "-I", "-c", "import plain"], check=True)
-    with pytest.raises(InputError, match="`pip install` failed: .*conflict"):
+    with pytest.raises(InputError, match=r"`pip install` failed: .*conflict"):
         install.install_packages(python, ["needy"])
 
 

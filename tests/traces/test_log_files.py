@@ -115,6 +115,12 @@ def test_an_interrupted_import_is_finished_and_other_logs_are_refused(tmp_path):
     stored.write_bytes(whole[: len(whole) // 2])
     assert import_traces(logs, out=stored.parent).conversations == 9
     assert stored.read_bytes() == whole
+    # Another release may have made other conversations of the same logs before it was stopped.
+    stored.write_bytes(whole.splitlines(keepends=True)[5])
+    record = stored.with_name("run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"results": {}}))
+    import_traces(logs, out=stored.parent)
+    assert stored.read_bytes() == whole
     logs.write_text(lines(ROWS), "utf-8")
     with pytest.raises(pg.InputError, match="different run"):
         import_traces(logs, out=stored.parent)

@@ -77,6 +77,12 @@ class RunFolder:
         with atomic(self.path / RUN_FILE) as draft:
             draft.write_bytes(_encode(self.record))
 
+    def clear_rollouts(self) -> None:
+        self.index.close()
+        with writing(self.path / ROLLOUTS_FILE):
+            (self.path / ROLLOUTS_FILE).write_bytes(b"")
+        self.index = RolloutIndex(self.path)
+
     def _lock(self) -> filelock.BaseFileLock:
         """The system drops this lock when its process dies, so a kill leaves none behind."""
         lock = filelock.FileLock(self.path / ".lock", thread_local=False)
@@ -134,10 +140,7 @@ class RunFolder:
     def _forget_crashes(self) -> None:
         """When a run starts again with nothing scored, old crashes must not count against it."""
         if self.index.any_crashed:
-            self.index.close()
-            with writing(self.path / ROLLOUTS_FILE):
-                (self.path / ROLLOUTS_FILE).write_bytes(b"")
-            self.index = RolloutIndex(self.path)
+            self.clear_rollouts()
 
 
 def _make_folder(out: str | Path | None, kind: str) -> Path:

@@ -164,8 +164,7 @@ def _import(
         total = joiner.join()
         for traces in counting(joiner.conversations(), "Writing", total, "conversations"):
             if rollout := builder.build(traces):
-                # The order is always the same, so those of an earlier invocation come first.
-                stored = len(folder().index) if stored is None else stored
+                stored = _kept_rollouts(folder()) if stored is None else stored
                 if result.conversations >= stored:
                     folder().append(rollout)
                 _count(result, rollout)
@@ -181,6 +180,13 @@ def _import(
     result.models = dict(Counter(result.models).most_common())
     result.out = str(folder().path)
     return result
+
+
+def _kept_rollouts(folder: RunFolder) -> int:
+    """An unfinished import is written again, as another release may have joined it otherwise."""
+    if not folder.record.results:
+        folder.clear_rollouts()
+    return len(folder.index)
 
 
 class _TraceReader:

@@ -37,7 +37,7 @@ class Connection:
         )
 
     async def post(self, body: bytes, read: Callable[[Any], T]) -> T:
-        """POST, and parse the reply's JSON with `read`. Raises CallError, also for its ValueError."""
+        """POST, and parse the JSON with `read`. Raises CallError, also for `read`'s ValueError."""
         data = await self.send(body)
         problem = "the response is not JSON"
         try:

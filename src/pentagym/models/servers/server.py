@@ -22,7 +22,7 @@ _SAMPLE_TEXT = "The 12345 herons weren't there:\n\n    def f(x): return x**2  # 
 
 
 class Routes:
-    """A server's connections. Calls raise CallError. It can be pickled, and reused after `close`."""
+    """A server's connections. Calls raise CallError. It can be pickled, and used after `close`."""
 
     def __init__(self, base_url: str, api_key: str | None, timeout: float) -> None:
         # Only some of the routes are under /v1.
