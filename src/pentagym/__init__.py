@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from pentagym.rollout import evaluate, read_rollouts
     from pentagym.sandbox import Sandbox
     from pentagym.traces import import_traces
-    from pentagym.trainer import sft, train
+    from pentagym.trainer.rl import train
+    from pentagym.trainer.sft import sft
 
 __all__ = [
     "MCP",
