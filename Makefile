@@ -23,7 +23,7 @@ demo: install
 	$(BIN)/python examples/support_desk_logs.py $(DEMO_OUT)/logs.jsonl
 	$(BIN)/pentagym distill $(DEMO_OUT)/logs.jsonl --env support-desk --out $(DEMO_OUT) \
 	  --model HuggingFaceTB/SmolLM2-135M-Instruct --sft-steps 48 --batch-size 8 \
-	  --steps 6 --tasks-per-step 8 --samples 6 --max-tokens 40 --eval-limit 50 $(DEMO_FLAGS)
+	  --steps 4 --tasks-per-step 8 --samples 6 --max-tokens 40 --eval-limit 50 $(DEMO_FLAGS)
 
 test: install
 	$(BIN)/ruff check .
