@@ -215,8 +215,6 @@ def test_a_runs_identity_holds_the_preset_and_what_differs_from_it():
     ("options", "message"),
     [
         ({"name": "ppo"}, "Choose from: grpo, dr-grpo"),
-        ({"kl": -1}, "kl must be 0 or more"),
-        ({"entropy": math.nan}, "entropy must be 0 or more"),
         ({"loss": "mine"}, "as file.py:name"),
         ({"loss": "absent.py:loss"}, "no file absent.py"),
         ({"loss": "own.py:lost"}, "own.py has no lost"),

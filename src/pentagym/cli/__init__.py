@@ -1,4 +1,7 @@
-"""The command line: parse, call the library, show. Commands import the library only when run."""
+"""The command line. Each file in `commands/` parses its flags, calls the library and prints.
+
+`options` makes flags from the settings records. Commands import the library only when they run.
+"""
 
 import json
 import re
@@ -88,18 +91,18 @@ def _root(
     """
 
 
-def _with_ray_address(words: list[str]) -> list[str]:
+def _with_ray_address(args: list[str]) -> list[str]:
     """Typer has no option whose value may be left out, so a bare --ray is given one here."""
     result = []
-    for word, following in zip(words, [*words[1:], ""], strict=False):
+    for arg, following in zip(args, [*args[1:], ""], strict=False):
         result.append(
-            "--ray=local" if word == "--ray" and not _ADDRESS.fullmatch(following) else word
+            "--ray=local" if arg == "--ray" and not _ADDRESS.fullmatch(following) else arg
         )
     return result
 
 
 def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
-    """Whatever handles Ctrl-C just now also stops agents and removes their folders."""
+    """Treat SIGTERM as Ctrl-C, whose current handler stops agents and removes their folders."""
     handler = signal.getsignal(signal.SIGINT)
     if callable(handler):
         handler(signal.SIGINT, frame)
@@ -119,11 +122,11 @@ def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _as_ctrl_c)
-    words = _with_ray_address(sys.argv[1:])
-    if "--json" not in words:
-        app(words, prog_name="pentagym")
+    args = _with_ray_address(sys.argv[1:])
+    if "--json" not in args:
+        app(args, prog_name="pentagym")
     try:
-        sys.exit(app(words, prog_name="pentagym", standalone_mode=False))
+        sys.exit(app(args, prog_name="pentagym", standalone_mode=False))
     except typer.TyperException as error:  # a mistake in the flags, which scripts must see too
         message = error.format_message()
         print(f"Error: {message}", file=sys.stderr)
