@@ -307,7 +307,7 @@ def test_a_teacher_alone_means_distillation_from_one_sample(tmp_path):
         ({"algorithm": "distillation"}, "needs a --teacher"),
         ({"samples": 1}, "2 or more"),
         ({"kl": -1}, "kl must be 0 or more"),
-        ({"entropy": math.nan}, "entropy must be 0 or more"),
+        ({"entropy": float("nan")}, "entropy must be 0 or more"),
     ],
 )
 def test_mistaken_settings_are_refused_before_anything_is_made(settings, cause, tmp_path):
