@@ -256,6 +256,10 @@ class _GuardedRollout(Rollout):
         except InputError as error:
             self._refuse(error)
 
+    @state.setter
+    def state(self, value: Any) -> None:
+        self._state = value
+
     @contextmanager
     def guarding(self) -> Iterator[None]:
         """Raises, at its end, the InputError of any read that was refused meanwhile."""

@@ -18,7 +18,6 @@ from pentagym.core.settings import (
     DistillOptions,
     ImportSettings,
     Limits,
-    LogFilters,
     takes,
 )
 from pentagym.distill.plan import Budget, Plan, make_plan
@@ -106,7 +105,7 @@ def distill(
     own, limits = DistillOptions.pick(keywords), limits or Limits()
     budget, margin = Budget(own.max_minutes, time.monotonic()), own.margin
     join_devices()
-    curation = Curation(**LogFilters.pick(keywords).as_keywords())
+    curation = Curation.pick(keywords)
     settings = DistillSettings.pick(keywords, limits).filled_from(stored_settings(out, _TRAINED))
     ours = Prices.of(keywords.get("price"), keywords.get("price_per_hour"))
     prices = ours, Prices.of(own.logged_price)

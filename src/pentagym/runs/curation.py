@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pentagym.core.errors import InputError, unknown
 from pentagym.core.messages import ToolSpec
 from pentagym.core.rollout import Rollout
-from pentagym.core.settings import check_count
+from pentagym.core.settings import LogFilters
 from pentagym.runs.index import ROLLOUTS_FILE, read_rollouts, read_run, rollouts_checksum
 from pentagym.runs.logs import conversations, targets
 from pentagym.runs.logs.call_types import KnownTypes, turn_types
@@ -35,17 +35,8 @@ _MAX_BYTES_IN_MEMORY = 64_000_000
 
 
 @dataclass(frozen=True)
-class Curation:
-    """The filters that the user chose."""
-
-    min_reward: float | None = None
-    """Replaces the rule for known failures, and leaves out unscored conversations."""
-    max_logged_turns: int | None = None
-    drop_errors: bool = False
-    call_type: str | None = None
-
-    def __post_init__(self) -> None:
-        check_count(max_logged_turns=self.max_logged_turns)
+class Curation(LogFilters):
+    """Applies the filters. `min_reward` replaces the rule for known failures."""
 
     def exclusion_reason(self, rollout: Rollout) -> str | None:
         """Why the conversation is left out whatever its score, or None."""

@@ -16,7 +16,6 @@ from pentagym.core.settings import (
     SFT_BATCH_TOKENS,
     SFT_MIN_STEPS,
     SFT_PASSES,
-    LogFilters,
     SftSettings,
     takes,
 )
@@ -83,7 +82,7 @@ def sft(
     """
     join_devices()
     settings = SftSettings.pick(keywords)
-    curated = Curated(run, Curation(**LogFilters.pick(keywords).as_keywords()))
+    curated = Curated(run, Curation.pick(keywords))
     say(f"Conversations: {curated.tally()}.")
     for warning in curated.warnings:
         say(f"Warning: {warning}")

@@ -14,11 +14,12 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from pentagym.analysis.compare.arms import is_cut_off, is_judged, is_unverified, outcome_of
+from pentagym.analysis.compare.arms import is_cut_off, outcome_of
 from pentagym.core.errors import InputError, describe
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import share_of
 from pentagym.runs.index import Damaged, Line, Scanner
+from pentagym.runs.logs.turns import is_judged, is_unverified
 from pentagym.runs.records import parse_rollout
 
 PLACES = {"model": "Model's text", "tools": "Tool results", "other": "The rest"}

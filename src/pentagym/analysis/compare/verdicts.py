@@ -49,12 +49,12 @@ class Question:
     diff: PairedDifference
 
     def answer(self, costs: str = "", call_types: Sequence[CallTypeResult] = ()) -> Verdict:
-        if found := [*_unfinished(self.difference), *_other_rewards(self.difference)]:
+        if found := [*_unfinished(self.diff), *_other_rewards(self.diff)]:
             return Verdict(_UNSURE, " ".join(["There is no verdict.", *found]))
-        if problem := _baseline_problem(self.difference, self.margin):
+        if problem := _baseline_problem(self.diff, self.margin):
             return Verdict(_UNSURE, f"There is no verdict. {problem} {self._finding()}")
         verdict = _with_call_types(self._decide(), call_types)
-        if why := next(_unrepresentative(self.difference), None):
+        if why := next(_unrepresentative(self.diff), None):
             rejected = verdict.decision == "do not switch"
             verdict = (
                 Verdict(verdict.decision, f"{verdict.text} {why}")
@@ -76,11 +76,11 @@ class Question:
 
     @property
     def _untested(self) -> Untested:
-        found = (task.turn.untested for task in self.difference.tasks.values() if task.turn)
+        found = (task.turn.untested for task in self.diff.tasks.values() if task.turn)
         return Untested(*next(filter(None, found), (0, {}, 0)))
 
     def _decide(self) -> Verdict:
-        diff, bounds = self.difference, self.difference.bounds
+        diff, bounds = self.diff, self.diff.bounds
         if bounds and bounds[1] < -self.margin:
             return self._rejection()
         if any(task.turn and not task.turn.has_text_turns for task in diff.tasks.values()):
@@ -99,7 +99,7 @@ class Question:
         return Verdict(_UNSURE, f"{outlook.text}{self._uneven()}", outlook.more_tasks)
 
     def _uneven(self) -> str:
-        mean, units = self.difference.worst, self.difference.units
+        mean, units = self.diff.worst, self.diff.units
         if mean is None or self.measure != AGREEMENT or mean.least_size > mean.groups / 2:
             return ""
         largest = max(Counter(unit.group for unit in units).values()) / len(units)
@@ -111,14 +111,14 @@ class Question:
 
     def _rejection(self) -> Verdict:
         short = f"It falls short by more than {self._the_margin}"
-        if not misses_bar(self.difference, self.margin):
+        if not misses_bar(self.diff, self.margin):
             return Verdict("do not switch", f"{short}.")
-        if is_below_repeats(self.difference, self.margin):
+        if is_below_repeats(self.diff, self.margin):
             return Verdict("do not switch", f"{short}, also of the logged agent's own repeats.")
         return Verdict(_UNSURE, f"{short}, but so would the logged agent. {self._no_bar()}")
 
     def _no_bar(self) -> str:
-        own = self_agreement(self.difference)
+        own = self_agreement(self.diff)
         assert own is not None
         return (
             f"In repeats of a task the logged agent agrees with itself on {own.per_turn:.1%} of "
@@ -127,11 +127,11 @@ class Question:
 
     def _outlook(self) -> Verdict:
         unsure = f"A loss of more than {self._the_margin} is neither shown nor ruled out."
-        worst, best = self.difference.worst, self.difference.best
+        worst, best = self.diff.worst, self.diff.best
         if worst is None or best is None:
             return Verdict(_UNSURE, unsure)
         within = worst.value >= -self.margin
-        if not within and misses_bar(self.difference, self.margin):
+        if not within and misses_bar(self.diff, self.margin):
             return Verdict(_UNSURE, f"{unsure} {self._no_bar()}")
         if not within and best.value >= -self.margin:
             return Verdict(_UNSURE, f"{unsure} More tasks like these would not settle it.")
@@ -145,13 +145,13 @@ class Question:
         return Verdict(_UNSURE, f"{unsure} {outlook}", more)
 
     def _finding(self) -> str:
-        show, mean = self._show, self.difference.measured
-        new, old = self.difference.candidate.name, self.difference.baseline.name
+        show, mean = self._show, self.diff.measured
+        new, old = self.diff.candidate.name, self.diff.baseline.name
         if mean is None:
             return f"No {show.compared} has a score from both {old} and {new}."
         interval, level = mean.interval(), f"{100 * (1 - 2 * mean.tail):.3g}% interval"
         turn = "measured turn" if self._untested.left_out else "turn"
-        if self.difference.baseline.by_definition:
+        if self.diff.baseline.by_definition:
             ends = interval and (1 + interval[0], 1 + interval[1])
             return (
                 f"{new} agrees with the logs on every {turn} in {show.value(1 + mean.value)} of "
@@ -169,13 +169,13 @@ class Question:
         return f"In {what}, {new} is {size if mean.value else 'level with'} {old}{ends_text}."
 
     def _doubts(self) -> str:
-        if not (found := list(_uncertainties(self.difference, self._show.unit))):
+        if not (found := list(_uncertainties(self.diff, self._show.unit))):
             return ""
         rule = 'Those count against the candidate for "switch", and for it for "do not switch".'
         return " ".join([*found, rule])
 
     def _verified(self) -> str:
-        diff = self.difference
+        diff = self.diff
         if not any(task.turn for task in diff.tasks.values()):
             return ""
         total = diff.count(diff.new, lambda task: task.counted)
@@ -202,7 +202,7 @@ class Question:
             )
 
     def _logged_scores(self) -> str:
-        old, new = self.difference.baseline, self.difference.candidate
+        old, new = self.diff.baseline, self.diff.candidate
         if _has_logged_scores(old) == _has_logged_scores(new):
             return ""
         logs, other = (old, new) if _has_logged_scores(old) else (new, old)
