@@ -14,6 +14,7 @@ from random import Random
 
 import pentagym as pg
 from bench.training import workload
+from pentagym.core.settings import SftSettings
 from pentagym.trainer.algorithms import CrossEntropy
 from pentagym.trainer.backend import open_backend
 from pentagym.trainer.sequences import Demonstrations, input_tokens, trained_tokens
@@ -26,7 +27,7 @@ def main(logs: str, count: int, rows: Path) -> None:
         pg.import_traces(logs, out=out)
         rollouts = list(pg.read_rollouts(out))
     Random(0).shuffle(rollouts)
-    backend = open_backend(workload.MODEL, workload.LORA_RANK, seed=0)
+    backend = open_backend(workload.MODEL, SftSettings(lora_rank=workload.LORA_RANK))
     shown = (Demonstrations([r], backend.renderer, backend.context) for r in rollouts)
     whole = (each.sequences([0])[0] for each in shown if not each.left_out)
     sequences = list(islice((s for s in whole if len(s.ids) <= LONGEST), count))

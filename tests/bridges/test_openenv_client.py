@@ -12,7 +12,7 @@ from openenv_servers import Guessing, error, in_thread, step
 
 import pentagym as pg
 from pentagym.bridges.openenv import harness
-from pentagym.bridges.openenv.client import Answer
+from pentagym.bridges.openenv.client import Response
 from pentagym.bridges.openenv.harness import actions_of
 from pentagym.core.errors import Failure, RunError
 from pentagym.rollout.fingerprint import describe_environment
@@ -214,12 +214,12 @@ def test_an_mcp_server_lists_its_tools_in_either_way_or_fails():
         def __init__(self, data, stepped=None):
             self.data, self.stepped = data, stepped
 
-        async def ask(self, kind, data):
+        async def request(self, kind, data):
             assert (kind, data) == ("step", {"type": "list_tools"})
-            return Answer("observation", {"observation": {"tools": self.stepped}})
+            return Response("observation", {"observation": {"tools": self.stepped}})
 
         async def rpc(self, method):
-            return Answer("mcp", self.data)
+            return Response("mcp", self.data)
 
         def failure(self, *words):
             return Failure(*words)

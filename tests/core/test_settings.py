@@ -11,7 +11,7 @@ from pentagym.cli import options
 from pentagym.cli.config import WithConfig
 from pentagym.core import settings
 from pentagym.trainer.algorithms import GRPO, PRESETS
-from pentagym.trainer.settings import describe_rl
+from pentagym.trainer.hyperparameters import describe_rl
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tiny_models import ON_TREE, PLAIN, folder_of, plain_logprobs, shake, traina
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pentagym.core.errors import InputError, LimitReached, RunError
+from pentagym.core.settings import RlSettings
 from pentagym.models.local.cpu.decode import CpuDecoder, DecodingStack
 from pentagym.models.local.cpu.llama import training_stack
 from pentagym.models.local.engines import Job, TreeEngine, draw
@@ -269,7 +270,7 @@ def test_loading_runs_no_tensor_operation_on_the_calling_thread():
 
     with Recording():
         LocalModel(folder, lora_rank=4)
-        open_backend(folder, 4, 0, choose_algorithm(kl=0.1), teacher=folder)
+        open_backend(folder, RlSettings(lora_rank=4, teacher=folder), choose_algorithm(kl=0.1))
         assert not operations
         torch.ones(1)
     assert operations

@@ -91,7 +91,7 @@ class Rollout:
     seconds: float = 0.0
     phase: Literal["eval", "train"] = "eval"
     step: int | None = None
-    """In a training run: the step that learned from it, or after which it was evaluated."""
+    """In a training run: the step that it was sampled for, or after which it was evaluated."""
     cost: float | None = None
     """In logs: what the model calls cost, as logged."""
     inferred_tools: tuple[str, ...] = ()

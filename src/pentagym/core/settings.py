@@ -1,7 +1,8 @@
 """The settings of `eval`, `train`, `sft` and `distill`, each declared once.
 
-To add one, add a field to its record with `setting`, and use it. It is then a keyword of the
-function, a flag, a `--config` key and, if it is for training, a setting of `distill`.
+To add one, add a field to its record with `setting`, and use it: for `train`, that is `RlSettings`
+if it must match on resume, or else `RunOptions`. It is then a keyword of the function, a flag, a
+`--config` key and, if it is for training, a setting of `distill`.
 
 `pentagym --help` and Harbor's exported graders import this, so it needs only the standard library.
 """
@@ -263,7 +264,7 @@ _RETIRE_AFTER = 3
 class RlSettings(TrainingSettings):
     """The hyperparameters of `train`, which must match on resume."""
 
-    tasks_per_step: int = _count(defaults.TASKS_PER_STEP, "Tasks behind each GRPO update.")
+    tasks_per_step: int = _count(defaults.TASKS_PER_STEP, "Tasks in each RL update.")
     samples: int = _samples(defaults.SAMPLES)
     max_tokens: int | None = _max_tokens()
     temperature: float = setting(1.0, "T", "For sampling.", check_positive)
@@ -442,10 +443,15 @@ class DistillOptions(Settings):
         60.0, "M", "The plan fits the whole command into this.", check_positive
     )
     logged_price: Sequence[float] | None = setting(
-        None, "IN,OUT[,CACHED]", "The logged model's. [default: its logged cost or list price]"
+        None,
+        "IN,OUT[,CACHED]",
+        "What a million tokens cost with the logged model. [default: its logged cost or list price]",
     )
     margin: float = setting(
-        defaults.MARGIN, "REWARD", "The loss that you accept: 0.05 is 5 points.", _check_margin
+        defaults.MARGIN,
+        "REWARD",
+        "The largest drop in reward that you accept: 0.05 is 5 points.",
+        _check_margin,
     )
 
 
@@ -456,7 +462,7 @@ SFT = *SftSettings.declared(), *LogFilters.declared()
 _SIZED_BY_THE_PLAN = {
     "sft_steps": "Supervised updates.",
     "steps": "RL updates; 0 for none.",
-    "tasks_per_step": "Tasks behind each RL update.",
+    "tasks_per_step": "Tasks in each RL update.",
     "samples": "Rollouts for each of those.",
     "max_tokens": "Token limit for one turn.",
     "eval_limit": "Tasks on each held-out side.",

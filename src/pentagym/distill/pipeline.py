@@ -50,9 +50,9 @@ from pentagym.system.files import atomic, atomic_folder
 from pentagym.system.progress import say
 from pentagym.traces.importer import ImportResult, import_test_logs, import_traces
 from pentagym.trainer.backend import join_devices
+from pentagym.trainer.hyperparameters import check_model_name
 from pentagym.trainer.rl import with_unseen_tasks
 from pentagym.trainer.servers import check_server_options
-from pentagym.trainer.settings import check_local
 from pentagym.trainer.sft import SftResult, stored_settings
 from pentagym.trainer.tracking.trackers import check_trackers
 
@@ -143,7 +143,7 @@ def _check_input(
     judge: object,
     test: object,
 ) -> None:
-    check_local(model)
+    check_model_name(model)
     check_server_options(settings.servers, full=settings.rl.full)
     check_trackers(settings.options.trackers)
     if env is None and tasks is not None:

@@ -14,7 +14,7 @@ from pentagym.core.settings import (
     check_not_negative,
     name_in_distill,
 )
-from pentagym.trainer.settings import algorithm_of, describe_rl
+from pentagym.trainer.hyperparameters import algorithm_of, describe_rl
 
 _RL_SIZES = "steps", "tasks_per_step", "samples"
 _SFT_KEYS = "steps", "batch_size", "lr", "lora_rank", "full", "seed", "eval_limit"

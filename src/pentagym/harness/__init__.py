@@ -1,7 +1,7 @@
 """Stage 2: the code that calls the model.
 
 Start at `episode`, which is what a harness is given. `tool_loop` is the standard harness: it takes
-its tools from a `tools.ToolSource`, and replies to the model come from a `user.User`. `agents/`
+its tools from a `tools.ToolSource`, and any user messages come from a `user.User`. `agents/`
 runs outside programs as harnesses, and `mcp/` reaches and serves tools over MCP.
 """
 

@@ -1,4 +1,4 @@
-"""The two seams: a chat model works in messages, a sampler in token ids."""
+"""The two model protocols: a chat model works in messages, a sampler in token ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

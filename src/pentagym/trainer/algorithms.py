@@ -47,7 +47,7 @@ class Algorithm:
     advantage: Advantage
     loss: TokenLoss
     average: Literal["tokens", "rollouts", "constant"] = "tokens"
-    """Over the step's trained tokens; in each rollout first; or as if all had one fixed length."""
+    """How the loss is normalised: a mean over tokens, a mean of rollouts' means, or a constant."""
     resamples: bool = False
     """Whether the loop samples more groups in place of those that are not informative."""
     needs_teacher: bool = False
@@ -168,7 +168,8 @@ class CrossEntropy:
 class PolicyLoss:
     """RL's loss for one step: the sum over the trained tokens of `algorithm.loss` over a divisor.
 
-    A back end corrects it with `importance`, and adds any KL, entropy and teacher terms.
+    `local.objectives.PolicyGradient` has the whole formula, with the importance weights and any KL,
+    entropy and teacher terms. A remote back end maps it to its own losses, and refuses the rest.
     """
 
     algorithm: Algorithm

@@ -1,7 +1,13 @@
 """The training back end: what holds the weights, samples from them and updates them.
 
-The RL and SFT loops use only this protocol, and import no torch. To add a back end, implement it
-in a sub-package beside `local/`, and import that lazily in `open_backend`.
+The RL and SFT loops use only this protocol, and import no torch. To add a back end:
+
+1. Implement `Backend` in a sub-package beside `local/`. tests/fake_backend.py is a small, whole one.
+2. Give `core.settings.TrainingSettings` a field that selects it. That is also its flag.
+3. Import it lazily in `open_backend`, and open it when that field is set.
+
+The rest of Pentagym still takes a trained model to be a local folder: `eval`, `gateway` and
+`export` load it with torch, and `distill` times a local model for its plan.
 """
 
 import os
@@ -10,6 +16,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pentagym.core.errors import InputError
+from pentagym.core.settings import RlSettings, TrainingSettings
 from pentagym.models.protocols import Sampler
 from pentagym.models.templates.renderer import Renderer
 from pentagym.system.progress import waiting
@@ -59,17 +66,14 @@ class Backend(Protocol):
 
 
 def open_backend(
-    model: str | Path,
-    lora_rank: int | None,
-    seed: int,
-    algorithm: Algorithm | None = None,
-    teacher: str | Path | None = None,
+    model: str | Path, settings: TrainingSettings, algorithm: Algorithm | None = None
 ) -> Backend:
-    """With no `lora_rank`, all the weights are trained. SFT has no `algorithm`."""
+    """SFT has no `algorithm`."""
+    teacher = settings.teacher if isinstance(settings, RlSettings) else None
     with waiting(f"Loading {model}" + (f" and {teacher}" if teacher else "")):
         from pentagym.trainer.local.backend import open_local
 
-        return open_local(model, lora_rank, seed, algorithm, teacher)
+        return open_local(model, settings.adapter_rank, settings.seed, algorithm, teacher)
 
 
 def join_devices() -> None:

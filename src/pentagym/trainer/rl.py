@@ -22,9 +22,9 @@ from pentagym.tasks.splits import find_leak, without_held_out
 from pentagym.trainer.algorithms import Algorithm
 from pentagym.trainer.backend import join_devices, open_backend
 from pentagym.trainer.batches import BackendSource, RolloutSource
+from pentagym.trainer.hyperparameters import algorithm_of, check_model_name, describe_rl
 from pentagym.trainer.loop import RlLoop
 from pentagym.trainer.servers import find_servers
-from pentagym.trainer.settings import algorithm_of, check_local, describe_rl
 from pentagym.trainer.tracking.trackers import check_trackers
 
 
@@ -73,7 +73,7 @@ def train(
     settings, serving = RlSettings.pick(keywords), ServerOptions.pick(keywords)
     options = RunOptions.pick(keywords | {"limits": limits or Limits()})
     algorithm = algorithm_of(settings)
-    check_local(model)
+    check_model_name(model)
     env = env if isinstance(env, Environment) else load_environment(env)
     env = env if tasks is None else with_unseen_tasks(env, tasks)
     settings = replace(settings, max_tokens=settings.max_tokens or env.max_tokens)
@@ -96,14 +96,16 @@ def _train(
     servers = find_servers(serving, options.limits.call_timeout, full=settings.adapter_rank is None)
 
     # Only now, with the input checked, is it worth waiting for the model to load.
-    backend = open_backend(model, settings.adapter_rank, settings.seed, algorithm, settings.teacher)
+    backend = open_backend(model, settings, algorithm)
     policy = TokenModel(backend.describe()["model"], backend.renderer, backend.sampler())
     sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed)
     runner = Runner(env.harness, env.reward, policy, sampling, options.limits)
     urls = ", ".join(server.routes.address.base_url for server in servers)
-    free = options.describe() | name_stages(env, env.tasks) | ({"base_url": urls} if urls else {})
+    may_change = (
+        options.describe() | name_stages(env, env.tasks) | ({"base_url": urls} if urls else {})
+    )
     with (
-        RunFolder(out, "train", backend.describe() | identity, free) as folder,
+        RunFolder(out, "train", backend.describe() | identity, may_change) as folder,
         ExitStack() as stack,
     ):
         source: RolloutSource = BackendSource(backend, runner)

@@ -15,9 +15,9 @@ from pentagym.models.templates.renderer import PROMPT_END_IDS, Renderer
 
 TOO_LONG = "past the model's context"
 
-Objections = Callable[[Rollout], Sequence[str | None]]
+SkipReasons = Callable[[Rollout], Sequence[str | None]]
 """For each turn of a conversation, why it may not be learned, or None."""
-Prose = Callable[[Rollout], Sequence[Sequence[str]]]
+ProseParts = Callable[[Rollout], Sequence[Sequence[str]]]
 """For each turn, the parts of its reply that could have been worded otherwise."""
 
 # No model can predict one wording among many, so at full weight the noise in the gradient of prose
@@ -112,8 +112,8 @@ class Demonstrations:
         rollouts: Iterable[Rollout],
         renderer: Renderer,
         context: int,
-        objections: Objections | None = None,
-        prose: Prose | None = None,
+        objections: SkipReasons | None = None,
+        prose: ProseParts | None = None,
     ) -> None:
         self.read = self.turns = 0
         """Conversations, and the turns of them that can be learned."""

@@ -27,8 +27,8 @@ from pentagym.system.threads import run_sync
 from pentagym.trainer.algorithms import CrossEntropy
 from pentagym.trainer.backend import Backend, Checkpoints, join_devices, open_backend
 from pentagym.trainer.curriculum import epochs
-from pentagym.trainer.sequences import Demonstrations, Prose, input_tokens, trained_tokens
-from pentagym.trainer.settings import check_local
+from pentagym.trainer.hyperparameters import check_model_name
+from pentagym.trainer.sequences import Demonstrations, ProseParts, input_tokens, trained_tokens
 from pentagym.trainer.tracking.metrics import MetricsLog, Row
 
 OVERFITTING, OUT_OF_TIME = "the validation loss rose", "out of time"
@@ -95,11 +95,11 @@ def fine_tune(
     out: str | Path | None,
     settings: SftSettings,
     budget: SftBudget,
-    prose: Prose | None = None,
+    prose: ProseParts | None = None,
 ) -> SftResult:
-    check_local(model)
+    check_model_name(model)
     settings = _with_stored(settings, out)
-    backend = open_backend(model, settings.adapter_rank, settings.seed)
+    backend = open_backend(model, settings)
     reading = backend.renderer, budget.context or backend.context, curated.objections
     total = min(curated.counts["train"], budget.conversations or curated.counts["train"])
     chosen = curated.sample("train", budget.conversations)
@@ -112,8 +112,8 @@ def fine_tune(
     schedule = _schedule(train, settings, budget)
 
     identity = backend.describe() | curated.describe() | _describe(settings)
-    free = {"run": str(curated.run), "steps": schedule.steps}
-    with RunFolder(out, "sft", identity, free) as folder:
+    may_change = {"run": str(curated.run), "steps": schedule.steps}
+    with RunFolder(out, "sft", identity, may_change) as folder:
         run_sync(_SftLoop(backend, folder, train, held_out, schedule).run())
         results = folder.record.results
         return SftResult(

@@ -3,7 +3,8 @@
 To add a format, write one module here with the members of `Format`, and list it in `FORMATS`.
 `litellm.py` is a short example for logs with one model call a row, and `verifiers.py` for logs with
 one conversation a row. `traces/shapes/` already reads the messages, requests, replies and spans
-inside a row. Tests go in `tests/traces/test_formats.py`.
+inside a row. Tests go in `tests/traces/test_formats.py`. Name the format in docs/importing.md and
+in the help of `import`.
 """
 
 from collections.abc import Iterable, Iterator

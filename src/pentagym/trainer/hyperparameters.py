@@ -9,7 +9,7 @@ from pentagym.models.pretrained import describe_local, local_name
 from pentagym.trainer.algorithms import Algorithm, choose_algorithm
 
 
-def check_local(model: object) -> None:
+def check_model_name(model: object) -> None:
     if not isinstance(model, str | Path):
         raise InputError("Training needs the weights: give a Hugging Face id or a folder.")
 
@@ -24,7 +24,7 @@ def algorithm_of(settings: RlSettings) -> Algorithm:
         entropy=settings.entropy,
     )
     if settings.teacher is not None:
-        check_local(settings.teacher)
+        check_model_name(settings.teacher)
         return algorithm.with_teacher()
     if algorithm.needs_teacher:
         raise InputError(f"The algorithm {algorithm.name} needs a --teacher.")
