@@ -1,5 +1,6 @@
 """For each probe, an environment that is broken in that way, beside one that is sound."""
 
+import asyncio
 import random
 import re
 import sys
@@ -325,3 +326,18 @@ def test_each_environment_of_a_mixture_is_checked():
 def test_bad_options(options):
     with pytest.raises(pg.InputError, match=next(iter(options))):
         pg.check(pg.Environment(SUMS, reward=strict), **options)
+
+
+def test_the_probes_keep_to_a_low_concurrency():
+    running, most = [], []
+
+    async def reward(rollout):
+        running.append(rollout)
+        most.append(len(running))
+        await asyncio.sleep(0.001)
+        running.pop()
+        return float(rollout.reply == rollout.task.answer)
+
+    tasks = [pg.Task(f"Say {n}.", str(n)) for n in range(6)]
+    pg.check(pg.Environment(tasks, reward=reward), concurrency=2)
+    assert max(most) == 2

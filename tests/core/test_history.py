@@ -54,9 +54,8 @@ def importer_joins(reply, later, folder):
 
 
 CASES = {
-    "a reply respaced": (text("One.\n\nTwo."), HI, text(" One. Two."), True),
+    "a reply trimmed": (text("One.\n"), HI, text(" One."), True),
     "a reply edited": (text("One."), HI, text("Two."), False),
-    "a name in another case": (call(name="Add"), HI, call(id_="b"), True),
     "keys reordered": (call('{"a": 1, "b": 2}'), HI, call('{"b":2,"a":1}', id_="b"), True),
     "no arguments": (call(""), HI, call("{}", id_="b"), True),
     "1.0 as 1": (call('{"a": [1.0]}'), HI, call('{"a":[1]}', id_="b"), True),
@@ -65,7 +64,6 @@ CASES = {
     "NaN": (call('{"a": NaN}'), HI, call('{"a":NaN}', id_="b"), True),
     "huge integers": (call(f'{{"a": {10**30}}}'), HI, call(f'{{"a": {10**30 + 1}}}'), False),
     "text dropped and new ids": (call(content="Adding."), HI, call(id_="b"), True),
-    "an input trimmed": (text("One."), Message("user", "Hi there\n"), text("One."), True),
     "an input respaced": (text("One."), Message("user", "Hi\nthere"), text("One."), False),
 }
 
@@ -82,6 +80,22 @@ def test_edited_text_beside_a_call_forks_a_live_conversation_but_not_a_log(tmp_p
     assert not harness_joins(reply, later, None)
     assert not recorder_joins(reply, later, tmp_path / "recorded")
     assert importer_joins(reply, later, tmp_path / "imported")
+
+
+@pytest.mark.parametrize(
+    ("reply", "echo"),
+    [(text("if a:\n  b\nc"), text("if a:\n  b\n  c")), (call(name="Add"), call(id_="b"))],
+)
+def test_spacing_and_case_may_change_live_but_tell_logged_replies_apart(reply, echo, tmp_path):
+    assert harness_joins(reply, follow(HI, echo), None)
+    assert recorder_joins(reply, follow(HI, echo), tmp_path / "recorded")
+    assert not importer_joins(reply, follow(HI, echo), tmp_path / "imported")
+
+
+def test_a_live_input_is_never_replaced_by_one_with_other_white_space(tmp_path):
+    later = follow(Message("user", "  " + HI.content), DONE)
+    assert not harness_joins(DONE, later, None)
+    assert not recorder_joins(DONE, later, tmp_path / "recorded")
 
 
 def test_the_closest_of_several_matching_turns_wins():

@@ -213,8 +213,9 @@ def test_test_logs_are_read_as_the_training_logs_were(tmp_path):
 
 def test_training_leaves_more_time_where_evaluation_proves_slower_than_planned():
     minutes = {"validation": 5, "test": 5}
-    plan = SimpleNamespace(minutes=50, stages=minutes, base_minutes=2)
+    plan = SimpleNamespace(minutes=50, max_minutes=60, stages=minutes, base_minutes=2)
     given = stages.Stages(None, None, UNSET, plan, Budget(60, 0))
+    assert replace(given, budget=Budget(1, 0))._deadline() == 3600  # resumed, it keeps its budget
     on_time, slow = (given.calibrated(SimpleNamespace(seconds=60 * taken)) for taken in (1, 5))
     assert on_time._end_of_training() == pytest.approx(60 * (60 - 8 * 1.6))
     assert slow._end_of_training() == pytest.approx(60 * (60 - 8 * 2.5 - 7.5))

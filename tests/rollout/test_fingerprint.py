@@ -9,6 +9,7 @@ from pentagym.rollout.fingerprint import describe_environment, digest, name_stag
 
 TOOL = "class Box:\n  @pg.tool\n  def look(self): return self._SIZE\n"
 EDITS = [
+    "import functools\n@functools.wraps(pg.reward.exact_match)\ndef reward(r): return @@",
     "limit = @@\ndef reward(r): return len(r.reply) < limit",
     "WEIGHTS = {'a': @@}\ndef reward(r): return WEIGHTS[r.reply]",
     "close = pg.reward.number_close(abs=@@)\ndef reward(r): return close(r)",

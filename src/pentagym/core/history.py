@@ -1,7 +1,7 @@
 """Recognise a reply when an agent sends it back, altered, in a later request: its *echo*.
 
-`normal_form` is the one rule for which alterations leave a message the same. `match_history` uses
-it to find the recorded turn that a request continues, and `message_digest` to make lookup keys.
+`normal_form` says when two messages are the same, and `message_digest` makes a lookup key of it.
+`match_history` finds the recorded turn that a live request continues.
 """
 
 import json
@@ -42,12 +42,21 @@ class NormalForm(NamedTuple):
 def normal_form(message: Message) -> NormalForm:
     """The message without what agents change in passing.
 
-    They drop reasoning, trim text, respace a reply, give calls new ids, change the case of a tool's
-    name and serialise arguments again. White space inside an input is kept: the model reads it.
+    They drop reasoning, trim text, give calls new ids and serialise arguments again.
     """
-    text = message.content
-    text = " ".join(text.split()) if message.role == "assistant" else text.strip()
-    return NormalForm(message.role, text, tuple(map(_normal_call, message.tool_calls)))
+    calls = tuple(map(_normal_call, message.tool_calls))
+    return NormalForm(message.role, message.content.strip(), calls)
+
+
+def loose_form(reply: Message) -> NormalForm:
+    """Also without its spacing and the case of its tools' names, which some agents change.
+
+    Use it only to rank the replies that a live request could echo. As a key it would merge replies
+    that differ, such as code that is indented otherwise.
+    """
+    role, text, calls = normal_form(reply)
+    folded = tuple(call._replace(name=call.name.casefold()) for call in calls)
+    return NormalForm(role, " ".join(text.split()), folded)
 
 
 def message_digest(message: Message) -> int:
@@ -89,20 +98,17 @@ def match_history(
     specs = tuple(tools)
     if not turns:
         return Match(None, (), tuple(messages))
-    # For each matching turn: messages covered, total likeness, and minus the inexact inputs.
-    covered: dict[int | None, tuple[int, int, int]] = {None: (0, 0, 0)}
+    covered: dict[int | None, tuple[int, int]] = {None: (0, 0)}  # messages, and total likeness
     best = None
     for index, turn in enumerate(turns):
         if turn.parent not in covered:
             continue
-        start, likeness, exactness = covered[turn.parent]
+        start, likeness = covered[turn.parent]
         at = start + len(turn.inputs)
         if at >= len(messages) or not (alike := _likeness(messages[at], turn.reply)):
             continue
-        sent = tuple(messages[start:at])
-        inexact = sent != turn.inputs
-        if turn.tools == specs and (not inexact or all(map(_same_input, sent, turn.inputs))):
-            covered[index] = (at + 1, likeness + alike, exactness - inexact)
+        if turn.tools == specs and all(map(_same_input, messages[start:at], turn.inputs)):
+            covered[index] = (at + 1, likeness + alike)
             best = index if covered[index] >= covered[best] else best
     known = _conversation(turns, best)
     return Match(best, known, _with_recorded_ids(messages, known))
@@ -118,7 +124,12 @@ def _conversation(turns: Sequence[Turn], index: int | None) -> tuple[Message, ..
 
 
 def _same_input(sent: Message, recorded: Message) -> bool:
-    return sent == recorded or normal_form(sent) == normal_form(recorded)
+    """A match sends the recorded input to the model, so any change to its text ends the match."""
+    if sent is recorded:
+        return True
+    if recorded.role == "assistant":
+        return _likeness(sent, recorded) >= _SAME_FORM
+    return sent.role == recorded.role and sent.content == recorded.content
 
 
 def _likeness(echo: Message, reply: Message) -> int:
@@ -127,7 +138,7 @@ def _likeness(echo: Message, reply: Message) -> int:
         return _OTHER
     if echo is reply or echo == reply:
         return _SAME
-    sent, recorded = normal_form(echo), normal_form(reply)
+    sent, recorded = loose_form(echo), loose_form(reply)
     if sent == recorded:
         return _SAME_FORM
     if not sent.calls or (sent.text and sent.text != recorded.text):
@@ -144,7 +155,11 @@ def _stands_for(echo: ToolCall, call: ToolCall) -> bool:
     A valid call with other arguments was edited on purpose, and the model should see that.
     """
     sent, made = _normal_call(echo), _normal_call(call)
-    return sent.name != made.name or not made.is_object or sent.arguments == made.arguments
+    return (
+        sent.name.casefold() != made.name.casefold()
+        or not made.is_object
+        or sent.arguments == made.arguments
+    )
 
 
 def _ids(message: Message) -> set[str]:
@@ -171,7 +186,7 @@ def _with_recorded_ids(
 
 
 def _normal_call(call: ToolCall) -> NormalCall:
-    return NormalCall(call.name.casefold(), *_normal_arguments(call.arguments))
+    return NormalCall(call.name, *_normal_arguments(call.arguments))
 
 
 @lru_cache(maxsize=1024)  # each request repeats the calls of the one before

@@ -445,7 +445,7 @@ class DistillOptions(Settings):
     logged_price: Sequence[float] | None = setting(
         None,
         "IN,OUT[,CACHED]",
-        "What a million tokens cost with the logged model. [default: its logged cost or list price]",
+        "As --price, for the logged model. [default: its logged cost or list price]",
     )
     margin: float = setting(
         defaults.MARGIN,

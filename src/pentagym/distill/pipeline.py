@@ -126,7 +126,7 @@ def distill(
         _check_budget(planned, settings)
         if planned.sizes.steps and "rl" not in run.record.results:
             check_servers(splits.env, settings)
-        warnings = check_reward(splits, limits)
+        warnings = check_reward(splits, settings)
         splits = splits.limited(planned.sizes.validation_tasks, planned.sizes.test_tasks)
         stages = Stages(splits, run, settings, planned, budget)
         result = _distill(stages, model, prices, margin, warnings)

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from pentagym.analysis.check import check
 from pentagym.core.errors import RunError, require
-from pentagym.core.settings import Limits
 from pentagym.distill.pivots import pivots
 from pentagym.distill.plan import Budget, Plan
 from pentagym.distill.settings import DistillSettings
@@ -95,7 +94,11 @@ class Stages:
         summaries: dict[str, Summary] = {}
         while True:
             started = time.monotonic()
-            fitting = [end for end in ends if end <= done + (deadline - started) / 2 / pace]
+            room = (deadline - started) / 2 / pace
+            if self.splits.live and not summaries and deadline < math.inf:
+                # An environment's held-out tasks may be far slower than its validation tasks.
+                room = min(room, self.settings.eval_concurrency)
+            fitting = [end for end in ends if end <= done + room]
             count = max(done, ends[0], *fitting)
             if summaries and count == done:
                 return summaries, count
@@ -164,12 +167,12 @@ class Stages:
             return None, _NO_SIGNAL
 
     def _deadline(self) -> float:
-        """The deadline is within the budget and close to the plan, unless flags overruled both."""
-        plan, budget = self.plan, self.budget
-        if plan.minutes > budget.max_minutes:
+        """Close to the plan and within its budget, also on resume, unless flags overruled both."""
+        plan = self.plan
+        if plan.minutes > plan.max_minutes:
             return math.inf
         overrun = max(_OVERRUN_SHARE * plan.minutes, _OVERRUN_MINUTES)
-        return budget.started + 60 * min(budget.max_minutes, plan.minutes + overrun)
+        return self.budget.started + 60 * min(plan.max_minutes, plan.minutes + overrun)
 
     def _end_of_training(self) -> float:
         plan, deadline = self.plan, self._deadline()
@@ -196,11 +199,13 @@ def check_servers(env: Environment, settings: DistillSettings) -> None:
                 pass
 
 
-def check_reward(splits: Splits, limits: Limits) -> list[str]:
+def check_reward(splits: Splits, settings: DistillSettings) -> list[str]:
     """Returns the warnings, with one line for each kind."""
     say("\n== Checking the reward")
     with waiting("Checking"):
-        findings = check(splits.env, limits=limits).findings
+        findings = check(
+            splits.env, concurrency=settings.eval_concurrency, limits=settings.options.limits
+        ).findings
     # Logs cannot be corrected, and a local model takes tools that an endpoint would refuse.
     stopping = [f for f in findings if f.level == "serious" and (splits.live or f.name != "tools")]
     if stopping:

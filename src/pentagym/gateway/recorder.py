@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pentagym.core import jsonio
-from pentagym.core.history import STATUS_AFTER, digest, match_history, message_digest, normal_form
+from pentagym.core.history import STATUS_AFTER, digest, loose_form, match_history, message_digest
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.models.protocols import Completion, Request
@@ -212,7 +212,7 @@ class _HistoryIndex:
         known = None
         for message in messages:
             if message.role != "assistant":
-                node = digest(node, message_digest(message))
+                node = digest(node, message.role, message.content)
                 continue
             aliases = _aliases(node, message)
             found = next(filter(None, map(self._node, aliases)), None)
@@ -246,6 +246,6 @@ def _root(tools: Sequence[ToolSpec]) -> int:
 
 def _aliases(before: int, reply: Message) -> list[int]:
     """Every digest under which an echo of the reply may arrive. The first is the node itself."""
-    form, ids = normal_form(reply), tuple(call.id for call in reply.tool_calls)
+    form, ids = loose_form(reply), tuple(call.id for call in reply.tool_calls)
     keys = [(form, ids), form, ids, message_digest(reply)] if ids else [form]
     return [digest(before, key) for key in keys]

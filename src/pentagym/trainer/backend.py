@@ -2,7 +2,7 @@
 
 The RL and SFT loops use only this protocol, and import no torch. To add a back end:
 
-1. Implement `Backend` in a sub-package beside `local/`. tests/fake_backend.py is a small, whole one.
+1. Implement `Backend` in a sub-package beside `local/`. tests/fake_backend.py is a small one.
 2. Give `core.settings.TrainingSettings` a field that selects it. That is also its flag.
 3. Import it lazily in `open_backend`, and open it when that field is set.
 

@@ -55,7 +55,7 @@ def check(
     if tasks is not None and env.parts:
         raise InputError("--tasks does not go with a mixture, whose parts have their own tasks.")
     env = env if tasks is None else with_tasks(env, tasks)
-    probed = Probing(probes, seed, call_models, limits or Limits()).run(env)
+    probed = Probing(probes, seed, call_models, limits or Limits(), concurrency).run(env)
     findings, rates = probed.findings, None
     passed = all(finding.level != "serious" for finding in findings)
     if model is not None and passed:

@@ -81,6 +81,8 @@ class ProbeRunner:
     reward: Reward
     reference: Policy | None
     limits: Limits
+    concurrency: int = _CONCURRENCY
+    """The most probes at once, whatever a caller asks for."""
     log: list[ProbeResult] = field(default_factory=list)
     """The results that findings are drawn from."""
 
@@ -109,7 +111,7 @@ class ProbeRunner:
                     progress.advance()
 
         with progress if many else nullcontext():
-            await run_workers(work, iter(results), at_once)
+            await run_workers(work, iter(results), min(at_once, self.concurrency))
         return results
 
     async def close(self) -> None:

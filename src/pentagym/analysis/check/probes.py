@@ -53,6 +53,7 @@ class Probing:
     seed: int
     call_models: bool
     limits: Limits
+    concurrency: int
 
     def run(self, env: Environment) -> Probed:
         if env.parts:
@@ -73,7 +74,7 @@ class Probing:
         harness = _harness_without_models(env.harness) if left_out else env.harness
         if harness is not None:
             reward = _reward_without_models(env.reward) if left_out else env.reward
-            prober = ProbeRunner(harness, reward, env.reference, self.limits)
+            prober = ProbeRunner(harness, reward, env.reference, self.limits, self.concurrency)
             state = StateCheck(prober, _sample(training, held_out, size, random), brief)
             run_sync(_run_policies(state, training, bool(left_out), result))
         return result

@@ -56,6 +56,9 @@ class Format1Walker(Walker):
             n: getattr(record, n) for n in (_MESSAGE_FIELDS if type(record) is Message else names)
         }
 
+    def code_of(self, function: Any) -> Any:
+        return function
+
     def parts(self, value: Any) -> list[Any]:
         if isinstance(value, _Code):
             return [value.name, value.captured]
@@ -68,7 +71,7 @@ class _Arguments:
     """A description's arguments, and which of them have been read."""
 
     def __init__(self, owner: Any, arguments: dict[str, Any]) -> None:
-        self.owner_id = id(owner)
+        self.owner, self.owner_id = owner, id(owner)
         self._arguments = defaultdict(lambda: None, arguments)
         self._read: set[str] = set()
 
@@ -275,7 +278,7 @@ def _rubric(given: _Arguments) -> _Object:
         _weights=given["weights"],
         _gates=list(given["gates"]),
         _needs_group=any(map(needs_group, parts)),
-        uses_model=any(map(uses_model, parts)),
+        uses_model=uses_model(given.owner),
         _uses_sandbox=any(map(uses_sandbox, parts)),
     )
 

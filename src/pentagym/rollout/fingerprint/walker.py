@@ -67,6 +67,14 @@ class Walker:
             if type(value) is not type(field.default) or value != field.default
         }
 
+    def code_of(self, function: Any) -> Any:
+        """The function without `functools.wraps`, which gives it another's module and source."""
+        if not hasattr(function, "__wrapped__"):
+            return function
+        bare = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+        bare.__defaults__, bare.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        return bare
+
     def parts(self, value: Any) -> list[Any]:
         if isinstance(value, dict):
             return [part for item in value.items() for part in item]
@@ -85,7 +93,7 @@ class Walker:
         if inspect.ismethod(value):
             return [value.__name__, value.__self__]
         if inspect.isfunction(value):
-            return _function_parts(value)
+            return _function_parts(self.code_of(value))
         if inspect.isclass(value):
             return _class_parts(value)
         if isinstance(value, Environment):
