@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard
 from tiny_models import TEMPLATE, folder_of
 
 import pentagym as pg
+from pentagym.runs.index import read_run
 from pentagym.trainer.export.model import export_model
 from pentagym.trainer.export.model_card import model_card
 
@@ -59,7 +60,7 @@ def test_an_exported_model_needs_no_adapter_and_gives_the_same_logits(part, said
 
 
 def test_a_card_names_a_hub_model_and_lets_no_name_become_markup(run):
-    record = json.loads((run / "run.json").read_text())
+    record = read_run(run)
     card = ModelCard(model_card(record, "a`\n<b>", "Org/Model-1.5B", best=False))
     assert card.data.base_model == "Org/Model-1.5B" and "# `a___b_`" in card.text
 
