@@ -7,6 +7,7 @@ import pentagym as pg
 
 AGENT = Path(__file__).resolve().parent.parent / "examples/agents/plain_agent.py"
 TASKS = [pg.Task("What is 2 + 3?", 5, id=f"t{n}") for n in range(4)]
+HELD_OUT = [pg.Task("What is 3 + 2?", 5, id=f"e{n}") for n in range(2)]
 
 
 def add(a: int, b: int) -> str:
@@ -31,9 +32,7 @@ def one_turn(reward):
 
 def with_tool(reward):
     harness = pg.ToolLoop([add], max_turns=3)
-    return pg.Environment(
-        TASKS, eval_tasks=TASKS[:2], harness=harness, reward=reward, max_tokens=64
-    )
+    return pg.Environment(TASKS, eval_tasks=HELD_OUT, harness=harness, reward=reward, max_tokens=64)
 
 
 adder, flaky_adder = with_tool(correct), with_tool(flaky)

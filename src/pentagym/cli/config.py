@@ -1,5 +1,6 @@
 """`--config FILE`: any command's settings from a TOML file. The command line overrides it."""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +22,7 @@ class WithConfig(TyperGroup):
         return command
 
 
+@cache
 def _option() -> Any:
     """Typer makes an option only from a function's signature."""
     holder = typer.Typer(add_completion=False)

@@ -27,7 +27,7 @@ T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Setting:
     name: str
     type: Any
@@ -43,7 +43,10 @@ def setting(default: Any, metavar: str, help: str, check: Callable[..., None] | 
 
 
 class Settings:
-    """The base of the records below. It runs their fields' checks."""
+    """The base of the records below. It runs their fields' checks.
+
+    They have no repr, which could show a key, and no `==`: generating those slows `--help`.
+    """
 
     __slots__ = ()
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -204,7 +207,7 @@ class Limits(Settings):
     )
 
 
-@dataclass(frozen=True, repr=False)  # a repr would show the key
+@dataclass(frozen=True, eq=False, repr=False)
 class ModelSettings(Settings):
     """Where a model is, if it is not run locally."""
 
@@ -215,7 +218,7 @@ class ModelSettings(Settings):
     api_key: str | None = _api_key()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class EvalSettings(Settings):
     split: Literal["train", "eval"] | None = setting(
         None, "", "Which of the environment's tasks. [default: eval, if it has them]"
@@ -239,7 +242,7 @@ class EvalSettings(Settings):
     ray: bool | str = _ray()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TrainingSettings(Settings):
     """The hyperparameters that SFT and RL share. In `distill`, each applies to both stages."""
 
@@ -260,7 +263,7 @@ _RL_LORA_LR, _RL_FULL_LR = 1e-4, 5e-6
 _RETIRE_AFTER = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class RlSettings(TrainingSettings):
     """The hyperparameters of `train`, which must match on resume."""
 
@@ -325,7 +328,7 @@ class RlSettings(TrainingSettings):
 _USUAL_STALENESS, _MAX_STALENESS = 4, 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class RunOptions(Settings):
     """The options of one invocation of `train`, which may change on resume."""
 
@@ -369,7 +372,7 @@ class RunOptions(Settings):
         return {k: v for k, v in own.items() if v and k != "overlap"} | asdict(self.limits)
 
 
-@dataclass(frozen=True, repr=False)  # a repr would show the key
+@dataclass(frozen=True, eq=False, repr=False)
 class ServerOptions(Settings):
     """The inference servers that sample for `train`. With none, the back end samples."""
 
@@ -388,7 +391,7 @@ SFT_MIN_STEPS, SFT_PASSES, SFT_BATCH_TOKENS = 20, 2, 2048
 _SFT_LORA_LR, _SFT_FULL_LR = 1e-3, 2e-5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class SftSettings(TrainingSettings):
     """The hyperparameters of `sft`. Of these, only `steps` may change on resume."""
 
@@ -408,7 +411,7 @@ class SftSettings(TrainingSettings):
         return self.lr or (_SFT_FULL_LR if self.full else _SFT_LORA_LR)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class LogFilters(Settings):
     """Which of a run's conversations are trained on."""
 
@@ -418,7 +421,7 @@ class LogFilters(Settings):
     call_type: str | None = setting(None, "NAME", "Only this call type, as `import` names it.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ImportSettings(Settings):
     """How log files are read."""
 
@@ -434,7 +437,7 @@ class ImportSettings(Settings):
     mask_contacts: bool = _switch("Replace e-mail addresses and phone numbers, consistently.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class DistillOptions(Settings):
     """The options of `distill` itself, which may change on resume."""
 
