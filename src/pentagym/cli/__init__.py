@@ -123,6 +123,9 @@ def _as_ctrl_c(_: int, frame: FrameType | None) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, _as_ctrl_c)
     args = _with_ray_address(sys.argv[1:])
+    if args in ([], ["-h"], ["--help"]):  # this lists no command's flags, so none are built
+        for each in app.registered_commands:
+            each.help, each.callback = each.callback.__doc__, lambda: None
     if "--json" not in args:
         app(args, prog_name="pentagym")
     try:
