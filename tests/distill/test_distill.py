@@ -132,6 +132,7 @@ def test_unverified_prose_does_not_make_a_babbling_base_model_the_best():
     assert best(base=(0.6, 0.6), SFT=(0.5, 0.3)) == "SFT"
     assert best(base=(1, 1), SFT=(1, 1)) == "SFT"
     assert best(base=(1, 1), SFT=(1, 1), loss_after=3) == "base"
+    assert best(base=(0.3, 0.3), SFT=(0.9, 0.9), loss_after=3) == "SFT"
 
 
 def summaries(**means):

@@ -304,11 +304,12 @@ def _keep(model: str, folder: Path, *, trained: bool) -> str:
 def _best(validation: Mapping[str, Summary], tuned: SftResult) -> str:
     """Rank by verified agreement, or a model that babbled would win on every turn of prose.
 
-    A tie goes to the earlier stage. But where prose is unverified, the validation loss is the only
-    measure of it, so a fall in that takes SFT past the base model.
+    A tie goes to the earlier stage. But where prose is unverified, SFT passes the base model if it
+    lowered the validation loss, or if more of its replies are right in all that can be checked.
     """
     prose = any(summary.parts.get(UNVERIFIED) for summary in validation.values())
-    learned = prose and (tuned.loss_after or 0.0) < (tuned.loss_before or 0.0)
+    closer = (validation[SFT].mean_reward or 0.0) > (validation[BASE].mean_reward or 0.0)
+    learned = prose and (closer or (tuned.loss_after or 0.0) < (tuned.loss_before or 0.0))
     ranks = {
         name: (round(verified(summary), 9), learned and name != BASE)
         for name, summary in validation.items()
