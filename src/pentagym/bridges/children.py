@@ -1,0 +1,32 @@
+"""Start a bridge's `outside` package in another framework's Python, which has no Pentagym."""
+
+import os
+from pathlib import Path
+
+from pentagym.harness.agents.command import without_proxy
+
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "UV_PYTHON_DOWNLOADS": "never",
+    "WANDB_MODE": "disabled",
+}
+# Imports the folders as one package, so that none of their files shadows one of the environment's.
+_START = (
+    "import importlib, sys, types; "
+    "package = sys.modules['_pentagym'] = types.ModuleType('_pentagym'); "
+    "_, module, *package.__path__ = sys.argv; del sys.argv[1:]; "
+    "importlib.import_module('_pentagym.' + module).main()"
+)
+
+
+def command(python: Path, module: str, *folders: Path) -> list[str]:
+    """Calls `main` of the module, which may import any file in the folders as its sibling."""
+    return [str(python), "-P", "-c", _START, module, *map(str, folders)]
+
+
+def variables(python: Path) -> dict[str, str]:
+    """No telemetry, no proxy for the gateway, and that Python's scripts first on PATH."""
+    path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
+    return QUIET | without_proxy() | {"PATH": path}
