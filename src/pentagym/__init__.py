@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pentagym.analysis.export import export
     from pentagym.analysis.rescore import rescore
     from pentagym.core.errors import Failure, InputError, RunError
+    from pentagym.core.media import Audio, Image, Pdf
     from pentagym.core.messages import Message, ToolCall
     from pentagym.core.rollout import Rollout, Score
     from pentagym.core.settings import Limits
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MCP",
+    "Audio",
     "Candidate",
     "Command",
     "Done",
@@ -59,9 +61,11 @@ __all__ = [
     "Environment",
     "Episode",
     "Failure",
+    "Image",
     "InputError",
     "Limits",
     "Message",
+    "Pdf",
     "Rollout",
     "Router",
     "Rubric",
@@ -100,6 +104,7 @@ _HOMES = {
     "analysis.rescore": ("rescore",),
     "core.errors": ("Failure", "InputError", "RunError"),
     "core.settings": ("Limits",),
+    "core.media": ("Audio", "Image", "Pdf"),
     "core.messages": ("Message", "ToolCall"),
     "core.rollout": ("Rollout", "Score"),
     "core.task": ("Task",),

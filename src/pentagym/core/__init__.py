@@ -1,4 +1,4 @@
 """The records and errors that every stage shares. Start with `messages`, `task` and `rollout`.
 
-Nothing here reads files or the network.
+Nothing here uses the network, and only `media` reads a file.
 """

@@ -37,6 +37,8 @@ class NormalForm(NamedTuple):
     role: str
     text: str
     calls: tuple[NormalCall, ...]
+    media: tuple[str, ...] = ()
+    """The hash of each, in order."""
 
 
 def normal_form(message: Message) -> NormalForm:
@@ -45,7 +47,8 @@ def normal_form(message: Message) -> NormalForm:
     They drop reasoning, trim text, give calls new ids and serialise arguments again.
     """
     calls = tuple(map(_normal_call, message.tool_calls))
-    return NormalForm(message.role, message.content.strip(), calls)
+    media = tuple(item.sha256 for _, item in message.media) if message.media else ()
+    return NormalForm(message.role, message.content.strip(), calls, media)
 
 
 def loose_form(reply: Message) -> NormalForm:
@@ -54,9 +57,9 @@ def loose_form(reply: Message) -> NormalForm:
     Use it only to rank the replies that a live request could echo. As a key it would merge replies
     that differ, such as code that is indented otherwise.
     """
-    role, text, calls = normal_form(reply)
+    role, text, calls, media = normal_form(reply)
     folded = tuple(call._replace(name=call.name.casefold()) for call in calls)
-    return NormalForm(role, " ".join(text.split()), folded)
+    return NormalForm(role, " ".join(text.split()), folded, media)
 
 
 def message_digest(message: Message) -> int:
@@ -67,7 +70,8 @@ def message_digest(message: Message) -> int:
     """
     if message.tool_calls:
         return hash(tuple(map(_normal_call, message.tool_calls)))
-    return hash(normal_form(message))
+    form = normal_form(message)
+    return hash(form if form.media else form[:3])
 
 
 def digest(*parts: Hashable) -> int:
@@ -124,12 +128,13 @@ def _conversation(turns: Sequence[Turn], index: int | None) -> tuple[Message, ..
 
 
 def _same_input(sent: Message, recorded: Message) -> bool:
-    """A match sends the recorded input to the model, so any change to its text ends the match."""
+    """A match sends the recorded input to the model, so any change to it ends the match."""
     if sent is recorded:
         return True
     if recorded.role == "assistant":
         return _likeness(sent, recorded) >= _SAME_FORM
-    return (sent.role, sent.content, sent.name) == (recorded.role, recorded.content, recorded.name)
+    same = (sent.role, sent.content, sent.name) == (recorded.role, recorded.content, recorded.name)
+    return same and sent.media == recorded.media
 
 
 def _likeness(echo: Message, reply: Message) -> int:

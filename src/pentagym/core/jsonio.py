@@ -6,11 +6,13 @@ from typing import Any
 
 import orjson
 
+from pentagym.core.media import Media
+
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def dumps(value: Any) -> bytes:
-    """Compact JSON. NumPy's values go as Python's, and what JSON has no form for as its `str`."""
+    """Compact JSON. NumPy's values go as Python's, media as its URL, and the rest as its `str`."""
     try:
         return orjson.dumps(value, default=_fallback)
     except orjson.JSONEncodeError:
@@ -50,6 +52,8 @@ def _loads_slowly(text: bytes | str) -> Any:
 
 
 def _fallback(value: Any) -> Any:
+    if isinstance(value, Media):
+        return value.to_url()
     plain = value.tolist() if hasattr(type(value), "tolist") else value
     # A long double's `tolist` gives a long double again.
     return str(value) if type(plain) is type(value) else plain

@@ -4,16 +4,17 @@ import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pentagym.core.dialects.chat import read_message, write_message
-from pentagym.core.messages import Message
+from pentagym.core.media import Media, is_pillow
+from pentagym.core.messages import Message, Part
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    prompt: str | Sequence[Message | Mapping[str, Any]]
-    """Text for one user message, or a conversation to continue."""
+    prompt: str | Sequence[Message | Mapping[str, Any]] | Sequence[Part]
+    """One user message, as text or a list of texts and images, or a conversation to continue."""
     answer: Any = None
     """What the reward may compare with. A number becomes text, as replies are text."""
     id: str = ""
@@ -39,7 +40,7 @@ class Task:
         """The prompt as a new list of messages."""
         if isinstance(self.prompt, str):
             return [Message("user", self.prompt)]
-        return [read_message(message) for message in self.prompt]
+        return [*cast("Sequence[Message]", self.prompt)]
 
 
 def write_prompt(task: Task) -> str | list[dict[str, Any]]:
@@ -51,7 +52,12 @@ def _read_messages(prompt: Any) -> tuple[Message, ...]:
     if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
         kind = type(prompt).__name__
         raise ValueError(f"a task's prompt must be text or a list of messages, not {kind}")
-    return tuple(map(read_message, prompt))
+    items = list(prompt)
+    if any(
+        isinstance(i, Media) or (type(i) not in (dict, Message) and is_pillow(i)) for i in items
+    ):
+        return (read_message({"role": "user", "content": items}),)
+    return tuple(map(read_message, items))
 
 
 # It is kept in the task's data, so that stored rollouts can be reported by environment too.

@@ -1,9 +1,10 @@
 """Apply a request's controls (stop sequences, tool choice) for a model whose server cannot."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 
 from pentagym.core.dialects.base import NO_CONTROLS, Controls
+from pentagym.core.messages import unsupported_media
 from pentagym.models.protocols import Completion, Request
 
 
@@ -20,14 +21,22 @@ def needs_grammar(controls: Controls) -> bool:
 
 
 async def emulate_controls(
-    request: Request, sample: Callable[[Request], Awaitable[Completion]], *, grammars: bool = False
+    request: Request,
+    sample: Callable[[Request], Awaitable[Completion]],
+    *,
+    grammars: bool = False,
+    media: Collection[str] = (),
+    remote: bool = False,
 ) -> Completion:
     """Call `sample` without the request's controls, and apply them to its reply.
 
     With `grammars`, it is given them, and itself applies a response format or a forced call.
+    `media` lists the kinds that it takes, and `remote` says whether it takes them as URLs.
     """
     if request.unsupported:
         raise Unsupported(request.unsupported)
+    if what := unsupported_media(request.messages, media, remote=remote):
+        raise Unsupported(f"this model cannot take {what}")
     controls = request.controls
     if controls == NO_CONTROLS:
         return await sample(request)

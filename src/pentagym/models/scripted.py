@@ -6,6 +6,7 @@ from typing import Any
 
 from pentagym.core.dialects.base import arguments_text
 from pentagym.core.errors import InputError, ModelFailure
+from pentagym.core.media import KINDS
 from pentagym.core.messages import Message, ToolCall
 from pentagym.models.controls import emulate_controls
 from pentagym.models.protocols import ChatModel, Completion, Request
@@ -35,7 +36,7 @@ class ScriptedModel(ChatModel):
         return {"model": "scripted"}
 
     async def complete(self, request: Request) -> Completion:
-        return await emulate_controls(request, self._sample)
+        return await emulate_controls(request, self._sample, media=KINDS, remote=True)
 
     async def close(self) -> None:
         """There is nothing to release."""

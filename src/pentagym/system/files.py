@@ -33,6 +33,17 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+def path_inside(folder: Path, written: str) -> Path:
+    """Resolve a path that a file in `folder` names. Raises ValueError if it leads outside.
+
+    Links are followed first, so they cannot lead outside either.
+    """
+    root = Path(os.path.realpath(folder))
+    if "\0" in written or not (path := Path(os.path.realpath(root / written))).is_relative_to(root):
+        raise ValueError(f"the path {written!r:.200} leads outside {folder}")
+    return path
+
+
 def make_folder(path: Path, *, exist_ok: bool = True) -> None:
     """Make a private folder, and any parents that it lacks. Those that exist keep their modes."""
     if not path.parent.exists():

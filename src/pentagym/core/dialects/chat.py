@@ -1,12 +1,12 @@
 """The OpenAI Chat Completions dialect. Readers raise ValueError naming what is wrong."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from pentagym.core.dialects import base
+from pentagym.core.dialects import base, parts
 from pentagym.core.dialects.base import (
     NO_CONTROLS,
     ApiRequest,
@@ -17,7 +17,14 @@ from pentagym.core.dialects.base import (
     Problem,
     Response,
 )
-from pentagym.core.messages import Message, ToolCall, ToolSpec, provider_data, with_provider_data
+from pentagym.core.messages import (
+    Message,
+    Part,
+    ToolCall,
+    ToolSpec,
+    provider_data,
+    with_provider_data,
+)
 
 NAME = "chat"
 PATH = "/chat/completions"
@@ -63,14 +70,27 @@ def read_message(raw: Message | Mapping[str, Any]) -> Message:
     calls = raw.get("tool_calls") or ()
     if not isinstance(calls, (list, tuple)):
         raise ValueError("tool_calls must be a list")
+    content = raw.get("content") or raw.get("refusal") or raw.get("content")
+    if isinstance(content, list):
+        return with_content(read_message({**raw, "content": "", "refusal": None}), content)
     return Message(
         _ROLES[role],
-        read_text(raw.get("content") or raw.get("refusal") or raw.get("content")),
+        content if type(content) is str else read_text(content),
         tuple(map(_read_call, calls, count())),
         raw.get("tool_call_id"),
         read_text(raw.get("reasoning_content") or raw.get("reasoning")),
         name if role != "tool" and isinstance(name := raw.get("name"), str) and name else None,
     )
+
+
+def with_content(message: Message, content: Any, between: str = "") -> Message:
+    """`content` is text, or a list of parts in any dialect."""
+    if not isinstance(content, list):
+        return replace(message, content=read_text(content))
+    read = parts.read_parts(content)
+    if len(texts := [part for part in read if isinstance(part, str)]) == len(read):
+        return replace(message, content=between.join(texts))
+    return message.with_parts(read, between)
 
 
 def read_text(content: Any, between: str = "") -> str:
@@ -106,11 +126,14 @@ def between_parts(role: Any) -> str:
     return "" if role == "assistant" else "\n\n"
 
 
-def write_message(message: Message) -> Json:
+def write_message(message: Message, write_part: Callable[[Part], Json] = parts.write_chat) -> Json:
+    """With media, its content is a list of parts."""
     raw: Json = {"role": message.role, "content": message.content}
     if message.tool_calls:
         raw["content"] = message.content or None
         raw["tool_calls"] = [_write_call(call) for call in message.tool_calls]
+    if message.media:
+        raw["content"] = [write_part(part) for part in message.parts]
     if message.tool_call_id is not None:
         raw["tool_call_id"] = message.tool_call_id
     if message.reasoning:

@@ -127,7 +127,7 @@ class Audit:
 def parts_of(messages: Iterable[Message]) -> Iterator[tuple[str, str]]:
     """The kind and the text of each item in these messages."""
     for message in messages:
-        role, content, calls = normal_form(message)
+        role, content, calls, _ = normal_form(message)
         if content:
             yield RESULT if role == "tool" else MESSAGE, content
         for call in calls:
