@@ -1,5 +1,6 @@
 """An environment's folder is started by its name. compat/ starts real ones."""
 
+import asyncio
 import gc
 import sys
 from pathlib import Path
@@ -58,7 +59,7 @@ def test_a_failed_start_is_explained_and_gets_only_the_keys_that_it_names(folder
         pg.load_environment("openenv:dice", python=sys.executable)
 
 
-def test_the_process_ends_with_its_owner(folder):
+def test_the_process_is_started_again_if_it_dies_and_ends_with_its_owner(folder):
     uvicorn = (
         "import time\nConfig = lambda *a, **k: None\n"
         "class Server:\n    def __init__(self, config): pass\n"
@@ -66,8 +67,13 @@ def test_the_process_ends_with_its_owner(folder):
     )
     write(folder, {"uvicorn.py": uvicorn})
     server = LocalServer(Package(folder), sys.executable, 1)
-    child = server._child
-    assert child.poll() is None
+    first, token = server._process._child, server._process.token
+    first.kill()
+    first.wait()
+    asyncio.run(server.ready())
+    child = server._process._child
+    assert child.poll() is None and server.address.base_url == server._process.url
+    assert token not in str(server.address.headers)
     del server
     gc.collect()
     assert child.poll() is not None

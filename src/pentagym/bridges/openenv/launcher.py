@@ -2,21 +2,14 @@
 
 import hashlib
 import logging
-import os
 import platform
 import re
-import select
 import shutil
-import subprocess
 import sys
-import tempfile
-import threading
 import tomllib
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from secrets import token_hex
-from typing import IO, Any
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -24,17 +17,16 @@ from packaging.utils import canonicalize_name
 
 from pentagym.bridges.openenv.client import Server
 from pentagym.bridges.openenv.outside import serve
-from pentagym.core import jsonio, secrets
+from pentagym.bridges.server_process import ServerProcess, inherited
+from pentagym.core import jsonio
 from pentagym.core.errors import InputError, near_path
 from pentagym.models.endpoint.address import Address
-from pentagym.sandbox.outside_servers import SECRET, check_runs_no_code
+from pentagym.sandbox.outside_servers import check_runs_no_code
 from pentagym.system import shared_venvs, threads
 
-_START_SECONDS = 1800  # some servers download their data first
 _OPENENV = ("openenv", "openenv-core")
 _APP = re.compile(r"^app:\s*[\"']?(?:\w+\.)*?(server\.[\w.]+:\w+)", re.MULTILINE)
-_SETTINGS = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ENABLE_WEB_INTERFACE": "false"}
-_SETTINGS |= {"GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off"}
+_SETTINGS = {"ENABLE_WEB_INTERFACE": "false", "FASTMCP_CHECK_FOR_UPDATES": "off"}
 
 
 @dataclass(frozen=True)
@@ -127,75 +119,24 @@ class LocalServer(Server):
             raise InputError(f"python={python} is not a program.")
         self._package, self._chosen = package, python
         self._python = Path(shutil.which(python) or "").absolute() if python else package.install()
-        self._lock = threading.Lock()
-        self._child, address = self._launch()
-        super().__init__(address, max_wait)
+        self._process = ServerProcess(package.folder.name)
+        super().__init__(self._start(), max_wait)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return LocalServer, (self._package, self._chosen, self.max_wait)
 
     async def ready(self) -> None:
-        if self._child.poll() is not None:
-            await threads.call(self._restart)
+        if not self._process.running or self.address.base_url != self._process.url:
+            self.address = await threads.call(self._start)
 
-    def _restart(self) -> None:
-        with self._lock:
-            if self._child.poll() is not None:
-                child, self.address = self._launch()
-                self._child = child
-
-    def _launch(self) -> tuple[subprocess.Popen[bytes], Address]:
-        folder, root, token = self._package.folder, self._package.checkout, token_hex(24)
+    def _start(self) -> Address:
+        folder, root = self._package.folder, self._package.checkout
         job = {
             "folder": str(folder),
             "app": self._package.app,
-            "token": token,
             "before": [str(root / "src")] if root else [],
             "after": [str(place) for place in (folder.parent, root) if place],
         }
-        with tempfile.TemporaryFile() as log:
-            child = subprocess.Popen(
-                [self._python, serve.__file__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd=folder,
-                env=self._variables(),
-                process_group=0,
-            )
-            stop = weakref.finalize(self, _stop, child)
-            try:
-                port = _port(child, jsonio.dumps(job), log, folder.name)
-            except BaseException:
-                stop()
-                raise
-        return child, Address(f"http://127.0.0.1:{port}", token, route="/ws")
-
-    def _variables(self) -> dict[str, str]:
-        """Of the credentials, it gets only those that its code names."""
-        source = self._package.source()
-        kept = {k: v for k, v in os.environ.items() if not SECRET.search(k) or k in source}
-        kept.pop("PYTHONPATH", None)
-        path = os.pathsep.join([str(self._python.parent), kept.get("PATH", os.defpath)])
-        return kept | _SETTINGS | {"PATH": path}
-
-
-def _port(child: subprocess.Popen[bytes], job: bytes, log: IO[bytes], name: str) -> int:
-    assert child.stdin is not None and child.stdout is not None
-    child.stdin.write(job + b"\n")
-    child.stdin.flush()
-    if not select.select([child.stdout], [], [], _START_SECONDS)[0]:
-        raise InputError(f"{name} did not start within {_START_SECONDS} s.")
-    if line := child.stdout.readline():
-        return int(line)
-    child.wait()
-    log.seek(0)
-    output = secrets.redact(log.read()).decode(errors="replace")
-    after_frames = re.split(r'\n  File ".*\n(?:    .*\n)*', output)[-1]
-    raise InputError(f"{name} failed as it started: {' '.join(after_frames.split())[-800:]}")
-
-
-def _stop(child: subprocess.Popen[bytes]) -> None:
-    """Closing its input ends it, as does the death of this process."""
-    with child:
-        pass
+        variables = inherited(self._package.source(), self._python) | _SETTINGS
+        self._process.start([self._python, serve.__file__], job, folder, variables)
+        return Address(self._process.url, self._process.token, route="/ws")

@@ -1,6 +1,6 @@
 """Serve an OpenEnv environment's app on a free loopback port, to the holder of a token.
 
-Reads one line of JSON, prints the port, and ends with its children when its input closes.
+`bridges.server_process` starts it, and describes what it reads and prints.
 """
 
 import hmac
@@ -31,7 +31,7 @@ def main() -> None:
     uvicorn: Any = import_module("uvicorn")
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     with answers:
-        print(listener.getsockname()[1], file=answers)
+        print(json.dumps({"port": listener.getsockname()[1]}), file=answers)
     config = uvicorn.Config(app, interface="asgi3", log_level="warning", ws_ping_interval=None)
     uvicorn.Server(config).run([listener])
 
