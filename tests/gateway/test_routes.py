@@ -146,7 +146,7 @@ def test_a_wrong_or_revoked_key_gets_nothing(agent):
 
 
 def test_requests_that_no_client_would_send(monkeypatch):
-    monkeypatch.setattr("pentagym.system.listener.MAX_BODY_BYTES", 1 << 20)
+    monkeypatch.setattr("pentagym.gateway.routes.MAX_BODY_BYTES", 1 << 20)
 
     async def main():
         async with serving(Model(ANSWER)) as (gateway, key), aiohttp.ClientSession() as http:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, text_with_hashes
 
 
 def short_digest(content: str | bytes) -> bytes:
@@ -17,4 +17,4 @@ def words_digest(texts: Iterable[str]) -> bytes:
 
 
 def user_texts(messages: Iterable[Message]) -> list[str]:
-    return [message.content for message in messages if message.role == "user"]
+    return [text_with_hashes(message) for message in messages if message.role == "user"]

@@ -1,5 +1,6 @@
 """Score saved rollouts with a new reward: `pentagym rescore`."""
 
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,6 +28,7 @@ from pentagym.runs.curation import check_finished
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.index import ROLLOUTS_FILE, RUN_FILE, RolloutIndex, read_run, rollouts_checksum
 from pentagym.runs.logs import conversations
+from pentagym.runs.media import MEDIA_FOLDER
 from pentagym.runs.records import InexactTask
 from pentagym.runs.statistics import TaskStatistics, weighted_mean
 from pentagym.runs.summary import Summary, Tally
@@ -246,6 +248,7 @@ def _discard(folder: Path, *, keep_folder: bool) -> None:
         for name in (ROLLOUTS_FILE, RUN_FILE, ".lock"):
             (folder / name).unlink(missing_ok=True)
         if not keep_folder:
+            shutil.rmtree(folder / MEDIA_FOLDER, ignore_errors=True)
             folder.rmdir()
 
 

@@ -146,7 +146,7 @@ def _likeness(echo: Message, reply: Message) -> int:
     sent, recorded = loose_form(echo), loose_form(reply)
     if sent == recorded:
         return _SAME_FORM
-    if not sent.calls or (sent.text and sent.text != recorded.text):
+    if not sent.calls or sent.media != recorded.media or (sent.text and sent.text != recorded.text):
         return _OTHER
     made = {call.id: call for call in reply.tool_calls}
     if _ids(echo) == made.keys() and all(_stands_for(c, made[c.id]) for c in echo.tool_calls):

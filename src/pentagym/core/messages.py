@@ -128,6 +128,13 @@ def joined(parts: list[Message]) -> Message:
     return reply
 
 
+def text_with_hashes(message: Message) -> str:
+    """Its text with the hash of any media in its place, for keys that tell messages apart."""
+    if not message.media:
+        return message.content
+    return " ".join(p if isinstance(p, str) else f"[{p.kind} {p.sha256}]" for p in message.parts)
+
+
 def unsupported_media(
     messages: Iterable[Message], kinds: Collection[str] = (), *, remote: bool = False
 ) -> str | None:

@@ -12,13 +12,14 @@ from typing import NamedTuple
 from pentagym.core import jsonio
 from pentagym.core.dialects.chat import read_message, read_tool, write_message, write_tool
 from pentagym.core.history import STATUS_AFTER, digest, loose_form, match_history, message_digest
-from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.messages import Message, Part, ToolSpec, text_with_hashes
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.models.protocols import Completion, Request
 from pentagym.runs.folder import RunFolder
 from pentagym.runs.index import ROLLOUTS_FILE, Line, Scanner, continuation, whole_line
 from pentagym.runs.logs import conversations
 from pentagym.runs.masking import mask_json
+from pentagym.runs.media import MediaStore
 from pentagym.runs.records import Record, parse_rollout, write_rollout, write_turn
 from pentagym.system.files import LineLog, atomic, writing
 
@@ -74,13 +75,16 @@ class Recording:
                 self._index.restore((rollout.task.id, rollout.sample), rollout.turns)
                 self.conversations += 1
                 self.calls += len(rollout.turns)
-            self._rollouts = stack.enter_context(closing(_RolloutStore(self.path / ROLLOUTS_FILE)))
+            self._media = folder.media
+            store = _RolloutStore(self.path / ROLLOUTS_FILE, folder.media)
+            self._rollouts = stack.enter_context(closing(store))
             stack.callback(lambda: folder.save(conversations=self.conversations, calls=self.calls))
             self._stack = stack.pop_all()
 
     def add(self, request: Request, result: Completion, seconds: float) -> None:
         """The call is on disk when this returns. Raises RunError if it cannot be written."""
-        sent, tools = tuple(request.messages), tuple(map(_masked_tool, request.tools))
+        sent = tuple(self._unloaded(m) if m.media else m for m in request.messages)
+        tools = tuple(map(_masked_tool, request.tools))
         with writing(self.path):
             place = self._after_recent(sent, tools) or self._find(sent, tools)
             # Token ids stay out: each prompt was rendered afresh, so they would not join up.
@@ -108,6 +112,11 @@ class Recording:
 
     def close(self) -> None:
         self._stack.close()
+
+    def _unloaded(self, message: Message) -> Message:
+        """With its media stored, so that recent calls do not keep their screenshots in memory."""
+        parts = (p if isinstance(p, str) else self._media.write(p) for p in message.parts)
+        return message.with_parts(self._media.read_within(list(parts)))
 
     def _after_recent(
         self, sent: tuple[Message, ...], tools: tuple[ToolSpec, ...]
@@ -142,8 +151,8 @@ class _RolloutStore:
     Closing leaves one line for each conversation.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, media: MediaStore) -> None:
+        self._path, self._media = path, media
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute(
             "CREATE TABLE lines (task, sample, start, turns, seconds, UNIQUE (task, sample))"
@@ -156,7 +165,7 @@ class _RolloutStore:
 
     def get(self, conversation: _Key) -> Rollout:
         [start] = self._db.execute(f"SELECT start {_ONE}", conversation).fetchone()
-        return parse_rollout(whole_line(self._reader, start))
+        return parse_rollout(whole_line(self._reader, start), self._media)
 
     def add(self, conversation: _Key | None, turn: Turn) -> tuple[_Key, int]:
         """Returns the turn's conversation, which is new if none is given, and its index there."""
@@ -166,7 +175,7 @@ class _RolloutStore:
             task = conversations.logged_task(turn.inputs)
             conversation = task.id, self._next_sample(task.id)
             record = write_rollout(
-                Rollout(task, conversation[1], [turn], (), status, seconds=seconds)
+                Rollout(task, conversation[1], [turn], (), status, seconds=seconds), self._media
             )
         else:
             query = f"SELECT start, turns, seconds {_ONE}"
@@ -175,7 +184,8 @@ class _RolloutStore:
             changed: Record = dict(zip(("task_id", "sample"), conversation, strict=True))
             changed |= {"status": status.value, "seconds": seconds}
             # A call continues only a turn that had the same tools.
-            record = continuation(start - previous, changed, write_turn(turn, turn.tools))
+            added = write_turn(turn, turn.tools, self._media)
+            record = continuation(start - previous, changed, added)
         self._log.append(record)
         self._track(conversation, start, position + 1, seconds)
         return conversation, position
@@ -265,7 +275,7 @@ class _HistoryIndex:
         known = None
         for message in messages:
             if message.role != "assistant":
-                node = digest(node, message.role, message.content)
+                node = digest(node, message.role, text_with_hashes(message))
                 continue
             aliases = _aliases(node, message)
             found = next(filter(None, map(self._node, aliases)), None)
@@ -296,12 +306,24 @@ def _locate(line: Line) -> tuple[_Key, int, int, float]:
 
 def _label(messages: Sequence[Message]) -> Hashable:
     """Tells most requests apart by their two ends."""
-    return len(messages), *(message.content for message in (*messages[:3], *messages[-3:]))
+    return len(messages), *map(text_with_hashes, (*messages[:3], *messages[-3:]))
 
 
 def _masked(message: Message) -> Message:
+    if message.media:
+        return _masked(message.with_parts(())).with_parts(map(_masked_part, message.parts))
     stored = write_message(message)
     return message if (masked := mask_json(stored)) is stored else read_message(masked)
+
+
+def _masked_part(part: Part) -> Part:
+    """Bytes cannot be masked. A URL may hold a signature."""
+    if isinstance(part, str):
+        return str(mask_json([part])[0])
+    url, name = mask_json([part.url, part.name])
+    if url:
+        return type(part).from_url(url, name=name, detail=part.detail)
+    return part if name == part.name else type(part)(part.data, name=name)
 
 
 def _masked_tool(tool: ToolSpec) -> ToolSpec:

@@ -9,7 +9,7 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.dialects.base import Json
 from pentagym.core.history import digest, message_digest
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, text_with_hashes
 
 MAX_REPLIES = 4096
 MAX_STORED_BYTES = 64 << 20
@@ -93,7 +93,9 @@ def with_new_ids(reply: Message, messages: Sequence[Message]) -> Message:
 
 
 def _key(before: Message, reply: Message) -> int:
-    return digest(before.content, message_digest(reply), *(call.id for call in reply.tool_calls))
+    return digest(
+        text_with_hashes(before), message_digest(reply), *(call.id for call in reply.tool_calls)
+    )
 
 
 def _input(request: Json) -> list[Any]:

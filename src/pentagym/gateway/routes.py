@@ -13,6 +13,7 @@ from pentagym.core import jsonio, secrets
 from pentagym.core.dialects import anthropic, chat, responses
 from pentagym.core.dialects.base import ApiRequest, ApiResponse, Dialect, Json, Problem
 from pentagym.core.errors import LimitReached, describe
+from pentagym.core.messages import unsupported_media
 from pentagym.core.rollout import Usage
 from pentagym.core.status import Status
 from pentagym.gateway.accounts import Account, Accounts, NotesUnread
@@ -39,6 +40,9 @@ _OVERFLOW = Problem(
     "This model's maximum context length is less than the messages need.",
 )
 
+
+MAX_BODY_BYTES = 128 << 20
+"""An agent sends all its screenshots again with each call."""
 
 T = TypeVar("T")
 
@@ -173,9 +177,9 @@ class Routes:
 async def _receive(http: web.Request, key: str, route: str | None) -> HttpRequest | Problem:
     """`route` is that of a model call, whose body is JSON whatever its header says."""
     try:
-        body = await http.read()
+        body = await http.clone(client_max_size=MAX_BODY_BYTES).read()
     except web.HTTPRequestEntityTooLarge:
-        message = f"The request body is over the limit of {http.client_max_size >> 20} MiB."
+        message = f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
         return Problem(413, "request_too_large", message)
     except (ConnectionError, web.RequestPayloadError):
         return _refused("its body broke off")
@@ -226,6 +230,9 @@ async def _write_reply(call: _Call, result: Completion, stream: AgentStream) -> 
     """For a reply that the provider did not write in the agent's API."""
     if (parsed := call.parsed) is None:
         return _error(call.dialect, _refused(call.request.unsupported))
+    if what := unsupported_media([result.reply]):
+        problem = Problem(502, "model_failed", f"The reply holds {what}, which is not supported.")
+        return await _fail(stream, call.dialect, problem)
     reply = with_new_ids(result.reply, parsed.messages)
     call.account.reasoning.keep(parsed.messages[-1], reply)
     # Agents compact their history by these counts, so an estimate serves better than zeros.

@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from pentagym.core import jsonio
 from pentagym.core.dialects.base import NO_CONTROLS, Controls
+from pentagym.core.media import Image, Media
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Stop, Tokens, Usage
 
@@ -14,6 +15,8 @@ WHOLE_CONTEXT = 2**31 - 1
 
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_MESSAGE = 4
+# Anthropic's rule, with the size to which it scales an image down. Others bill about as much.
+_PIXELS_PER_TOKEN, _TOKENS_PER_IMAGE = 750, 1600
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +85,7 @@ class Request:
     Set it to None for a call whose reply the agent may not get, such as an audit.
     """
     unsupported: str | None = None
-    """What a model would miss if it saw only `messages`, `tools` and `controls`, such as an image.
+    """What a model would miss if it saw only `messages`, `tools` and `controls`, such as a video.
 
     Those three may then be empty. Only a model that passes `original` on can answer: any other
     raises Unsupported.
@@ -180,4 +183,12 @@ def estimate_prompt(request: Request) -> int:
 def estimate_message(message: Message) -> int:
     calls = "".join(call.name + call.arguments for call in message.tool_calls)
     size = len((message.reasoning + message.content + calls).encode(errors="surrogatepass"))
-    return _TOKENS_PER_MESSAGE + size // _BYTES_PER_TOKEN
+    media = sum(_estimate_media(item) for _, item in message.media) if message.media else 0
+    return _TOKENS_PER_MESSAGE + size // _BYTES_PER_TOKEN + media
+
+
+def _estimate_media(item: Media) -> int:
+    """What has no known number of pixels counts as one large image."""
+    if isinstance(item, Image) and item.width:
+        return min(1 + item.width * item.height // _PIXELS_PER_TOKEN, _TOKENS_PER_IMAGE)
+    return _TOKENS_PER_IMAGE

@@ -11,7 +11,7 @@ from random import Random
 from typing import Any, Literal, get_args
 
 from pentagym.core.errors import InputError, unknown
-from pentagym.core.messages import ToolSpec
+from pentagym.core.messages import ToolSpec, text_with_hashes
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import LogFilters
 from pentagym.runs.index import ROLLOUTS_FILE, read_rollouts, read_run, rollouts_checksum
@@ -285,7 +285,7 @@ def tally(counts: Mapping[Side, int], left_out: Mapping[str, int]) -> str:
 
 def conversation_digest(rollout: Rollout) -> int:
     """Of what the user said, so it is the same whichever model answered, and in any import."""
-    said = [m.content for m in rollout.messages if m.role == "user"]
+    said = [text_with_hashes(m) for m in rollout.messages if m.role == "user"]
     text = " ".join(words(" ".join(said or [system_text(rollout.messages)])))
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:6])
 

@@ -28,7 +28,8 @@ from pentagym.runs.index import (
 )
 from pentagym.runs.logs import conversations
 from pentagym.runs.masking import mask_rollout, mask_secrets
-from pentagym.runs.records import RunRecord, write_rollout
+from pentagym.runs.media import MediaStore
+from pentagym.runs.records import FORMAT_VERSION, RunRecord, write_rollout
 from pentagym.system.files import LineLog, atomic, make_folder, make_private, writing
 
 log = logging.getLogger("pentagym")
@@ -56,6 +57,7 @@ class RunFolder:
         allow_code_change: bool = False,
     ) -> None:
         self.path = _make_folder(out, kind)
+        self.media = MediaStore(self.path, self._raise_format)
         with ExitStack() as stack:
             stack.callback(self._lock().release)
             earlier = self._earlier_run()
@@ -64,6 +66,7 @@ class RunFolder:
             self.record = _new_run(kind, identity, settings)
             if earlier is not None:
                 self._resume(earlier, allow_code_change)
+                self.record.format_version = earlier.format_version
             self.save()
             self._rollouts = stack.enter_context(closing(LineLog(self.path / ROLLOUTS_FILE)))
             for name in _TRACKERS_FOLDERS if kind in ("train", "sft") else ():
@@ -89,7 +92,7 @@ class RunFolder:
                 self.save()
 
     def append(self, rollout: Rollout) -> None:
-        record = write_rollout(rollout)
+        record = write_rollout(rollout, self.media)
         # An import masks its own rollouts, unless it is told to keep their secrets.
         imported = self.record.kind == conversations.KIND
         self._rollouts.append(record if imported else mask_rollout(record))
@@ -109,6 +112,13 @@ class RunFolder:
         """`index` holds only what was stored when it was made."""
         self.index.close()
         self.index = RolloutIndex(self.path)
+
+    def _raise_format(self) -> None:
+        """An older release would take a reference to media for a task's own data."""
+        if self.record.format_version < FORMAT_VERSION:
+            with atomic(self.path / RUN_FILE) as draft:
+                draft.write_bytes(_encode(replace(self.record, format_version=FORMAT_VERSION)))
+            self.record.format_version = FORMAT_VERSION
 
     def _lock(self) -> filelock.BaseFileLock:
         """The system drops this lock when its process dies, so a kill leaves none behind."""

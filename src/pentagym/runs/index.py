@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError, describe, near_path
 from pentagym.core.rollout import Rollout
+from pentagym.runs.media import MediaStore
 from pentagym.runs.records import FORMAT_VERSION, Record, RunRecord, parse_rollout
 
 RUN_FILE = "run.json"
@@ -74,7 +75,7 @@ class RolloutIndex:
     """The offset of each attempt's latest line. It is kept on disk, so memory stays flat."""
 
     def __init__(self, folder: Path) -> None:
-        path = folder / ROLLOUTS_FILE
+        path, self._media = folder / ROLLOUTS_FILE, MediaStore(folder)
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.execute(
             "CREATE TABLE lines (step, phase, task, sample, scored, crashed, start, number,"
@@ -119,7 +120,7 @@ class RolloutIndex:
     def _read(self, start: int, number: int) -> Rollout:
         assert self._file is not None
         try:
-            return parse_rollout(whole_line(self._file, start))
+            return parse_rollout(whole_line(self._file, start), self._media)
         except PARSE_ERRORS as error:
             raise _damage_error(self._file, number, error) from None
 

@@ -4,17 +4,19 @@ docs/run-folder.md lists the fields.
 """
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pentagym.core import jsonio
 from pentagym.core.dialects.chat import read_message, read_tool, write_message, write_tool
-from pentagym.core.messages import ToolSpec
+from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import NOT_STORED, Rollout, Score, Tokens, Turn, Usage
 from pentagym.core.status import Status
-from pentagym.core.task import Task, write_prompt
+from pentagym.core.task import Task
+from pentagym.runs.media import NO_FOLDER, MediaStore
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It adds references to media. A folder with none stays at 1, which older releases open."""
 
 Record = dict[str, Any]
 
@@ -49,6 +51,7 @@ class RunRecord:
     """Each change that `allow_code_change` let pass: its `time`, and what `changed`."""
     old_scores: bool | None = None
     """Whether this evaluation holds scores of Pentagym 0.1 that may follow its rules."""
+    format_version: int = 1
 
     @classmethod
     def read(cls, stored: Record) -> "RunRecord":
@@ -65,12 +68,13 @@ class RunRecord:
             old_scores=stored.get("old_scores"),
             stopped_at_max_failures=stored.get("stopped_at_max_failures"),
             unfinished=stored.get("unfinished"),
+            format_version=stored.get("format_version", 1),
         )
 
     def write(self) -> Record:
         stored = vars(self) | {"timing": self.timing and asdict(self.timing)}
         present = {name: value for name, value in stored.items() if value is not None}
-        return {"format_version": FORMAT_VERSION} | present
+        return {"format_version": self.format_version} | present
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +85,7 @@ class InexactTask(Task):
     """The changed fields: `answer`, `data.NAME`, or `data` if its keys changed."""
 
 
-def write_rollout(rollout: Rollout) -> Record:
+def write_rollout(rollout: Rollout, media: MediaStore = NO_FOLDER) -> Record:
     score = rollout.score
     record = {
         "task_id": rollout.task.id,
@@ -103,26 +107,27 @@ def write_rollout(rollout: Rollout) -> Record:
         "source": rollout.source,
         "masked_reply": rollout.masked_reply or None,
         "side_usage": {name: write_usage(u) for name, u in rollout.side_usage.items()} or None,
-        "task": _write_task(rollout.task),
+        "task": _write_task(rollout.task, media),
         "turns": [
-            write_turn(turn, _inherited_tools(turn.parent, rollout.turns)) for turn in rollout.turns
+            write_turn(turn, _inherited_tools(turn.parent, rollout.turns), media)
+            for turn in rollout.turns
         ],
-        "tail": [write_message(message) for message in rollout.tail] or None,
+        "tail": [write_message(message, media.write) for message in rollout.tail] or None,
     }
     return record | _without_none(rest)
 
 
-def read_rollout(record: Record) -> Rollout:
+def read_rollout(record: Record, media: MediaStore = NO_FOLDER) -> Rollout:
     reward = record["reward"]
     score = Score(reward, record.get("parts", {}), record.get("reasons", {}))
     turns: list[Turn] = []
     for turn in record["turns"]:
-        turns.append(_read_turn(turn, turns))
+        turns.append(_read_turn(turn, turns, media))
     return Rollout(
-        task=_read_task(record["task"], record["task_id"]),
+        task=_read_task(record["task"], record["task_id"], media),
         sample=record["sample"],
         turns=turns,
-        tail=tuple(map(read_message, record.get("tail", ()))),
+        tail=_read_messages(record.get("tail", ()), media),
         status=Status(record["status"]),
         ending=Status(record["ending"]) if "ending" in record else None,
         crashed=record.get("crashed", False),
@@ -140,23 +145,45 @@ def read_rollout(record: Record) -> Rollout:
     )
 
 
-def parse_rollout(line: bytes) -> Rollout:
-    return read_rollout(jsonio.loads_exact(line))
+def parse_rollout(line: bytes, media: MediaStore = NO_FOLDER) -> Rollout:
+    return read_rollout(jsonio.loads_exact(line), media)
 
 
-def _write_task(task: Task) -> Record:
-    prompt = write_prompt(task)
+def _read_messages(stored: Any, media: MediaStore) -> tuple[Message, ...]:
+    return tuple([_read_message(raw, media) for raw in stored])
+
+
+def _read_message(raw: Record, media: MediaStore) -> Message:
+    return read_message(media.read_within(raw) if type(raw.get("content")) is list else raw)
+
+
+def _write_task(task: Task, media: MediaStore) -> Record:
+    prompt: Any = task.prompt
+    if not isinstance(prompt, str):
+        prompt = [write_message(message, media.write) for message in prompt]
     record = _without_none(
         {"prompt": prompt, "answer": task.answer, "data": dict(task.data) or None}
     )
     plain = type(task) is Task and type(task.answer) in _EXACT and not task.data
     if not plain and (inexact := _inexact(task)):
-        record["inexact"] = inexact
+        # JSON has no form for media either, so only such a task can hold any.
+        own = {name: record[name] for name in ("answer", "data") if name in record}
+        if (stored := media.write_within(own)) is not own:
+            record |= stored | {"media": True}
+            inexact = _inexact(replace(task, **stored))
+        if inexact:
+            record["inexact"] = inexact
     return record
 
 
-def _read_task(record: Record, id_: str) -> Task:
-    given = record["prompt"], record.get("answer"), id_, record.get("data", {})
+def _read_task(record: Record, id_: str, media: MediaStore) -> Task:
+    prompt = record["prompt"]
+    if type(prompt) is list:
+        prompt = _read_messages(prompt, media)
+    answer, data = record.get("answer"), record.get("data", {})
+    if "media" in record:
+        answer, data = media.read_within([answer, data])
+    given = prompt, answer, id_, data
     return InexactTask(*given, tuple(record["inexact"])) if "inexact" in record else Task(*given)
 
 
@@ -190,12 +217,12 @@ def _is_exact(value: Any) -> bool:
     return single and value.dtype.kind in "biuU"
 
 
-def write_turn(turn: Turn, parents_tools: tuple[ToolSpec, ...]) -> Record:
+def write_turn(turn: Turn, parents_tools: tuple[ToolSpec, ...], media: MediaStore) -> Record:
     same_tools = turn.tools == parents_tools
     record = {
         "parent": turn.parent,
-        "inputs": [write_message(message) for message in turn.inputs],
-        "reply": write_message(turn.reply),
+        "inputs": [write_message(message, media.write) for message in turn.inputs],
+        "reply": write_message(turn.reply, media.write),
         "stop": turn.stop,
         "tools": None if same_tools else [write_tool(tool) for tool in turn.tools],
         "usage": turn.usage and write_usage(turn.usage),
@@ -212,12 +239,12 @@ def write_turn(turn: Turn, parents_tools: tuple[ToolSpec, ...]) -> Record:
     return _without_none(record)
 
 
-def _read_turn(record: Record, turns: list[Turn]) -> Turn:
+def _read_turn(record: Record, turns: list[Turn], media: MediaStore) -> Turn:
     parent, tools = record.get("parent"), record.get("tools")
     return Turn(
         parent=parent,
-        inputs=tuple(map(read_message, record["inputs"])),
-        reply=read_message(record["reply"]),
+        inputs=_read_messages(record["inputs"], media),
+        reply=_read_message(record["reply"], media),
         tools=_inherited_tools(parent, turns) if tools is None else tuple(map(read_tool, tools)),
         stop=record["stop"],
         usage=Usage(**record["usage"]) if "usage" in record else None,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pentagym.analysis.check.policies import answer_key
 from pentagym.analysis.check.report import Finding, Level, quoted
 from pentagym.analysis.digests import short_digest
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, text_with_hashes
 from pentagym.core.task import Task
 from pentagym.runs.logs.turns import logged_turn
 from pentagym.system.progress import counting
@@ -146,7 +146,7 @@ def _keys(task: Task) -> _Keys:
 
 def _plain_text(message: Message) -> str:
     calls = [call.name + call.arguments for call in message.tool_calls]
-    return " ".join([message.role, *message.content.casefold().split(), *calls])
+    return " ".join([message.role, *text_with_hashes(message).casefold().split(), *calls])
 
 
 def _pairs(pairs: list[tuple[str, str]]) -> str:

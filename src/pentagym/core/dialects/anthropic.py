@@ -7,7 +7,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from pentagym.core import jsonio
-from pentagym.core.dialects import base, chat
+from pentagym.core.dialects import base, chat, parts
 from pentagym.core.dialects.base import (
     NO_CONTROLS,
     ApiRequest,
@@ -72,8 +72,11 @@ def write_request(
     temperature: float | None = None,
     controls: Controls = NO_CONTROLS,
 ) -> Json:
-    """Raises ValueError for JSON mode without a schema, which this API lacks."""
+    """Raises ValueError for what this API lacks, such as audio, or JSON mode with no schema."""
     system = [message.content for message in takewhile(lambda m: m.role == "system", messages)]
+    for message in messages:
+        if message.media and message.role in ("system", "assistant"):
+            base.refuse_media(message, "Anthropic's API")
     raw: Json = {
         "model": model,
         "max_tokens": max_tokens or DEFAULT_MAX_TOKENS,
@@ -228,7 +231,7 @@ def read_blocks(role: Any, content: Any) -> list[Message]:
         if results:
             messages += map(_read_result, blocks)
         else:
-            messages.append(Message("user", read_text(list(blocks))))
+            messages.append(_with_blocks(Message("user"), list(blocks)))
     return messages or [Message("user")]
 
 
@@ -277,7 +280,10 @@ def _write_reply(reply: Message) -> list[Json]:
 def _write_blocks(message: Message) -> list[Json]:
     if message.role == "tool":
         call_id = base.short_id(message.tool_call_id or "")
-        return [{"type": "tool_result", "tool_use_id": call_id, "content": message.content}]
+        content = _write_parts(message) if message.media else message.content
+        return [{"type": "tool_result", "tool_use_id": call_id, "content": content}]
+    if message.media:
+        return _write_parts(message)
     calls = [_write_call(call, base.short_id(call.id)) for call in message.tool_calls]
     if signed := provider_data(message, NAME):  # in their order, which the provider checks
         blocks = [calls.pop(0) if block["type"] == "tool_use" else block for block in signed]
@@ -285,6 +291,11 @@ def _write_blocks(message: Message) -> list[Json]:
         blocks = [{"type": "text", "text": base.text_with_name(message)}, *calls]
     # The API refuses a text block that is blank.
     return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+
+
+def _write_parts(message: Message) -> list[Json]:
+    kept = (p for p in base.parts_with_name(message) if not isinstance(p, str) or p.strip())
+    return list(map(parts.write_anthropic, kept))
 
 
 def _is_signed(block: Json) -> bool:
@@ -314,8 +325,18 @@ def _read_call(block: Json) -> ToolCall:
 
 
 def _read_result(block: Json) -> Message:
-    text = read_text(block.get("content")) or ("Error" if block.get("is_error") else "")
-    return Message("tool", text, tool_call_id=base.required(block, "tool_use_id", str))
+    empty = Message("tool", tool_call_id=base.required(block, "tool_use_id", str))
+    result = _with_blocks(empty, _blocks(block.get("content")))
+    if block.get("is_error") and not result.content:
+        return result.with_parts(["Error", *result.parts])
+    return result
+
+
+def _with_blocks(message: Message, blocks: list[Json]) -> Message:
+    read = [parts.read_media(block) or _text(block) for block in blocks]
+    if len(texts := [part for part in read if isinstance(part, str)]) == len(read):
+        return Message(message.role, "\n\n".join(texts), tool_call_id=message.tool_call_id)
+    return message.with_parts(read)
 
 
 def _blocks(content: Any) -> list[Json]:
@@ -326,7 +347,7 @@ def _blocks(content: Any) -> list[Json]:
 
 def _text(block: Json) -> str:
     if (kind := block.get("type")) != "text":
-        raise ValueError(f"content of type {kind!r} is not supported, only text")
+        raise ValueError(f"content of type {kind!r} is not supported here")
     return base.required(block, "text", str)
 
 

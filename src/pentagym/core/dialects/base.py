@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from pentagym.core import jsonio
-from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.messages import Message, Part, ToolSpec
 
 T = TypeVar("T")
 
@@ -261,6 +261,26 @@ def text_with_name(message: Message) -> str:
     """For an API that has no field for who spoke. A model would copy the form of its own turns."""
     named = message.name and message.role == "user"
     return f"{message.name}: {message.content}" if named else message.content
+
+
+def parts_with_name(message: Message) -> tuple[Part, ...]:
+    """As `text_with_name`, for a message with media."""
+    if not (message.name and message.role == "user"):
+        return message.parts
+    return message.with_parts([f"{message.name}: ", *message.parts], "").parts
+
+
+def refuse_media(message: Message, api: str) -> None:
+    """For a role whose messages hold only text in this API."""
+    if message.media:
+        noun = message.media[0].item.noun
+        raise ValueError(f"{api} cannot take {noun} in a message whose role is {message.role}")
+
+
+def check_reply(reply: Message) -> Message:
+    if reply.media:
+        raise ValueError(f"the reply holds {reply.media[0].item.noun}, which is not supported")
+    return reply
 
 
 def short_id(id_: str) -> str:

@@ -22,6 +22,7 @@ from pentagym.core.messages import (
     Part,
     ToolCall,
     ToolSpec,
+    media_after_results,
     provider_data,
     with_provider_data,
 )
@@ -59,7 +60,8 @@ _ONLY: dict[str, tuple[Any, ...]] = {
 _OBJECT = (dict, Mapping)  # dict first, as the test for a Mapping is ten times slower
 
 
-def read_message(raw: Message | Mapping[str, Any]) -> Message:
+def read_message(raw: Message | Mapping[str, Any], between: str = "") -> Message:
+    """`between` joins neighbouring text parts. It never opens a path or a URL."""
     if isinstance(raw, Message):
         return raw
     if not isinstance(raw, _OBJECT):
@@ -72,7 +74,7 @@ def read_message(raw: Message | Mapping[str, Any]) -> Message:
         raise ValueError("tool_calls must be a list")
     content = raw.get("content") or raw.get("refusal") or raw.get("content")
     if isinstance(content, list):
-        return with_content(read_message({**raw, "content": "", "refusal": None}), content)
+        return with_content(read_message({**raw, "content": "", "refusal": None}), content, between)
     return Message(
         _ROLES[role],
         content if type(content) is str else read_text(content),
@@ -109,14 +111,14 @@ def read_text(content: Any, between: str = "") -> str:
 
 def with_thinking_apart(raw: Json) -> Json:
     """A reply or a stream's delta, with Mistral's thinking parts moved out of its content."""
-    if not isinstance(parts := raw.get("content"), list):
+    if not isinstance(content := raw.get("content"), list):
         return raw
-    thoughts = [p for p in parts if isinstance(p, dict) and p.get("type") == "thinking"]
+    thoughts = [p for p in content if isinstance(p, dict) and p.get("type") == "thinking"]
     if not thoughts:
         return raw
     reasoning = "".join(read_text(part.get("thinking")) for part in thoughts)
     return raw | {
-        "content": [p for p in parts if p not in thoughts],
+        "content": [p for p in content if p not in thoughts],
         "reasoning_content": reasoning,
     }
 
@@ -168,6 +170,8 @@ def write_request(
     controls: Controls = NO_CONTROLS,
 ) -> Json:
     """What is unset is left out, as servers refuse nulls and empty tool lists."""
+    if any(message.media for message in messages):
+        messages = media_after_results(messages)
     raw: Json = {"model": model, "messages": [_write_sent_message(m) for m in messages]}
     if tools:
         raw["tools"] = [write_tool(tool) for tool in tools]
@@ -316,7 +320,7 @@ def _write_controls(raw: Json, controls: Controls) -> None:
 
 
 def _write_sent_message(message: Message) -> Json:
-    raw = write_message(message)
+    raw = write_message(message, parts.write_chat_sent)
     if message.provider_data is None or not (state := provider_data(message, NAME)):
         return raw
     own: Json = state[0]
@@ -329,15 +333,13 @@ def _write_sent_message(message: Message) -> Json:
 
 def _read_sent_message(raw: Json) -> Message:
     raw = with_thinking_apart(raw)
-    for name in ("audio", "function_call"):
+    for name in ("audio", "images", "function_call"):
         if raw.get(name):
             raise ValueError(f"a message's {name} is not supported")
     for call in base.objects(raw, "tool_calls"):
         if (kind := call.get("type") or "function") != "function":
             raise ValueError(f"tool calls of type {kind!r} are not supported, only functions")
-    if isinstance(parts := raw.get("content"), list):
-        raw = raw | {"content": read_text(parts, between_parts(raw.get("role")))}
-    message = read_message(raw)
+    message = read_message(raw, between_parts(raw.get("role")))
     if message.tool_calls and message.role != "assistant":
         raise ValueError("only an assistant's message may hold tool_calls")
     if message.role == "tool":
@@ -369,8 +371,10 @@ def _read_reply(message: Any, finish: Any) -> Message:
         raise ValueError("the response's choice has no message")
     if message.get("role") != "assistant" or "tool_call_id" in message:
         message = message | {"role": "assistant", "tool_call_id": None}
+    if made := next(filter(message.get, ("images", "audio")), None):
+        raise ValueError(f"the reply holds {made}, which is not supported")
     apart = with_thinking_apart(message)
-    reply = read_message(apart)
+    reply = base.check_reply(read_message(apart))
     own = _state(message) | ({} if apart is message else {"content": message["content"]})
     of_calls = [_state(call) for call in message.get("tool_calls") or ()]
     return with_provider_data(reply, NAME, (own, of_calls)) if own or any(of_calls) else reply

@@ -113,6 +113,13 @@ def write_chat(part: Part) -> Json:
     return {"type": "input_audio", "input_audio": audio}
 
 
+def write_chat_sent(part: Part) -> Json:
+    """For a provider."""
+    if isinstance(part, Pdf) and part.url:
+        raise ValueError("the Chat Completions API cannot take a PDF at a URL")
+    return write_chat(part if isinstance(part, str) else part.portable())
+
+
 def write_responses(part: Part) -> Json:
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
@@ -121,14 +128,14 @@ def write_responses(part: Part) -> Json:
         return {"type": "input_image", "image_url": url, "detail": part.detail or "auto"}
     if isinstance(part, Pdf):
         return {"type": "input_file"} | _write_file(part)
-    raise ValueError("the Responses API takes no audio")
+    raise ValueError("the Responses API cannot take audio")
 
 
 def write_anthropic(part: Part) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if isinstance(part, Audio):
-        raise ValueError("Anthropic's API takes no audio")
+        raise ValueError("Anthropic's API cannot take audio")
     source = {"type": "url", "url": part.url}
     if not part.url:
         part = part.portable()

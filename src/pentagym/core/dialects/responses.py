@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from pentagym.core import jsonio
-from pentagym.core.dialects import base, chat
+from pentagym.core.dialects import base, chat, parts
 from pentagym.core.dialects.base import (
     NO_CONTROLS,
     ApiRequest,
@@ -170,6 +170,7 @@ def read_response(raw: Any) -> Response:
         raise ValueError(f"the response's status is {status!r}")
     output = base.required(raw, "output", list)
     reply, *more = read_items(output) or [Message("assistant")]
+    base.check_reply(reply)
     if more or reply.role != "assistant":
         raise ValueError("the response's output holds more than the assistant's turn")
     if any(item.get("encrypted_content") or item.get("phase") for item in output):
@@ -207,8 +208,8 @@ def read_items(items: Any) -> list[Message]:
     messages: list[Message] = []
     read = ((read_item(item), item.get("phase")) for item in items)
     for role, group in groupby(read, lambda pair: pair[0].role):
-        parts = list(group)
-        messages += [_join_reply(parts)] if role == "assistant" else [part for part, _ in parts]
+        run = list(group)
+        messages += [_join_reply(run)] if role == "assistant" else [part for part, _ in run]
     return messages
 
 
@@ -217,15 +218,15 @@ def read_item(item: Json) -> Message:
     if kind == "message":
         if (role := item.get("role")) == "tool":
             raise ValueError("a tool's result must be a function_call_output item")
-        return chat.read_message({"role": role, "content": _read_text(item.get("content"), role)})
+        return _with_content(chat.read_message({"role": role}), item.get("content"))
     if kind in _CALLS:
         return Message("assistant", tool_calls=(_read_call(item),))
     if kind in ("function_call_output", "custom_tool_call_output"):
         call_id = base.required(item, "call_id", str)
-        return Message("tool", _read_text(item.get("output"), "tool"), tool_call_id=call_id)
+        return _with_content(Message("tool", tool_call_id=call_id), item.get("output"))
     if kind == "reasoning":
         # A summary is another model's account of the reasoning, so it must not pass for it.
-        return Message("assistant", reasoning=_read_text(item.get("content"), "assistant"))
+        return Message("assistant", reasoning=chat.read_text(item.get("content")))
     raise ValueError(f"items of type {kind!r} are not supported")
 
 
@@ -238,14 +239,22 @@ def _write_items(messages: Sequence[Message]) -> list[Json]:
             continue
         if message.role == "tool":
             call_id = base.short_id(message.tool_call_id or "")
-            result = {"call_id": call_id, "output": message.content}
+            result = {"call_id": call_id, "output": _write_content(message)}
             items.append({"type": "function_call_output"} | result)
-        elif message.content or not message.tool_calls:
-            text = base.text_with_name(message)
-            items.append({"type": "message", "role": message.role, "content": text})
+        elif message.content or message.media or not message.tool_calls:
+            content = _write_content(message)
+            items.append({"type": "message", "role": message.role, "content": content})
         for call in message.tool_calls:
             items.append(_write_call(call) | {"call_id": base.short_id(call.id)})
     return items
+
+
+def _write_content(message: Message) -> str | list[Json]:
+    if not message.media:
+        return base.text_with_name(message)
+    if message.role == "assistant":
+        base.refuse_media(message, "the Responses API")
+    return list(map(parts.write_responses, base.parts_with_name(message)))
 
 
 def _sent_back(output: list[Json], calls: Sequence[ToolCall]) -> list[Json]:
@@ -349,10 +358,10 @@ def _read_call(item: Json) -> ToolCall:
     return ToolCall(base.required(item, "call_id", str), name, arguments)
 
 
-def _read_text(content: Any, role: Any) -> str:
+def _with_content(message: Message, content: Any) -> Message:
     if isinstance(content, list):
         content = [{"text": p.get("refusal")} if _is_refusal(p) else p for p in content]
-    return chat.read_text(content, chat.between_parts(role))
+    return chat.with_content(message, content, chat.between_parts(message.role))
 
 
 def _is_refusal(part: Any) -> bool:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from pentagym.core import jsonio
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, text_with_hashes
 from pentagym.core.rollout import Rollout
 from pentagym.core.task import Task
 from pentagym.runs.records import RunRecord
@@ -68,7 +68,9 @@ def _opening(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def _opening_id(opening: Sequence[Message]) -> str:
-    words = [_system_words(m.content) if m.role == "system" else _words(m.content) for m in opening]
+    words = [
+        (_system_words if m.role == "system" else _words)(text_with_hashes(m)) for m in opening
+    ]
     return hashlib.sha256(jsonio.dumps(words)).hexdigest()[:16]
 
 

@@ -13,9 +13,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, text_with_hashes
 from pentagym.core.rollout import Rollout
-from pentagym.runs.logs.call_types import call_type, system_text, wording
+from pentagym.runs.logs.call_types import call_type, wording
 from pentagym.runs.logs.conversations import has_logged_id, without_clock
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Repeats:
         """`id_prefix` separates the logged ids of files that were numbered independently."""
         position, messages = len(self._ids), rollout.messages
         steps = [_digest(said) for m in messages if (said := _step(m))]
-        system = system_text(messages)
+        system = "\n".join(text_with_hashes(m) for m in messages if m.role == "system")
         reply = next((m for m in messages if m.role == "assistant"), Message("assistant"))
         id = id_prefix + rollout.task.id if has_logged_id(rollout.task) else None
         self._ids.append(id or rollout.task.id)
@@ -192,9 +192,7 @@ def numbered_texts(rollouts: Iterable[Rollout]) -> dict[str, str]:
 
 
 def user_text(messages: Iterable[Message]) -> str:
-    return " ".join(message.content for message in messages if message.role == "user")[
-        :_COMPARED_TEXT
-    ]
+    return " ".join(text_with_hashes(m) for m in messages if m.role == "user")[:_COMPARED_TEXT]
 
 
 def _similarity(one: str, other: str) -> float:
@@ -204,8 +202,8 @@ def _similarity(one: str, other: str) -> float:
 
 def _step(message: Message) -> list[str]:
     if message.role != "user":
-        return [message.content] if message.role == "tool" else []
-    said = words(message.content)
+        return [text_with_hashes(message)] if message.role == "tool" else []
+    said = words(text_with_hashes(message))
     return [] if _PLEASANTRIES.issuperset(said) else said
 
 
@@ -213,7 +211,7 @@ def _is_vague(messages: Sequence[Message]) -> bool:
     steps = list(islice((at for at, message in enumerate(messages) if _step(message)), 2))
     if len(steps) < 2 or messages[steps[1]].role != "user":
         return False
-    opening = messages[steps[0]].content
+    opening = text_with_hashes(messages[steps[0]])
     answer = " ".join(map(_text, messages[steps[0] + 1 : steps[1]]))
     # Names and numbers are what `wording` drops, and a line that has some is specific.
     plain = len(wording(opening)) == len(opening.split()) <= _SHORT_OPENING
@@ -226,7 +224,9 @@ def _system_digests(system: str) -> tuple[int, int]:
 
 
 def _text(message: Message) -> str:
-    return " ".join([message.content, *(f"{c.name} {c.arguments}" for c in message.tool_calls)])
+    return " ".join(
+        [text_with_hashes(message), *(f"{c.name} {c.arguments}" for c in message.tool_calls)]
+    )
 
 
 def _digest(parts: Iterable[object]) -> int:
