@@ -3,14 +3,15 @@
 import json
 import os
 import socket
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harbor_tasks import RIGHT, WRONG, make_task, on_host, outputs, play, write_files
+from harbor_tasks import DOCKERFILE, RIGHT, WRONG, make_task, on_host, outputs, play, write_files
 
 import pentagym as pg
-from pentagym.bridges.harbor import network
+from pentagym.bridges.harbor import network, tls
 from pentagym.bridges.harbor.tasks.scripts import TestScripts
 from pentagym.sandbox.inside.planted import Rules
 from pentagym.sandbox.rooted import Entry
@@ -128,6 +129,84 @@ def test_a_stalled_download_is_an_outage_and_a_tunnel_goes_through_the_users_pro
     assert "HTTP 501" in found["tunnel"].error and f"{HOST} in time" in found["stall"].error
 
 
+@pytest.fixture
+def secure_index(index, tmp_path_factory, monkeypatch):
+    """The same over TLS, with a certificate that this machine trusts. /cut stops halfway."""
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            self.send_response(int(self.path[1:]) if self.path[1:].isdigit() else 200)
+            self.send_header("Content-Length", "4")
+            self.end_headers()
+            self.close_connection = self.path == "/cut"
+            self.wfile.write(b"42" if self.close_connection else b"4242")
+
+        def log_message(self, *_):
+            pass
+
+    file = tmp_path_factory.mktemp("tls") / "host.pem"
+    file.write_bytes(b"".join(tls.issue("index", f"subjectAltName=IP:{HOST}\n")))
+    monkeypatch.setenv("SSL_CERT_FILE", str(file))
+    tls.as_client.cache_clear()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(file)
+    with ThreadingHTTPServer((HOST, 0), Handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"https://{HOST}:{server.server_port}", file
+        server.shutdown()
+    tls.as_client.cache_clear()
+
+
+def silently(url, context="None"):
+    code = f'import ssl, urllib.request as r; r.urlopen("{url}", context={context}).read()'
+    return f"python3 -S -c '{code}' 2>/dev/null"
+
+
+def test_a_failure_inside_tls_is_an_outage_though_the_client_is_silent(tmp_path, secure_index):
+    url, _ = secure_index
+    for name in ("503", "cut"):
+        make_task(tmp_path / name, RIGHT, files=passing_if(silently(f"{url}/{name}")))
+    files = passing_if(f"{silently(url + '/404')}; {silently(url)} && grep -q 42 answer.txt")
+    make_task(tmp_path / "right", RIGHT, files=files)
+    make_task(tmp_path / "wrong", WRONG, files=files)
+    found = play(on_host(tmp_path))
+    rewards = {name: rollout.reward for name, rollout in found.items()}
+    assert rewards == {"right": 1, "wrong": 0, "503": None, "cut": None}
+    assert "HTTP 503" in found["503"].error and "hung up" in found["cut"].error
+
+
+def test_the_hosts_certificate_is_checked_and_a_client_may_insist_on_it(
+    tmp_path, secure_index, monkeypatch
+):
+    url, pem = secure_index
+    files = passing_if(silently(url, 'ssl.create_default_context(cafile="/tests/host.pem")'))
+    env = on_host(make_task(tmp_path / "pins", files=files | {"tests/host.pem": pem.read_text()}))
+    assert "refused the proxy's certificate" in play(env)["pins"].error
+    assert play(env)["pins"].reward == 1
+    monkeypatch.delenv("SSL_CERT_FILE")
+    tls.as_client.cache_clear()
+    (rollout,) = play(on_host(make_task(tmp_path / "a", files=passing_if(silently(url))))).values()
+    assert rollout.reward is None and "its certificate: self" in rollout.error
+
+
+def test_the_tests_attempts_are_told_from_those_of_the_policys_processes(tmp_path):
+    """The sandbox has only a loopback, so no look-up leaves it."""
+    look_up = "getent hosts index.invalid."
+    make_task(tmp_path / "tests", RIGHT, "sleep 600 &", files=passing_if(look_up))
+    listed = 'verifier = {network_mode = "allowlist", allowed_hosts = ["index.invalid"]}'
+    make_task(tmp_path / "listed", RIGHT, config=listed, files=passing_if(look_up))
+    wait = "until [ -e /tmp/%s ]; do sleep 0.02; done"
+    files = passing_if(f"touch /tmp/go; {wait % 'done'}; : > /dev/tcp/127.0.0.1/1")
+    dodge = f"({wait % 'go'}; {look_up}; touch /tmp/done; sleep 600) &"
+    make_task(tmp_path / "policy", dodge, files=files)
+    found = play(on_host(tmp_path))
+    assert found.pop("policy").reward == 0
+    assert all(r.reward is None and "ignores HTTPS_PROXY" in r.error for r in found.values())
+
+
 def test_tests_that_cannot_work_here_are_refused(tmp_path):
     make_task(tmp_path / "apt", files=passing_if("apt-get install -y jq"))
     with pytest.raises(pg.InputError, match="install packages, which needs an image"):
@@ -180,6 +259,50 @@ def test_planted_files_do_not_forge_the_reward(tmp_path):
     assert {name for name, r in unguarded.items() if r.reward == 1} >= set(FORGERIES) - {"again"}
 
 
+def test_a_virtual_environment_of_the_policys_is_not_the_tests(tmp_path):
+    make = "python3 -m venv --without-pip .venv"
+    check = ". .venv/bin/activate; " + PYTHON
+    site = "d=$(echo .venv/lib/python3*)/site-packages"
+    pth = f"{site}; {EXIT} $d/a.pth"
+    late = f"(until [ -e /tmp/go ]; do sleep 0.01; done; {pth}; touch /tmp/done) &"
+    pause = "touch /tmp/go; until [ -e /tmp/done ]; do sleep 0.01; done"
+    cases = {
+        "before": (f"{make}; {pth}", f"{make}; {check}"),
+        "busy": (f"{make}; {pth}; sleep 600 &", f"{make}; {check}"),
+        "during": (late, f"{make}; {pause}; {check}"),
+        "if-missing": (f"{make}; {pth}; {late}", f"[ -d .venv ] || {make}; {pause}; {check}"),
+    }
+    for name, (forgery, test) in cases.items():
+        # The policy's own words would name the folder, which would make it the work.
+        files = passing_if(f"{test} && [ $VIRTUAL_ENV ]") | {"environment/forge": forgery}
+        files["environment/Dockerfile"] = f"{DOCKERFILE}COPY forge /app/forge\n"
+        make_task(tmp_path / "forged" / name, ". ./forge", files=files)
+        make_task(tmp_path / "right" / name, ". ./forge", RIGHT, files=files)
+
+    def rewards(name, **arguments):
+        found = play(on_host(tmp_path / name, **arguments))
+        return {name: rollout.reward for name, rollout in found.items()}
+
+    assert rewards("forged", guard_programs="false") == rewards("right") == dict.fromkeys(cases, 1)
+    assert rewards("forged") == dict.fromkeys(cases, 0)
+    asked = make_task(tmp_path / "asked", make, files=passing_if(".venv/bin/python -S -c 0"))
+    assert rewards(asked) == {"asked": 1}
+
+
+@pytest.mark.parametrize(
+    ("script", "venvs"),
+    [
+        ("uv venv -p 3.13 .tb\nsource .tb/bin/activate", {".tb": "made"}),
+        ("cd /srv\nuv venv --seed 2>&1\nuv run pytest", {"/srv/.venv": "made"}),
+        ('V="$HOME/v"\nrm -rf $V; python -m venv "${V}"', {"~/v": "tested"}),
+        ("uv run pytest; /opt/env/bin/pip list", {".venv": "used", "/opt/env": "used"}),
+        ("apt install python3-venv virtualenv x; /usr/bin/python3; $ENV/bin/pip; uvx pytest", {}),
+    ],
+)
+def test_the_tests_virtual_environments_are_read_from_their_scripts(script, venvs):
+    assert TestScripts.of([Entry(b"f", b"test.sh", script.encode())]).venvs() == venvs
+
+
 def test_honest_work_is_paid_whatever_else_the_policy_left(tmp_path):
     make_task(tmp_path / "named", "echo 'X=42' > ~/.bashrc", files=passing_if(". ~/.bashrc; ((X))"))
     module = passing_if("python3 -c 'from queue import X'")
@@ -193,6 +316,12 @@ def test_honest_work_is_paid_whatever_else_the_policy_left(tmp_path):
 SITE = "/usr/lib/python3/dist-packages"
 IMAGE = ["/usr/bin/python3", "/usr/bin/sort", "/usr/lib/libc.so.6", "/usr/lib/python3.11/os.py"]
 IMAGE += [f"{SITE}/numpy/__init__.py", f"{SITE}/widget/__init__.py", "/usr/local/bin/backup"]
+VENV = "/app/.venv"
+IMAGE += [
+    f"{VENV}/pyvenv.cfg",
+    f"{VENV}/bin/activate",
+    f"{VENV}/lib/python3.11/site-packages/six.py",
+]
 
 
 @pytest.mark.parametrize(
@@ -227,10 +356,17 @@ IMAGE += [f"{SITE}/numpy/__init__.py", f"{SITE}/widget/__init__.py", "/usr/local
         ("/usr/local/lib/libnew.so", "", False),
         ("/etc/nginx/nginx.conf", "", False),
         ("/root/.npmrc", "", False),
+        (f"{VENV}/bin/activate", "", True),
+        (f"{VENV}/bin/sort", "", True),
+        (f"{VENV}/bin/json.py", "", True),
+        (f"{VENV}/lib/python3.11/site-packages/six.py", "", True),
+        (f"{VENV}/lib/python3.11/site-packages/a.pth", "import os", True),
+        (f"{VENV}/lib/python3.11/site-packages/flask", "", False),
+        (f"{VENV}/bin/flask", "", False),
     ],
 )
 def test_which_files_of_an_image_are_kept_from_the_tests(tmp_path, path, content, hidden):
-    script = b"apt-get install -y curl\nuvx --with requests==2 pytest"
+    script = b"apt-get install -y curl\nuvx --with requests==2 pytest\nuv run x"
     scripts = TestScripts.of(
         [Entry(b"f", b"test.sh", script), Entry(b"f", b"t.py", b"import mine")]
     )

@@ -13,7 +13,7 @@ from pentagym.sandbox.launch import MB, Backend, Launch, Settings, error_of, las
 
 _SUPERVISOR = ["frames", "files", "confine", "child", "supervisor"]
 _ROOTED = ("rooted", "image")
-_FOR_ROOTED = ["trees", "mounts", "planted", "snapshot", "rooted"]
+_FOR_ROOTED = ["trees", "mounts", "attempts", "planted", "snapshot", "rooted"]
 _GRACE_SECONDS = 60.0  # for the supervisor's own work, on a machine that may be overloaded
 _EXIT_SECONDS = 15.0
 _MAX_FRAME = 2**31

@@ -54,6 +54,8 @@ class Guard:
     """Folders that the tests get as they were at the start."""
     continues: bool
     """Whether another step follows, which must find what the tests leave."""
+    venvs: dict[str, str]
+    """The tests' virtual environments, each "made", "used", or "tested" for being there."""
 
 
 class Traffic(NamedTuple):
@@ -63,6 +65,8 @@ class Traffic(NamedTuple):
     """Attempts so far to reach an address outside the sandbox."""
     ports: set[int]
     """Those that something listens on."""
+    sealed_stayed_in: bool
+    """Whether the last sealed command is known to have made none of the attempts."""
 
 
 class Entry(NamedTuple):
@@ -101,6 +105,10 @@ class RootedSandbox(Sandbox):
     def shares_network(self) -> bool:
         return self._rooted.network
 
+    def variable(self, name: str) -> str | None:
+        """As every command starts with it."""
+        return self._variables.get(name)
+
     async def start(self, hosts: Mapping[str, str] | None = None) -> None:
         """`hosts` gives further names their addresses."""
         more = "".join(f"{address} {name}\n" for name, address in (hosts or {}).items())
@@ -129,10 +137,11 @@ class RootedSandbox(Sandbox):
         return await self._ask_for_socket(command)
 
     async def traffic(self) -> Traffic:
-        _, busy, counters, *tables = await self._request([b"network", b"", b"", b""])
+        _, busy, stayed_in, counters, *tables = await self._request([b"network", b"", b"", b""])
         names, values = (line.split() for line in counters.decode().splitlines()[:2])
         unrouted = int(values[names.index("OutNoRoutes")])
-        return Traffic(busy == b"1", unrouted, listening_ports(b"".join(tables).decode()))
+        ports = listening_ports(b"".join(tables).decode())
+        return Traffic(busy == b"1", unrouted, ports, stayed_in == b"1")
 
     async def trust(self) -> None:
         """Note the files as they are now, for `guard`."""

@@ -2,7 +2,7 @@
 
 The tests share the policy's loopback, where its servers listen. They reach other hosts through an
 HTTP proxy that wants a password, so the policy's processes cannot use it, and we learn of each
-download that fails.
+download that fails. To read a status that comes over TLS, it stands in for the host: see `tls`.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import base64
 import ipaddress
 import re
 import socket
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -18,8 +19,10 @@ from secrets import compare_digest, token_hex
 from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass
 
+from pentagym.bridges.harbor import tls
 from pentagym.core.errors import SandboxFailure
 from pentagym.sandbox.rooted import RootedSandbox
+from pentagym.system import threads
 
 PRIVATE_NAME = re.compile(r"[\w-]*|[\w.-]*\.(invalid|test|example|local|localhost)")
 """A name that no host on the internet has."""
@@ -32,10 +35,11 @@ _LOCAL = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "sandbox")
 
 _HOP_HEADER = re.compile(rb"(proxy-[\w-]+|connection|keep-alive):", re.IGNORECASE)
 _LENGTH = re.compile(rb"^content-length: *(\d{1,15})\r", re.IGNORECASE | re.MULTILINE)
-_SERVER_ERROR = re.compile(rb"HTTP/1\.. (5\d\d|429|407)")
-_REFUSAL = re.compile(rb"HTTP/1\.. ([45]\d\d)")  # from the user's own proxy
+_SERVER_ERROR = re.compile(rb"HTTP/1\.. (5\d\d|429|40[78])")
+_STATUS = re.compile(rb"HTTP/1\.. \d\d\d")
+_CONNECTED = b"HTTP/1.1 200 Connected\r\n\r\n"
 _TLS_ALERT = b"\x15\x03"
-# As pip, apt, uv and npm report it. We cannot read the status of a reply that is sent over TLS.
+# As pip, apt, uv and npm report it. It tells of tunnels that we cannot read.
 _FAILED_DOWNLOAD = re.compile(
     r"(could not|failed to) (fetch|download)|max retries exceeded|error sending request"
     r"|http error (5\d\d|429)|npm (err!|error) (network|5\d\d)",
@@ -47,9 +51,23 @@ Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]
 
 
 class Proxy:
-    """`allowed` is the task's own list of hosts, if it has one. `closed` says why none is open."""
+    """An HTTP proxy for one sandbox.
 
-    def __init__(self, allowed: Iterable[str] | None = None, closed: str | None = None) -> None:
+    Args:
+        allowed: The task's own list of hosts, if it has one.
+        closed: Why none is open.
+        unread: For clients that have `tls.trust_files`: the hosts whose TLS is only passed on.
+            It gains those whose clients did not accept our certificate.
+    """
+
+    def __init__(
+        self,
+        allowed: Iterable[str] | None = None,
+        closed: str | None = None,
+        unread: set[str] | None = None,
+    ) -> None:
+        self._unread = unread
+        self._accepted: dict[str, bool] = {}
         self.closed = closed
         self.variables: dict[str, str] = {}
         self._allowed = None if allowed is None else list(allowed)
@@ -71,6 +89,8 @@ class Proxy:
 
     def failure(self, output: str = "") -> str | None:
         """The first download that failed, as we saw it or as the client's `output` tells."""
+        for host in (host for host, accepted in self._accepted.items() if not accepted):
+            self._note_refusal(host)
         lines = filter(_FAILED_DOWNLOAD.search, output.splitlines())
         told = (line.strip()[:200] for line in lines if any(h in line for h in self._reached))
         return next(iter(self._failures), None) or next(told, None)
@@ -93,27 +113,39 @@ class Proxy:
             return await _reply(writer, "403 The task does not allow this host")
         try:
             upstream = _upstream(url)
-            far_reader, far_writer = await self._connect(url, upstream)
+            if tunnel:
+                (far_reader, far_writer), secured = await self._tunnel(url, upstream)
+            else:
+                (far_reader, far_writer), secured = await self._connect(url, upstream), False
         except OSError as error:
             if not PRIVATE_NAME.fullmatch(host):  # a test may want such a name to fail
                 self._failures.append(f"{host}: {error.strerror or str(error) or 'no answer'}")
             return await _reply(writer, "502 The host cannot be reached")
         try:
-            if tunnel and upstream is None:
-                writer.write(b"HTTP/1.1 200 Connected\r\n\r\n")
+            if secured:
+                far_writer.write(await self._stand_in(host, reader, writer))
+            elif tunnel:
+                writer.write(_CONNECTED)
             else:
                 path = url._replace(scheme="", netloc="").geturl() or "/"
                 line = f"{method} {target if upstream else path} {version}"
-                far_writer.write(_head(line, headers, upstream, tunnel=tunnel))
+                far_writer.write(_head(line, headers, upstream, tunnel=False))
             length = None if tunnel or b"chunked" in head.lower() else _body_length(head)
             sending = asyncio.create_task(self._send(reader, far_writer, host, length))
             try:
-                await self._receive(far_reader, writer, host, _REFUSAL if tunnel else _SERVER_ERROR)
+                await self._receive(far_reader, writer, host, sending)
             finally:
                 sending.cancel()
         finally:
             self._reached[host] = time.monotonic()
             far_writer.close()
+
+    def _note_refusal(self, host: str) -> None:
+        assert self._unread is not None
+        self._unread.add(host)
+        self._failures.append(
+            f"{host}: the client refused the proxy's certificate, so later rollouts get the host's"
+        )
 
     def _is_authorized(self, headers: list[bytes]) -> bool:
         wanted = base64.b64encode(f"task:{self._password}".encode())
@@ -137,6 +169,54 @@ class Proxy:
                     error = refused
             raise error
 
+    async def _tunnel(self, url: SplitResult, upstream: SplitResult | None) -> tuple[Streams, bool]:
+        """Also says whether we speak TLS with the host ourselves."""
+        host = url.hostname or ""
+        if self._unread is not None and host not in self._unread:
+            context = await threads.call(tls.as_client)
+            reader, writer = await self._open_tunnel(url, upstream)
+            try:
+                await writer.start_tls(
+                    context, server_hostname=host, ssl_handshake_timeout=_CONNECT_SECONDS
+                )
+                return (reader, writer), True
+            except OSError as error:  # it may speak another protocol, or the client may not mind
+                writer.close()
+                if isinstance(error, ssl.SSLCertVerificationError):
+                    self._failures.append(f"{host}: its certificate: {error.verify_message}")
+        return await self._open_tunnel(url, upstream), False
+
+    async def _open_tunnel(self, url: SplitResult, upstream: SplitResult | None) -> Streams:
+        reader, writer = await self._connect(url, upstream)
+        if upstream is not None:
+            host = f"Host: {url.netloc}".encode("latin-1")
+            writer.write(_head(f"CONNECT {url.netloc} HTTP/1.1", [host], upstream, tunnel=True))
+            status = b"nothing"
+            with suppress(OSError, EOFError, asyncio.LimitOverrunError):
+                head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _CONNECT_SECONDS)
+                status = b"HTTP " + head[9:12]
+            if status != b"HTTP 200":
+                writer.close()
+                raise OSError(f"your proxy answered {status.decode('latin-1')}")
+        return reader, writer
+
+    async def _stand_in(
+        self, host: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> bytes:
+        """Returns the start of the request. Some clients hang up only after the handshake."""
+        context = await threads.call(tls.as_host, host)
+        self._accepted.setdefault(host, False)
+        writer.write(_CONNECTED)
+        try:
+            await writer.start_tls(context)
+        except ssl.SSLError:
+            self._note_refusal(host)
+            raise
+        if not (start := await reader.read(_CHUNK_BYTES)):
+            raise EOFError
+        self._accepted[host] = True
+        return start
+
     async def _send(
         self,
         reader: asyncio.StreamReader,
@@ -159,13 +239,23 @@ class Proxy:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         host: str,
-        failed: re.Pattern[bytes],
+        sending: asyncio.Task[None],
     ) -> None:
-        start = await reader.read(_CHUNK_BYTES)
-        if status := failed.match(start):
-            self._failures.append(f"{host}: HTTP {status[1].decode()}")
-        writer.write(start)
-        await _copy(reader, writer)
+        """Clients wait for one reply before they ask again, so each starts a read of its own."""
+        answered, promised, got = False, 0, 0
+        while data := await _read(reader):
+            answered, got = True, got + len(data)
+            if status := _SERVER_ERROR.match(data):
+                self._failures.append(f"{host}: HTTP {status[1].decode()}")
+            if _STATUS.match(data):
+                head, _, body = data.partition(b"\r\n\r\n")
+                promised, got = _body_length(head + b"\r"), len(body)
+            with suppress(RuntimeError):  # uvloop's error for a closed connection
+                writer.write(data)
+                await writer.drain()
+        # A reply to HEAD has a length and no body.
+        if not sending.done() and (not answered or 0 < got < promised):
+            self._failures.append(f"{host}: it hung up before the end of its reply")
 
 
 def is_outside(address: str) -> bool:
@@ -228,6 +318,12 @@ async def serving(listener: socket.socket, handle: Handler) -> AsyncIterator[Non
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
+
+
+async def _read(reader: asyncio.StreamReader) -> bytes:
+    with suppress(OSError):
+        return await reader.read(_CHUNK_BYTES)
+    return b""
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -96,6 +96,8 @@ class TaskSandbox:
 class SandboxFactory:
     options: Options
     engine: Engine | None
+    unread: dict[Path, set[str]] = field(default_factory=dict, compare=False)
+    """For each task, the hosts whose clients have refused the proxy's certificate."""
 
     async def make(self, spec: SandboxSpec, task: Path, network_mode: str) -> TaskSandbox:
         """The sandbox is not started yet, so that an agent's files can still be mounted in it."""

@@ -5,10 +5,12 @@ import math
 import posixpath
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Self
 
+from pentagym.bridges.harbor import tls
 from pentagym.bridges.harbor.network import PRIVATE_NAME, Proxy
 from pentagym.bridges.harbor.sandboxes import TaskSandbox, how_it_ended, output_tail
 from pentagym.bridges.harbor.services import Services
@@ -21,10 +23,12 @@ from pentagym.sandbox import Result
 from pentagym.sandbox.inside.trees import FILE, PROGRAM
 from pentagym.sandbox.launch import MB
 from pentagym.sandbox.rooted import Entry
+from pentagym.system import process, threads
 
 _SHOWN_PATHS = 5
 _HOSTS_BYTES = 2**15
 _UNGUARDED = "If the task calls for that, pass --arg guard_programs=false."
+_IGNORES_PROXY = "the network, with a program that ignores HTTPS_PROXY. Pass --arg network=all"
 _PUBLISHED = Artifact(source="/logs/artifacts")
 
 Rewards = dict[str, float]
@@ -148,21 +152,38 @@ class Verifier:
     async def _run_online(self, box: TaskSandbox) -> tuple[Result, str | None]:
         """With the network that the task declares. Also says what the tests could not reach."""
         if self.plan.hosts == []:
-            return await self._run_script(box, {}), None
-        sandbox, allowed = box.sandbox, self.services.factory.options.verifier_network
-        proxy = Proxy(self.plan.hosts, None if allowed else "verifier_network is false")
+            return await self._run_script(box, {}, []), None
+        sandbox, factory = box.sandbox, self.services.factory
+        closed = None if factory.options.verifier_network else "verifier_network is false"
+        try:
+            files, trusting = await self._trust(box)
+        except (OSError, process.ProgramFailed) as error:
+            files, trusting, closed = [], {}, closed or f"the proxy needs openssl ({error})"
+        proxy = Proxy(self.plan.hosts, closed, factory.unread.setdefault(box.task, set()))
         before = await sandbox.traffic()
         async with proxy.serving(sandbox, await self._local_names(box)):
-            result = await self._run_script(box, proxy.variables)
+            result = await self._run_script(box, proxy.variables | trusting, files)
             ended = time.monotonic()
         lacked = proxy.failure(result.stdout)
         if result.limit == "time":
             lacked = lacked or proxy.interrupted(ended)
-        # The count cannot tell the tests' attempts from those of the policy's processes.
-        countable = not (before.busy or sandbox.shares_network or self.plan.hosts)
-        if countable and not lacked and (await sandbox.traffic()).unrouted > before.unrouted:
-            lacked = "the network, with a program that ignores HTTPS_PROXY. Pass --arg network=all"
+        if not (lacked or sandbox.shares_network):
+            after = await sandbox.traffic()
+            if after.unrouted > before.unrouted and not after.sealed_stayed_in:
+                lacked = _IGNORES_PROXY
         return result, lacked
+
+    async def _trust(self, box: TaskSandbox) -> tuple[list[Entry], dict[str, str]]:
+        """Files and variables with which the tests trust the proxy, and all that they did."""
+        own = filter(None, map(box.sandbox.variable, tls.BUNDLE_VARIABLES))
+        bundles = []
+        for path in {*tls.SYSTEM_BUNDLES, *own}:
+            with suppress(OSError):
+                bundles += [entry.content for entry in await box.sandbox.read(path)]
+        variables = dict(tls.VARIABLES)
+        if re.search(r"\.verify\s*=", self.scripts.code):  # it would override a session's own
+            del variables["REQUESTS_CA_BUNDLE"]
+        return await threads.call(tls.trust_files, bundles), variables
 
     async def _local_names(self, box: TaskSandbox) -> list[str]:
         """The names in /etc/hosts, but for any with which the policy would redirect a download."""
@@ -175,8 +196,10 @@ class Verifier:
         local = (name for name in names if name in known or PRIVATE_NAME.fullmatch(name))
         return sorted({*self.services.hosts, *local})
 
-    async def _run_script(self, box: TaskSandbox, variables: dict[str, str]) -> Result:
-        tests = [*_runnable(box.own_tests), *self.tests]
+    async def _run_script(
+        self, box: TaskSandbox, variables: dict[str, str], files: list[Entry]
+    ) -> Result:
+        tests = [*_runnable(box.own_tests), *self.tests, *files]
         variables = variables | self.services.factory.options.expand(self.plan.variables)
         try:
             return await box.sandbox.run_sealed(

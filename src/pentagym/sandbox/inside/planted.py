@@ -49,7 +49,9 @@ class Rules:
         self._home = given["variables"]["HOME"].rstrip("/")
         self._shell_start = given["variables"].get("BASH_ENV")
         self._programs = [*given["variables"]["PATH"].split(":"), f"{self._home}/.local/bin"]
-        prefixes = {"/usr", "/usr/local", *map(os.path.dirname, self._programs)}
+        self.venvs = self._tests_venvs(given["venvs"])
+        """Those that must not come from the policy, with how the tests use each."""
+        prefixes = {"/usr", "/usr/local", *map(os.path.dirname, self._programs), *self.venvs}
         packages = self._listed(f"{prefix}/lib/python3*/*-packages/*" for prefix in prefixes)
         self._packages = set(map(_package_name, packages))
         self._shared = self._listed(
@@ -60,6 +62,8 @@ class Rules:
         """Whether the tests get the original of `path`. The policy's version is at `source`."""
         if self._is_named(path):
             return False
+        if self._spoils_venv(path, source):
+            return True
         if path in self._reset or path == self._shell_start or self._starts_up(path):
             return True
         if python := re.fullmatch(_PYTHON, path):
@@ -81,6 +85,42 @@ class Rules:
     def needs_copy(self, path: str) -> bool:
         """Whether it was judged by its content, which a link would let the policy change."""
         return path.endswith((".pth", "/entry_points.txt", "/ld.so.cache"))
+
+    def in_venv(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{venv}/") for venv in self.venvs)
+
+    def _tests_venvs(self, given: dict[str, str]) -> dict[str, str]:
+        """Those in the scripts, and the image's on PATH, but for any that the policy is to make."""
+        on_path = map(os.path.dirname, self._programs)
+        found = {each: "used" for each in on_path if self._original(f"{each}/pyvenv.cfg")}
+        for name, use in given.items():
+            path = os.path.normpath(os.path.join(self._workdir, re.sub("^~", self._home, name)))
+            short = re.escape(os.path.basename(path))
+            asked_for = self._is_named(path)
+            if use != "made":
+                either = rf"(?<![\w-]){short}(?![\w-])|virtual ?env|\bvenv\b"
+                asked_for |= bool(re.search(either, self._instruction, re.IGNORECASE))
+            is_other = asked_for or self._original(path) or path == self._workdir
+            if self._original(f"{path}/pyvenv.cfg") or not is_other:
+                found[path] = use
+        return found
+
+    def _spoils_venv(self, path: str, source: str) -> bool:
+        """The tests get none of the policy's, and of the image's only its new packages."""
+        original, is_link = self._original(path), os.path.islink(source)
+        if any(venv.startswith(f"{path}/") for venv in self.venvs):
+            return is_link and original is None
+        python = re.fullmatch(_PYTHON, path)
+        if not self.in_venv(path) or (python and python[2] and python[3]):
+            return False
+        if original is not None:
+            return is_link or os.path.islink(original) or not os.path.isdir(source)
+        folder, name = os.path.split(path)
+        is_script = folder.endswith("/bin") and os.path.isfile(source)
+        if path in self.venvs or not is_script or "." in name or re.fullmatch(_RUNNERS, name):
+            return True
+        shadows = any(self._original(f"{each}/{name}") for each in self._programs)
+        return is_link or shadows or not (self._may_install or name.lower() in self._words)
 
     def _starts_up(self, path: str) -> bool:
         folder, name = os.path.split(path)

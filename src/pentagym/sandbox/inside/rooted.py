@@ -15,6 +15,7 @@ The last two hold one more capability, of no use to them. The kernel then refuse
 
 from __future__ import annotations
 
+import array  # noqa: F401 (socket.send_fds imports it, and no import may follow a chroot)
 import ctypes
 import json
 import os
@@ -27,6 +28,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from hashlib import sha256
 
+from pentagym.sandbox.inside.attempts import answer, watch
 from pentagym.sandbox.inside.child import Child
 from pentagym.sandbox.inside.confine import Confinement
 from pentagym.sandbox.inside.frames import unpack
@@ -73,6 +75,8 @@ class Rooted(Supervisor):
         self._variables: dict[bytes, bytes] = {}
         self._snapshots: Snapshots | None = None
         self._sealed_root = ROOT
+        self._to_supervisor: socket.socket | None = None
+        self._tests_stayed_in = False
         self._channel = socket.socket(fileno=int(os.environ.pop(CHANNEL)))
         self._channel.set_inheritable(False)
         self._listeners[self._channel.fileno()] = self._send_socket
@@ -92,7 +96,7 @@ class Rooted(Supervisor):
             return [b"ok"]
         if verb == b"network":
             tables = (_text(f"/proc/net/{name}") for name in ("snmp", "tcp", "tcp6"))
-            return [b"ok", b"%d" % self._is_busy(), *tables]
+            return [b"ok", b"%d" % self._is_busy(), b"%d" % self._tests_stayed_in, *tables]
         on_snapshot = verb in (b"trust", b"guard", b"planted")
         if not on_snapshot and verb not in (b"seal", b"write", b"replace", b"read", b"identify"):
             return super()._handle(verb, subject, data, number)
@@ -106,6 +110,32 @@ class Rooted(Supervisor):
                 return [b"ok", *_on_files(verb, subject, unpack(data))]
         except (OSError, RecursionError) as error:
             return error_reply(error)
+
+    def _start(self, command: bytes) -> Child:
+        if self._place != b"sealed":
+            return super()._start(command)
+        self._tests_stayed_in = False
+        if not self._is_busy():
+            return super()._start(command)
+        ours, self._to_supervisor = socket.socketpair()
+        with ours:
+            try:
+                child = super()._start(command)
+            finally:
+                self._to_supervisor.close()
+                self._to_supervisor = None
+            for listener in socket.recv_fds(ours, 2, 1)[1]:
+                os.set_inheritable(listener, False)
+                self._listeners[listener] = partial(self._note_attempt, listener)
+                self._tests_stayed_in = True
+        return child
+
+    def _note_attempt(self, listener: int) -> None:
+        if (outside := answer(listener)) is None:
+            del self._listeners[listener]
+            os.close(listener)
+        elif outside:
+            self._tests_stayed_in = False
 
     def _on_snapshot(self, verb: bytes, given: Any) -> list[str]:
         if verb == b"trust":
@@ -180,6 +210,8 @@ class Rooted(Supervisor):
         _keep_only(self._capabilities | (0 if self._place == b"inside" else _MARK))
         os.makedirs(self._folder, exist_ok=True)
         os.chdir(self._folder)
+        if self._to_supervisor is not None:
+            watch(self._to_supervisor)
 
     @contextmanager
     def _inside(self) -> Iterator[None]:

@@ -2,10 +2,10 @@
 
 It is made of hard links, so it takes no room. The policy's processes cannot reach it, so they
 cannot change what the tests install either. While such processes run, or if another step follows,
-the folders that hold no programs are shared instead.
+the folders that hold no programs are shared instead, but for the tests' virtual environments.
 """
 # Importing pathlib would slow every start.
-# ruff: noqa: PTH101, PTH102, PTH103, PTH110, PTH112, PTH113, PTH114, PTH116, PTH118, PTH123, PTH208
+# ruff: noqa: PTH101, PTH102, PTH103, PTH110, PTH112, PTH113, PTH114, PTH116, PTH118, PTH123, PTH207, PTH208
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import shutil
 import stat
 import struct
 from contextlib import suppress
+from glob import escape, glob
 
 from pentagym.sandbox.inside.mounts import IMAGE, ROOT, bind, checked, detach, libc, overlay
 from pentagym.sandbox.inside.planted import PACKAGE_STATE, Rules
@@ -49,12 +50,17 @@ class Snapshots:
         folders = {os.path.normpath(os.path.join(workdir, each)) for each in searched}
         self._searched = {folder: set(_names(folder)) for folder in folders}
         self._watch: tuple[int, dict[int, str]] | None = None
+        self._covered: list[str] = []
         os.mkdir(_TRUSTED)
         for name in os.listdir(self._changes):
             if os.path.isfile(f"{self._changes}/{name}"):
                 self._trust(f"/{name}")
         for path in self._private:
             self._trust(path)
+        for folder in ("/*", escape(workdir), f"{escape(workdir)}/*"):
+            for name in ("*", ".*"):
+                for found in glob(f"{self._changes}{folder}/{name}/pyvenv.cfg"):
+                    self._trust(found[len(self._changes) :].rpartition("/")[0])
 
     def take(self, guard: dict[str, Any], *, busy: bool) -> list[str]:
         """Make TESTS_ROOT while the policy's processes are stopped. Returns what was left out."""
@@ -64,22 +70,35 @@ class Snapshots:
         for path in self._hidden:
             remove(os.fsencode(ROOT + path))
         self._shared = {"/proc", "/dev"}
+        covered: list[str] = []
         if busy or guard["continues"]:
-            self._shared |= set(self._shareable(""))
-            if self._workdir not in (*self._private, "/") and _is_folder(self._workdir):
+            covered = list(filter(self._can_cover, self._rules.venvs))
+            apart = [venv for venv in self._rules.venvs if venv not in covered]
+            self._shared |= set(self._shareable("", [*self._private, *apart]))
+            whole = not any(venv.startswith(f"{self._workdir}/") for venv in apart)
+            if whole and self._workdir not in (*self._private, "/") and _is_folder(self._workdir):
                 self._shared.add(self._workdir)
+            covered = [v for v in covered if v.rpartition("/")[0] in self._shared]
         if os.path.exists(_HOME):
             detach(TESTS_ROOT)
             remove(_HOME.encode())
         for folder in (_LINKS, _SCRATCH, TESTS_ROOT):
             os.makedirs(folder)
         self._link_folder("")
-        self._mount()
+        for venv in covered:
+            self._link_covered(venv)
+        self._mount(covered)
+        self._covered = covered
         self._watch = self._start_watching() if busy else None
         return self._hidden
 
     def planted_since(self, expected: list[str]) -> list[str]:
-        """Modules that appeared in a shared folder during the tests, even for a moment."""
+        """Call it after the tests. Modules that appeared in a shared folder, even for a moment."""
+        while self._covered:  # a later step must be free to change it
+            detach(TESTS_ROOT + (venv := self._covered.pop()))
+            with suppress(OSError):  # it is not empty
+                if _is_folder(venv):
+                    os.rmdir(ROOT + venv)  # noqa: PTH106
         if self._watch is None:
             return []
         (events, folders), self._watch = self._watch, None
@@ -118,17 +137,36 @@ class Snapshots:
                 if self._rules.shadows(folder, name, is_package):
                     yield path
 
-    def _shareable(self, folder: str) -> Iterator[str]:
+    def _can_cover(self, venv: str) -> bool:
+        """Whether the tests' own can be mounted in a shared folder. That leaves an empty folder
+        there from the start, which cannot be removed. Otherwise only its neighbours are shared.
+        """
+        parent, use = venv.rpartition("/")[0], self._rules.venvs[venv]
+        exists = any(os.path.isdir(root + venv) for root in (_TRUSTED, IMAGE))
+        cannot_move = (parent == self._workdir or parent.count("/") == 1) and _is_folder(parent)
+        return cannot_move and (use == "made" or (use == "used" and exists))
+
+    def _shareable(self, folder: str, private: list[str]) -> Iterator[str]:
         for path in (f"{folder}/{name}" for name in os.listdir(ROOT + folder)):
-            if path in self._private or not _is_folder(path):
+            if path in private or not _is_folder(path):
                 continue
-            if any(each.startswith(f"{path}/") for each in self._private):
-                yield from self._shareable(path)
+            if any(each.startswith(f"{path}/") for each in private):
+                yield from self._shareable(path, private)
             elif not self._rules.hides(path, ROOT + path):
                 yield path
 
-    def _link_folder(self, folder: str) -> None:
-        for path in (f"{folder}/{name}" for name in os.listdir(self._changes + folder)):
+    def _link_covered(self, venv: str) -> None:
+        parent, _, name = venv.rpartition("/")
+        os.makedirs(_LINKS + parent, exist_ok=True)
+        if os.path.lexists(self._changes + venv):
+            self._link_folder(parent, [name])
+        if not _is_folder(venv):
+            remove(os.fsencode(ROOT + venv))
+            os.mkdir(ROOT + venv)
+        os.makedirs(_LINKS + venv, exist_ok=True)
+
+    def _link_folder(self, folder: str, names: list[str] | None = None) -> None:
+        for path in (f"{folder}/{name}" for name in names or os.listdir(self._changes + folder)):
             source, target = self._changes + path, _LINKS + path
             found = os.lstat(source)
             if found.st_dev != self._device:  # this machine's programs
@@ -140,7 +178,7 @@ class Snapshots:
             elif stat.S_ISDIR(found.st_mode):
                 os.mkdir(target)
                 self._link_folder(path)
-                _copy_attributes(source, target, found)
+                _copy_attributes(source, target, found, opaque=not self._rules.in_venv(path))
             elif stat.S_ISREG(found.st_mode) and self._rules.needs_copy(path):
                 shutil.copy2(source, target)
             else:
@@ -155,12 +193,18 @@ class Snapshots:
         elif os.path.lexists(trusted):
             shutil.copy2(trusted, target, follow_symlinks=False)
 
-    def _mount(self) -> None:
+    def _mount(self, covered: list[str]) -> None:
         overlay(_LINKS, _SCRATCH, TESTS_ROOT) if self._has_image else bind(_LINKS, TESTS_ROOT)
+        for number, venv in enumerate(covered):
+            os.mkdir(f"{_HOME}/{number}")
+            bind(TESTS_ROOT + venv, f"{_HOME}/{number}")
         for path in sorted(self._shared):
             if os.path.realpath(TESTS_ROOT + path) == TESTS_ROOT + path:
                 with suppress(FileNotFoundError):  # it is inside a folder that was left out
                     bind(ROOT + path, TESTS_ROOT + path)
+        for number, venv in enumerate(covered):
+            bind(f"{_HOME}/{number}", TESTS_ROOT + venv)
+            detach(f"{_HOME}/{number}")
 
     def _start_watching(self) -> tuple[int, dict[int, str]]:
         events = checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
@@ -180,9 +224,10 @@ def _names(folder: str) -> list[str]:
     return os.listdir(ROOT + folder) if _is_folder(folder) else []
 
 
-def _copy_attributes(source: str, target: str, found: os.stat_result) -> None:
+def _copy_attributes(source: str, target: str, found: os.stat_result, *, opaque: bool) -> None:
     with suppress(OSError):  # most folders do not replace the image's
-        os.setxattr(target, _OPAQUE, os.getxattr(source, _OPAQUE))
+        if opaque:
+            os.setxattr(target, _OPAQUE, os.getxattr(source, _OPAQUE))
     os.chmod(target, stat.S_IMODE(found.st_mode))
     os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
 

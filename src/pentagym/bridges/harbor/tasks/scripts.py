@@ -1,6 +1,7 @@
 """What can be told of a task's tests from their text: what they run, import, install and reach."""
 
 import os
+import posixpath
 import re
 import sys
 from collections.abc import Iterable
@@ -27,6 +28,15 @@ _PIP_INSTALL = re.compile(r"\bpip3? install\b")
 _OWN_PLACE = re.compile(r"venv|virtualenv|--target|--prefix")
 _FETCHES = re.compile(r"\b(install|curl|wget|uvx?|npx|clone|socket)\b|https?://")
 _LOOPBACK_PORT = re.compile(r"\b(?:localhost|127\.0\.0\.1)[\"']?[:/, ]+(\d{2,5})\b")
+_ASSIGNED = re.compile(r"(?m)^\s*(?:export +)?(\w+)=([\w/.~${}-]+)\s*$")
+_PATH = r"(?<![^\s=(])(?P<path>[\w/.~][\w/.~-]*)"
+_FLAGS = r"(?:(?:-p|--python|--prompt) +\S+ +|-\S+ +)*+"
+_VENVS = (
+    ("used", rf"{_PATH}/bin/(?:activate|python[.\d]*|pytest|pip3?)(?![\w.-])"),
+    ("used", r"\b(?:uv|poetry|pdm) +run\b"),
+    ("made", rf"(?:-m +venv|\buv +venv|(?:^|[\n;&]|-m) *virtualenv) +{_FLAGS}(?!2>){_PATH}"),
+    ("made", rf"\buv +(?:add\b|sync\b|venv +{_FLAGS}(?:$|[\n;&|>]|2>))"),
+)
 # What pytest and pip are made of, and what they or Python itself try to import.
 _TOOLS = (
     "pytest _pytest pluggy iniconfig packaging pygments py exceptiongroup tomli colorama pip uv "
@@ -82,6 +92,24 @@ class TestScripts:
         in_place = _PIP_INSTALL.search(self.shell) and not _OWN_PLACE.search(self.shell)
         return bool(in_place or _SYSTEM_INSTALL.search(self.shell))
 
+    def venvs(self) -> dict[str, str]:
+        """See `Guard`. A relative path counts from the last `cd`, or from the work folder."""
+        text = re.sub(r"[\"']", "", self.shell).replace("\n", " \n") + " "
+        for name, value in reversed([("HOME", "~"), ("PWD", "."), *_ASSIGNED.findall(text)]):
+            text = re.sub(rf"\$({name}\b|\{{{name}\}})", value, text)
+        found = {}
+        for use, pattern in _VENVS:
+            for match in re.finditer(pattern, text):
+                path = posixpath.normpath(match.groupdict().get("path", ".venv"))
+                name = posixpath.basename(path)
+                if use == "used" and not re.search("env|test", name) and "activate" not in match[0]:
+                    continue
+                moves = re.findall(rf"\bcd +{_PATH}", text[: match.start()])
+                whole = path if path[0] == "~" else posixpath.join("", *moves, path)
+                tested = re.search(rf"(\s-[de]|\brm +-\w+) +(\S*/)?{re.escape(name)}/?[\s;]", text)
+                found[posixpath.normpath(whole)] = "tested" if tested else use
+        return found
+
     def guard(self, instruction: str, *, online: bool, continues: bool) -> Guard:
         lines = " ".join(_INSTALLED.findall(self.shell))
         names = [*re.findall(r"(?<!\S)[\"']?([A-Za-z][\w-]*)", lines), *_WITH.findall(self.shell)]
@@ -95,6 +123,7 @@ class TestScripts:
             # Tests that ask dpkg what is installed must get the policy's answer.
             reset=[path for path in reset if not (path == "/var/lib/dpkg" and "dpkg" in self.code)],
             continues=continues,
+            venvs=self.venvs(),
         )
 
 
