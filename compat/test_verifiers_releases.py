@@ -59,6 +59,20 @@ def test_a_pin_on_which_the_reward_sees_nothing_is_refused_and_can_be_replaced(t
     assert evaluate(env, sayer, tmp_path / "run")["0"].reward == 1
 
 
+def test_images_and_thinking_reach_the_other_side(tmp_path):
+    def looker(messages):
+        if messages[-1].role != "tool":
+            return pg.Message("assistant", "", (pg.ToolCall("1", "look", "{}"),), reasoning="Hm.")
+        red = min(messages[-1].images[0].pil().getpixel((0, 0))[0], 15)
+        return pg.Message("assistant", str(red), reasoning="Seen.")
+
+    folder = graded(tmp_path, "verifiers==0.3.1", "pillow")
+    shutil.copyfile(PROGRAMS / "legacy_pictures.py", folder / "graded/game.py")
+    ours = evaluate(pg.load_environment(f"verifiers:{folder}"), looker, tmp_path / "run")
+    assert [ours[n].reward for n in "01"] == [1, 0], ours["0"].error
+    assert [turn.parent for turn in ours["0"].turns] == [None, 0]
+
+
 def test_sources_are_read_and_files_are_shared(tmp_path):
     wheel = write_wheel(tmp_path, "wget")  # the index has another of this name
     sources = f'[tool.uv.sources]\nwget.path = "../{wheel}"\nverifiers.path = "../gone"'

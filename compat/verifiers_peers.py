@@ -17,25 +17,26 @@ PROGRAMS = ROOT / "compat" / "verifiers_programs"
 KEY = "none"
 
 
-def peer(generation, program, *arguments, cwd, path=None, uv=False, tokenizers=False):
-    """Run a command of verifiers' own environment. `path` is where it finds packages."""
+def peer(generation, program, *arguments, cwd, path=None, uv=False, tokenizers=False, python=None):
+    """Run a command of verifiers' own environment, or `python`'s. `path` has the packages."""
     legacy = "verifiers-legacy-training" if tokenizers else "verifiers-legacy"
-    folder = venv_of(legacy if generation == "legacy" else "verifiers")
+    name = legacy if generation == "legacy" else "verifiers"
+    folder = python.parents[1] if python else venv_of(name)
     env = {name: value for name, value in os.environ.items() if not name.startswith("PRIME_")}
     env |= {"SCRIPTED_KEY": KEY, "PYTHONPATH": str(path or ""), "HF_HUB_DISABLE_TELEMETRY": "1"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # which would double the time of every import
-    if uv:  # or its harnesses would fetch an installer for uv
-        python = venvs.python_for(releases.CURRENT, packages.Package(PROGRAMS))
+    if uv or python:  # or its harnesses would fetch an installer for uv
+        python = python or venvs.python_for(releases.CURRENT, packages.Package(PROGRAMS))
         env["PATH"] = f"{python.parent}{os.pathsep}{env['PATH']}"
     return run([folder / "bin" / program, *map(str, arguments)], timeout=900, env=env, cwd=cwd)
 
 
-def vf_eval(taskset, url, *options, cwd, path, uv=False):
+def vf_eval(taskset, url, *options, cwd, path, **where):
     """The episodes that the current `vf-eval` saved."""
     client = ["--client.base-url", url, "--client.api-key-var", "SCRIPTED_KEY"]
     quiet = ["--no-push", "--no-rich", "--output-dir", "theirs"]
     words = [taskset, "--model", "scripted", *client, *quiet, *options]
-    peer("current", "vf-eval", *words, cwd=cwd, path=path, uv=uv)
+    peer("current", "vf-eval", *words, cwd=cwd, path=path, **where)
     return saved(cwd / "theirs", "traces.jsonl")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Outcome = Literal["loads", "lacks", "refused"]
+Outcome = Literal["loads", "lacks", "skipped", "refused"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Entry:
 
 def summary(entries: Sequence[Entry]) -> str:
     """The total and the count of each outcome, with those that do not load counted by reason."""
-    titles = {"loads": "load", "lacks": "lack only a download or a key", "refused": "refused"}
+    titles = {"loads": "load", "lacks": "lack only a download or a key"}
+    titles |= {"skipped": "not tried", "refused": "refused"}
     lines = [f"{len(entries)} in all"]
     for outcome, title in titles.items():
         reasons = Counter(entry.reason for entry in entries if entry.outcome == outcome)

@@ -1,9 +1,10 @@
 """Loads each verifiers package in a folder, with no network and no keys. Needs bubblewrap.
 
-Loading includes the trial rollout that picks its release. A package that stops at a download or a
-key is counted apart, and its code past that point has not run. Nor has one that needs torch or a
-git repository, which are not installed. Results are kept under PENTAGYM_CACHE, so a census resumes:
-delete a package's file in `verifiers-census` to load it again.
+Loading includes the trial rollout that picks its release. A package that stops at a download is
+counted apart, and its code past that point has not run. One that lacks a key has loaded with a
+placeholder. One that needs torch or a git repository is not tried. An endless task set is cut to
+100. Results are kept under PENTAGYM_CACHE, so a census resumes: delete a package's file in
+`verifiers-census` to load it again.
 """
 
 import hashlib
@@ -13,25 +14,27 @@ import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import pentagym as pg
+from pentagym.bridges import children
 from pentagym.bridges.verifiers import environment, packages
 from pentagym.bridges.verifiers.outside.pipes import Child
 from pentagym.system import install
 
 from . import Entry
 
-_LOAD_SECONDS = 900
-_KEPT = ("PATH", "PYTHONPATH", "LANG", *environment._QUIET)
+_LOAD_SECONDS = 300
+_KEPT = ("PATH", "PYTHONPATH", "LANG", *children.QUIET)
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "ANONYMIZED_TELEMETRY": "False"}
-_LACKS = {
-    "torch, which the census does not install": r"needs torch",
-    "a key": r"(?i:api[_ ]key)|\b[A-Z_]+_(KEY|TOKEN)\b|Missing credentials",
-    "a data set or other download": r"Offline|ConnectionError|ConnectError|URLError|name resolution"
-    r"|Network is unreachable|LocalEntryNotFound|'git', 'clone'|Failed to (download|clone|fetch)",
-}
+_TORCH = "needs torch"
+_KEYS = re.compile(r"\b[A-Z][A-Z_]*_(?:KEY|TOKEN)\b")
+_DOWNLOAD = re.compile(
+    r"Offline|ConnectionError|ConnectError|URLError|name resolution|Network is unreachable"
+    r"|LocalEntryNotFound|'git', 'clone'|Failed to (download|clone|fetch)|Could not resolve host"
+)
 _REFUSED = {
     "needs a container or --unsafe-host": r"needs a container|commands on this machine",
     "has several agents for the policy": r"exactly one of its agents",
@@ -55,24 +58,36 @@ def census(folder: Path) -> Iterator[Entry]:
 
 def _load(path: Path) -> tuple[Entry, str]:
     try:
-        if _needs_repository(packages.locate(str(path))):
-            return Entry(path.name, "lacks", "a dependency from git, not installed"), ""
-        with (
-            tempfile.TemporaryDirectory() as home,
-            patch.object(environment, "Child", lambda *given: _confined(home, path, *given)),
-            patch.object(install, "run", _without_torch),
-        ):
-            env = pg.load_environment(f"verifiers:{path}")
-            env.harness.close()
-        count = len(list(env.tasks))
+        package = packages.locate(str(path))
+        if _needs_repository(package):
+            return Entry(path.name, "skipped", "needs a package from git"), ""
+        text = package.source_text()
+        asks = re.search(r"(?i)api_key|_TOKEN\b|OpenAI\(|judge", text)
+        keys = {"OPENAI_API_KEY", *_KEYS.findall(text)} if asks else set()
+        detail = _loaded(path, package, keys)
     except pg.InputError as error:
-        last = str(error).rpartition("On verifiers")[2]
-        for outcome, reasons in (("lacks", _LACKS), ("refused", _REFUSED)):
-            for reason, pattern in reasons.items():
-                if re.search(pattern, last if outcome == "lacks" else str(error)):
-                    return Entry(path.name, outcome, reason), str(error)
-        return Entry(path.name, "refused", "another error while loading"), str(error)
-    return Entry(path.name, "loads"), f"{count} tasks on {env.harness._identity['version']}"
+        if _TORCH in str(error):
+            return Entry(path.name, "skipped", _TORCH), ""
+        if _DOWNLOAD.search(str(error).rpartition("On verifiers")[2]):
+            return Entry(path.name, "lacks", "a data set or other download"), str(error)
+        known = (reason for reason, sign in _REFUSED.items() if re.search(sign, str(error)))
+        return Entry(path.name, "refused", next(known, "another error while loading")), str(error)
+    try:
+        return Entry(path.name, "loads"), _loaded(path, package, set()) if keys else detail
+    except pg.InputError as error:
+        return Entry(path.name, "lacks", "a key"), f"{detail}, with a placeholder. {error}"
+
+
+def _loaded(path: Path, package: packages.Package, keys: set[str]) -> str:
+    arguments = {"select.limit": 100} if package.generation() == "current" else {}
+    with (
+        tempfile.TemporaryDirectory() as home,
+        patch.object(environment, "Child", partial(_confined, home, path, keys)),
+        patch.object(install, "run", _without_torch),
+    ):
+        env = pg.load_environment(f"verifiers:{path}", **arguments)
+        env.harness.close()
+    return f"{len(list(env.tasks))} tasks on {env.harness._identity['version']}"
 
 
 def _needs_repository(package: packages.Package) -> bool:
@@ -90,11 +105,11 @@ def _without_torch(command, env=None, name=None, run=install.run):
         resolved = (output := Path(f"{file.name}.txt")).read_text()
         output.unlink()
         if re.search(r"^torch==", resolved, re.MULTILINE):
-            raise pg.InputError("It needs torch.")
+            raise pg.InputError(_TORCH)
     return run(command, env, name)
 
 
-def _confined(home, package, command, variables, cwd, settings) -> Child:
+def _confined(home, package, keys, command, variables, cwd, settings) -> Child:
     """It may write to its own folder, and bytecode to its virtual environment."""
     words = ["timeout", str(_LOAD_SECONDS), "bwrap", "--unshare-net", "--unshare-pid"]
     words += ["--die-with-parent", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
@@ -102,6 +117,6 @@ def _confined(home, package, command, variables, cwd, settings) -> Child:
     for writable in (home, package, Path(command[0]).parent.parent):
         words += ["--bind", str(writable), str(writable)]
     given = {name: value for name, value in {**os.environ, **variables}.items() if name in _KEPT}
-    given |= _OFFLINE | {"HOME": home, "TMPDIR": home}
+    given |= _OFFLINE | {"HOME": home, "TMPDIR": home} | dict.fromkeys(keys, "placeholder")
     words += ["env", "-i", *(f"{name}={value}" for name, value in given.items())]
     return Child([*words, *command], {}, home, settings)

@@ -44,7 +44,7 @@ class Service:
         flags = {"grouped": self.grouped, "uses_model": False, "starts_processes": True}
         return {"train": rows, "eval": None, "notes": [], **flags}
 
-    async def rollout(self, handle, row, own, url, key):
+    async def rollout(self, handle, row, own, url, key, sampled_here):
         if row["prompt"] == "late":
             return "out_of_time"
         body = json.dumps({"messages": [{"role": "user", "content": row["prompt"]}]}).encode()

@@ -9,24 +9,25 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from secrets import token_hex
+from typing import Any
 
+from pentagym.bridges import children
 from pentagym.bridges.verifiers import packages, releases, venvs
 from pentagym.bridges.verifiers.outside.pipes import Child, Json, Outage, Problem, Process
 from pentagym.core import jsonio, secrets
 from pentagym.core.description import Description
-from pentagym.core.dialects.chat import write_message
 from pentagym.core.errors import Crash, Failure, InputError, LimitReached, RewardFailure
+from pentagym.core.media import Image
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
-from pentagym.core.task import Task
+from pentagym.core.task import Task, write_prompt
 from pentagym.environment.environment import Environment
-from pentagym.harness.agents.command import without_proxy
 from pentagym.harness.episode import Episode
 from pentagym.reward.group import score_together
 from pentagym.sandbox.backends.choice import unsafe_host
@@ -46,20 +47,6 @@ _OUTAGES = re.compile(
     r"|its judge failed|Math verification failed|(?:setup|boot)_timeout"
 )
 _OUTSIDE = Path(__file__).with_name("outside")
-# Imports outside/ as a package, so that none of its files shadows one of the environment's.
-_START = (
-    "import importlib, sys, types; "
-    "package = sys.modules['_pentagym'] = types.ModuleType('_pentagym'); "
-    "package.__path__ = [sys.argv.pop()]; "
-    "importlib.import_module('_pentagym.' + sys.argv.pop()).main()"
-)
-_QUIET = {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "UV_PYTHON_DOWNLOADS": "never",
-    "WANDB_MODE": "disabled",
-}
 
 log = logging.getLogger("pentagym")
 
@@ -159,7 +146,10 @@ async def _run_rollout(episode: Episode, attempt: _Attempt) -> str | None:
         async with episode.connect(max_turns=sys.maxsize) as link:
             try:
                 ending: str | None = await run(
-                    own=_ROW in episode.task.data, url=link.base_url, key=link.api_key
+                    own=_ROW in episode.task.data,
+                    url=link.base_url,
+                    key=link.api_key,
+                    sampled_here=not episode.model.native_controls,
                 )
             except Problem as problem:
                 attempt.failure = problem
@@ -199,9 +189,8 @@ def _score(attempt: _Attempt, result: Json) -> Score:
 
 def _row(task: Task) -> Json:
     if _ROW in task.data:
-        return dict(task.data[_ROW])
-    messages = list(map(write_message, task.messages))
-    row = {**task.data, "prompt": task.prompt if isinstance(task.prompt, str) else messages}
+        return dict(_mapped(task.data[_ROW], _as_url))
+    row = {**task.data, "prompt": write_prompt(task)}
     plain: Json = jsonio.loads_exact(
         jsonio.dumps(row if task.answer is None else row | {"answer": task.answer})
     )
@@ -226,13 +215,11 @@ def _process_slots(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
 
 def _child(package: packages.Package, arguments: dict[str, str], release: str) -> Child:
     module, python = package.loader(), venvs.python_for(release, package)
-    variables = _QUIET | without_proxy()
-    # Set as variables, since verifiers starts tool servers that import the package too.
-    variables["PYTHONPATH"] = str(package.path.parent)
-    variables["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
+    # Set as a variable, since verifiers starts tool servers that import the package too.
+    variables = children.variables(python) | {"PYTHONPATH": str(package.path.parent)}
     settings = {"module": module, "arguments": arguments, "unsafe": unsafe_host()}
-    command = [str(python), "-P", "-c", _START, package.generation(), str(_OUTSIDE)]
-    return Child(command, variables, str(Path.cwd()), settings)
+    command = children.command(python, "start", _OUTSIDE)
+    return Child(command, variables, str(Path.cwd()), {"api": package.generation(), **settings})
 
 
 def _tasks(
@@ -261,11 +248,27 @@ def _tasks(
 
 def _read(label: str, rows: list[Json], base: Path | None) -> Iterator[Located]:
     for row in rows:
-        where = f"{label}, task {row['id']}"
+        where, own = f"{label}, task {row['id']}", _mapped(row["row"], _as_image)
         try:
-            yield (
-                where,
-                Task(row["prompt"], row["row"].get("answer"), row["id"], {_ROW: row["row"]}),
-            )
+            yield where, Task(row["prompt"], own.get("answer"), row["id"], {_ROW: own})
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: _mapped(item, change) for name, item in value.items()}
+    return [_mapped(item, change) for item in value] if isinstance(value, list) else change(value)
+
+
+def _as_image(value: Any) -> Any:
+    """A run folder stores an image once, but a text with every rollout."""
+    if isinstance(value, str) and value.startswith("data:image/"):
+        with suppress(ValueError):
+            if (image := Image.from_url(value)).to_url() == value:
+                return image
+    return value
+
+
+def _as_url(value: Any) -> Any:
+    return value.to_url() if isinstance(value, Image) else value

@@ -111,6 +111,7 @@ class _Policy(ChatModel):
     async def complete(self, request: Request) -> Completion:
         if self.native_controls:
             return await self._call(request, request.controls)
+        # Whether the training client's renderer would keep an image cannot be seen from here.
         return await emulate_controls(request, partial(self._call, controls=NO_CONTROLS))
 
     async def close(self) -> None:

@@ -17,7 +17,7 @@ from verifiers.v1.configs.agent import agent_config_fields  # type: ignore[impor
 from verifiers.v1.dialects.chat import message_to_wire  # type: ignore[import-not-found]
 from verifiers.v1.utils import loaders  # type: ignore[import-not-found]
 
-from .pipes import Json, Problem, serve
+from .pipes import Json, Problem
 
 _ENDINGS = {
     "max_turns": "out_of_turns",
@@ -87,7 +87,9 @@ class Service:
             "notes": self._notes,
         }
 
-    async def rollout(self, handle: str, row: Json, own: bool, url: str, key: str) -> str | None:
+    async def rollout(
+        self, handle: str, row: Json, own: bool, url: str, key: str, sampled_here: bool = False
+    ) -> str | None:
         kind = self._env.taskset.task_type()
         task = self._tasks.get(_key(row)) or kind(
             kind.data_type().model_validate(row), self._config.taskset.task
@@ -257,7 +259,3 @@ def _score(episode: Any, trace: Any) -> Json:
         raise Problem("The task set gave no reward.")
     parts = {name: reward.score for name, reward in trace.rewards.items()}
     return {"value": trace.reward, "parts": trace.metrics | parts}
-
-
-def main() -> None:
-    serve(Service)

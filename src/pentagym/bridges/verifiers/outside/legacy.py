@@ -1,8 +1,10 @@
 """Run and score the rollouts of a package with a `load_environment` function."""
 
+import base64
 import difflib
 import importlib
 import inspect
+import io
 import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -14,8 +16,11 @@ import verifiers as vf  # type: ignore[import-not-found]
 
 from . import reward_errors
 from .legacy_apis import API, RELEASE, Played, overrides, routed
-from .pipes import Json, Outage, Problem, serve
+from .pipes import Json, Outage, Problem
+from .thinking import Thinking
 from .trial import Trial
+
+_BYTES, _IMAGE = "pentagym.bytes", "pentagym.image"
 
 
 class Service:
@@ -65,10 +70,15 @@ class Service:
             "notes": [],
         }
 
-    async def rollout(self, handle: str, row: Json, own: bool, url: str, key: str) -> str | None:
+    async def rollout(
+        self, handle: str, row: Json, own: bool, url: str, key: str, sampled_here: bool = False
+    ) -> str | None:
         client = self._openai.with_options(base_url=url, api_key=key)
+        if sampled_here:
+            Thinking(client)
         row = row if own else _with_preamble(routed(self._env, row)[0], row)
-        played = self._played[handle] = await API.play(self._env, row, client)
+        with reward_errors.playing(key):
+            played = self._played[handle] = await API.play(self._env, _restored(row), client)
         if played.error:
             raise played.error
         return played.ending
@@ -146,14 +156,33 @@ def _is_text(annotation: Any) -> bool:
 
 
 def _described(rows: Any) -> list[Json]:
-    plain = (json.loads(json.dumps(dict(row), default=_as_text)) for row in rows)
+    plain = (json.loads(json.dumps(dict(row), default=_as_json)) for row in rows)
     return [{"id": n, "prompt": row.get("prompt") or "", "row": row} for n, row in enumerate(plain)]
 
 
-def _as_text(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {_BYTES: base64.b64encode(value).decode()}
+    if hasattr(value, "getbands"):  # an image column, which Pillow has decoded
+        value.save(file := io.BytesIO(), kind := "TIFF" if value.mode in ("CMYK", "F") else "PNG")
+        encoded = base64.b64encode(file.getvalue()).decode()
+        return {_IMAGE: f"data:image/{kind.lower()};base64,{encoded}"}
     if not hasattr(value, "isoformat"):  # dates, which verifiers' own runner sends on as text too
         raise Problem(f"its data set holds a {type(value).__name__}, which JSON has no form for.")
     return value.isoformat()
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_restored, value))
+    if not isinstance(value, dict):
+        return value
+    if _BYTES in value:
+        return base64.b64decode(value[_BYTES])
+    if _IMAGE in value:
+        file = io.BytesIO(base64.b64decode(value[_IMAGE].partition(",")[2]))
+        return importlib.import_module("PIL.Image").open(file)
+    return {name: _restored(item) for name, item in value.items()}
 
 
 def _rubrics(rubric: Any) -> Iterator[Any]:
@@ -161,7 +190,3 @@ def _rubrics(rubric: Any) -> Iterator[Any]:
     routed = [env.rubric for env in getattr(rubric, "env_map", {}).values()]
     for inner in [*getattr(rubric, "rubrics", ()), *routed]:
         yield from _rubrics(inner)
-
-
-def main() -> None:
-    serve(Service)

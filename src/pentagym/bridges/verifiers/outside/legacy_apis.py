@@ -55,6 +55,7 @@ class TupleApi:
         if isinstance(row.get("info"), str):
             row = row | {"info": json.loads(row["info"])}
         columns = {name: [value] for name, value in row.items()}
+        columns["prompt"] = [list(map(_as_from_data_set, row["prompt"]))]
         generate = env.a_generate if RELEASE < (0, 1, 6) else env.generate
         made = await generate(columns, client=client, model="policy", score_rollouts=False)
         state, completion = made.state[0], made.completion[0]
@@ -137,10 +138,19 @@ if RELEASE >= (0, 1, 11):
             """The gateway's replies are well formed."""
 
         async def from_native_response(self, response: Any) -> Any:
+            if thinking := getattr(self.client, "thinking", None):
+                thinking.restore(response)  # these releases parse the response themselves
             parsed = await super().from_native_response(response)
             if parsed.message.content is None and not parsed.message.tool_calls:
                 parsed.message.content = ""
             return parsed
+
+
+def _as_from_data_set(message: Json) -> Json:
+    """verifiers removes the empty text that a data set adds to an image, and fails without it."""
+    if RELEASE < (0, 1, 3) or not isinstance(parts := message.get("content"), list):
+        return message
+    return message | {"content": [{"text": None} | p if "image_url" in p else p for p in parts]}
 
 
 def _client(client: openai.AsyncOpenAI) -> Any:

@@ -190,7 +190,10 @@ def serve(make: Callable[..., Any]) -> None:
         service = make(**json.loads(inbox.get()))
         asyncio.run(_serve(service, inbox, replies))
     except (Exception, SystemExit) as error:
-        _send(replies, {"fatal": explain(error)})
+        text, first = explain(error), error.__context__
+        if first and not (error.__suppress_context__ or str(first) in text):
+            text += f" (while handling {explain(first)})"  # often the real fault, as a download
+        _send(replies, {"fatal": text})
         sys.exit(1)
 
 

@@ -12,7 +12,7 @@ import openai
 import verifiers as vf  # type: ignore[import-not-found]
 
 from .legacy_apis import API, RELEASE
-from .pipes import explain
+from .pipes import Outage, explain
 
 KEY = "pentagym_errors"
 """The key of a rollout's state under which the errors are listed."""
@@ -23,6 +23,7 @@ running: ContextVar[str] = ContextVar("running", default="")
 _MATH_ERRORS = ("Math verification failed", "Math verification hit hard timeout")
 # Within one call of a reward function: what was tried, and how it failed.
 _caught: ContextVar[dict[str, str]] = ContextVar("caught")
+_policy_key: ContextVar[str | None] = ContextVar("policy_key", default=None)
 
 
 def watch() -> None:
@@ -30,7 +31,23 @@ def watch() -> None:
     for name in ("call_reward_func",) if RELEASE < (0, 1, 8) else later:
         setattr(vf.Rubric, name, _watch_reward(getattr(vf.Rubric, name)))
     _watch_judges(openai.OpenAI, openai.AsyncOpenAI)
+    for client in (openai.OpenAI, openai.AsyncOpenAI):
+        setattr(client, "__init__", _watch_creation(client.__init__))  # noqa: B010
     logging.getLogger(f"{vf.Rubric.__module__}.MathRubric").addFilter(_record_math_error)
+
+
+@contextmanager
+def playing(policy_key: str) -> Iterator[None]:
+    """Turns may call a judge or a simulated user too, and carry on when it fails."""
+    caught: dict[str, str] = {}
+    token, key = _caught.set(caught), _policy_key.set(policy_key)
+    try:
+        yield
+    finally:
+        _caught.reset(token)
+        _policy_key.reset(key)
+    if caught:
+        raise Outage("; ".join(sorted({*caught.values()})))
 
 
 def _watch_reward(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,20 +93,35 @@ def _watch_judges(client: Any, async_client: Any) -> None:
     request, async_request = client.request, async_client.request
 
     def watched(self: Any, cast_to: Any, options: Any, **others: Any) -> Any:
-        with _judge_call(options.json_data):
+        with _judge_call(self, options.json_data):
             return request(self, cast_to, options, **others)
 
     async def async_watched(self: Any, cast_to: Any, options: Any, **others: Any) -> Any:
-        with _judge_call(options.json_data):
+        with _judge_call(self, options.json_data):
             return await async_request(self, cast_to, options, **others)
 
     client.request, async_client.request = watched, async_watched
 
 
+def _watch_creation(create: Callable[..., None]) -> Callable[..., None]:
+    """Without its key, a judge fails before any call."""
+
+    @functools.wraps(create)
+    def watched(*given: Any, **named: Any) -> None:
+        try:
+            create(*given, **named)
+        except openai.OpenAIError as error:
+            _caught.get({})["client"] = f"its judge failed: {explain(error)}"
+            raise
+        _caught.get({}).pop("client", None)
+
+    return watched
+
+
 @contextmanager
-def _judge_call(body: Any) -> Iterator[None]:
+def _judge_call(client: Any, body: Any) -> Iterator[None]:
     """Record a failed call, unless the same question is later answered by any model."""
-    caught = _caught.get({})
+    caught = {} if client.api_key == _policy_key.get() else _caught.get({})
     question = body.get("messages") or body.get("input") if isinstance(body, dict) else body
     try:
         yield
