@@ -76,7 +76,18 @@ def test_our_rewards_are_the_returns_that_their_client_gets(
     assert len(set(ours)) > 1
 
 
-def test_a_screen_is_refused_before_any_model_call(tmp_path):
-    model = pg.ScriptedModel(lambda messages: pytest.fail("The model was called."))
-    with pytest.raises(pg.InputError, match="an array of 100,800 numbers in screen"):
-        pg.evaluate(f"openenv:{CHECKOUT}/envs/atari_env", model, out=tmp_path)
+def test_a_screen_reaches_the_model_as_an_image(tmp_path):
+    env = pg.load_environment(f"openenv:{CHECKOUT}/envs/atari_env", max_turns=2, seeds=1)
+    model = pg.ScriptedModel([{"name": "act", "arguments": {"action_id": 0}}] * 2)
+    pg.evaluate(env, model, out=tmp_path, split="train")
+    (rollout,) = pg.read_rollouts(tmp_path)
+    shown = [turn.inputs[-1] for turn in rollout.turns]
+    assert [(i.width, i.height) for message in shown for i in message.images] == [(160, 210)] * 2
+    assert all(len(message.content) < 200 for message in shown) and rollout.reward == 0
+
+
+def test_a_text_reply_gets_the_servers_own_penalty(tmp_path):
+    """Its app sets -10 for a wrong format. A 0 would teach the policy never to answer."""
+    env = f"openenv:{CHECKOUT}/envs/dipg_safety_env"
+    pg.evaluate(env, pg.ScriptedModel(["I do not know."]), out=tmp_path)
+    assert [rollout.reward for rollout in pg.read_rollouts(tmp_path)] == [-10]

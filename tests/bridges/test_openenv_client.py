@@ -4,6 +4,7 @@ import pickle
 import socket
 from contextlib import suppress
 
+import PIL.Image
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -64,10 +65,17 @@ def test_the_action_schema_is_a_tool_and_metadata_is_hidden(play):
 def test_the_reward_is_the_return_and_the_resets_is_left_out(play):
     assert play([guess("5"), guess("0")])[0].reward == 0.75
     assert play([guess("5"), guess("0")], reward="last")[0].reward == 1
-    assert play(["I give up."])[0].reward == 0
+    assert play(["I give up."], unrewarded="0")[0].reward == 0
     assert play(["I give up."], unrewarded="-2")[0].reward == -2
     [rollout] = play([guess("5")] * 9, max_turns=2, reward="sum")
     assert (rollout.status, rollout.reward) == ("out_of_turns", -0.5)
+
+
+def test_an_answer_that_was_never_sent_gets_the_servers_reward(play, game):
+    assert [play([text])[0].reward for text in ("0", "I give up.")] == [1, -0.25]
+    [stuck] = play([guess(5)] * 2, max_turns=2)
+    assert (stuck.status, stuck.reward) == ("out_of_turns", -0.25)
+    assert play([guess("5"), "0"])[0].reward == -0.25
 
 
 def test_nothing_is_sent_after_done(play, game):
@@ -261,17 +269,47 @@ def test_what_the_model_sees_first(observation, fields, shown):
     [
         ([0] * 1025, "an array of 1,025 numbers"),
         ([[[0.5] * 3] * 20] * 20, "an array of 1,200 numbers"),
-        ({"cameras": [{"png": "iVBORw0KGgoAAAA"}]}, "an image"),
+        ({"cameras": [{"png": "iVBORw0KGgoAAAA"}]}, "media that cannot be read"),
+        ([[[0, 0, 0]] * 40] * 39 + [[[0, 0, 0]] * 41], "an array of 4,803 numbers"),
+        ([[300] * 40] * 40, "an array of 1,600 numbers"),
     ],
 )
-def test_an_image_or_a_large_array_is_refused_at_first_and_left_out_later(screen, what, play, game):
+def test_what_is_no_image_is_refused_at_first_and_left_out_later(screen, what, play, game):
     game.show = lambda number: {"screen": screen, "hint": f"Say {number}.", "lives": 3}
     with pytest.raises(pg.InputError, match=f"{what} in screen.* fields=hint,lives"):
         play(lambda messages: pytest.fail("The model was called."))
     assert play([guess("0")], fields="hint")[0].reward == 1
     later = observations.after_step({"screen": screen, "lives": 3}, ())
-    for text in (later, observations.after_call({"result": {"screen": screen}})):
-        assert f"[{what}, not shown]" in text and len(text) < 80
+    for (text,) in (later, observations.after_call({"result": {"screen": screen}})):
+        assert f"[{what}, not shown]" in text and len(text) < 90
+
+
+PICTURE = pg.Image(PIL.Image.new("RGB", (40, 36), (200, 10, 0)))
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        {"view": PICTURE.base64()},
+        {"view": [PICTURE.to_url()]},
+        {"view": [[[200, 10, 0]] * 40] * 36},
+        {"screen": [200, 10, 0] * 40 * 36, "screen_shape": [36, 40, 3]},
+    ],
+)
+def test_pictures_and_screens_reach_the_model_as_images(shown, play, game):
+    game.show = lambda number: shown | {"lives": 3}
+    game.answers = {"5": step(shown | {"lives": 2}, 0.5)}
+    [rollout] = play([guess("5"), guess("0")], tasks=[pg.Task("Look.", data={"seed": 0})])
+    first, later = (turn.inputs[-1] for turn in rollout.turns)
+    assert first.content.startswith("Look.") and (later.role, rollout.reward) == ("tool", 1.5)
+    for message in (first, later):
+        assert [image.pil() for image in message.images] == [PICTURE.pil()]
+        assert "lives" in message.content and len(message.content) < 80
+
+
+def test_planes_of_a_board_are_not_taken_for_a_screen():
+    with pytest.raises(observations.Unreadable):
+        observations.opening({"board": [[[0, 1, 0]] * 40] * 40}, ())
 
 
 def test_a_board_is_shown_whole():
@@ -280,11 +318,12 @@ def test_a_board_is_shown_whole():
 
 
 def test_what_the_model_sees_of_a_tool_result():
-    blocks = [{"type": "text", "text": "A cat."}, {"type": "image", "data": "AAAA"}]
+    blocks = [{"type": "text", "text": "A cat."}, {"type": "image", "data": PICTURE.base64()}]
+    blocks += [{"type": "image", "data": "AAAA"}]
     shown = observations.after_call({"result": {"content": blocks}, "metadata": {"answer": 1}})
-    assert shown == "A cat.\n[image, not shown: results can hold only text]"
-    assert observations.after_call({"result": {"rows": 2}}) == '{"rows":2}'
-    assert observations.after_call({"result": None, "error": {"message": "No."}}) == "Error: No."
+    assert shown == ["A cat.", PICTURE, "[media that cannot be read, not shown]"]
+    assert observations.after_call({"result": {"rows": 2}}) == ['{"rows":2}']
+    assert observations.after_call({"result": None, "error": {"message": "No."}}) == ["Error: No."]
 
 
 WORDS = st.sampled_from(
@@ -314,5 +353,5 @@ VALUES = st.recursive(
 def test_any_observation_becomes_text_without_the_task_beside_it(observation):
     observation["metadata"] = {"task_spec": "hidden"}
     texts = [message.content for message in observations.opening(observation, ())]
-    texts += [observations.after_step(observation, ()), observations.after_call(observation)]
+    texts += [*observations.after_step(observation, ()), *observations.after_call(observation)]
     assert all(isinstance(text, str) for text in texts) and "hidden" not in json.dumps(texts)

@@ -42,7 +42,14 @@ def test_in_a_checkout_the_library_is_the_checkouts(folder):
     assert Package(folder).requirements() == ["fastapi", "numpy"]
 
 
-@pytest.mark.parametrize("line", ["import subprocess", "    result = eval(action.code)"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import subprocess",
+        "from openenv.core.tools.git import Client",
+        "    result = eval(action.code)",
+    ],
+)
 def test_a_server_that_may_run_the_models_code_is_not_started(line, folder):
     write(folder, {"server/tools/run.py": line})
     with pytest.raises(pg.InputError, match="may run what the model writes"):

@@ -11,7 +11,7 @@ SECRET = re.compile(r"api_?key|(^|_)(key|token|secret|password)$", re.IGNORECASE
 # Some of reasoning-gym's scorers evaluate the answer.
 _RUNS_CODE = re.compile(
     r"^\s*(?:import|from) (subprocess|pty|smolagents|camel|docker|playwright|browsergym"
-    r"|reasoning_gym|evalplus)\b"
+    r"|reasoning_gym|evalplus|openenv(?:_core|\.core)\.tools)\b"
     r"|^[^#\n\"']*(?<![.\w])(exec|eval|os\.system|asyncio\.create_subprocess_\w+)\(",
     re.MULTILINE,
 )

@@ -36,7 +36,7 @@ def _environment(
     fields: str = "",
     reply: str | None = None,
     reward: Literal["last", "sum"] = "sum",
-    unrewarded: float = 0.0,
+    unrewarded: float | None = None,
     max_turns: int = 30,
     show_errors: bool = False,
     random_starts: bool = False,
@@ -67,13 +67,14 @@ def _environment(
         show_errors,
         random_starts,
         package.digest() if package else None,
+        harness.text_field(info.action) if reply is None and unrewarded is None else None,
     )
     tasks, eval_tasks = run_sync(find_tasks(player, info.splits, split, seeds))
     return Environment(
         tasks,
         eval_tasks=eval_tasks,
         harness=player,
-        reward=named("openenv", harness.reward, combine=reward, unrewarded=unrewarded),
+        reward=named("openenv", harness.reward, combine=reward, unrewarded=unrewarded or 0.0),
     )
 
 

@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from pentagym.bridges.crashes import CRASHED
@@ -19,8 +19,8 @@ from pentagym.bridges.serving.attempt import FAILED, REPLY
 from pentagym.core import jsonio
 from pentagym.core.description import Description
 from pentagym.core.dialects.chat import write_message
-from pentagym.core.errors import InputError, RewardCrash, did_you_mean
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.errors import InputError, LimitReached, RewardCrash, did_you_mean
+from pentagym.core.messages import Message, Part, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.task import Task
 from pentagym.harness.episode import Episode
@@ -68,6 +68,8 @@ class Harness:
     random_starts: bool
     code: str | None
     """A digest of the server's code, if we started it."""
+    answer: str | None = None
+    """The action's field that takes the last reply, if the policy has taken no step."""
     seen: dict[str, set[bytes]] = field(default_factory=dict, compare=False)
     """Digests of the first observations that each start has given."""
 
@@ -83,6 +85,7 @@ class Harness:
             max_turns=self.max_turns,
             show_errors=self.show_errors,
             code=self.code,
+            answer=self.answer,
         )
 
     async def __call__(self, episode: Episode) -> None:
@@ -100,7 +103,20 @@ class Harness:
             if target := self.reply or (f"{REPLY.name}.text" if REPLY.name in actions else None):
                 user = _Replies(session, *_reply_target(target, actions))
                 del actions[user.action.spec.name]
-            await run_loop(episode, messages, _Actions(session, actions), user, self.max_turns)
+            try:
+                await run_loop(episode, messages, _Actions(session, actions), user, self.max_turns)
+            except LimitReached:
+                await self._answer(episode, session, actions)
+                raise
+            await self._answer(episode, session, actions)
+
+    async def _answer(
+        self, episode: Episode, session: "_Session", actions: dict[str, "Action"]
+    ) -> None:
+        """Otherwise a right answer would score 0, and so would a wrong one that should cost."""
+        if self.answer and episode.rollout.turns and not session.stepped and _TOOL in actions:
+            parts = await session.step(actions[_TOOL], {self.answer: episode.rollout.reply})
+            episode.rollout.tail = (*episode.rollout.tail, Message("user").with_parts(parts, "\n"))
 
     async def reset_once(self, connection: Connection, start: Start) -> dict[str, Any]:
         answer = await connection.request("reset", self.reset | start.arguments)
@@ -162,14 +178,16 @@ class _Session:
     harness: Harness
     connection: Connection
     outcome: Outcome
+    stepped: bool = False
 
-    async def step(self, action: "Action", arguments: dict[str, Any]) -> str:
+    async def step(self, action: "Action", arguments: dict[str, Any]) -> list[Part]:
         answer = await self.connection.request("step", action.payload(arguments))
         if answer.error == "VALIDATION_ERROR":
-            return wrong_arguments(action.spec.name, _problems(answer.data))
+            return [wrong_arguments(action.spec.name, _problems(answer.data))]
         if answer.error == "EXECUTION_ERROR" and self.harness.show_errors:
-            return f"Error: {answer.data.get('message')}"
+            return [f"Error: {answer.data.get('message')}"]
         step = _observation(self.connection, answer, "step")
+        self.stepped = True
         self._record(step)
         if action.mcp_name is None:
             return after_step(step["observation"], self.harness.fields)
@@ -197,7 +215,6 @@ class _Session:
 class Action:
     spec: ToolSpec
     mcp_name: str | None = None
-    origin = "the server"
 
     def payload(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """An MCP tool is called by a step too, as a JSON-RPC call carries no reward."""
@@ -205,13 +222,13 @@ class Action:
             return arguments
         return {"type": "call_tool", "tool_name": self.mcp_name, "arguments": arguments}
 
-    async def run(self, arguments: str, state: _Session) -> str:
+    async def run(self, arguments: str, state: _Session) -> list[Part]:
         try:
             parsed = parse_arguments(arguments)
         except ValueError as error:
-            return wrong_arguments(self.spec.name, error)
+            return [wrong_arguments(self.spec.name, error)]
         if self.mcp_name is None and "metadata" in parsed:
-            return wrong_arguments(self.spec.name, "metadata: Extra inputs are not permitted")
+            return [wrong_arguments(self.spec.name, "metadata: Extra inputs are not permitted")]
         return await state.step(self, parsed)
 
 
@@ -219,20 +236,27 @@ class _Actions(Toolbox):
     """The server's actions as tools. Any call may end the episode."""
 
     def __init__(self, session: _Session, actions: dict[str, Action]) -> None:
-        super().__init__(actions.values(), in_order=True)
-        self._session = session
+        super().__init__((), in_order=True)
+        self.specs = tuple(action.spec for action in actions.values())
+        self._session, self._actions = session, actions
+
+    def handles(self, reply: Message) -> bool:
+        return bool(reply.tool_calls and self._actions)
 
     async def respond(self, episode: Episode, calls: Sequence[ToolCall]) -> Observation:
-        results = await super().respond(episode, calls)
-        return Observation(results.messages, done=self._session.outcome.done)
+        results = [
+            Message("tool", tool_call_id=call.id).with_parts(await self._take(call), "\n")
+            for call in calls
+        ]
+        return Observation(results, done=self._session.outcome.done)
 
-    async def run(self, episode: Episode, name: str, arguments: str) -> str:
+    async def _take(self, call: ToolCall) -> list[Part]:
         """The connection applies the tool timeout itself."""
         if self._session.outcome.done:  # the server would take the step, and could reward it again
-            return "Error: the episode had ended before this call."
-        if name not in self.tools:
-            return refusal(name, self.tools)
-        return await self.tools[name].run(arguments, self._session)
+            return ["Error: the episode had ended before this call."]
+        if call.name not in self._actions:
+            return [refusal(call.name, self._actions)]
+        return await self._actions[call.name].run(call.arguments, self._session)
 
 
 @dataclass
@@ -248,9 +272,9 @@ class _Replies(User):
     ) -> Observation:
         if cut_off and messages[-1].tool_calls:
             return Observation(done=True)
-        text = await self.session.step(self.action, {self.argument: messages[-1].content})
-        done = self.session.outcome.done
-        return Observation([] if done and not text else [Message("user", text)], done or cut_off)
+        parts = await self.session.step(self.action, {self.argument: messages[-1].content})
+        done, shown = self.session.outcome.done, Message("user").with_parts(parts, "\n")
+        return Observation([] if done and not shown.parts else [shown], done or cut_off)
 
 
 def _observation(connection: Connection, answer: Response, kind: str) -> dict[str, Any]:
@@ -314,7 +338,7 @@ def _joined(before: list[Message], after: list[Message]) -> list[Message]:
 
 
 def _merged(first: Message, second: Message) -> Message:
-    return replace(first, content=f"{first.content}\n\n{second.content}")
+    return first.with_parts([*first.parts, *second.parts])
 
 
 # Actions as tools
@@ -335,6 +359,15 @@ async def actions_of(connection: Connection, schema: dict[str, Any]) -> dict[str
                     return _listed(connection, tools)
             raise connection.failure("lists no tools:", answer.data.get("error") or answer.data)
     return {_TOOL: Action(_from_schema(schema))}
+
+
+def text_field(schema: dict[str, Any]) -> str | None:
+    """The action's only field, if that is free text."""
+    fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
+    match list(fields.items()):
+        case [(str(name), {"type": "string"} as kind)] if not kind.keys() & {"enum", "const"}:
+            return name if schema.get("required") == [name] else None
+    return None
 
 
 def _listed(connection: Connection, tools: list[Any]) -> dict[str, Action]:

@@ -1,24 +1,25 @@
-"""An OpenEnv server's observations as the text that the model is shown."""
+"""An OpenEnv server's observations as the text and images that the model is shown."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from pentagym.bridges.openenv.images import is_encoded, with_media
 from pentagym.core import jsonio
 from pentagym.core.dialects.chat import read_message
 from pentagym.core.errors import InputError, did_you_mean
-from pentagym.core.messages import Message
+from pentagym.core.media import Media
+from pentagym.core.messages import Message, Part
 
 MAX_NUMBERS = 1024  # a board of 32 by 32 can be read as text, and a screen cannot
 
-_IMAGE_STARTS = ("iVBORw0KGgo", "/9j/4", "/9j/2", "data:image/")  # PNG and JPEG in base64
 _BOOKKEEPING = ("metadata", "reward", "done")
 _CALL_FIELDS = ("tool_name", "result", "error")
 _MISSING: Any = object()
 
 
 class Unreadable(InputError):
-    """The first observation holds an image or a large array."""
+    """The first observation holds damaged media, or a large array that is no screen."""
 
 
 def opening(observation: Mapping[str, Any], fields: Sequence[str]) -> list[Message]:
@@ -30,23 +31,30 @@ def opening(observation: Mapping[str, Any], fields: Sequence[str]) -> list[Messa
             f"The first observation has none of the fields {', '.join(fields)}. "
             f"It has: {', '.join(known) or 'none'}. {did_you_mean(fields[0], known)}".rstrip()
         )
+    if messages := _conversation(shown):
+        return messages
+    shown = _chosen(with_media(observation), fields)
     _check_readable(shown)
-    return _conversation(shown) or ([Message("user", _text(shown))] if shown else [])
+    return [Message("user").with_parts(_parts(shown), "\n")] if shown else []
 
 
-def after_step(observation: Mapping[str, Any], fields: Sequence[str]) -> str:
-    return _text(_chosen(observation, fields))
+def after_step(observation: Mapping[str, Any], fields: Sequence[str]) -> list[Part]:
+    return _parts(_chosen(with_media(observation), fields))
 
 
-def after_call(observation: Mapping[str, Any]) -> str:
+def after_call(observation: Mapping[str, Any]) -> list[Part]:
     if "result" not in observation and "error" not in observation:
         return after_step(observation, ())
+    observation = with_media(observation)
     error, result = observation.get("error"), observation.get("result")
     failed = bool(error) or (isinstance(result, dict) and result.get("is_error") is True)
-    text = _plain(error.get("message", error) if isinstance(error, dict) else error or result)
+    parts = _plain(error.get("message", error) if isinstance(error, dict) else error or result)
     added = {name: value for name, value in _own(observation).items() if name not in _CALL_FIELDS}
-    text = f"{text}\n{_plain(added)}" if added else text
-    return f"Error: {text.removeprefix('Error: ')}" if failed else text
+    parts += _plain(added) if added else []
+    if failed:
+        text = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+        parts.insert(0, f"Error: {str(text).removeprefix('Error: ')}")
+    return parts
 
 
 def _chosen(observation: Mapping[str, Any], fields: Sequence[str]) -> dict[str, Any]:
@@ -85,29 +93,33 @@ def _conversation(shown: dict[str, Any]) -> list[Message]:
     return []
 
 
-def _text(shown: dict[str, Any]) -> str:
-    """A lone field of text goes as it is, and anything else as JSON."""
+def _parts(shown: dict[str, Any]) -> list[Part]:
+    """A lone field of text or media goes as it is, and anything else as JSON."""
     match list(shown.values()):
-        case [value] if isinstance(value, str) or _are_blocks(value):
+        case [value] if isinstance(value, str | Media) or _are_blocks(value):
             return _plain(value)
     return _plain_json(shown)
 
 
-def _plain(value: Any) -> str:
+def _plain(value: Any) -> list[Part]:
     match value:
+        case Media():
+            return [value]
         case str():
-            return str(_readable(value))
+            return [_readable(value, [])]
         case {"content": blocks} | {"blocks": blocks} if _are_blocks(blocks):
             return _plain(blocks)
         case {"content": [], "structured_content": structured}:
-            return "" if structured is None else _plain(structured)
+            return [] if structured is None else _plain(structured)
         case list() if _are_blocks(value):
-            return "\n".join(map(_block, value))
+            return [part for block in value for part in _block(block)]
     return _plain_json(value)
 
 
-def _plain_json(value: Any) -> str:
-    return jsonio.dumps(_readable(value)).decode()
+def _plain_json(value: Any) -> list[Part]:
+    """Its media follow the text, which numbers them."""
+    media: list[Media] = []
+    return [jsonio.dumps(_readable(value, media)).decode(), *media]
 
 
 def _are_blocks(value: Any) -> bool:
@@ -116,18 +128,18 @@ def _are_blocks(value: Any) -> bool:
 
 def _is_block(value: Any) -> bool:
     match value:
-        case {"type": "text", "text": str()} | {"type": "image" | "audio", "data": str()}:
+        case {"type": "text", "text": str() | Media()} | Media():
             return True
-    return False
+    return isinstance(value, dict) and is_encoded(value)
 
 
-def _block(block: dict[str, Any]) -> str:
-    if block["type"] == "text":
-        return str(block["text"])
-    return f"[{block['type']}, not shown: results can hold only text]"
+def _block(block: Any) -> list[Part]:
+    if isinstance(block, Media):
+        return [block]
+    return _plain(block["text"]) if block["type"] == "text" else [_readable(block, [])]
 
 
-# Images and large arrays
+# What cannot be shown
 
 
 def _check_readable(shown: dict[str, Any]) -> None:
@@ -138,7 +150,7 @@ def _check_readable(shown: dict[str, Any]) -> None:
     listed = " and ".join(f"{what} in {name}" for name, what in found.items())
     others = ",".join(name for name in shown if name not in found)
     hint = f" If the rest is enough to play by, pass --arg fields={others}" if others else ""
-    raise Unreadable(f"The first observation has {listed}, which cannot be shown as text.{hint}")
+    raise Unreadable(f"The first observation has {listed}, which cannot be shown.{hint}")
 
 
 def _unreadable_in(value: Any) -> Iterator[str]:
@@ -149,17 +161,21 @@ def _unreadable_in(value: Any) -> Iterator[str]:
             yield from _unreadable_in(item)
 
 
-def _readable(value: Any) -> Any:
+def _readable(value: Any, media: list[Media]) -> Any:
+    """Moves its media to that list."""
+    if isinstance(value, Media):
+        media.append(value)
+        return f"[{value.kind} {len(media)}]"
     if what := _unreadable(value):
         return f"[{what}, not shown]"
     if isinstance(value, dict):
-        return {name: _readable(item) for name, item in value.items()}
-    return list(map(_readable, value)) if isinstance(value, list) else value
+        return {name: _readable(item, media) for name, item in value.items()}
+    return [_readable(item, media) for item in value] if isinstance(value, list) else value
 
 
 def _unreadable(value: Any) -> str | None:
-    if isinstance(value, str):
-        return "an image" if value.startswith(_IMAGE_STARTS) and " " not in value else None
+    if is_encoded(value):
+        return "media that cannot be read"
     count = _count_numbers(value)
     return f"an array of {count:,} numbers" if count > MAX_NUMBERS else None
 

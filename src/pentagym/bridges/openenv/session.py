@@ -8,7 +8,8 @@ from pentagym.bridges.serving.sessions import Sessions
 from pentagym.core import jsonio
 from pentagym.core.dialects.base import Json, new_id, optional, required
 from pentagym.core.dialects.chat import write_message
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.media import Media
+from pentagym.core.messages import Message, ToolCall, ToolSpec, unsupported_media
 from pentagym.core.task import Task
 
 
@@ -49,7 +50,10 @@ class EnvSession:
         known = name in [tool.name for tool in (*attempt.tools, REPLY)]
         if (following := await attempt.step(reply)) is None:
             raise Refused("This episode is over. Send reset for another.")
-        observation = _observation(name, known, transcript(following))
+        media = [placed.item for message in following for placed in message.media]
+        if what := unsupported_media(following, ("image", "audio")):
+            raise Refused(f"The result has {what}. OpenEnv carries only images and audio.")
+        observation = _observation(name, known, transcript(following), media)
         if not attempt.done:
             return _result(observation)
         # Not a null reward, which most clients would turn into a zero.
@@ -135,13 +139,18 @@ def _reply(name: str, arguments: Json) -> Message:
     return Message("assistant", required(arguments, "text", str))
 
 
-def _observation(name: str, known: bool, text: str) -> Json:
+def _observation(name: str, known: bool, text: str, media: list[Media]) -> Json:
     """OpenEnv's clients look for a failed call in `error`, and MCP's in `is_error`."""
     failed, error = text.startswith("Error: "), None
     if failed and name != REPLY.name:
         kind = "invalid_args" if has_wrong_arguments(text, name) else "execution_error"
         error = {"error_type": kind if known else "tool_not_found", "message": text}
-    result = {"content": [{"type": "text", "text": text}], "data": text, "is_error": failed}
+    blocks = [{"type": m.kind, "data": m.base64(), "mimeType": m.media_type} for m in media]
+    result = {
+        "content": [{"type": "text", "text": text}, *blocks],
+        "data": text,
+        "is_error": failed,
+    }
     result |= {"structured_content": {"result": text}, "meta": None}
     return {"tool_name": name, "result": result, "error": error}
 

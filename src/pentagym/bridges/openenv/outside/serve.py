@@ -27,6 +27,7 @@ def main() -> None:
     sys.path[:1] = [str(folder), *job["before"]]
     sys.path += job["after"]
     _import_without_web_page()
+    _tell_causes()
     app = partial(_guard, _find_app(folder, job["app"]), f"Bearer {job['token']}".encode())
     uvicorn: Any = import_module("uvicorn")
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
@@ -51,6 +52,13 @@ def _import_without_web_page() -> None:
         pass  # the app's own import gives the error, if there still is one
     finally:
         del modules[_WEB_PAGE]
+
+
+def _tell_causes() -> None:
+    """OpenEnv says that an environment could not be made, and neither says nor logs why."""
+    errors = sys.modules.get("openenv.core.env_server.exceptions")
+    if kind := getattr(errors, "EnvironmentFactoryError", None):
+        kind.__str__ = lambda error: f"{type(error.__cause__).__name__}: {error.__cause__}"
 
 
 def _find_app(folder: Path, target: str) -> Any:
