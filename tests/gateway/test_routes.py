@@ -173,21 +173,22 @@ def saying(*parts):
 
 
 IMAGE = {"type": "image", "source": {}}
+RESULT = {"type": "tool_result", "tool_use_id": "c", "content": [IMAGE]}
 
 
 @pytest.mark.parametrize(
     ("agent", "fields", "name"),
     [
-        (Chat, {"messages": saying({"type": "image_url", "image_url": {}})}, "image_url"),
+        (Chat, {"messages": saying({"type": "image_url", "image_url": {}})}, "data URL"),
         (Chat, {"n": 2}, "'n'"),
         (Chat, {"tool_choice": "required"}, "tool_choice"),
         (Chat, {"response_format": {"type": "json_object"}}, "response format"),
-        (Responses, {"input": saying({"type": "input_file", "file_id": "f"})}, "input_file"),
+        (Responses, {"input": saying({"type": "input_file", "file_id": "f"})}, "file_id"),
         (Responses, {"input": [{"type": "item_reference", "id": "i"}]}, "item_reference"),
         (Responses, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (Responses, {"tools": [{"type": "web_search"}]}, "web_search"),
         (Anthropic, {"messages": saying(IMAGE)}, "image"),
-        (Anthropic, {"messages": saying({"type": "tool_result", "content": [IMAGE]})}, "image"),
+        (Anthropic, {"messages": saying(RESULT)}, "image"),
         (Anthropic, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (Anthropic, {"extra_body": {"novelty": 1}}, "novelty"),
     ],

@@ -1,10 +1,13 @@
 """The pages in headless Chromium. One browser serves all of these."""
 
+import hashlib
 import json
 import shutil
+from dataclasses import replace
 from urllib.parse import urlencode
 
 import pytest
+from made_media import PDF, REMOTE, picture
 from viewed_runs import MARKUP, TOKEN, said, step_row, viewing, write
 
 from pentagym.core.messages import Message, ToolCall
@@ -270,3 +273,35 @@ def test_light_and_dark(page, get):
     page.get_by_role("button", name="Theme").click()
     page.reload()
     assert not is_dark()
+
+
+def test_images_are_shown_and_a_remote_one_is_not_fetched(page, own, root):
+    asked = Message.of("user", "Which?", picture(1, "TIFF"), REMOTE, PDF)
+    call = Message("assistant", "", (ToolCall("c", "look", "{}"),))
+    shot = Message.of("tool", "Here:", picture(2), tool_call_id="c")
+    turns = [Turn(None, (asked,), call), Turn(0, (shot,), Message("assistant", "That."))]
+    rollout = said("t", turns=turns)
+    rollout.task = replace(rollout.task, prompt=[asked], data={"mask": picture(3)})
+    write(root / "a", [rollout])
+    write(root / "b", [rollout])
+    log_in(page, own)
+    for path, widths in [
+        ("/rollout?run=a&task=t", [9, 10, 11]),
+        ("/task?run=a&task=t", [9, 10]),
+        ("/pair?a=a&b=b&task=t", [9, 10, 10]),
+    ]:
+        own(path)
+        page.goto(own.url + path)
+        loaded = "all => Promise.all(all.map(i => i.decode().then(() => i.naturalWidth)))"
+        assert page.eval_on_selector_all(".picture img", loaded) == widths
+        expect(page.locator("main")).to_contain_text(f"[image {REMOTE.url}, not fetched]")
+
+
+def test_only_raster_images_are_served(own, root):
+    folder, markup = write(root / "a", [said("t")]), b"<svg onload='alert(1)'/>"
+    for data in (markup, PDF.data):
+        name = f"{hashlib.sha256(data).hexdigest()}.png"
+        (path := folder / "media" / name[:2] / name).parent.mkdir(parents=True)
+        path.write_bytes(data)
+        assert "not PNG" in own(f"/image?run=a&name={name}", 404).text
+    own("/image?run=a&name=../run.json", 404)

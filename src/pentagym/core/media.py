@@ -115,6 +115,11 @@ class Media:
         """A data URL, or a remote one's own."""
         return self.url or f"data:{self.media_type};base64,{self.base64()}"
 
+    @property
+    def label(self) -> str:
+        """For people, where it cannot be shown."""
+        return f"{self.kind} {self.url or self.name or self.sha256[:12]}"
+
     def portable(self) -> Self:
         """In a format that providers take."""
         return self

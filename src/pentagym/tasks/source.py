@@ -16,6 +16,7 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.dialects.chat import write_message
 from pentagym.core.errors import InputError, RunError
+from pentagym.core.messages import Part
 from pentagym.core.task import Task
 from pentagym.tasks.rows import Located
 
@@ -89,7 +90,11 @@ def _prompt(task: Task) -> list[dict[str, Any]]:
     if isinstance(task.prompt, str):
         return [{"role": "user", "content": task.prompt}]
     # Stored runs hold digests that leave names out.
-    return [write_message(dataclasses.replace(message, name=None)) for message in task.messages]
+    return [write_message(dataclasses.replace(m, name=None), _by_hash) for m in task.messages]
+
+
+def _by_hash(part: Part) -> dict[str, Any]:
+    return {"text": part} if isinstance(part, str) else {part.kind: part.sha256}
 
 
 def _plain(value: Any) -> Any:

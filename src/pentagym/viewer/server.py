@@ -14,7 +14,9 @@ import jinja2
 from aiohttp import web
 
 from pentagym.core.errors import InputError, describe
+from pentagym.core.media import Image
 from pentagym.runs.index import PARSE_ERRORS, REPORT_FILE
+from pentagym.runs.media import MediaStore
 from pentagym.system import threads
 from pentagym.system.install import cache_folder
 from pentagym.system.listener import Access, listen
@@ -31,7 +33,7 @@ _NOTHING = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'"
 _OURS = ("script-src", "style-src", "img-src", "connect-src", "form-action")
 _POLICY = "; ".join([_NOTHING, *(f"{kind} 'self'" for kind in _OURS)])
 # A run folder may come from anyone, so its report gets no script and no access to the viewer.
-_REPORT_POLICY = f"{_NOTHING}; style-src 'unsafe-inline'; sandbox"
+_REPORT_POLICY = f"{_NOTHING}; style-src 'unsafe-inline'; img-src data:; sandbox"
 _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
@@ -126,10 +128,23 @@ def _file(page: str, visit: Visit) -> web.Response:
         _, index = visit.open()
         body = index.line(find_line(visit, index))
         return web.Response(body=body, content_type="application/json", charset="utf-8")
+    if page == "image":
+        return _image(visit)
     if page == "report" and (path := visit.run().file(REPORT_FILE)):
         policy = {"Content-Security-Policy": _REPORT_POLICY}
         return web.Response(body=path.read_bytes(), content_type="text/html", headers=policy)
     raise MissingError("There is no such page.")
+
+
+def _image(visit: Visit) -> web.Response:
+    """Its type comes from its bytes, so a page or an SVG is never served, whatever its name."""
+    store = MediaStore(visit.run().path)
+    try:
+        image = Image(store.load(visit.query.get("name", ""))).portable()
+    except (InputError, ValueError) as error:
+        raise MissingError(f"This image cannot be shown: {error}") from None
+    policy = {"Content-Security-Policy": f"{_NOTHING}; style-src 'unsafe-inline'; sandbox"}
+    return web.Response(body=image.data, content_type=image.media_type, headers=policy)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from pentagym.analysis.check.policies import (
     saying,
 )
 from pentagym.analysis.check.report import Finding, Level, quoted, some_ids
+from pentagym.core.messages import text_with_hashes
 from pentagym.core.task import Task
 from pentagym.models.protocols import ChatModel
 from pentagym.reward.scoring import uses_model
@@ -164,7 +165,7 @@ def _input_difference(first: ProbeResult, again: ProbeResult) -> str:
             break
         return (
             f"On task {quoted(first.probe.task.id)}, the same replies got the {a.role} message "
-            f"{quoted(a.content)} and later {quoted(b.content)}."
+            f"{quoted(text_with_hashes(a))} and later {quoted(text_with_hashes(b))}."
         )
     return ""
 

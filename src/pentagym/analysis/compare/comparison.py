@@ -29,6 +29,7 @@ from pentagym.analysis.compare.notes import (
     costs_text,
     currency,
 )
+from pentagym.analysis.compare.pictures import Illustrated
 from pentagym.analysis.compare.results import (
     AGREEMENT,
     Attempt,
@@ -375,14 +376,18 @@ def _attempt(rollout: Rollout, mean: float) -> Attempt:
 
 
 def _steps(messages: Iterable[Message]) -> list[tuple[str, str]]:
-    return [(who, _shortened(text)) for message in messages for who, text in _parts(message)]
+    return [step for message in messages for step in _parts(message)]
 
 
 def _parts(message: Message) -> Iterator[tuple[str, str]]:
-    if message.content or not message.tool_calls:
-        yield "tool result" if message.role == "tool" else message.role, message.content
+    who = "tool result" if message.role == "tool" else message.role
+    if message.media:
+        text = "\n".join(p if isinstance(p, str) else f"[{p.label}]" for p in message.parts)
+        yield who, Illustrated.of(_shortened(text), message.images)
+    elif message.content or not message.tool_calls:
+        yield who, _shortened(message.content)
     for call in message.tool_calls:
-        yield "tool call", f"{call.name}({call.arguments})"
+        yield "tool call", _shortened(f"{call.name}({call.arguments})")
 
 
 def _shortened(text: str) -> str:

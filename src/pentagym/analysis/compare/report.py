@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from pentagym.analysis.compare.formatting import UNKNOWN, Figures, counted, money, printable
 from pentagym.analysis.compare.notes import cost_per_rollout, money_range
+from pentagym.analysis.compare.pictures import thumbnails
 from pentagym.analysis.compare.results import (
     AGREEMENT,
     Attempt,
@@ -306,6 +307,7 @@ def as_html(comparison: Comparison, lead: str = "", first: Sequence[Table] = ())
         files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"),
         lead=lead,
         first=first,
+        thumbnails=thumbnails,
         found=comparison,
         wording=wording,
         means=_chart(means, (0, 1), lambda tick: f"{tick * scale:g}{percent}"),

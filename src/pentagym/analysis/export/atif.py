@@ -1,17 +1,22 @@
 """Rollouts in Harbor's Agent Trajectory Interchange Format, a file each."""
 
 import json
+import mimetypes
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from pentagym.analysis.export.folders import Names
-from pentagym.analysis.export.selection import Selection
+from pentagym.analysis.export.selection import Selection, every_message
 from pentagym.core.dialects.chat import write_tool
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.media import WEB_TYPES, Audio, Media, Pdf
+from pentagym.core.messages import Message, Part, ToolCall
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.version import __version__
+from pentagym.runs.media import MEDIA_FOLDER, file_name
 
 Json = dict[str, Any]
 
@@ -22,14 +27,56 @@ def write_atif(selection: Selection, folder: Path, model: str | None) -> int:
         if not rollout.turns:
             selection.left_out["no reply"] += 1
             continue
+        held = (item for message in every_message(rollout) for _, item in message.media)
+        if what := next(filter(None, map(_unfit, held)), None):
+            selection.left_out[f"holds {what}, which this format cannot carry"] += 1
+            continue
         if rollout.task.id not in stems:
             stems[rollout.task.id] = names.make(rollout.task.id)
         step = "" if rollout.step is None else f".{rollout.phase}-{rollout.step}"
         name = f"{stems[rollout.task.id]}{step}.{rollout.sample}"
-        text = json.dumps(_trajectory(rollout, name, model), ensure_ascii=False, default=str)
+        text = json.dumps(
+            _trajectory(rollout, name, model),
+            ensure_ascii=False,
+            default=partial(_write_other, folder),
+        )
         (folder / f"{name}.json").write_text(f"{text}\n", "utf-8", errors="replace")
         count += 1
     return count
+
+
+def _unfit(media: Media) -> str | None:
+    if isinstance(media, Pdf) or (media.url and isinstance(media, Audio)):
+        return media.noun
+    if media.url and _type_of_url(media.url) not in WEB_TYPES:
+        return "an image at a URL that does not show its type"
+    return None
+
+
+def _type_of_url(url: str) -> str | None:
+    with suppress(ValueError):
+        return mimetypes.guess_type(urlsplit(url).path)[0]
+    return None
+
+
+def _write_other(folder: Path, value: Any) -> Any:
+    """Media becomes a content part that names a file beside the trajectory."""
+    if not isinstance(value, Media):
+        return str(value)
+    if value.url:
+        source = {"media_type": _type_of_url(value.url), "path": value.url}
+        return {"type": value.kind, "source": source}
+    value = value.portable()
+    if not (path := folder / (name := f"{MEDIA_FOLDER}/{file_name(value)}")).exists():
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(value.data)
+    return {"type": value.kind, "source": {"media_type": value.media_type, "path": name}}
+
+
+def _content(message: Message) -> str | list[Json | Part]:
+    if not message.media:
+        return message.content
+    return [{"type": "text", "text": p} if isinstance(p, str) else p for p in message.parts]
 
 
 def _trajectory(rollout: Rollout, name: str, model: str | None) -> Json:
@@ -96,13 +143,13 @@ def _branch(
 
 def _add(steps: list[Json], message: Message, *, copied: bool) -> None:
     if message.role == "tool" and steps and steps[-1]["source"] == "agent":
-        result = {"content": message.content}
+        result = {"content": _content(message)}
         if any(c["tool_call_id"] == message.tool_call_id for c in steps[-1].get("tool_calls", ())):
             result["source_call_id"] = message.tool_call_id or ""
         steps[-1].setdefault("observation", {"results": []})["results"].append(result)
         return
     source = {"assistant": "agent", "user": "user"}.get(message.role, "system")
-    step: Json = {"step_id": len(steps) + 1, "source": source, "message": message.content}
+    step: Json = {"step_id": len(steps) + 1, "source": source, "message": _content(message)}
     if source == "agent":
         step |= {"reasoning_content": message.reasoning} if message.reasoning else {}
         step |= {"tool_calls": [*map(_tool_call, message.tool_calls)]} if message.tool_calls else {}

@@ -7,10 +7,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from pentagym.analysis.export.selection import Selection
+from pentagym.analysis.export.selection import Selection, every_message
 from pentagym.core import jsonio
 from pentagym.core.dialects.chat import write_message, write_tool
-from pentagym.core.messages import Message
+from pentagym.core.dialects.parts import write_chat_sent
+from pentagym.core.messages import Message, media_after_results, unsupported_media
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.runs.logs.targets import CUT_OFF
 
@@ -19,7 +20,7 @@ Line = dict[str, Any]
 
 def chat_lines(selection: Selection) -> Iterator[Line]:
     for rollout in selection.trainable():
-        if reason := selection.not_a_target(rollout):
+        if reason := selection.not_a_target(rollout) or _media_openai_refuses(rollout):
             selection.left_out[reason] += 1
             continue
         pairs = list(zip(rollout.turns, selection.objections(rollout), strict=True))
@@ -41,7 +42,9 @@ def preference_lines(selection: Selection) -> Iterator[Line]:
     for _, group in groupby(selection.trainable(), lambda r: (r.step, r.phase, r.task.id)):
         ranked = []
         for rollout in group:
-            if rollout.turns and rollout.reward is not None:
+            if what := unsupported_media(every_message(rollout)):
+                selection.left_out[f"holds {what}, which this format cannot carry"] += 1
+            elif rollout.turns and rollout.reward is not None:
                 ranked.append(rollout)
             else:
                 selection.left_out["not scored" if rollout.turns else "no reply"] += 1
@@ -55,6 +58,14 @@ def preference_lines(selection: Selection) -> Iterator[Line]:
                 selection.left_out["no other sample of the task to pair it with"] += 1
             else:
                 yield _pair(chosen, ranked.pop(at))
+
+
+def _media_openai_refuses(rollout: Rollout) -> str | None:
+    for message in every_message(rollout):
+        kinds = ("image",) if message.role in ("user", "tool") else ()
+        if what := unsupported_media([message], kinds, remote=True):
+            return f"holds {what} as {message.role}, which this format cannot carry"
+    return None
 
 
 def _bad_reply(selection: Selection, chosen: Rollout) -> str | None:
@@ -75,7 +86,7 @@ def _branch_lines(rollout: Rollout, learned: list[Turn]) -> Iterator[Line]:
             continue
         messages = []
         for turn in turns:
-            messages += [_for_openai(message, learned=False) for message in turn.inputs]
+            messages += [_for_openai(m, learned=False) for m in media_after_results(turn.inputs)]
             messages.append(_for_openai(turn.reply, learned=id(turn) in unlearned))
             unlearned.discard(id(turn))
         tools = [write_tool(tool) for tool in turns[-1].tools]
@@ -87,7 +98,8 @@ def _has_content(turn: Turn) -> bool:
 
 
 def _for_openai(message: Message, *, learned: bool) -> Line:
-    raw = write_message(replace(message, reasoning=""))  # the format has no field for it
+    # The format has no field for reasoning.
+    raw = write_message(replace(message, reasoning=""), write_chat_sent)
     return raw | {"weight": 0} if message.role == "assistant" and not learned else raw
 
 

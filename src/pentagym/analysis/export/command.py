@@ -31,7 +31,7 @@ _FORMATS: dict[str, tuple[str, _Writer]] = {
     "parquet": ("parquet", write_parquet),
     "csv": ("csv", write_csv),
 }
-_RUN_FILES = (RUN_FILE, ROLLOUTS_FILE, METRICS_FILE, "checkpoints", "model", ".lock")
+_RUN_FILES = (RUN_FILE, ROLLOUTS_FILE, METRICS_FILE, "checkpoints", "model", "media", ".lock")
 
 
 @dataclass(frozen=True)

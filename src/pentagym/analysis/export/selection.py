@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from pentagym.core.messages import ToolSpec
+from pentagym.core.messages import Message, ToolSpec
 from pentagym.core.rollout import Rollout
 from pentagym.runs.curation import Curation, Split, current_tools, is_training_evaluation
 from pentagym.runs.index import RolloutIndex, read_run
@@ -88,3 +88,8 @@ class Selection:
     @cached_property
     def _tools(self) -> tuple[ToolSpec, ...]:
         return current_tools(self.folder)
+
+
+def every_message(rollout: Rollout) -> list[Message]:
+    """Of all its branches."""
+    return [*(m for turn in rollout.turns for m in (*turn.inputs, turn.reply)), *rollout.tail]

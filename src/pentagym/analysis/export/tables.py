@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from pentagym.analysis.export.selection import Selection
 from pentagym.core import jsonio
 from pentagym.core.dialects.chat import write_message
 from pentagym.core.errors import require
+from pentagym.core.media import Media
+from pentagym.core.messages import text_with_hashes
 from pentagym.core.rollout import Rollout
-from pentagym.core.task import write_prompt
+from pentagym.core.task import Task, write_prompt
+from pentagym.system.progress import say
 
 Row = dict[str, Any]
 
-_ROWS_IN_MEMORY = 1024
+_ROWS_IN_MEMORY, _CHARACTERS_IN_MEMORY = 1024, 64 << 20
 _COLUMNS = {
     "task_id": "string",
     "sample": "int64",
@@ -45,15 +49,26 @@ _FORMULA_START = re.compile(
 
 
 def write_csv(selection: Selection, path: Path) -> int:
-    columns, count = _columns(selection), 0
+    columns, count, named = _columns(selection), 0, False
     # Excel reads UTF-8 only after a byte-order mark.
     with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as stream:
         writer = csv.writer(stream)
         writer.writerow(map(_escape_formulas, columns))
-        for row in map(_row, selection.above_min_reward()):
+        for rollout in selection.above_min_reward():
+            named |= any(message.media for message in rollout.task.messages)
+            row = _row(replace(rollout, task=_with_labels(rollout.task)))
             writer.writerow(_escape_formulas(row.get(name)) for name in columns)
             count += 1
+    if named:
+        say("A cell cannot hold the prompts' media, so it names them. Parquet and ATIF carry them.")
     return count
+
+
+def _with_labels(task: Task) -> Task:
+    answer = f"[{task.answer.label}]" if isinstance(task.answer, Media) else task.answer
+    if isinstance(task.prompt, str):
+        return Task(task.prompt, answer, task.id)
+    return Task([m.with_parts([text_with_hashes(m)]) for m in task.messages], answer, task.id)
 
 
 def write_parquet(selection: Selection, path: Path) -> int:
@@ -62,10 +77,19 @@ def write_parquet(selection: Selection, path: Path) -> int:
     schema = arrow.schema([(_encodable(name), kind) for name, kind in columns.items()])
     rows, count = _full_rows(selection), 0
     with path.open("wb") as stream, parquet.ParquetWriter(stream, schema) as writer:
-        while batch := list(islice(rows, _ROWS_IN_MEMORY)):
+        while batch := _next_batch(rows):
             writer.write_table(arrow.Table.from_pylist(batch, schema))
             count += len(batch)
     return count
+
+
+def _next_batch(rows: Iterator[Row]) -> list[Row]:
+    batch, size = [], 0
+    for row in islice(rows, _ROWS_IN_MEMORY):
+        batch.append(row)
+        if (size := size + len(row["messages"]) + len(row["data"])) > _CHARACTERS_IN_MEMORY:
+            break
+    return batch
 
 
 def _columns(selection: Selection) -> dict[str, str]:

@@ -34,6 +34,7 @@ _STOP_WORDS = frozenset(
 )
 _MAX_BRANCHES, _MAX_NAMES, _MAX_PROMPTS, _MAX_PROMPT_LENGTH = 12, 100, 500, 8000
 _SHOWN = 20
+_MEDIA_LENGTH = 4000  # as characters: providers bill about 1,000 tokens for a screenshot
 
 
 @dataclass(frozen=True)
@@ -210,8 +211,10 @@ def own_name(name: str, model: str | None) -> str:
 def _prompt(rollout: Rollout, index: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Inferred tools are left out, as they differ between two imports of one agent's logs."""
     tools = {tool.name for tool in rollout.turns[index].tools} - set(rollout.inferred_tools)
-    system = system_text(rollout.branch(index)[0].inputs)
-    return wording(system[:_MAX_PROMPT_LENGTH]), tuple(sorted(tools))
+    opening = rollout.branch(index)[0].inputs
+    # A call that opens with an image needs another kind of model than one that does not.
+    kinds = {f"+{item.kind}" for message in opening for _, item in message.media}
+    return wording(system_text(opening)[:_MAX_PROMPT_LENGTH]), (*sorted(tools), *sorted(kinds))
 
 
 @lru_cache(maxsize=64)
@@ -308,7 +311,8 @@ def _turn_tokens(rollout: Rollout) -> list[int]:
 
 
 def _length(message: Message) -> int:
-    return len(message.content) + sum(len(c.name + c.arguments) for c in message.tool_calls)
+    calls = sum(len(call.name + call.arguments) for call in message.tool_calls)
+    return len(message.content) + calls + _MEDIA_LENGTH * len(message.media)
 
 
 def _description(branch: list[Turn]) -> str:

@@ -12,10 +12,12 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pentagym.core.media import Image, Media
 from pentagym.core.messages import Message, ToolCall
 from pentagym.core.rollout import Rollout, Tokens, Turn
+from pentagym.runs.media import file_name
 from pentagym.viewer.folders import Run
-from pentagym.viewer.pages.formatting import as_text, indented
+from pentagym.viewer.pages.formatting import as_text, indented, link
 
 _SHORT_ARGUMENTS = 90
 _SHORT_PROMPT = 4
@@ -29,7 +31,7 @@ _SHADES = [math.log(chance) for chance in (0.1, 0.5, 0.9)]
 @dataclass
 class Call:
     call: ToolCall
-    result: str | None = None
+    result: Message | None = None
 
     @property
     def fields(self) -> list[tuple[str, str]] | None:
@@ -116,7 +118,23 @@ def head_and_rest(text: str) -> tuple[str, str]:
 
 def question(rollout: Rollout) -> str:
     messages = rollout.task.messages
-    return next((m.content for m in reversed(messages) if m.role == "user"), "")
+    parts = next((m.parts for m in reversed(messages) if m.role == "user"), ())
+    return " ".join(part if isinstance(part, str) else f"[{part.kind}]" for part in parts)
+
+
+def image_link(run: Run, media: Media) -> str | None:
+    """None unless it is an image that the run holds. The browser must not fetch a remote one."""
+    if not isinstance(media, Image) or media.url:
+        return None
+    return link("image", run, name=file_name(media))
+
+
+def media_in(value: Any) -> Iterator[Media]:
+    if isinstance(value, Media):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from media_in(item)
 
 
 def _with_results(found: list[Entry]) -> list[Entry]:
@@ -127,7 +145,7 @@ def _with_results(found: list[Entry]) -> list[Entry]:
         open_calls = kept[-1].calls if kept and message.role == "tool" else []
         answered = (c for c in open_calls if c.result is None and c.call.id == message.tool_call_id)
         if call := next(answered, None):
-            call.result = message.content
+            call.result = message
         else:
             entry.calls = [Call(call) for call in message.tool_calls]
             kept.append(entry)

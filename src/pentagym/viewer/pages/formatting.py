@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TypeGuard
 from urllib.parse import urlencode
 
+from pentagym.core.media import Media
 from pentagym.core.rollout import Rollout
 from pentagym.core.status import Status
 from pentagym.viewer.folders import Run
@@ -77,7 +78,13 @@ def when(phase: str, step: int | None) -> str:
 
 
 def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return (
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_named)
+    )
+
+
+def _named(value: object) -> str:
+    return f"[{value.label}]" if isinstance(value, Media) else str(value)
 
 
 def indented(text: str) -> str:

@@ -35,6 +35,8 @@ def _engine() -> jinja2.Environment:
     engine.globals |= {
         "zip": zip,
         "question": conversation.question,
+        "image_link": conversation.image_link,
+        "media_in": conversation.media_in,
         "earlier": conversation.earlier,
         "head_and_rest": conversation.head_and_rest,
         "progress": overview.progress,
