@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-EXTRAS := train,data,math,mcp,ray,tensorboard,wandb,dev
+EXTRAS := train,qlora,data,math,mcp,ray,tensorboard,wandb,dev
 DEMO_OUT ?= runs/demo
 
 export HF_HUB_DISABLE_TELEMETRY := 1
