@@ -35,7 +35,7 @@ def take_gradients(policy):
     return {name: gradient for name, gradient in gradients.items() if gradient is not None}
 
 
-def check_against_plain(policy, sequences, capacity, temperature=0.7):
+def check_against_plain(policy, sequences, capacity, temperature=0.7, kept=None):
     found = {}
 
     def loss(batch, scored):
@@ -43,7 +43,7 @@ def check_against_plain(policy, sequences, capacity, temperature=0.7):
         found.update(zip(batch, parts, strict=True))
         return sum(map(weighted, batch, parts))
 
-    computed = accumulate_gradients(policy, sequences, loss, temperature, capacity)
+    computed = accumulate_gradients(policy, sequences, loss, temperature, capacity, kept=kept)
     actual = take_gradients(policy)
     for sequence in sequences:
         expected = plain_logprobs(policy, sequence.ids, temperature)[

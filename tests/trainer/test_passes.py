@@ -77,6 +77,27 @@ def test_a_plan_holds_each_sequence_once_and_keeps_to_the_capacity(seed, capacit
     assert sorted(map(id, planned)) == sorted(map(id, sequences))
 
 
+@given(st.integers(0, 10**6), st.integers(1, 100))
+def test_a_plan_holds_no_more_of_a_sequence_than_the_longest_allowed(seed, capacity):
+    def visit(batches, done, held):
+        for batch in batches:
+            if isinstance(batch, SharedPrefix):
+                assert len(batch.ids) > done
+                more = 0 if batch.recomputed else len(batch.ids) - done
+                visit(batch.batches, len(batch.ids), held + more)
+            else:
+                assert all(0 <= held + len(s.inputs) - done <= 2 * capacity for s in batch)
+
+    visit(plan_batches(random_tree(seed), capacity, 2 * capacity), 0, 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_long_prefix_needs_no_mask(family, monkeypatch):
+    monkeypatch.setattr(attention, "_LONG_PREFIX", 8)
+    monkeypatch.setattr(kernels, "_ONEDNN_WEIGHT", 0)
+    check_against_plain(trainable_policy(family), random_tree(0, 5), 100)
+
+
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_inputs_that_just_fit_are_one_pass_as_sharded_training_assumes(family):
     sequences, passes = [TokenSequence([n] * 11, [10], [], 1.0) for n in range(7)], []
@@ -115,7 +136,7 @@ def test_onednn_gives_the_same_gradient(family, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("capacity", [10_000, 200, 40])
 def test_mixed_precision_gives_nearly_the_same_gradient(family, capacity, monkeypatch):
-    """The smaller capacities hold a prefix across micro-batches, and checkpoint the layers."""
+    """The smaller capacities hold a prefix across micro-batches, and compute it again."""
     monkeypatch.setattr(llama, "NATIVE_BF16", True)
     monkeypatch.setattr(llama, "_BF16_WIDTH", 0)
     policy, found = trainable_policy(family), []

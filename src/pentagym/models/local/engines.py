@@ -9,6 +9,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Any, Protocol
 
@@ -17,13 +18,22 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from pentagym.core.errors import InputError, RunError
-from pentagym.models.local.cpu.decode import CpuDecoder
+from pentagym.models.local.cpu.activations import Activations
+from pentagym.models.local.cpu.decode import CpuDecoder, DecodingStack
 from pentagym.models.local.head import head_logits
-from pentagym.models.local.memory import cache_capacity, padded_capacity, state_capacity
+from pentagym.models.local.memory import (
+    cache_capacity,
+    kept_capacity,
+    padded_capacity,
+    state_capacity,
+)
 from pentagym.models.local.policy import Policy
-from pentagym.models.local.precision import InFp32
+from pentagym.models.local.precision import InFp32, WeightCopies
 from pentagym.models.local.tree.cache import NodeCache
-from pentagym.models.local.tree.forward import tree_forward
+from pentagym.models.local.tree.decode import DecodeStep, PathTable
+from pentagym.models.local.tree.forward import Stack, tree_forward
+from pentagym.models.local.tree.graphs import DecodeGraphs
+from pentagym.models.local.tree.layer_state import NewNodes
 from pentagym.models.local.tree.long_rope import long_rope_stack, long_rope_threshold
 from pentagym.models.local.tree.token_tree import NodePath, TokenTree
 from pentagym.models.templates.grammar import Matcher
@@ -77,9 +87,20 @@ class TreeEngine:
     the nodes since the last kept state are computed again.
     """
 
-    def __init__(self, policy: Policy, capacity: int | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        capacity: int | None = None,
+        *,
+        graphs: bool | None = None,
+        keep_activations: bool = False,
+    ) -> None:
+        """`graphs` pads decode steps to fixed shapes. By default it is on for CUDA alone."""
         self.computed = 0
         self._policy = policy
+        device = policy.network.device
+        self._fixed = device.type == "cuda" if graphs is None else graphs
+        self.graphs = DecodeGraphs(device)
         self._decoder = CpuDecoder(policy.network)
         self._fixed_capacity = capacity
         self._capacity = self._states = 0
@@ -87,15 +108,36 @@ class TreeEngine:
         self._long = False
         self._first: set[Job] = set()  # the jobs that go before those of the other length
         self._version: int | None = None
+        fused = keep_activations and isinstance(self._decoder.stack, DecodingStack)
+        self._keeps = kept_capacity(policy.network) if fused and self._threshold is None else 0
         self.release()
 
+    def take_activations(self) -> Activations | None:
+        """Free the KV cache, and return what was kept of the forward pass with these weights.
+
+        The next `step` overwrites it.
+        """
+        kept = self._activations if self._version == self._policy.version else None
+        self._reset()
+        return kept
+
     def release(self) -> None:
+        self._stores: dict[Any, Tensor] = {}
+        self._reset()
+
+    def _reset(self) -> None:
         self._decoder.release()
+        self._copies = WeightCopies()
         self._clear()
 
     def _clear(self) -> None:
         self._tree = TokenTree()
         self._cache = NodeCache()
+        self._table = PathTable(self._policy.network.device)
+        self._activations = (
+            Activations(self._tree, self._keeps, self._stores) if self._keeps else None
+        )
+        self.graphs.release()
         self._running: dict[Job, NodePath] = {}
         # Finished paths, which a next turn may continue.
         self._recent: deque[NodePath] = deque(maxlen=_RECENT_PATHS)
@@ -104,7 +146,7 @@ class TreeEngine:
     @torch.inference_mode()
     def step(self, jobs: list[Job]) -> None:
         if self._version != self._policy.version:
-            self.release()
+            self._reset()
             self._version = self._policy.version
             # Measured anew, since an optimiser or a teacher may have taken memory meanwhile.
             self._capacity = self._fixed_capacity or cache_capacity(self._policy.network)
@@ -116,15 +158,13 @@ class TreeEngine:
         waiting = [job for job in jobs if job not in self._running]
         if waiting and self._should_evict(waiting[0]):
             self._evict()
-        for job, path in self._running.items():
-            if self._states and len(job.ids) > 1:
-                self._cache.pass_by(path[-1])
-            self._tree.extend(path, job.ids[-1])
+        step = self._extend()
         self._admit(waiting)
-        if self._states:
-            self._restore_states()
-        self._compute(self._tree, self._cache, self._running.values())
-        self._draw()
+        with self._copies:
+            if self._states:
+                self._restore_states()
+            self._compute(self._tree, self._cache, self._running.values(), step)
+            self._draw()
 
     @torch.inference_mode()
     def skip_prefill(self, prompts: list[list[int]]) -> None:
@@ -144,6 +184,19 @@ class TreeEngine:
             return self._of_one_length(jobs, threshold)
         return alike
 
+    def _extend(self) -> DecodeStep | None:
+        """Add each running job's last token. Returns the step for those that made a new node."""
+        tree, new = self._tree, {}
+        for job, path in self._running.items():
+            if self._states and len(job.ids) > 1:
+                self._cache.pass_by(path[-1])
+            tree.extend(path, job.ids[-1])
+            if path[-1] == self._cache.size + len(new):
+                new[job] = path
+        self._table.advance(self._running)
+        # A recurrent layer plans each pass on the host, so it cannot be padded or replayed.
+        return self._table.step(new, fixed=self._fixed and not self._states) if new else None
+
     def _free_nodes(self) -> int:
         """Free nodes, once every running job has all that it may still need."""
         reserved = sum(job.max_tokens - len(job.ids) for job in self._running)
@@ -153,14 +206,16 @@ class TreeEngine:
         return len(job.prompt) - self._tree.known(job.prompt) + job.max_tokens
 
     def _admit(self, waiting: list[Job]) -> None:
-        room = self._free_nodes()
+        room, before = self._free_nodes(), len(self._running)
         for job in waiting:
             room -= self._nodes_needed(job)
             # A running job needs a state, and may leave one at a fork.
             crowded = 0 < self._states <= 2 * len(self._running)
             if (room < 0 or crowded) and self._running:
-                return
+                break
             self._running[job] = self._tree.add([*job.prompt, *job.ids])
+        if len(self._running) > before:  # neighbours read their shared prefix once
+            self._running = dict(sorted(self._running.items(), key=lambda item: item[1]))
 
     def _should_evict(self, job: Job) -> bool:
         # Evicting copies the cache, so it waits until there may be something to gain.
@@ -182,6 +237,7 @@ class TreeEngine:
         while recent and len(self._tree) + len(recent[-1]) <= self._capacity // 2:
             self._recent.appendleft(move(recent.pop()))
         self._cache.keep(sources)
+        self._table.clear()
         self._kept = len(sources)
 
     def _restore_states(self) -> None:
@@ -198,19 +254,40 @@ class TreeEngine:
             cache.reserve([old[-1]], needed, self._states)
             alone.copy_state(len(old) - 1, cache)
 
-    def _compute(self, tree: TokenTree, cache: NodeCache, paths: Collection[NodePath]) -> None:
-        network = self._decoder.network
-        stack = long_rope_stack(network) if self._long else self._decoder.stack
+    def _compute(
+        self,
+        tree: TokenTree,
+        cache: NodeCache,
+        paths: Collection[NodePath],
+        step: DecodeStep | None = None,
+    ) -> None:
+        """`step` has the first of the new nodes. Prompts share its pass, unless it is padded."""
+        network, stack = self._decoder.network, self._stack(tree)
         self.computed += len(tree) - cache.size
         children = Counter(tree.parents(cache.size, len(tree)) if self._states else ())
         forks = {node for node, count in children.items() if count > 1}
         while cache.size < len(tree):
-            stop = min(len(tree), cache.size + _FORWARD_NODES)
+            layers, most = stack, _FORWARD_NODES
+            if step and step.fixed:
+                layers, most = partial(self.graphs.forward, stack, step, cache), step.count
+            elif step:
+                layers, most = partial(_decoding, stack, step), max(most, step.count)
+            stop, step = min(len(tree), cache.size + most), None
             if self._states:
                 needed = _last_before(paths, stop)
                 kept = (node for node in needed | forks if cache.size <= node < stop)
                 cache.reserve(kept, needed, self._states)
-            cache.finish(tree_forward(network, tree, cache.size, stop, cache, stack))
+            cache.finish(tree_forward(network, tree, cache.size, stop, cache, layers))
+
+    def _stack(self, tree: TokenTree) -> Stack:
+        stack, kept = self._decoder.stack, self._activations
+        if self._long:
+            return long_rope_stack(self._decoder.network)
+        # Greedy replies are for validation, and would take the room of those that are trained on.
+        if kept and kept.tree is tree and any(job.temperature for job in self._running):
+            assert isinstance(stack, DecodingStack)
+            return partial(stack, kept=kept)
+        return stack
 
     def _draw(self) -> None:
         by_row: dict[tuple[int, float, Matcher | None], list[Job]] = defaultdict(list)
@@ -221,6 +298,12 @@ class TreeEngine:
             chunk = rows[start : start + _LOGIT_ROWS]
             hidden = self._cache.hidden([node for node, *_ in chunk])
             draw(head_logits(self._decoder.network, hidden), [by_row[row] for row in chunk])
+
+
+def _decoding(
+    stack: Stack, step: DecodeStep, ids: Tensor, positions: Tensor, nodes: NewNodes
+) -> Tensor:
+    return stack(ids, positions, nodes.decoding(step))
 
 
 def _last_before(paths: Collection[NodePath], stop: int) -> set[int]:
@@ -249,7 +332,8 @@ class PlainEngine:
 
     def step(self, jobs: list[Job]) -> None:
         batch = _first_batch(jobs, self._network) if self._batches else jobs[:1]
-        self._generate(batch)
+        with WeightCopies():
+            self._generate(batch)
         self.computed += sum(len(job.prompt) + len(job.ids) - 1 for job in batch)
 
     def _agrees_with_forward(self, prompts: list[list[int]]) -> bool:

@@ -9,7 +9,8 @@ allows one backward pass. States are [tokens, width]. Products are in the precis
 inputs, while the residual states and the adapters stay in fp32.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -29,6 +30,30 @@ _SIMD_WIDTH = 16  # BLAS can take twice as long over 15 columns as over 16
 _CONVOLVES = _KERNELS == "AVX2"
 _LARGE_WEIGHT = 1_500_000
 _MOST_COLUMNS = 64
+
+_PACKS = "fbgemm" in torch.backends.quantized.supported_engines
+_PACKED_WEIGHT = 100_000
+
+
+class KnownOutputs(Protocol):
+    missing: Tensor
+    """The rows that are not known."""
+
+    def read(self, layer: Any) -> Tensor: ...
+
+
+def packed(weight: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """`rows @ weight.T` from a copy in fp16, if that loses nothing, as when it was saved in bf16.
+
+    The arithmetic stays in fp32. With few rows it is twice as fast, as half as much is read.
+    """
+    if not (_PACKS and weight.dtype == torch.float32 and weight.numel() >= _PACKED_WEIGHT):
+        return None
+    # Only values near zero may move, and by less than fp32 rounds the others.
+    if not (weight.half().float().sub_(weight)).norm() <= 2**-23 * weight.norm():
+        return None
+    copy = torch.ops.quantized.linear_prepack_fp16(weight, None)
+    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, copy)
 
 
 def product(weight: Tensor, columns: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -84,20 +109,36 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
     return outputs
 
 
+def _narrow(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, with an adapter's rank as one of its sizes. BLAS takes twice as long."""
+    large = max(left.numel(), right.numel()) >= _ONEDNN_WEIGHT
+    fast = large and _KERNELS in ("AVX2", "AVX512") and left.dtype == torch.float32
+    return _onednn(left, right.T) if fast else left @ right
+
+
 def _convolved(weight: Tensor, columns: Tensor) -> Tensor:
     """The weight's rows are an image's pixels, which oneDNN reads where they are. BLAS copies."""
     image = weight.view(1, 1, *weight.shape).permute(0, 3, 1, 2)
     return functional.conv2d(image, columns.T[:, :, None, None])[0, :, 0].T
 
 
-def project(inputs: Tensor, *layers: Any, onto: Tensor | None = None) -> tuple[Tensor, ...]:
-    """Each frozen layer's output with its adapter's. A single one's may be added `onto` states."""
+def project(
+    inputs: Tensor,
+    *layers: Any,
+    onto: Tensor | None = None,
+    known: KnownOutputs | None = None,
+    again: Callable[[], Tensor] | None = None,
+) -> tuple[Tensor, ...]:
+    """Each frozen layer's output with its adapter's. A single one's may be added `onto` states.
+
+    `again` computes the inputs for the backward pass, which then need not be kept.
+    """
     names = [layer.active_adapters[0] for layer in layers]
     pairs = list(zip(layers, names, strict=True))
     down = torch.cat([layer.lora_A[name].weight * layer.scaling[name] for layer, name in pairs])
     ups = [layer.lora_B[name].weight for layer, name in pairs]
     adapters = (weight.to(inputs.dtype) for weight in (down, *ups))
-    outputs: tuple[Tensor, ...] = _Project.apply(inputs, onto, layers, *adapters)
+    outputs: tuple[Tensor, ...] = _Project.apply(inputs, onto, (layers, known, again), *adapters)
     return outputs
 
 
@@ -113,42 +154,81 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
     return product
 
 
+def postponed(block: Callable[[Tensor], Tensor], inputs: Tensor, outputs: Tensor) -> Tensor:
+    """`outputs`, which are `block(inputs)`. The block runs only when its gradient is wanted."""
+    given: Tensor = _Postponed.apply(inputs, block, [outputs])
+    return given
+
+
 def attend_in_bf16(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """[heads, rows, dim], with the query scaled. torch's CPU kernel is no faster than in fp32."""
     attended: Tensor = _Attend.apply(query, keys, values, mask)
     return attended
 
 
+def attend_past_prefix(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
+) -> Tensor:
+    """SDPA with a mask for only the last keys. Every row must see one of those."""
+    attended: Tensor = _AttendInTwo.apply(query, keys, values, mask, scale)
+    return attended
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, onto: Tensor | None, layers: Any, down: Tensor, *ups: Tensor
+        ctx: Any, inputs: Tensor, onto: Tensor | None, options: Any, down: Tensor, *ups: Tensor
     ) -> tuple[Tensor, ...]:
+        ctx.layers, known, ctx.again = options
         lows = (inputs @ down.T).split([up.shape[1] for up in ups], 1)
-        ctx.layers = layers
-        ctx.save_for_backward(inputs, down, *lows, *ups)
-        outputs = []
-        for layer, low, up in zip(layers, lows, ups, strict=True):
-            output = _add_linear(low @ up.T, inputs, layer.weight)
+        ctx.save_for_backward(None if ctx.again else inputs, down, *lows, *ups)
+
+        def compute(layer: Any, low: Tensor, up: Tensor, rows: Tensor | slice) -> Tensor:
+            output = _add_linear(low[rows] @ up.T, inputs[rows], layer.weight)
             if layer.bias is not None:
                 output.add_(layer.bias)
-            outputs.append(output if onto is None else output.to(onto.dtype).add_(onto))
+            return output if onto is None else output.to(onto.dtype).add_(onto[rows])
+
+        outputs = []
+        for layer, low, up in zip(ctx.layers, lows, ups, strict=True):
+            output = known.read(layer) if known else compute(layer, low, up, slice(None))
+            if known and len(known.missing):
+                output[known.missing] = compute(layer, low, up, known.missing)
+            outputs.append(output)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs, down, *rest = ctx.saved_tensors
+        inputs, ctx.again = ctx.again() if ctx.again else inputs, None
         grad_onto = gradients[0] if ctx.needs_input_grad[1] else None
         gradients = tuple(each.to(inputs.dtype) for each in gradients)
         lows, ups = rest[: len(gradients)], rest[len(gradients) :]
-        grad_low = torch.cat([each @ up for each, up in zip(gradients, ups, strict=True)], 1)
-        grad_ups = [(low.T @ each).T for each, low in zip(gradients, lows, strict=True)]
+        grad_low = torch.cat(
+            [_narrow(each, up) for each, up in zip(gradients, ups, strict=True)], 1
+        )
+        grad_ups = [_narrow(low.T, each).T for each, low in zip(gradients, lows, strict=True)]
         grad_inputs = None
         if ctx.needs_input_grad[0]:
             grad_inputs = grad_low @ down
             for each, layer in zip(gradients, ctx.layers, strict=True):
                 _add_linear(grad_inputs, each, layer.weight.T)
         return grad_inputs, grad_onto, None, grad_low.T @ inputs, *grad_ups
+
+
+class _Postponed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, block: Any, outputs: list[Tensor]) -> Tensor:
+        ctx.block = block
+        ctx.save_for_backward(inputs)
+        return outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        inputs = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.block(inputs).backward(gradient)
+        return inputs.grad, None, None
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -200,4 +280,41 @@ class _Attend(torch.autograd.Function):
 
 
 def _weights(query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
-    return torch.baddbmm(mask, query, keys.mT).softmax(-1)
+    scores = query @ keys.mT
+    scores[..., -mask.shape[-1] :] += mask
+    return scores.softmax(-1)
+
+
+class _AttendInTwo(torch.autograd.Function):
+    """Flash attention on each part of the keys. Its backward pass needs only the joint result."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
+    ) -> Tensor:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001
+        (first, first_sum), (last, last_sum) = (
+            kernel(query, *part, attn_mask=masked, scale=scale)
+            for *part, masked in _two_parts(keys, values, mask)
+        )
+        total = torch.logaddexp(first_sum, last_sum)
+        output: Tensor = first.lerp_(last, (last_sum - total).exp_()[..., None].to(last.dtype))
+        ctx.save_for_backward(query, keys, values, mask, output, total)
+        ctx.scale = scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, keys, values, mask, *results = ctx.saved_tensors
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward  # noqa: SLF001
+        first, last = (
+            kernel(gradient, query, *part, *results, 0.0, False, attn_mask=masked, scale=ctx.scale)
+            for *part, masked in _two_parts(keys, values, mask)
+        )
+        joined = (torch.cat(pair, 2) for pair in zip(first[1:], last[1:], strict=True))
+        return first[0].add_(last[0]), *joined, None, None
+
+
+def _two_parts(keys: Tensor, values: Tensor, mask: Tensor) -> list[tuple[Any, ...]]:
+    sizes = [keys.shape[2] - mask.shape[-1], mask.shape[-1]]
+    return list(zip(keys.split(sizes, 2), values.split(sizes, 2), (None, mask), strict=True))

@@ -1,6 +1,6 @@
 """How many tokens fit in memory, estimated from a model's shape.
 
-A sequence that does not fit is trained with gradient checkpointing.
+A sequence that does not fit is trained in parts, or else with gradient checkpointing.
 """
 
 import os
@@ -15,12 +15,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from pentagym.models.local.cpu import llama
 from pentagym.models.local.tree.scans import convolutions
 from pentagym.models.local.tree.support import is_on_tree, probed_cache
 
 # On a CPU, larger batches are no faster per token, so there is no reason to take more.
 _CPU_CACHE_BYTES = 2 << 30
-_CPU_PASS_BYTES = 3 << 29
+_CPU_PASS_BYTES = 1 << 30
+_CPU_KEPT_BYTES = 4 << 30
 _CPU_HELD_BYTES = 5 << 29
 _GPU_SHARE = 0.5
 _ASSUMED_BYTES = 8 << 30
@@ -75,6 +77,24 @@ def _measured(network: Any) -> tuple[int, int]:
     return _cache_bytes[network]
 
 
+def has_room_to_pack(network: Any) -> bool:
+    """Whether a CPU may hold a second copy of the weights, of half their size."""
+    return 3 * weight_bytes(network) <= machine_bytes()
+
+
+def kept_capacity(network: Any) -> int:
+    """Nodes whose activations the sampler may keep for the training pass; 0 if it cannot."""
+    size = kept_bytes(network)
+    return size and min(_CPU_KEPT_BYTES, machine_bytes() // 6) // size
+
+
+def kept_bytes(network: Any) -> int:
+    if not llama.takes_fused(network):
+        return 0
+    layers = network.get_decoder().layers[:-1]
+    return 4 * sum(each.out_features for layer in layers for each in llama.linears_of(layer))
+
+
 def pass_capacity(network: Any, dtype: torch.dtype | None = None) -> int:
     """Tokens whose activations a training micro-batch may hold."""
     return max(1, int(_budget(network, _CPU_PASS_BYTES) // pass_bytes(network, dtype)))
@@ -87,7 +107,7 @@ def checkpointing_threshold(
     *,
     supervised: bool = False,
 ) -> int:
-    """A sequence is never split, so one with more tokens than this gets gradient checkpointing.
+    """The most tokens of a sequence whose activations are held. Earlier ones are computed twice.
 
     `capacity` is a micro-batch's size where that has been found by running out of memory. The
     `supervised` threshold is lower, so that the logs' few long conversations do not set the peak.
@@ -107,6 +127,8 @@ def pass_bytes(network: Any, dtype: torch.dtype | None = None) -> int:
     """What the backward pass keeps of one token, with activations in `dtype`."""
     config = network.config.get_text_config()
     values = _layer_width(network) * config.num_hidden_layers
+    if llama.takes_fused(network):  # which computes the norms' and the gate's outputs again
+        values = (6 * config.hidden_size + 2 * config.intermediate_size) * config.num_hidden_layers
     return int(values * (dtype or network.dtype).itemsize + 4 * config.vocab_size)
 
 

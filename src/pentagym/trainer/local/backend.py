@@ -13,11 +13,11 @@ from torch import Tensor
 
 from pentagym.core.errors import InputError, RunError, require
 from pentagym.core.settings import TrainingSettings
+from pentagym.models.local.engines import TreeEngine
 from pentagym.models.local.model import LocalSampler
 from pentagym.models.local.policy import TORCH_THREAD, Policy, load_policy, on_torch_thread
 from pentagym.models.pretrained import describe_local, local_name
 from pentagym.models.templates.arguments import describe_template_args, set_template_args
-from pentagym.models.templates.renderer import Renderer
 from pentagym.system.files import atomic_folder
 from pentagym.trainer.algorithms import Algorithm, CrossEntropy, Loss
 from pentagym.trainer.local import passes
@@ -45,10 +45,12 @@ class LocalBackend:
             check_same_tokenizer(policy, teacher)
         self.policy, self.tokenizer, self.context = policy, policy.tokenizer, policy.context
         self.vocab_size: int = policy.network.config.get_text_config().vocab_size
-        self.renderer = Renderer(policy.tokenizer, policy.eos_ids)
+        self.renderer = policy.renderer()
         self._description = describe_local(name) | describe_template_args(policy.tokenizer)
         self._teacher = teacher
-        self._sampler = LocalSampler(policy)
+        keep = process_group is None  # other ranks have none of rank 0's activations
+        self._tree = TreeEngine(policy, keep_activations=keep) if policy.on_tree else None
+        self._sampler = LocalSampler(policy, self._tree)
         self._optimizer = _optimizer(policy, keep_base, teacher)
         self._previous: dict[str, Tensor] = {}
 
@@ -125,7 +127,7 @@ class LocalBackend:
 
     def _update(self, sequences: list[TokenSequence], loss: Loss, lr: float) -> Update:
         # In one job with the update, or rollouts in flight would fill the KV cache again first.
-        self._sampler.engine.release()
+        activations = self._tree.take_activations() if self._tree else None
         if not sequences:
             return Update()
         if isinstance(loss, CrossEntropy):
@@ -133,7 +135,7 @@ class LocalBackend:
         else:
             if self._teacher is not None:
                 _check_teacher_can_score(self._teacher, sequences)
-            sums = self._optimizer.learn(PolicyGradient(sequences, loss), lr)
+            sums = self._optimizer.learn(PolicyGradient(sequences, loss, activations), lr)
         self.policy.version += 1
         return _summarize(sums, trained_tokens(sequences))
 
@@ -153,11 +155,17 @@ def open_local(
             name,
             lora_rank=settings.adapter_rank,
             full=settings.full,
+            load_in_4bit=settings.load_in_4bit,
+            image_size=settings.image_size,
             seed=settings.seed,
             resumed=stored_weights(checkpoints) if checkpoints else (),
         )
         set_template_args(policy.tokenizer, settings.template_args)
-        loaded = None if teacher is None else load_policy(local_name(teacher))
+        loaded = (
+            None
+            if teacher is None
+            else load_policy(local_name(teacher), image_size=settings.image_size)
+        )
         return LocalBackend(name, policy, bool(algorithm and algorithm.kl), loaded)
 
     return TORCH_THREAD.submit(load).result()
@@ -227,6 +235,8 @@ def check_same_tokenizer(policy: Policy, teacher: Policy) -> None:
 
 
 def _check_teacher_can_score(teacher: Policy, sequences: list[TokenSequence]) -> None:
+    if isinstance(teacher.images, str) and any(sequence.images for sequence in sequences):
+        raise RunError(f"The teacher cannot take an image: {teacher.images}.")
     if (longest := max(len(sequence.ids) for sequence in sequences)) > teacher.context:
         raise RunError(
             f"A rollout has {longest:,} tokens, but the teacher's context is {teacher.context:,}."

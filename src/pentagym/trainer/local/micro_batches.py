@@ -3,6 +3,7 @@
 In sorted order every subtree is one range, and a sequence shares most with its neighbour.
 """
 
+import sys
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,19 +21,27 @@ class SharedPrefix:
 
     ids: list[int]
     batches: list["Batch"]
+    recomputed: bool = False
+    """Only its KV cache is held. For its backward pass it is computed again, a part at a time."""
+
+    def sequences(self) -> Iterator[TokenSequence]:
+        for batch in self.batches:
+            yield from batch.sequences() if isinstance(batch, SharedPrefix) else batch
 
 
 Batch = list[TokenSequence] | SharedPrefix
 
 
-def plan_batches(sequences: list[TokenSequence], capacity: int) -> list[Batch]:
+def plan_batches(
+    sequences: list[TokenSequence], capacity: int, longest: int = sys.maxsize
+) -> list[Batch]:
     """Micro-batches that each hold at most `capacity` nodes, with the shared prefixes above them.
 
     A prefix counts for at most half of that, or a long one would leave batches too small to be
-    fast. A single sequence is never split, so one that is longer than `capacity` runs alone.
+    fast. A sequence that is longer runs alone, and only its last `longest` tokens are held.
     """
-    planner = _Planner(*_tree_order(sequences), capacity)
-    return planner.plan(0, len(sequences), 0) if sequences else []
+    planner = _Planner(*_tree_order(sequences), capacity, longest)
+    return planner.plan(0, len(sequences), 0, 0) if sequences else []
 
 
 def padded_batches(sequences: list[TokenSequence], capacity: int) -> Iterator[list[TokenSequence]]:
@@ -83,22 +92,29 @@ class _Planner:
     sequences: list[TokenSequence]
     shared: list[int]
     capacity: int
+    longest: int
 
-    def plan(self, low: int, high: int, held: int) -> list[Batch]:
-        if self._fits(low, high, held):
-            return [self.sequences[low:high]]
+    def plan(self, low: int, high: int, done: int, held: int) -> list[Batch]:
+        """The first `done` tokens are computed, and `held` of those keep their activations."""
+        sequences = self.sequences[low:high]
+        excess = max(len(s.ids) for s in sequences) - 1 - done + held - self.longest
+        if len(sequences) == 1 and excess > 0:
+            return [SharedPrefix(sequences[0].ids[: done + excess], [sequences], recomputed=True)]
+        if self._fits(low, high, done, held):
+            return [sequences]
         fork = min(self.shared[low + 1 : high])
-        if fork - held >= _MIN_PREFIX:
-            return [SharedPrefix(self.sequences[low].ids[:fork], self.plan(low, high, fork))]
+        if fork - done >= _MIN_PREFIX:
+            batches = self.plan(low, high, fork, held if excess > 0 else held + fork - done)
+            return [SharedPrefix(sequences[0].ids[:fork], batches, recomputed=excess > 0)]
         forks = [at for at in range(low + 1, high) if self.shared[at] == fork]
         cuts = [low]
         for at, following in pairwise([*forks, high]):
-            if not self._fits(cuts[-1], following, held):
+            if not self._fits(cuts[-1], following, done, held):
                 cuts.append(at)
-        return [batch for a, b in pairwise([*cuts, high]) for batch in self.plan(a, b, held)]
+        return [each for a, b in pairwise([*cuts, high]) for each in self.plan(a, b, done, held)]
 
-    def _fits(self, low: int, high: int, held: int) -> bool:
-        nodes = input_tokens(self.sequences[low:high]) - sum(self.shared[low + 1 : high]) - held
+    def _fits(self, low: int, high: int, done: int, held: int) -> bool:
+        nodes = input_tokens(self.sequences[low:high]) - sum(self.shared[low + 1 : high]) - done
         return high - low == 1 or nodes + min(held, self.capacity // 2) <= self.capacity
 
 

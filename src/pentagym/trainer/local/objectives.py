@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pentagym.core.errors import InputError, with_own_frames
+from pentagym.models.local.cpu.activations import Activations
 from pentagym.trainer import algorithms
 from pentagym.trainer.algorithms import PolicyLoss
 from pentagym.trainer.local.passes import Scored
@@ -25,6 +26,8 @@ class Objective(Protocol):
     entropy_gradient: bool
     exact: bool
     """Whether its logprobs must match a sampler's, which rules mixed precision out on a CPU."""
+    activations: Activations | None
+    """What the sampler kept of the forward pass."""
 
     def terms(
         self, batch: list[TokenSequence], scored: Scored, references: References
@@ -34,6 +37,7 @@ class Objective(Protocol):
 
 class Likelihood:
     temperature, entropy_gradient, exact = 1.0, False, False
+    activations: Activations | None = None
 
     def __init__(self, sequences: list[TokenSequence]) -> None:
         self.sequences, self._total = sequences, sum(_weights(sequences))
@@ -48,7 +52,13 @@ class Likelihood:
 class PolicyGradient:
     exact = True
 
-    def __init__(self, sequences: list[TokenSequence], loss: PolicyLoss) -> None:
+    def __init__(
+        self,
+        sequences: list[TokenSequence],
+        loss: PolicyLoss,
+        activations: Activations | None = None,
+    ) -> None:
+        self.activations = activations
         self.sequences, self.temperature = sequences, loss.temperature
         self.entropy_gradient = bool(loss.algorithm.entropy)
         self._loss, self._tokens = loss, trained_tokens(sequences)

@@ -1,14 +1,17 @@
 """The training pass: the logprobs of the trained tokens, a loss on them, and its gradient."""
 
 import math
+import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
+from pentagym.models.local.cpu.activations import Activations
 from pentagym.models.local.cpu.llama import mixed_precision, training_stack
 from pentagym.models.local.head import head_inputs, head_logits, own_logits
 from pentagym.models.local.memory import (
@@ -17,7 +20,7 @@ from pentagym.models.local.memory import (
     pass_capacity,
 )
 from pentagym.models.local.policy import Policy
-from pentagym.models.local.tree.forward import tree_forward
+from pentagym.models.local.tree.forward import transformers_stack, tree_forward
 from pentagym.models.local.tree.long_rope import long_rope_stack, long_rope_threshold
 from pentagym.models.local.tree.token_tree import TokenTree
 from pentagym.trainer.local.micro_batches import Batch, SharedPrefix, padded_batches, plan_batches
@@ -26,6 +29,7 @@ from pentagym.trainer.sequences import TokenSequence, input_tokens
 # Few enough rows that a CPU's cache holds them from one operation to the next.
 _CPU_ROWS = 4
 _LOGIT_ROWS = 128
+_FEWEST_TOKENS = 32  # in a part of a long sequence
 _HIDDEN = "hidden"
 
 
@@ -50,21 +54,26 @@ def accumulate_gradients(
     *,
     entropy_gradient: bool = False,
     exact: bool = True,
+    kept: Activations | None = None,
 ) -> int:
     """Add the loss's gradient to the weights' `.grad`. Returns how many tokens were computed.
 
     Unless it must be `exact`, to match a sampler's logprobs, a CPU may use mixed precision.
+    `kept` is from sampling with these very weights.
     """
     dtype = policy.network.dtype if exact else mixed_precision(policy.network)
     threshold = checkpointing_threshold(policy.network, capacity, dtype, supervised=not exact)
     capacity = capacity or pass_capacity(policy.network, dtype)
-    one = _Pass(policy.network, loss, temperature, entropy_gradient, threshold, dtype)
+    one = _Pass(policy.network, loss, temperature, entropy_gradient, threshold, dtype, kept)
     if not policy.on_tree:
         return sum(map(one.run_padded, padded_batches(sequences, capacity)))
     short = long_rope_threshold(policy.network) or math.inf
+    # Every pass over a sharded model gathers its layers, so the ranks must make equally many.
+    splits = torch.is_grad_enabled() and not isinstance(policy.network.base_model, FSDPModule)
     computed = 0
     for long in (False, True):
-        batches = plan_batches([s for s in sequences if (len(s.ids) - 1 > short) == long], capacity)
+        alike = [s for s in sequences if (len(s.ids) - 1 > short) == long]
+        batches = plan_batches(alike, capacity, threshold if splits else sys.maxsize)
         computed += sum(replace(one, long=long).run(batch, _Cache()) for batch in batches)
     return computed
 
@@ -112,8 +121,25 @@ class _Cache:
     """The states of the prefix that this continues."""
     states: dict[Hashable, Tensor] = field(default_factory=dict)
     kept: list[int] = field(default_factory=list)
+    by_node: set[Hashable] = field(default_factory=set)
+    """The states with an entry for each node. The others are recurrent."""
+
+    def recurrent(self) -> dict[Hashable, Tensor]:
+        return {name: s for name, s in self.states.items() if name not in self.by_node}
+
+    def detached(self, size: int, recurrent: dict[Hashable, Tensor]) -> "_Cache":
+        """A copy of the first nodes, on which the gradients of what continues them accumulate."""
+        states = {name: self.states[name][:, :size] for name in self.by_node} | recurrent
+        copies = {n: s.detach().requires_grad_(torch.is_grad_enabled()) for n, s in states.items()}
+        return _Cache(size, states=copies, by_node=self.by_node)
+
+    def backward(self, copy: "_Cache") -> None:
+        pairs = ((state, copy.states[name].grad) for name, state in self.states.items())
+        if needed := [(s, grad) for s, grad in pairs if s.requires_grad and grad is not None]:
+            torch.autograd.backward(*zip(*needed, strict=True))
 
     def append(self, name: Hashable, states: Tensor) -> Tensor:
+        self.by_node.add(name)
         joined = torch.cat([self.earlier[name], states], 1) if self.earlier else states
         self.remember(name, joined)
         return joined
@@ -133,6 +159,7 @@ class _Pass:
     entropy_gradient: bool
     threshold: int
     dtype: torch.dtype
+    activations: Activations | None
     long: bool = False
     """The sequences are past LongRoPE's threshold."""
 
@@ -141,8 +168,8 @@ class _Pass:
             return self._run_shared(batch, cache)
         tree = TokenTree()
         paths = [tree.add(sequence.inputs) for sequence in batch]
-        hidden = self._extended(cache, tree, [], self.long).states[_HIDDEN][0]
         nodes = [path[at - 1] for s, path in zip(batch, paths, strict=True) for at in s.trained]
+        hidden = self._extended(cache, tree, [], self.long, nodes).states[_HIDDEN][0]
         if self.long:
             hidden, nodes = self._with_short_prefixes(batch, hidden, nodes)
         _backward(self.loss(batch, self._scores(head_logits, hidden, nodes, _targets(batch))))
@@ -164,25 +191,47 @@ class _Pass:
 
     def _run_shared(self, shared: SharedPrefix, cache: _Cache) -> int:
         """Gradients accumulate on a detached copy of the prefix, then go through it once."""
-        tree = TokenTree()
-        tree.add(shared.ids)
-        states = self._extended(cache, tree, [len(tree) - 1], self.long).states
-        held = {name: s.detach().requires_grad_(s.requires_grad) for name, s in states.items()}
-        computed = sum(self.run(batch, _Cache(len(tree), states=held)) for batch in shared.batches)
-        gradients = {name: s.grad for name, s in held.items() if s.grad is not None}
-        torch.autograd.backward([states[name] for name in gradients], list(gradients.values()))
-        return computed + len(tree) - cache.size
+        ids, whole, recurrent = shared.ids, cache, {}
+        wanted = [at - 1 for sequence in shared.sequences() for at in sequence.trained]
+        part = max(_FEWEST_TOKENS, self.threshold // 2) if shared.recomputed else len(ids)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not shared.recomputed):
+            for start in range(cache.size, len(ids), part):
+                recurrent[start] = whole.recurrent()
+                whole = self._prefix(whole, ids[: start + part], wanted)
+        copy = whole.detached(len(ids), whole.recurrent())
+        computed = sum(self.run(batch, copy) for batch in shared.batches)
+        if not shared.recomputed:
+            whole.backward(copy)
+        for start in reversed(recurrent) if shared.recomputed else ():
+            before = whole.detached(start, recurrent[start]) if start > cache.size else cache
+            self._prefix(before, ids[: start + part], wanted).backward(copy)
+            copy = before
+        return computed + len(ids) - cache.size
 
-    def _extended(self, cache: _Cache, tree: TokenTree, kept: list[int], long: bool) -> _Cache:
-        """A cache of the whole tree, which computes the nodes that this one lacks."""
+    def _prefix(self, cache: _Cache, ids: list[int], wanted: list[int]) -> _Cache:
+        tree = TokenTree()
+        tree.add(ids)
+        extended = self._extended(cache, tree, [len(tree) - 1], self.long, wanted)
+        extended.earlier = {}  # or each part would hold on to the one before it
+        return extended
+
+    def _extended(
+        self, cache: _Cache, tree: TokenTree, kept: list[int], long: bool, wanted: list[int]
+    ) -> _Cache:
+        """A cache of the whole tree, which computes the nodes that this one lacks.
+
+        Only the `wanted` nodes are sure to have their hidden states.
+        """
         if len(tree) == cache.size:
             return cache
         network, extended = self.network, _Cache(len(tree), cache.states, kept=kept)
-        too_long = len(tree) > self.threshold and torch.is_grad_enabled()
+        too_long = not kept and len(tree) - cache.size > self.threshold and torch.is_grad_enabled()
         if long:
             stack = long_rope_stack(network)
+        elif too_long:
+            stack = transformers_stack(network)
         else:
-            stack = training_stack(network, self.dtype, checkpointed=too_long)
+            stack = training_stack(network, self.dtype, self.activations, sorted(set(wanted)))
         with gradient_checkpointing(network, too_long):
             hidden = tree_forward(network, tree, cache.size, len(tree), extended, stack)
         extended.append(_HIDDEN, hidden[None])
@@ -199,7 +248,7 @@ class _Pass:
             short += [path[at - 1] if at <= threshold else -1 for at in sequence.trained]
         if not tree:
             return hidden, nodes
-        added = self._extended(_Cache(), tree, [], long=False).states[_HIDDEN][0]
+        added = self._extended(_Cache(), tree, [], False, short).states[_HIDDEN][0]
         pairs = zip(nodes, short, strict=True)
         return torch.cat([hidden, added]), [a if b < 0 else len(hidden) + b for a, b in pairs]
 
@@ -224,7 +273,7 @@ class _Pass:
         for index, chunk in enumerate(hidden[distinct].split(_LOGIT_ROWS)):
             (here,) = torch.where(rows // _LOGIT_ROWS == index)
             inputs = chunk, rows[here] % _LOGIT_ROWS, wanted[here]
-            if (recompute or len(hidden) > self.threshold) and chunk.requires_grad:
+            if (recompute or len(distinct) > self.threshold) and chunk.requires_grad:
                 picked = Scored(*checkpoint(pick, *inputs, use_reentrant=True))
             else:
                 picked = pick(*inputs)

@@ -125,6 +125,8 @@ class Replica:
             self._capacity,
             entropy_gradient=objective.entropy_gradient,
             exact=objective.exact,
+            # The passes with no gradient are the base model's and the teacher's.
+            kept=objective.activations if torch.is_grad_enabled() else None,
         )
 
     def _step(self, lr: float) -> float:

@@ -1,10 +1,11 @@
-"""Faster decoding on a CPU: adapters merged into their layers, and a fused Llama stack.
+"""Faster sampling on a CPU: packed weights, and a fused Llama stack that works in place.
 
-A decoding step has so few tokens that starting an operation costs about as much as doing it. The
-stack keeps its states as [width, tokens], the layout in which `_MergedLinear` is fastest.
+A decoding step has so few tokens that reading the weights costs as much as multiplying by them,
+and starting an operation about as much as doing it.
 """
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,107 +18,119 @@ from torch.nn import functional
 
 from pentagym.models.local.adapters import mergeable
 from pentagym.models.local.cpu import llama
-from pentagym.models.local.kernels import product
+from pentagym.models.local.cpu.activations import Activations
+from pentagym.models.local.kernels import packed, product
+from pentagym.models.local.memory import has_room_to_pack
 from pentagym.models.local.tree.forward import Stack, transformers_stack
 from pentagym.models.local.tree.layer_state import NewNodes
 from pentagym.models.local.tree.support import matches_transformers
 
+Keep = Callable[[Any, Tensor], None]
+"""Takes a linear layer and its outputs."""
+_Added = tuple[Tensor, list[Tensor], Tensor | None]
+"""The adapters' first halves, joined; their second halves; and the bias."""
+
 
 class CpuDecoder:
-    """The same modules over the same tensors, but with merged linear layers.
+    """The same modules over the same tensors, but with faster linear layers.
 
-    Other devices decode with the network itself: a second copy of the weights would take the
-    memory that the cache needs, and merging in bf16 would round small updates away.
+    Other devices decode with the network itself.
     """
 
     def __init__(self, network: Any) -> None:
-        self.network = _with_merged_layers(network) if network.device.type == "cpu" else network
+        self.network = _with_own_layers(network) if network.device.type == "cpu" else network
         self.stack: Stack = transformers_stack(self.network)
         modules = [*self.network.modules()]
-        if llama.is_llama(network.base_model):
-            stack = DecodingStack(network.base_model)
+        if llama.is_llama(network.get_decoder()):
+            stack = DecodingStack(network.get_decoder())
             if matches_transformers(network, stack):
                 self.stack = stack
                 modules += stack.modules()
-        self._merged = [module for module in modules if isinstance(module, _MergedLinear)]
+        self._linears = [module for module in modules if isinstance(module, _Linear)]
+        room = has_room_to_pack(network)
+        for module in self._linears:  # only now, so that a model that never samples packs nothing
+            module.to_pack = room
         self.release()
 
     def release(self) -> None:
-        """Free the merged weights. They are made again, from the newest, when next used."""
-        for module in self._merged:
+        """Forget the adapters' weights. The newest are read when next used."""
+        for module in self._linears:
             module.release()
 
 
-def _with_merged_layers(network: Any) -> Any:
+def _with_own_layers(network: Any) -> Any:
     replaced: dict[int, Any] = {id(t): t for t in chain(network.parameters(), network.buffers())}
-    # An adapter that cannot be merged is shared as it is, along with the layers inside it.
+    # Any other kind of adapter is shared as it is, along with the layers inside it.
     replaced |= {id(m): m for m in network.modules() if isinstance(m, BaseTunerLayer)}
-    replaced |= {id(m): _MergedLinear(m) for m in network.modules() if mergeable(m)}
+    replaced |= {id(m): _Linear(m) for m in network.modules() if mergeable(m)}
     return copy.deepcopy(network, replaced)
 
 
-class _MergedLinear(nn.Module):
-    """One or more linear layers with the same input. Their outputs are concatenated."""
+class _Linear(nn.Module):
+    """One or more linear layers with the same input. Their outputs are concatenated.
+
+    Frozen weights are packed once. So adapters are not merged into them, but added to the outputs.
+    """
 
     def __init__(self, *sources: Any) -> None:
         super().__init__()
-        self._sources = sources
-        self._weights: list[Tensor] = []
-        self._bias: Tensor | None = None
+        self.sources, self.to_pack = sources, False
+        self._widths = [len(source.weight) for source in sources]
+        self._packed: Callable[[Tensor], Tensor] | None = None
+        self._added: _Added | None = None
 
     @property
     def weight(self) -> Tensor:
         """Some architectures read their layers' weights, if only for the dtype."""
-        (weight,) = self._current()
+        weight: Tensor = self.sources[0].weight
         return weight
 
     @property
     def bias(self) -> Tensor | None:
-        return _joined_bias(self._sources)
+        if all(layer.bias is None for layer in self.sources):
+            return None
+        pairs = ((layer.bias, layer.weight) for layer in self.sources)
+        return torch.cat([w.new_zeros(len(w)) if bias is None else bias for bias, w in pairs])
 
     def release(self) -> None:
-        self._weights, self._bias = [], None
+        self._added = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.columns(inputs.reshape(-1, inputs.shape[-1]).T)
-        return outputs.T.contiguous().view(*inputs.shape[:-1], -1)
+        outputs = self.of_rows(inputs.reshape(-1, inputs.shape[-1]))
+        return outputs.view(*inputs.shape[:-1], -1)
 
-    def columns(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
-        """From [inputs, tokens] to [outputs, tokens]. A lone layer's may be added `onto` others."""
-        if onto is not None:
-            outputs = product(self.weight, inputs, onto)
+    def of_rows(self, rows: Tensor) -> Tensor:
+        down, ups, bias = self._added or self._prepare()
+        if self._packed:
+            outputs = self._packed(rows)
         else:
-            parts = [product(weight, inputs) for weight in self._current()]
-            outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return outputs if self._bias is None else outputs.add_(self._bias[:, None])
+            parts = [product(layer.weight, rows.T).T for layer in self.sources]
+            outputs = torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
+        if down.shape[1]:
+            lows = (rows @ down).split_with_sizes([len(up) for up in ups], 1)
+            for part, low, up in zip(self.split(outputs), lows, ups, strict=True):
+                part.addmm_(low, up)
+        return outputs if bias is None else outputs.add_(bias)
 
-    def _current(self) -> list[Tensor]:
-        if not self._weights:
-            self._weights, self._bias = _merged(self._sources), self.bias
-        return self._weights
+    def split(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        return outputs.split_with_sizes(self._widths, 1)
 
-
-@torch.no_grad()
-def _merged(layers: tuple[Any, ...]) -> list[Tensor]:
-    """Joined into one, unless there is no adapter, and so no need for a copy."""
-    if not any(isinstance(layer, lora.Linear) for layer in layers):
-        return [layer.weight.detach() for layer in layers]
-    joined = torch.cat([layer.weight for layer in layers])
-    parts = joined.split([len(layer.weight) for layer in layers])
-    for layer, part in zip(layers, parts, strict=True):
-        if isinstance(layer, lora.Linear):
-            (name,) = layer.active_adapters
-            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-            part.addmm_(up, down, alpha=layer.scaling[name])
-    return [joined]
+    @torch.no_grad()
+    def _prepare(self) -> _Added:
+        weights = [layer.weight for layer in self.sources]
+        if self.to_pack and not any(weight.requires_grad for weight in weights):
+            self._packed, self.to_pack = packed(torch.cat(weights)), False
+        downs, ups = zip(*map(_adapter, self.sources), strict=True)
+        self._added = torch.cat(downs).T.contiguous(), [up.T.contiguous() for up in ups], self.bias
+        return self._added
 
 
-@torch.no_grad()
-def _joined_bias(layers: tuple[Any, ...]) -> Tensor | None:
-    if all(layer.bias is None for layer in layers):
-        return None
-    pairs = ((layer.bias, layer.weight) for layer in layers)
-    return torch.cat([w.new_zeros(len(w)) if bias is None else bias for bias, w in pairs])
+def _adapter(layer: Any) -> tuple[Tensor, Tensor]:
+    """A layer with no adapter has one of rank 0."""
+    if not isinstance(layer, lora.Linear):
+        return layer.weight[:0], layer.weight[:, :0]
+    (name,) = layer.active_adapters
+    return layer.lora_A[name].weight * layer.scaling[name], layer.lora_B[name].weight
 
 
 class DecodingStack(nn.Module):
@@ -126,13 +139,22 @@ class DecodingStack(nn.Module):
         self._embed, self._rotary, self._norm = model.embed_tokens, model.rotary_emb, model.norm
         self._layers = nn.ModuleList(map(_Layer, model.layers))
 
-    def forward(self, ids: Tensor, positions: Tensor, nodes: NewNodes) -> Tensor:
+    def forward(
+        self, ids: Tensor, positions: Tensor, nodes: NewNodes, kept: Activations | None = None
+    ) -> Tensor:
+        """The last layer's outputs are never `kept`.
+
+        So the trainer still computes one layer itself, and its logprobs are a check on these.
+        """
+        rows = kept.reserve(nodes.start, nodes.stop) if kept else None
+        keep = partial(kept.write, rows) if kept and rows else None
         embedded = self._embed(ids)
         cos, sin = llama.rotation(self._rotary, embedded, positions)
-        states = embedded[0].T.contiguous()
-        for layer in self._layers:
-            layer.forward(states, cos, sin, nodes)
-        normed: Tensor = self._norm(states.T.contiguous())
+        states, (*layers, last) = embedded[0].clone(), self._layers
+        for layer in layers:
+            layer.forward(states, cos, sin, nodes, keep)
+        last.forward(states, cos, sin, nodes, None)
+        normed: Tensor = self._norm(states)
         return normed
 
 
@@ -140,21 +162,25 @@ class _Layer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         *qkv, out, gate, up, down = llama.linears_of(layer)
-        self._qkv, self._out = _MergedLinear(*qkv), _MergedLinear(out)
-        self._gate_up, self._down = _MergedLinear(gate, up), _MergedLinear(down)
+        self._linears = nn.ModuleList(
+            [_Linear(*qkv), _Linear(out), _Linear(gate, up), _Linear(down)]
+        )
         self._norms, self._head_norms = llama.norms_of(layer), llama.head_norms_of(layer)
         attention = layer.self_attn
         self._attend = partial(llama.attend, attention)
         self._dim = attention.head_dim
         self._heads = [attention.config.num_attention_heads, attention.config.num_key_value_heads]
 
-    def forward(self, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes) -> None:
+    def forward(
+        self, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes, keep: Keep | None
+    ) -> None:
         """Adds to `states` in place."""
-        heads = self._qkv.columns(_normed(self._norms[0], states)).T.contiguous()
+        qkv, out, gate_up, down = self._linears
+        heads = _project(qkv, _normed(self._norms[0], states), keep)
         attended = self._attend(nodes, *self._split_heads(heads, cos, sin))
-        self._out.columns(attended.view(len(heads), -1).T, onto=states)
-        gate, up = self._gate_up.columns(_normed(self._norms[1], states)).chunk(2)
-        self._down.columns(functional.silu(gate, inplace=True).mul_(up), onto=states)
+        _project(out, attended.view(len(heads), -1), keep, onto=states)
+        gate, up = _project(gate_up, _normed(self._norms[1], states), keep).chunk(2, 1)
+        _project(down, functional.silu(gate).mul_(up), keep, onto=states)
 
     def _split_heads(self, heads: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, [1, heads, tokens, dim], with RoPE applied to the first two."""
@@ -168,6 +194,15 @@ class _Layer(nn.Module):
         return heads.transpose(1, 2).split_with_sizes([*self._heads, self._heads[1]], 1)
 
 
+def _project(linear: Any, rows: Tensor, keep: Keep | None, onto: Tensor | None = None) -> Tensor:
+    """What is kept is what `kernels.project` would return."""
+    outputs: Tensor = linear.of_rows(rows) if onto is None else onto.add_(linear.of_rows(rows))
+    if keep:
+        for layer, part in zip(linear.sources, linear.split(outputs), strict=True):
+            keep(layer, part)
+    return outputs
+
+
 def _normed(norm: Any, states: Tensor) -> Tensor:
-    scale = (states * states).mean(0).add_(norm.variance_epsilon).rsqrt_()
-    return (states * scale).mul_(norm.weight[:, None])
+    weight = norm.weight
+    return functional.rms_norm(states, weight.shape, weight, norm.variance_epsilon)

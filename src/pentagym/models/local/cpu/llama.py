@@ -3,17 +3,16 @@
 `decode` uses the helpers that recognise the family and name the parts of a layer.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local.adapters import is_plain_lora, mergeable
-from pentagym.models.local.kernels import NATIVE_BF16, gated, project, rms_norm
+from pentagym.models.local.cpu.activations import Activations, Known
+from pentagym.models.local.kernels import NATIVE_BF16, gated, postponed, project, rms_norm
 from pentagym.models.local.tree.attention import AttentionState
 from pentagym.models.local.tree.forward import Stack, transformers_stack
 from pentagym.models.local.tree.layer_state import NewNodes
@@ -25,18 +24,27 @@ _BF16_WIDTH = 256  # a narrower model spends more on converting than it saves
 
 
 def training_stack(
-    network: Any, dtype: torch.dtype = torch.float32, *, checkpointed: bool = False
+    network: Any,
+    dtype: torch.dtype = torch.float32,
+    kept: Activations | None = None,
+    wanted: list[int] | None = None,
 ) -> Stack:
-    """The fused layers, if only plain adapters on every linear layer are trained."""
-    if not _takes_fused(network):
+    """The fused layers, if only plain adapters on every linear layer are trained.
+
+    The final hidden states of other nodes than those `wanted` may be anything.
+    """
+    if not takes_fused(network):
         return transformers_stack(network)
-    layer = partial(checkpoint, _layer, use_reentrant=False) if checkpointed else _layer
-    return partial(_forward, network.base_model, layer, dtype)
+    return partial(_forward, network.get_decoder(), kept, wanted, dtype)
 
 
 def mixed_precision(network: Any) -> torch.dtype:
     """The dtype of activations where logprobs need not match a sampler's."""
-    if NATIVE_BF16 and _takes_fused(network) and network.config.hidden_size >= _BF16_WIDTH:
+    if (
+        NATIVE_BF16
+        and takes_fused(network)
+        and network.get_decoder().config.hidden_size >= _BF16_WIDTH
+    ):
         return torch.bfloat16
     dtype: torch.dtype = network.dtype
     return dtype
@@ -89,13 +97,13 @@ def rotation(rotary: Any, embedded: Tensor, position_ids: Tensor) -> tuple[Tenso
     return cos, torch.cat([-first, second], -1)
 
 
-def _takes_fused(network: Any) -> bool:
-    model = network.base_model
+def takes_fused(network: Any) -> bool:
+    model = network.get_decoder()
     if not (is_llama(model) and all(map(_only_adapters_learn, model.layers))):
         return False
     if model not in _verified:
         _verified[model] = matches_transformers(
-            network, partial(_forward, model, _layer, torch.float32)
+            network, partial(_forward, model, None, None, torch.float32)
         )
     return _verified[model]
 
@@ -113,7 +121,8 @@ def _only_adapters_learn(layer: Any) -> bool:
 
 def _forward(
     model: Any,
-    run_layer: Callable[..., Tensor],
+    kept: Activations | None,
+    wanted: list[int] | None,
     dtype: torch.dtype,
     ids: Tensor,
     positions: Tensor,
@@ -121,24 +130,47 @@ def _forward(
 ) -> Tensor:
     embedded = model.embed_tokens(ids)
     cos, sin = (part.to(dtype) for part in rotation(model.rotary_emb, embedded, positions))
-    states = embedded[0]
-    for layer in model.layers:
-        states = run_layer(layer, states, cos, sin, nodes)
-    normed: Tensor = model.norm(states)
-    return normed
+    states, known = embedded[0], kept.find(nodes.tree, nodes.start) if kept else None
+    *layers, last = model.layers
+    for layer in layers:
+        states = _feed_forward(
+            layer, _attention(layer, states, cos, sin, nodes, known), states, known
+        )
+    attended = _attention(last, states, cos, sin, nodes, None)
+    every = range(nodes.start, nodes.stop)
+    rows = torch.tensor(
+        [n - nodes.start for n in (every if wanted is None else wanted) if n in every],
+        dtype=torch.long,
+    )
+    normed: Tensor = model.norm(_feed_forward(last, attended[rows], states[rows], None))
+    return torch.zeros_like(states).index_put((rows,), normed)
 
 
-def _layer(layer: Any, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes) -> Tensor:
-    *qkv, out, gate, up, down = linears_of(layer)
-    (first, second), attention = norms_of(layer), layer.self_attn
+def _attention(
+    layer: Any, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes, known: Known | None
+) -> Tensor:
+    attention = layer.self_attn
     shape, dtype = (len(states), -1, attention.head_dim), cos.dtype
-    *rotated, values = (part.view(shape) for part in project(rms_norm(first, states, dtype), *qkv))
+    normed = partial(rms_norm, norms_of(layer)[0], states, dtype)
+    projected = project(normed(), *linears_of(layer)[:3], known=known, again=normed)
+    *rotated, values = (part.view(shape) for part in projected)
     if head_norms := head_norms_of(layer):
         rotated = [norm(part).to(dtype) for norm, part in zip(head_norms, rotated, strict=True)]
     rotated = [torch.addcmul(part * cos, part.roll(shape[2] // 2, -1), sin) for part in rotated]
     heads = (part.transpose(0, 1)[None] for part in (*rotated, values))
-    attended = attend(attention, nodes, *heads)
-    (states,) = project(attended.view(len(states), -1), out, onto=states)
-    inner = gated(*project(rms_norm(second, states, dtype), gate, up))
-    (states,) = project(inner, down, onto=states)
-    return states
+    return attend(attention, nodes, *heads).view(len(states), -1)
+
+
+def _feed_forward(layer: Any, attended: Tensor, states: Tensor, known: Known | None) -> Tensor:
+    """The rest of a layer after attention. It works on each token alone."""
+    out, gate, up, down = linears_of(layer)[3:]
+    (states,) = project(attended, out, onto=states, known=known)
+    now, dtype = known is None or len(known.missing) > 0, attended.dtype
+
+    def mlp(states: Tensor) -> Tensor:
+        normed = partial(rms_norm, norms_of(layer)[1], states, dtype)
+        parts = project(normed(), gate, up, known=known, again=normed if now else None)
+        inner = partial(gated, *parts)
+        return project(inner(), down, onto=states, known=known, again=inner if now else None)[0]
+
+    return postponed(mlp, states, known.read(down)) if known and not now else mlp(states)

@@ -13,8 +13,9 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from pentagym.models.local.kernels import attend_in_bf16
+from pentagym.models.local.kernels import attend_in_bf16, attend_past_prefix
 from pentagym.models.local.tree import flex
+from pentagym.models.local.tree.decode import DecodeBlock
 from pentagym.models.local.tree.layer_state import LayerState, NewNodes
 from pentagym.models.local.tree.token_tree import Block
 
@@ -24,6 +25,7 @@ TREE_ATTENTION = "pentagym_tree"
 _CPU_OVERHEAD = 8_000
 _GPU_OVERHEAD = 4_000_000
 _PART_ROWS = 384  # with fewer, the products are too small to run at full speed
+_LONG_PREFIX = 512  # from here on, leaving a prefix out of the mask pays for a second kernel
 
 
 def attend_causally(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -50,6 +52,24 @@ class AttentionState(LayerState):
         """From three of [1, heads, nodes, dim], to [1, nodes, heads, dim]."""
         keys = self.cache.append(("key", layer), key[0])
         values = self.cache.append(("value", layer), value[0])
+        if self.step is None:
+            return self._attend(query, keys, values, scale, softcap, sinks)
+        count = self.step.rows.shape[1]
+        decoded = _decode(self._decoding, query[0, :, :count], keys, values, scale, softcap, sinks)
+        if count == query.shape[2]:
+            return decoded
+        rest = self._attend(query[:, :, count:], keys, values, scale, softcap, sinks)
+        return torch.cat([decoded, rest], 1)
+
+    def _attend(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         if softcap or sinks is not None:
             attend = partial(_attend_eagerly, scale=scale, softcap=softcap, sinks=sinks)
             if torch.is_grad_enabled():  # the attention weights are too large to keep
@@ -66,7 +86,32 @@ class AttentionState(LayerState):
     @cached_property
     def _blocks(self) -> "_Blocks":
         overhead = _CPU_OVERHEAD if self.device.type == "cpu" else _GPU_OVERHEAD
-        return _Blocks(self.tree.blocks(self.start, self.stop, overhead, self.reach), self.device)
+        start = self.start + (self.step.rows.shape[1] if self.step else 0)
+        return _Blocks(self.tree.blocks(start, self.stop, overhead, self.reach), self.device)
+
+    @cached_property
+    def _decoding(self) -> list[DecodeBlock]:
+        return self.step.blocks(self.reach) if self.step else []
+
+
+def _decode(
+    blocks: list[DecodeBlock],
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    _, rows, dim = query.shape
+    grouped = query.unflatten(0, (len(keys), -1)).transpose(1, 2)  # [key heads, rows, group, dim]
+    sinks = None if sinks is None else sinks.view(len(keys), 1, -1, 1)
+    outputs = []
+    for block, part in zip(blocks, grouped.split([b.rows for b in blocks], 1), strict=True):
+        scores = block.scores(part.contiguous(), keys)
+        weights = _weights(scores, block.mask, scale or dim**-0.5, softcap, sinks)
+        outputs.append(block.mix(weights, values).transpose(0, 1))
+    return torch.cat(outputs).view(1, rows, len(query), -1)
 
 
 def _takes_flex(query: Tensor, keys: Tensor) -> bool:
@@ -84,7 +129,12 @@ class _Blocks:
             b.keys if isinstance(b.keys, slice) else torch.from_numpy(b.keys).to(device)
             for b in blocks
         ]
-        self._visible = [torch.from_numpy(block.mask).to(device) for block in blocks]
+        # A CPU's kernel spends a tenth of its time on a mask, and most of a long one is True.
+        starts = [_unmasked(block) if device.type == "cpu" else 0 for block in blocks]
+        self._visible = [
+            torch.from_numpy(np.ascontiguousarray(block.mask[:, start:])).to(device)
+            for block, start in zip(blocks, starts, strict=True)
+        ]
         self._masks: dict[int, list[Tensor]] = {}  # by how many query heads share a key head
 
     def attend(
@@ -104,16 +154,30 @@ class _Blocks:
         return self._masks[group]
 
     def _gather(self, states: Tensor) -> Iterable[Tensor]:
+        if not all(isinstance(at, slice) for at in self._keys):
+            states = states.contiguous()
         if states.requires_grad:
             picked: Iterable[Tensor] = _GatherKeys.apply(states, self._keys)
             return picked
         return (_pick(states, at) for at in self._keys)
 
 
+def _unmasked(block: Block) -> int:
+    """How many leading keys every row sees, if they are many."""
+    rows, keys = block.mask.shape
+    if keys - rows < _LONG_PREFIX:
+        return 0
+    count = int(np.append(block.mask[:, : keys - rows].all(0), False).argmin())
+    return count if count >= _LONG_PREFIX else 0
+
+
 def _attend_block(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
 ) -> Tensor:
-    """Query heads that share a key head run as more rows of one: fewer, larger products."""
+    """Query heads that share a key head run as more rows of one: fewer, larger products.
+
+    The mask covers the last keys. Every row sees those before them.
+    """
     _, heads, rows, dim = query.shape
     key_heads = keys.shape[1]
     if query.is_cpu and query.dtype == torch.bfloat16:
@@ -125,7 +189,11 @@ def _attend_block(
         keys, values = keys.expand(parts, -1, -1, -1), values.expand(parts, -1, -1, -1)
         mask = mask.view(parts, 1, -1, mask.shape[1])
     folded = query.reshape(key_heads, parts, -1, dim).transpose(0, 1)
-    output = functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
+    if mask.shape[-1] < keys.shape[2] and dim == values.shape[-1]:
+        output = attend_past_prefix(folded, keys, values, mask, scale)
+    else:
+        mask = _whole(mask, keys)
+        output = functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
     return output.transpose(0, 1).reshape(1, heads, rows, -1).transpose(1, 2)
 
 
@@ -138,14 +206,28 @@ def _attend_eagerly(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """SDPA has neither a soft cap on the scores, nor a sink: one more score, with no value."""
     _, heads, rows, dim = query.shape
-    scores = (query.reshape(keys.shape[1], -1, dim) @ keys[0].mT).float() * (scale or dim**-0.5)
-    scores = ((scores / softcap).tanh() * softcap if softcap else scores) + mask
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.repeat_interleave(rows).view(len(scores), -1, 1)], -1)
-    weights = scores.softmax(-1)[..., : mask.shape[1]].to(values.dtype)
-    return (weights @ values[0]).view(1, heads, rows, -1).transpose(1, 2)
+    scores = (query.reshape(keys.shape[1], -1, dim) @ keys[0].mT).float()
+    sinks = None if sinks is None else sinks.repeat_interleave(rows).view(len(scores), -1, 1)
+    weights = _weights(scores, _whole(mask, keys), scale or dim**-0.5, softcap, sinks)
+    return (weights.to(values.dtype) @ values[0]).view(1, heads, rows, -1).transpose(1, 2)
+
+
+def _weights(
+    scores: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """SDPA has neither a soft cap on the scores, nor a sink: one more score, with no value."""
+    if softcap:
+        scores, scale = (scores * (scale / softcap)).tanh(), softcap
+    scores = torch.add(mask, scores, alpha=scale)
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+
+
+def _whole(mask: Tensor, keys: Tensor) -> Tensor:
+    missing = keys.shape[2] - mask.shape[-1]
+    return functional.pad(mask, (missing, 0)) if missing else mask
 
 
 def _parts(key_heads: int, rows: int) -> int:
@@ -175,7 +257,13 @@ class _GatherKeys(torch.autograd.Function):
 
 
 def _pick(states: Tensor, at: slice | Tensor) -> Tensor:
-    return (states[:, at] if isinstance(at, slice) else states.index_select(1, at))[None]
+    if isinstance(at, slice):
+        return states[None, :, at]
+    # Along any other axis than the first, a CPU gathers on one thread.
+    heads, size, dim = states.shape
+    starts = torch.arange(0, heads * size, size, device=at.device)
+    picked = states.reshape(-1, dim).index_select(0, (starts[:, None] + at).flatten())
+    return picked.view(1, heads, -1, dim)
 
 
 def _attend(

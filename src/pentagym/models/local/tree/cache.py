@@ -1,6 +1,7 @@
 """The sampler's cache of a token tree: keys, values, final hidden states and recurrent states."""
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ class NodeCache:
         self._readable: dict[int, int] = {}  # the slots as they were before this pass
         self._written: list[int] = []
         self._passed: set[int] = set()
+        self._places: Tensor | None = None
 
     @property
     def node_bytes(self) -> int:
@@ -35,17 +37,41 @@ class NodeCache:
         """Whether any state is a matrix for each head. A convolution's is a few rows."""
         return any(store.ndim > 3 for store in self._states.values())
 
+    @property
+    def addresses(self) -> Hashable:
+        """Where the tensors lie, which a CUDA graph relies on."""
+        return tuple((store.data_ptr(), store.shape[1]) for store in self._stores.values())
+
     def append(self, name: Hashable, states: Tensor) -> Tensor:
-        heads, count, dim = states.shape
-        end, store = self.size + count, self._stores.get(name)
-        if store is None or store.shape[1] < end:
-            # Growing in big strides makes copies rare.
-            grown = states.new_empty(heads, max(_FIRST_SIZE, end * 3 // 2), dim)
-            if store is not None:
-                grown[:, : self.size] = store[:, : self.size]
-            store = self._stores[name] = grown
-        store[:, self.size : end] = states
-        return store[:, :end]
+        end = self.size + states.shape[1]
+        store = self._stores[name] = self._grown(self._stores.get(name, states[:, :0]), end)
+        if self._places is None:
+            store[:, self.size : end] = states
+        else:
+            store.index_copy_(1, self._places, states)
+        return store
+
+    def make_room(self, count: int) -> None:
+        for name, store in self._stores.items():
+            self._stores[name] = self._grown(store, self.size + count)
+
+    @contextmanager
+    def writing_at(self, places: Tensor) -> Iterator[None]:
+        """The new nodes' numbers as a tensor, so that a CUDA graph can be given others."""
+        self._places = places
+        try:
+            yield
+        finally:
+            self._places = None
+
+    def _grown(self, store: Tensor, end: int) -> Tensor:
+        if store.shape[1] >= end:
+            return store
+        # Growing in big strides makes copies rare.
+        grown = store.new_empty(len(store), max(_FIRST_SIZE, end * 3 // 2), store.shape[2])
+        kept = min(self.size, store.shape[1])
+        grown[:, :kept] = store[:, :kept]
+        return grown
 
     def finish(self, hidden: Tensor) -> None:
         """End a forward pass. Keeping hidden states lets a later job start from any node."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from pentagym.models.local.tree.decode import DecodeStep
 from pentagym.models.local.tree.token_tree import TokenTree
 
 S = TypeVar("S", bound="LayerState")
@@ -25,7 +26,10 @@ class Cache(Protocol):
     """The nodes of this pass whose recurrent states are to be kept."""
 
     def append(self, name: Hashable, states: Tensor) -> Tensor:
-        """Takes the new nodes' keys or values, [heads, nodes, dim]; returns those of all nodes."""
+        """Takes the new nodes' keys or values, [heads, nodes, dim]; returns those of all nodes.
+
+        The result is contiguous in a sampler, where it may have unused room at its end.
+        """
 
     def recall(self, name: Hashable, nodes: list[int]) -> Tensor:
         """The recurrent states, [nodes, ...], that earlier passes kept."""
@@ -43,6 +47,8 @@ class NewNodes:
     stop: int
     cache: Cache
     device: torch.device
+    step: DecodeStep | None = None
+    """The first nodes, if they each end a running sequence."""
     _states: dict[tuple[type, int | None], Any] = field(default_factory=dict)
     _names: Iterator[Hashable] = field(default_factory=lambda: iter(()))
 
@@ -51,6 +57,9 @@ class NewNodes:
             self._states[kind, reach] = kind(self, reach)
         found: S = self._states[kind, reach]
         return found
+
+    def decoding(self, step: DecodeStep) -> "NewNodes":
+        return replace(self, step=step, _states={})
 
     def inside(self, layer: str) -> "NewNodes":
         """The same nodes, for one call of a layer whose kernels do not say which layer it is."""
@@ -72,3 +81,4 @@ class LayerState:
         # Not `nodes` itself: a cycle would hold a training pass's tensors until it is collected.
         self.tree, self.start, self.stop = nodes.tree, nodes.start, nodes.stop
         self.cache, self.device, self.reach = nodes.cache, nodes.device, reach
+        self.step = nodes.step

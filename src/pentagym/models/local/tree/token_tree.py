@@ -15,7 +15,7 @@ NodePath: TypeAlias = "array[int]"
 # makes larger products.
 _MAX_RUN, _DEEP, _MAX_DEEP_RUN = 256, 1024, 512
 # Gathering one key costs about as much as attending to it from this many rows.
-_GATHER_ROWS = 8
+GATHER_ROWS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +63,13 @@ class TokenTree:
             count += 1
         return count
 
+    def find(self, other: "TokenTree") -> list[int]:
+        """For each node of another tree, the node here that has the same prefix, or a negative."""
+        found: list[int] = []
+        for parent, token in zip(other.parents(0, len(other)), other.tokens, strict=True):
+            found.append(self._children.get((found[parent] if parent >= 0 else -1, token), -2))
+        return found
+
     def parents(self, start: int, stop: int) -> list[int]:
         """A root's parent is -1."""
         pairs = zip(self._paths[start:stop], self.depths[start:stop], strict=True)
@@ -93,10 +100,12 @@ class TokenTree:
         With a `window`, a node sees only that many nodes of its path, itself included.
         """
         groups: list[list[_Run]] = []
-        last_group = np.full(len(self), -1)  # for each node, the last group that needs it
+        last_group = np.zeros(
+            stop, np.int32
+        )  # for each node, how many groups there were at its last use
         rows = keys = 0
         for run in self._runs(start, stop, window):
-            unseen = int(np.count_nonzero(last_group[run.keys] != len(groups) - 1))
+            unseen = int(np.count_nonzero(last_group[run.keys] != len(groups)))
             apart = _cost(rows, keys) + _cost(run.rows, len(run.keys)) + overhead
             if groups and _cost(rows + run.rows, keys + unseen) <= apart:
                 rows, keys = rows + run.rows, keys + unseen
@@ -104,7 +113,7 @@ class TokenTree:
                 groups.append([])
                 rows, keys = run.rows, len(run.keys)
             groups[-1].append(run)
-            last_group[run.keys] = len(groups) - 1
+            last_group[run.keys] = len(groups)
         return [_block(group, window) for group in groups]
 
     def _runs(self, start: int, stop: int, window: int | None) -> Iterator["_Run"]:
@@ -133,7 +142,7 @@ class _Run:
 
 
 def _cost(rows: int, keys: int) -> int:
-    return (rows + _GATHER_ROWS) * keys
+    return (rows + GATHER_ROWS) * keys
 
 
 def _block(runs: list[_Run], window: int | None) -> Block:

@@ -1,0 +1,51 @@
+"""The linear layers' outputs, kept by the sampler so that the training pass need not compute them.
+
+On policy, sampling has already run the forward pass with the weights that are about to be updated.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pentagym.models.local.tree.token_tree import TokenTree
+
+
+class Activations:
+    """Those of one tree's nodes, as they arrive, until `capacity` of them are kept."""
+
+    def __init__(self, tree: TokenTree, capacity: int, stores: dict[Any, Tensor]) -> None:
+        """`stores`, by layer, are overwritten. Memory that is new would be slow to write."""
+        self.tree, self._capacity = tree, capacity
+        self._rows: dict[int, int] = {}  # by node
+        self._stores = stores
+
+    def reserve(self, start: int, stop: int) -> slice | None:
+        """The rows for as many of these nodes as fit."""
+        first = len(self._rows)
+        self._rows.update(zip(range(start, stop), range(first, self._capacity), strict=False))
+        return slice(first, len(self._rows)) if len(self._rows) > first else None
+
+    def write(self, rows: slice, layer: Any, outputs: Tensor) -> None:
+        if layer not in self._stores:  # its pages take memory only once they are written
+            self._stores[layer] = outputs.new_empty(self._capacity, outputs.shape[1])
+        self._stores[layer][rows] = outputs[: rows.stop - rows.start]
+
+    def find(self, tree: TokenTree, start: int) -> "Known | None":
+        """What is kept of another tree's nodes, from `start` on."""
+        rows = torch.tensor([self._rows.get(node, -1) for node in self.tree.find(tree)[start:]])
+        (missing,) = torch.where(rows < 0)
+        return Known(self._stores, rows.clamp(min=0), missing) if len(missing) < len(rows) else None
+
+
+@dataclass(frozen=True)
+class Known:
+    stores: dict[Any, Tensor]
+    rows: Tensor
+    missing: Tensor
+    """The nodes that must be computed after all."""
+
+    def read(self, layer: Any) -> Tensor:
+        """A new tensor, in which the `missing` rows mean nothing."""
+        return self.stores[layer].index_select(0, self.rows)

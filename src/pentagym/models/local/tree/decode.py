@@ -1,0 +1,224 @@
+"""Attention in a decode step, where each new node ends a running sequence.
+
+The sequences' nodes stay on the device, in a table that grows by one entry for each new token. So
+the host's work does not depend on their lengths. Neighbouring rows form a block, which reads its
+shared prefix once, and then each row's own keys.
+"""
+
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pentagym.models.local.tree.token_tree import GATHER_ROWS, NodePath
+
+# In row-key pairs: one more block, and one key that a single row gathers and reads.
+_BLOCK_COST, _OWN_COST = 16_000, GATHER_ROWS + 2
+# Own keys that a block gathers at once: what a CPU's cache holds, and a small part of a GPU.
+_CPU_KEYS, _GPU_KEYS = 1 << 12, 1 << 18
+_FEWEST_ROWS, _FEWEST_KEYS = 4, 64
+
+
+class Shape(NamedTuple):
+    """A block's sizes. The last two may be padded."""
+
+    rows: int
+    shared: int
+    own: int
+    first: int | None = None
+    """Where the shared nodes have consecutive numbers, the first: they are read in place."""
+
+
+@dataclass(frozen=True)
+class DecodeStep:
+    table: Tensor
+    rows: Tensor
+    """[3, rows]: each path's place in the flattened table, its length, and its block's prefix."""
+    shapes: tuple[Shape, ...]
+    count: int
+    """How many of the rows are not padding."""
+    fixed: bool
+
+    def blocks(self, window: int | None) -> list["DecodeBlock"]:
+        parts = self.rows.split([shape.rows for shape in self.shapes], 1)
+        return [DecodeBlock(self.table, *b, window) for b in zip(parts, self.shapes, strict=True)]
+
+
+class PathTable:
+    """A row of node numbers for each running sequence, like a page table with pages of one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._table = torch.zeros(0, 0, dtype=torch.int32, device=device)
+        self._slots: dict[Hashable, int] = {}
+
+    def clear(self) -> None:
+        """For when the nodes get new numbers."""
+        self._slots = {}
+        self._table.zero_()
+
+    def advance(self, paths: Mapping[Any, NodePath]) -> None:
+        """Takes all running paths, each one node longer than when it was last seen."""
+        slots = self._slots = {key: self._slots[key] for key in paths if key in self._slots}
+        if not paths:
+            return
+        self._grow(len(paths), max(map(len, paths.values())))
+        table, used = self._table, set(slots.values())
+        free = (slot for slot in count() if slot not in used)
+        for key, path in paths.items():
+            if key not in slots:
+                slots[key] = next(free)
+                table[slots[key], : len(path)] = torch.frombuffer(path[:], dtype=torch.int64)
+        width = table.shape[1]
+        places = [slots[key] * width + len(path) - 1 for key, path in paths.items()]
+        entries = table.new_tensor([places, [path[-1] for path in paths.values()]])
+        table.view(-1)[entries[0]] = entries[1]
+
+    def step(self, paths: Mapping[Any, NodePath], *, fixed: bool) -> DecodeStep:
+        """For the paths whose last nodes are new. `fixed` pads it to one of a few shapes."""
+        places = [self._slots[key] * self._table.shape[1] for key in paths]
+        blocks = _padded(list(paths.values())) if fixed else _fitted(list(paths.values()))
+        shared = [length for shape, length in blocks for _ in range(shape.rows)]
+        lengths, spare = [len(path) for path in paths.values()], len(shared) - len(paths)
+        rows = [places + places[-1:] * spare, lengths + lengths[-1:] * spare, shared]
+        shapes = tuple(shape for shape, _ in blocks)
+        return DecodeStep(self._table, self._table.new_tensor(rows), shapes, len(paths), fixed)
+
+    def _grow(self, rows: int, length: int) -> None:
+        """A padded read runs on into the next row, so there is a spare one."""
+        old, wanted = self._table, (_bucket(rows, _FEWEST_ROWS) + 1, _bucket(length, _FEWEST_KEYS))
+        if wanted[0] > len(old) or wanted[1] > old.shape[1]:
+            self._table = old.new_zeros(*map(max, wanted, old.shape))
+            self._table[: len(old), : old.shape[1]] = old
+
+
+def _fitted(paths: Sequence[NodePath]) -> list[tuple[Shape, int]]:
+    """Blocks with no more padding than is cheaper than another block, and their prefixes."""
+    blocks: list[tuple[Shape, int]] = []
+    start, shared, longest = 0, len(paths[0]) - 1, len(paths[0])
+    for at in range(1, len(paths) + 1):
+        rows = at - start
+        if at < len(paths):
+            path = paths[at]
+            common, most = _common(paths[start], path, shared), max(longest, len(path))
+            apart = _cost(rows, shared, longest) + _cost(1, len(path) - 1, len(path)) + _BLOCK_COST
+            if _cost(rows + 1, common, most) <= apart and rows * (most - common) < _CPU_KEYS:
+                shared, longest = common, most
+                continue
+        run = _consecutive(paths[start], shared)
+        shared = run if rows == 1 else shared
+        first = paths[start][0] if run == shared else None
+        blocks.append((Shape(rows, shared, longest - shared, first), shared))
+        if at < len(paths):
+            start, shared, longest = at, len(paths[at]) - 1, len(paths[at])
+    return blocks
+
+
+def _padded(paths: Sequence[NodePath]) -> list[tuple[Shape, int]]:
+    """Blocks that are all alike, and share only what every path does."""
+    shared = len(paths[0]) - 1
+    for path in paths:
+        shared = _common(paths[0], path, shared)
+    rows, own = _bucket(len(paths), _FEWEST_ROWS), max(map(len, paths)) - shared
+    widths = _bucket(shared, _FEWEST_KEYS), _bucket(own, _FEWEST_KEYS)
+    most = max(1, _GPU_KEYS // widths[1])
+    return [(Shape(min(most, rows - at), *widths), shared) for at in range(0, rows, most)]
+
+
+def _common(one: NodePath, other: NodePath, most: int) -> int:
+    """How many leading nodes they share, up to `most`. `other` keeps its last to itself."""
+    most = min(most, len(other) - 1)
+    if not most or one[most - 1] == other[most - 1]:
+        return most
+    return bisect_left(range(most), True, key=lambda n: one[n] != other[n])
+
+
+def _consecutive(path: NodePath, most: int) -> int:
+    return bisect_left(range(most), True, key=lambda n: path[n] != path[0] + n)
+
+
+def _cost(rows: int, shared: int, longest: int) -> int:
+    return (rows + GATHER_ROWS) * shared + rows * (longest - shared) * _OWN_COST
+
+
+def _bucket(size: int, least: int) -> int:
+    """Round up to a power of two, or to one and a half times one."""
+    power = 1 << (max(size, least) - 1).bit_length()
+    return power * 3 // 4 if power * 3 // 4 >= max(size, least) else power
+
+
+class DecodeBlock:
+    """Its indices and mask are made on the device, and serve every layer with this window."""
+
+    def __init__(self, table: Tensor, rows: Tensor, shape: Shape, window: int | None) -> None:
+        self.rows, self._table = shape.rows, table.view(-1)
+        self._places, self._lengths, self._prefix = rows
+        self._window = window or table.shape[1]
+        self._shared, self._own = min(shape.shared, self._window), min(shape.own, self._window)
+        self._first = None if shape.first is None else shape.first + shape.shared - self._shared
+        self._shared_start = (self._prefix[:1] - self._shared).clamp_(min=0)
+        self._own_start = torch.maximum(self._prefix, self._lengths - self._own)
+        self._indices: dict[tuple[int, ...], list[Tensor]] = {}
+
+    def scores(self, query: Tensor, keys: Tensor) -> Tensor:
+        """From [key heads, rows, group, dim] to scores, with the keys as the last axis."""
+        heads, _, _, dim = query.shape
+        shared, own = self._gather(keys)
+        parts = (
+            _product(query.view(heads, -1, dim), shared.mT),
+            _product(query.flatten(0, 1), own.mT),
+        )
+        shaped = [part.view(*query.shape[:3], part.shape[-1]) for part in parts]
+        return torch.cat(shaped, -1)
+
+    def mix(self, weights: Tensor, values: Tensor) -> Tensor:
+        """From weights in the shape of the scores, to [key heads, rows, group, dim]."""
+        shared, own = self._gather(values)
+        on_shared, on_own = weights.to(values.dtype).split([self._shared, self._own], -1)
+        mixed = torch.bmm(on_own.flatten(0, 1), own).view(len(values), -1, own.shape[-1])
+        return mixed.baddbmm_(on_shared.flatten(1, 2), shared).view(*weights.shape[:3], -1)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """[rows, 1, keys]: minus infinity for padding, and for keys outside the window."""
+        steps = torch.arange(
+            max(self._shared, self._own), dtype=torch.int32, device=self._table.device
+        )
+        shared, floors = steps[: self._shared] + self._shared_start, self._lengths - self._window
+        outside = (shared >= self._prefix[0]) | (shared < floors[:, None])
+        padding = steps[: self._own] >= (self._lengths - self._own_start)[:, None]
+        return torch.where(torch.cat([outside, padding], 1), -torch.inf, 0.0)[:, None]
+
+    @cached_property
+    def nodes(self) -> tuple[Tensor, Tensor]:
+        """The shared nodes, and each row's own. Padding is any computed node, so it is finite."""
+        starts = self._places[:1] + self._shared_start, self._places + self._own_start
+        shared, own = (
+            self._table.unfold(0, size, 1).index_select(0, start).flatten()
+            for size, start in zip((self._shared, self._own), starts, strict=True)
+        )
+        return shared, own
+
+    def _gather(self, store: Tensor) -> tuple[Tensor, Tensor]:
+        """[key heads, shared, dim], and [key heads x rows, own, dim]."""
+        heads, size, dim = store.shape
+        if (heads, size) not in self._indices:
+            starts = torch.arange(0, heads * size, size, dtype=torch.int32, device=store.device)
+            self._indices[heads, size] = [(starts[:, None] + n).flatten() for n in self.nodes]
+        (at_shared, at_own), flat = self._indices[heads, size], store.view(-1, dim)
+        if self._first is None:
+            shared = flat.index_select(0, at_shared).view(heads, self._shared, dim)
+        else:
+            shared = store[:, self._first : self._first + self._shared]
+        return shared, flat.index_select(0, at_own).view(-1, self._own, dim)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In fp32: scores rounded to bf16 would part the sampler from the trainer's flash attention."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return torch.bmm(left.float(), right.float())
