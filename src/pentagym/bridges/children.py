@@ -1,9 +1,12 @@
-"""Start a bridge's `outside` package in another framework's Python, which has no Pentagym."""
+"""Start a bridge's `outside` package in another framework's Python, and serve models to it."""
 
 import os
 from pathlib import Path
 
+from pentagym.gateway import server
 from pentagym.harness.agents.command import without_proxy
+from pentagym.harness.episode import Episode
+from pentagym.models.protocols import ChatModel
 
 QUIET = {
     "DO_NOT_TRACK": "1",
@@ -30,3 +33,11 @@ def variables(python: Path) -> dict[str, str]:
     """No telemetry, no proxy for the gateway, and that Python's scripts first on PATH."""
     path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
     return QUIET | without_proxy() | {"PATH": path}
+
+
+async def route_to(model: ChatModel, episode: Episode) -> list[str]:
+    """The URL and the key that reach it, until this rollout is scored. No call is a turn."""
+    served = (await episode.resources.enter_async_context(server.use())).gateway
+    key = served.register(model)
+    episode.resources.callback(served.revoke, key)
+    return [served.url, key]

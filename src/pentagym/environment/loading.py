@@ -27,6 +27,7 @@ _BUNDLED = "pentagym.envs"
 # Each module has `find(address)`, which returns what an environment file's `env` may hold.
 SCHEMES = {
     "harbor": "pentagym.bridges.harbor",
+    "inspect": "pentagym.bridges.inspect",
     "mix": "pentagym.environment.mixture",
     "nemo-gym": "pentagym.bridges.nemo_gym",
     "openenv": "pentagym.bridges.openenv",
