@@ -62,6 +62,21 @@ def test_a_passing_fault_is_retried(fault):
     assert result.reply.content == "fine" and server.attempts() == 3
 
 
+def test_calls_share_a_connection_past_early_hints_and_compression():
+    def reply(call):
+        call.request.transport.write(b"HTTP/1.1 103 Early Hints\r\n\r\n")
+        (response := ok(call.prompt[:5])).enable_compression()
+        return response
+
+    async def main():
+        async with serving(reply) as (server, endpoint):
+            said = [await endpoint.complete(ask(text)) for text in ("a", "é" * 400_000, "c")]
+            peers = {call.request.protocol for call in server.calls}
+            return [each.reply.content for each in said], len(server.calls), len(peers)
+
+    assert run(main()) == (["a", "ééééé", "c"], 3, 1)
+
+
 def test_every_call_survives_a_flaky_server():
     draw = random.Random(0)
 

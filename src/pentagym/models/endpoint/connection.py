@@ -1,11 +1,13 @@
 """Single HTTP exchanges with one server. Importing this imports aiohttp, which is slow."""
 
+import asyncio
 import errno
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import aiohttp
@@ -21,11 +23,13 @@ from pentagym.models.protocols import HttpRequest, HttpResponse
 from pentagym.system.clock import TimeLimit
 
 T = TypeVar("T")
+_Reply = tuple[int, Mapping[str, str], bytes]
 
 MAX_RESPONSE_BYTES = 32 << 20
 MAX_STREAM_BYTES = 512 << 20
 PING_TIMEOUT = 30.0
 
+_NO_TIMEOUT = aiohttp.ClientTimeout()  # `send` sets a cheaper one
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _HEADERS_FOR_AGENTS = re.compile(
     r"content-(type|disposition)|retry-after(-ms)?|x-should-retry|(x-)?request-id"
@@ -40,10 +44,11 @@ class Connection:
         self._headers = CIMultiDict(address.headers)
         self._timeout = timeout
         self._proxy = address.proxy()
+        self._connector = aiohttp.TCPConnector(limit=0)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=self._connector,
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),  # none: `send` sets a cheaper one
+            timeout=_NO_TIMEOUT,
         )
 
     async def post(self, body: bytes, read: Callable[[Any], T]) -> T:
@@ -62,23 +67,16 @@ class Connection:
     async def send(self, body: bytes | None) -> bytes:
         """The reply to a POST, or without a body to a GET. Raises CallError."""
         try:
-            async with (
-                TimeLimit(self._timeout),
-                self._session.request(
-                    "GET" if body is None else "POST",
-                    self._url,
-                    data=None if body is None else aiohttp.BytesPayload(body),
-                    # Not the session's default headers, which aiohttp would also show to a proxy.
-                    headers=self._headers,
-                    allow_redirects=False,
-                    proxy=self._proxy,
-                ) as response,
-            ):
-                data = await read_bounded(response.content)
+            async with TimeLimit(self._timeout):
+                status, headers, data = await (
+                    self._direct(body)
+                    if body and self._proxy is None
+                    else self._through_session(body)
+                )
         except _BROKEN as error:
             raise self._explain(error) from None
-        if response.status != 200:
-            raise errors.from_status(self.address, response.status, response.headers, data)
+        if status != 200:
+            raise errors.from_status(self.address, status, headers, data)
         return data
 
     async def exchange(
@@ -131,6 +129,51 @@ class Connection:
     async def close(self) -> None:
         await self._session.close()
 
+    async def _direct(self, body: bytes) -> _Reply:
+        """A POST on aiohttp's pool and parser. Its session would build the same request each time,
+        which takes a quarter of a fast rollout.
+        """
+        request, head = self._post
+        connection = await self._connector.connect(request, [], _NO_TIMEOUT)
+        try:
+            protocol, transport = connection.protocol, connection.transport
+            if protocol is None or transport is None or transport.is_closing():
+                raise aiohttp.ServerDisconnectedError
+            protocol.set_response_params(read_until_eof=True)
+            transport.write(b"%b%d\r\n\r\n%b" % (head, len(body), body))
+            message, payload = await protocol.read()
+            while 100 <= message.code < 200 and message.code != 101:  # such as 103 Early Hints
+                message, payload = await protocol.read()
+            data = await read_bounded(payload)
+        except BaseException:
+            connection.close()
+            raise
+        if transport.get_write_buffer_size():  # it replied before it had read the request
+            connection.close()
+        connection.release()
+        return message.code, message.headers, data
+
+    @cached_property
+    def _post(self) -> tuple[aiohttp.ClientRequest, bytes]:
+        """Every POST's request, and its bytes up to the value of Content-Length."""
+        loop = asyncio.get_running_loop()
+        request = aiohttp.ClientRequest("POST", self._url, headers=self._headers, loop=loop)
+        request.headers.popall("Content-Length", None)
+        lines = [f"POST {self._url.raw_path_qs} HTTP/1.1", *map(": ".join, request.headers.items())]
+        return request, "\r\n".join([*lines, "Content-Length: "]).encode()
+
+    async def _through_session(self, body: bytes | None) -> _Reply:
+        async with self._session.request(
+            "GET" if body is None else "POST",
+            self._url,
+            data=None if body is None else aiohttp.BytesPayload(body),
+            # Not the session's default headers, which aiohttp would also show to a proxy.
+            headers=self._headers,
+            allow_redirects=False,
+            proxy=self._proxy,
+        ) as response:
+            return response.status, response.headers, await read_bounded(response.content)
+
     async def _receive(
         self,
         response: aiohttp.ClientResponse,
@@ -164,7 +207,7 @@ class Connection:
             cause = f"HTTPS_PROXY answered HTTP {error.status}"
         elif isinstance(error, aiohttp.InvalidURL):
             cause = "the base URL or HTTPS_PROXY is malformed"
-        elif isinstance(error, aiohttp.ClientResponseError):
+        elif isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
             cause = f"the reply is not HTTP ({error.message})"
         else:
             cause = f"the connection broke ({describe(error)})"
