@@ -6,7 +6,7 @@ import csv
 import json
 import runpy
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -27,9 +27,9 @@ def banking77(side: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def chats(rows: Iterable[dict[str, str]]) -> list[list[dict[str, str]]]:
-    """As a classifier's logs: the prompt lists all 77 intents, and the reply is one of them."""
-    intents = ", ".join(sorted({row["category"] for row in banking77("train")}))
+def chats(rows: Iterable[dict[str, str]], listed: Sequence[str] = ()) -> list[list[dict[str, str]]]:
+    """As a classifier's logs: the prompt lists the intents, by default all 77. The reply is one."""
+    intents = ", ".join(sorted(listed or {row["category"] for row in banking77("train")}))
     system = f"Classify the customer's message. Answer with one of these intents: {intents}."
     roles = "system", "user", "assistant"
     texts = ((system, row["text"], row["category"]) for row in rows)

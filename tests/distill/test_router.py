@@ -4,6 +4,7 @@ import asyncio
 import json
 from dataclasses import replace
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from gateway_clients import (
@@ -29,10 +30,12 @@ from pentagym.distill.handover import router as routers
 from pentagym.distill.handover.policy import Kind, Policy
 from pentagym.distill.handover.prompts import TrainedPrompts
 from pentagym.models.protocols import Completion, Request, Sampling
+from pentagym.models.token_model import TokenModel
 from pentagym.replay.prose import ProseRule
 
 PROMPT = Message("system", SYSTEM), Message("user", QUESTION)
 REQUEST = Request(PROMPT, (WEATHER,))
+PICTURE = pg.Image.from_url("https://image.invalid/a.png")
 CALLING = Message("assistant", "", CALLS)
 OTHER = Message("assistant", "", CALLS[:1])
 
@@ -142,6 +145,20 @@ def test_a_reply_is_never_bent_to_controls_that_calibration_lacked(route, contro
     [found] = ask(route(small, fallback), replace(REQUEST, controls=controls))
     assert (found.small, found.reply) == (kept, reply if kept else OTHER)
     assert small.requests == [replace(REQUEST, sampling=Sampling(40, 0.0))]
+
+
+def test_an_image_is_deferred_if_the_logs_had_only_text(route):
+    router = route(small := Model(sampled()), pg.ScriptedModel(["A cat."]))
+    ask(router, replace(REQUEST, messages=(PROMPT[0], Message.of("user", QUESTION, PICTURE))))
+    assert not small.requests and policies.UNFAMILIAR in router.summary()
+
+
+def test_a_near_miss_of_a_dropped_system_prompt_is_deferred(route):
+    small = TokenModel("small", SimpleNamespace(dropped_system=SYSTEM), Model(sampled()))
+    small.complete, small.close = small.sampler.complete, small.sampler.close
+    near = replace(REQUEST, messages=(Message("system", f"{SYSTEM}\n"), PROMPT[1]))
+    assert [answer.small for answer in ask(route(small), REQUEST, near)] == [True, False]
+    assert ask(route(Model(sampled())), near)[0].small
 
 
 def test_a_reserved_tool_is_deferred(route):

@@ -15,6 +15,7 @@ from stored_runs import call, run_one
 
 import pentagym as pg
 from pentagym.core.errors import ModelFailure, SandboxFailure
+from pentagym.models.controls import Unsupported
 from pentagym.models.endpoint.transport import Refusal
 from pentagym.models.protocols import Completion
 from pentagym.reward.group import score_together
@@ -308,3 +309,19 @@ def test_rescoring_judges_a_rewards_crash_anew_and_keeps_a_harnesss(tmp_path):
     assert found == {"10": (None, True), "abc": (1, False), "boom": (None, True)}
     assert sorted(seen) == ["10", "abc"]
     assert after.old_mean_reward == before.mean_reward == pytest.approx(10 / 3)
+
+
+def test_an_image_that_the_model_cannot_take_is_not_held_against_it():
+    async def refusing():
+        raise Unsupported("it cannot take an image")
+
+    def after_a_reply(*shown):
+        async def harness(episode):
+            await episode.chat("Hi")
+            await episode.chat(["Look.", *shown] if shown else "Look.")
+
+        return run_one(Then(refusing, pg.Message("assistant", "Hello.")), harness)
+
+    refused = after_a_reply(pg.Image.from_url("https://image.invalid/a.png"))
+    assert refused.status.failed and not refused.crashed and "take an image" in refused.error
+    assert after_a_reply().crashed

@@ -6,7 +6,7 @@ import pytest
 import pentagym as pg
 from pentagym.core.description import Description, Digest
 from pentagym.environment.loading import import_file
-from pentagym.rollout.fingerprint import describe_environment, digest, name_stages
+from pentagym.rollout.fingerprint import describe_environment, describe_tasks, digest, name_stages
 
 TOOL = "class Box:\n  @pg.tool\n  def look(self): return self._SIZE\n"
 EDITS = [
@@ -145,3 +145,19 @@ def test_a_helping_models_extra_body_counts_but_not_a_key_in_it(make):
     assert Digest(low) != high and Digest(low) != of()
     assert Digest(of().partition("v1:")[2]) != low  # as the first release stored it
     assert of(api_key="k1" * 12) == of(api_key="k2" * 12)
+
+
+def test_an_image_counts_by_its_content_and_not_by_how_it_is_held():
+    def digests(name):
+        image = pg.Image.from_url(f"https://image.invalid/{name}")
+        shown = pg.Message.of("user", "Like this:", image)
+
+        async def harness(episode):
+            await episode.chat([shown, *episode.task.messages])
+
+        tasks = [pg.Task(["What?", image])], [pg.Task("What?", data={"picture": image})]
+        envs = [pg.Environment(each, reward=pg.reward.exact_match) for each in tasks]
+        return [Digest(digest(harness)), *(describe_tasks(env) for env in envs)]
+
+    assert digests("a") == digests("a")
+    assert not any(a == b for a, b in zip(digests("a"), digests("b"), strict=True))

@@ -145,6 +145,11 @@ def _check_training(
         check_backend(settings.rl, algorithm_of(settings.rl), settings.options, settings.servers)
         check_server_options(settings.servers, full=settings.rl.full)
         check_trackers(settings.options.trackers)
+        if settings.sft.drop_system and settings.rl.teacher:
+            raise InputError(
+                "Give --drop-system or --teacher, not both: the teacher scores the student's "
+                "tokens, so it would not see the system prompt either."
+            )
     elif not trying:
         raise InputError("Give a --model to train, a model at an endpoint to --try, or both.")
     elif prices != Prices():

@@ -19,6 +19,7 @@ from pentagym.distill.splits import Splits
 from pentagym.models.open import open_model
 from pentagym.models.pretrained import local_name
 from pentagym.models.protocols import ChatModel
+from pentagym.models.templates.renderer import Renderer
 from pentagym.models.thinking import default_limit, how_to_stop_thinking, thinks
 from pentagym.models.tinker.folder import read_weights
 from pentagym.models.token_model import TokenModel
@@ -30,12 +31,14 @@ from pentagym.runs.index import read_rollouts
 from pentagym.runs.logs import call_types
 from pentagym.runs.statistics import best_bound, groups_needed
 from pentagym.system.progress import waiting
+from pentagym.trainer.drop_system import dropping, shared_system
 
 _PREPARING, _CANDIDATES = "preparing", "Candidates"
 
 _MEMORY_SHARE = 0.8
 _SHORTEST_CONTEXT = 1024
 _JUDGED_AT_ONCE = 16
+_LONG_SYSTEM_PROMPT = 200  # tokens
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,8 @@ def make_plan(
     margin: float,
 ) -> Plan:
     estimate = _assume if settings.sft.remote else _measure
-    estimator, thinking = estimate(splits, model, settings, judge)
+    dropped = shared_system(splits.curated) if settings.sft.drop_system else None
+    estimator, student = estimate(splits, model, settings, judge, dropped)
     spent = budget.spent
     sizes = estimator.fit(60 * budget.max_minutes * PLANNED_SHARE - spent)
     stages = {name: s / 60 for name, s in ({_PREPARING: spent} | estimator.stages(sizes)).items()}
@@ -140,7 +144,8 @@ def make_plan(
     rows = {
         "Call types": "\n".join(_call_types(splits)),
         "Data": "\n".join([*_data(splits), *_left_out(splits, estimator)]),
-        **({"Thinking": thinking} if thinking else {}),
+        **_thinking_row(student),
+        **_system_row(splits, student.renderer, estimator, sizes),
         **_stage_rows(plan, estimator),
         "Judge calls": f"at most {plan.judge_calls:,}" if judge else "none",
         **resources,
@@ -193,31 +198,48 @@ def plan_without_training(
 
 
 def _assume(
-    splits: Splits, model: str, settings: DistillSettings, judge: ChatModel | None
-) -> tuple[Estimator, str | None]:
+    splits: Splits,
+    model: str,
+    settings: DistillSettings,
+    judge: ChatModel | None,
+    dropped: str | None,
+) -> tuple[Estimator, TokenModel]:
     """A plan for a service calls nothing that is billed, and loads only the tokenizer."""
     with waiting("Loading the tokenizer"):
         timeout, arguments = settings.options.limits.call_timeout, settings.sft.template_args
         served = open_model(model, None, None, timeout, template_args=arguments)
     assert isinstance(served, TokenModel)
+    if dropped:
+        served.renderer = dropping(served.renderer, dropped)
     available = _available(splits, served, read_weights(local_name(model)).context, judge)
     with waiting("Tokenizing a sample of the logs"):
         load = read_workload(splits.curated, served.renderer, available.context)
-    return Estimator(settings, available, load, of_a_service(available.context)), _thinking(served)
+    return Estimator(settings, available, load, of_a_service(available.context)), served
 
 
 def _measure(
-    splits: Splits, model: str, settings: DistillSettings, judge: ChatModel | None
-) -> tuple[Estimator, str | None]:
+    splits: Splits,
+    model: str,
+    settings: DistillSettings,
+    judge: ChatModel | None,
+    dropped: str | None,
+) -> tuple[Estimator, TokenModel]:
     with waiting(f"Loading {model}"):
         from pentagym.models.local.model import LocalModel  # first, as it configures torch
 
         started = time.monotonic()
         sft = settings.sft
         local = LocalModel(
-            model, lora_rank=sft.adapter_rank, full=sft.full, template_args=sft.template_args
+            model,
+            lora_rank=sft.adapter_rank,
+            full=sft.full,
+            load_in_4bit=sft.load_in_4bit,
+            template_args=sft.template_args,
+            image_size=sft.image_size,
         )
         load_seconds = time.monotonic() - started
+    if dropped:
+        local.renderer = dropping(local.renderer, dropped)
     available = _available(splits, local, local.policy.context, judge)
     with waiting("Tokenizing a sample of the logs"):
         load = read_workload(splits.curated, local.renderer, available.context)
@@ -230,15 +252,34 @@ def _measure(
         fits = estimator.peak_bytes(estimator.fit(0)) <= _MEMORY_SHARE * speed.machine_bytes
         shorter = max(load.conversation.lengths) * 3 // 4
         if fits or shorter < max(_SHORTEST_CONTEXT, 2 * load.prefix):
-            return estimator, _thinking(local)
+            return estimator, local
         available = replace(available, context=shorter)
         load = read_workload(splits.curated, local.renderer, shorter)
 
 
-def _thinking(model: TokenModel) -> str | None:
+def _thinking_row(model: TokenModel) -> dict[str, str]:
     if not thinks(model):
-        return None
-    return f"The model thinks, which is slow. {how_to_stop_thinking(model.renderer)}"
+        return {}
+    return {"Thinking": f"The model thinks, which is slow. {how_to_stop_thinking(model.renderer)}"}
+
+
+def _system_row(
+    splits: Splits, renderer: Renderer, estimator: Estimator, sizes: Sizes
+) -> dict[str, str]:
+    """What `--drop-system` does, or what it would save."""
+    try:
+        prompt = shared_system(splits.curated)
+    except InputError:
+        return {}
+    tokens = len(renderer.tokenizer.encode(prompt, add_special_tokens=False))
+    found = f"The same {tokens:,} tokens in all training logs"
+    if renderer.dropped_system == prompt:
+        return {"System prompt": f"{found}. The model is trained and served without them."}
+    shorter = replace(estimator, load=estimator.load.without_first(tokens))
+    saved = (estimator.total(sizes) - shorter.total(sizes)) / 60
+    advice = f"--drop-system would save them in each call, and about {saved:.1f} minutes here"
+    row = {"System prompt": f"{found}. {advice}, but may cost quality."}
+    return row if tokens >= _LONG_SYSTEM_PROMPT else {}
 
 
 def _available(

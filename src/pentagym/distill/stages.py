@@ -176,8 +176,9 @@ class Stages:
 
     def _sampling(self, model: str | ChatModel) -> dict[str, Any]:
         """A baseline's script has no chat template."""
-        arguments = self.settings.sft.template_args if isinstance(model, str) else None
-        return {"max_tokens": self.plan.sizes.max_tokens, "template_args": arguments}
+        sft, limit = self.settings.sft, {"max_tokens": self.plan.sizes.max_tokens}
+        rendering = {"template_args": sft.template_args, "image_size": sft.image_size}
+        return limit | rendering if isinstance(model, str) else limit
 
     def _try(self, run: Callable[..., Summary], candidate: Candidate, side: str) -> Summary:
         """The plan's token limit is not for it: it has another tokenizer, and it may think."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from pentagym.core import jsonio
 from pentagym.core.dialects.base import NO_CONTROLS, Controls
-from pentagym.core.dialects.chat import read_message, read_tool
+from pentagym.core.dialects.chat import read_tool
 from pentagym.core.errors import (
     Failure,
     InputError,
@@ -20,7 +20,7 @@ from pentagym.core.errors import (
     is_outage,
 )
 from pentagym.core.history import STATUS_AFTER, match_history
-from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.messages import Message, Part, ToolSpec
 from pentagym.core.rollout import Rollout, Tokens, Turn
 from pentagym.core.settings import Limits, check_count, check_positive
 from pentagym.core.status import Status
@@ -44,7 +44,7 @@ MAX_TURNS = 50
 _NO_REPLY = Message("none")
 _SIDE_TOKENS = 1024
 
-Messages = str | Iterable[Message | Mapping[str, Any]]
+Messages = str | Iterable[Message | Mapping[str, Any]] | Iterable[Part]
 
 
 class Episode:
@@ -76,6 +76,8 @@ class Episode:
         """The number of model calls begun."""
         self.failure: Exception | None = None
         """An error that fails the rollout, even if the harness catches it and continues."""
+        self.refused_media: Unsupported | None = None
+        """If the harness does not catch it, it is an outage: the model never saw its input."""
         self.system = None if system is None else SystemOverride(system)
         self.calls_side_models = calls_side_models
         self._connector = connector
@@ -110,6 +112,8 @@ class Episode:
         tools: Iterable[ToolSpec | Mapping[str, Any]] = (),
     ) -> Message:
         """Get the next assistant message. Messages and tools may be OpenAI-style dicts.
+
+        Text, or a list of texts and images, is one user message.
 
         A conversation that extends an earlier call's continues that branch, from its exact tokens.
         Any other starts a new branch.
@@ -228,7 +232,9 @@ class Episode:
         try:
             with calling_model():
                 return await self.model.complete(request)
-        except Unsupported:
+        except Unsupported as refusal:
+            if any(message.media for message in request.messages[request.known_messages :]):
+                self.refused_media = refusal
             raise  # the agent is told, and may send a different request
         except LimitReached as limit:
             self.rollout.status = limit.status
@@ -285,6 +291,8 @@ async def run_harness(harness: Harness, episode: Episode) -> None:
     try:
         await harness(episode)
     except Exception as error:
+        if error is episode.refused_media:
+            raise episode.failure or ModelFailure(str(error)) from None
         if episode.failure is None:
             episode.rollout.status = _limit_in(error).status
     if episode.failure is not None:
@@ -298,8 +306,9 @@ async def run_harness(harness: Harness, episode: Episode) -> None:
 
 
 def _read(messages: Messages, method: str) -> tuple[Message, ...]:
-    given = [Message("user", messages)] if isinstance(messages, str) else messages
-    if not (conversation := tuple(map(read_message, given))):
+    if not (
+        conversation := tuple(Task(messages if isinstance(messages, str) else [*messages]).messages)
+    ):  # type: ignore[arg-type]
         raise ValueError(f"{method}() needs at least one message")
     return conversation
 

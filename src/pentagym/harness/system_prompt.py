@@ -26,8 +26,14 @@ def with_system(system: System, task: Task) -> list[Message]:
         raise InputError(f"The system function must return text, not {text!r:.80}.")
     # Many chat templates take only one system message.
     if messages and messages[0].role == "system":
-        return [Message("system", f"{text}\n\n{messages[0].content}"), *messages[1:]]
+        return [_prefixed(text, messages[0]), *messages[1:]]
     return [Message("system", text), *messages]
+
+
+def _prefixed(text: str, system: Message) -> Message:
+    if system.media:
+        return Message.of("system", text, *system.parts)
+    return Message("system", f"{text}\n\n{system.content}")
 
 
 def system_prompt(messages: Sequence[Message]) -> tuple[str, ...]:

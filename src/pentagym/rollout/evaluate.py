@@ -14,7 +14,7 @@ from pentagym.core.errors import InputError, unknown
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import EVAL, EvalSettings, Limits, ModelSettings, takes
 from pentagym.core.task import Task
-from pentagym.environment.environment import Environment
+from pentagym.environment.environment import Environment, given_tasks
 from pentagym.environment.loading import load_environment
 from pentagym.models.open import Access, open_model
 from pentagym.models.protocols import ChatModel, Sampling
@@ -32,7 +32,6 @@ from pentagym.runs.logs.turns import logged_turn
 from pentagym.runs.summary import Summary, Tally, cost_fields
 from pentagym.system.progress import Progress, waiting
 from pentagym.system.threads import run_sync
-from pentagym.tasks.loaders import as_source
 from pentagym.tasks.source import TaskSource, task_bytes
 
 
@@ -66,7 +65,14 @@ def evaluate(
         )
     timeout = limits.call_timeout
     chat = open_with_progress(
-        model, at.base_url, at.api_key, timeout, at.api, at.extra_body, at.template_args
+        model,
+        at.base_url,
+        at.api_key,
+        timeout,
+        at.api,
+        at.extra_body,
+        at.template_args,
+        given.image_size,
     )
     tool_format = keep_tool_format(chat, out)
     max_tokens = given.max_tokens or run_limit(chat, env.max_tokens, out)
@@ -74,6 +80,7 @@ def evaluate(
 
     identity = chat.describe() | tool_format | describe_script(chat) | asdict(sampling)
     identity |= describe_environment(env) | {"tasks_digest": scan.digest}
+    identity |= {"image_size": given.image_size} if given.image_size else {}
     settings: dict[str, Any] = {"samples": samples, "limit": limit, "concurrency": concurrency}
     settings |= _task_settings(env, source, limit, scan.count) | name_stages(env, source)
     settings |= describe_changed_checks(env.reward)
@@ -140,7 +147,7 @@ def choose_tasks(env: Environment, tasks: Any, split: str | None) -> TaskSource:
     if tasks is not None:
         if split is not None:
             raise InputError("Give --tasks or --split, not both.")
-        return as_source(tasks, None)
+        return given_tasks(env, tasks)
     if split == "eval" and env.eval_tasks is None:
         raise InputError("This environment has no eval_tasks.")
     return env.tasks if split == "train" or env.eval_tasks is None else env.eval_tasks
@@ -154,11 +161,14 @@ def open_with_progress(
     api: Access,
     extra_body: Mapping[str, Any] | str | None = None,
     template_args: Mapping[str, Any] | str | None = None,
+    image_size: int | None = None,
 ) -> ChatModel:
     """A local model takes seconds to load, or minutes to download."""
     local = base_url is None and isinstance(model, str | Path)
     with waiting(f"Loading {model}") if local else nullcontext():
-        return open_model(model, base_url, api_key, timeout, api, extra_body, template_args)
+        return open_model(
+            model, base_url, api_key, timeout, api, extra_body, template_args, image_size
+        )
 
 
 def _task_settings(

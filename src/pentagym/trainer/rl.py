@@ -101,6 +101,11 @@ def _train(
     # Only now, with the input checked, is it worth waiting for the model to load.
     backend = open_backend(model, settings, algorithm, options.limits.call_timeout, out)
     identity |= keep_tool_format(backend, out)
+    if settings.teacher and backend.renderer.dropped_system:
+        raise InputError(
+            f"{model} was trained with --drop-system. A --teacher scores the student's tokens, so "
+            "it would not see the system prompt either."
+        )
     policy = TokenModel(backend.describe()["model"], backend.renderer, backend.sampler())
     limit = identity["max_tokens"] = settings.max_tokens or run_limit(policy, env.max_tokens, out)
     settings = replace(settings, max_tokens=limit)

@@ -31,6 +31,7 @@ from pentagym.system.threads import close_or_warn, run_sync
 from pentagym.trainer.algorithms import CrossEntropy
 from pentagym.trainer.backend import Backend, Checkpoints, join_devices, open_backend
 from pentagym.trainer.curriculum import epochs
+from pentagym.trainer.drop_system import dropping, shared_system
 from pentagym.trainer.hyperparameters import check_model_name
 from pentagym.trainer.sequences import Demonstrations, ProseParts, input_tokens, trained_tokens
 from pentagym.trainer.tracking.metrics import MetricsLog, Row
@@ -105,8 +106,11 @@ def fine_tune(
 ) -> SftResult:
     check_model_name(model)
     settings = _with_stored(settings, out)
+    dropped = shared_system(curated) if settings.drop_system else None
     backend = open_backend(model, settings, None, timeout, out)
     tool_format = keep_tool_format(backend, out)
+    if dropped:
+        backend.renderer = dropping(backend.renderer, dropped)
     reading = backend.renderer, budget.context or backend.context, curated.objections
     total = min(curated.counts["train"], budget.conversations or curated.counts["train"])
     chosen = curated.sample("train", budget.conversations)

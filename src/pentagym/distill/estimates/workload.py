@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise, takewhile
 from statistics import fmean, median
 
@@ -68,6 +68,15 @@ class Workload:
     """The share of conversations that go on past the context."""
     prompts: tuple[list[int], ...] = ()
     """The first turns' prompts, as many as an evaluation has in flight."""
+
+    def without_first(self, tokens: int) -> "Workload":
+        """Had the shared prefix been shorter by so many."""
+        cut, whole = min(tokens, self.prefix), self.conversation
+        lengths = tuple(max(1, length - cut) for length in whole.lengths)
+        shorter = replace(whole, pairs=whole.pairs - whole.tokens * cut, lengths=lengths)
+        return replace(
+            self, conversation=shorter, prefix=self.prefix - cut, context=self.context - cut
+        )
 
 
 def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workload:

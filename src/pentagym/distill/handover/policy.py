@@ -85,7 +85,7 @@ class Policy:
         if placed is None:
             return NEW_INSTRUCTIONS
         far = placed.neighbours.nearest < self.least_similarity.get(placed.call_type, 0.0)
-        return UNFAMILIAR if far or self.prompts[placed.call_type].too_long(messages) else placed
+        return UNFAMILIAR if far or self.prompts[placed.call_type].exceeded_by(messages) else placed
 
     def takes(self, call_type: str) -> bool:
         return any(kind.call_type == call_type for kind in self.thresholds)

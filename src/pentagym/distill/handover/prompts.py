@@ -50,6 +50,8 @@ class TrainedPrompts:
     longest: int
     """The longest conversation, in characters."""
     examples: list[Example]
+    media: bool = False
+    """Whether any had an image."""
 
     @classmethod
     def starting_with(cls, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Self:
@@ -59,6 +61,7 @@ class TrainedPrompts:
         pairs = _instructions(messages, tools)
         self.fixed, self.largest = self.fixed & pairs, max(self.largest, len(pairs))
         self.longest = max(self.longest, _length(messages))
+        self.media |= any(message.media for message in messages)
         self.examples.append(Example(_latest_words(messages), choice))
         del self.examples[:-MAX_PROMPTS]
 
@@ -67,21 +70,24 @@ class TrainedPrompts:
         pairs, varying = _instructions(messages, tools), self.largest - len(self.fixed)
         return self.fixed <= pairs and len(pairs) - len(self.fixed) <= _SLACK * varying
 
-    def too_long(self, messages: Sequence[Message]) -> bool:
-        return _length(messages) > _SLACK * self.longest
+    def exceeded_by(self, messages: Sequence[Message]) -> bool:
+        """Whether it is far longer than any of these, or has media where they had only text."""
+        new_media = not self.media and any(message.media for message in messages)
+        return new_media or _length(messages) > _SLACK * self.longest
 
     def neighbours(self, messages: Sequence[Message]) -> "Neighbours":
         return self._index.search(_latest_words(messages))
 
     def write(self) -> dict[str, Any]:
         examples = [[list(words), choice] for words, choice in self.examples]
-        sizes = {"largest": self.largest, "longest": self.longest}
+        sizes = {"largest": self.largest, "longest": self.longest, "media": self.media}
         return {"fixed": sorted(self.fixed), **sizes, "examples": examples}
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
         examples = [Example(*example) for example in stored["examples"]]
-        return cls(frozenset(stored["fixed"]), stored["largest"], stored["longest"], examples)
+        fixed, media = frozenset(stored["fixed"]), stored.get("media", False)
+        return cls(fixed, stored["largest"], stored["longest"], examples, media)
 
     @cached_property
     def _index(self) -> "InvertedIndex":
@@ -92,6 +98,11 @@ class TrainedPrompts:
 
 def stable_hash(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
+
+
+def nearly(text: str, prompt: str) -> bool:
+    """Whether it differs from `prompt`, but only in what `TrainedPrompts.describes` overlooks."""
+    return text != prompt and _word_pairs(text) == _word_pairs(prompt)
 
 
 def _words(text: str) -> list[str]:

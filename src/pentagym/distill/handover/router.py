@@ -14,13 +14,14 @@ from pentagym.core.messages import Message
 from pentagym.core.rollout import Turn
 from pentagym.distill.handover.audit import Audit
 from pentagym.distill.handover.policy import (
+    NEW_INSTRUCTIONS,
     UNCERTIFIED,
     UNFAMILIAR,
     Policy,
     Rated,
     run_with_policy,
 )
-from pentagym.distill.handover.prompts import stable_hash
+from pentagym.distill.handover.prompts import nearly, stable_hash
 from pentagym.distill.handover.thresholds import Call
 from pentagym.models.open import describe_model, open_model
 from pentagym.models.protocols import (
@@ -33,7 +34,9 @@ from pentagym.models.protocols import (
     Sampling,
     Sink,
 )
+from pentagym.models.token_model import TokenModel
 from pentagym.replay.replies import compare_replies, read_reply
+from pentagym.runs.logs.call_types import system_text
 from pentagym.system.progress import waiting
 
 log = logging.getLogger("pentagym")
@@ -78,6 +81,7 @@ class Router(ChatModel):
         self._audit = Audit(self._policy, folder)
         self.fallback, self._shadow, self._audited_share = fallback, shadow, audit
         self._small = _open_small(folder, self._policy)
+        self._dropped = isinstance(self._small, TokenModel) and self._small.renderer.dropped_system
         self._random, self._under_way = Random(), 0
         self._comparisons: set[asyncio.Task[None]] = set()
         if not self._policy.thresholds:
@@ -162,6 +166,8 @@ class Router(ChatModel):
         policy, messages, tools = self._policy, tuple(request.messages), tuple(request.tools)
         if request.unsupported or messages[-1].role == "assistant":  # a prefill, to be continued
             return UNREADABLE
+        if self._dropped and nearly(system_text(messages), self._dropped):
+            return NEW_INSTRUCTIONS  # it would be shown a prompt that it was trained without
         if self._under_way > _MOST_AT_ONCE:
             return BUSY
         if isinstance(placed := policy.place(messages, tools), str):
@@ -216,9 +222,12 @@ def _open_small(run: Path, policy: Policy) -> ChatModel:
         )
     with waiting(f"Loading {name}"):
         arguments = policy.model.get("template_args")
-        return open_model(name, None, None, defaults.CALL_TIMEOUT, template_args=arguments)
+        size = int(policy.model.get("image_size", 0)) or None
+        return open_model(
+            name, None, None, defaults.CALL_TIMEOUT, template_args=arguments, image_size=size
+        )
 
 
 def _opening(messages: tuple[Message, ...]) -> str:
     """A name for the conversation, whose calls are not independent."""
-    return str(hash(next((m.content for m in messages if m.role == "user"), "")))
+    return str(hash(next((m.parts for m in messages if m.role == "user"), "")))

@@ -60,6 +60,8 @@ def hand_over(
     described = describe_model(model) | {"model": "model" if own else local_name(model)}
     if arguments := template_args_text(stages.settings.sft.template_args):
         described["template_args"] = arguments
+    if size := stages.settings.sft.image_size:
+        described["image_size"] = str(size)
     max_tokens = stages.plan.sizes.max_tokens or defaults.LOCAL_MAX_TOKENS
     policy = uncalibrated_policy(curated, described, max_tokens, options.margin, earlier)
     policy.judged, policy.always_defer = stages.splits.by_turn.judged, deferred_tools(options)

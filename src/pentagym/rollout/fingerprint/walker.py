@@ -21,6 +21,7 @@ from types import FunctionType
 from typing import Any
 
 from pentagym.core.description import Described, Description
+from pentagym.core.media import Media
 from pentagym.environment.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.models.scripted import ScriptedModel
@@ -100,6 +101,8 @@ class Walker:
             return [value.fget, value.fset]
         if isinstance(value, cached_property):
             return [value.func]
+        if isinstance(value, Media):
+            return [value.kind, value.sha256, value.name, value.detail]
         if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
         if inspect.ismethod(value):

@@ -28,6 +28,6 @@ def keep_tool_format(model: object, out: str | Path | None) -> dict[str, str]:
         same = any(earlier.get(key) == now[key] for key in now.keys() & {"model", "model_weights"})
         if same and "tool_format" not in earlier:
             mark_as_plain(renderer.tokenizer)
-            model.renderer = Renderer(renderer.tokenizer, renderer.eos_ids)
+            model.renderer = Renderer(renderer.tokenizer, renderer.eos_ids, renderer.images)
             return {}
     return {"tool_format": renderer.traits.tool_format or "unreadable"}

@@ -27,6 +27,7 @@ from pentagym.models.templates.chat_template import (
     call_and_result,
     own_template,
 )
+from pentagym.models.templates.dropped_system import dropped_system
 from pentagym.models.templates.renderer import Renderer
 from pentagym.models.templates.replies import plain_instructions
 from pentagym.models.templates.syntax.markup import shared_start
@@ -38,6 +39,11 @@ _FIT = r"""
 {%- macro text_of(content) %}
   {%- if content is string %}{{- content }}
   {%- elif content %}{{- content | selectattr('text') | map(attribute='text') | join('') }}
+  {%- endif %}
+{%- endmacro %}
+{%- macro has_media(content) %}
+  {%- if content and content is not string
+    and content | rejectattr('type', 'equalto', 'text') | list %}{{- 'yes' }}
   {%- endif %}
 {%- endmacro %}
 {%- macro joined(first, separator, second) %}
@@ -53,6 +59,11 @@ _FIT = r"""
   {%- endfor %}
 {%- endmacro %}
 {%- set fit = namespace(given=messages, turns=[], parts=[], specs=[], listed='', role='') %}
+{%- if trained.dropped and messages | length > 1 and messages[1].role == 'user'
+  and messages[0].role in ['system', 'developer']
+  and text_of(messages[0].content) == trained.dropped %}
+  {%- set fit.given = messages[1:] %}
+{%- endif %}
 {%- for offered in tools or [] %}
   {%- set spec = offered.function or offered %}
   {%- set spec = {
@@ -66,18 +77,24 @@ _FIT = r"""
 {%- endfor %}
 {%- if fit.listed %}
   {%- set listing = trained.heading ~ fit.listed ~ '\n' ~ trained.usage %}
-  {%- if messages and messages[0].role == 'system' %}
-    {%- set listing = joined(text_of(messages[0].content), '\n\n', listing) %}
-    {%- set fit.given = messages[1:] %}
+  {%- if fit.given and fit.given[0].role == 'system' %}
+    {%- set told = fit.given[0].content %}
+    {%- set listing = told + [{'type': 'text', 'text': '\n\n' ~ listing}]
+      if has_media(told) else joined(text_of(told), '\n\n', listing) %}
+    {%- set fit.given = fit.given[1:] %}
   {%- endif %}
   {%- set fit.given = [{'role': 'system', 'content': listing}] + fit.given %}
 {%- endif %}
 {%- for turn in fit.given %}
   {%- set said = text_of(turn.content) %}
   {%- set thought = turn.reasoning_content %}
-  {%- set media = turn.role == 'user' and turn.content and turn.content is not string
-    and turn.content | rejectattr('type', 'equalto', 'text') | list %}
-  {%- if media %}{%- set fit.parts = [turn] %}
+  {%- set media = turn.role != 'assistant' and has_media(turn.content) %}
+  {%- if media and turn.role == 'tool' and trained.plain %}
+    {%- set fit.parts = [{'role': 'user', 'content': [{'type': 'text', 'text': '<tool_response>'}]
+      + turn.content + [{'type': 'text', 'text': '</tool_response>'}]}] %}
+  {%- elif media and turn.role == 'system' and not trained.system_role %}
+    {%- set fit.parts = [{'role': 'user', 'content': turn.content}] %}
+  {%- elif media %}{%- set fit.parts = [turn] %}
   {%- elif turn.role == 'system' and not trained.system_role %}
     {%- set fit.parts = [{'role': 'user', 'content': said}] %}
   {%- elif turn.role == 'tool' and trained.plain %}
@@ -111,9 +128,13 @@ _FIT = r"""
   {%- set users = fit.turns and fit.turns[-1].role == 'user' and fit.parts[0].role == 'user' %}
   {%- if users and (turn.role != 'user' or fit.role != 'user') %}
     {%- set separator = '\n' if fit.role == 'tool' and turn.role == 'tool' else '\n\n' %}
-    {%- set both = joined(text_of(fit.turns[-1].content), separator, said) %}
-    {%- set lead = [{'type': 'text', 'text': text_of(fit.turns[-1].content) ~ separator}] %}
-    {%- set both = lead + turn.content if media else both %}
+    {%- set before = fit.turns[-1].content %}
+    {%- set both = joined(text_of(before), separator, said) %}
+    {%- if media or has_media(before) %}
+      {%- set lead = before if has_media(before) else [{'type': 'text', 'text': text_of(before)}] %}
+      {%- set rest = fit.parts[0].content if media else [{'type': 'text', 'text': said}] %}
+      {%- set both = lead + [{'type': 'text', 'text': separator}] + rest %}
+    {%- endif %}
     {%- set fit.turns = fit.turns[:-1] + [{'role': 'user', 'content': both}] %}
   {%- else %}{%- set fit.turns = fit.turns + fit.parts %}
   {%- endif %}
@@ -251,6 +272,7 @@ def _sources(renderer: Renderer) -> Iterator[str]:
         "parallel_calls": traits.parallel_calls,
         "text_beside_calls": traits.text_beside_calls,
         "empty_replies": traits.empty_replies,
+        "dropped": dropped_system(renderer.tokenizer) or "",
     }
     settings |= {"heading": heading, "usage": usage} if settings["plain"] else {}
     yield _header(settings) + _FIT + own
@@ -325,6 +347,8 @@ def _probes(renderer: Renderer) -> Iterator[tuple[list[Message], list[ToolSpec]]
     yield [user, reply, again], []
     yield [user, reply, again], tools
     yield [user, *call_and_result(first)], tools
+    if dropped := dropped_system(renderer.tokenizer):
+        yield from (([Message("system", dropped), user, reply, again], t) for t in ([], tools))
     yield (
         [
             Message("system", "Be brief."),
