@@ -200,6 +200,11 @@ _template_args = partial(
     'Arguments of the chat template, such as {"enable_thinking": false}.',
     _check_template_args,
 )
+_image_size = partial(
+    _count,
+    None,
+    "Pixels on an image's side, for a local vision-language model. [default: its processor's]",
+)
 _allow_code_change = partial(
     _switch, "Resume although the environment's code has changed: the earlier results still hold."
 )
@@ -263,6 +268,7 @@ class EvalSettings(Settings):
     system: str | Path | None = setting(
         None, "FILE", "Use this file's text in place of the environment's system prompt."
     )
+    image_size: int | None = _image_size()
     ray: bool | str = _ray()
     allow_code_change: bool = _allow_code_change()
 
@@ -276,9 +282,11 @@ class TrainingSettings(Settings):
 
     lora_rank: int = _count(16, "Rank of a new adapter.")
     full: bool = _switch("Train all weights, not an adapter.")
+    load_in_4bit: bool = _switch("Hold the weights under the adapter in 4 bits (QLoRA).")
     seed: int = _seed()
     eval_limit: int | None = _count(None, "Only N of the held-out tasks.")
     template_args: Mapping[str, Any] | str | None = _template_args()
+    image_size: int | None = _image_size()
     backend: Literal["local", "tinker"] = setting(
         "local", "", "Where the weights are. tinker: on a Tinker service, with TINKER_API_KEY."
     )
@@ -295,6 +303,9 @@ class TrainingSettings(Settings):
         object.__setattr__(self, "template_args", template_args_text(self.template_args))
         if self.backend not in _BACKENDS:
             raise InputError(unknown("backend", self.backend, _BACKENDS))
+        if self.load_in_4bit and (self.full or self.remote):
+            other = "--full" if self.full else "--backend tinker"
+            raise InputError(f"--load-in-4bit is for a local adapter: it does not go with {other}.")
         if not self.remote and (self.backend_url, self.backend_price) != (None, None):
             raise InputError("--backend-url and --backend-price go with --backend tinker.")
         if (prices := self.backend_price) is not None:
@@ -466,6 +477,7 @@ class SftSettings(TrainingSettings):
         f"Conversations behind a supervised update. [default: about {SFT_BATCH_TOKENS} tokens]",
     )
     lr: float | None = _learning_rate(_SFT_LORA_LR, _SFT_FULL_LR)
+    drop_system: bool = _switch("Train and serve without the system prompt that all logs have.")
 
     @property
     def learning_rate(self) -> float:

@@ -55,7 +55,7 @@ def read_config(name: str | Path) -> Any:
     return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def read_network(name: str | Path, dtype: Any) -> Any:
+def read_network(name: str | Path, dtype: Any, **loading: Any) -> Any:
     """As the class that it was published for, so that its adapters and exports fit that class."""
     transformers = require("transformers", "train")
     transformers.utils.logging.disable_progress_bar()
@@ -76,7 +76,11 @@ def read_network(name: str | Path, dtype: Any) -> Any:
     quantized = f"{name} is quantised with {method}. Use its unquantised checkpoint."
     try:
         network, report = auto.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
+            name,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options | loading,
         )
     except (ImportError, RuntimeError) as error:
         if method is None:

@@ -22,6 +22,7 @@ from pentagym.models.local.language_model import (
     own_names,
     towers,
 )
+from pentagym.models.local.precision import cast, derived, is_cast, keeps_copies
 
 T = TypeVar("T")
 
@@ -40,16 +41,44 @@ class FusedLora(lora.Linear):  # type: ignore[misc]
         (name,), base = self.active_adapters, self.base_layer
         down, up = self.lora_A[name].weight, self.lora_B[name].weight
         rows = inputs.reshape(-1, inputs.shape[-1])
-        low = functional.linear(rows, down.to(rows.dtype)) * self.scaling[name]
-        outputs = linear(base, rows).addmm_(low, up.T.to(rows.dtype))
+        low = functional.linear(rows, cast(down, rows.dtype))
+        # The output of bitsandbytes' autograd function may be a view, which cannot be changed.
+        add = Tensor.addmm_ if type(base) is nn.Linear else Tensor.addmm
+        outputs = add(linear(base, rows), low, cast(up, rows.dtype).T, alpha=self.scaling[name])
         return outputs.view(*inputs.shape[:-1], -1)
+
+
+class ExpertsLora(lora.ParamWrapper):  # type: ignore[misc]
+    """peft adds the adapter to all experts in every pass. A sampler does so once."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.disable_adapters or self.merged or not keeps_copies():
+            return super().forward(*args, **kwargs)
+        (name,), weight = self.active_adapters, self.get_param()
+        attributes = vars(self.get_base_layer())  # these come before a module's parameters
+        attributes[self.parameter_name] = derived(
+            weight, lambda: self.get_delta_weight(name).add_(weight)
+        )
+        try:
+            return self.base_layer(*args, **kwargs)
+        finally:
+            del attributes[self.parameter_name]
 
 
 def fuse(network: Any) -> None:
     """The weights and their names stay as they are, so peft saves and loads them as before."""
     for module in network.modules():
-        if is_plain_lora(module):
+        if is_plain_lora(module) or _is_qlora(module):
             module.__class__ = FusedLora
+        elif type(module) is lora.ParamWrapper:
+            module.__class__ = ExpertsLora
+
+
+def merge_experts(network: Any) -> None:
+    """For a model that only samples, in place of a second copy of its experts."""
+    for module in network.modules():
+        if isinstance(module, lora.ParamWrapper):
+            module.merge()
 
 
 def add_lora(network: Any, rank: int, seed: int, resumed: Collection[str] = ()) -> Any:
@@ -180,9 +209,20 @@ def is_plain_lora(module: Any) -> bool:
     """Whether this is a linear layer with a plain adapter: not DoRA, and not quantised."""
     if type(module) not in (lora.Linear, FusedLora):
         return False
-    plain = not module.lora_variant and not any(module.lora_bias.values())
-    return plain and type(module.base_layer) is nn.Linear
+    return _is_plain(module) and type(module.base_layer) is nn.Linear
+
+
+def _is_qlora(module: Any) -> bool:
+    """By name, as peft has this class only where bitsandbytes is installed."""
+    adapter = isinstance(module, lora.LoraLayer) and type(module).__name__ == "Linear4bit"
+    return adapter and _is_plain(module)
+
+
+def _is_plain(module: Any) -> bool:
+    return not module.lora_variant and not any(module.lora_bias.values())
 
 
 def mergeable(module: Any) -> bool:
-    return type(module) is nn.Linear or is_plain_lora(module)
+    """Whether this is a linear layer that computes in fp32, with at most a plain adapter."""
+    plain = (type(module) is nn.Linear and not is_cast(module)) or is_plain_lora(module)
+    return plain and module.weight.dtype == torch.float32

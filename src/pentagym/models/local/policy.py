@@ -15,11 +15,30 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from pentagym.core.errors import InputError, near_path
-from pentagym.models.local.adapters import add_lora, check_supported, fuse, load_adapter, merge
+from pentagym.core.errors import InputError, describe, near_path
+from pentagym.models.image_processor import ImageProcessor
+from pentagym.models.local.adapters import (
+    add_lora,
+    check_supported,
+    fuse,
+    load_adapter,
+    merge,
+    merge_experts,
+)
 from pentagym.models.local.language_model import towers
-from pentagym.models.local.tree.support import enable_tree
-from pentagym.models.pretrained import read_network, read_tokenizer
+from pentagym.models.local.precision import compute_in_bf16, give_fp32_logits
+from pentagym.models.local.quantized import (
+    NF4,
+    Quantization,
+    dequantized,
+    is_quantized,
+    read_quantized,
+    save_quantization,
+    stored_quantization,
+)
+from pentagym.models.local.tree.support import enable_tree, probed_cache
+from pentagym.models.local.vision import add_vision
+from pentagym.models.pretrained import read_tokenizer
 from pentagym.models.templates.renderer import Renderer
 from pentagym.models.templates.stored.serving import ServingTemplate, serving_template
 
@@ -67,6 +86,12 @@ class Policy:
     """Whether the network attends over a token tree. If not, it runs padded batches."""
     version: int = 0
     """Every update increments it, which tells samplers to drop their KV cache."""
+    mixed: bool = False
+    """Whether the weights are fp32, and the layers compute in bf16."""
+    quantization: Quantization | None = None
+    """How the weights under the adapter were quantised on loading."""
+    images: ImageProcessor | str = "it has no image processor"
+    """Its image processor, or why it takes no images."""
 
     @property
     def context(self) -> int:
@@ -78,16 +103,23 @@ class Policy:
         ids = self.network.generation_config.eos_token_id
         return [ids] if isinstance(ids, int) else ids or []
 
+    def renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, self.eos_ids, self.images)
+
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
+        if self.quantization:
+            save_quantization(self.quantization, folder)
         self._serving_template.save(folder)
+        if not isinstance(self.images, str):
+            self.images.save(folder)
 
     @cached_property
     def _serving_template(self) -> ServingTemplate:
-        return serving_template(Renderer(self.tokenizer, self.eos_ids))
+        return serving_template(self.renderer())
 
 
 def load_policy(
@@ -95,6 +127,8 @@ def load_policy(
     *,
     lora_rank: int | None = None,
     full: bool = False,
+    load_in_4bit: bool = False,
+    image_size: int | None = None,
     seed: int = 0,
     resumed: Collection[str] = (),
 ) -> Policy:
@@ -104,36 +138,51 @@ def load_policy(
     weights of a checkpoint that will be loaded.
     """
     device = _pick_device()
-    half = _fast_in_bf16(device) and not full  # small updates would vanish in bf16 weights
-    model, tokenizer = _read(name, torch.bfloat16 if half else torch.float32)
+    fast = _fast_in_bf16(device)
+    half = fast and not full  # small updates would vanish in bf16 weights
+    dtype = torch.bfloat16 if half else torch.float32
+    model, tokenizer, quantization = _read(name, dtype, device, NF4 if load_in_4bit else None, full)
     adapted = isinstance(model, peft.PeftModel)
     if lora_rank and not adapted:
         model = add_lora(model.to(device), lora_rank, seed, resumed)
     elif not lora_rank:
-        model = (merge(model) if adapted and not half else model).requires_grad_(full)
+        if adapted and (half or is_quantized(model)):  # merging would round small updates away
+            merge_experts(model)
+        elif adapted:
+            model = merge(model)
+        model.requires_grad_(full)
     # Dropout stays off in training too, or the trainer would not score the policy that sampled.
     model.to(device).eval()
     network = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     for weight in towers(network):
         weight.requires_grad_(False)
     fuse(network)
-    if half:
-        _head_to_fp32(network.get_output_embeddings())
+    if fast:
+        give_fp32_logits(network.get_output_embeddings())
     if reason := enable_tree(network):
         log.warning("%s takes the plain path, without prefix sharing: %s.", name, reason)
-    return Policy(model, network, tokenizer, on_tree=reason is None)
+    mixed = fast and full and reason is None and _try_bf16(name, network)
+    images = add_vision(network, name, image_size)
+    return Policy(
+        model,
+        network,
+        tokenizer,
+        reason is None,
+        mixed=mixed,
+        quantization=quantization,
+        images=images,
+    )
 
 
-def _head_to_fp32(head: Any) -> None:
-    """Logits rounded to bf16 would be most of the gap between a sampler's and a trainer's.
-
-    The head is frozen, so it can be untied from the input embedding.
-    """
-    for layer in head.modules():
-        for name, weight in list(layer.named_parameters(recurse=False)):
-            if weight.dtype != torch.float32:
-                setattr(layer, name, torch.nn.Parameter(weight.float(), weight.requires_grad))
-    head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+def _try_bf16(name: str, network: Any) -> bool:
+    undo = compute_in_bf16(network)
+    try:
+        probed_cache(network)
+    except RuntimeError as error:  # a weight that is read outside the layers' parts is still fp32
+        undo()
+        log.warning("%s computes in fp32, as a trial in bf16 failed (%s).", name, describe(error))
+        return False
+    return True
 
 
 def _fast_in_bf16(device: str) -> bool:
@@ -146,15 +195,22 @@ def _pick_device() -> str:
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def _read(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+def _read(
+    name: str, dtype: torch.dtype, device: str, quantization: Quantization | None, full: bool
+) -> tuple[Any, Any, Quantization | None]:
+    def read(base: str) -> Any:
+        network = read_quantized(base, dtype, quantization, device)
+        return dequantized(network) if full else network
+
     try:
         if transformers.utils.find_adapter_config_file(name) is None:
-            return read_network(name, dtype), read_tokenizer(name)
+            return read(name), read_tokenizer(name), quantization
         check_supported(config := peft.PeftConfig.from_pretrained(name))
         base = config.base_model_name_or_path
-        model = load_adapter(read_network(base, dtype), name, config)
+        quantization = stored_quantization(name) or quantization
+        model = load_adapter(read(base), name, config)
         own = transformers.utils.has_file(name, "tokenizer_config.json")
-        return model, read_tokenizer(name if own else base)
+        return model, read_tokenizer(name if own else base), None if full else quantization
     except InputError:
         raise
     except (OSError, ValueError, LookupError, ImportError, SafetensorError) as error:

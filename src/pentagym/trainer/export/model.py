@@ -8,6 +8,7 @@ from typing import Any
 
 from pentagym.core.errors import InputError, describe
 from pentagym.core.messages import ToolSpec
+from pentagym.models.image_processor import copy_processor, find_image_processor
 from pentagym.models.pretrained import (
     describe_local,
     quantization_of,
@@ -51,7 +52,8 @@ def export_model(
     with with_weights(source) as folder:
         model, tokenizer, base = TORCH_THREAD.submit(_merged, folder).result()
     ends = model.generation_config.eos_token_id
-    renderer = Renderer(tokenizer, [ends] if isinstance(ends, int) else ends or [])
+    images = find_image_processor(str(source), model.config)
+    renderer = Renderer(tokenizer, [ends] if isinstance(ends, int) else ends or [], images)
     template = serving_template(renderer)
     if gguf:
         check_convertible(model.config, tokenizer)
@@ -74,6 +76,7 @@ def _write_safetensors(
     from pentagym.trainer.export.weights import write_model
 
     weights = write_model(model, _first_base(source), folder)
+    copy_processor(source, folder)  # with the image size of training
     template.save(folder)
     return weights
 
@@ -137,13 +140,15 @@ def _merged(source: Path) -> tuple[Any, Any, str | None]:
     from safetensors import SafetensorError
 
     from pentagym.models.local.adapters import load_adapter, merge
+    from pentagym.models.local.quantized import dequantized, read_quantized, stored_quantization
 
     try:
         tokenizer = read_tokenizer(source)
         if not (source / "adapter_config.json").exists():
             return read_network(source, torch.float32), tokenizer, None
         config = peft.PeftConfig.from_pretrained(str(source))
-        network = read_network(base := config.base_model_name_or_path, torch.float32)
+        base, quantization = config.base_model_name_or_path, stored_quantization(source)
+        network = dequantized(read_quantized(base, torch.float32, quantization, "cpu"))
         if method := quantization_of(network.config):
             raise InputError(f"An adapter cannot be merged into weights quantised with {method}.")
         return merge(load_adapter(network, str(source), config)), tokenizer, base

@@ -22,7 +22,8 @@ _VLLM_PARSERS = {
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?", re.ASCII)
 _SETTINGS = (
     *("tasks_per_step", "samples", "batch_size", "max_tokens", "temperature"),
-    *("lr", "lora_rank", "kl", "entropy", "max_staleness", "seed", "template_args"),
+    *("lr", "lora_rank", "load_in_4bit", "kl", "entropy", "max_staleness", "seed", "template_args"),
+    *("image_size", "drop_system"),
 )
 
 

@@ -11,6 +11,7 @@ from itertools import pairwise, product
 from pentagym.core.dialects.chat import write_tool
 from pentagym.core.errors import Failure
 from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.models.templates.dropped_system import dropped_system
 from pentagym.models.templates.stored.serving import ServingTemplate
 
 _MAX_CONTEXT = 32_768  # Ollama allocates all of it at once
@@ -69,7 +70,10 @@ def modelfile(
 
 def _opening(template: ServingTemplate, tools: Sequence[ToolSpec]) -> Iterator[str]:
     """Up to the first user's text, with or without a system message and tools."""
-    yield '{{- $system := and .Messages (eq (index .Messages 0).Role "system") }}'
+    given = '(eq (index .Messages 0).Role "system")'
+    if dropped := dropped_system(template.tokenizer):
+        given += f" (ne (index .Messages 0).Content {_quote(dropped)})"
+    yield "{{- $system := and .Messages " + given + " }}"
     for system, offered in product((False, True), repeat=2):
         messages = [Message("system", "Qx4system")] * system + [Message("user", "Qx4user")]
         text = _split(template.render(messages, _TOOLS * offered), "Qx4user")[0]

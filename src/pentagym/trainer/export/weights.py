@@ -12,17 +12,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from pentagym.models.image_processor import copy_processor
 from pentagym.models.local.language_model import towers
 from pentagym.models.pretrained import find_file, quantization_of, read_config
 from pentagym.system.progress import say
 
-# A processor would prefer a template of its own to that of training, so none is copied.
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-)
 _UNQUANTIZED = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -35,7 +29,7 @@ def write_model(network: Any, base: str, folder: Path) -> str:
         say(f"{base} cannot be read, so the export holds only what was loaded for training.")
         config, published = network.config, {}
     same_class = config.model_type == network.config.model_type
-    if same_class and not _copy_processor(base, folder) and towers(network):
+    if same_class and not copy_processor(base, folder) and towers(network):
         say(f"No processor files were found in {base}, so the export has none.")
     dtype = _main_dtype(published) or config.dtype or network.dtype
     if quantization_of(config):
@@ -108,18 +102,6 @@ def _main_dtype(tensors: dict[str, Tensor]) -> torch.dtype | None:
         if value.dtype in _UNQUANTIZED:
             sizes[value.dtype] += value.numel()
     return sizes.most_common(1)[0][0] if sizes else None
-
-
-def _copy_processor(model: str, folder: Path) -> list[Path]:
-    try:
-        found = [path for file in _PROCESSOR_FILES if (path := find_file(model, file))]
-    except (OSError, ValueError):
-        return []
-    for path in found:
-        settings = json.loads(path.read_bytes())
-        settings.pop("chat_template", None)
-        (folder / path.name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
-    return found
 
 
 def _name(dtype: torch.dtype) -> str:

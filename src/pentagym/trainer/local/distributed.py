@@ -24,7 +24,7 @@ from accelerate import PartialState
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from pentagym.core import secrets
@@ -32,6 +32,7 @@ from pentagym.core.errors import InputError, PentagymError, RunError, describe, 
 from pentagym.models.local.head import head_inputs
 from pentagym.models.local.memory import pass_capacity
 from pentagym.models.local.policy import Policy
+from pentagym.models.local.quantized import is_quantized
 from pentagym.models.local.tree.long_rope import long_rope_threshold
 from pentagym.system.progress import say
 from pentagym.trainer.local.micro_batches import balance, pack
@@ -123,6 +124,8 @@ class Distributed:
     def __init__(
         self, group: ProcessGroup, policy: Policy, keep_base: bool, teacher: Policy | None
     ) -> None:
+        if group.sharded and is_quantized(policy.network):
+            raise InputError("FSDP does not shard 4-bit weights. Launch with --multi_gpu.")
         how = "FSDP: each holds a shard of the layers" if group.sharded else "DDP"
         say(f"Training in {group.size} processes on {group.device.type} ({how}).")
         self._group = group
@@ -194,7 +197,7 @@ class _FsdpReplica(_DdpReplica):
         if group.rank == 0:
             policy = _shallow_copy(policy)
         _check_head(policy.network, policy.on_tree)
-        _shard(policy.network, group)
+        _shard(policy.network, group, policy.mixed)
         super().__init__(group, policy, *arguments)
 
     def learn(self, objective: Objective, lr: float) -> dict[str, float]:
@@ -288,15 +291,19 @@ def _check_head(network: Any, on_tree: bool) -> None:
         raise InputError("FSDP cannot compute this model's logits. Launch with --multi_gpu.")
 
 
-def _shard(network: Any, group: ProcessGroup) -> None:
+def _shard(network: Any, group: ProcessGroup, mixed: bool) -> None:
     kinds = getattr(network, "_no_split_modules", None) or ()
-    layers = [module for module in network.base_model.modules() if type(module).__name__ in kinds]
+    # Not a vision tower's, which the ranks run unequally often.
+    layers = [m for m in network.get_decoder().modules() if type(m).__name__ in kinds]
     if not layers:
         raise InputError("This model does not name its layers for FSDP. Launch with --multi_gpu.")
     mesh = init_device_mesh(group.device.type, (group.size,))
     rest = set(network.parameters()) - {weight for m in layers for weight in m.parameters()}
+    # Gathered in bf16, a layer needs no cast, which the backward pass would hold unsharded.
+    half = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    precision = half if mixed else MixedPrecisionPolicy()
     for layer in reversed(layers):  # inner ones first
-        fully_shard(layer, mesh=mesh)
+        fully_shard(layer, mesh=mesh, mp_policy=precision)
     fully_shard(network.base_model, mesh=mesh, ignored_params=rest)
 
 

@@ -72,9 +72,15 @@ def attend(
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    # Past torch's usual limit of 8 variants it would run uncompiled, with a dense score matrix.
-    options: dict[str, Any] = {"dynamic": True, "recompile_limit": 64}
-    return torch.compile(flex_attention, **options)
+    """With `fullgraph` it raises where it would run uncompiled, with a dense score matrix."""
+    compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        # `torch.compile` takes this itself only from torch 2.12. The usual limit is 8 variants.
+        with torch._dynamo.config.patch(recompile_limit=256):  # noqa: SLF001
+            return compiled(*args, **kwargs)
+
+    return kernel
 
 
 @cache
@@ -89,7 +95,9 @@ def works(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, 
         raise  # it says nothing of the kernel, and the step is tried again
     except Exception as error:  # compilers fail in many ways; whatever it is, masks still work
         cause = describe(error).partition("\n")[0]
-        logging.getLogger("pentagym").warning("Training without FlexAttention: %s", cause)
+        logging.getLogger("pentagym").warning(
+            "Training without FlexAttention, with slower dense masks: %s", cause
+        )
         return False
     return True
 
@@ -113,7 +121,7 @@ def _compare_with_dense(
     ).transpose(1, 2)
     results = [
         (output, *torch.autograd.grad(output, inputs, expected.detach()))
-        for output in (attend(query, keys, values, mask, None), expected)
+        for output in (attend(query, keys, values, mask, dim**-0.5), expected)
     ]
     if not all((a - b).norm() <= 0.03 * b.norm() for a, b in zip(*results, strict=True)):
         raise ArithmeticError("a trial gave other results than dense attention")
