@@ -1,4 +1,4 @@
-"""A GRPO step at ten times the batch and ten times the context, beside what the job needs."""
+"""A GRPO step at ten times the batch, the context and the turns, beside what the job needs."""
 
 import os
 import sys
@@ -13,19 +13,25 @@ from bench.training.__main__ import measure
 # token and one that it attends to.
 LAYERS, HEAD, PAIR = 106.2e6, 28.3e6, 30 * 2 * 576
 QUESTION = 22  # the tokens of a task after the system prompt
-LARGER = {"agent-batch": "10x the batch", "agent-context": "10x the context"}
+RESULT = 33  # the tokens between two turns
+LARGER = {
+    "agent-batch": "10x the batch",
+    "agent-context": "10x the context",
+    "agent-turns": "10x the turns",
+}
 
 
 def needs(shape: workload.Shape) -> tuple[float, int]:
-    """Arithmetic and distinct tokens, where each is sampled once and trained once."""
+    """Arithmetic and distinct tokens, where each has one forward and one backward pass."""
     prompt, samples = shape.system_tokens + QUESTION, shape.tasks * workload.SAMPLES
+    length = prompt + shape.turns * (shape.new_tokens + RESULT) - RESULT
     depths = [
         *range(shape.system_tokens),
         *[*range(shape.system_tokens, prompt)] * shape.tasks,
-        *[*range(prompt, prompt + shape.new_tokens)] * samples,
+        *[*range(prompt, length)] * samples,
     ]
     # With LoRA, the backward pass costs the layers once more, and attention 2.5 times more.
-    work = 3 * (LAYERS * len(depths) + HEAD * shape.sampled) + 4.5 * PAIR * sum(depths)
+    work = 2 * (LAYERS * len(depths) + HEAD * shape.sampled) + 3.5 * PAIR * sum(depths)
     return work, len(depths)
 
 

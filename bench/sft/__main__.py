@@ -7,10 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from bench.common import ROOT, BenchError, airline_logs, launch, run, venv_of
 from bench.table import HEADER, Row
 
-TARGET = 1.3
+TARGET, MOST_GIGABYTES = 1.6, 8.0
+TRL_TOKEN_BYTES = 2.7e6  # as measured without checkpointing, for the longest conversation
 
 
 def measure(python: Path | str, side: str, *arguments: str | Path) -> dict[str, float]:
@@ -33,14 +36,20 @@ def main() -> int:
         rows = Path(folder, "rows.json")
         ours = measure(sys.executable, "with_pentagym", logs, str(count), rows)
         print(Row("tokens", f"{ours['tokens']:,}, {ours['tokens_computed']:,} distinct"))
+        print(Row("the longest conversation", f"{ours['longest']:,} tokens"))
         print(Row("Pentagym", shown(ours)), flush=True)
-        trl = measure(venv_of("trl") / "bin/python", "with_trl", rows)
-    print(Row("TRL", shown(trl)))
+        fits = ours["longest"] * TRL_TOKEN_BYTES < psutil.virtual_memory().available
+        trl = measure(
+            venv_of("trl") / "bin/python", "with_trl", rows, *["checkpointing"] * (not fits)
+        )
+    print(Row("TRL" if fits else "TRL, which needs checkpointing", shown(trl)))
     if abs(ours["loss"] - trl["loss"]) > 1e-3:
         raise BenchError("The two losses differ, so the trainers did not do the same job.")
     speed = trl["seconds"] / ours["seconds"]
     print(Row("speed against TRL", f"{speed:.2f}x", f"{TARGET}x or more", speed >= TARGET))
-    return int(speed < TARGET)
+    small = ours["gigabytes"] <= MOST_GIGABYTES
+    print(Row("memory", f"{ours['gigabytes']:.1f} GB", f"{MOST_GIGABYTES:g} GB or less", small))
+    return int(speed < TARGET or not small)
 
 
 if __name__ == "__main__":

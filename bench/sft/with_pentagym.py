@@ -19,8 +19,6 @@ from pentagym.trainer.algorithms import CrossEntropy
 from pentagym.trainer.backend import open_backend
 from pentagym.trainer.sequences import Demonstrations, input_tokens, trained_tokens
 
-LONGEST = 6000  # with longer conversations, TRL can run out of 24 GB
-
 
 def main(logs: str, count: int, rows: Path) -> None:
     with tempfile.TemporaryDirectory() as out:
@@ -30,13 +28,14 @@ def main(logs: str, count: int, rows: Path) -> None:
     backend = open_backend(workload.MODEL, SftSettings(lora_rank=workload.LORA_RANK))
     shown = (Demonstrations([r], backend.renderer, backend.context) for r in rollouts)
     whole = (each.sequences([0])[0] for each in shown if not each.left_out)
-    sequences = list(islice((s for s in whole if len(s.ids) <= LONGEST), count))
+    sequences = list(islice(whole, count))
     rows.write_text(json.dumps([{"ids": s.ids, "trained": s.trained} for s in sequences]))
     started = time.perf_counter()
     update = asyncio.run(backend.update(sequences, CrossEntropy(), workload.LR))
     seconds = time.perf_counter() - started
     result = {"loss": update.loss, "gradient_norm": update.gradient_norm, "seconds": seconds}
     result["tokens"] = sum(len(s.ids) for s in sequences)
+    result["longest"] = max(len(s.ids) for s in sequences)
     result["tokens_trained"], result["tokens_computed"] = trained_tokens(sequences), update.computed
     result["tokens_saved"] = input_tokens(sequences) - update.computed
     print(json.dumps(result))

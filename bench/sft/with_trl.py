@@ -1,4 +1,4 @@
-"""TRL's side: `python -m bench.sft.with_trl ROWS`."""
+"""TRL's side: `python -m bench.sft.with_trl ROWS [checkpointing]`."""
 
 import json
 import sys
@@ -17,8 +17,8 @@ def example(ids: list[int], trained: list[int]) -> dict[str, list[int]]:
     return {"input_ids": ids, "completion_mask": [int(at in chosen) for at in range(len(ids))]}
 
 
-def config(conversations: int, out: str) -> SFTConfig:
-    """One conversation at a time needs no padding and no mask. Nothing is cut or computed twice."""
+def config(conversations: int, out: str, checkpointing: bool) -> SFTConfig:
+    """One conversation at a time needs no padding and no mask. Nothing is cut."""
     return SFTConfig(
         output_dir=out,
         max_steps=1,
@@ -30,19 +30,19 @@ def config(conversations: int, out: str) -> SFTConfig:
         model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        gradient_checkpointing=checkpointing,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
 
 
-def main(rows: list[dict[str, list[int]]]) -> None:
+def main(rows: list[dict[str, list[int]]], checkpointing: bool) -> None:
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as out:
         result = SFTTrainer(
             workload.MODEL,
-            config(len(rows), out),
+            config(len(rows), out, checkpointing),
             train_dataset=Dataset.from_list([example(**row) for row in rows]),
             callbacks=[stopwatch],
             peft_config=lora(),
@@ -52,4 +52,4 @@ def main(rows: list[dict[str, list[int]]]) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[1]).read_text()))
+    main(json.loads(Path(sys.argv[1]).read_text()), "checkpointing" in sys.argv[2:])

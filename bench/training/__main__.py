@@ -12,7 +12,7 @@ from bench.training import workload
 from bench.training.measure import measure
 
 # Speed-up to reach, and the largest share of TRL's memory.
-TARGETS = {"agent": (10.0, 0.5), "reasoning": (2.0, 1.0), "tools": (1.0, 1.0)}
+TARGETS = {"tools": (3.5, 1.0), "reasoning": (3.0, 1.0), "agent": (14.0, 0.5)}
 # The fastest of those tried; docs/benchmarks.md lists the others.
 TRL_MICRO_BATCH = {"agent": 4, "reasoning": 4, "tools": 4}
 

@@ -46,6 +46,7 @@ SHAPES = {
     "tools": Shape(128, 16, turns=7),  # six calls, and an answer
     "agent-batch": Shape(400, 24, tasks=20),
     "agent-context": Shape(4000, 24),
+    "agent-turns": Shape(400, 24, turns=10),
 }
 TOOL_RESULT = " ".join(_WORDS * 2)
 

@@ -9,6 +9,7 @@ allows one backward pass. States are [tokens, width]. Products are in the precis
 inputs, while the residual states and the adapters stay in fp32.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ _KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_c
 # torch's BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast.
 _ONEDNN = _KERNELS == "AVX512"
 _ONEDNN_WEIGHT = 100_000  # a smaller product is over before oneDNN has started it
+_HEAD_WEIGHT = 20_000_000  # BLAS would spend a third of its time copying so large a weight
 
 NATIVE_BF16 = _ONEDNN and torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
 
@@ -80,7 +82,7 @@ def _add_linear(onto: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
 def linear(layer: Any, rows: Tensor) -> Tensor:
     """`layer(rows)`, with a gradient for the rows."""
     plain = type(layer) is torch.nn.Linear and layer.bias is None
-    fast = plain and not layer.weight.requires_grad and _takes_onednn(layer.weight)
+    fast = plain and not layer.weight.requires_grad and _takes_onednn(layer.weight, _HEAD_WEIGHT)
     outputs: Tensor = _Linear.apply(rows, layer.weight) if fast else layer(rows)
     return outputs
 
@@ -93,13 +95,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _onednn(gradient, ctx.weight.T), None
+        return _onednn(gradient, ctx.weight.T) if _ONEDNN else gradient @ ctx.weight, None
 
 
-def _takes_onednn(weight: Tensor) -> bool:
+def _takes_onednn(weight: Tensor, on_avx2: float = math.inf) -> bool:
+    """`on_avx2` is the least size at which it does so without AVX-512."""
     unsharded = type(weight) in (Tensor, torch.nn.Parameter)
-    large = weight.numel() >= _ONEDNN_WEIGHT
-    return _ONEDNN and unsharded and large and weight.is_cpu and weight.dtype == torch.float32
+    least = _ONEDNN_WEIGHT if _ONEDNN else on_avx2 if _KERNELS == "AVX2" else math.inf
+    large = weight.numel() >= least
+    return unsharded and large and weight.is_cpu and weight.dtype == torch.float32
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:

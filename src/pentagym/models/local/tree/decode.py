@@ -6,10 +6,10 @@ shared prefix once, and then each row's own keys.
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -54,11 +54,14 @@ class PathTable:
 
     def __init__(self, device: torch.device) -> None:
         self._table = torch.zeros(0, 0, dtype=torch.int32, device=device)
-        self._slots: dict[Hashable, int] = {}
+        self.clear()
 
     def clear(self) -> None:
         """For when the nodes get new numbers."""
-        self._slots = {}
+        self._slots: dict[Hashable, int] = {}
+        # What the last step found out about its paths, which still holds as they grow.
+        self._forks: dict[tuple[Hashable, Hashable], int] = {}
+        self._runs: dict[Hashable, int] = {}
         self._table.zero_()
 
     def advance(self, paths: Mapping[Any, NodePath]) -> None:
@@ -80,10 +83,20 @@ class PathTable:
 
     def step(self, paths: Mapping[Any, NodePath], *, fixed: bool) -> DecodeStep:
         """For the paths whose last nodes are new. `fixed` pads it to one of a few shapes."""
-        places = [self._slots[key] * self._table.shape[1] for key in paths]
-        blocks = _padded(list(paths.values())) if fixed else _fitted(list(paths.values()))
+        width, known = self._table.shape[1], self._forks
+        places, lengths = [self._slots[key] * width for key in paths], [*map(len, paths.values())]
+        self._forks = {
+            pair: known[pair] if pair in known else _fork(paths[pair[0]], paths[pair[1]])
+            for pair in pairwise(paths)
+        }
+        forks = [*self._forks.values()]
+        if fixed:
+            blocks = _padded(lengths, forks)
+        else:
+            self._runs = {key: _run(path, self._runs.get(key, 0)) for key, path in paths.items()}
+            blocks = _fitted([*paths.values()], lengths, forks, [*self._runs.values()])
         shared = [length for shape, length in blocks for _ in range(shape.rows)]
-        lengths, spare = [len(path) for path in paths.values()], len(shared) - len(paths)
+        spare = len(shared) - len(paths)
         rows = [places + places[-1:] * spare, lengths + lengths[-1:] * spare, shared]
         shapes = tuple(shape for shape, _ in blocks)
         return DecodeStep(self._table, self._table.new_tensor(rows), shapes, len(paths), fixed)
@@ -96,53 +109,47 @@ class PathTable:
             self._table[: len(old), : old.shape[1]] = old
 
 
-def _fitted(paths: Sequence[NodePath]) -> list[tuple[Shape, int]]:
+def _fitted(
+    paths: list[NodePath], lengths: list[int], forks: list[int], runs: list[int]
+) -> list[tuple[Shape, int]]:
     """Blocks with no more padding than is cheaper than another block, and their prefixes."""
     blocks: list[tuple[Shape, int]] = []
-    start, shared, longest = 0, len(paths[0]) - 1, len(paths[0])
-    for at in range(1, len(paths) + 1):
-        rows = at - start
-        if at < len(paths):
-            path = paths[at]
-            common, most = _common(paths[start], path, shared), max(longest, len(path))
-            apart = _cost(rows, shared, longest) + _cost(1, len(path) - 1, len(path)) + _BLOCK_COST
-            if _cost(rows + 1, common, most) <= apart and rows * (most - common) < _CPU_KEYS:
-                shared, longest = common, most
-                continue
-        run = _consecutive(paths[start], shared)
-        shared = run if rows == 1 else shared
-        first = paths[start][0] if run == shared else None
+    start = 0
+    while start < len(paths):
+        rows, longest = 1, lengths[start]
+        shared, cost = longest - 1, _OWN_COST * longest
+        for at in range(start + 1, len(paths)):
+            common, most = min(shared, forks[at - 1]), max(longest, lengths[at])
+            own = (rows + 1) * (most - common)
+            joined = (rows + 1 + GATHER_ROWS) * common + _OWN_COST * own
+            if own > _CPU_KEYS or joined > cost + _OWN_COST * lengths[at] + _BLOCK_COST:
+                break
+            rows, shared, longest, cost = rows + 1, common, most, joined
+        shared = runs[start] if rows == 1 else shared
+        first = paths[start][0] if shared <= runs[start] else None
         blocks.append((Shape(rows, shared, longest - shared, first), shared))
-        if at < len(paths):
-            start, shared, longest = at, len(paths[at]) - 1, len(paths[at])
+        start += rows
     return blocks
 
 
-def _padded(paths: Sequence[NodePath]) -> list[tuple[Shape, int]]:
+def _padded(lengths: list[int], forks: list[int]) -> list[tuple[Shape, int]]:
     """Blocks that are all alike, and share only what every path does."""
-    shared = len(paths[0]) - 1
-    for path in paths:
-        shared = _common(paths[0], path, shared)
-    rows, own = _bucket(len(paths), _FEWEST_ROWS), max(map(len, paths)) - shared
-    widths = _bucket(shared, _FEWEST_KEYS), _bucket(own, _FEWEST_KEYS)
+    shared, rows = min(forks, default=0), _bucket(len(lengths), _FEWEST_ROWS)
+    widths = _bucket(shared, _FEWEST_KEYS), _bucket(max(lengths) - shared, _FEWEST_KEYS)
     most = max(1, _GPU_KEYS // widths[1])
     return [(Shape(min(most, rows - at), *widths), shared) for at in range(0, rows, most)]
 
 
-def _common(one: NodePath, other: NodePath, most: int) -> int:
-    """How many leading nodes they share, up to `most`. `other` keeps its last to itself."""
-    most = min(most, len(other) - 1)
-    if not most or one[most - 1] == other[most - 1]:
-        return most
-    return bisect_left(range(most), True, key=lambda n: one[n] != other[n])
+def _fork(one: NodePath, other: NodePath) -> int:
+    """How many leading nodes they share."""
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda n: one[n] != other[n])
 
 
-def _consecutive(path: NodePath, most: int) -> int:
-    return bisect_left(range(most), True, key=lambda n: path[n] != path[0] + n)
-
-
-def _cost(rows: int, shared: int, longest: int) -> int:
-    return (rows + GATHER_ROWS) * shared + rows * (longest - shared) * _OWN_COST
+def _run(path: NodePath, known: int) -> int:
+    """How many leading nodes, before the last, have consecutive numbers. `known` of them do."""
+    if path[known] != path[0] + known:
+        return known
+    return bisect_left(range(len(path) - 1), True, known, key=lambda n: path[n] != path[0] + n)
 
 
 def _bucket(size: int, least: int) -> int:
