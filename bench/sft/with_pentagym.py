@@ -8,7 +8,6 @@ import json
 import sys
 import tempfile
 import time
-from itertools import islice
 from pathlib import Path
 from random import Random
 
@@ -23,12 +22,9 @@ from pentagym.trainer.sequences import Demonstrations, input_tokens, trained_tok
 def main(logs: str, count: int, rows: Path) -> None:
     with tempfile.TemporaryDirectory() as out:
         pg.import_traces(logs, out=out)
-        rollouts = list(pg.read_rollouts(out))
-    Random(0).shuffle(rollouts)
+        rollouts = Random(0).sample(list(pg.read_rollouts(out)), count)
     backend = open_backend(workload.MODEL, SftSettings(lora_rank=workload.LORA_RANK))
-    shown = (Demonstrations([r], backend.renderer, backend.context) for r in rollouts)
-    whole = (each.sequences([0])[0] for each in shown if not each.left_out)
-    sequences = list(islice(whole, count))
+    sequences = Demonstrations(rollouts, backend.renderer, backend.context).sequences(range(count))
     rows.write_text(json.dumps([{"ids": s.ids, "trained": s.trained} for s in sequences]))
     started = time.perf_counter()
     update = asyncio.run(backend.update(sequences, CrossEntropy(), workload.LR))
