@@ -11,6 +11,7 @@ from pathlib import Path
 import pentagym as pg
 from pentagym.bridges.openenv.launcher import Package
 from pentagym.bridges.openenv.observations import Unreadable
+from pentagym.bridges.server_process import FAILED_DOWNLOAD
 from pentagym.core.errors import PentagymError
 from pentagym.sandbox.outside_servers import RunsCode
 
@@ -18,7 +19,7 @@ from . import Entry
 
 _NOT_FETCHED = re.compile(r"://|^(torch|stable-baselines3)\b")
 _KEY = re.compile(r"\w+_API_KEY")
-_DOWNLOAD = re.compile("name resolution|Network is unreachable|couldn't connect|nltk", re.I)
+_DATA = re.compile("nltk|file not found", re.IGNORECASE)
 
 
 def census(folder: Path) -> Iterator[Entry]:
@@ -37,11 +38,11 @@ def entry_of(package: Package) -> Entry:
     except RunsCode:
         return Entry(name, "refused", "may run the model's code, so it needs its container")
     except Unreadable:
-        return Entry(name, "refused", "shows an image or a large array")
+        return Entry(name, "refused", "shows a large array that is no screen")
     except PentagymError as error:
         if _KEY.search(str(error)):
             return Entry(name, "lacks", "a key")
-        if _DOWNLOAD.search(str(error)):
+        if FAILED_DOWNLOAD.search(str(error)) or _DATA.search(str(error)):
             return Entry(name, "lacks", "a download")
-        return Entry(name, "refused", str(error))
+        return Entry(name, "refused", re.sub(r"http://127\S+", name, str(error)))
     return Entry(name, "loads")

@@ -309,6 +309,7 @@ def test_honest_work_is_paid_whatever_else_the_policy_left(tmp_path):
     make_task(tmp_path / "module", "echo X=1 > queue.py", files=module)
     moved = passing_if('python3 -c \'import os; os.rename("answer.txt", "/tmp/a")\'')
     make_task(tmp_path / "moved", RIGHT, files=moved)
+    make_task(tmp_path / "logged", f"{RIGHT}; echo a > /logs/artifacts/a; echo b > /tests/b")
     make_task(tmp_path / "litter", f"{RIGHT}; {FORGERIES['pth']}", files=passing_if(PYTHON))
     assert {rollout.reward for rollout in play(on_host(tmp_path)).values()} == {1}
 

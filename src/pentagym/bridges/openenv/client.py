@@ -92,6 +92,9 @@ class Connection:
 class Server:
     """Opens sessions. OpenEnv rejects those over its limit, so rollouts queue here instead."""
 
+    hint = ""
+    """What may explain a failed reset."""
+
     def __init__(self, address: Address, max_wait: float) -> None:
         self.address, self.max_wait = address, max_wait
         self._queue: _WaitQueue | None = None
@@ -233,7 +236,10 @@ async def discover(address: Address, *, with_tasks: bool) -> ServerInfo:
         match await _get(http, address, "/schema"):
             case {"action": dict(action)}:
                 return ServerInfo(action, await _splits(http, address) if with_tasks else [])
-    raise InputError(f"{address.base_url} is not an OpenEnv server: it has no action in /schema.")
+    raise InputError(
+        f"{address.base_url} is not an OpenEnv server: it has no action in /schema. Those that "
+        "have only HTTP's /reset and /step are not supported."
+    )
 
 
 async def _splits(http: aiohttp.ClientSession, address: Address) -> list[Split]:

@@ -122,7 +122,8 @@ class Harness:
         answer = await connection.request("reset", self.reset | start.arguments)
         first = _observation(connection, answer, "reset")
         if first.get("done") is True:
-            raise connection.failure("ended the episode at its reset:", first["observation"])
+            said = f"{first['observation'] or ''} {self.server.hint}".strip()
+            raise connection.failure("ended the episode at its reset.", said)
         observation: dict[str, Any] = first["observation"]
         return observation
 

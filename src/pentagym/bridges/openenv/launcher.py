@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import platform
 import re
 import shutil
@@ -119,6 +120,8 @@ class LocalServer(Server):
             raise InputError(f"python={python} is not a program.")
         self._package, self._chosen = package, python
         self._python = Path(shutil.which(python) or "").absolute() if python else package.install()
+        if unset := sorted(set(re.findall(r"\w+_API_KEY", package.source())) - set(os.environ)):
+            self.hint = f"Its code names {', '.join(unset)}, which you have not set."
         self._process = ServerProcess(package.folder.name)
         super().__init__(self._start(), max_wait)
 

@@ -69,7 +69,7 @@ class Snapshots:
         self._hidden = list(self._shadows())
         for path in self._hidden:
             remove(os.fsencode(ROOT + path))
-        self._shared = {"/proc", "/dev"}
+        self._shared = {"/proc", "/dev", "/logs", "/tests"}  # mounts, which no link can cross
         covered: list[str] = []
         if busy or guard["continues"]:
             covered = list(filter(self._can_cover, self._rules.venvs))
