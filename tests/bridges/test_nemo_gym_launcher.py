@@ -1,12 +1,16 @@
 """`nemo-gym:NAME`, from a small checkout of our own with Gym's layout. compat/ has the real one."""
 
+import base64
 import gc
+import io
 import json
 import os
 import pickle
 import sys
+import wave
 from pathlib import Path
 
+import PIL.Image
 import pytest
 import yaml
 
@@ -15,6 +19,9 @@ from pentagym.bridges import nemo_gym
 from pentagym.bridges.nemo_gym import config
 from pentagym.bridges.nemo_gym.installation import find_gym, requirements_of
 from pentagym.bridges.nemo_gym.rows import Datasets
+from pentagym.bridges.nemo_gym.transcript import write_inputs
+from pentagym.core.errors import LimitReached
+from pentagym.core.status import Status
 
 PACKAGE = {
     "omegaconf.py": """
@@ -74,6 +81,7 @@ def same(a, b):
 
 async def verify(row):
     said = row["response"]["output"][-1]["content"][0]["text"]
+    assert said != "crash"
     if "judge_model_server" not in SETTINGS:
         return await same.remote(said, row["expected_answer"])
     (place,) = CONFIG["grader"]["responses_api_models"].values()
@@ -90,6 +98,35 @@ async def app(scope, receive, send):
 
 if __name__ == "__main__":
     uvicorn.run(app, host="a-host-that-must-not-be-used", workers=4)
+""",
+    "responses_api_agents/finance_agent/requirements.txt": "",
+    "responses_api_agents/finance_agent/app.py": """
+import json, os, uvicorn
+from nemo_gym.global_config import get_global_config_dict
+from nemo_gym.server_utils import request
+
+CONFIG = get_global_config_dict()
+(SETTINGS,) = CONFIG[os.environ["NEMO_GYM_CONFIG_PATH"]]["responses_api_agents"].values()
+
+async def post(server, path, body):
+    (place,) = CONFIG[SETTINGS[server]["name"]][SETTINGS[server]["type"]].values()
+    reply = await request("POST", "http://{host}:{port}".format(**place) + path, body=body)
+    assert reply.status == 200
+    return json.loads(await reply.text())
+
+async def app(scope, receive, send):
+    row = json.loads((await receive())["body"])
+    try:
+        for _ in range(SETTINGS.get("max_steps", 1)):
+            response = await post("model_server", "/v1/responses", row["responses_create_params"])
+            row["responses_create_params"]["temperature"] = 0.5
+        result = await post("resources_server", "/verify", row | {"response": response})
+    except Exception:  # as the real one does
+        result = {"reward": 0.0}
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": json.dumps(result).encode()})
+
+uvicorn.run(app)
 """,
     "pyproject.toml": "",
     "prompts/ask.yaml": "system: Be brief.\nuser: '{question} {{Think}}'\n",
@@ -174,6 +211,41 @@ def test_the_judge_is_ours_and_its_failure_is_no_zero(load, checkout, tmp_path, 
     assert "The judge is down" in lost.error and env.reward.uses_model
 
 
+def test_an_agents_own_code_runs_and_what_it_hides_is_no_zero(
+    load, checkout, tmp_path, monkeypatch
+):
+    def judge(messages):
+        if messages[-1].content == "down":
+            raise pg.Failure("The judge is down.")
+        return "yes" if messages[-1].content == "4" else '<think>"yes"?</think>no'
+
+    def policy(messages):
+        if messages[-1].content == "outage":
+            raise pg.Failure("The policy is down.")
+        if messages[-1].content == "too long":
+            raise LimitReached(Status.OUT_OF_CONTEXT)
+        return messages[-1].content
+
+    said = ("4", "<think>5</think>4", "5", "down", "outage", "crash", "too long")
+    write_rows(checkout / EXAMPLES, *map(asking, said))
+    monkeypatch.setattr(nemo_gym, "open_judge", lambda *given: pg.ScriptedModel(judge))
+    env = load(config_of("finance_agent", **JUDGED), judge="j", max_turns=2)
+    rollouts = run(env, tmp_path / "run", policy)
+    assert [r.reward for r in rollouts] == [1, 1, 0, None, None, None, 0]
+    assert [r.crashed for r in rollouts] == [text == "crash" for text in said]
+    assert len(rollouts[0].turns) == 2 and rollouts[-1].status == "out_of_context"
+    assert "judge is down" in rollouts[3].error and "policy is down" in rollouts[4].error
+
+
+def test_tasks_get_the_template_and_thinking_is_no_part_of_the_answer(load, checkout, tmp_path):
+    entry = {"type": "benchmark", "jsonl_fpath": "b.jsonl", "prompt_config": "prompts/ask.yaml"}
+    write_rows(tmp_path / "mine.jsonl", {"question": "2+2?", "expected_answer": "4"})
+    env, model = load(config_of(datasets=[entry])), pg.ScriptedModel("<think>5?</think>4")
+    pg.evaluate(env, model, tasks=tmp_path / "mine.jsonl", out=tmp_path / "run")
+    (rollout,) = pg.read_rollouts(tmp_path / "run")
+    assert (rollout.turns[0].inputs[-1].content, rollout.reward) == ("2+2? {Think}", 1)
+
+
 @pytest.mark.parametrize(
     ("merged", "cause"),
     [
@@ -205,19 +277,49 @@ def test_a_template_fills_the_rows_and_a_benchmark_is_held_out(checkout):
         held_out.scan()
 
 
+def sources_of(checkout, *rows):
+    write_rows(checkout / EXAMPLES, *rows)
+    datasets = Datasets("quiz", [{"type": "example", "jsonl_fpath": EXAMPLES}], [checkout])
+    return datasets.splits()[0], datasets.given(checkout / EXAMPLES)
+
+
+def showing(url):
+    return asking([{"role": "user", "content": [{"type": "input_image", "image_url": url}]}])
+
+
 @pytest.mark.parametrize(
-    "row",
+    ("row", "cause"),
     [
-        asking("What is said?", metadata={"audio_path": "a.wav"}),
-        asking([{"role": "user", "content": [{"type": "input_image", "image_url": "data:"}]}]),
+        (asking("What is said?", metadata={"audio_path": "a.wav"}), "metadata.audio_path"),
+        (showing("data:"), "image"),
+        (asking("2+2?") | {"agent_ref": {"name": "b"}}, "agent b, and an earlier row is for a"),
     ],
 )
-def test_a_row_with_media_is_refused_before_any_is_run(row, checkout):
-    write_rows(checkout / EXAMPLES, asking("2+2?"), row)
-    datasets = Datasets("quiz", [{"type": "example", "jsonl_fpath": EXAMPLES}], [checkout])
-    for source in (datasets.splits()[0], datasets.given(checkout / EXAMPLES)):
-        with pytest.raises(pg.InputError, match=r"line 2.*only text"):
+def test_a_row_that_would_not_run_as_in_gym_is_refused_before_any_is_run(row, cause, checkout):
+    for source in sources_of(checkout, asking("2+2?") | {"agent_ref": {"name": "a"}}, row):
+        with pytest.raises(pg.InputError, match=f"line 2.*{cause}"):
             source.scan()
+
+
+def test_a_rows_image_and_audio_are_in_its_prompt_and_an_image_goes_back(checkout):
+    image, sound = pg.Image(PIL.Image.new("RGB", (2, 2))), io.BytesIO()
+    with wave.open(sound, "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(16))
+    url = f"data:audio/wav;base64,{base64.b64encode(sound.getvalue()).decode()}"
+    rows = showing(image.to_url()), asking("What is said?", metadata={"audio_data": url})
+    seen, heard = sources_of(checkout, *rows)[0]
+    assert list(seen.messages[0].parts) == [image]
+    assert list(heard.messages[0].parts) == [pg.Audio(sound.getvalue()), "What is said?"]
+    assert write_inputs(seen.messages)[0]["content"][0]["image_url"] == image.to_url()
+
+
+def test_a_checkout_needs_a_python_that_runs_and_is_new_enough(checkout, tmp_path):
+    (checkout / ".venv/bin/python").unlink()
+    write(checkout / "pyproject.toml", '[project]\nrequires-python = ">=4"\n')
+    for python, cause in [(sys.executable, "is 3"), (str(tmp_path / "none"), "cannot be run")]:
+        with pytest.raises(pg.InputError, match=f"needs Python >=4, but .* {cause}"):
+            find_gym(checkout).interpreter(python)
 
 
 def test_a_benchmarks_own_agent_is_chosen_and_others_must_be_named():

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable
 from copy import copy
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 from pentagym.core.errors import InputError
 from pentagym.core.messages import Message
@@ -14,6 +15,7 @@ from pentagym.harness.source_files import calling_file
 from pentagym.harness.tool_loop import ToolLoop
 from pentagym.reward.scoring import Reward, check_called
 from pentagym.tasks.loaders import as_source
+from pentagym.tasks.source import TaskSource
 
 
 class Environment:
@@ -59,10 +61,24 @@ class Environment:
         _check_one_argument(reward, "reward", "def reward(rollout)")
 
 
+@runtime_checkable
+class ReadsTasks(Protocol):
+    """A harness whose task files are in a form of its own."""
+
+    def read_tasks(self, path: str | Path) -> TaskSource: ...
+
+
+def given_tasks(env: Environment, tasks: Any) -> TaskSource:
+    """Tasks that the user gives in place of the environment's."""
+    if isinstance(tasks, str | Path) and isinstance(env.harness, ReadsTasks):
+        return env.harness.read_tasks(tasks)
+    return as_source(tasks, None)
+
+
 def with_tasks(env: Environment, tasks: Any) -> Environment:
     """A copy with other training tasks. A relative path starts at the working folder."""
     other = copy(env)
-    other.tasks = as_source(tasks, None)
+    other.tasks = given_tasks(env, tasks)
     return other
 
 

@@ -54,12 +54,12 @@ def _environment(
     if url is None and not any(for_starting) and is_listening(USUAL_HEAD):
         url = USUAL_HEAD
     if url is None:
-        plan = _plan(str(name), gym, python, agent)
+        plan = _plan(str(name), gym, python, agent).with_max_turns(max_turns)
         train, held_out = _splits(plan.datasets, tasks, eval_tasks)
         if tasks is None:
             plan.datasets.check_first_rows()
         model = open_judge(judge, judge_base_url, judge_api_key_env)
-        harness = _start(plan, max_turns, model)
+        harness = _start(plan, model)
         return Environment(train, eval_tasks=held_out, harness=harness, reward=Verifier(model))
     if any(for_starting):
         raise InputError(
@@ -68,8 +68,9 @@ def _environment(
     token = "" if key_env is None else secrets.from_variable(key_env, "key_env")
     found = run_sync(locate(Client(url, token), name))
     chosen = _agent_of(found, agent)
-    train, held_out = _splits(_datasets_of(found, chosen), tasks, eval_tasks)
-    harness = Loop(found.client, chosen.kind, max_turns or chosen.max_steps)
+    datasets = _datasets_of(found, chosen)
+    train, held_out = _splits(datasets, tasks, eval_tasks)
+    harness = Loop(found.client, chosen.kind, max_turns or chosen.max_steps, datasets)
     return Environment(train, eval_tasks=held_out, harness=harness, reward=Verifier())
 
 
@@ -82,7 +83,7 @@ def _plan(name: str, gym: str | Path | None, python: str | None, agent: str | No
     return read_plan(installation, name, python, agent)
 
 
-def _start(plan: Plan, max_turns: int | None, judge: ChatModel | None) -> Loop:
+def _start(plan: Plan, judge: ChatModel | None) -> Loop:
     if judge is None and plan.server.needs_judge:
         raise Refused(
             f"{plan.name} needs a judge. Give --arg judge=MODEL, and for an endpoint --arg "
@@ -91,7 +92,7 @@ def _start(plan: Plan, max_turns: int | None, judge: ChatModel | None) -> Loop:
     server, agent = Server(plan), plan.agent
     with waiting(f"Starting {plan.name}"):
         server.start()
-    return Loop(server, agent.kind, max_turns or agent.max_steps, plan.digest(), judge)
+    return Loop(server, agent.kind, agent.max_steps, plan.datasets, plan.digest(), judge)
 
 
 def _splits(
@@ -105,7 +106,9 @@ def _splits(
 def _agent_of(found: Found, wanted: str | None) -> Agent:
     instance = str((found.listing or {}).get("config_path"))
     if candidates := config.agents_in(found.config, instance):
-        return config.choose_agent(candidates, wanted, instance)
+        chosen = config.choose_agent(candidates, wanted, instance)
+        config.check_agent(chosen.kind, instance)
+        return chosen
     if wanted is not None:
         config.check_agent(wanted, str(found.client))
         return Agent(wanted)

@@ -13,6 +13,15 @@ SIMPLE, STEPPED, UNSEEDED = "simple_agent", "gymnasium_agent", "tool_simulation_
 ONE_STEP = (UNSEEDED, "non_executing_simple_agent")
 """These call the model once, and run none of its tool calls."""
 AGENTS = (SIMPLE, STEPPED, *ONE_STEP)
+"""Those whose loops `harness` reproduces."""
+OWN_CODE = {
+    "conversational_tool_use/simulation": "max_agent_steps",
+    "finance_agent": "max_steps",
+    "labbench2_vlm_agent": "max_steps",
+    "toolsandbox_agent": "max_steps",
+}
+"""Those that are run as they are, each with the setting for its turn limit. They call nothing but
+the policy and their resources server, and run no code of the model's."""
 
 _JUDGE_SWITCH = re.compile(r"(should_use|use|enable)_(llm_)?judge")
 
@@ -72,6 +81,8 @@ class Agent:
     max_steps: int | None = None
     server: str = ""
     datasets: tuple[Json, ...] = ()
+    own: Block | None = None
+    """Its config, if its own code is to run."""
 
 
 def read_yaml(text: str | bytes) -> Any:
@@ -106,20 +117,26 @@ def choose_agent(candidates: list[Block], wanted: str | None, what: str) -> Agen
     if not candidates:
         raise Refused(f"The config of {what} has no agent to run it.", "its config has no agent")
     agents = [_read_agent(block, what) for block in chosen]
-    if len({replace(agent, datasets=()) for agent in agents}) != 1:
+    if len({(a.kind, a.max_steps, a.server, a.own and a.own.instance) for a in agents}) != 1:
         problem = "several agents" if chosen else f"no agent {wanted}"
         names = ", ".join(block.instance for block in chosen or candidates)
         raise Refused(f"{what} has {problem}. Give --arg agent=NAME, with one of: {names}.")
-    check_agent(agents[0].kind, what)
+    if agents[0].own is None:
+        check_agent(agents[0].kind, what)
     datasets = {str(each.get("jsonl_fpath")): each for agent in agents for each in agent.datasets}
     return replace(agents[0], datasets=tuple(datasets.values()))
 
 
 def check_agent(kind: str, what: str) -> None:
+    if kind in OWN_CODE:
+        raise Refused(
+            f"{what} needs Gym's {kind}, which runs only beside a server that Pentagym starts. "
+            "Write nemo-gym:NAME, and give --arg gym=FOLDER."
+        )
     if kind not in AGENTS:
         raise Refused(
             f"{what} runs with Gym's {kind}, which Pentagym does not reproduce, so its rewards "
-            f"would not be Gym's. The supported agents are: {', '.join(AGENTS)}.",
+            f"would not be Gym's. The supported agents are: {', '.join([*AGENTS, *OWN_CODE])}.",
             "an agent of its own",
         )
 
@@ -131,10 +148,11 @@ def _read_agent(block: Block, what: str) -> Agent:
     if settings.get("skip_verification") is True or settings.get("execute_tools") is False:
         problem = f"Gym's config has {block.instance} skip its tools or its verifier."
         raise Refused(f"{what} cannot be run: {problem}", "an agent of its own")
-    own_code = block.implementation in AGENTS and settings.get("entrypoint", "app.py") != "app.py"
-    kind = f"{block.implementation}/{settings['entrypoint']}" if own_code else block.implementation
+    kind, entrypoint = block.implementation, settings.get("entrypoint", "app.py")
+    kind = kind if entrypoint == "app.py" else f"{kind}/{entrypoint}"
     server = next(iter(block.references("resources_servers")), "")
-    return Agent(kind, steps or None, server, tuple(block.datasets))
+    own = block if kind in OWN_CODE else None
+    return Agent(kind, steps or None, server, tuple(block.datasets), own)
 
 
 def _mappings(value: Any) -> list[tuple[Any, Json]]:

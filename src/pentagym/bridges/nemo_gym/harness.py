@@ -4,16 +4,19 @@ import json
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from pentagym.bridges.children import route_to
 from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.nemo_gym.client import Client, Jar, Reply
-from pentagym.bridges.nemo_gym.config import ONE_STEP, STEPPED, UNSEEDED
+from pentagym.bridges.nemo_gym.config import ONE_STEP, OWN_CODE, STEPPED, UNSEEDED
 from pentagym.bridges.nemo_gym.launcher import Server
-from pentagym.bridges.nemo_gym.outside.gym_main import JUDGE_HEADER
-from pentagym.bridges.nemo_gym.rows import read_request
+from pentagym.bridges.nemo_gym.models import Judge, Policy
+from pentagym.bridges.nemo_gym.outside.gym_main import AGENT_HEADER, JUDGE, POLICY, ROUTES_HEADER
+from pentagym.bridges.nemo_gym.rows import Datasets, read_request
 from pentagym.bridges.nemo_gym.transcript import write_response
 from pentagym.core import jsonio, secrets
 from pentagym.core.description import Description
@@ -28,26 +31,27 @@ from pentagym.core.errors import (
     RewardFailure,
 )
 from pentagym.core.messages import Message, ToolSpec
-from pentagym.core.rollout import Rollout, Score, Usage
+from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
 from pentagym.core.task import Task
-from pentagym.gateway import server as gateway
-from pentagym.harness.episode import Episode
+from pentagym.harness.episode import Budget, Episode
 from pentagym.harness.tool_loop import run_loop
 from pentagym.harness.tools import Observation, Toolbox
 from pentagym.harness.user import User
-from pentagym.models.protocols import ChatModel, Completion, Request, Sampling
+from pentagym.models.protocols import ChatModel, Sampling
 from pentagym.system import threads
 from pentagym.system.clock import TimeLimit
+from pentagym.tasks.source import TaskSource
 
 # A 500 is how Gym's servers show the model a tool's exception. These come from a proxy instead.
 _SERVER_GONE = (502, 503, 504)
 _MAX_TOOL_TURNS = 50  # Gym's own agent has no limit, unless its config sets one
 _MAX_STEPS = 10  # as in Gym's gymnasium_agent
+_MAX_OWN_TURNS = 1000  # for an agent that runs its own code, and has no limit of its own
 
 
 class Loop:
-    """The harness: the loop of Gym's `agent`.
+    """The harness: the loop of Gym's `agent`, or for one of `OWN_CODE` a call to the agent.
 
     `digest` identifies a server that we have started, and `judge` answers its model calls.
     """
@@ -57,15 +61,17 @@ class Loop:
         server: Client | Server,
         agent: str,
         max_turns: int | None,
+        datasets: Datasets,
         digest: str | None = None,
         judge: ChatModel | None = None,
     ) -> None:
         self._server = server
         self._agent = agent
         self._max_turns = 1 if agent in ONE_STEP else max_turns
+        self._datasets = datasets
         self._digest = digest
         self._judge = judge
-        self.uses_model = judge is not None and agent == STEPPED
+        self.uses_model = judge is not None and agent in (STEPPED, *OWN_CODE)
 
     def __fingerprint__(self) -> Description:
         """Without the address: Gym picks new ports at each start."""
@@ -77,6 +83,9 @@ class Loop:
             server=self._digest,
         )
 
+    def read_tasks(self, path: str | Path) -> TaskSource:
+        return self._datasets.given(path)
+
     async def close(self) -> None:
         await threads.close(self._server, self._judge)
 
@@ -85,7 +94,11 @@ class Loop:
         client = await self._server.connect()
         episode.state = session = _Session(client, row, episode.limits.tool_timeout)
         if self._judge is not None:
-            session.headers = await _serve_judge(self._judge, episode)
+            judge = Judge(self._judge, episode.rollout.side_usage)
+            session.routes[JUDGE] = await route_to(judge, episode)
+        if self._agent in OWN_CODE:
+            await _run_agent(episode, session)
+            return
         messages, steps = list(request.messages), None
         if self._agent != UNSEEDED:
             path, reply = await self._begin(session)
@@ -131,45 +144,30 @@ class Verifier:
         return await _verify(rollout)
 
 
-async def _serve_judge(judge: ChatModel, episode: Episode) -> dict[str, str]:
-    """The header by which a server that we started reaches it, until this rollout is scored."""
-    served = (await episode.resources.enter_async_context(gateway.use())).gateway
-    key = served.register(_Counted(judge, episode.rollout.side_usage))
-    episode.resources.callback(served.revoke, key)
-    return {JUDGE_HEADER: f"{served.url} {key}"}
-
-
-@dataclass(frozen=True)
-class _Counted(ChatModel):
-    """A judge whose tokens are added to a rollout's."""
-
-    model: ChatModel
-    used: dict[str, Usage]
-
-    @property
-    def api(self) -> str | None:
-        return self.model.api
-
-    def describe(self) -> dict[str, str]:
-        return self.model.describe()
-
-    async def complete(self, request: Request) -> Completion:
-        completion, name = await self.model.complete(request), self.describe()["model"]
-        if completion.usage is not None:
-            self.used[name] = self.used.get(name, Usage(0, 0)) + completion.usage
-        return completion
-
-    async def close(self) -> None:
-        """The judge is shared, and outlives this rollout."""
+async def _run_agent(episode: Episode, session: "_Session") -> None:
+    """Gym's agent seeds, loops and verifies, all within one request."""
+    policy = Policy(episode, Budget(_MAX_OWN_TURNS), None, stop=lambda: None)
+    session.routes[POLICY] = await route_to(policy, episode)
+    try:
+        reply = await session.send("/run", jsonio.dumps(session.row), to_agent=True)
+    finally:
+        await policy.close()
+    if not (reply.ok or episode.rollout.turns):  # so the model is not to blame
+        raise Failure(session.client.error_message("/run", reply))
+    session.verified = session.result_of("/run", reply)
+    if policy.spent is not None:
+        raise LimitReached(policy.spent)
 
 
 async def _verify(rollout: Rollout) -> Score:
     session: _Session = rollout.state
     if session.total is not None:
         return Score(session.total)
-    client, response = session.client, write_response(rollout.turns, rollout.tail, tokens=False)
-    body = jsonio.dumps(session.row | {"response": response})
-    result = session.result_of("/verify", await session.send("/verify", body))
+    client, result = session.client, session.verified
+    if result is None:
+        response = write_response(rollout.turns, rollout.tail, tokens=False)
+        body = jsonio.dumps(session.row | {"response": response})
+        result = session.result_of("/verify", await session.send("/verify", body))
     if result.get(CRASHED):
         raise RewardCrash(f"{client} reported a crash. Its output says why.")
     if _is_masked(result):
@@ -190,12 +188,16 @@ class _Session:
     row: Json
     seconds: float
     jar: Jar = field(default_factory=dict)
-    headers: dict[str, str] = field(default_factory=dict)
+    routes: dict[str, list[str]] = field(default_factory=dict)
+    verified: Json | None = None
+    """The verifier's answer, if Gym's own agent has fetched it."""
     total: float | None = None
     """The sum of the steps' rewards. None unless the server is of the reset/step kind."""
 
-    async def send(self, path: str, body: bytes) -> Reply:
-        return await self.client.send(path, body, self.jar, self.headers)
+    async def send(self, path: str, body: bytes, *, to_agent: bool = False) -> Reply:
+        headers = {ROUTES_HEADER: json.dumps(self.routes)} if self.routes else {}
+        headers |= {AGENT_HEADER: "1"} if to_agent else {}
+        return await self.client.send(path, body, self.jar, headers)
 
     async def post(self, path: str, body: Json) -> Reply:
         try:
@@ -214,7 +216,7 @@ class _Session:
             logging.getLogger("pentagym").warning("%s", error)
 
     def result_of(self, path: str, reply: Reply) -> Json:
-        """The body of a /step or /verify response. A 500 is an exception in its code.
+        """The body of a /step, /verify or /run response. A 500 is an exception in its code.
 
         A reset/step server answers a reply that holds no action with a 400.
         """
@@ -307,7 +309,7 @@ def _observed(step: Json) -> tuple[Message, ...]:
     results = [responses.read_item(output | {"type": "function_call_output"}) for output in outputs]
     text = base.optional(step, "observation", str)
     shown = [*results, Message("user", text)] if text else results
-    return tuple(replace(message, content=_redact(message.content)) for message in shown)
+    return tuple(message.map_text(_redact) for message in shown)
 
 
 def _redact(text: str) -> str:

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from pentagym.bridges.nemo_gym.config import Lacks, Refused
 from pentagym.core.errors import InputError, did_you_mean
-from pentagym.system import install
+from pentagym.system import install, process
 
 _PYTHONS = ("python3.13", "python3.14")
 
@@ -34,12 +35,12 @@ class Installation:
         extra = filter(None, os.environ.get("NEMO_GYM_EXTRA_ROOTS", "").split(os.pathsep))
         return list(dict.fromkeys([*(Path(e).absolute() for e in extra), Path.cwd(), self.root]))
 
-    def server_folder(self, name: str) -> Path:
+    def server_folder(self, name: str, kind: str = "resources_servers") -> Path:
         for root in self.roots:
-            folder = root / "resources_servers" / name
+            folder = root / kind / name
             if (folder / "requirements.txt").is_file() or (folder / "pyproject.toml").is_file():
                 return folder
-        raise InputError(f"{self.root} has no resources server {name}.")
+        raise InputError(f"{self.root} has no {kind}/{name}.")
 
     def config_file(self, name: str) -> Path:
         """`name` is a server, `SERVER/CONFIG`, a benchmark, or a folder of `environments`."""
@@ -65,14 +66,28 @@ class Installation:
         if self.python is not None:
             return self.python
         project = tomllib.loads((self.root / "pyproject.toml").read_text())["project"]
-        base = next(filter(None, map(shutil.which, [chosen] if chosen else _PYTHONS)), None)
-        if base is None:
-            raise InputError(
-                f"{self.root} needs Python {project.get('requires-python')}, and "
-                f"{chosen or _PYTHONS[0]} is not on PATH. Name one with --arg python=PATH, or run "
-                "`uv sync` in that folder."
-            )
-        return _environment("nemo-gym", Path(base).resolve(), project["dependencies"])
+        wanted = SpecifierSet(project.get("requires-python", ""))
+        problems = []
+        for name in [chosen] if chosen else _PYTHONS:
+            version, path = _probe(name)
+            if version and wanted.contains(version):
+                return _environment("nemo-gym", Path(path).resolve(), project["dependencies"])
+            problems.append(f"{name} is {version}" if version else f"{name} cannot be run")
+        raise InputError(
+            f"{self.root} needs Python {wanted}, but {' and '.join(problems)}. Name one with "
+            "--arg python=PATH, or run `uv sync` in that folder."
+        )
+
+
+def _probe(python: str) -> tuple[str, str]:
+    """Its version and real path, or blanks. A name on PATH may be a version manager's stub."""
+    ask = "import sys; print('%d.%d.%d' % sys.version_info[:3], sys.executable)"
+    try:
+        answer = process.run([Path(python).expanduser(), "-I", "-c", ask])
+    except (process.ProgramFailed, OSError):
+        return "", ""
+    version, _, path = os.fsdecode(answer).strip().partition(" ")
+    return version, path
 
 
 def find_gym(given: str | Path | None) -> Installation | None:
@@ -122,19 +137,20 @@ def _is_gym(line: str) -> bool:
     return "../.." in line or re.match(r"nemo[-_]gym\b(?!-)", line) is not None
 
 
-def with_requirements(python: Path, site: str, installed: Mapping[str, str], server: Path) -> Path:
-    """`python`, or an environment in the cache that adds to its packages what the server needs."""
+def with_requirements(
+    python: Path, site: str, installed: Mapping[str, str], name: str, wanted: Sequence[str]
+) -> Path:
+    """`python`, or an environment in the cache that adds `wanted` to its packages."""
     versions = {str(canonicalize_name(name)): version for name, version in installed.items()}
-    wanted = requirements_of(server)
     if all(_is_met(line, versions) for line in wanted):
         return python
     # As Gym does: its types are built on this package's.
-    wanted += [f"openai=={versions['openai']}"] if "openai" in versions else []
+    pins = [f"openai=={versions['openai']}"] if "openai" in versions else []
     try:
-        return _environment(f"nemo-gym-{server.name}", python, wanted, site)
+        return _environment(f"nemo-gym-{name}", python, [*wanted, *pins], site)
     except InputError as error:
         kind = Lacks if any("://" in line for line in wanted) else Refused
-        message = f"The requirements of {server.name} cannot be installed. {error}"
+        message = f"The requirements of {name} cannot be installed. {error}"
         raise kind(message, "its packages") from None
 
 

@@ -3,21 +3,14 @@
 import hashlib
 import os
 import re
-import select
-import signal
 import socket
-import subprocess
-import tempfile
-import threading
-import weakref
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from secrets import token_hex
-from typing import IO, Any
+from typing import Any
 
 from pentagym.bridges.nemo_gym.client import Client
 from pentagym.bridges.nemo_gym.config import (
+    OWN_CODE,
     Agent,
     Block,
     Lacks,
@@ -26,25 +19,26 @@ from pentagym.bridges.nemo_gym.config import (
     blocks,
     choose_agent,
 )
-from pentagym.bridges.nemo_gym.installation import Installation, with_requirements
+from pentagym.bridges.nemo_gym.installation import Installation, requirements_of, with_requirements
 from pentagym.bridges.nemo_gym.outside import gym_main
 from pentagym.bridges.nemo_gym.rows import Datasets
-from pentagym.core import jsonio, secrets
+from pentagym.bridges.server_process import (
+    FAILED_DOWNLOAD,
+    FailedStart,
+    ServerProcess,
+    inherited,
+    last_error,
+)
+from pentagym.core import jsonio
 from pentagym.core.dialects.base import Json
 from pentagym.core.errors import InputError
 from pentagym.sandbox.outside_servers import SECRET, check_runs_no_code
 from pentagym.system import install, process, threads
 
 _MAIN = Path(gym_main.__file__)
-_START_SECONDS = 1800  # some servers download their data first
-_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
-_NO_TELEMETRY |= {"MLFLOW_DISABLE_TELEMETRY": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
+_AGENTS = "responses_api_agents"
 _RAY_CALL = re.compile(r"\bray\.([\w.]+)\(")
 _RAY_OFFERS = {"remote", "get", "cancel", "init", "is_initialized", "shutdown"}
-_DOWNLOAD = re.compile(
-    "name resolution|Name or service not known|resolve host|Network is unreachable|Couldn't reach"
-    "|ConnectionError|ConnectError|URLError|GatedRepo|failed to lookup address"
-)
 
 
 @dataclass(frozen=True)
@@ -68,10 +62,32 @@ class Plan:
             entries.append({"type": "example", "jsonl_fpath": usual})
         return Datasets(self.name, entries, self.gym.roots)
 
+    @property
+    def programs(self) -> dict[str, tuple[Block, Path]]:
+        """The config and the folder of each program to start, by its host."""
+        found = {gym_main.SERVER: (self.server, self.folder)}
+        if (own := self.agent.own) is not None:
+            found[gym_main.AGENT] = own, self.gym.server_folder(own.implementation, _AGENTS)
+        return found
+
+    @property
+    def requirements(self) -> list[str]:
+        return [line for _, folder in self.programs.values() for line in requirements_of(folder)]
+
     def digest(self) -> str:
-        """Of the server's code and settings, which decide its rewards."""
-        kept = {k: v for k, v in self.server.settings.items() if not SECRET.search(k)}
-        return hashlib.sha256(jsonio.dumps([kept, _source(self.folder)])).hexdigest()[:16]
+        """Of the programs' code and settings, which decide the rewards."""
+        parts: list[Any] = []
+        for block, folder in self.programs.values():
+            kept = {k: v for k, v in block.settings.items() if not SECRET.search(k)}
+            parts += [kept, _source(folder)]
+        return hashlib.sha256(jsonio.dumps(parts)).hexdigest()[:16]
+
+    def with_max_turns(self, max_turns: int | None) -> "Plan":
+        if max_turns is None:
+            return self
+        if (own := self.agent.own) is not None:
+            own = replace(own, settings=own.settings | {OWN_CODE[own.implementation]: max_turns})
+        return replace(self, agent=replace(self.agent, max_steps=max_turns, own=own))
 
 
 def read_plan(gym: Installation, name: str, python: str | None, wanted: str | None) -> Plan:
@@ -80,7 +96,7 @@ def read_plan(gym: Installation, name: str, python: str | None, wanted: str | No
     try:
         output = process.run([interpreter, _MAIN, "config"], stdin=job, env=variables)
     except process.ProgramFailed as error:
-        raise InputError(f"NeMo Gym cannot read {file}: {_last_error(error.stderr)}") from None
+        raise InputError(f"NeMo Gym cannot read {file}: {last_error(error.stderr)}") from None
     described = jsonio.loads(output)
     agent = choose_agent(agents_in(described["config"]), wanted, name)
     servers = {each.instance: each for each in blocks(described["config"], "resources_servers")}
@@ -130,98 +146,68 @@ class Server:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], Client] | None = None
+        self._process = ServerProcess(plan.name)
+        self._client: Client | None = None
+        self._token = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Server, (self._plan,)
 
-    def start(self) -> Client:
+    def start(self) -> None:
         """Blocks. A server that has died is started again."""
-        with self._lock:
-            if self._running is None or self._running[0].poll() is not None:
-                self._running = self._launch()
-            return self._running[1]
-
-    async def connect(self) -> Client:
-        if self._running is not None and self._running[0].poll() is None:
-            return self._running[1]
-        await self.close()
-        client: Client = await threads.call(self.start)
-        return client
-
-    async def close(self) -> None:
-        if self._running is not None:
-            await self._running[1].close()
-
-    def _launch(self) -> tuple[subprocess.Popen[bytes], Client]:
-        plan, token = self._plan, token_hex(24)
+        plan = self._plan
         check_runs_no_code(plan.name, _source(plan.folder), "nemo-gym")
         _check_needs(plan)
         site, installed = plan.described["site"], plan.described["installed"]
-        python = with_requirements(plan.python, site, installed, plan.folder)
-        with tempfile.TemporaryFile() as log:
-            child = subprocess.Popen(
-                [python, _MAIN, "serve"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd=plan.folder,
-                env=_server_variables(plan, python),
-                process_group=0,
+        python = with_requirements(
+            plan.python, site, installed, plan.folder.name, plan.requirements
+        )
+        try:
+            self._process.start(
+                [python, _MAIN, "serve"], _job(plan), plan.folder, _server_variables(plan, python)
             )
-            stop = weakref.finalize(self, _stop, child)
-            try:
-                port = _port(child, _job(plan, token), log, plan.name)
-            except BaseException:
-                stop()
-                raise
-        return child, Client(f"http://127.0.0.1:{port}", token, plan.name)
+        except FailedStart as error:
+            if FAILED_DOWNLOAD.search(error.output):
+                message = f"{plan.name} could not download what it needs: "
+                raise Lacks(message + last_error(error.output), "a download at its start") from None
+            raise Refused(str(error), "does not start") from None
+
+    async def connect(self) -> Client:
+        if not self._process.running:
+            await self.close()
+            await threads.call(self.start)
+        if self._client is None or self._token != self._process.token:
+            self._token = self._process.token
+            self._client = Client(self._process.url, self._token, self._plan.name)
+        return self._client
+
+    async def close(self) -> None:
+        if self._client is not None:
+            await self._client.close()
 
 
-def _job(plan: Plan, token: str) -> bytes:
-    server, here = plan.server, {"host": "127.0.0.1", "port": 0}
-    judge = {"host": gym_main.JUDGE_HOST, "port": gym_main.JUDGE_PORT}
-    models = {b.instance: b for b in blocks(plan.described["config"], "responses_api_models")}
-    config: Json = {"head_server": here, "dry_run": False}
+def _job(plan: Plan) -> Json:
+    def at(host: str) -> Json:
+        return {"host": host, "port": 80}
+
+    config: Json = {"head_server": {"host": "127.0.0.1", "port": 0}, "dry_run": False}
     config |= dict.fromkeys(("cache_dir", "results_dir"), str(install.cache_folder() / "nemo-gym"))
-    for name in {*models, *server.references("responses_api_models")}:
-        config[name] = {"responses_api_models": {"pentagym": judge}}
-    settings = server.settings | here | {"num_workers": None}
-    config[server.instance] = {"resources_servers": {server.implementation: settings}}
-    entrypoint = str(plan.folder / server.settings["entrypoint"])
-    job = {"config": config, "instance": server.instance, "entrypoint": entrypoint, "token": token}
-    return jsonio.dumps(job) + b"\n"
-
-
-def _port(child: subprocess.Popen[bytes], job: bytes, log: IO[bytes], name: str) -> int:
-    assert child.stdin is not None and child.stdout is not None
-    child.stdin.write(job)
-    child.stdin.flush()
-    if not select.select([child.stdout], [], [], _START_SECONDS)[0]:
-        raise Refused(f"{name} did not start within {_START_SECONDS} s.", "does not start")
-    if line := child.stdout.readline():
-        return int(jsonio.loads(line)["port"])
-    child.wait()
-    log.seek(0)
-    output = secrets.redact(log.read()).decode(errors="replace")
-    if _DOWNLOAD.search(output):
-        message = f"{name} could not download what it needs: {_last_error(output)}"
-        raise Lacks(message, "a download at its start")
-    raise Refused(f"{name} failed as it started: {_last_error(output)}", "does not start")
-
-
-def _stop(child: subprocess.Popen[bytes]) -> None:
-    """Should this process be killed instead, the server sees its input end, and does the same."""
-    with child, suppress(ProcessLookupError):
-        if child.returncode is None:
-            os.killpg(child.pid, signal.SIGKILL)
-
-
-def _last_error(output: str) -> str:
-    """What follows the last frame of a traceback."""
-    end = re.split(r'(?m)^  File ".*\n(?:    .*\n)*', output)[-1]
-    return " ".join(end.split())[-800:]
+    # An agent calls itself, so under Gym's limit its calls could all wait for each other.
+    config["global_aiohttp_connector_limit_per_host"] = 100 * 1024
+    models = [b.instance for b in blocks(plan.described["config"], "responses_api_models")]
+    for name in {*models, *plan.server.references("responses_api_models")}:
+        config[name] = {"responses_api_models": {"pentagym": at(gym_main.JUDGE)}}
+    # Apart from policy_model, which many servers use as their judge.
+    config["pentagym_policy"] = {"responses_api_models": {"pentagym": at(gym_main.POLICY)}}
+    programs = {}
+    for host, (block, folder) in plan.programs.items():
+        kind, settings = "resources_servers", block.settings | at(host) | {"num_workers": None}
+        if host == gym_main.AGENT:
+            policy = {"type": "responses_api_models", "name": "pentagym_policy"}
+            kind, settings = _AGENTS, settings | {"model_server": policy}
+        config[block.instance] = {kind: {block.implementation: settings}}
+        programs[host] = block.instance, str(folder / settings.get("entrypoint", "app.py"))
+    return {"config": config, "programs": programs}
 
 
 def _variables(gym: Installation, *first: Path) -> dict[str, str]:
@@ -229,16 +215,14 @@ def _variables(gym: Installation, *first: Path) -> dict[str, str]:
     checkout = [gym.root] if (gym.root / "pyproject.toml").is_file() else []
     path = os.pathsep.join(map(str, [_MAIN.parent, *first, *checkout]))
     extra_roots = os.pathsep.join(str(root) for root in gym.roots[:-1] if root != Path.cwd())
-    return _NO_TELEMETRY | {"PYTHONPATH": path, "NEMO_GYM_EXTRA_ROOTS": extra_roots}
+    return {"PYTHONPATH": path, "NEMO_GYM_EXTRA_ROOTS": extra_roots}
 
 
 def _server_variables(plan: Plan, python: Path) -> dict[str, str]:
     """Some servers run the model's code, so each gets only the credentials that it names."""
     source, parent = f"HF_TOKEN {_source(plan.folder)}", plan.folder.parents[1]
-    kept = {k: v for k, v in os.environ.items() if not SECRET.search(k) or k in source}
-    path = os.pathsep.join([str(python.parent), str(plan.python.parent), kept.get("PATH", "")])
     own = [] if parent == plan.gym.root else [parent]
-    return kept | _variables(plan.gym, plan.folder, *own) | {"PATH": path}
+    return inherited(source, python, plan.python) | _variables(plan.gym, plan.folder, *own)
 
 
 def _source(folder: Path) -> str:

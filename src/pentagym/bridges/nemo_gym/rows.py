@@ -13,6 +13,8 @@ from pentagym.core import jsonio
 from pentagym.core.dialects import base, responses
 from pentagym.core.dialects.base import ApiRequest, Json
 from pentagym.core.errors import InputError
+from pentagym.core.media import Audio
+from pentagym.core.messages import Message
 from pentagym.core.task import Task
 from pentagym.system import readers
 from pentagym.tasks.formats import json_text
@@ -27,18 +29,33 @@ def read_request(row: Mapping[str, Any]) -> ApiRequest:
     """Raises ValueError if the model would not get all that it gets in Gym."""
     raw = base.required(row, NEMO_GYM_REQUEST, dict)
     metadata = base.optional(raw, "metadata", dict) or {}
-    check_no_media(raw)
+    check_no_media({"metadata": metadata | {"audio_data": None}})
     if raw.get("input") == []:  # a reset/step server gives the first message
         request = responses.read_request(raw | {"input": "A stand-in."})
         request = replace(request, messages=tuple(responses.read_conversation(raw)))
     else:
         request = responses.read_request(raw)
+    if audio := base.optional(metadata, "audio_data", str):
+        request = _with_audio(raw, Audio.from_url(audio))
     if _json_field(metadata, "extra_body"):
         raise ValueError("metadata.extra_body is not supported")
     if template_args := _json_field(metadata, "chat_template_kwargs"):
         hints = {**request.controls.hints, "chat": {"chat_template_kwargs": template_args}}
         return replace(request, controls=replace(request.controls, hints=hints))
     return request
+
+
+def _with_audio(raw: Json, audio: Audio) -> ApiRequest:
+    """Gym's model server puts it at the start of the last user message."""
+    others = {key: value for key, value in raw["metadata"].items() if key != "audio_data"}
+    request = responses.read_request(raw | {"metadata": others or None})
+    messages = list(request.messages)
+    if users := [index for index, message in enumerate(messages) if message.role == "user"]:
+        last = messages[users[-1]]
+        messages[users[-1]] = last.with_parts([audio, *last.parts])
+    else:
+        messages.append(Message.of("user", audio))
+    return replace(request, messages=tuple(messages))
 
 
 def _json_field(metadata: Json, name: str) -> Any:
@@ -72,13 +89,13 @@ class Datasets:
     def given(self, path: str | Path) -> TaskSource:
         """A file of the user's. Rows with no prompt get the config's template, if it has one."""
         templates = {each["prompt_config"] for each in self.entries if each.get("prompt_config")}
-        if not templates:
+        if not templates or (len(templates) > 1 and _has_prompts(path)):
             source = as_source(path, Path.cwd())
             return replace(source, read=partial(_checked, source))
         if len(templates) > 1:
             raise InputError(
                 f"{self.name} has several prompt templates, so it is not known which one {path} "
-                "needs. Apply one with `gym dataset render`, and give the result as --tasks."
+                "needs. Apply one with `gym dataset render`, and give the result instead."
             )
         entry = {
             "jsonl_fpath": Path(path).expanduser().absolute(),
@@ -103,8 +120,7 @@ class Datasets:
         for entry in entries:
             path = self._find(entry["jsonl_fpath"]) or Path(entry["jsonl_fpath"])
             template = self._template(entry.get("prompt_config"))
-            for row in _lines(path):
-                yield row.where, _task(row, template)
+            yield from _of_one_agent((row.where, _task(row, template)) for row in _lines(path))
 
     def _template(self, path: str | None) -> dict[str, str] | None:
         if not path:
@@ -143,6 +159,11 @@ def _warn_of_examples(name: str) -> None:
     )
 
 
+def _has_prompts(path: str | Path) -> bool:
+    requests = (row.fields.get(NEMO_GYM_REQUEST) for row in _lines(Path(path).expanduser()))
+    return all(isinstance(request, dict) and request.get("input") for request in requests)
+
+
 def _lines(path: Path) -> Iterator[Row]:
     try:
         with path.open("rb") as stream, closing(readers.TextFile(stream, str(path))) as file:
@@ -157,9 +178,9 @@ def _task(row: Row, template: Mapping[str, str] | None) -> Task:
     request = fields.get(NEMO_GYM_REQUEST) or {}
     if template is not None and isinstance(request, dict) and not request.get("input"):
         fields[NEMO_GYM_REQUEST] = request | {"input": list(_filled(template, row))}
-    _check(row.where, fields)
-    answer = fields.get("expected_answer")
-    prompt = read_prompt(fields[NEMO_GYM_REQUEST]) or ()
+    messages, answer = _check(row.where, fields).messages, fields.get("expected_answer")
+    has_media = any(message.media for message in messages)
+    prompt = messages if has_media else read_prompt(fields[NEMO_GYM_REQUEST]) or ()
     return Task(prompt, answer if isinstance(answer, str) else None, data=fields)
 
 
@@ -171,14 +192,29 @@ def _filled(template: Mapping[str, str], row: Row) -> Iterable[Json]:
 
 
 def _checked(source: TaskSource, base: Path | None) -> Iterator[Located]:
-    for where, task in source.read(base):
+    for where, task in _of_one_agent(source.read(base)):
         _check(where, task.data)
         yield where, task
 
 
-def _check(where: str, fields: Mapping[str, Any]) -> None:
+def _of_one_agent(rows: Iterable[Located]) -> Iterator[Located]:
+    """Gym sends each row of a blend to the agent that it names. Here all meet one verifier."""
+    first = None
+    for where, task in rows:
+        reference = task.data.get("agent_ref")
+        name = reference.get("name") if isinstance(reference, Mapping) else None
+        if name not in (None, first := first or name):
+            raise Refused(
+                f"{where} is for the agent {name}, and an earlier row is for {first}. Split the "
+                "file by agent_ref, and give each part to its own server.",
+                "its rows",
+            )
+        yield where, task
+
+
+def _check(where: str, fields: Mapping[str, Any]) -> ApiRequest:
     try:
-        read_request(fields)
+        return read_request(fields)
     except ValueError as error:
-        reason = "images or audio" if str(error).endswith("only text") else "its rows"
+        reason = "media that would be lost" if str(error).endswith("only text") else "its rows"
         raise Refused(f"{where} cannot be run as a NeMo Gym row: {error}.", reason) from None

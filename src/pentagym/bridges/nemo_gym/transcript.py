@@ -1,13 +1,24 @@
 """A rollout's turns as the `response` that Gym's verifiers and trainers read."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
-from pentagym.core.dialects import responses
+from pentagym.core.dialects import parts, responses
 from pentagym.core.dialects.base import ApiRequest, ApiResponse, Json
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Turn
 
 _BLANK = Message("assistant")
+_THINKING = re.compile(r"<think>(.*?)</think>", re.DOTALL)
+
+
+def without_thinking(reply: Message) -> Message:
+    """As Gym's model server does, so that no verifier takes a guess in there for the answer."""
+    if not (found := _THINKING.findall(reply.content)):
+        return reply
+    reasoning = "".join([reply.reasoning or "", *found])
+    return replace(reply, content=_THINKING.sub("", reply.content), reasoning=reasoning)
 
 
 def write_response(turns: Sequence[Turn], tail: Sequence[Message], *, tokens: bool) -> Json:
@@ -27,13 +38,18 @@ def write_inputs(messages: Sequence[Message]) -> list[Json]:
     items: list[Json] = []
     for message in messages:
         if message.role == "tool":
-            result = {"call_id": message.tool_call_id or "", "output": message.content}
+            result = {"call_id": message.tool_call_id or "", "output": _content(message)}
             items.append({"type": "function_call_output"} | result)
         elif message.role == "assistant":
             items += responses.write_output(message)
         else:
-            items.append({"type": "message", "role": message.role, "content": message.content})
+            items.append({"type": "message", "role": message.role, "content": _content(message)})
     return items
+
+
+def _content(message: Message) -> str | list[Json]:
+    """Raises ValueError for audio, which has no place in Gym's items."""
+    return list(map(parts.write_responses, message.parts)) if message.media else message.content
 
 
 def token_fields(prompt_ids: list[int], sampled_ids: list[int], logprobs: list[float]) -> Json:
@@ -50,11 +66,10 @@ def _output(turns: Sequence[Turn], tokens: bool) -> list[Json]:
     for turn in turns:
         if items:
             items += write_inputs(turn.inputs)
-        said = responses.write_output(
-            turn.reply, "completed" if turn.stop == "end" else "incomplete"
-        )
-        if turn.reply.reasoning:  # Gym's verifiers read the reasoning from its summary
-            said[0]["summary"] = [{"type": "summary_text", "text": turn.reply.reasoning}]
+        reply = without_thinking(turn.reply)
+        said = responses.write_output(reply, "completed" if turn.stop == "end" else "incomplete")
+        if reply.reasoning:  # Gym's verifiers read the reasoning from its summary
+            said[0]["summary"] = [{"type": "summary_text", "text": reply.reasoning}]
         items += said
         if tokens and turn.tokens is not None:
             # Gym wants the whole prompt each time, on the last item of a turn.

@@ -1,6 +1,7 @@
 """`config` merges a config with Gym's own parser, and `serve` runs one resources server.
 
-Each reads its job as a line of JSON, and answers with one. All other output goes to stderr.
+An agent whose own code is to run is served by the same process. Each reads its job as a line of
+JSON, and answers with one. All other output goes to stderr.
 """
 
 import hmac
@@ -20,11 +21,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
-JUDGE_HEADER = "x-pentagym-judge"
-"""Holds the gateway's URL and a key, for the model calls that serving this request leads to."""
-JUDGE_HOST, JUDGE_PORT = "judge.invalid", 80
-"""Where the config puts every model server. Calls to it go to the gateway instead."""
-JUDGE_URL = f"http://{JUDGE_HOST}:{JUDGE_PORT}"
+JUDGE, POLICY, SERVER, AGENT = (f"{name}.invalid" for name in ("judge", "policy", "gym", "agent"))
+"""The hosts in a server's config. `_request` sends each one's calls to where it really is."""
+JUDGE_URL = f"http://{JUDGE}:80"
+ROUTES_HEADER = "x-pentagym-routes"
+"""`{host: [url, key]}` as JSON: the gateway, for the model calls that this request leads to."""
+AGENT_HEADER = "x-pentagym-agent"
+"""A request that has it is for the agent."""
 UNSET = "pentagym_unset"
 """`{UNSET: why}` stands for a value that cannot be resolved."""
 
@@ -77,17 +80,19 @@ def _plain(node: Any, omegaconf: Any) -> Any:
 
 
 @dataclass
-class _Judge:
-    """The gateway, for one request."""
+class _Calls:
+    """The calls that serving one request leads to."""
 
-    url: str = ""
-    key: str = ""
+    routes: dict[str, list[str]]
+    own: list[str]
+    """This process's URL and token."""
     failure: str = ""
+    status: int = 503
     unanswered: int = 0
-    """Calls that the server has stopped waiting for."""
+    """Those that the server has stopped waiting for."""
 
 
-_judge: ContextVar[_Judge] = ContextVar("judge")
+_calls: ContextVar[_Calls] = ContextVar("calls")
 
 
 def serve(job: dict[str, Any], answers: TextIO) -> None:
@@ -96,15 +101,28 @@ def serve(job: dict[str, Any], answers: TextIO) -> None:
     os.environ["NEMO_GYM_CONFIG_DICT"] = json.dumps(job["config"], ensure_ascii=False).replace(
         "${", "\\\\${"
     )
-    os.environ["NEMO_GYM_CONFIG_PATH"] = job["instance"]
+    os.environ["NEMO_GYM_CONFIG_PATH"] = job["programs"][SERVER][0]
     import_module("nemo_gym.global_config").get_global_config_dict()
     del os.environ["NEMO_GYM_CONFIG_DICT"]  # it may hold keys, and the server may run model code
-    utils: Any = import_module("nemo_gym.server_utils")
-    utils.request = partial(_request, utils.request)
+    original = import_module("nemo_gym.server_utils").request
+    for name, module in list(sys.modules.items()):
+        if name.startswith("nemo_gym.") and vars(module).get("request") is original:
+            vars(module)["request"] = partial(_request, original)
+    apps = {host: _build(*program) for host, program in job["programs"].items()}
+    _listen(apps, job["token"], answers)
+
+
+def _build(instance: str, entrypoint: str) -> Any:
+    """Run a server's program, and take the app that it would have uvicorn serve."""
     uvicorn: Any = import_module("uvicorn")
-    uvicorn.run = partial(_listen, uvicorn, job["token"], answers)
-    sys.argv[:] = [job["entrypoint"]]
-    runpy.run_path(job["entrypoint"], run_name="__main__")
+    given = []
+    uvicorn.run = lambda app, **gyms_options: given.append(app)
+    os.environ["NEMO_GYM_CONFIG_PATH"], sys.argv[:] = instance, [entrypoint]
+    sys.path.append(str(Path(entrypoint).parent))
+    runpy.run_path(entrypoint, run_name="__main__")
+    if not given:
+        raise SystemExit(f"{entrypoint} ended without starting a server.")
+    return given[0]
 
 
 def _end_with_parent() -> None:
@@ -113,52 +131,72 @@ def _end_with_parent() -> None:
 
 
 async def _request(original: Callable[..., Any], method: str, url: str, **options: Any) -> Any:
-    """Gym's HTTP client, with calls to a model sent to the gateway, and their failures noted."""
-    if not url.startswith(f"{JUDGE_URL}/"):
+    """Gym's HTTP client, with calls to our hosts redirected, and their failures noted."""
+    host, _, path = url.removeprefix("http://").partition(":80/")
+    if host not in (JUDGE, POLICY, SERVER, AGENT):
         return await original(method, url, **options)
-    judge = _judge.get()
-    if not judge.url:
-        judge.failure = "It called a judge. Give it one with --arg judge=MODEL."
-        raise ConnectionError(judge.failure)
-    options["headers"] = {"Authorization": f"Bearer {judge.key}"}
-    judge.unanswered += 1
-    response = await original(method, judge.url + url.removeprefix(JUDGE_URL), **options)
-    judge.unanswered -= 1
-    if response.status != 200:
-        judge.failure = f"Its judge failed: {await response.text()}"
+    calls, local = _calls.get(), host in (SERVER, AGENT)
+    if not local and host not in calls.routes:
+        calls.failure = "It called a judge. Give it one with --arg judge=MODEL."
+        raise ConnectionError(calls.failure)
+    base, key = calls.own if local else calls.routes[host]
+    options["headers"] = {"Authorization": f"Bearer {key}"}
+    if local:
+        options["headers"][ROUTES_HEADER] = json.dumps(calls.routes)
+        options["headers"] |= {AGENT_HEADER: "1"} if host == AGENT else {}
+    calls.unanswered += 1
+    response = await original(method, f"{base}/{path}", **options)
+    calls.unanswered -= 1
+    if not local and response.status != 200:
+        calls.failure = f"Its {host.partition('.')[0]} failed: {await response.text()}"
+    elif response.status == 503 or (path == "verify" and response.status == 500):
+        calls.status = response.status if not calls.failure else calls.status
+        calls.failure = calls.failure or f"/{path} failed: {await response.text()}"
     return response
 
 
-def _listen(uvicorn: Any, token: str, answers: TextIO, app: Any, **gyms_options: Any) -> None:
-    """In place of `uvicorn.run`: one process, on a free loopback port."""
+def _listen(apps: dict[str, Any], token: str, answers: TextIO) -> None:
+    """One process, on a free loopback port, which is told once the app's own start has passed."""
+    uvicorn: Any = import_module("uvicorn")
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
-    _answer({"port": listener.getsockname()[1]}, answers)
-    guarded = partial(_handle, app, f"Bearer {token}".encode())
+    port = listener.getsockname()[1]
+    guarded = partial(_handle, apps, [f"http://127.0.0.1:{port}", token])
     config = uvicorn.Config(guarded, interface="asgi3", access_log=False, timeout_keep_alive=30)
-    uvicorn.Server(config).run([listener])
+    server = uvicorn.Server(config)
+    start = server.startup
+
+    async def start_and_answer(sockets: Any) -> None:
+        await start(sockets)
+        if server.started:
+            _answer({"port": port}, answers)
+
+    server.startup = start_and_answer
+    server.run([listener])
 
 
-async def _handle(app: Any, bearer: bytes, scope: Any, receive: Any, send: _Send) -> None:
-    """Some servers score 0 when their judge fails. Such a response is replaced by an error."""
+async def _handle(
+    apps: dict[str, Any], own: list[str], scope: Any, receive: Any, send: _Send
+) -> None:
+    """Some servers and agents score 0 when a call fails. That response is replaced by an error."""
     if scope["type"] == "lifespan":
-        await app(scope, receive, send)
+        await apps[SERVER](scope, receive, send)
         return
     headers = dict(scope["headers"])
-    if not hmac.compare_digest(headers.get(b"authorization", b""), bearer):
+    if not hmac.compare_digest(headers.get(b"authorization", b""), f"Bearer {own[1]}".encode()):
         await _refuse(send, 401, "The token is missing or wrong.")
         return
-    _judge.set(judge := _Judge(*headers.get(JUDGE_HEADER.encode(), b"").decode().split()))
+    _calls.set(calls := _Calls(json.loads(headers.get(ROUTES_HEADER.encode(), b"{}")), own))
     replaced = False
 
     async def checked(message: dict[str, Any]) -> None:
         nonlocal replaced
-        if message["type"] == "http.response.start" and (judge.failure or judge.unanswered):
+        if message["type"] == "http.response.start" and (calls.failure or calls.unanswered):
             replaced = True
-            await _refuse(send, 503, judge.failure or "Its judge did not reply in time.")
+            await _refuse(send, calls.status, calls.failure or "It gave up waiting for a call.")
         if not replaced:
             await send(message)
 
-    await app(scope, receive, checked)
+    await apps[AGENT if AGENT_HEADER.encode() in headers else SERVER](scope, receive, checked)
 
 
 async def _refuse(send: _Send, status: int, detail: str) -> None:

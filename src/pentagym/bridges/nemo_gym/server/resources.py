@@ -160,6 +160,8 @@ async def _call(attempt: Attempt, call: ToolCall) -> str:
         return "Error: this task is over."  # a tool ended it
     if not following or attempt.done:
         raise RunError(FAILED)
+    if following[-1].media:
+        raise RunError(f"{call.name} returned media, but Gym's agent takes only text. Use /run.")
     return following[-1].content
 
 

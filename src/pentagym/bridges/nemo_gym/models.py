@@ -1,0 +1,50 @@
+"""The models that a server or an agent of Gym's calls through the gateway, during one rollout."""
+
+from dataclasses import dataclass, replace
+
+from pentagym.bridges.nemo_gym.transcript import without_thinking
+from pentagym.core.errors import LimitReached
+from pentagym.core.messages import Message
+from pentagym.core.rollout import Usage
+from pentagym.harness.agents.calls import AgentCalls
+from pentagym.models.protocols import ChatModel, Completion, Request
+
+
+@dataclass(frozen=True)
+class Judge(ChatModel):
+    """Its tokens are added to a rollout's."""
+
+    model: ChatModel
+    used: dict[str, Usage]
+
+    @property
+    def api(self) -> str | None:
+        return self.model.api
+
+    def describe(self) -> dict[str, str]:
+        return self.model.describe()
+
+    async def complete(self, request: Request) -> Completion:
+        completion, name = await self.model.complete(request), self.describe()["model"]
+        if completion.usage is not None:
+            self.used[name] = self.used.get(name, Usage(0, 0)) + completion.usage
+        return _as_in_gym(completion)
+
+    async def close(self) -> None:
+        """The judge is shared, and outlives this rollout."""
+
+
+class Policy(AgentCalls):
+    """Past a limit it gives an empty reply, as Gym's model server does, so the agent verifies."""
+
+    async def complete(self, request: Request) -> Completion:
+        try:
+            return _as_in_gym(await super().complete(request))
+        except LimitReached:
+            return Completion(Message("assistant"), "token_limit")
+
+
+def _as_in_gym(completion: Completion) -> Completion:
+    reply = without_thinking(completion.reply)
+    unchanged = reply is completion.reply
+    return completion if unchanged else replace(completion, reply=reply, response=None)
