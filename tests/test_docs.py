@@ -46,12 +46,12 @@ ELSEWHERE = {
 OTHER_FLAGS = {
     "benchmarks.md": None,  # the benchmarks' own
     "devices.md": {"--multi_gpu", "--use_fsdp", "--mixed_precision", "--quiet"},
+    "gpu.md": {"--minutes", "--parts", "--tiny"},
     "importing.md": {"--sanitize"},
     "inference-servers.md": {
         *("--enable-lora", "--max-lora-rank", "--max-loras", "--max-device-loras"),
         "--logprobs-mode",
     },
-    "training.md": {"--tiny"},
     "verifiers.md": {"--no-push", "--env"},
 }
 

@@ -1,18 +1,27 @@
 """What a GPU would use, as far as a CPU can run it."""
 
+import copy
 import warnings
+from collections import Counter
+from dataclasses import replace
 from functools import cache
 from random import Random
 
+import peft
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import plain_logprobs, trainable_policy
+from plain_passes import take_gradients
+from published_models import checkpoint_of
+from tiny_models import folder_of, plain_logprobs, shake, trainable_policy
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local import policy as policies
+from pentagym.models.local.engines import Job, TreeEngine
+from pentagym.models.local.policy import load_policy
 from pentagym.models.local.tree import attention, flex
 from pentagym.models.local.tree.token_tree import TokenTree
 from pentagym.trainer.local.passes import accumulate_gradients, pick_logprobs, score
@@ -105,7 +114,7 @@ def test_a_flex_kernel_is_used_only_if_it_agrees_with_dense_attention(
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
-def test_bf16_keeps_the_head_and_the_adapter_in_fp32(monkeypatch, family):
+def test_bf16_keeps_the_logits_and_the_adapter_in_fp32(monkeypatch, family):
     batch = sequences(forked(1, 2))
     exact = score(trainable_policy(family), batch, 1.0)
     monkeypatch.setattr(policies, "_fast_in_bf16", lambda _: True)
@@ -118,6 +127,117 @@ def test_bf16_keeps_the_head_and_the_adapter_in_fp32(monkeypatch, family):
     for weight in policy.trainable().values():
         assert weight.grad.dtype == torch.float32
         assert weight.grad.any()
+
+
+def test_flex_attention_is_compiled_with_only_what_the_oldest_torch_takes(monkeypatch):
+    def compile_in_2_8(model, *, fullgraph=False, dynamic=None, backend=None, mode=None):
+        return lambda: (fullgraph, torch._dynamo.config.recompile_limit)
+
+    monkeypatch.setattr(torch, "compile", compile_in_2_8)
+    assert flex._kernel.__wrapped__()() == (True, 256)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(policies, "_fast_in_bf16", lambda _: True)
+
+
+def gradient(policy, batch, capacity=None):
+    accumulate_gradients(policy, batch, lambda _, scored: scored.logprobs.sum(), 1.0, capacity)
+    return torch.cat([each.flatten() for each in take_gradients(policy).values()])
+
+
+def sampled(policy, engine=None):
+    engine = engine or TreeEngine(policy)
+    jobs = [Job([3, 4, 5, n], 6, 1.0, frozenset(), Random(n)) for n in range(3)]
+    while waiting := [job for job in jobs if not job.done]:
+        engine.step(waiting)
+    batch = [TokenSequence([*j.prompt, *j.ids], list(range(4, 10)), j.logprobs, 1.0) for j in jobs]
+    return batch, torch.tensor([job.logprobs for job in jobs]).flatten()
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("family", ["llama:tied", "qwen3_5", "gemma4", "gpt_oss"])
+def test_training_in_full_computes_in_bf16_and_keeps_fp32_weights(family, tmp_path):
+    name = folder_of(family) if ":" in family else checkpoint_of(family)
+    batch = [TokenSequence([3, 4, 5, *range(n, n + 20)], [8, 15, 22], [], 1.0) for n in (9, 50)]
+    policy, in_bf16, types = load_policy(name, full=True), load_policy(name), set()
+    assert policy.mixed
+    exact = gradient(replace(in_bf16, model=in_bf16.model.requires_grad_()), batch)
+    policy.network.get_decoder().layers[0].register_forward_hook(
+        lambda *seen: types.add(seen[2][0].dtype)
+    )
+    tolerance = 0.2 if family == "gemma4" else 0.05  # it scales embeddings before they are rounded
+    for capacity in (None, 8):  # the second has gradient checkpointing
+        found = gradient(policy, batch, capacity)
+        assert found.dtype == torch.float32
+        assert (found - exact).norm() < tolerance * exact.norm()
+    batch, logprobs = sampled(policy)
+    assert (torch.cat(score(policy, batch, 1.0)) - logprobs).abs().mean() < 0.05
+    assert types == {torch.bfloat16}
+    policy.save(tmp_path)
+    saved = load_policy(str(tmp_path), full=True).network.state_dict()
+    torch.testing.assert_close(saved, policy.network.state_dict(), atol=0, rtol=0)
+
+
+class WeightWork(TorchDispatchMode):
+    """Counts the operators that make a tensor at least as large as the weight that they read."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.counts, self._storages = Counter(), {w.untyped_storage().data_ptr() for w in weights}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for each in args:
+            if isinstance(each, torch.Tensor) and self._holds(each) and each.ndim > 1:
+                made = isinstance(result, torch.Tensor) and not self._holds(result)
+                if made and result.shape == each.shape:
+                    self.counts[func.__name__] += 1
+        return result
+
+    def _holds(self, tensor):
+        return tensor.untyped_storage().data_ptr() in self._storages
+
+
+def with_expert_adapters(folder):
+    network = load_policy(checkpoint_of("qwen3_moe"), full=True).network
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=targets)
+    config.init_lora_weights = False
+    peft.get_peft_model(copy.deepcopy(network), config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("kind", ["lora", "full", "experts"])
+def test_a_decode_step_neither_casts_nor_rebuilds_a_weight(kind, tmp_path):
+    name = with_expert_adapters(tmp_path) if kind == "experts" else folder_of("qwen3")
+    policy = load_policy(name, lora_rank=None if kind == "full" else 4, full=kind == "full")
+    engine, job = TreeEngine(policy), Job([3, 4, 5], 9, 1.0, frozenset(), Random(0))
+    counts = []
+    for _ in range(3):
+        with WeightWork(policy.model.parameters()) as work:
+            engine.step([job])
+        counts.append(work.counts)
+    assert counts[0].total() >= 8
+    assert counts[1:] == [{}, {}]
+
+    before = torch.cat(score(policy, (batch := sampled(policy, engine)[0]), 1.0))
+    for seed in range(9):
+        shake(policy, seed)
+    assert (torch.cat(score(policy, batch, 1.0)) - before).abs().mean() > 0.15
+    batch, logprobs = sampled(policy, engine)
+    assert (torch.cat(score(policy, batch, 1.0)) - logprobs).abs().mean() < 0.05
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_model_that_only_samples_holds_its_adapted_experts_once(tmp_path):
+    name, batch = with_expert_adapters(tmp_path), sequences([list(range(3, 30))])
+    policy = load_policy(name)
+    (expected,), (found,) = (score(p, batch, 1.0) for p in (load_policy(name, lora_rank=4), policy))
+    assert (found - expected).abs().mean() < 0.05
+    assert policy.network.model.layers[0].mlp.experts.merged
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])

@@ -95,7 +95,8 @@ def read_network(name: str | Path, dtype: Any, **loading: Any) -> Any:
 def quantization_of(config: Any) -> str | None:
     """The method's name, such as fp8."""
     found = config.to_dict().get("quantization_config")
-    return str(found.get("quant_method", "bitsandbytes")) if found else None
+    method = found.get("quant_method", "bitsandbytes") if found else None
+    return method and str(getattr(method, "value", method))  # a loaded model's is an enum
 
 
 def _check_complete(name: str | Path, network: Any, missing: Collection[str]) -> None:

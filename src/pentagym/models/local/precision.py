@@ -141,7 +141,7 @@ class _HeadProduct(torch.autograd.Function):
         if rows.is_cuda and rows.dtype == torch.bfloat16:
             return torch.mm(rows, weight.T, out_dtype=torch.float32)
         with _tf32():
-            return rows.float() @ weight.float().T
+            return rows.float() @ cast(weight, torch.float32).T
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:

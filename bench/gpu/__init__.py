@@ -1,0 +1,1 @@
+"""`make gpu`: checks and timings with random models and no network. See docs/gpu.md."""
