@@ -32,6 +32,7 @@ def open_model(
     api: Access = "chat",
     extra_body: Mapping[str, Any] | str | None = None,
     template_args: TemplateArgs = None,
+    image_size: int | None = None,
 ) -> ChatModel:
     arguments = read_template_args(template_args)
     if api not in _ACCESSES:
@@ -40,6 +41,8 @@ def open_model(
         raise InputError("--api needs --base-url, to say which endpoint speaks it.")
     if extra_body is not None and (base_url is None or api == "tokens"):
         raise InputError("--extra-body needs --base-url, with an API other than tokens.")
+    if image_size and (base_url or not isinstance(model, str | Path) or is_tinker_model(model)):
+        raise InputError("--image-size is for a local model's name or folder.")
     if not isinstance(model, str | Path):
         if not isinstance(model, ChatModel):
             raise InputError(f"The model must be a name, a folder or a chat model, not {model!r}.")
@@ -66,7 +69,7 @@ def open_model(
         return TinkerModel(model, timeout, template_args)
     from pentagym.models.local.model import LocalModel
 
-    return LocalModel(model, template_args=template_args)
+    return LocalModel(model, template_args=template_args, image_size=image_size)
 
 
 def describe_model(model: str | Path) -> dict[str, str]:

@@ -18,6 +18,8 @@ from pentagym.models.templates.arguments import (
 )
 from pentagym.models.templates.grammar import Grammar, Grammars
 from pentagym.models.templates.renderer import Renderer
+from pentagym.system import threads
+from pentagym.system.clock import queued
 
 # Reading a vocabulary takes about a second, and training makes a model for each group.
 _grammars_of = lru_cache(maxsize=4)(Grammars)
@@ -54,13 +56,20 @@ class TokenModel(ChatModel):
     async def complete(self, request: Request) -> Completion:
         grammars = needs_grammar(request.controls) and isinstance(self.sampler, ConstrainedSampler)
         sample = partial(self._sample, self._renderer_for(request))
-        return await emulate_controls(request, sample, grammars=grammars)
+        await self._check_media(request)
+        return await emulate_controls(request, sample, grammars=grammars, media=("image",))
 
     async def count_tokens(self, request: Request) -> int:
+        await self._check_media(request)
         return len(self._renderer_for(request).prompt_ids(request.messages, request.tools))
 
     async def close(self) -> None:
         await self.sampler.close()
+
+    async def _check_media(self, request: Request) -> None:
+        if any(message.media for message in request.messages):
+            with queued():  # decoding a large image would hold up the event loop
+                await threads.call(self.renderer.check_media, request.messages)
 
     def _renderer_for(self, request: Request) -> Renderer:
         """The one that applies the request's own `chat_template_kwargs`, if it has any."""
@@ -120,7 +129,8 @@ def _with_arguments(renderer: Renderer, given: str | None) -> tuple[Renderer, bo
         # Agents turn thinking off for any model. One that never thinks does as they ask.
         if switch not in names and arguments.get(switch) is False and not renderer.traits.thinks:
             del arguments[switch]
-    other = Renderer(with_template_args(renderer.tokenizer, arguments), renderer.stop_ids)
+    tokenizer = with_template_args(renderer.tokenizer, arguments)
+    other = Renderer(tokenizer, renderer.stop_ids, renderer.images)
     user, reply = Message("user", "Why?"), Message("assistant", "So.", reasoning="Hm.")
     tool = ToolSpec("f", "A tool.", {"type": "object", "properties": {}})
     tools = [] if renderer.traits.unreadable_tools else [tool]

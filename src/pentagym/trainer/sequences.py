@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 
 from pentagym.core import jsonio
-from pentagym.core.errors import Failure, RunError
+from pentagym.core.errors import Failure, InputError, RunError
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.core.rollout import Rollout, Tokens, Turn
+from pentagym.models.controls import Unsupported
+from pentagym.models.templates.images import PromptImage, images_in, keyed
 from pentagym.models.templates.renderer import PROMPT_END_IDS, Renderer
 
 TOO_LONG = "past the model's context"
@@ -30,6 +32,7 @@ class TokenSequence:
     """One branch of a rollout. The lists after `trained` have an entry for each trained token."""
 
     ids: list[int]
+    """An image's positions have keys in place of ids: see `models.templates.images`."""
     trained: list[int]
     """Positions in `ids` of the tokens to learn from."""
     logprobs: list[float]
@@ -39,6 +42,8 @@ class TokenSequence:
     """Weights in the cross-entropy loss. Empty weighs every token 1."""
     versions: list[int] = field(default_factory=list)
     """The version of the policy that sampled the token."""
+    images: list[PromptImage] = field(default_factory=list)
+    """Those that have keys in `ids`. Holding them keeps the keys valid, in any process."""
 
     @property
     def inputs(self) -> list[int]:
@@ -55,12 +60,14 @@ def sequences_of(
     """
     seen: set[int] = set()
     weights_by_turn = dict(zip(map(id, rollout.turns), weights, strict=False))
+    has_images = any(message.media for turn in rollout.turns for message in turn.inputs)
     for leaf in rollout.leaves():
         sequence = TokenSequence([], [], [], advantage)
         for turn in rollout.branch(leaf):
             if (tokens := turn.tokens) is None:
                 raise RunError(f"A turn of task {rollout.task.id} has no token ids to train on.")
-            sequence.ids.extend(tokens.prompt_ids)
+            sequence.ids.extend(keyed(tokens.prompt_ids) if has_images else tokens.prompt_ids)
+            sequence.images.extend(images_in(tokens.prompt_ids) if has_images else ())
             start = len(sequence.ids)
             sequence.ids.extend(tokens.sampled_ids)
             if id(turn) not in seen:
@@ -69,7 +76,15 @@ def sequences_of(
                 sequence.logprobs.extend(tokens.logprobs)
                 sequence.weights.extend(weights_by_turn.get(id(turn), ()))
                 sequence.versions.extend([tokens.policy_version] * len(tokens.sampled_ids))
+        if not sequence.images and has_images:
+            _check_has_no_images(rollout, leaf)
         yield sequence
+
+
+def _check_has_no_images(rollout: Rollout, leaf: int) -> None:
+    """Stored ids do not say which image a placeholder stands for."""
+    if any(message.media for turn in rollout.branch(leaf) for message in turn.inputs):
+        raise RunError(f"The token ids of task {rollout.task.id} have lost their images.")
 
 
 def input_tokens(sequences: Iterable[TokenSequence]) -> int:
@@ -104,7 +119,7 @@ class _Branch:
 class Demonstrations:
     """Another model's conversations, as the tokens that the policy would have sampled.
 
-    They are packed at four bytes a token.
+    They are packed at four bytes a token, or eight with images.
     """
 
     def __init__(
@@ -132,8 +147,8 @@ class Demonstrations:
     def sequences(self, indices: Iterable[int]) -> list[TokenSequence]:
         packed = (branch for index in indices for branch in self._packed[index])
         return [
-            TokenSequence(list(ids), list(at), [], 1.0, list(weights))
-            for ids, at, weights in packed
+            TokenSequence(list(ids), list(at), [], 1.0, list(weights), images=list(images))
+            for ids, at, weights, images in packed
         ]
 
     def sizes(self) -> list[tuple[int, int]]:
@@ -154,6 +169,7 @@ class Demonstrations:
         kept: list[tuple[Turn, list[float]]] = []
         branches: dict[int | None, _Branch] = {None: _Branch()}
         too_long: set[int | None] = set()
+        self._check_takes_media(rollout)
         reasons = self._objections(rollout) if self._objections else [None] * len(rollout.turns)
         prose = self._prose(rollout) if self._prose else [()] * len(rollout.turns)
         for index, (turn, reason) in enumerate(zip(rollout.turns, reasons, strict=True)):
@@ -166,7 +182,7 @@ class Demonstrations:
                 if reason or index in too_long:
                     raise Failure(reason or TOO_LONG)
                 branches[index] = self._add_turn(turn, branch, messages, prose[index], kept)
-            except Failure as failure:
+            except (Failure, Unsupported) as failure:
                 self.left_out[str(failure)] += 1
                 branches[index] = replace(branch, messages=(*messages, turn.reply), call_ids={})
                 too_long |= {index} if str(failure) == TOO_LONG else set()
@@ -175,6 +191,14 @@ class Demonstrations:
         self.turns += len(kept)
         tokenized = Rollout(rollout.task, turns=[turn for turn, _ in kept])
         return sequences_of(tokenized, 1.0, [weights for _, weights in kept])
+
+    def _check_takes_media(self, rollout: Rollout) -> None:
+        """To leave those turns out would train a text-only model on a part of the job."""
+        if isinstance(self._renderer.images, str):
+            try:
+                self._renderer.check_media([m for turn in rollout.turns for m in turn.inputs])
+            except Unsupported as error:
+                raise InputError(f"In conversation {rollout.task.id}: {error}.") from None
 
     def _add_turn(
         self,
@@ -196,7 +220,8 @@ class Demonstrations:
         parsed = renderer.parse(target, prompt_end, messages, turn.tools)
         if not _same_reply(parsed, turn.reply):
             raise Failure("not something that this model's chat format can say in one turn")
-        tokenized = replace(turn, parent=branch.turn, tokens=Tokens(new, target, []))
+        inputs, tokens = messages[branch.known :], Tokens(new, target, [])
+        tokenized = replace(turn, parent=branch.turn, inputs=inputs, tokens=tokens)
         kept.append((tokenized, self._weights(turn, prompt_end, target, prose)))
         calls = zip(turn.reply.tool_calls, parsed.tool_calls, strict=True)
         return _Branch(
@@ -222,8 +247,11 @@ class Demonstrations:
         return weights
 
 
-def _pack(sequence: TokenSequence) -> tuple["array[int]", "array[int]", "array[float]"]:
-    return array("i", sequence.ids), array("i", sequence.trained), array("f", sequence.weights)
+def _pack(
+    sequence: TokenSequence,
+) -> tuple["array[int]", "array[int]", "array[float]", tuple[PromptImage, ...]]:
+    ids = array("q" if sequence.images else "i", sequence.ids)
+    return ids, array("i", sequence.trained), array("f", sequence.weights), (*sequence.images,)
 
 
 def _without(reply: Message, texts: Sequence[str]) -> Message:

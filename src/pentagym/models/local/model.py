@@ -20,7 +20,7 @@ from pentagym.models.templates.arguments import (
     set_template_args,
 )
 from pentagym.models.templates.grammar import Grammar, Matcher
-from pentagym.models.templates.renderer import Renderer
+from pentagym.models.templates.images import PromptImage, images_in, keyed
 from pentagym.models.token_model import TokenModel
 from pentagym.system.clock import queued
 
@@ -38,17 +38,24 @@ class LocalModel(TokenModel):
         *,
         lora_rank: int | None = None,
         full: bool = False,
+        load_in_4bit: bool = False,
         template_args: TemplateArgs = None,
+        image_size: int | None = None,
     ) -> None:
         name = local_name(model)
         self.policy = TORCH_THREAD.submit(
-            load_policy, name, lora_rank=lora_rank, full=full
+            load_policy,
+            name,
+            lora_rank=lora_rank,
+            full=full,
+            load_in_4bit=load_in_4bit,
+            image_size=image_size,
         ).result()
         set_template_args(self.policy.tokenizer, template_args)
         self._description = describe_local(name) | describe_template_args(self.policy.tokenizer)
         sampler = TORCH_THREAD.submit(LocalSampler, self.policy).result()
         self.engine = sampler.engine
-        super().__init__(name, Renderer(self.policy.tokenizer, self.policy.eos_ids), sampler)
+        super().__init__(name, self.policy.renderer(), sampler)
 
     def describe(self) -> dict[str, str]:
         return self._description
@@ -61,6 +68,8 @@ class LocalSampler:
         self.engine = engine or (TreeEngine(policy) if policy.on_tree else PlainEngine(policy))
         self._policy = policy
         self._waiting: dict[Job, asyncio.Future[None]] = {}
+        # A step goes on with a job that has been cancelled, and may still need its images.
+        self._images: dict[Job, tuple[PromptImage, ...]] = {}
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(
@@ -94,6 +103,8 @@ class LocalSampler:
         if room < 1:
             raise LimitReached(Status.OUT_OF_CONTEXT)
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        if images := images_in(prompt_ids):
+            prompt_ids = keyed(prompt_ids)
         whole = Job(prompt_ids, min(limit, room), temperature, stop_ids, Random(sampling.seed))
         version = self._policy.version
         while not whole.done:
@@ -101,6 +112,8 @@ class LocalSampler:
             part = Job(
                 [*prompt_ids, *whole.ids], most, temperature, stop_ids, whole.random, matcher
             )
+            if images:
+                self._images[part] = images
             await self._run(part)
             whole.ids += part.ids
             whole.logprobs += part.logprobs
@@ -113,6 +126,7 @@ class LocalSampler:
             self._driver = None
         self._waiting.clear()
         await on_torch_thread(self.engine.release)
+        self._images = {job: held for job, held in self._images.items() if job in self._waiting}
 
     async def _run(self, job: Job) -> None:
         done = self._waiting[job] = asyncio.get_running_loop().create_future()
@@ -135,6 +149,7 @@ class LocalSampler:
             if job.done and not done.done():
                 done.set_result(None)
         self._waiting = {job: done for job, done in self._waiting.items() if not done.done()}
+        self._images = {job: held for job, held in self._images.items() if job in self._waiting}
         return list(self._waiting)
 
     def _fail_all(self, error: Exception) -> None:

@@ -114,6 +114,11 @@ class ChatTemplate:
         unanswered: list[ToolCall] = []
         for message in messages:
             raw: dict[str, Any] = {"role": message.role, "content": message.content}
+            if message.media:
+                raw["content"] = [
+                    {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
+                    for part in message.parts
+                ]
             if message.reasoning:
                 raw["reasoning_content"] = raw["thinking"] = raw["reasoning"] = message.reasoning
             if message.tool_calls:
@@ -156,10 +161,13 @@ def label(
         labels[key := f"Qx4label{len(labels)}e"] = what
         return key
 
+    def with_labels(message: Message) -> Message:
+        what = f"the text of a message with role {message.role}"
+        return message.map_text(lambda text: text and new(what))
+
     labelled = [
         replace(
-            message,
-            content=message.content and new(f"the text of a message with role {message.role}"),
+            with_labels(message),
             tool_calls=tuple(
                 replace(call, arguments=f'{{"x": "{new("a tool call")}"}}')
                 for call in message.tool_calls

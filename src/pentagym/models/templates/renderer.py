@@ -7,7 +7,9 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from pentagym.core.errors import Failure, InputError
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.media import Image
+from pentagym.core.messages import Message, ToolCall, ToolSpec, unsupported_media
+from pentagym.models.controls import Unsupported
 from pentagym.models.templates.chat_template import (
     MARK,
     TOOLS,
@@ -16,6 +18,8 @@ from pentagym.models.templates.chat_template import (
     call_and_result,
     label,
 )
+from pentagym.models.templates.dropped_system import dropped_system, without_system
+from pentagym.models.templates.images import ImageLayouts, PromptImage, marked
 from pentagym.models.templates.replies import (
     call_tokens,
     give_ids,
@@ -35,16 +39,26 @@ PROMPT_END_IDS = 64
 """More than any generation prompt takes. It may open the reply, as with <think>."""
 
 _RECENT_MESSAGES = 8
+_IDS_ONLY = "an inference server, Tinker or another trainer's sampler is sent only token ids"
 
 
 class Renderer:
-    """Raises InputError if the tokenizer's chat template can never be used."""
+    """Raises InputError if the tokenizer's chat template can never be used.
 
-    def __init__(self, tokenizer: Any, extra_stop_ids: Iterable[int] = ()) -> None:
-        self.tokenizer = tokenizer
+    `images` is the model's image processor, or says why the model takes no images.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        extra_stop_ids: Iterable[int] = (),
+        images: ImageLayouts | str = _IDS_ONLY,
+    ) -> None:
+        self.tokenizer, self.images = tokenizer, images
         self._template = ChatTemplate(tokenizer)
         self._text = TokenText(tokenizer, self._template.prelude + self._template.source)
         self.eos_ids = {id_ for id_ in (tokenizer.eos_token_id, *extra_stop_ids) if id_ is not None}
+        self.dropped_system = dropped_system(tokenizer)
         self.traits = find_traits(self._template, self._text, self.eos_ids)
         self.stop_ids: frozenset[int] = self.traits.stop_ids
         self._stops = self._text.spellings(self.stop_ids)
@@ -66,9 +80,20 @@ class Renderer:
         the stand-in is thrown away. So it does not matter how the template rewrites the past.
         """
         past = messages[:known]
-        if known > 2 * _RECENT_MESSAGES and self._ignores_distant_past:
+        self.check_media(added := messages[known:])
+        numbered = any(message.media for message in added)  # a template may count earlier images
+        if known > 2 * _RECENT_MESSAGES and not numbered and self._ignores_distant_past:
             past = _without_middle(past)
-        return self._close_turn(self._continuation(past, messages[known:], tools), last_id)
+        text = self._continuation(past, added, tools)
+        return self._encode(text, added, partial(self._close_turn, last_id=last_id))
+
+    def check_media(self, messages: Sequence[Message]) -> None:
+        """Raises Unsupported for what the model cannot be shown. It decodes the new images."""
+        model, text_only = self._template.model, isinstance(self.images, str)
+        if what := unsupported_media(messages, () if text_only else ("image",)):
+            why = f": {self.images}" if text_only and what == Image.noun else ""
+            raise Unsupported(f"{model} cannot take {what}{why}")
+        self._shown(messages)
 
     def reply_ids(
         self, reply: Message, tools: Sequence[ToolSpec] = (), prompt_ids: Sequence[int] = ()
@@ -78,6 +103,8 @@ class Renderer:
         Only the end of `prompt_ids` matters, which may open or close the reasoning. Without them,
         the reply is to a user's message.
         """
+        if reply.media:
+            raise Unsupported(f"a model's reply cannot hold {reply.media[0].item.noun}")
         _, specs = self._prepare([], tools)
         prompt_end = self.prompt_end(prompt_ids)
         reply = _quote_message(reply, self._text)
@@ -202,14 +229,42 @@ class Renderer:
             return False
 
     def _prompt(self, messages: tuple[Message, ...], specs: str) -> list[int]:
+        self.check_media(messages)
         fitted, tools = self._prepare(messages, [ToolSpec(*spec) for spec in json.loads(specs)])
         labelled, labelled_tools, labels = label(fitted, tools)
         self._check(self._template.render(labelled, labelled_tools), labels)
-        return self._text.encode(self._template.render(fitted, tools))
+        return self._encode(self._template.render(fitted, tools), messages, self._text.encode)
+
+    def _shown(self, messages: Sequence[Message]) -> list[PromptImage]:
+        if isinstance(self.images, str):
+            return []
+        try:
+            return [self.images.show(image) for message in messages for image in message.images]
+        except ValueError as error:
+            raise Unsupported(f"{self._template.model} cannot be shown this: {error}") from None
+
+    def _encode(
+        self, text: str, messages: Sequence[Message], encode: Callable[[str], list[int]]
+    ) -> list[int]:
+        """The template wrote one placeholder for each image, and the processor expands it."""
+        if isinstance(self.images, str) or not any(message.media for message in messages):
+            return encode(text)
+        shown = self._shown(_fit(messages, self.traits))  # which may reorder results
+        first, *rest = text.split(self.decode([placeholder := self.images.placeholder]))
+        pairs = zip(shown, rest, strict=False)
+        ids = encode(first + "".join(each.layout.text + after for each, after in pairs))
+        positions = sum(each.layout.positions for each in shown)
+        if len(rest) != len(shown) or ids.count(placeholder) != positions:
+            raise Unsupported(
+                f"the chat template of {self._template.model} does not show each image of this "
+                "conversation"
+            )
+        return marked(ids, placeholder, shown)
 
     def _prepare(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec]
     ) -> tuple[list[Message], list[ToolSpec]]:
+        messages = without_system(messages, self.dropped_system)
         quoted = [_quote_message(message, self._text) for message in messages]
         specs = [_quote_tool(tool, self._text) for tool in tools]
         if not specs or self.traits.tool_format:
@@ -282,19 +337,21 @@ def _elide(message: Message) -> Message:
     if message.role == "system":  # Some templates repeat it beside the latest question.
         return message
     calls = tuple(replace(call, arguments="{}") for call in message.tool_calls)
-    return Message(message.role, "" if calls else "...", calls, message.tool_call_id)
+    elided = Message(message.role, "" if calls else "...", calls, message.tool_call_id)
+    return elided.with_parts([*message.images, elided.content]) if message.media else elided
 
 
 def _quote_message(message: Message, text: TokenText) -> Message:
     # The system prompt and the model may mean a tag such as <think>. Users and tools only cite it.
     quote = partial(text.quote, keep_tags=message.role in ("system", "assistant"))
-    return Message(
+    quoted = Message(
         message.role,
         quote(message.content),
         tuple(_quote_call(call, text) for call in message.tool_calls),
         message.tool_call_id and text.quote(message.tool_call_id),
         quote(message.reasoning),
     )
+    return quoted.with_parts(message.map_text(quote).parts) if message.media else quoted
 
 
 def _quote_tool(tool: ToolSpec, text: TokenText) -> ToolSpec:
@@ -305,7 +362,7 @@ def _add_instructions(messages: Sequence[Message], tools: Sequence[ToolSpec]) ->
     """Describe the plain tool format in the system message."""
     instructions = plain_instructions(tools)
     if messages and messages[0].role == "system":
-        return [Message("system", _join(messages[0].content, instructions)), *messages[1:]]
+        return [_joined("system", messages[0], Message("", instructions)), *messages[1:]]
     return [Message("system", instructions), *messages]
 
 
@@ -319,9 +376,7 @@ def _fit(messages: Sequence[Message], traits: Traits) -> list[Message]:
         # Many templates insist that roles alternate, so what became a user message joins one.
         if recast and fitted and fitted[-1].role == parts[0].role == "user":
             separator = "\n" if previous.role == message.role == "tool" else "\n\n"
-            fitted[-1] = Message(
-                "user", _join(fitted[-1].content, parts[0].content, separator=separator)
-            )
+            fitted[-1] = _joined("user", fitted[-1], parts[0], separator)
         else:
             fitted += parts
         previous = message
@@ -340,10 +395,10 @@ def _results_after_calls(messages: Sequence[Message]) -> list[Message]:
 def _fit_message(message: Message, traits: Traits) -> Iterator[Message]:
     calls = message.tool_calls
     if message.role == "system" and not traits.system_role:
-        yield Message("user", message.content)
+        yield Message("user", message.content, media=message.media)
     elif message.role == "tool" and traits.tool_format is None:
-        yield Message("user", plain_result(message.content))
-    elif message.role == "assistant" and not (message.content or calls or traits.empty_replies):
+        yield plain_result(message)
+    elif message.role == "assistant" and not (message.parts or calls or traits.empty_replies):
         yield replace(message, content=" ")
     elif not calls:
         yield message
@@ -351,7 +406,7 @@ def _fit_message(message: Message, traits: Traits) -> Iterator[Message]:
         content = _join(message.content, *map(plain_call, calls), separator="\n")
         yield replace(message, content=content, tool_calls=())
     else:
-        if message.content and not traits.text_beside_calls:
+        if message.parts and not traits.text_beside_calls:
             yield replace(message, tool_calls=())
             message = Message("assistant")
         together = len(calls) if traits.parallel_calls else 1
@@ -375,6 +430,11 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
+
+
+def _joined(role: str, first: Message, second: Message, separator: str = "\n\n") -> Message:
+    between = separator if first.parts and second.parts else ""
+    return Message(role).with_parts([*first.parts, between, *second.parts], between="")
 
 
 def _join(*parts: str, separator: str = "\n\n") -> str:

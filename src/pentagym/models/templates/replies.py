@@ -72,8 +72,9 @@ def plain_call(call: ToolCall) -> str:
     return _OPEN + dumps({"name": call.name, "arguments": arguments}) + _CLOSE
 
 
-def plain_result(content: str) -> str:
-    return f"<tool_response>{content}</tool_response>"
+def plain_result(result: Message) -> Message:
+    parts = "<tool_response>", *result.parts, "</tool_response>"
+    return Message("user").with_parts(parts, between="")
 
 
 def read_declared(tokenizer: Any, text: str, prompt_end: str, tools: Sequence[ToolSpec]) -> Message:
