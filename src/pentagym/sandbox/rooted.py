@@ -175,10 +175,15 @@ class RootedSandbox(Sandbox):
         return await self._run_at("inside", command, variables, timeout)
 
     async def run_sealed(
-        self, command: str, tests: Iterable[Entry], variables: Mapping[str, str], timeout: float
+        self,
+        command: str,
+        files: Mapping[str, list[Entry]],
+        variables: Mapping[str, str],
+        timeout: float,
     ) -> Result:
-        """With `tests` in /tests and an empty /logs/verifier, both hidden from other commands."""
-        await self._files_request(b"seal", "/tests", _flat(tests))
+        """With only these `files` in each folder of `SEALED`, hidden from other commands."""
+        for folder in SEALED:
+            await self._files_request(b"seal", folder, _flat(files.get(folder, ())))
         return await self._run_at("sealed", command, variables, timeout)
 
     async def sealed_output(self, name: str, max_bytes: int) -> bytes:

@@ -14,20 +14,21 @@ from functools import cache
 from pathlib import Path
 from secrets import token_hex
 
+from pentagym.sandbox.inside.rooted import SETTINGS
 from pentagym.sandbox.inside.trees import FILE
 from pentagym.sandbox.rooted import Entry
 from pentagym.system import process
 
 SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
-_BUNDLE, _APT, _WGET = ".proxy-ca.pem", ".proxy-apt.conf", ".proxy-wgetrc"
+_BUNDLE, _APT, _WGET = "ca.pem", "apt.conf", "wgetrc"
 # Not CURL_CA_BUNDLE: curl reads SSL_CERT_FILE too, and `requests` would take it for its own.
 BUNDLE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"),
     *("GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "CONDA_SSL_VERIFY"),
 )
-VARIABLES = dict.fromkeys(BUNDLE_VARIABLES, f"/tests/{_BUNDLE}")
-VARIABLES |= {"APT_CONFIG": f"/tests/{_APT}", "SYSTEM_WGETRC": f"/tests/{_WGET}"}
+VARIABLES = dict.fromkeys(BUNDLE_VARIABLES, f"{SETTINGS}/{_BUNDLE}")
+VARIABLES |= {"APT_CONFIG": f"{SETTINGS}/{_APT}", "SYSTEM_WGETRC": f"{SETTINGS}/{_WGET}"}
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
 _DAYS = "365"
@@ -37,14 +38,14 @@ _making = threading.Lock()
 
 
 def trust_files(bundles: Iterable[bytes]) -> list[Entry]:
-    """For /tests: the authority, the sandbox's own `bundles`, and this machine's. Blocks."""
+    """For `SETTINGS`: the authority, the sandbox's own `bundles`, and this machine's. Blocks."""
     ours = ssl.get_default_verify_paths().cafile
     everything = [_authority()[1], *bundles, Path(ours).read_bytes() if ours else b""]
     found = dict.fromkeys(_CERTIFICATE.findall(b"\n".join(everything)))
     files = {
         _BUNDLE: b"\n".join([*found, b""]),
-        _APT: f'Acquire::https::CAInfo "/tests/{_BUNDLE}";\n'.encode(),
-        _WGET: f"ca_certificate=/tests/{_BUNDLE}\n".encode(),
+        _APT: f'Acquire::https::CAInfo "{SETTINGS}/{_BUNDLE}";\n'.encode(),
+        _WGET: f"ca_certificate={SETTINGS}/{_BUNDLE}\n".encode(),
     }
     return [Entry(FILE, name.encode(), content) for name, content in files.items()]
 

@@ -20,6 +20,7 @@ from pentagym.bridges.harbor.tasks.scripts import SCRIPT, TestScripts
 from pentagym.core.errors import RewardCrash, RewardFailure, did_you_mean
 from pentagym.core.rollout import Score
 from pentagym.sandbox import Result
+from pentagym.sandbox.inside.rooted import SETTINGS
 from pentagym.sandbox.inside.trees import FILE, PROGRAM
 from pentagym.sandbox.launch import MB
 from pentagym.sandbox.rooted import Entry
@@ -199,11 +200,14 @@ class Verifier:
     async def _run_script(
         self, box: TaskSandbox, variables: dict[str, str], files: list[Entry]
     ) -> Result:
-        tests = [*_runnable(box.own_tests), *self.tests, *files]
+        tests = [*_runnable(box.own_tests), *self.tests]
         variables = variables | self.services.factory.options.expand(self.plan.variables)
         try:
             return await box.sandbox.run_sealed(
-                "/tests/test.sh 2>&1", tests, variables, self.plan.seconds
+                "/tests/test.sh 2>&1",
+                {"/tests": tests, SETTINGS: files},
+                variables,
+                self.plan.seconds,
             )
         except OSError as error:
             raise RewardCrash(f"Cannot copy the tests: {error.strerror}.") from None

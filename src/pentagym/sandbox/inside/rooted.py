@@ -53,7 +53,8 @@ if TYPE_CHECKING:
 CHANNEL = "PENTAGYM_CHANNEL"
 """Names the descriptor on which the host asks for sockets, even while a command runs."""
 OWN_NETWORK = "PENTAGYM_OWN_NETWORK"
-SEALED = {"/tests": "/tmp/tests", "/logs/verifier": "/tmp/verifier"}
+SETTINGS = "/logs/.settings"
+SEALED = {"/tests": "/tmp/tests", "/logs/verifier": "/tmp/verifier", SETTINGS: "/tmp/settings"}
 """Each private folder, and where it is kept."""
 
 _DROP_BOUND, _CAPABILITY_VERSION = 24, 0x20080522
@@ -105,7 +106,7 @@ class Rooted(Supervisor):
                 with self._stopped():
                     return [b"ok", *map(os.fsencode, self._on_snapshot(verb, json.loads(data)))]
             if verb == b"seal":
-                return [b"ok", *_seal(unpack(data))]
+                return [b"ok", *_seal(SEALED[subject.decode()].encode(), unpack(data))]
             with self._inside():
                 return [b"ok", *_on_files(verb, subject, unpack(data))]
         except (OSError, RecursionError) as error:
@@ -254,11 +255,10 @@ def _make_folder(folder: str) -> str:
     return path
 
 
-def _seal(tests: list[bytes]) -> list[bytes]:
-    for folder in SEALED.values():
-        remove(folder.encode())
-        os.mkdir(folder)
-    write(SEALED["/tests"].encode(), tests)
+def _seal(folder: bytes, files: list[bytes]) -> list[bytes]:
+    remove(folder)
+    os.mkdir(folder)
+    write(folder, files)
     return []
 
 
