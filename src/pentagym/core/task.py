@@ -52,11 +52,11 @@ def _read_messages(prompt: Any) -> tuple[Message, ...]:
     if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
         kind = type(prompt).__name__
         raise ValueError(f"a task's prompt must be text or a list of messages, not {kind}")
-    items = list(prompt)
-    if any(
-        isinstance(i, Media) or (type(i) not in (dict, Message) and is_pillow(i)) for i in items
-    ):
-        return (read_message({"role": "user", "content": items}),)
+    items = tuple(prompt)
+    if all(type(item) is Message for item in items):
+        return items
+    if any(isinstance(i, Media) or (type(i) is not dict and is_pillow(i)) for i in items):
+        return (read_message({"role": "user", "content": [*items]}),)
     return tuple(map(read_message, items))
 
 

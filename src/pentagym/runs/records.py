@@ -5,6 +5,7 @@ docs/run-folder.md lists the fields.
 
 import math
 from dataclasses import asdict, dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 from pentagym.core import jsonio
@@ -218,25 +219,29 @@ def _is_exact(value: Any) -> bool:
 
 
 def write_turn(turn: Turn, parents_tools: tuple[ToolSpec, ...], media: MediaStore) -> Record:
-    same_tools = turn.tools == parents_tools
-    record = {
-        "parent": turn.parent,
-        "inputs": [write_message(message, media.write) for message in turn.inputs],
-        "reply": write_message(turn.reply, media.write),
-        "stop": turn.stop,
-        "tools": None if same_tools else [write_tool(tool) for tool in turn.tools],
-        "usage": turn.usage and write_usage(turn.usage),
-        "tokens": turn.tokens and _write_tokens(turn.tokens),
-        "model": turn.model,
-        "from_history": turn.from_history or None,
-        "name": turn.name,
-        "time": turn.time,
-        "seconds": turn.seconds,
-        "response_format": turn.response_format,
-        "distilled": turn.distilled or None,
-        "weight": None if turn.weight == 1 else turn.weight,
-    }
-    return _without_none(record)
+    """Most fields are empty, and adding those that are not is quicker than dropping the others."""
+    record: Record = {} if turn.parent is None else {"parent": turn.parent}
+    record["inputs"] = [*map(write_message, turn.inputs, repeat(write := media.write))]
+    record["reply"] = write_message(turn.reply, write)
+    record["stop"] = turn.stop
+    if turn.tools != parents_tools:
+        record["tools"] = [write_tool(tool) for tool in turn.tools]
+    if turn.usage:
+        record["usage"] = write_usage(turn.usage)
+    if turn.tokens:
+        record["tokens"] = _write_tokens(turn.tokens)
+    if turn.model is not None:
+        record["model"] = turn.model
+    if turn.from_history:
+        record["from_history"] = True
+    for name in ("name", "time", "seconds", "response_format"):
+        if (value := getattr(turn, name)) is not None:
+            record[name] = value
+    if turn.distilled:
+        record["distilled"] = True
+    if turn.weight != 1:
+        record["weight"] = turn.weight
+    return record
 
 
 def _read_turn(record: Record, turns: list[Turn], media: MediaStore) -> Turn:

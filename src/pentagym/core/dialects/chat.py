@@ -75,12 +75,13 @@ def read_message(raw: Message | Mapping[str, Any], between: str = "") -> Message
     content = raw.get("content") or raw.get("refusal") or raw.get("content")
     if isinstance(content, list):
         return with_content(read_message({**raw, "content": "", "refusal": None}), content, between)
+    reasoning = raw.get("reasoning_content") or raw.get("reasoning")
     return Message(
         _ROLES[role],
         content if type(content) is str else read_text(content),
-        tuple(map(_read_call, calls, count())),
+        tuple(map(_read_call, calls, count())) if calls else (),
         raw.get("tool_call_id"),
-        read_text(raw.get("reasoning_content") or raw.get("reasoning")),
+        "" if reasoning is None else read_text(reasoning),
         name if role != "tool" and isinstance(name := raw.get("name"), str) and name else None,
     )
 
@@ -133,7 +134,7 @@ def write_message(message: Message, write_part: Callable[[Part], Json] = parts.w
     raw: Json = {"role": message.role, "content": message.content}
     if message.tool_calls:
         raw["content"] = message.content or None
-        raw["tool_calls"] = [_write_call(call) for call in message.tool_calls]
+        raw["tool_calls"] = [*map(_write_call, message.tool_calls)]
     if message.media:
         raw["content"] = [write_part(part) for part in message.parts]
     if message.tool_call_id is not None:
@@ -170,9 +171,7 @@ def write_request(
     controls: Controls = NO_CONTROLS,
 ) -> Json:
     """What is unset is left out, as servers refuse nulls and empty tool lists."""
-    if any(message.media for message in messages):
-        messages = media_after_results(messages)
-    raw: Json = {"model": model, "messages": [_write_sent_message(m) for m in messages]}
+    raw: Json = {"model": model, "messages": _write_sent_messages(messages)}
     if tools:
         raw["tools"] = [write_tool(tool) for tool in tools]
     if max_tokens is not None:
@@ -319,9 +318,18 @@ def _write_controls(raw: Json, controls: Controls) -> None:
         raw["parallel_tool_calls"] = False
 
 
-def _write_sent_message(message: Message) -> Json:
-    raw = write_message(message, parts.write_chat_sent)
-    if message.provider_data is None or not (state := provider_data(message, NAME)):
+def _write_sent_messages(messages: Sequence[Message]) -> list[Json]:
+    written = []
+    for message in messages:
+        if message.media and message.role == "tool":
+            return _write_sent_messages(media_after_results(messages))
+        raw = write_message(message, parts.write_chat_sent)
+        written.append(raw if message.provider_data is None else _with_state(raw, message))
+    return written
+
+
+def _with_state(raw: Json, message: Message) -> Json:
+    if not (state := provider_data(message, NAME)):
         return raw
     own: Json = state[0]
     for call, fields in zip(raw.get("tool_calls", ()), state[1], strict=True):
@@ -371,8 +379,8 @@ def _read_reply(message: Any, finish: Any) -> Message:
         raise ValueError("the response's choice has no message")
     if message.get("role") != "assistant" or "tool_call_id" in message:
         message = message | {"role": "assistant", "tool_call_id": None}
-    if made := next(filter(message.get, ("images", "audio")), None):
-        raise ValueError(f"the reply holds {made}, which is not supported")
+    if message.get("images") or message.get("audio"):
+        raise ValueError("the reply holds images or audio, which is not supported")
     apart = with_thinking_apart(message)
     reply = base.check_reply(read_message(apart))
     own = _state(message) | ({} if apart is message else {"content": message["content"]})
@@ -381,6 +389,8 @@ def _read_reply(message: Any, finish: Any) -> Message:
 
 
 def _state(raw: Json) -> Json:
+    if raw.keys().isdisjoint(_STATE):
+        return {}
     return {name: raw[name] for name in _STATE if raw.get(name)}
 
 
