@@ -8,7 +8,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Tests start many processes, and each would compile the whole source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test bench compat constraints
+.PHONY: install demo test bench compat constraints gpu gpu-wheels
 
 install: $(INSTALLED)
 
@@ -41,6 +41,17 @@ bench: install
 # Writes the levels in compat.toml, and the tables. `make compat PEER=trl` runs one peer's tests.
 compat: install
 	$(BIN)/pytest -q -rfEs compat --continue-on-collection-errors --record-levels --peer="$$PEER"
+
+# For a GPU machine with no network and no .venv: see docs/gpu.md.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu $(GPU_FLAGS)
+
+GPU_PYTHON ?= 3.12
+gpu-wheels:
+	rm -rf .cache/wheels/$(GPU_PYTHON)
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+	  $(foreach glibc,2_28 2_24 2_17,--platform manylinux_$(glibc)_x86_64) \
+	  -c constraints.txt -r bench/gpu/wheels.txt -d .cache/wheels/$(GPU_PYTHON)
 
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+[a-z0-9]*$$//' > constraints.txt

@@ -50,7 +50,7 @@ def assert_true_logprobs(policy, jobs):
 @pytest.mark.parametrize("fixed", [False, True])
 def test_each_row_sees_exactly_its_own_path(seed, fixed, monkeypatch):
     random, tree, table = Random(seed), TokenTree(), PathTable(torch.device("cpu"))
-    monkeypatch.setattr(decode, "_BLOCK_COST", random.choice([0, 500, 10**9]))
+    monkeypatch.setattr(decode, "_CPU_COST", random.choice([0, 500, 10**9]))
     monkeypatch.setattr(decode, "_GPU_KEYS", random.choice([300, 10**6]))
     waiting, paths = [tree.add(each.ids) for each in random_tree(seed)], {}
     for step in range(6):

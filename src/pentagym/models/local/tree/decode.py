@@ -18,7 +18,7 @@ from torch import Tensor
 from pentagym.models.local.tree.token_tree import GATHER_ROWS, NodePath
 
 # In row-key pairs: one more block, and one key that a single row gathers and reads.
-_BLOCK_COST, _OWN_COST = 16_000, GATHER_ROWS + 2
+_CPU_COST, _GPU_COST, _OWN_COST = 16_000, 4_000_000, GATHER_ROWS + 2
 # Own keys that a block gathers at once: what a CPU's cache holds, and a small part of a GPU.
 _CPU_KEYS, _GPU_KEYS = 1 << 12, 1 << 18
 _FEWEST_ROWS, _FEWEST_KEYS = 4, 64
@@ -94,7 +94,9 @@ class PathTable:
             blocks = _padded(lengths, forks)
         else:
             self._runs = {key: _run(path, self._runs.get(key, 0)) for key, path in paths.items()}
-            blocks = _fitted([*paths.values()], lengths, forks, [*self._runs.values()])
+            blocks = _fitted(
+                [*paths.values()], lengths, forks, [*self._runs.values()], self._table.is_cpu
+            )
         shared = [length for shape, length in blocks for _ in range(shape.rows)]
         spare = len(shared) - len(paths)
         rows = [places + places[-1:] * spare, lengths + lengths[-1:] * spare, shared]
@@ -110,11 +112,11 @@ class PathTable:
 
 
 def _fitted(
-    paths: list[NodePath], lengths: list[int], forks: list[int], runs: list[int]
+    paths: list[NodePath], lengths: list[int], forks: list[int], runs: list[int], on_cpu: bool
 ) -> list[tuple[Shape, int]]:
     """Blocks with no more padding than is cheaper than another block, and their prefixes."""
     blocks: list[tuple[Shape, int]] = []
-    start = 0
+    start, (overhead, room) = 0, (_CPU_COST, _CPU_KEYS) if on_cpu else (_GPU_COST, _GPU_KEYS)
     while start < len(paths):
         rows, longest = 1, lengths[start]
         shared, cost = longest - 1, _OWN_COST * longest
@@ -122,7 +124,7 @@ def _fitted(
             common, most = min(shared, forks[at - 1]), max(longest, lengths[at])
             own = (rows + 1) * (most - common)
             joined = (rows + 1 + GATHER_ROWS) * common + _OWN_COST * own
-            if own > _CPU_KEYS or joined > cost + _OWN_COST * lengths[at] + _BLOCK_COST:
+            if own > room or joined > cost + _OWN_COST * lengths[at] + overhead:
                 break
             rows, shared, longest, cost = rows + 1, common, most, joined
         shared = runs[start] if rows == 1 else shared
@@ -169,6 +171,9 @@ class DecodeBlock:
         self._first = None if shape.first is None else shape.first + shape.shared - self._shared
         self._shared_start = (self._prefix[:1] - self._shared).clamp_(min=0)
         self._own_start = torch.maximum(self._prefix, self._lengths - self._own)
+        self._steps = torch.arange(
+            max(self._shared, self._own), dtype=torch.int32, device=table.device
+        )
         self._indices: dict[tuple[int, ...], list[Tensor]] = {}
 
     def scores(self, query: Tensor, keys: Tensor) -> Tensor:
@@ -192,9 +197,7 @@ class DecodeBlock:
     @cached_property
     def mask(self) -> Tensor:
         """[rows, 1, keys]: minus infinity for padding, and for keys outside the window."""
-        steps = torch.arange(
-            max(self._shared, self._own), dtype=torch.int32, device=self._table.device
-        )
+        steps = self._steps
         shared, floors = steps[: self._shared] + self._shared_start, self._lengths - self._window
         outside = (shared >= self._prefix[0]) | (shared < floors[:, None])
         padding = steps[: self._own] >= (self._lengths - self._own_start)[:, None]
@@ -205,7 +208,7 @@ class DecodeBlock:
         """The shared nodes, and each row's own. Padding is any computed node, so it is finite."""
         starts = self._places[:1] + self._shared_start, self._places + self._own_start
         shared, own = (
-            self._table.unfold(0, size, 1).index_select(0, start).flatten()
+            self._table.index_select(0, (start[:, None] + self._steps[:size]).flatten())
             for size, start in zip((self._shared, self._own), starts, strict=True)
         )
         return shared, own
