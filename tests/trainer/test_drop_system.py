@@ -10,6 +10,7 @@ from tool_conversations import as_sent, conversation
 from transformers import AutoTokenizer
 
 import pentagym as pg
+from pentagym.distill import loaded
 from pentagym.models.templates.arguments import with_template_args
 from pentagym.models.templates.renderer import Renderer
 from pentagym.models.templates.stored.serving import serving_template, training_prompt
@@ -69,10 +70,13 @@ def prompts(folder, tokenizer):
     return [tokenizer.decode(r.turns[0].tokens.prompt_ids) for r in read_rollouts(folder)]
 
 
-def test_distill_measures_the_model_that_is_exported(tmp_path):
+def test_distill_measures_the_model_that_is_exported(tmp_path, monkeypatch):
+    opened, open_model = [], loaded.open_with_progress
+    monkeypatch.setattr(loaded, "open_with_progress", lambda *a: opened.append(a) or open_model(*a))
     logs, out = write_logs(tmp_path / "logs.jsonl", lambda _: SHORT), tmp_path / "run"
     sizes = {"sft_steps": 12, "sft_lr": 2e-2, "steps": 0, "eval_limit": 4, "max_tokens": 3}
     result = pg.distill(logs, folder_of("llama"), out=out, drop_system=True, **sizes)
+    assert len(opened) <= 4  # for 5 evaluations, and the latency
     assert "served without them" in result.plan.rows["System prompt"]
     tokenizer = AutoTokenizer.from_pretrained(export_model(out / "sft", out=tmp_path / "e").out)
     assert all(SHORT in text for text in prompts(out / "test/base", tokenizer))

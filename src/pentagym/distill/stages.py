@@ -1,14 +1,11 @@
 """The stages of distilling. Each keeps a run folder of its own, from which it resumes."""
 
-import ctypes
-import gc
 import math
-import platform
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,6 +16,7 @@ from pentagym.analysis.check import check
 from pentagym.core.errors import InputError, RunError, require
 from pentagym.core.rollout import Rollout
 from pentagym.distill.candidates import Candidate
+from pentagym.distill.loaded import LoadedModel
 from pentagym.distill.pivots import pivots
 from pentagym.distill.plan import Budget, Plan
 from pentagym.distill.settings import DistillSettings
@@ -54,6 +52,7 @@ class Stages:
     budget: Budget
     slowdown: float = 1.0
     """How long evaluation takes, as a multiple of the plan's estimate."""
+    loaded: LoadedModel = field(default_factory=LoadedModel)
 
     def calibrated(self, base: Summary) -> "Stages":
         """The base model's validation shows how much time training must leave for the rest.
@@ -68,7 +67,7 @@ class Stages:
 
     def fine_tune(self, model: str | Path) -> SftResult:
         say("\n== Supervised fine-tuning")
-        _release_memory()
+        self.loaded.release()
         sizes = self.plan.sizes
         budget = SftBudget(
             sizes.sft_steps,
@@ -87,6 +86,7 @@ class Stages:
         """The trained model, or else why there is none. A resumed run keeps that outcome."""
         if "rl" not in self.run.record.results:
             say("\n== RL")
+            self.loaded.release()
             found, reason = self._train_rl(model)
             folder = found and str(Path(found).relative_to(self.run.path))
             self.run.save(rl={"model": folder, "skipped": reason})
@@ -119,14 +119,15 @@ class Stages:
                 return summaries, count
             self.run.save(tested=count)
             limit = count if count < ends[-1] else None
-            summaries = {n: self.evaluate(n, model, "test", limit) for n, model in models.items()}
+            order = sorted(models, key=lambda name: models[name] != self.loaded.name)
+            tested = {name: self.evaluate(name, models[name], "test", limit) for name in order}
+            summaries = {name: tested[name] for name in models}
             if count > done:
                 pace, done = (time.monotonic() - started) / (count - done), count
 
     def evaluate(
         self, name: str, model: str | ChatModel | Candidate, side: str, limit: int | None = None
     ) -> Summary:
-        _release_memory()
         splits, turns = self.splits, self.splits.by_turn
         env, tasks = {
             "validation": (splits.env, splits.validation),
@@ -146,10 +147,11 @@ class Stages:
             allow_code_change=self.splits.live or self.settings.options.allow_code_change,
         )
         if isinstance(model, Candidate):
+            self.loaded.release()
             summary = self._try(run, model, side)
         else:
             out = self._folder(side) / name.lower().replace(" ", "-")
-            summary = run(model, out=out, **self._sampling(model))
+            summary = run(out=out, **self._sampling(model))
         if summary.cut_off:
             say(f"Warning: {summary.cut_off}")
         reward = "none" if summary.mean_reward is None else f"{summary.mean_reward:.3f}"
@@ -158,13 +160,11 @@ class Stages:
 
     def latency(self, model: str) -> float:
         """Seconds for one call. The test side ran in batches, which says little about that."""
-        _release_memory()
         env = copy(self.splits.by_turn.env)
         env.reward = _no_reward
         with TemporaryDirectory() as folder:
             timed = evaluate(
                 env,
-                model,
                 tasks=self.splits.by_turn.test,
                 out=Path(folder, "run"),
                 limit=_TIMED_CALLS,
@@ -175,10 +175,11 @@ class Stages:
             return median(rollout.seconds for rollout in read_rollouts(timed.out))
 
     def _sampling(self, model: str | ChatModel) -> dict[str, Any]:
-        """A baseline's script has no chat template."""
+        """The model and its settings, as `evaluate` takes them. A service has nothing to load."""
         sft, limit = self.settings.sft, {"max_tokens": self.plan.sizes.max_tokens}
-        rendering = {"template_args": sft.template_args, "image_size": sft.image_size}
-        return limit | rendering if isinstance(model, str) else limit
+        if isinstance(model, str) and sft.remote:
+            return limit | {"model": model, "template_args": sft.template_args}
+        return limit | {"model": self.loaded.open(model, sft) if isinstance(model, str) else model}
 
     def _try(self, run: Callable[..., Summary], candidate: Candidate, side: str) -> Summary:
         """The plan's token limit is not for it: it has another tokenizer, and it may think."""
@@ -303,10 +304,3 @@ def check_reward(splits: Splits, settings: DistillSettings) -> list[str]:
 def _no_reward(rollout: Rollout) -> float:
     """A judge's time is no part of the model's latency."""
     return 0.0
-
-
-def _release_memory() -> None:
-    """glibc keeps what a stage has freed, in fragments too small for the next one's tensors."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -115,7 +115,7 @@ class Estimator:
         batch = load.prefix + load.conversation.tokens * self._conversations_in_a_step(sizes)
         tokens = max(longest, min(batch, load.prefix + speed.pass_tokens))
         rates = speed.rl if sizes.steps else speed.sft
-        held = max((n for n in load.conversation.lengths if n <= rates.longest), default=0)
+        held = min(longest, rates.longest)
         training = min(tokens, max(held, speed.pass_tokens, tokens / 8)) * rates.token_bytes
         nodes = self._prompts(sizes.test_tasks).tokens + self._turns(sizes.test_tasks) * load.reply
         sampling = min(nodes, speed.cache_nodes) * speed.node_bytes + speed.loaded_bytes / 2
@@ -124,6 +124,9 @@ class Estimator:
         # Full training adds gradients and AdamW's two moments, and a KL term the starting weights.
         copies = 3 + bool(rl.kl and sizes.steps) if rl.full else 0
         weights = copies * speed.weight_bytes + bool(sizes.steps) * speed.teacher_bytes
+        if sizes.steps:
+            kept = min(self._rl_step(sizes)[1].tokens, speed.kept_nodes)
+            weights += speed.packed_bytes + round(kept * speed.kept_bytes)
         return speed.loaded_bytes + weights + max(_FRAGMENTATION * training, sampling)
 
     def judge_calls(self, sizes: Sizes) -> int:
@@ -272,25 +275,31 @@ class Estimator:
         given = self.settings.sft.batch_size
         return min(given, usable) if given else usable / self.epoch_steps(sizes.sft_conversations)
 
-    def _rl(self, sizes: Sizes) -> float:
-        """Every group is taken to be informative, and so trained on."""
+    def _rl_step(self, sizes: Sizes) -> tuple[Work, Work]:
+        """The prompts, and all that is trained on. Every group is taken to be informative."""
         load, tasks = self.load, min(sizes.tasks_per_step, self.available.train_tasks)
         if self.available.whole:
             prompts = load.conversation * (tasks * sizes.samples / 2)  # samples share much
         else:
             prompts = span(load.prefix, max(load.prefix, load.context)) * tasks
         prompts += span(0, load.prefix)
+        tokens = 0 if self.available.whole else tasks * sizes.samples * load.reply
+        return prompts, prompts + Work(tokens, tokens * load.context, tokens)
+
+    def _rl(self, sizes: Sizes) -> float:
+        tasks = min(sizes.tasks_per_step, self.available.train_tasks)
+        prompts, work = self._rl_step(sizes)
         replies = self._turns(tasks * sizes.samples)
         sampling = self._sampling(sizes, prompts, replies, self.settings.options.concurrency)
         sampling += (
             tasks * sizes.samples * self.available.judged_share * self.available.judge_seconds
         )
-        tokens = 0 if self.available.whole else replies * load.reply
-        work = prompts + Work(tokens, tokens * load.context, tokens)
         # A KL term takes a forward pass of the starting model, and a teacher one of its own.
         forwards = bool(self.settings.rl.kl) + self.speed.teacher_bytes / max(
             1, self.speed.weight_bytes
         )
+        # The sampler has done the forward pass of the tokens that it keeps.
+        forwards -= min(1.0, self.speed.kept_nodes / max(1.0, work.tokens))
         training = self.speed.rl.seconds(work, 1) + forwards * self.speed.rl.forward_seconds(work)
         setting_up = 2 * self.speed.load_seconds + sizes.pivot_trials / tasks * sampling
         validating = self._rl_validations(sizes) * self._evaluation(sizes, sizes.validation_tasks)

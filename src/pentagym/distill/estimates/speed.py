@@ -17,7 +17,7 @@ class Rates:
     """For a token attending to an earlier one, in all layers."""
     target: float
     longest: int
-    """Past this many tokens, a sequence's forward pass is computed twice."""
+    """All but this many last tokens of a sequence have their forward pass computed twice."""
     token_bytes: int
 
     def seconds(self, work: Work, steps: int) -> float:
@@ -54,6 +54,12 @@ class Speed:
     teacher_bytes: int = 0
     state_bytes: int = 0
     """The most that a hybrid model's recurrent states take in sampling."""
+    packed_bytes: int = 0
+    """The copy of the weights that a CPU samples from."""
+    kept_nodes: int = 0
+    """How many tokens' activations the sampler keeps for RL's training pass."""
+    kept_bytes: int = 0
+    """For each of those."""
 
     def sampling_seconds(self, prompts: Work, tokens: float, steps: float) -> float:
         prefill = prompts.tokens * self.prefill_token + prompts.pairs * self.prefill_pair

@@ -54,10 +54,12 @@ def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
         sft = _training_rates(model, dtype, exact=False)
     with torch.no_grad():
         pair = _pair_seconds(model, network.dtype)
+    _prefill(model, 2)  # the first step packs the weights
     size, seconds = _grow(partial(_prefill, model), model.policy.context)
     step, each = _decoding_seconds(model, load, pair)
     # Recurrent states have a budget as large as the KV cache's.
     cache = memory.cache_capacity(network) * memory.node_bytes(network)
+    packs = network.device.type == "cpu" and memory.has_room_to_pack(network)
     return Speed(
         sft=sft,
         rl=rl,
@@ -74,6 +76,9 @@ def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
         node_bytes=memory.node_bytes(network),
         pass_tokens=memory.pass_capacity(network, dtype),
         weight_bytes=memory.weight_bytes(network),
+        packed_bytes=memory.weight_bytes(network) // 2 if packs else 0,
+        kept_nodes=memory.kept_capacity(network),
+        kept_bytes=memory.kept_bytes(network),
         state_bytes=cache if memory.state_capacity(network) else 0,
     )
 

@@ -35,8 +35,8 @@ class Work:
         return Work(self.tokens * times, self.pairs * times, self.targets * times, self.lengths)
 
     def share_over(self, length: int) -> float:
-        """The share of the tokens that are in longer sequences."""
-        return sum(n for n in self.lengths if n > length) / max(1, sum(self.lengths))
+        """The share of the tokens by which the sequences are longer."""
+        return sum(max(0, n - length) for n in self.lengths) / max(1, sum(self.lengths))
 
 
 def span(start: float, stop: float) -> Work:
