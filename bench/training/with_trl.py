@@ -1,4 +1,4 @@
-"""TRL's side: `python -m bench.training.with_trl SHAPE STEPS MICRO_BATCH`."""
+"""TRL's side: `python -m bench.training.with_trl SHAPE STEPS MICRO_BATCH [continuous]`."""
 
 import sys
 import tempfile
@@ -47,7 +47,26 @@ def lora() -> LoraConfig:
     )
 
 
-def config(shape: workload.Shape, steps: int, micro_batch: int, out: str) -> GRPOConfig:
+def generation(shape: workload.Shape, continuous: bool) -> dict[str, Any]:
+    """Either way, every reply has its full length."""
+    if not continuous:
+        return {"generation_kwargs": {"min_new_tokens": shape.new_tokens}}
+    if shape.turns > 1:
+        raise SystemExit("Tool turns keep their KV cache, which continuous batching would drop.")
+    # Only pages that are whole and already computed are shared: one prompt must be prefilled first.
+    prompt, page = shape.system_tokens + 32, 16
+    blocks = shape.tasks * workload.SAMPLES * ((prompt + shape.new_tokens) // page + 2)
+    sizes = {"page_size": page, "num_blocks": blocks, "max_batch_tokens": prompt}
+    return {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": sizes,
+        "generation_kwargs": {"eos_token_id": -1},  # it ignores min_new_tokens
+    }
+
+
+def config(
+    shape: workload.Shape, steps: int, micro_batch: int, out: str, continuous: bool = False
+) -> GRPOConfig:
     return GRPOConfig(
         output_dir=out,
         max_steps=steps,
@@ -55,8 +74,8 @@ def config(shape: workload.Shape, steps: int, micro_batch: int, out: str) -> GRP
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=shape.tasks * workload.SAMPLES // micro_batch,
         max_completion_length=shape.new_tokens,
-        generation_kwargs={"min_new_tokens": shape.new_tokens},
         learning_rate=workload.LR,
+        **generation(shape, continuous),
         **SPARING,
     )
 
@@ -90,7 +109,7 @@ def tool_turns(shape: workload.Shape, prompts: list[Any], trainer: GRPOTrainer) 
     return {"prompt_ids": opening, "completion_ids": written, "logprobs": None, "env_mask": masks}
 
 
-def main(shape: workload.Shape, steps: int, micro_batch: int) -> None:
+def main(shape: workload.Shape, steps: int, micro_batch: int, continuous: bool) -> None:
     random, stopwatch, lengths = Random(0), Stopwatch(), []
 
     def several_turns(prompts: list[Any], trainer: GRPOTrainer) -> dict[str, Any]:
@@ -106,7 +125,7 @@ def main(shape: workload.Shape, steps: int, micro_batch: int) -> None:
         GRPOTrainer(
             workload.MODEL,
             reward,
-            config(shape, steps, micro_batch, out),
+            config(shape, steps, micro_batch, out, continuous),
             Dataset.from_dict({"prompt": workload.prompts(shape, steps)}),
             callbacks=[stopwatch],
             peft_config=lora(),
@@ -116,4 +135,9 @@ def main(shape: workload.Shape, steps: int, micro_batch: int) -> None:
 
 
 if __name__ == "__main__":
-    main(workload.SHAPES[sys.argv[1]], int(sys.argv[2]), int(sys.argv[3]))
+    main(
+        workload.SHAPES[sys.argv[1]],
+        int(sys.argv[2]),
+        int(sys.argv[3]),
+        sys.argv[4:] == ["continuous"],
+    )
