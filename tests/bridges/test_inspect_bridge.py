@@ -1,0 +1,105 @@
+"""The Inspect bridge's own side, with no Inspect. compat/test_inspect.py runs the real one."""
+
+import aiohttp
+import pytest
+
+import pentagym as pg
+from pentagym.bridges.inspect.environment import requirements
+from pentagym.bridges.inspect.harness import TaskHarness, TaskReward
+from pentagym.system.peers import version_of
+
+SCORED = {"reward": 0.5, "parts": {"match": 0.5}, "reasons": {}, "unscored": "No number."}
+UNEVENTFUL = dict.fromkeys(["changed", "limit", "error", "traceback", "scoring_failed", "outage"])
+UNEVENTFUL |= dict.fromkeys(["others", "graded", "excused"])
+
+
+class StandIn:
+    """Calls the policy and then any judge, and ends as the task's data says."""
+
+    def running(self):
+        return self
+
+    async def call(self, method, row, epoch, url, keys):
+        body = {"model": "x", "messages": [{"role": "user", "content": row["prompt"]}]}
+        async with aiohttp.ClientSession() as http:
+            for key in filter(None, keys.values()):
+                headers = {"Authorization": f"Bearer {key}"}
+                await (
+                    await http.post(f"{url}/chat/completions", json=body, headers=headers)
+                ).read()
+        return UNEVENTFUL | SCORED | {"output": "Hi."} | row["data"]
+
+
+def play(ending, out, judge=None):
+    harness = TaskHarness(StandIn(), {}, 1, judge)
+    env = pg.Environment([pg.Task("Hello.", data=ending)], harness=harness, reward=TaskReward("x"))
+    pg.evaluate(env, pg.ScriptedModel("Hi."), out=out, limits=pg.Limits(max_failures=1))
+    (rollout,) = pg.read_rollouts(out)
+    return rollout
+
+
+def error(last_line, **others):
+    return {"reward": None, "error": "It broke.", "traceback": f"Traceback\n{last_line}"} | others
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ({}, (0.5, "finished", False)),
+        ({"limit": "message"}, (0.5, "out_of_turns", False)),
+        ({"limit": "time"}, (0.5, "out_of_time", False)),
+        ({"outage": "A model call failed."}, (None, "harness_failed", False)),
+        (error("httpx.ConnectError: no answer"), (None, "harness_failed", False)),
+        (error("ValueError: it said ConnectionError: x"), (None, "harness_failed", True)),
+        (error("ValueError: x", reward=0.0), (0.0, "finished", False)),
+        (error("ValueError: x", scoring_failed=True), (None, "reward_failed", True)),
+        (error("ConnectionResetError", scoring_failed=True), (None, "reward_failed", False)),
+        ({"reward": None}, (None, "reward_failed", True)),
+        ({"reward": None, "graded": True}, (None, "reward_failed", False)),
+    ],
+)
+def test_how_a_sample_ended_decides_between_a_score_an_outage_and_a_crash(
+    ending, expected, tmp_path
+):
+    rollout = play(ending, tmp_path)
+    assert (rollout.reward, rollout.status, rollout.crashed) == expected
+
+
+def test_a_judge_is_no_turn_and_its_outage_is_no_score(tmp_path):
+    rollout = play({}, tmp_path / "up", pg.ScriptedModel("Right."))
+    assert ([turn.reply.content for turn in rollout.turns], rollout.reward) == (["Hi."], 0.5)
+    rollout = play({}, tmp_path / "down", pg.ScriptedModel(lambda messages: 1 / 0))
+    assert (rollout.reward, rollout.crashed) == (None, False) and "judge failed" in rollout.error
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [({"changed": True}, "give it a seed"), ({"others": ["gpt-4o"]}, "gpt-4o. Give --arg judge")],
+)
+def test_what_would_spoil_every_rollout_stops_the_run(ending, reason, tmp_path):
+    with pytest.raises(pg.InputError, match=reason):
+        play(ending, tmp_path)
+
+
+def test_only_inspect_evals_is_installed_for_a_name():
+    pinned = f"inspect-evals=={version_of('inspect-evals')}"
+    own = [f"inspect-ai=={version_of('inspect')}", "openai"]
+    assert requirements(None, "stranger/task", []) == own
+    assert pinned in requirements(None, "inspect_evals/x", ["inspect_evals[agentdojo]"])
+    assert pinned not in requirements(None, "inspect_evals/x", ["inspect-evals==0.1"])
+
+
+@pytest.mark.parametrize(
+    ("address", "arguments", "reason"),
+    [
+        ("gsm8k", {}, "a name such as inspect_evals/gsm8k"),
+        ("missing.py@task", {}, "no file missing.py"),
+        ("a/b", {"python": "missing/python"}, "no Python at missing/python"),
+        ("a/b", {"python": "python", "requires": "x"}, "not both"),
+        ("a/b", {"requires": "inspect_ai==0.3.1"}, "--arg python=PATH"),
+        ("a/b", {"requires": "--index-url=x"}, "is not a requirement"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_installed(address, arguments, reason):
+    with pytest.raises(pg.InputError, match=reason):
+        pg.load_environment(f"inspect:{address}", **arguments)
