@@ -108,6 +108,19 @@ def assert_same_training(one, other, slack=1):
             assert again[key] == (row[key] and pytest.approx(row[key], rel=1e-3, abs=1e-6)), key
 
 
+def test_fsdp_in_bf16_gives_the_gradient_of_one_process(tmp_path, monkeypatch):
+    monkeypatch.setattr("pentagym.models.local.policy._fast_in_bf16", lambda _: True)
+    train_steps(tmp_path / "one", "llama", True, 1)
+    statuses = launch(lambda: train_steps(tmp_path / "two", "llama", True, 1), tmp_path, fsdp=True)
+    assert statuses == [0, 0]
+    states = (
+        load_file(tmp_path / f / "checkpoints/step-000001.safetensors") for f in ("one", "two")
+    )
+    one, two = (torch.cat([s[k].flatten() for k in sorted(s) if "exp_avg/" in k]) for s in states)
+    assert two.dtype == torch.float32
+    assert (one - two).norm() < 0.05 * one.norm()
+
+
 @pytest.mark.parametrize(
     ("fsdp", "family", "full"),
     # gpt2 ties its head, and qwen3_5 has recurrent layers and a vision tower.

@@ -22,6 +22,11 @@ Quantization = dict[str, Any]
 NF4: Quantization = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 _FILE = "base_quantization.json"
 
+# transformers warns of the type that it was asked for.
+logging.getLogger("transformers.integrations.bitsandbytes").addFilter(
+    lambda record: "modules are dequantized in" not in record.getMessage()
+)
+
 
 def stored_quantization(adapter: str | Path) -> Quantization | None:
     if (file := find_file(adapter, _FILE)) is None:
