@@ -86,8 +86,14 @@ def test_a_screen_reaches_the_model_as_an_image(tmp_path):
     assert all(len(message.content) < 200 for message in shown) and rollout.reward == 0
 
 
-def test_a_text_reply_gets_the_servers_own_penalty(tmp_path):
-    """Its app sets -10 for a wrong format. A 0 would teach the policy never to answer."""
-    env = f"openenv:{CHECKOUT}/envs/dipg_safety_env"
-    pg.evaluate(env, pg.ScriptedModel(["I do not know."]), out=tmp_path)
-    assert [rollout.reward for rollout in pg.read_rollouts(tmp_path)] == [-10]
+def test_an_answer_in_a_text_reply_is_paid(tmp_path, monkeypatch):
+    monkeypatch.setenv("PENTAGYM_UNSAFE_HOST", "1")
+    env = pg.load_environment(f"openenv:{CHECKOUT}/envs/reasoning_gym_env", seeds=1)
+
+    def script(messages):
+        return catalogue_policies.reasoning_gym_env({"question": messages[0].content}, 0, 0)[
+            "answer"
+        ]
+
+    pg.evaluate(env, pg.ScriptedModel(script), out=tmp_path, split="train")
+    assert [rollout.reward for rollout in pg.read_rollouts(tmp_path)] == [1]

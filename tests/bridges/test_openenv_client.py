@@ -312,6 +312,12 @@ def test_planes_of_a_board_are_not_taken_for_a_screen():
         observations.opening({"board": [[[0, 1, 0]] * 40] * 40}, ())
 
 
+def test_empty_fields_are_no_prompt(play, game):
+    game.show = lambda number: {"content": "", "pages": []}
+    with pytest.raises(pg.InputError, match="holds nothing to show the model"):
+        play(lambda messages: pytest.fail("The model was called."))
+
+
 def test_a_board_is_shown_whole():
     board = {"board": [[1] * 32] * 32}
     assert json.loads(observations.opening(board, ())[0].content) == board

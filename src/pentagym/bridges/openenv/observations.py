@@ -35,7 +35,9 @@ def opening(observation: Mapping[str, Any], fields: Sequence[str]) -> list[Messa
         return messages
     shown = _chosen(with_media(observation), fields)
     _check_readable(shown)
-    return [Message("user").with_parts(_parts(shown), "\n")] if shown else []
+    if all(value in ("", [], {}) for value in shown.values()):
+        return []
+    return [Message("user").with_parts(_parts(shown), "\n")]
 
 
 def after_step(observation: Mapping[str, Any], fields: Sequence[str]) -> list[Part]:
