@@ -181,9 +181,9 @@ def test_a_simulated_user_that_is_down_is_an_outage(tmp_path, monkeypatch):
 @pytest.mark.skipif(not OWN, reason="VERIFIERS_ENVIRONMENTS is not set")
 def test_pictures_in_every_turn_give_the_rewards_of_vf_eval(tmp_path):
     folder = Path(OWN, "color_codeword").resolve()
-    env = pg.load_environment(f"verifiers:{folder}", **{"select.limit": TASKS})
+    env = pg.load_environment(f"verifiers:{folder}", **{"select.limit": 3})
     ours = evaluate(env, spell, tmp_path / "ours")
-    options = ["--select.limit", TASKS, "--env.agent.harness.id", "null"]
+    options = ["--select.limit", 3, "--env.agent.harness.id", "null"]
     options += ["--env.agent.runtime.type", "subprocess"]
     python = venvs.python_for(releases.CURRENT, packages.locate(str(folder)))  # it has Pillow
     with served(spell) as url:

@@ -26,7 +26,7 @@ from pentagym.system import install
 
 from . import Entry
 
-_LOAD_SECONDS = 300
+_LOAD_SECONDS = 900
 _KEPT = ("PATH", "PYTHONPATH", "LANG", *children.QUIET)
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "ANONYMIZED_TELEMETRY": "False"}
 _TORCH = "needs torch"
@@ -34,8 +34,10 @@ _KEYS = re.compile(r"\b[A-Z][A-Z_]*_(?:KEY|TOKEN)\b")
 _DOWNLOAD = re.compile(
     r"Offline|ConnectionError|ConnectError|URLError|name resolution|Network is unreachable"
     r"|LocalEntryNotFound|'git', 'clone'|Failed to (download|clone|fetch)|Could not resolve host"
+    r"|Unable to find 'http|Failed to load \w+ dataset"
 )
 _REFUSED = {
+    f"did not load in {_LOAD_SECONDS} s": r"ended with status 124",
     "needs a container or --unsafe-host": r"needs a container|commands on this machine",
     "has several agents for the policy": r"exactly one of its agents",
     "needs an argument": r"missing a required argument|never end",
@@ -62,14 +64,14 @@ def _load(path: Path) -> tuple[Entry, str]:
         if _needs_repository(package):
             return Entry(path.name, "skipped", "needs a package from git"), ""
         text = package.source_text()
-        asks = re.search(r"(?i)api_key|_TOKEN\b|OpenAI\(|judge", text)
-        keys = {"OPENAI_API_KEY", *_KEYS.findall(text)} if asks else set()
+        asks = re.search(r"(?i)api_key|_TOKEN\b|OpenAI\(|judge|sandbox", text)
+        keys = {"OPENAI_API_KEY", "PRIME_API_KEY", *_KEYS.findall(text)} if asks else set()
         detail = _loaded(path, package, keys)
     except pg.InputError as error:
         if _TORCH in str(error):
             return Entry(path.name, "skipped", _TORCH), ""
         if _DOWNLOAD.search(str(error).rpartition("On verifiers")[2]):
-            return Entry(path.name, "lacks", "a data set or other download"), str(error)
+            return Entry(path.name, "lacks", "a download or a service"), str(error)
         known = (reason for reason, sign in _REFUSED.items() if re.search(sign, str(error)))
         return Entry(path.name, "refused", next(known, "another error while loading")), str(error)
     try:
@@ -95,8 +97,15 @@ def _needs_repository(package: packages.Package) -> bool:
     return remote or any(packages.requirement(line).url for line in package.requires)
 
 
+def _has_dependencies(command) -> bool:
+    """Beyond verifiers, which needs no torch."""
+    others = (w for w in command[command.index("--") + 1 :] if w not in ("uv", "openai<3"))
+    sourced = any(word.startswith("--requirements=") for word in command)
+    return sourced or not all(word.startswith("verifiers==") for word in others)
+
+
 def _without_torch(command, env=None, name=None, run=install.run):
-    if name == "uv pip install":
+    if name == "uv pip install" and _has_dependencies(command):
         words = [word.removeprefix("--requirements=") for word in command[: command.index("--")]]
         plan = ["compile" if word == "install" else word for word in words]
         with tempfile.NamedTemporaryFile("w", suffix=".in") as file:

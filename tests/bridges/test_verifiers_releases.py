@@ -1,6 +1,8 @@
 """Which release of verifiers runs a package. compat/ runs the real trials."""
 
+import sys
 from concurrent.futures import Future
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -94,6 +96,11 @@ def test_a_missing_download_or_key_does_not_change_the_release(package, error):
         choose(package("verifiers>=0.1.3"), error)
 
 
+def test_a_key_that_the_trial_lacks_does_not_change_the_release(package):
+    with pytest.raises(pg.InputError, match="Set PRIME_API_KEY"):
+        choose(package("verifiers>=0.1.8"), ("APIError: Set PRIME_API_KEY", True))
+
+
 def test_a_reward_that_sees_no_reply_is_refused_unless_the_user_chose_the_release(package, caplog):
     with pytest.raises(pg.InputError, match=r"On verifiers 0\.3\.1: does not see the reply"):
         choose(package("verifiers==0.3.1"), BLIND)
@@ -110,6 +117,14 @@ def test_the_release_replaces_the_packages_and_keeps_its_extras(package):
     others = ("verifiers-extras==1", "nltk ; os_name == 'posix'")
     quiz = package("Verifiers[ta] (>=0.1.8,<0.2)", *others)
     assert set(venvs.requirements("9.9", quiz)) == {"verifiers[ta]==9.9", "uv", *others}
+
+
+def test_the_f_strings_of_a_later_python_ask_for_that_python(tmp_path):
+    (tmp_path / "quiz.py").write_text("""f'{"\\n".join(lines)}'""")
+    assert packages.Package(tmp_path / "quiz.py").needs_newer_python() == (
+        sys.version_info < (3, 12)
+    )
+    assert not packages.Package(Path(__file__)).needs_newer_python()
 
 
 def test_a_verifiers_from_a_repository_is_a_pin_too(package):

@@ -9,7 +9,10 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from pentagym.core.errors import InputError
 from pentagym.system import install
@@ -31,6 +34,7 @@ def create(
     options: Sequence[str] = (),
     overrides: Sequence[str] = (),
     similar: Sequence[str] = (),
+    until: str = "",
 ) -> Path:
     """A virtual environment in the cache. Blocks.
 
@@ -38,6 +42,7 @@ def create(
         options: For `uv pip install`.
         overrides: Requirements that replace every other one of the same name.
         similar: Patterns for the names of environments whose bytecode it may share, the best first.
+        until: A date. If the requirements can be met without later uploads, they are.
     """
 
     def fill(venv_python: Path) -> None:
@@ -48,10 +53,32 @@ def create(
             if overrides:
                 Path(work, "overrides.txt").write_text("\n".join(overrides))
                 words.append(f"--override={work}/overrides.txt")
-            install.run([*words, *options, "--", *requirements], variables, "uv pip install")
+            rest = [*options, "--", *requirements]
+            # uv would pass over a private index, which gives no dates, for a public namesake.
+            private = "http" in {**variables, **os.environ}.get("UV_EXTRA_INDEX_URL", "")
+            dated = [f"--exclude-newer={until}"] if until and not private else []
+            try:
+                install.run([*words, *dated, *rest], variables, "uv pip install")
+            except InputError as error:
+                if not (dated and "No solution found" in str(error)):
+                    raise
+                install.run([*words, *rest], variables, "uv pip install")
         _link_bytecode(venv_python.parent.parent, similar)
 
     return install.filled_environment(name, python, fill)
+
+
+def satisfies(folder: Path, requirements: Sequence[str]) -> bool:
+    """Whether that environment has them already. One with extras or a URL never counts."""
+    sites = list(map(str, folder.glob("lib/*/site-packages")))
+
+    def has(wanted: Requirement) -> bool:
+        found = distributions(name=wanted.name, path=sites)
+        return not (wanted.extras or wanted.url) and any(
+            d.version in wanted.specifier for d in found
+        )
+
+    return all(has(Requirement(line)) for line in requirements)
 
 
 def find_python(allowed: str) -> str | None:

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import tomllib
+import warnings
 from dataclasses import dataclass, field, replace
 from importlib.metadata import distributions
 from pathlib import Path
@@ -59,6 +60,17 @@ class Package:
 
     def source_text(self) -> str:
         return "\n".join(file.read_text("utf-8", "replace") for file in _files(self.path, ".py"))
+
+    def needs_newer_python(self) -> bool:
+        """Whether it has the f-strings of Python 3.12, which authors use without knowing."""
+        for file in _files(self.path, ".py") if sys.version_info < (3, 12) else ():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    ast.parse(file.read_bytes())
+            except (SyntaxError, ValueError) as error:
+                if str(error).startswith("f-string"):
+                    return True
+        return False
 
     def generation(self) -> str:
         """The API that it is written for, which names a module in `outside`."""

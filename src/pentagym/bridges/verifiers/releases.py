@@ -37,6 +37,7 @@ _MISMATCH = re.compile(
     r"^(?:(?:Import|ModuleNotFound|Attribute|Type|NotImplemented)Error|KeyError: '[a-z])"
     r"|No solution found"
 )
+_NO_KEY = re.compile(r"\b[A-Z_]+_API_KEY\b")
 _TRIAL_SECONDS = 300
 _CHOOSE = "To choose a release yourself, pass --arg verifiers=VERSION."
 
@@ -117,6 +118,8 @@ def _search(releases: list[str], start: Callable[[str], Child], insist: bool) ->
         if not fault:
             return release, ""
         faults.setdefault(fault, []).append(release)
+        if _NO_KEY.search(fault) and not insist:
+            raise InputError(_listed(faults))
         if insist or not certain:
             usable.append((release, fault))
     if usable:  # the trial's meaningless reply may have caused the error, and a real one shows too

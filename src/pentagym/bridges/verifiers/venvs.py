@@ -3,6 +3,7 @@
 import logging
 import platform
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -12,24 +13,47 @@ from pentagym.bridges.verifiers.packages import FROM_SOURCE, Package, digest_of,
 from pentagym.core.errors import InputError
 from pentagym.system import shared_venvs
 
+# Later libraries break these releases and their packages, often only within a tool or a reward.
+_EARLY, _LIBRARIES_UNTIL = SpecifierSet("<0.1.9", prereleases=True), "2026-01-01T00:00:00Z"
+
 
 def python_for(release: str, package: Package) -> Path:
     """A Python with that verifiers, whichever the package asks for, and its other requirements."""
     wanted, python = requirements(release, package), _interpreter(package)
     own = release.startswith(FROM_SOURCE)
-    key = [*wanted, sys.base_prefix if python == sys.executable else python]
-    options, overrides = [], []
     # uv reads the sources itself. Without them, such a name would come from the index, where it
     # may be a stranger's.
     if package.sources.keys() - (set() if own else {"verifiers"}):
-        key.append(package.sources_digest())
         options = [f"--requirements={package.project}"]
         overrides = [] if own else [w for w in wanted if requirement(w).name == "verifiers"]
-        wanted = ["uv", *overrides]
-    name = f"verifiers-{release}-{digest_of(*key)}"
+        key = [*wanted, package.sources_digest()]
+        return _create(release, python, key, ["uv", *overrides], options, overrides)
+    if not own:  # most packages need nothing that verifiers does not bring
+        plain = requirements(release, Package(package.entry))
+        if shared_venvs.satisfies(
+            (found := _create(release, python, plain, plain)).parents[1], wanted
+        ):
+            return found
+    return _create(release, python, wanted, wanted)
+
+
+def _create(
+    release: str,
+    python: str,
+    key: Sequence[str],
+    wanted: Sequence[str],
+    options: Sequence[str] = (),
+    overrides: Sequence[str] = (),
+) -> Path:
+    until = _LIBRARIES_UNTIL if not release.startswith(FROM_SOURCE) and release in _EARLY else ""
+    digest = digest_of(
+        *key, sys.base_prefix if python == sys.executable else python, *filter(None, [until])
+    )
     similar = (f"verifiers-{release}-*", "verifiers-*")
-    folder = shared_venvs.create(name, python, wanted, options, overrides, similar)
-    return folder / "bin" / "python"
+    name = f"verifiers-{release}-{digest}"
+    return (
+        shared_venvs.create(name, python, wanted, options, overrides, similar, until) / "bin/python"
+    )
 
 
 def requirements(release: str, package: Package) -> list[str]:
@@ -53,12 +77,13 @@ def requirements(release: str, package: Package) -> list[str]:
 
 
 def _interpreter(package: Package) -> str:
-    if SpecifierSet(package.python).contains(ours := platform.python_version(), prereleases=True):
+    allowed = SpecifierSet(package.python) & ("==3.12.*" if package.needs_newer_python() else "")
+    if allowed.contains(ours := platform.python_version(), prereleases=True):
         return sys.executable
-    if found := shared_venvs.find_python(package.python):
+    if found := shared_venvs.find_python(str(allowed)):
         return found
     logging.getLogger("pentagym").warning(
         "%s asks for Python %s, which is not on PATH, so it runs on %s.",
-        *(package.module, package.python, ours),
+        *(package.module, allowed, ours),
     )
     return sys.executable

@@ -201,6 +201,8 @@ def explain(error: BaseException) -> str:
     """Describe an error with its cause, which verifiers often wraps in an empty error."""
     if isinstance(error, Problem):
         return str(error)
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(explain, error.exceptions))
     text, cause = f"{type(error).__name__}: {error}".removesuffix(": "), error.__cause__
     return text if cause is None or str(cause) in text else f"{text} ({explain(cause)})"
 
