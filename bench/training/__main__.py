@@ -15,14 +15,16 @@ from bench.training.measure import measure
 TARGETS = {"tools": (3.5, 1.0), "reasoning": (3.0, 1.0), "agent": (14.0, 0.5)}
 # The fastest of those tried; docs/benchmarks.md lists the others.
 TRL_MICRO_BATCH = {"agent": 4, "reasoning": 4, "tools": 4}
+TRL_CONTINUOUS = {"agent"}
 
 
 def compare(shape: str, steps: int, micro_batch: int) -> Iterator[Row]:
     """Ours is short, so it runs before and after TRL's: a shared machine's speed drifts."""
     first = measure(sys.executable, "with_pentagym", shape, steps)
     yield Row(f"{shape}: Pentagym", str(first))
-    trl = measure(venv_of("trl") / "bin/python", "with_trl", shape, steps, str(micro_batch))
-    yield Row(f"{shape}: TRL, micro-batches of {micro_batch}", str(trl))
+    options = [str(micro_batch), *["continuous"] * (shape in TRL_CONTINUOUS)]
+    trl = measure(venv_of("trl") / "bin/python", "with_trl", shape, steps, *options)
+    yield Row(f"{shape}: TRL, micro-batch {', '.join(options)}", str(trl))
     again = measure(sys.executable, "with_pentagym", shape, steps)
     yield Row(f"{shape}: Pentagym again", str(again))
     speed = trl.seconds / fmean([first.seconds, again.seconds])
