@@ -195,14 +195,16 @@ def queued() -> Iterator[None]:
             limit.resume()
 
 
-@contextmanager
-def calling_model() -> Iterator[None]:
+class calling_model:
     """Mark a wait for a model, so that the caller's time limits can tell if it `stalled` them."""
-    before = [(limit, limit.remaining()) for limit in _limits.get()]
-    try:
-        yield
-    finally:
-        for limit, remaining in before:
+
+    __slots__ = ("_before",)  # a class, as a generator would cost twice as much for each call
+
+    def __enter__(self) -> None:
+        self._before = [(limit, limit.remaining()) for limit in _limits.get()]
+
+    def __exit__(self, *error: object) -> None:
+        for limit, remaining in self._before:
             limit.note_call(remaining - limit.remaining())
 
 

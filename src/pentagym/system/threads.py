@@ -31,6 +31,7 @@ _Batch = tuple[deque[_Call], bool]
 
 _SPREAD_AFTER_SECONDS = 0.002
 _YOUNG_OBJECTS = 20_000
+_PLAIN_RESULTS = frozenset({str, int, float, bool, dict, list, type(None)})
 
 _pending: dict[asyncio.AbstractEventLoop, deque[_Call]] = {}
 _idle: list["_Worker"] = []
@@ -55,7 +56,8 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         if error is not None:
             # Neither Ctrl-C nor a cancellation reaches a thread, so it raised this itself.
             raise error if isinstance(error, Exception) else _as_exception(error)
-        return await result if inspect.isawaitable(result) else result
+        plain = type(result) in _PLAIN_RESULTS  # `isawaitable` is slow to say no
+        return await result if not plain and inspect.isawaitable(result) else result
     except (Exception, asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:

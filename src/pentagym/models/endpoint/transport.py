@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -80,7 +80,7 @@ class Transport(Generic[T]):
 
     async def _post_with_retries(self, caller: asyncio.Task[Any], body: bytes) -> T:
         health, throttle = self._health, self._throttle
-        failures: Counter[Kind] = Counter()
+        failures: dict[Kind, int] = defaultdict(int)
         ticket = cuts = 0
 
         async def attempt(_: int) -> T:
@@ -102,14 +102,14 @@ class Transport(Generic[T]):
         throttle.accepted()
         return result
 
-    async def _wait_or_give_up(self, error: CallError, failures: Counter[Kind]) -> None:
+    async def _wait_or_give_up(self, error: CallError, failures: dict[Kind, int]) -> None:
         if error.kind is Kind.DENIED:
             await self._health.confirm()
         if error.kind not in ATTEMPTS:
             raise Refusal(f"{self._name} refused the call: {error}", error.kind is Kind.OVERFLOW)
         left = ATTEMPTS[error.kind] - failures[error.kind]
         if not left:
-            raise ModelFailure(f"{self._name} failed {failures.total()} attempts: {error}")
+            raise ModelFailure(f"{self._name} failed {sum(failures.values())} attempts: {error}")
         # The call keeps its slot while it sleeps, so that a lower limit also means a lower rate.
         with queued():
             await asyncio.sleep(_backoff_seconds(error, failures[error.kind]))
