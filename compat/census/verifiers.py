@@ -34,7 +34,7 @@ _KEYS = re.compile(r"\b[A-Z][A-Z_]*_(?:KEY|TOKEN)\b")
 _DOWNLOAD = re.compile(
     r"Offline|ConnectionError|ConnectError|URLError|name resolution|Network is unreachable"
     r"|LocalEntryNotFound|'git', 'clone'|Failed to (download|clone|fetch)|Could not resolve host"
-    r"|Unable to find 'http|Failed to load \w+ dataset"
+    r"|Unable to find 'http|Failed to load \w+ dataset|nltk_data"
 )
 _REFUSED = {
     f"did not load in {_LOAD_SECONDS} s": r"ended with status 124",

@@ -37,7 +37,7 @@ _MISMATCH = re.compile(
     r"^(?:(?:Import|ModuleNotFound|Attribute|Type|NotImplemented)Error|KeyError: '[a-z])"
     r"|No solution found"
 )
-_NO_KEY = re.compile(r"\b[A-Z_]+_API_KEY\b")
+_NO_KEY = re.compile(r"\b[A-Z_]+_API_KEY\b|\bAuth\w*Error\b")
 _TRIAL_SECONDS = 300
 _CHOOSE = "To choose a release yourself, pass --arg verifiers=VERSION."
 
