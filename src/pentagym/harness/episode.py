@@ -306,9 +306,8 @@ async def run_harness(harness: Harness, episode: Episode) -> None:
 
 
 def _read(messages: Messages, method: str) -> tuple[Message, ...]:
-    if not (
-        conversation := tuple(Task(messages if isinstance(messages, str) else [*messages]).messages)
-    ):  # type: ignore[arg-type]
+    prompt: Any = messages if isinstance(messages, str) else [*messages]
+    if not (conversation := tuple(Task(prompt).messages)):
         raise ValueError(f"{method}() needs at least one message")
     return conversation
 
