@@ -13,13 +13,21 @@ from bench.common import run
 from bench.nemo_gym_peer import venv
 from bench.rollouts.trial import clean_env
 from compat.nemo_gym_peer.scripted_policy import PLANS
-from pentagym.bridges.nemo_gym.installation import find_gym, with_requirements
+from pentagym.bridges.nemo_gym.installation import find_gym, requirements_of, with_requirements
 from pentagym.bridges.nemo_gym.launcher import read_plan
+from pentagym.bridges.nemo_gym.rows import read_request
 from pentagym.core.dialects import chat, responses
 from pentagym.core.messages import Message, ToolCall
 
 ONE_STEP, JUDGED = "single_step_tool_use_with_argument_comparison", "equivalence_llm_judge"
-SERVERS = (*PLANS, ONE_STEP, JUDGED, "grl_tetris")
+FINANCE, CONVERSATION = "finance_sec_search", "conversational_tool_use_simulation"
+OWN_CODE = {
+    "toolsandbox": "toolsandbox_agent",
+    "labbench2_vlm": "labbench2_vlm_simple_agent",
+    FINANCE: "finance_agent",
+    CONVERSATION: "conversational_tool_use_agent",
+}
+SERVERS = (*PLANS, ONE_STEP, JUDGED, "grl_tetris", "circle_count", *OWN_CODE)
 
 
 def one_step(row, right):
@@ -34,6 +42,47 @@ def judged(row, right):
     return [f"\\boxed{{{row['expected_answer'] if right else 'No idea'}}}"]
 
 
+def counted(row, right):
+    """A wrong reply has the right count in its thinking, which Gym takes out."""
+    count = sum(circle["color"] == row["target_color"] for circle in row["circles"])
+    return [f"\\boxed{{{count}}}" if right else f"<think>\\boxed{{{count}}}</think>No idea"]
+
+
+def researched(row, right):
+    """Gym's agent does not stop at a reply with no call."""
+    answer = json.dumps({"final_result": row["expected_answer"] if right else "No idea"})
+    return ["Let me see.", [("submit_final_result", answer)]]
+
+
+def call(name, /, **arguments):
+    return Message("assistant", tool_calls=(ToolCall("call_1", name, json.dumps(arguments)),))
+
+
+def unplanned(messages, tools):
+    """The judges and simulated users, and the policy where the prompt is not in the row."""
+    text, turn = str(messages), sum(m.role == "assistant" for m in messages)
+    if "end_conversation" in tools:
+        return call("end_conversation")
+    if "Stephen Sondheim" in text:
+        if turn == 0 and "add_contact" in tools and len(tools) < 8:
+            return call("add_contact", name="Stephen Sondheim", phone_number="+19876543210")
+        return "Stephen Sondheim has been added to your contact"
+    if shown := [image.sha256 for message in messages for image in message.images]:
+        return ("No idea", "That one")[zlib.crc32(str(shown).encode()) % 2]
+    right = "No idea" not in text
+    if "[[A=B]]" in text:
+        return "[[A=B]]" if right else "[[A!=B]]"
+    if "[[2]]" in text:
+        return "[[2]]" if right else "[[0]]"
+    if tools:
+        return "No idea" if len(tools) > 20 else "Gladly"
+    if "explanation" in text and "success" in text:
+        sides = ("", "customer_", "representative_", "tool_results_")
+        verdict = {f"{side}success": right or side in sides[1::2] for side in sides}
+        return json.dumps(verdict | {f"{side}explanation": "So." for side in sides})
+    return "###STOP###" if "No idea" in text or "Gladly" in text else "Can you help me?"
+
+
 def examples(server):
     path = find_gym(venv()).root / f"resources_servers/{server}/data/example.jsonl"
     return [json.loads(line) for line in path.read_text().splitlines()]
@@ -44,22 +93,24 @@ class Policy:
 
     def __init__(self):
         self.plans = {}
-        for server, plan in (PLANS | {ONE_STEP: one_step, JUDGED: judged}).items():
+        more = {ONE_STEP: one_step, JUDGED: judged, "circle_count": counted, FINANCE: researched}
+        for server, plan in (PLANS | more).items():
             for index, row in enumerate(examples(server)):
                 prompt = responses.read_conversation(row["responses_create_params"])
                 self.plans[self.given(prompt)] = plan(row, right=index % 2 == 0)
 
     def given(self, messages):
-        return tuple(m.content for m in messages if m.role != "assistant")
+        return tuple(tuple(m.parts) for m in messages if m.role != "assistant")
 
-    def __call__(self, messages):
+    def __call__(self, messages, tools):
         if "Tetris" in messages[0].content:
             board = [m for m in messages[:3] if m.role == "user"][-1].content
             move = ("Left", "Down")[zlib.crc32(board.encode()) % 2]
             return Message("assistant", f"<action>{move}</action>")
         ends = [n for n in range(1, len(messages) + 1) if self.given(messages[:n]) in self.plans]
-        if not ends:  # the judge's prompt
-            return Message("assistant", "[[A!=B]]" if "No idea" in str(messages) else "[[A=B]]")
+        if not ends:
+            reply = unplanned(messages, tools)
+            return Message("assistant", reply) if isinstance(reply, str) else reply
         prompt = max((self.given(messages[:n]) for n in ends), key=len)
         later = messages[min(n for n in ends if self.given(messages[:n]) == prompt) :]
         step = self.plans[prompt][turn := sum(m.role == "assistant" for m in later)]
@@ -77,7 +128,12 @@ def url():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             raw = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            reply = policy([chat.read_message(message) for message in raw["messages"]])
+            tools = [tool["function"]["name"] for tool in raw.get("tools") or ()]
+            try:
+                reply = policy([chat.read_message(message) for message in raw["messages"]], tools)
+            except Exception as error:  # Gym would retry a dropped connection for ever
+                self.send_error(400, explain=repr(error))
+                raise
             choice = {"index": 0, "message": chat.write_message(reply)}
             choice["finish_reason"] = "tool_calls" if reply.tool_calls else "stop"
             usage = {"prompt_tokens": 2, "completion_tokens": 1, "total_tokens": 3}
@@ -96,20 +152,49 @@ def url():
         server.shutdown()
 
 
+def chat_model(url):
+    given = {"entrypoint": "app.py", "base_url": url, "api_key": "none", "model": "j"}
+    given |= {"return_token_id_information": False, "uses_reasoning_parser": True}
+    return {"responses_api_models": {"vllm_model": given}}
+
+
+def merged(a, b):
+    return a | {k: merged(a[k], v) if k in a else v for k, v in b.items()}
+
+
 @pytest.fixture(scope="module")
-def theirs(url, tmp_path_factory):
-    folder, tetris = (
-        tmp_path_factory.mktemp("gym"),
-        read_plan(find_gym(venv()), "grl_tetris", None, None),
-    )
-    site, installed = tetris.described["site"], tetris.described["installed"]
-    python = with_requirements(tetris.python, site, installed, tetris.folder)
-    paths = [f"resources_servers/{name}/configs/{name}.yaml" for name in SERVERS]
+def settings(url, tmp_path_factory):
+    """With its list of companies in a cache, the finance server starts with no network."""
+    cache = tmp_path_factory.mktemp("finance")
+    (cache / "tickers.json").write_text('{"0": {"ticker": "A", "cik_str": 1, "title": "A"}}')
+    finance = {FINANCE: {"use_cache": True, "cache_dir": str(cache)}}
+    return {f"{FINANCE}_resources_server": {"resources_servers": finance}}
+
+
+@pytest.fixture(scope="module")
+def theirs(url, settings, tmp_path_factory, request):
+    cases = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
+    chosen = [name for name in SERVERS if {"server": name} in cases]
+    folder, gym = tmp_path_factory.mktemp("gym"), find_gym(venv())
+    plan = read_plan(gym, "grl_tetris", None, None)
+    site, installed = plan.described["site"], plan.described["installed"]
+    folders = map(gym.server_folder, ("grl_tetris", *OWN_CODE))
+    wanted = [line for server in folders for line in requirements_of(server)]
+    python = with_requirements(gym.python, site, installed, "own-agents", wanted)
+    paths = [f"resources_servers/{name}/configs/{name}.yaml" for name in chosen]
     config = {"config_paths": [*paths, "responses_api_models/vllm_model/configs/vllm_model.yaml"]}
     config |= {"policy_base_url": url, "policy_model_name": "m", "policy_api_key": "none"}
-    agents = {name: f"{name}_simple_agent" for name in SERVERS}
+    config["judge_model"] = chat_model(url)
+    config["search_judge_model_base_url"] = url
+    judge = {"judge_model_server": {"name": "judge_model"}}
+    if FINANCE in chosen:
+        config |= merged(
+            settings, {f"{FINANCE}_resources_server": {"resources_servers": {FINANCE: judge}}}
+        )
+    agents = {name: f"{name}_simple_agent" for name in SERVERS} | OWN_CODE
     agents |= {ONE_STEP: f"{ONE_STEP}_agent", "grl_tetris": "grl_tetris_gymnasium_agent"}
     agents["example_multi_turn_gymnasium"] = "example_multi_turn_gymnasium_agent"
+    agents = {name: agents[name] for name in chosen}
     rows = {agent: examples(name) for name, agent in agents.items()}
     job, out = folder / "job.json", folder / "rewards.json"
     job.write_text(json.dumps({"config": config | {"default_host": "127.0.0.1"}, "rows": rows}))
@@ -120,20 +205,42 @@ def theirs(url, tmp_path_factory):
 
 
 @pytest.mark.parametrize("server", SERVERS)
-def test_a_name_gives_the_rewards_of_gyms_own_agent(server, url, theirs, tmp_path):
-    judge = {"judge": "j", "judge_base_url": url} if server == JUDGED else {}
+def test_a_name_gives_the_rewards_of_gyms_own_agent(
+    server, url, theirs, settings, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PENTAGYM_UNSAFE_HOST", raising=False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "env.yaml").write_text(json.dumps(settings if server == FINANCE else {}))
+    judge = {"judge": "j", "judge_base_url": url} if server in (JUDGED, *OWN_CODE) else {}
     env = pg.load_environment(f"nemo-gym:{server}", gym=venv(), **judge)
-    pg.evaluate(env, "m", base_url=url, limit=5, out=tmp_path)
-    ours = sorted(pg.read_rollouts(tmp_path), key=lambda rollout: rollout.task.id)
+    pg.evaluate(env, "m", base_url=url, limit=5, out=tmp_path / "run")
+    ours = sorted(pg.read_rollouts(tmp_path / "run"), key=lambda rollout: rollout.task.id)
     assert [rollout.reward for rollout in ours] == theirs[server]
     assert len(set(theirs[server])) > 1
     assert all(bool(rollout.side_usage) == bool(judge) for rollout in ours)
 
 
-@pytest.mark.parametrize(
-    ("server", "cause"),
-    [("asr_with_pc", "metadata.audio_"), ("labbench2_vlm", "Gym's labbench2_vlm_agent")],
-)
-def test_a_server_whose_media_would_be_lost_is_refused(server, cause):
-    with pytest.raises(pg.InputError, match=cause):
-        pg.load_environment(f"nemo-gym:{server}", gym=venv())
+def test_a_server_that_runs_the_models_code_is_refused(monkeypatch):
+    monkeypatch.delenv("PENTAGYM_UNSAFE_HOST", raising=False)
+    with pytest.raises(pg.InputError, match="may run what the model writes"):
+        pg.load_environment("nemo-gym:math_with_code", gym=venv())
+
+
+def test_a_rows_audio_is_in_its_prompt():
+    for row in examples("asr_with_pc"):
+        audio = pg.Audio.from_url(row["responses_create_params"]["metadata"]["audio_data"])
+        assert read_request(row)[0][-1].parts[0] == audio
+
+
+def test_a_benchmarks_template_gives_the_prompt_that_gym_renders(tmp_path):
+    gym, rows, theirs = find_gym(venv()), tmp_path / "rows.jsonl", tmp_path / "theirs.jsonl"
+    rows.write_text(json.dumps({"question": "What is {1} + 1?", "expected_answer": "2"}) + "\n")
+    datasets = read_plan(gym, "aime24", None, None).datasets
+    (template,) = {each.get("prompt_config") for each in datasets.entries} - {None}
+    render = "import sys, nemo_gym.prompt as p; p.materialize_prompts(*sys.argv[1:])"
+    words = [gym.python, "-c", render, rows, template, theirs]
+    run(words, timeout=600, env=clean_env(tmp_path), cwd=tmp_path)
+    (task,) = datasets.given(rows)
+    request = json.loads(theirs.read_text())["responses_create_params"]
+    assert task.data["responses_create_params"] == request
+    assert list(task.messages) == responses.read_conversation(request)

@@ -45,8 +45,10 @@ async def collect(config, rows_by_agent):
     for agent, rows in rows_by_agent.items():
         for row in rows:
             response = await built[0][1].post(agent, "/run", json=row)
-            await server_utils.raise_for_status(response)
-            rewards[agent].append((await response.json())["reward"])
+            # An error's text stands in for its reward, and so fails only that server's test.
+            found = await response.json() if response.ok else {"reward": await response.text()}
+            masked = (found.get("instance_config") or {}).get("mask_sample")
+            rewards[agent].append(None if masked else found["reward"])
     return rewards
 
 

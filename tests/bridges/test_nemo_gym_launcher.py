@@ -251,6 +251,7 @@ def test_tasks_get_the_template_and_thinking_is_no_part_of_the_answer(load, chec
     [
         (config_of("search_agent"), "Gym's search_agent"),
         (config_of(search_api_key=""), "needs a value for search_api_key"),
+        (config_of(fail="search_api_key Field required"), "needs a value for search_api_key"),
         (config_of(num_rollouts_per_prompt=16), "a group of rollouts"),
         (config_of(fail="No data."), "failed as it started: OSError: No data.$"),
     ],
@@ -312,6 +313,16 @@ def test_a_rows_image_and_audio_are_in_its_prompt_and_an_image_goes_back(checkou
     assert list(seen.messages[0].parts) == [image]
     assert list(heard.messages[0].parts) == [pg.Audio(sound.getvalue()), "What is said?"]
     assert write_inputs(seen.messages)[0]["content"][0]["image_url"] == image.to_url()
+
+
+def test_a_row_may_leave_its_whole_prompt_to_the_server(checkout):
+    for (task,) in sources_of(checkout, asking([])):
+        assert not task.messages
+
+
+def test_rows_may_name_several_agents_that_are_alike(checkout):
+    write_rows(checkout / EXAMPLES, *(asking(n) | {"agent_ref": {"name": n}} for n in "ab"))
+    assert len(list(Datasets("quiz", agents=("a", "b")).given(checkout / EXAMPLES))) == 2
 
 
 def test_a_checkout_needs_a_python_that_runs_and_is_new_enough(checkout, tmp_path):

@@ -125,4 +125,4 @@ def _datasets_of(found: Found, agent: Agent) -> Datasets:
     """A head server names its folders, which are of use if it is on this machine."""
     listing = found.listing or {}
     roots = [Path.cwd(), *Path(str(listing.get("dir_path") or "")).parents[1:2]]
-    return Datasets(agent.server or "A NeMo Gym server", agent.datasets, roots)
+    return Datasets(agent.server or "A NeMo Gym server", agent.datasets, roots, agent.instances)

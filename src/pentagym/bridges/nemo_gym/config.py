@@ -81,6 +81,8 @@ class Agent:
     max_steps: int | None = None
     server: str = ""
     datasets: tuple[Json, ...] = ()
+    instances: tuple[str, ...] = ()
+    """Its names in the config: several, if they differ only in their rows."""
     own: Block | None = None
     """Its config, if its own code is to run."""
 
@@ -124,7 +126,8 @@ def choose_agent(candidates: list[Block], wanted: str | None, what: str) -> Agen
     if agents[0].own is None:
         check_agent(agents[0].kind, what)
     datasets = {str(each.get("jsonl_fpath")): each for agent in agents for each in agent.datasets}
-    return replace(agents[0], datasets=tuple(datasets.values()))
+    instances = tuple(block.instance for block in chosen)
+    return replace(agents[0], datasets=tuple(datasets.values()), instances=instances)
 
 
 def check_agent(kind: str, what: str) -> None:
@@ -152,7 +155,7 @@ def _read_agent(block: Block, what: str) -> Agent:
     kind = kind if entrypoint == "app.py" else f"{kind}/{entrypoint}"
     server = next(iter(block.references("resources_servers")), "")
     own = block if kind in OWN_CODE else None
-    return Agent(kind, steps or None, server, tuple(block.datasets), own)
+    return Agent(kind, steps or None, server, tuple(block.datasets), own=own)
 
 
 def _mappings(value: Any) -> list[tuple[Any, Json]]:

@@ -90,7 +90,7 @@ class Loop:
         await threads.close(self._server, self._judge)
 
     async def __call__(self, episode: Episode) -> None:
-        request, row = _read_row(episode.task), dict(episode.task.data)
+        (prompt, request), row = _read_row(episode.task), dict(episode.task.data)
         client = await self._server.connect()
         episode.state = session = _Session(client, row, episode.limits.tool_timeout)
         if self._judge is not None:
@@ -99,7 +99,7 @@ class Loop:
         if self._agent in OWN_CODE:
             await _run_agent(episode, session)
             return
-        messages, steps = list(request.messages), None
+        messages, steps = list(prompt), None
         if self._agent != UNSEEDED:
             path, reply = await self._begin(session)
             if path == "/reset":
@@ -297,7 +297,7 @@ class _Steps(User):
         return Observation(observed, done=bool(step.get("terminated")))
 
 
-def _read_row(task: Task) -> ApiRequest:
+def _read_row(task: Task) -> tuple[tuple[Message, ...], ApiRequest]:
     try:
         return read_request(task.data)
     except ValueError as error:

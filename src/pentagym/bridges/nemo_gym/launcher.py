@@ -60,7 +60,7 @@ class Plan:
         if not any(each.get("type") in ("example", "benchmark") for each in entries):
             usual = f"resources_servers/{self.folder.name}/data/example.jsonl"
             entries.append({"type": "example", "jsonl_fpath": usual})
-        return Datasets(self.name, entries, self.gym.roots)
+        return Datasets(self.name, entries, self.gym.roots, self.agent.instances)
 
     @property
     def programs(self) -> dict[str, tuple[Block, Path]]:
@@ -114,6 +114,9 @@ def _check_supported(plan: Plan) -> None:
     if others := sorted(set(_RAY_CALL.findall(_source(plan.folder))) - _RAY_OFFERS):
         message = f"{name} needs a Ray cluster (ray.{others[0]}). Start it with `gym env start`."
         raise Refused(message, "a Ray cluster")
+    if "poll_for_status(" in _source(plan.folder):  # our judge exists only during a rollout
+        message = f"{name} waits for a model server as it starts. Use `gym env start`."
+        raise Refused(message, "waits for a model server")
     if helpers := plan.server.references("resources_servers"):
         message = f"{name} calls another resources server, {helpers[0]}. Use `gym env start`."
         raise Refused(message, "a second resources server")
@@ -127,18 +130,24 @@ def _check_supported(plan: Plan) -> None:
 def _check_needs(plan: Plan) -> None:
     """Without these, a server starts, and then scores every rollout 0."""
     for setting, why in plan.server.unset().items():
-        raise Lacks(
-            f"{plan.name} needs a value for {setting} ({why}). Set it in an env.yaml in the "
-            "working folder, as for Gym.",
-            "a key",
-        )
+        raise Lacks(_needs(plan, setting, why), "a key")
     host, port = (plan.server.settings.get(f"sandbox_{part}") for part in ("host", "port"))
+    if not host and "NEMO_SKILLS_SANDBOX_HOST" in _source(plan.folder):
+        host = os.environ.get("NEMO_SKILLS_SANDBOX_HOST", "127.0.0.1")
+        port = os.environ.get("NEMO_SKILLS_SANDBOX_PORT", "6000")
     if host and port:
         try:
             socket.create_connection((host, int(port)), timeout=10).close()
         except OSError:
             message = f"{plan.name} needs its sandbox service at {host}:{port}. Start that first."
             raise Lacks(message, "a sandbox service's image") from None
+
+
+def _needs(plan: Plan, setting: str, why: str) -> str:
+    return (
+        f"{plan.name} needs a value for {setting} ({why}). Set it in an env.yaml in the working "
+        "folder, as for Gym."
+    )
 
 
 class Server:
@@ -170,6 +179,8 @@ class Server:
             if FAILED_DOWNLOAD.search(error.output):
                 message = f"{plan.name} could not download what it needs: "
                 raise Lacks(message + last_error(error.output), "a download at its start") from None
+            if key := re.search(r"(\w*api_key)\s+Field required", error.output):
+                raise Lacks(_needs(plan, key[1], "it is not set"), "a key") from None
             raise Refused(str(error), "does not start") from None
 
     async def connect(self) -> Client:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,37 +26,37 @@ from pentagym.tasks.source import TaskSource
 _HELD_OUT = ("validation", "benchmark")
 
 
-def read_request(row: Mapping[str, Any]) -> ApiRequest:
-    """Raises ValueError if the model would not get all that it gets in Gym."""
+def read_request(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], ApiRequest]:
+    """The prompt, which is empty where the server gives it, and the rest of the request.
+
+    Raises ValueError if the model would not get all that it gets in Gym.
+    """
     raw = base.required(row, NEMO_GYM_REQUEST, dict)
-    metadata = base.optional(raw, "metadata", dict) or {}
-    check_no_media({"metadata": metadata | {"audio_data": None}})
-    if raw.get("input") == []:  # a reset/step server gives the first message
+    metadata = dict(base.optional(raw, "metadata", dict) or {})
+    audio = metadata.pop("audio_data", None)
+    raw = raw | {"metadata": metadata or None}
+    check_no_media(raw)
+    if raw.get("input") == []:
         request = responses.read_request(raw | {"input": "A stand-in."})
-        request = replace(request, messages=tuple(responses.read_conversation(raw)))
+        messages = tuple(responses.read_conversation(raw))
     else:
         request = responses.read_request(raw)
-    if audio := base.optional(metadata, "audio_data", str):
-        request = _with_audio(raw, Audio.from_url(audio))
+        messages = tuple(request.messages)
     if _json_field(metadata, "extra_body"):
         raise ValueError("metadata.extra_body is not supported")
     if template_args := _json_field(metadata, "chat_template_kwargs"):
         hints = {**request.controls.hints, "chat": {"chat_template_kwargs": template_args}}
-        return replace(request, controls=replace(request.controls, hints=hints))
-    return request
+        request = replace(request, controls=replace(request.controls, hints=hints))
+    return _with_audio(messages, Audio.from_url(audio)) if audio else messages, request
 
 
-def _with_audio(raw: Json, audio: Audio) -> ApiRequest:
+def _with_audio(messages: tuple[Message, ...], audio: Audio) -> tuple[Message, ...]:
     """Gym's model server puts it at the start of the last user message."""
-    others = {key: value for key, value in raw["metadata"].items() if key != "audio_data"}
-    request = responses.read_request(raw | {"metadata": others or None})
-    messages = list(request.messages)
-    if users := [index for index, message in enumerate(messages) if message.role == "user"]:
-        last = messages[users[-1]]
-        messages[users[-1]] = last.with_parts([audio, *last.parts])
-    else:
-        messages.append(Message.of("user", audio))
-    return replace(request, messages=tuple(messages))
+    users = [index for index, message in enumerate(messages) if message.role == "user"]
+    if not users:
+        return (*messages, Message.of("user", audio))
+    last = messages[at := users[-1]]
+    return (*messages[:at], last.with_parts([audio, *last.parts]), *messages[at + 1 :])
 
 
 def _json_field(metadata: Json, name: str) -> Any:
@@ -69,6 +70,8 @@ class Datasets:
     name: str
     entries: Sequence[Json] = ()
     roots: Sequence[Path] = ()
+    agents: Sequence[str] = ()
+    """The names that the one agent has."""
 
     def splits(self) -> tuple[TaskSource, TaskSource | None]:
         """The training and the held-out rows. The examples stand in for missing training rows."""
@@ -89,9 +92,9 @@ class Datasets:
     def given(self, path: str | Path) -> TaskSource:
         """A file of the user's. Rows with no prompt get the config's template, if it has one."""
         templates = {each["prompt_config"] for each in self.entries if each.get("prompt_config")}
-        if not templates or (len(templates) > 1 and _has_prompts(path)):
+        if (not templates and not _is_blank(path)) or (len(templates) > 1 and _has_prompts(path)):
             source = as_source(path, Path.cwd())
-            return replace(source, read=partial(_checked, source))
+            return replace(source, read=partial(_checked, source, self.agents))
         if len(templates) > 1:
             raise InputError(
                 f"{self.name} has several prompt templates, so it is not known which one {path} "
@@ -99,7 +102,7 @@ class Datasets:
             )
         entry = {
             "jsonl_fpath": Path(path).expanduser().absolute(),
-            "prompt_config": templates.pop(),
+            "prompt_config": next(iter(templates), None),
         }
         return replace(self._source([entry]), name=str(path))
 
@@ -120,7 +123,8 @@ class Datasets:
         for entry in entries:
             path = self._find(entry["jsonl_fpath"]) or Path(entry["jsonl_fpath"])
             template = self._template(entry.get("prompt_config"))
-            yield from _of_one_agent((row.where, _task(row, template)) for row in _lines(path))
+            rows = ((row.where, _task(row, template)) for row in _lines(path))
+            yield from _of_one_agent(rows, self.agents)
 
     def _template(self, path: str | None) -> dict[str, str] | None:
         if not path:
@@ -159,6 +163,14 @@ def _warn_of_examples(name: str) -> None:
     )
 
 
+def _is_blank(path: str | Path) -> bool:
+    """Whether its rows leave the prompt to the server, which the usual reader does not allow."""
+    if (file := Path(path).expanduser()).suffix != ".jsonl" or not file.is_file():
+        return False
+    requests = [row.fields.get(NEMO_GYM_REQUEST) for row in islice(_lines(file), 1)]
+    return any(isinstance(request, dict) and request.get("input") == [] for request in requests)
+
+
 def _has_prompts(path: str | Path) -> bool:
     requests = (row.fields.get(NEMO_GYM_REQUEST) for row in _lines(Path(path).expanduser()))
     return all(isinstance(request, dict) and request.get("input") for request in requests)
@@ -178,7 +190,7 @@ def _task(row: Row, template: Mapping[str, str] | None) -> Task:
     request = fields.get(NEMO_GYM_REQUEST) or {}
     if template is not None and isinstance(request, dict) and not request.get("input"):
         fields[NEMO_GYM_REQUEST] = request | {"input": list(_filled(template, row))}
-    messages, answer = _check(row.where, fields).messages, fields.get("expected_answer")
+    messages, answer = _check(row.where, fields), fields.get("expected_answer")
     has_media = any(message.media for message in messages)
     prompt = messages if has_media else read_prompt(fields[NEMO_GYM_REQUEST]) or ()
     return Task(prompt, answer if isinstance(answer, str) else None, data=fields)
@@ -191,19 +203,19 @@ def _filled(template: Mapping[str, str], row: Row) -> Iterable[Json]:
         raise InputError(f"{row.where}: the prompt_config does not fit it: {error!r}") from None
 
 
-def _checked(source: TaskSource, base: Path | None) -> Iterator[Located]:
-    for where, task in _of_one_agent(source.read(base)):
+def _checked(source: TaskSource, agents: Sequence[str], base: Path | None) -> Iterator[Located]:
+    for where, task in _of_one_agent(source.read(base), agents):
         _check(where, task.data)
         yield where, task
 
 
-def _of_one_agent(rows: Iterable[Located]) -> Iterator[Located]:
+def _of_one_agent(rows: Iterable[Located], alike: Sequence[str]) -> Iterator[Located]:
     """Gym sends each row of a blend to the agent that it names. Here all meet one verifier."""
     first = None
     for where, task in rows:
         reference = task.data.get("agent_ref")
         name = reference.get("name") if isinstance(reference, Mapping) else None
-        if name not in (None, first := first or name):
+        if name not in (None, first := first or name) and not (name in alike and first in alike):
             raise Refused(
                 f"{where} is for the agent {name}, and an earlier row is for {first}. Split the "
                 "file by agent_ref, and give each part to its own server.",
@@ -212,9 +224,9 @@ def _of_one_agent(rows: Iterable[Located]) -> Iterator[Located]:
         yield where, task
 
 
-def _check(where: str, fields: Mapping[str, Any]) -> ApiRequest:
+def _check(where: str, fields: Mapping[str, Any]) -> tuple[Message, ...]:
     try:
-        return read_request(fields)
+        return read_request(fields)[0]
     except ValueError as error:
         reason = "media that would be lost" if str(error).endswith("only text") else "its rows"
         raise Refused(f"{where} cannot be run as a NeMo Gym row: {error}.", reason) from None

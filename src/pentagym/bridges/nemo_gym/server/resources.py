@@ -14,7 +14,7 @@ from pentagym.bridges.tasks import KEY
 from pentagym.core.dialects import base, responses
 from pentagym.core.dialects.base import Json
 from pentagym.core.errors import LimitReached, RunError
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.messages import Message, ToolCall, ToolSpec, from_text
 from pentagym.core.rollout import Turn
 from pentagym.core.status import Status
 from pentagym.core.task import Task
@@ -136,7 +136,7 @@ async def _relay(loop: ToolLoop | None, episode: Episode) -> None:
     while not isinstance(reply := await episode.chat(messages, tools=toolbox.specs), _Transcript):
         (call,) = reply.tool_calls
         text = await toolbox.run(episode, call.name, call.arguments)
-        messages = [*messages, reply, Message("tool", text, tool_call_id=call.id)]
+        messages = [*messages, reply, from_text("tool", text, call.id)]
         if isinstance(text, Done):
             episode.end(messages[-1:])
             return
