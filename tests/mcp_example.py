@@ -57,8 +57,10 @@ def said(value, **more):
     return types.CallToolResult(content=[types.TextContent(text=str(value))], **more)
 
 
+GIF = "R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
 MEDIA = [
     types.TextContent(text="Here:"),
+    types.ImageContent(data=GIF, mime_type="image/gif"),
     types.ImageContent(data="AAAA", mime_type="image/png"),
     types.ResourceLink(uri="file:///a", name="a"),
     types.EmbeddedResource(resource=types.TextResourceContents(uri="file:///b", text="Bee")),

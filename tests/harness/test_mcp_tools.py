@@ -17,6 +17,7 @@ from pentagym.harness.mcp import tools
 from pentagym.rollout.fingerprint import digest
 
 COMMAND = [sys.executable, "../mcp_example.py"]  # from this file's folder
+UNREADABLE = "an image is damaged, or not PNG, JPEG, GIF, WebP, BMP or TIFF"
 
 
 def add(a: int, b: int) -> int:
@@ -80,12 +81,14 @@ def test_every_kind_of_result_reaches_the_model(kind, http):
     assert (rollout.reward, rollout.error) == (1, None)
     names = [name.replace(".", "_") for name in mcp_example.NAMES]
     assert [tool.name for tool in rollout.turns[0].tools] == ["add", *names]
+    shown = [message.parts[:2] for message in rollout.messages if message.media]
+    assert shown == [("Here:", pg.Image.from_base64(mcp_example.GIF))]
     assert results(rollout)[:6] == [
         "Error: No such order.",
         "Error: order must be a number",
-        "Here:\n[image: image/png, not shown: results can hold only text]\n[link: file:///a] a\n"
+        f"Here:\n\n[image: image/png, not shown: {UNREADABLE}]\n[link: file:///a] a\n"
         "[resource: file:///b]\nBee\n"
-        "[resource: file:///c, not shown: results can hold only text]",
+        f"[resource: file:///c, not shown: {UNREADABLE}]",
         '{"rows":2}',
         f"files.read {{'n': {10**30}}}",
         "3",

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
-_FIELDS = ("prompt", "answer", "id")
+_FIELDS = ("prompt", "answer", "id", "media")
 _SHORTEST_KEY = 16
 
 
@@ -131,7 +131,7 @@ TaskFile = Annotated[
 ]
 Columns = Annotated[
     list[str] | None,
-    Option(metavar="FIELD=NAME", help="Which column of --tasks is the prompt, answer or id."),
+    Option(metavar="FIELD=NAME", help="--tasks' column for prompt, answer, id or media."),
 ]
 Model = Annotated[str, Option(metavar="NAME", help="A Hugging Face id or a folder, run locally.")]
 Out = Annotated[

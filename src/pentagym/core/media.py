@@ -7,6 +7,7 @@ or a request to `from_url`.
 import base64
 import hashlib
 import io
+import operator
 import os
 import re
 from collections.abc import Callable
@@ -40,6 +41,8 @@ _AUDIO = {
     "audio/flac": re.compile(rb"fLaC"),
     "audio/ogg": re.compile(rb"OggS"),
 }
+_SCALARS = frozenset((str, int, float, bool, type(None)))
+_DEEPEST = 8
 _URL = re.compile(r"data:|https?://", re.IGNORECASE)
 
 
@@ -282,6 +285,34 @@ def class_of(media_type: Any) -> type[Media] | None:
 def is_pillow(value: Any) -> bool:
     """It does not import Pillow."""
     return any((k.__module__, k.__name__) == ("PIL.Image", "Image") for k in type(value).__mro__)
+
+
+def with_images(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """With an `Image` in place of each Pillow image, at any depth. Without any, the same object."""
+    if type(value) in _SCALARS or id(value) in within or len(within) > _DEEPEST:
+        return value
+    if not isinstance(value, dict | list | tuple):
+        return Image(value) if is_pillow(value) else value
+    old = value.values() if isinstance(value, dict) else value
+    if _SCALARS.issuperset(map(type, old)):
+        return value
+    new = [with_images(item, (*within, id(value))) for item in old]
+    if all(map(operator.is_, new, old)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(value, new, strict=True))
+    return new if isinstance(value, list) else tuple(new)
+
+
+def any_media(source: bytes | str | Path) -> Media:
+    """Of the kind that its bytes show. Text is base64, bare or in a data URL, and never a path."""
+    errors = []
+    for kind in KINDS.values():
+        try:
+            return kind.from_base64(source) if isinstance(source, str) else kind(source)
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _open(data: bytes) -> "PIL.Image.Image":

@@ -1,8 +1,9 @@
 """Messages and tools, free of any API's dialect."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, Self, cast
 
 from pentagym.core.media import Image, Media
 
@@ -133,6 +134,47 @@ def text_with_hashes(message: Message) -> str:
     if not message.media:
         return message.content
     return " ".join(p if isinstance(p, str) else f"[{p.kind} {p.sha256}]" for p in message.parts)
+
+
+class MediaText(str):
+    """Text that stands for texts and media, where code passes, compares and sorts text.
+
+    It reads as `text_with_hashes` does, and `parts_in` gives the parts back.
+    """
+
+    parts: tuple[Part, ...] = ()
+
+    @classmethod
+    def of(cls, parts: Iterable[Part], between: str = _GAP) -> Self:
+        message = Message("").with_parts(parts, between)
+        made = str.__new__(cls, text_with_hashes(message))
+        made.parts = message.parts if message.media else ()
+        return made
+
+
+def as_text(message: Message) -> str:
+    """Its text, which is a `MediaText` if it has media."""
+    return MediaText.of(message.parts) if message.media else message.content
+
+
+def parts_in(text: str) -> tuple[Part, ...]:
+    return (isinstance(text, MediaText) and text.parts) or (str(text),)
+
+
+def from_text(role: str, text: str, tool_call_id: str | None = None) -> Message:
+    """The reverse of `as_text`."""
+    if isinstance(text, MediaText) and text.parts:
+        return Message.of(role, *text.parts, tool_call_id=tool_call_id)
+    return Message(role, str(text), tool_call_id=tool_call_id)
+
+
+def join_texts(parts: Sequence[Part], between: str) -> str:
+    """As `between.join`, but it keeps media, and that of a `MediaText`."""
+    if all(type(part) is str for part in parts):
+        return between.join(cast("Sequence[str]", parts))
+    pieces = (parts_in(part) if isinstance(part, str) else [part] for part in parts)
+    whole = MediaText.of(chain.from_iterable(pieces), between)
+    return whole if whole.parts else str(whole)
 
 
 def unsupported_media(

@@ -1,13 +1,14 @@
 """One problem for the policy, and the tag that says which environment of a mixture it is from."""
 
 import heapq
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any, NamedTuple, cast
 
 from pentagym.core.dialects.chat import read_message, write_message
-from pentagym.core.media import Media, is_pillow
+from pentagym.core.media import Media, is_pillow, with_images
 from pentagym.core.messages import Message, Part
 
 
@@ -20,7 +21,7 @@ class Task:
     id: str = ""
     """Unique among its tasks. Left empty, it becomes the task's position."""
     data: Mapping[str, Any] = field(default_factory=dict)
-    """The row's other fields."""
+    """The row's other fields. A Pillow image, here or in the answer, becomes an `Image`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
@@ -34,6 +35,9 @@ class Task:
         # dict first, as the test for a Mapping is ten times slower
         if not isinstance(self.data, (dict, Mapping)):
             raise ValueError(f"a task's data must be a dict, not {type(self.data).__name__}")
+        if "PIL.Image" in sys.modules:
+            object.__setattr__(self, "answer", with_images(self.answer))
+            object.__setattr__(self, "data", with_images(self.data))
 
     @property
     def messages(self) -> list[Message]:

@@ -19,7 +19,16 @@ import pydantic_core
 from pentagym.core.description import Description
 from pentagym.core.dialects.chat import read_tool
 from pentagym.core.errors import Crash, Failure, InputError, LimitReached, PentagymError, describe
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.media import Image, Media, is_pillow
+from pentagym.core.messages import (
+    MediaText,
+    Message,
+    ToolCall,
+    ToolSpec,
+    from_text,
+    join_texts,
+    parts_in,
+)
 from pentagym.core.task import Task
 from pentagym.harness.episode import Episode
 from pentagym.harness.parameters import Parameters
@@ -57,16 +66,14 @@ class RunnableTool(Protocol):
         """Where the tool comes from, for error messages."""
 
     async def run(self, arguments: str, state: Any) -> str:
-        """The text to show the model. Its own mistakes are reported in that text too."""
+        """The text, or `MediaText`, to show the model. Its own mistakes are reported there too."""
 
 
-class Done(str):
+class Done(MediaText):
     """Return `Done(result)` from a tool to end the rollout. The result is its last message."""
 
-    __slots__ = ()
-
     def __new__(cls, result: Any = "") -> Self:
-        return super().__new__(cls, _text(result))
+        return cls.of(parts_in(_text(result)))
 
 
 @dataclass(slots=True)
@@ -115,7 +122,7 @@ class Toolbox(ToolSource):
                 running = [group.create_task(self.run(episode, c.name, c.arguments)) for c in calls]
             texts = [task.result() for task in running]
         pairs = zip(calls, texts, strict=False)
-        results = [Message("tool", str(text), tool_call_id=call.id) for call, text in pairs]
+        results = [from_text("tool", text, call.id) for call, text in pairs]
         return Observation(results, done=any(isinstance(text, Done) for text in texts))
 
     async def run(self, episode: Episode, name: str, arguments: str) -> str:
@@ -367,7 +374,26 @@ def _problems(error: pydantic.ValidationError) -> str:
 def _text(result: Any) -> str:
     if isinstance(result, str):
         return result
+    held: list[Any] = []
+
+    def label(value: Any) -> str:
+        if not _is_media(value):
+            return str(value)
+        held.append(value)
+        return f"[attachment {len(held)}]"
+
     try:
-        return pydantic_core.to_json(result, fallback=str).decode()
+        text = pydantic_core.to_json(result, fallback=label).decode()
     except ValueError:
-        return str(result)
+        text = str(result)
+    if not held:
+        return text
+    parts = [result] if _is_media(result) else result
+    if not (isinstance(parts, list | tuple) and any(map(_is_media, parts))):
+        parts = [text, *held]
+    media = (Image(part) if is_pillow(part) else part for part in parts)
+    return join_texts([p if isinstance(p, Media) else _text(p) for p in media], "\n\n")
+
+
+def _is_media(value: Any) -> bool:
+    return isinstance(value, Media) or is_pillow(value)

@@ -24,6 +24,7 @@ _SYSTEM_PROMPT = (
 # Many chat templates refuse a conversation that the model itself opens.
 _GREETING = "How can I help you?"
 _EMPTY_REPLY = "(no reply)"
+_ATTACHED = "(You attach this to your next message:)"
 
 
 class User(Protocol):
@@ -157,6 +158,11 @@ def _swap_roles(messages: Sequence[Message]) -> list[Message]:
         role = "assistant" if message.role == "user" else "user"
         text = message.content.strip() or _EMPTY_REPLY
         if seen[-1].role == role:  # templates also want the roles to alternate
-            text = f"{seen.pop().content}\n\n{text}"
-        seen.append(Message(role, text))
+            seen[-1] = seen[-1].with_parts([*seen[-1].parts, text])
+        else:
+            seen.append(Message(role, text))
+        if message.media:  # a model's own messages cannot hold any
+            at, note = (-1, []) if role == "user" else (-2, [_ATTACHED])
+            media = [item for _, item in message.media]
+            seen[at] = seen[at].with_parts([*seen[at].parts, *note, *media])
     return seen

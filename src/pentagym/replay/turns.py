@@ -11,7 +11,7 @@ import orjson
 
 from pentagym.core.dialects.chat import write_tool
 from pentagym.core.history import digest
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, text_with_hashes
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.task import Task
 from pentagym.replay.prose import ProseRule
@@ -169,7 +169,7 @@ def _histories(rollout: Rollout) -> Iterator[int]:
 def _message_key(message: Message) -> int:
     """Not `history.normal_form`: this picks the held-out tasks, whose digest stored runs hold."""
     if not message.tool_calls:
-        return digest(message.role, message.content.strip())
+        return digest(message.role, text_with_hashes(message).strip())
     return digest(*((call.name, _sorted_json(call.arguments)) for call in message.tool_calls))
 
 

@@ -6,8 +6,9 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import closing
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from pentagym.core.errors import InputError, describe, near_path, require
 from pentagym.core.task import Task
@@ -31,20 +32,21 @@ def from_file(
     prompt: str | None = None,
     answer: str | None = None,
     id: str | None = None,
+    media: str | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> TaskSource:
     """The tasks in a JSONL, JSON, CSV, TSV, xlsx or Parquet file, gzipped or not.
 
-    `prompt`, `answer` and `id` name columns that do not have one of the usual names. `sheet` and
-    `encoding` are needed only where an error calls for them.
+    `prompt`, `answer`, `id` and `media` name columns that do not have one of the usual names.
+    `sheet` and `encoding` are needed only where an error calls for them.
     """
-    columns = Columns(prompt, answer, id)
+    columns = Columns(prompt, answer, id, media)
 
     def read(base: Path | None) -> Iterator[Located]:
         # Path.expanduser raises on a name such as ~$tasks.xlsx.
         located = (base or Path()) / os.path.expanduser(path)  # noqa: PTH111
-        return read_rows(_file_rows(located, columns, sheet, encoding), columns)
+        return read_rows(_file_rows(located, columns, sheet, encoding), columns, located.parent)
 
     return TaskSource(os.fspath(path), read)
 
@@ -57,10 +59,11 @@ def from_hub(
     prompt: str | None = None,
     answer: str | None = None,
     id: str | None = None,
+    media: str | None = None,
 ) -> TaskSource:
     """One split of a data set on the Hugging Face Hub, or in a local folder laid out like one.
 
-    `prompt`, `answer` and `id` name columns. Class labels are given as their names.
+    `prompt`, `answer`, `id` and `media` name columns. Class labels are given as their names.
     """
     label = f"data set {name} ({split})"
     loaded: dict[Path | None, Any] = {}
@@ -69,7 +72,8 @@ def from_hub(
         if base not in loaded:
             # The result is memory-mapped. Keeping it spares each pass a call to the Hub.
             loaded[base] = _load_dataset(name, config, split, base)
-        return read_rows(_hub_rows(loaded[base], label), Columns(prompt, answer, id))
+        dataset, folder = loaded[base]
+        return read_rows(_hub_rows(dataset, label), Columns(prompt, answer, id, media), folder)
 
     return TaskSource(label, read)
 
@@ -87,15 +91,15 @@ def generate(
         raise InputError(f"generate needs a whole count of 1 or more, not {count!r}")
     name = f"generate({getattr(make, '__name__', 'make')})"
 
-    def make_task(index: int) -> Located:
+    def make_task(index: int, base: Path | None) -> Located:
         where, key = f"{name}, task {index}", f"{seed}-{index}"
         with users_code(where):
             item = make(random.Random(key))
-        task = read_item(item, where)
+        task = read_item(item, where, base)
         return where, task if task.id else replace(task, id=key)
 
     def read(base: Path | None) -> Iterator[Located]:
-        return (make_task(index) for index in range(count))
+        return (make_task(index, base) for index in range(count))
 
     return TaskSource(name, read)
 
@@ -187,11 +191,15 @@ class _Unchanged(io.FileIO):
         return status.st_size, status.st_mtime_ns
 
 
-def _load_dataset(name: str, config: str | None, split: str, base: Path | None) -> Any:
+def _load_dataset(name: str, config: str | None, split: str, base: Path | None) -> tuple[Any, Path]:
+    """The data set, and the folder that holds the files that it names."""
     datasets = require("datasets", "data")
     folder = (base or Path()) / os.path.expanduser(name)  # noqa: PTH111 (as in from_file)
     try:
-        return datasets.load_dataset(str(folder) if folder.is_dir() else name, config, split=split)
+        if folder.is_dir():
+            return datasets.load_dataset(str(folder), config, split=split), folder
+        cache = Path(require("huggingface_hub.constants", "data").HF_HUB_CACHE)
+        return datasets.load_dataset(name, config, split=split), cache
     except Exception as error:  # datasets raises a dozen unrelated types
         cause = " ".join(describe(error.__cause__ or error).split())
         raise InputError(f"Cannot load data set {name} ({split}): {cause}") from None
@@ -200,12 +208,23 @@ def _load_dataset(name: str, config: str | None, split: str, base: Path | None) 
 def _hub_rows(dataset: Any, label: str) -> Iterator[Row]:
     class_label = require("datasets", "data").ClassLabel
     classes = {k: f.names for k, f in dataset.features.items() if isinstance(f, class_label)}
-    rows = readers.without_padding(dataset, dataset.features.arrow_schema)
+    rows = readers.without_padding(_undecoded(dataset), dataset.features.arrow_schema)
     for number, fields in enumerate(rows, 1):
         for key, names in classes.items():
             # Test splits hide their labels as -1.
             fields[key] = None if fields[key] is None or fields[key] < 0 else names[fields[key]]
         yield Row(f"{label}, row {number}", fields)
+
+
+def _undecoded(dataset: Any) -> Iterable[dict[str, Any]]:
+    """`datasets` would fetch or open whatever a row names, and lose the original bytes."""
+    media = [name for name, feature in dataset.features.items() if "decode=True" in repr(feature)]
+    media = [name for name in media if "bytes" in str(dataset.features.arrow_schema.field(name))]
+    if not media:
+        return cast("Iterable[dict[str, Any]]", dataset)
+    stored = (row.to_pylist()[0] for row in dataset.select_columns(media).with_format("arrow"))
+    others = dataset.remove_columns(media) if len(media) < dataset.num_columns else repeat({})
+    return (row | more for more, row in zip(stored, others, strict=False))
 
 
 class _Items:
@@ -219,7 +238,7 @@ class _Items:
         self._materialise()
         for index, item in enumerate(self._items):
             where = f"tasks[{index}]"
-            yield where, read_item(item, where)
+            yield where, read_item(item, where, base)
 
     def _materialise(self) -> None:
         if self._failure:

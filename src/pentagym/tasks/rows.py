@@ -4,16 +4,19 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pentagym.core.dialects.responses import read_conversation
 from pentagym.core.errors import InputError, PentagymError, did_you_mean, with_own_frames
+from pentagym.core.media import Media
 from pentagym.core.messages import Message
 from pentagym.core.task import Task
 from pentagym.system.readers import check_depth
+from pentagym.tasks import media
 
 NEMO_GYM_REQUEST = "responses_create_params"
 
@@ -74,6 +77,8 @@ class Columns:
     prompt: str | None = None
     answer: str | None = None
     id: str | None = None
+    media: str | None = None
+    """One name, or several with commas between them."""
 
     def has_prompt(self, names: Iterable[str]) -> bool:
         return bool(self._candidates("prompt", list(names)))
@@ -112,23 +117,26 @@ class Columns:
         return found
 
 
-def read_rows(rows: Iterable[Row], columns: Columns) -> Iterator[Located]:
+def read_rows(rows: Iterable[Row], columns: Columns, folder: Path) -> Iterator[Located]:
+    """`folder` holds the files that the rows name."""
     for row in rows:
         try:
-            task = _from_row(row, columns)
+            task = _from_row(row, columns, folder)
         except ValueError as error:
             raise InputError(f"{row.where}: {error}") from None
         yield row.where, task
 
 
-def read_item(item: object, where: str) -> Task:
+def read_item(item: object, where: str, base: Path | None = None) -> Task:
     """Read a task that was given in Python: a Task, a dict or the text of a prompt."""
     try:
         if isinstance(item, Mapping):
             check_depth(item)
-            return _from_row(Row(where, item), Columns())
+            return _from_row(Row(where, item), Columns(), base or Path())
         if isinstance(item, Task | str):
             task = Task(item) if isinstance(item, str) else item
+            if task.data:
+                media.warn_if_blind(task)
             return task if task.prompt == () else _with_prompt(task)
         raise ValueError(f"a task must be a dict, a Task or text, not {type(item).__name__}")
     except ValueError as error:
@@ -181,22 +189,66 @@ def users_code(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {with_own_frames(error)}") from None
 
 
-def _from_row(row: Row, columns: Columns) -> Task:
-    layout = find_layout(columns, tuple(row.fields))
+def _from_row(row: Row, columns: Columns, folder: Path) -> Task:
+    layout = find_layout(columns, names := tuple(row.fields))
+    if layout.prompt == NEMO_GYM_REQUEST:
+        return _from_fields(row, layout, folder)
+    if not (found := _media_in(row, names, layout, columns, folder)):
+        task = _from_fields(row, layout, folder)
+        if task.data and columns.media is None:
+            media.check_not_blind(task)
+        return task
+    items = [item for some in found.values() for item in some]
+    if layout.prompt in found:  # the harness's system prompt may hold the question
+        row = row._replace(fields={**row.fields, layout.prompt: found.pop(layout.prompt)})
+    task = _from_fields(row, layout, folder, has_media=True)
+    data = {
+        name: some if len(some) > 1 or _is_list(row.fields[name]) else some[0]
+        for name, some in found.items()
+    }
+    return replace(task, prompt=media.shown(task.messages, items), data={**task.data, **data})
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) or (isinstance(cell, str) and cell.startswith("["))
+
+
+def _media_in(
+    row: Row, names: tuple[str, ...], layout: Layout, columns: Columns, folder: Path
+) -> dict[str, list[Media]]:
+    """What the model is to be shown, by column."""
+    if columns.media is None:
+        usual = (name for name in media.media_columns(names) if name not in layout[1:])
+        chosen = [name for name in usual if media.names_media(row.fields[name], name, folder)]
+    else:
+        given = [columns.media] if columns.media in names else columns.media.split(",")
+        chosen = [Columns(media=one).pick("media", names) or "" for one in given if one.strip()]
+    found = ((name, media.read_column(row.fields[name], name, folder)) for name in chosen)
+    return {name: some for name, some in found if some} if chosen else {}
+
+
+def _from_fields(row: Row, layout: Layout, folder: Path, *, has_media: bool = False) -> Task:
     if layout.prompt == NEMO_GYM_REQUEST:
         # A NeMo Gym verifier is sent the whole row, so none of it may go missing.
         prompt, data = read_prompt(row.fields[layout.prompt]), dict(row.fields)
     else:
         prompt = _cell(row, layout.prompt)
         data = {key: value for key, value in row.fields.items() if key not in layout}
+        if isinstance(prompt, list | tuple):
+            prompt = media.with_files(prompt, folder, has_column=has_media)
+        elif media.is_held(prompt):
+            prompt = [media.read_cell(prompt, folder)]
+    answer = _cell(row, layout.answer)
+    if isinstance(answer, dict) and media.is_held(answer):
+        answer = media.read_cell(answer, folder)
     if not isinstance(prompt, str | list | tuple | None):
         raise ValueError(
             f"the prompt ({layout.prompt!r}) must be text or a list of messages, "
             f"not {type(prompt).__name__}"
         )
     if layout.prompt == "prompt" and prompt == [] and data:  # for a user who speaks first
-        return Task((), _cell(row, layout.answer), _id(row, layout.id), data)
-    task = _with_prompt(Task(prompt or "", _cell(row, layout.answer), _id(row, layout.id), data))
+        return Task((), answer, _id(row, layout.id), data)
+    task = _with_prompt(Task(prompt or "", answer, _id(row, layout.id), data))
     if not isinstance(task.prompt, str) and task.messages[-1].role == "assistant":
         raise ValueError(
             "the prompt ends with an assistant message, which leaves the model nothing to reply "
@@ -209,7 +261,7 @@ def _with_prompt(task: Task) -> Task:
     if isinstance(task.prompt, str):
         filled = bool(task.prompt.strip())
     else:
-        filled = any(message.content.strip() for message in task.messages)
+        filled = any(message.content.strip() or message.media for message in task.messages)
     if not filled:
         raise ValueError("the prompt is empty. Fill it in or remove the row.")
     return task

@@ -93,7 +93,7 @@ class _Key(NamedTuple):
 
 def _key(task: Task) -> _Key:
     content = task_bytes(replace(untagged(task), id="")) + addresses_in(task)
-    prompt = [replace(m, content=" ".join(m.content.split())) for m in task.messages]
+    prompt = [m.map_text(lambda text: " ".join(text.split())) for m in task.messages]
     labelled = None if task.answer is None else _digest(task_bytes(Task(prompt, task.answer)))
     return _Key(_digest(content), _digest(prompt_bytes(task)), labelled)
 

@@ -23,7 +23,7 @@ from pentagym.runs.index import RUN_FILE
 from pentagym.runs.logs.call_types import CallType, breakdown, system_text
 from pentagym.runs.logs.conversations import KIND
 from pentagym.runs.logs.repeats import Repeats
-from pentagym.runs.logs.targets import exclusions
+from pentagym.runs.logs.targets import exclusions, media_objections
 from pentagym.runs.masking import mask_secrets
 from pentagym.system.progress import Progress, counting
 from pentagym.traces import formats
@@ -103,13 +103,14 @@ def import_traces(
     score: str | None = None,
     mask_contacts: bool = False,
     keep_secrets: bool = False,
+    drop_media: bool = False,
 ) -> ImportResult:
     """Read files and folders of logs, in any known format, into a run folder.
 
     The arguments are those of `pentagym import`. The same call on the same `out` resumes it.
     Raises InputError, and makes no folder, for an unknown format or if nothing is usable.
     """
-    return _import_files(logs, out, tools, Scores(score), mask_contacts, keep_secrets)
+    return _import_files(logs, out, tools, Scores(score), mask_contacts, keep_secrets, drop_media)
 
 
 def import_test_logs(
@@ -131,6 +132,7 @@ def _import_files(
     scores: Scores,
     mask_contacts: bool,
     keep_secrets: bool,
+    drop_media: bool = False,
 ) -> ImportResult:
     with _plain_errors(), ExitStack() as stack:
         files = find_files([logs] if isinstance(logs, str | os.PathLike) else logs)
@@ -140,6 +142,7 @@ def _import_files(
         identity = {"logs_checksum": _checksum(files), "score": scores.chosen}
         identity["tools_checksum"] = _checksum([tools_file]) if tools_file else None
         choices = {"mask_contacts": mask_contacts, "keep_secrets": keep_secrets}
+        choices |= {"drop_media": True} if drop_media else {}
 
         @cache
         def folder() -> RunFolder:
@@ -150,7 +153,9 @@ def _import_files(
         spool = stack.enter_context(closing(Spool()))
         warnings = stack.enter_context(closing(ImportWarnings()))
         drops = stack.enter_context(closing(Drops()))
-        masker = Masker(spool, secrets=not keep_secrets, contacts=mask_contacts)
+        masker = Masker(
+            spool, secrets=not keep_secrets, contacts=mask_contacts, drop_media=drop_media
+        )
         if out and (Path(out).expanduser() / RUN_FILE).exists():
             folder()  # so that a folder of another run is refused before the long part
         builder = RolloutBuilder(spool, warnings, drops, schemas, scores, masker)
@@ -338,8 +343,9 @@ def _explained(row: tuple[str, object] | Skip, skip: Found) -> str:
 
 def _count(result: ImportResult, rollout: Rollout) -> None:
     result.conversations += 1
-    for reason in filter(None, exclusions(rollout)):
-        result.excluded[reason] = result.excluded.get(reason, 0) + 1
+    for pair in zip(exclusions(rollout), media_objections(rollout), strict=True):
+        if reason := pair[0] or pair[1]:
+            result.excluded[reason] = result.excluded.get(reason, 0) + 1
     result.failed += rollout.status.failed
     if rollout.reward is not None:
         result.scored += 1

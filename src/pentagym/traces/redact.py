@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.messages import Message, Part, ToolCall, ToolSpec
 from pentagym.core.secrets import MASK
+from pentagym.runs.logs.targets import MEDIA
 from pentagym.runs.masking import inside_json, is_secret_field, mask_secrets
 from pentagym.traces.spool import Spool
 
@@ -34,7 +36,10 @@ class Masker:
     Stand-ins are numbered in order. A hash could be undone by trying every phone number.
     """
 
-    def __init__(self, spool: Spool, *, secrets: bool, contacts: bool) -> None:
+    def __init__(
+        self, spool: Spool, *, secrets: bool, contacts: bool, drop_media: bool = False
+    ) -> None:
+        self._drop_media = drop_media
         self._spool, self._secrets, self._contacts = spool, secrets, contacts
         self.found: Counter[str] = Counter()
         self._system: dict[str, str] = {}
@@ -49,6 +54,8 @@ class Masker:
         self.found = found
 
     def message(self, message: Message) -> Message:
+        if message.media:  # which no reply has
+            return message.with_parts(map(self._part, message.parts))
         if message.role == "system":  # long, and mostly the same as the last
             if message.content not in self._system:
                 self._system = {message.content: self.text(message.content)}
@@ -81,6 +88,14 @@ class Masker:
         if text and self._secrets:
             text = mask_secrets(text, self.found)
         return self._mask_contacts(text) if text and self._contacts else text
+
+    def _part(self, part: Part) -> Part:
+        if isinstance(part, str) or self._drop_media:
+            return self.text(part) if isinstance(part, str) else MEDIA
+        if part.name:
+            part = copy(part)
+            part.name = self.text(part.name or "")
+        return part
 
     def _mask_contacts(self, text: str) -> str:
         return inside_json(text, self._mask_contacts, self._replace_contacts)

@@ -6,13 +6,17 @@ SQLite unlinks a temporary database as it opens it, so not even a kill leaves it
 import io
 import pickle
 import sqlite3
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from pentagym.core.history import digest
+from pentagym.core.media import KINDS, Media
 from pentagym.core.messages import Message, ToolCall, ToolSpec
 from pentagym.traces.records import Fragment
+
+_MEDIA_QUERY = "SELECT data FROM media WHERE sha256 = ?"
 
 
 class Spool:
@@ -25,17 +29,33 @@ class Spool:
             CREATE TABLE fragments (name, object, PRIMARY KEY (name, object)) WITHOUT ROWID;
             CREATE TABLE attached (name, object, PRIMARY KEY (name, object)) WITHOUT ROWID;
             CREATE TABLE counts (name PRIMARY KEY, count) WITHOUT ROWID;
+            CREATE TABLE media (sha256 UNIQUE, data);
             """
         )
+        self._has_media = False
+        self._reducers = _REDUCERS | dict.fromkeys(KINDS.values(), self._put_media)
 
     def put(self, value: Any) -> int:
-        _Pickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        pickler = pickle.Pickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = self._reducers
+        pickler.dump(value)
         added = self.db.execute("INSERT INTO objects VALUES (NULL, ?)", [data.getbuffer()])
         return added.lastrowid or 0
 
     def get(self, number: int) -> Any:
         (data,) = self.db.execute("SELECT data FROM objects WHERE id = ?", [number]).fetchone()
-        return pickle.loads(data)
+        return _Unpickler(data, self._get_media).load() if self._has_media else pickle.loads(data)
+
+    def _put_media(self, media: Media) -> tuple[Any, ...]:
+        """Its bytes are kept once, and are read back only to be written to the run folder."""
+        self._has_media = True
+        if not self.db.execute("SELECT 1 FROM media WHERE sha256 = ?", [media.sha256]).fetchall():
+            self.db.execute("INSERT INTO media VALUES (?, ?)", [media.sha256, media.data])
+        facts = {name: value for name, value in vars(media).items() if not name.startswith("_")}
+        return _stored, (media.kind, facts)
+
+    def _get_media(self, sha256: str) -> bytes:
+        return bytes(self.db.execute(_MEDIA_QUERY, [sha256]).fetchone()[0])
 
     def add_fragment(self, fragment: Fragment) -> None:
         self.db.execute(
@@ -90,13 +110,26 @@ def _name(fragment: Fragment) -> int:
     return digest(fragment.assemble.__module__, fragment.assemble.__name__, fragment.group)
 
 
-class _Pickler(pickle.Pickler):
-    # The default pickling of a frozen dataclass is several times slower.
-    dispatch_table: Any = {  # noqa: RUF012
-        Message: lambda m: (
-            Message,
-            (m.role, m.content, m.tool_calls, m.tool_call_id, m.reasoning, m.name),
-        ),
-        ToolCall: lambda call: (ToolCall, (call.id, call.name, call.arguments)),
-        ToolSpec: lambda tool: (ToolSpec, (tool.name, tool.description, tool.parameters)),
-    }
+def _stored(kind: str, facts: dict[str, Any], *, read: Callable[[str], bytes]) -> Media:
+    return KINDS[kind].stored(partial(read, facts["sha256"]), **facts)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, read: Callable[[str], bytes]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._read = read
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return partial(_stored, read=self._read) if found is _stored else found
+
+
+# The default pickling of a frozen dataclass is several times slower.
+_REDUCERS: dict[type, Any] = {
+    Message: lambda m: (
+        Message,
+        (m.role, m.content, m.tool_calls, m.tool_call_id, m.reasoning, m.name, None, m.media),
+    ),
+    ToolCall: lambda call: (ToolCall, (call.id, call.name, call.arguments)),
+    ToolSpec: lambda tool: (ToolSpec, (tool.name, tool.description, tool.parameters)),
+}

@@ -117,4 +117,9 @@ def _markers(messages: tuple[Message, ...]) -> Iterator[str]:
     if any(marker in joined for marker in HIDDEN):
         yield "text that the logger redacted"
     if any(marker in joined for marker in MEDIA_MARKS):
-        yield "images or other media, of which only a mark is kept"
+        yield (
+            "media of which only a mark is kept, such as a URL, a reference, a video or a damaged "
+            "image. The replies that saw it are not trained on"
+        )
+    if any(message.media for message in messages):
+        yield "images or other media, which masking does not cover. --drop-media leaves them out"

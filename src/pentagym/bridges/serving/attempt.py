@@ -7,10 +7,12 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
+from operator import attrgetter
 
 from pentagym.bridges.crashes import Crashes
 from pentagym.core.errors import PentagymError
-from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.media import KINDS
+from pentagym.core.messages import Message, ToolSpec, join_texts
 from pentagym.core.rollout import Rollout
 from pentagym.core.settings import Limits
 from pentagym.core.status import Status
@@ -108,7 +110,7 @@ class _ClientModel(ChatModel):
         return {"model": "client"}
 
     async def complete(self, request: Request) -> Completion:
-        return await emulate_controls(request, self._wait_for_reply)
+        return await emulate_controls(request, self._wait_for_reply, media=KINDS, remote=True)
 
     async def _wait_for_reply(self, request: Request) -> Completion:
         reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
@@ -134,10 +136,14 @@ def has_wrong_arguments(result: str, tool: str) -> bool:
     return result.startswith(f"Error: wrong arguments for {tool}: ")
 
 
-def transcript(messages: Sequence[Message]) -> str:
+def transcript(
+    messages: Sequence[Message], read: Callable[[Message], str] = attrgetter("content")
+) -> str:
+    """Only the text, unless `read` is `as_text`."""
     if len(messages) == 1 and messages[0].role in ("user", "tool"):
-        return messages[0].content
-    return "\n\n".join(
-        "\n".join([f"[{m.role}]", m.content, *(f"{c.name}({c.arguments})" for c in m.tool_calls)])
+        return read(messages[0])
+    lines = (
+        [f"[{m.role}]", read(m), *(f"{c.name}({c.arguments})" for c in m.tool_calls)]
         for m in messages
     )
+    return join_texts([join_texts(each, "\n") for each in lines], "\n\n")

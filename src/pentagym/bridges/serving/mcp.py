@@ -11,7 +11,7 @@ from pentagym.bridges.serving.attempt import FAILED, REPLY, Attempt, transcript
 from pentagym.bridges.serving.bodies import read_object
 from pentagym.bridges.serving.sessions import FULL, Session, Sessions
 from pentagym.core.dialects.base import Json, new_id
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.messages import Message, ToolCall, ToolSpec, as_text
 from pentagym.core.version import __version__
 from pentagym.harness.mcp.tools import require_sdk
 from pentagym.harness.tools import refusal
@@ -144,7 +144,7 @@ async def _call(attempt: Attempt, call: types.CallToolRequestParams) -> types.Ca
     if call.name not in names:
         return http.tool_result(refusal(call.name, names))
     if call.name == _TASK.name:
-        return types.CallToolResult(content=[http.text_content(transcript(attempt.opening))])
+        return types.CallToolResult(content=http.content(transcript(attempt.opening, as_text)))
     if call.name != REPLY.name:
         tool_call = ToolCall(new_id("call_"), call.name, http.arguments_of(call))
         reply = Message("assistant", tool_calls=(tool_call,))
@@ -155,16 +155,16 @@ async def _call(attempt: Attempt, call: types.CallToolRequestParams) -> types.Ca
     if (following := await attempt.step(reply)) is None:
         return http.tool_result("Error: this task is over. Connect again for another.")
     if not attempt.done:
-        return http.tool_result(transcript(following))
+        return http.tool_result(transcript(following, as_text))
     return _final_result(attempt, following)
 
 
 def _final_result(attempt: Attempt, last: Sequence[Message]) -> types.CallToolResult:
     status, reward = attempt.rollout.status, attempt.reward
     verdict = FAILED if reward is None else f"The task is over ({status}). Reward: {reward:g}"
-    texts = [transcript(last), verdict] if last else [verdict]
+    texts = [transcript(last, as_text), verdict] if last else [verdict]
     return types.CallToolResult(
-        content=[http.text_content(text) for text in texts],
+        content=http.content(*texts),
         structured_content={"status": status.value, "reward": reward},
         is_error=reward is None,
     )

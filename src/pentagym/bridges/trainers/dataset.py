@@ -8,7 +8,7 @@ from typing import get_args
 
 from pentagym.bridges.tasks import KEY, Split, digest_of, for_training, splits_of
 from pentagym.core.errors import InputError, unknown
-from pentagym.core.messages import Message
+from pentagym.core.messages import Message, unsupported_media
 from pentagym.core.task import Share, Task, interleave, share_of
 from pentagym.environment.environment import Environment
 from pentagym.environment.loading import load_environment
@@ -25,7 +25,7 @@ class Catalog:
         self._by_key: dict[str, Task] = {}
         for split, source in splits_of(self.env).items():
             source.scan()
-            self._splits[split] = list(source)
+            self._splits[split] = list(map(_without_media, source))
             self._by_key |= {key_of(task, split): task for task in self._splits[split]}
 
     def tasks(self, split: Split) -> list[Task]:
@@ -65,6 +65,15 @@ def text_messages(messages: Iterable[Message]) -> list[dict[str, str]]:
 
 def valid_utf8(text: str) -> str:
     return text.encode(errors="replace").decode()
+
+
+def _without_media(task: Task) -> Task:
+    if what := unsupported_media(task.messages):
+        raise InputError(
+            f"The prompt of task {task.id} has {what}, and this trainer is given only token ids. "
+            "`pentagym train` trains on images."
+        )
+    return task
 
 
 def _weighted(tasks: list[Task]) -> Iterator[Task]:

@@ -24,6 +24,9 @@ def import_command(
     keep_secrets: Annotated[
         bool, Option("--keep-secrets", help="Do not mask API keys, tokens and passwords.")
     ] = False,
+    drop_media: Annotated[
+        bool, Option("--drop-media", help="Keep only a mark of images, for a text-only model.")
+    ] = False,
     as_json: options.Json = False,
     **flags: Any,
 ) -> None:
@@ -40,7 +43,9 @@ def import_command(
     with working(as_json):
         from pentagym.traces import import_traces
 
-        result = import_traces(logs, out=out, keep_secrets=keep_secrets, **flags)
+        result = import_traces(
+            logs, out=out, keep_secrets=keep_secrets, drop_media=drop_media, **flags
+        )
     then = console.command("distill", Path(result.out), "--model", console.SMALL_MODEL)
     show(result, _text(result), as_json, then=then)
 

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from pentagym.core import secrets
 from pentagym.core.description import Description
 from pentagym.core.errors import Crash, Failure, InputError
+from pentagym.core.messages import unsupported_media
 from pentagym.core.task import Task
 from pentagym.gateway import server
 from pentagym.harness.agents.link import connect
@@ -346,6 +347,12 @@ def prompt_text(task: Task, system: System) -> str:
         raise InputError(
             f"The prompt of task {task.id} has earlier replies in it, but a program takes one "
             "text on its standard input."
+        )
+    if what := unsupported_media(messages):
+        raise InputError(
+            f"The prompt of task {task.id} has {what}, but a program takes only text on its "
+            "standard input. Keep it in the task's data, and give the program a tool that "
+            "returns it."
         )
     return "\n\n".join(message.content for message in messages)
 

@@ -20,7 +20,8 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from pentagym.core import jsonio, secrets
 from pentagym.core.errors import Crash, Failure, describe
-from pentagym.core.messages import ToolSpec
+from pentagym.core.media import any_media
+from pentagym.core.messages import Part, ToolSpec, join_texts, parts_in
 from pentagym.harness.mcp.target import Program, Remote
 from pentagym.harness.tools import parse_arguments, safe_name, wrong_arguments
 from pentagym.system import threads
@@ -150,7 +151,8 @@ class _ServerTool:
         except ValueError as error:
             return wrong_arguments(self.spec.name, error)
         # Redacted here, since a secret that the model has seen would be stored as its token ids.
-        return secrets.redact_text(await self.connection.call(self.name, parsed))
+        parts = parts_in(await self.connection.call(self.name, parsed))
+        return join_texts([secrets.redact_text(p) if isinstance(p, str) else p for p in parts], "")
 
 
 class _Stdio(Transport):
@@ -284,11 +286,13 @@ def _text(result: types.CallToolResult) -> str:
     parts = [_part(block) for block in result.content]
     if result.structured_content is not None and all(b.type != "text" for b in result.content):
         parts.append(jsonio.dumps(result.structured_content).decode())
-    text = "\n".join(parts)
-    return f"Error: {text.removeprefix('Error: ')}" if result.is_error else text
+    text = join_texts(parts, "\n")
+    if result.is_error and not text.startswith("Error: "):
+        return join_texts(["Error: ", text], "")
+    return text
 
 
-def _part(block: types.ContentBlock) -> str:
+def _part(block: types.ContentBlock) -> Part:
     match block:
         case types.TextContent():
             return block.text
@@ -296,10 +300,19 @@ def _part(block: types.ContentBlock) -> str:
             return " ".join(filter(None, [f"[link: {block.uri}]", block.name, block.description]))
         case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
             return f"[resource: {resource.uri}]\n{resource.text}"
-        case types.EmbeddedResource(resource=resource):
-            return f"[resource: {resource.uri}, not shown: results can hold only text]"
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
+            return _media(resource.blob, f"resource: {resource.uri}")
         case _:
-            return f"[{block.type}: {block.mime_type}, not shown: results can hold only text]"
+            assert isinstance(block, types.ImageContent | types.AudioContent)
+            return _media(block.data, f"{block.type}: {block.mime_type}")
+
+
+def _media(data: str, label: str) -> Part:
+    """The model may have chosen the file, so it is told of one that cannot be shown."""
+    try:
+        return any_media(data)
+    except ValueError as error:
+        return f"[{label}, not shown: {error}]"
 
 
 def _is_tool_error(error: Exception) -> bool:

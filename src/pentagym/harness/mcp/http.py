@@ -11,7 +11,8 @@ from mcp.server import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from pentagym.core import jsonio, secrets
-from pentagym.core.messages import ToolSpec
+from pentagym.core.media import Audio, Image
+from pentagym.core.messages import Part, ToolSpec, parts_in
 from pentagym.system.listener import MAX_BODY_BYTES
 
 PATH = "/mcp"
@@ -31,12 +32,28 @@ def arguments_of(call: types.CallToolRequestParams) -> str:
 
 
 def tool_result(text: str) -> types.CallToolResult:
-    return types.CallToolResult(content=[text_content(text)], is_error=text.startswith("Error: "))
+    return types.CallToolResult(content=content(text), is_error=text.startswith("Error: "))
 
 
-def text_content(text: str) -> types.TextContent:
-    # The SDK cannot send a lone surrogate, so that goes as its escape.
-    return types.TextContent(text=secrets.redact(text.encode(errors="backslashreplace")).decode())
+def content(*texts: str) -> list[types.ContentBlock]:
+    return [_block(part) for text in texts for part in parts_in(text)]
+
+
+def _block(part: Part) -> types.ContentBlock:
+    if isinstance(part, str):
+        # The SDK cannot send a lone surrogate, so that goes as its escape.
+        text = secrets.redact(part.encode(errors="backslashreplace")).decode()
+        return types.TextContent(text=text)
+    if part.url:
+        return types.ResourceLink(uri=secrets.redact_text(part.url), name=part.kind)
+    part = part.portable()
+    if isinstance(part, Image):
+        return types.ImageContent(data=part.base64(), mime_type=part.media_type)
+    if isinstance(part, Audio):
+        return types.AudioContent(data=part.base64(), mime_type=part.media_type)
+    uri = f"urn:sha256:{part.sha256}"
+    file = types.BlobResourceContents(uri=uri, mime_type=part.media_type, blob=part.base64())
+    return types.EmbeddedResource(resource=file)
 
 
 class Responder:

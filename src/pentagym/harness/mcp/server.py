@@ -10,7 +10,7 @@ from secrets import token_hex
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pentagym.core.errors import LimitReached, first_error
-from pentagym.core.messages import Message
+from pentagym.core.messages import from_text
 from pentagym.core.status import Status
 from pentagym.core.version import __version__
 from pentagym.harness.episode import Episode
@@ -91,7 +91,7 @@ class _Caller:
         self._ended, rollout = True, self._episode.rollout
         calls = rollout.turns[-1].reply.tool_calls if rollout.turns else ()
         ids = [call.id for call in calls if call.name.endswith(name)]  # an agent may add a prefix
-        self._episode.end([Message("tool", str(result), tool_call_id=id_) for id_ in ids[:1]])
+        self._episode.end([from_text("tool", result, id_) for id_ in ids[:1]])
         raise LimitReached(Status.FINISHED)
 
 

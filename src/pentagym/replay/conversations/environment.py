@@ -285,6 +285,9 @@ class Replay:
         unanswered = any(step.result is None for step in made.steps[:-1]) or any(
             step.result is None and not step.rule.ends for step in made.steps[-1:]
         )
+        heard = (message for line in made.lines for message in line.messages)
+        if self.options.user is not None and any(message.media for message in heard):
+            return False  # a model that plays the user can send only text
         overrun = any(step.rule.ends and step.succeeded for step in made.steps[:-1])
         return bool(made.replies) and not (lost or unanswered or overrun or made.interrupted)
 

@@ -8,7 +8,7 @@ from typing import Any
 from pentagym.core.description import Description
 from pentagym.core.dialects.chat import write_tool
 from pentagym.core.errors import Failure
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import MediaText, Message, ToolCall, as_text, from_text, join_texts
 from pentagym.core.task import Task
 from pentagym.harness.episode import Episode
 from pentagym.harness.tool_loop import ToolLoop, run_loop
@@ -93,7 +93,7 @@ class _LoggedTools(Toolbox):
         for call in calls:
             step = self._step(call)
             result = self._playback.answer(step)
-            if result is None and self._simulator is not None:
+            if result is None and self._simulator is not None and not self._gives_media(step):
                 result = await self._simulate(episode, self._simulator, step)
             step = replace(step, result=OFF_LOG if result is None else result)
             self._playback.record(step)
@@ -104,6 +104,12 @@ class _LoggedTools(Toolbox):
 
     def _step(self, call: ToolCall) -> Step:
         return read_step(call, self.specs, self._rules)
+
+    def _gives_media(self, step: Step) -> bool:
+        """A simulator writes only text, so it cannot stand in for such a tool."""
+        playback, name = self._playback, step.call.name
+        logged = (*playback.task.lead.steps, *playback.index.examples(name, _EXAMPLES))
+        return any(each.call.name == name and isinstance(each.result, MediaText) for each in logged)
 
     async def _simulate(self, episode: Episode, simulator: SideModel, step: Step) -> str:
         playback, name = self._playback, step.call.name
@@ -184,21 +190,21 @@ def played(index: Index, task: Task, messages: Sequence[Message]) -> Transcript:
 
 def _delivered(line: Sequence[Message], reply: Message, rules: Rules) -> list[Message]:
     """The user's line, in the form that the logs give it after such a reply."""
-    results, text = [], "\n\n".join(message.content for message in line)
+    results, text = [], join_texts([*map(as_text, line)], "\n\n")
     for call in reply.tool_calls:
         rule = rules[call.name]
         if rule.asks and line:
-            results.append(Message("tool", text, tool_call_id=call.id))
+            results.append(from_text("tool", text, call.id))
             line = ()
         elif rule.asks or rule.constant is not None:
-            results.append(Message("tool", rule.constant or "", tool_call_id=call.id))
+            results.append(from_text("tool", rule.constant or "", call.id))
     return [*results, *line]
 
 
 def _result_message(step: Step) -> Message:
     if step.rule.as_user:
-        return Message("user", step.result or "")
-    return Message("tool", step.result or "", tool_call_id=step.call.id)
+        return from_text("user", step.result or "")
+    return from_text("tool", step.result or "", step.call.id)
 
 
 def _shown(step: Step) -> dict[str, Any]:

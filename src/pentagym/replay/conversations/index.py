@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, get_args
 
 from pentagym.core.errors import InputError
+from pentagym.core.messages import as_text
 from pentagym.core.rollout import Rollout
 from pentagym.replay.conversations.tools import call_key, main_branch, scalars
 from pentagym.replay.conversations.transcript import Rules, Step, Transcript, read_transcript
@@ -257,7 +258,7 @@ def variant_of(rollout: Rollout, made: Transcript) -> bytes:
     if not is_made_id(rollout.task.id):
         return b""
     told = [*made.opening, *(message for line in made.lines for message in line.messages)]
-    texts = [without_clock(m.content) if m.role == "system" else m.content for m in told]
+    texts = [without_clock(as_text(m)) if m.role == "system" else as_text(m) for m in told]
     reads = (s.result for s in made.steps if s.is_lookup)
     return call_key("", [texts, next(reads, None)])
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from pentagym.core.description import Description
 from pentagym.core.errors import RewardFailure, RunError
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import Message, ToolCall, as_text
 from pentagym.core.rollout import Rollout, Score
 from pentagym.core.status import Status
 from pentagym.replay.conversations.harness import played
@@ -271,7 +271,7 @@ async def _ask(judge: JudgeModel, given: Transcript, example: Transcript) -> Jud
 
 
 def _sections(title: str, made: Transcript) -> Iterator[Section]:
-    yield from (Section(f"{title}: {m.role}", m.content) for m in made.dialogue)
+    yield from (Section(f"{title}: {m.role}", as_text(m)) for m in made.dialogue)
     for step in made.steps:
         if step.rule.kind is not Kind.READ and step.succeeded:
             yield Section(f"{title}: a call made along the way", _listed([step]))

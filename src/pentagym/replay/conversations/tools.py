@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from pentagym.core import jsonio
 from pentagym.core.errors import InputError, unknown
-from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.core.messages import Message, ToolCall, ToolSpec, as_text
 from pentagym.core.rollout import Rollout, Turn
 from pentagym.core.schemas import allowed_types, branches, property_schema
 from pentagym.replay.prose import ProseRule
@@ -264,10 +264,10 @@ def exchanges(messages: Sequence[Message]) -> Iterator[Exchange]:
 
 def results_of(calls: Sequence[ToolCall], given: Sequence[Message]) -> list[str | None]:
     """By id where the ids tell the calls apart, and otherwise in order."""
-    by_id, ids = {m.tool_call_id: m.content for m in given}, {call.id for call in calls}
+    by_id, ids = {m.tool_call_id: as_text(m) for m in given}, {call.id for call in calls}
     if len(by_id) == len(given) and len(ids) == len(calls) and by_id.keys() <= ids:
         return [by_id.get(call.id) for call in calls]
-    return [given[at].content if at < len(given) else None for at in range(len(calls))]
+    return [as_text(given[at]) if at < len(given) else None for at in range(len(calls))]
 
 
 def is_error(result: str) -> bool:

@@ -6,7 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from pentagym.core.messages import Message, ToolCall, ToolSpec, after_reasoning, joined
+from pentagym.core.messages import (
+    Message,
+    ToolCall,
+    ToolSpec,
+    after_reasoning,
+    as_text,
+    from_text,
+    joined,
+)
 from pentagym.replay.conversations.tools import (
     Kind,
     ToolRule,
@@ -39,6 +47,7 @@ class Step:
     subject: str
     """Its first parameter's value, which usually names what it acts on."""
     result: str | None = None
+    """A `MediaText` if it has media."""
     state: int = 0
     """How many calls had changed state before it."""
 
@@ -144,7 +153,7 @@ def speaks(reply: Message, rules: Rules) -> bool:
 
 def dialogue_of(opening: Sequence[Message]) -> list[Message]:
     spoken = (m for m in opening if m.role in ("user", "assistant") and not m.tool_calls)
-    return [Message(message.role, message.content) for message in spoken]
+    return [Message(message.role, message.content, media=message.media) for message in spoken]
 
 
 def facts_in(text: str) -> set[str]:
@@ -171,10 +180,10 @@ class _Reader:
             if step.rule.kind is Kind.SPEAK and (result is None or not is_error(result)):
                 said.append(_spoken(step, made.tools))
                 made.reported |= bool(said[-1])
-                heard += [Message("user", result)] if step.rule.asks and result else []
+                heard += [from_text("user", result)] if step.rule.asks and result else []
                 continue
             if result is None and step.rule.as_user and heard:
-                result = heard.pop(0).content
+                result = as_text(heard.pop(0))
             made.steps.append(step := replace(step, result=result, state=len(made.writes)))
             if step.changes_state:
                 made.writes.append(step)

@@ -12,8 +12,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pentagym.core.errors import LimitReached, ModelFailure, RewardFailure
-from pentagym.core.messages import Message, after_reasoning
+from pentagym.core.messages import (
+    Message,
+    Part,
+    after_reasoning,
+    as_text,
+    from_text,
+    join_texts,
+    parts_in,
+)
 from pentagym.core.rollout import Rollout
+from pentagym.models.controls import Unsupported
 from pentagym.models.open import SideModel
 from pentagym.models.protocols import Completion, Request, Sampling
 from pentagym.models.thinking import complete_with_reasoning
@@ -37,6 +46,7 @@ class Section(NamedTuple):
     title: str
     """Written by us. Nothing that the policy wrote goes here."""
     text: str
+    """The media of a `MediaText` is shown too."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +76,8 @@ class JudgeModel(SideModel):
         fence = key_for("fence", material, question)
         form = Form(key_for("verdict", material, question), count, scale)
         parts = [_PREAMBLE.format(fence=fence), _fenced(material, fence), question]
-        prompt = "\n\n".join([*parts, form.instructions()])
-        for text in (prompt, prompt + _SECOND_TRY):
+        prompt = join_texts([*parts, form.instructions()], "\n\n")
+        for text in (prompt, join_texts([prompt, _SECOND_TRY], "")):
             completion = await self._complete(text)
             reply = completion.reply.content
             # A cut-off "1" may have been on its way to "10".
@@ -77,12 +87,12 @@ class JudgeModel(SideModel):
 
     async def _complete(self, prompt: str) -> Completion:
         chat, sampling = await self.opened(), Sampling(self.max_tokens, self.temperature)
-        request = Request([Message("user", prompt)], sampling=sampling)
+        request = Request([from_text("user", prompt)], sampling=sampling)
         try:
             return await complete_with_reasoning(chat, request)
         except LimitReached:  # the judge's limit, not the policy's
             raise RewardFailure(_TOO_LONG) from None
-        except ModelFailure as error:
+        except (ModelFailure, Unsupported) as error:
             raise RewardFailure(f"The judge's model failed: {error}") from error
 
     def _failure(self, last: Completion) -> RewardFailure:
@@ -142,10 +152,9 @@ def transcript(rollout: Rollout) -> tuple[Section, ...]:
 def sections_of(messages: Iterable[Message]) -> Iterator[Section]:
     """Reasoning is left out: a policy that is judged on it learns to write it for the judge."""
     for message in messages:
-        if message.content or not message.tool_calls:
-            yield Section(
-                "tool result" if message.role == "tool" else message.role, message.content
-            )
+        if message.content or message.media or not message.tool_calls:
+            title = "tool result" if message.role == "tool" else message.role
+            yield Section(title, as_text(message))
         for call in message.tool_calls:
             yield Section("assistant tool call", f"{call.name}({call.arguments})")
 
@@ -156,8 +165,11 @@ def key_for(*content: Any) -> str:
 
 
 def _fenced(sections: Iterable[Section], fence: str) -> str:
-    lines = [f"=== {fence} {title} ===\n{_defuse(text)}" for title, text in sections]
-    return "\n".join([*lines, f"=== {fence} end ==="])
+    lines: list[Part] = []
+    for title, text in sections:
+        lines.append(f"=== {fence} {title} ===")
+        lines += (_defuse(part) if isinstance(part, str) else part for part in parts_in(text))
+    return join_texts([*lines, f"=== {fence} end ==="], "\n")
 
 
 def _defuse(text: str) -> str:

@@ -10,6 +10,8 @@ from random import Random
 from pentagym.core import jsonio
 from pentagym.core.description import Description
 from pentagym.core.errors import InputError
+from pentagym.core.media import Media
+from pentagym.core.messages import join_texts
 from pentagym.core.rollout import Rollout, Score
 from pentagym.models.protocols import ChatModel
 from pentagym.reward.answers.values import unusable
@@ -100,7 +102,7 @@ class _ReferenceJudge(_Judge):
 
     async def __call__(self, rollout: Rollout) -> Score:
         answer = rollout.task.answer
-        reference = answer if isinstance(answer, str) else jsonio.dumps(answer).decode()
+        reference = _as_reference(answer)
         if answer is None or not reference.strip():
             raise unusable(rollout.task, "a reference answer")
         if _said_nothing(rollout):
@@ -150,6 +152,13 @@ class _GroupJudge(_Judge):
             attempt: Score(value, reasons={"judge": f"Shown as attempt {n}. {judgement.reasons}"})
             for n, (attempt, value) in enumerate(zip(attempts, judgement.verdicts, strict=True), 1)
         }
+
+
+def _as_reference(answer: object) -> str:
+    parts = answer if isinstance(answer, list | tuple) else [answer]
+    if any(isinstance(part, Media) for part in parts):
+        return join_texts([p if isinstance(p, Media) else _as_reference(p) for p in parts], "\n")
+    return answer if isinstance(answer, str) else jsonio.dumps(answer).decode()
 
 
 def _side_by_side(attempts: list[_Transcript]) -> list[Section]:

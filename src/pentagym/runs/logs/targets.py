@@ -37,6 +37,7 @@ CUT_OFF = "cut off by a token limit"
 TAMPERED = "truncated or redacted by the logger"
 MASKED = "with a secret masked in the reply"
 NEEDS_MEDIA = "answering or holding media that was not imported"
+NOT_AN_IMAGE = "answering a PDF or audio, which no model is trained on"
 INCOMPLETE = "following or holding something that the import dropped"
 SERIALISED = "holding a serialised structure, not the model's words"
 FRAMEWORK = "written by a framework, not by the model"
@@ -62,15 +63,26 @@ def objections(
     `fails` says whether a reply's own score is that of a failure.
     """
     reasons: list[str | None] = []
-    saw_media: dict[int | None, bool] = {None: False}
-    turns = zip(rollout.turns, turn_scores(rollout), exclusions(rollout), strict=True)
-    for index, (turn, score, excluded) in enumerate(turns):
-        saw_media[index] = saw_media[turn.parent] or _contains(
-            MEDIA_MARKS, *turn.inputs, turn.reply
-        )
+    scores, unseen = turn_scores(rollout), media_objections(rollout)
+    turns = zip(rollout.turns, scores, exclusions(rollout), unseen, strict=True)
+    for turn, score, excluded, media in turns:
         failed = fails and score is not None and fails(score)
         reason = FAILED if failed else _reply_problem(turn, current, rollout.inferred_tools)
-        reasons.append(excluded or reason or (NEEDS_MEDIA if saw_media[index] else None))
+        reasons.append(excluded or reason or media)
+    return reasons
+
+
+def media_objections(rollout: Rollout) -> list[str | None]:
+    """For each turn, why a model in training could not be shown the media that it saw, or None."""
+    reasons: list[str | None] = []
+    for turn in rollout.turns:
+        reason = None if turn.parent is None else reasons[turn.parent]
+        media = [item for message in turn.inputs for _, item in message.media]
+        if any(item.url for item in media) or _contains(MEDIA_MARKS, *turn.inputs, turn.reply):
+            reason = NEEDS_MEDIA
+        elif any(item.kind != "image" for item in media):
+            reason = reason or NOT_AN_IMAGE
+        reasons.append(reason)
     return reasons
 
 
@@ -179,4 +191,5 @@ def _contains(marks: Iterable[str], *messages: Message) -> bool:
         for message in messages
         for text in (message.content, message.reasoning, *(c.arguments for c in message.tool_calls))
     ]
-    return any(mark in text for mark in marks for text in texts)
+    joined = "\0".join(texts)
+    return any(mark in joined for mark in marks)

@@ -8,10 +8,12 @@ from contextlib import closing
 from decimal import Decimal
 from itertools import islice
 from typing import Any, BinaryIO
+from zipfile import ZipFile
 
 from pentagym.core.errors import InputError, describe, did_you_mean, require
 from pentagym.tasks.formats import table
 from pentagym.tasks.formats.table import Record
+from pentagym.tasks.media import media_columns
 from pentagym.tasks.rows import Columns, Row
 
 _MAX_WORKBOOK_BYTES = 1_000_000_000
@@ -23,16 +25,29 @@ _MERGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+(\d+):[A-Z]+(\d+))"')
 def read(stream: BinaryIO, name: str, columns: Columns, sheet: str | None) -> Iterator[Row]:
     try:
         _check_size(stream, name)
+        has_pictures = any(part.startswith("xl/media/") for part in ZipFile(stream).namelist())
         # openpyxl shows either a formula or its stored value. Only both reveal a missing value.
         with closing(_load(stream, True)) as values, closing(_load(stream, False)) as formulas:
             sheets = {s.title: _Sheet(name, s, formulas[s.title]) for s in values.worksheets}
-            yield from table.read(_choose(sheets, name, columns, sheet).records(), columns)
+            rows = table.read(_choose(sheets, name, columns, sheet).records(), columns)
+            yield from (_not_pasted(row, columns) for row in rows) if has_pictures else rows
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         raise InputError(
             f"{name}: not an xlsx workbook, or a damaged one ({describe(error)})"
         ) from None
+
+
+def _not_pasted(row: Row, columns: Columns) -> Row:
+    """A pasted picture floats above its cell, which is empty."""
+    for name in media_columns(tuple(row.fields)) if columns.media != "" else ():
+        if not row.fields[name].strip():
+            raise InputError(
+                f"{row.where}: {name!r} is empty, and pictures in a workbook are not read. Save "
+                "each beside the workbook, and write its file's name in the cell."
+            )
+    return row
 
 
 class _Sheet:

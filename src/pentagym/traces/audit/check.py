@@ -12,11 +12,13 @@ from typing import Any
 from pentagym.core import jsonio
 from pentagym.core.history import message_digest, normal_form
 from pentagym.core.messages import Message
+from pentagym.runs.logs.targets import MEDIA
 from pentagym.traces.audit.dropped import NOT_UNDERSTOOD, SKIPPED, Drops
 from pentagym.traces.audit.items import (
     BESIDE,
     CALL,
     CONTEXT,
+    IMAGE,
     MESSAGE,
     REASONING,
     RESULT,
@@ -127,7 +129,8 @@ class Audit:
 def parts_of(messages: Iterable[Message]) -> Iterator[tuple[str, str]]:
     """The kind and the text of each item in these messages."""
     for message in messages:
-        role, content, calls, _ = normal_form(message)
+        role, content, calls, media = normal_form(message)
+        yield from ((IMAGE, sha256) for sha256 in media) if media else ()
         if content:
             yield RESULT if role == "tool" else MESSAGE, content
         for call in calls:
@@ -188,6 +191,8 @@ class _Kept:
     def has(self, item: Item) -> bool:
         if item.kind == SCORE:
             return item.name in self._names or score(item.value) in self._values
+        if item.kind == IMAGE:
+            return self._has_media
         if item.kind == CALL and item.name and not self._texts.has(item.name):
             return False
         return self._texts.has(item.value)
@@ -195,6 +200,11 @@ class _Kept:
     def has_as_data(self, item: Item) -> bool:
         """A row's other fields are kept with its task."""
         return self._data.has(item.name if item.kind == SCORE else item.value)
+
+    @cached_property
+    def _has_media(self) -> bool:
+        messages = (m for trace in self._traces for b in trace.branches for m in b.messages)
+        return any(message.media or MEDIA in message.content for message in messages)
 
     @cached_property
     def _data(self) -> _Texts:
@@ -248,7 +258,7 @@ class _Gaps:
             item = self._items[near]
             if item.message is None or not _in_one_list(own, item.message):
                 break
-            if near not in self._lost and item.kind != SCORE and item.name != BESIDE:
+            if near not in self._lost and item.kind not in (SCORE, IMAGE) and item.name != BESIDE:
                 return item
         return None
 

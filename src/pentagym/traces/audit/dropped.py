@@ -21,7 +21,7 @@ class Dropped:
     """How many items of one kind were dropped for one reason, and where the first is."""
 
     kind: str
-    """One of message, reasoning, tool call, tool result and score."""
+    """One of message, image, reasoning, tool call, tool result and score."""
     reason: str
     count: int
     where: str

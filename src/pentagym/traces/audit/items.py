@@ -19,6 +19,9 @@ MESSAGE, REASONING, CALL, RESULT, SCORE = (
     "score",
 )
 
+IMAGE = "image"
+"""Its value is its part's type, as the bytes are not compared."""
+
 BESIDE = "in a field beside a message's content"
 """In place of the role, for prose that is seldom sent to the model."""
 
@@ -75,7 +78,10 @@ _LABELS = _words(
     "metadata servicetier mimetype mediatype title description view approval caller"
 )
 _SCORE = re.compile(r"(is|was)?(reward|score|success(ful)?|(re)?solved|passed|correct|rating)")
-_MEDIA = re.compile(r"image|audio|video|file|document|blob|uri|binary|inline_?data|redacted", re.I)
+_MEDIA = re.compile(
+    r"image|audio|video|file|document|blob|uri|binary|inline_?data|redacted|screenshot|^media$",
+    re.I,
+)
 _RESULT_TYPE = re.compile(r"(tool|function|call).*(result|output|response|return)$", re.I)
 _CALL_TYPE = re.compile(r"(tool|function).?(use|call)$|_call$", re.I)
 _INDEXED = re.compile(
@@ -110,7 +116,7 @@ def leaves(value: Any, labels: bool = False, depth: int = _DEEPEST) -> Iterator[
     if isinstance(value, str) and (labels or inner is value):
         yield value
     if isinstance(inner, dict) and depth:
-        if labels or not _is_media(inner):
+        if labels or not (_is_media(inner) or _is_untyped_media(inner)):
             for key, member in inner.items():
                 if labels or not _is_label(key):
                     yield from leaves(member, labels, depth - 1)
@@ -210,6 +216,8 @@ class _Finder:
         """A message, or a part of one. If it has no known field for its text, any may hold it."""
         if self._ui_tool(raw, path):
             return
+        if _is_media(raw) and "image" in raw["type"]:
+            self._add(IMAGE, path, raw["type"])
         if _is_media(raw) or (not _speaker(raw) and self._tool_use(raw, path, key)):
             return
         if (
@@ -260,7 +268,8 @@ class _Finder:
         if key in _RESULT_KEYS or _is_type(_RESULT_TYPE, kind):
             result = _payload(raw, _RESULTS)
             for part in result if _has_parts(result) else [result]:
-                self._add(RESULT, path, part)
+                is_image = type(part) is dict and _is_media(part) and "image" in part["type"]
+                self._add(IMAGE if is_image else RESULT, path, part["type"] if is_image else part)
             self._rest(raw, path, result)
             return True
         # A span's type may be that of a call, too.
@@ -363,6 +372,11 @@ def _has_parts(value: Any) -> bool:
 
 def _is_media(raw: Json) -> bool:
     return type(kind := raw.get("type")) is str and _is_type(_MEDIA, kind) and "_call" not in kind
+
+
+def _is_untyped_media(raw: Json) -> bool:
+    """Gemini's, and Pydantic AI's."""
+    return "inlineData" in raw or "inline_data" in raw or raw.get("kind") == "binary"
 
 
 def _otlp(value: Any) -> Any:

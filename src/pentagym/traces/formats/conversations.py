@@ -5,9 +5,10 @@ A file that has a message a row is one conversation, or one for each id.
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from pentagym.core.messages import Message, Part
 from pentagym.runs.logs.targets import INCOMPLETE, MEDIA, REJECTED
 from pentagym.traces.records import (
     BAD_ROW,
@@ -26,6 +27,7 @@ from pentagym.traces.records import (
     cause_of,
 )
 from pentagym.traces.shapes import row_fields
+from pentagym.traces.shapes.media import read_media
 from pentagym.traces.shapes.messages import (
     are_messages,
     is_item,
@@ -58,7 +60,12 @@ _CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "p
 _REJECTED = ["rejected", "rejected_response", "response_rejected", "rejected_messages"]
 _REJECTED += ["non_preferred_output"]
 _MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
-_MEDIA_TAG = re.compile(r"<(?:image|video|audio)>")
+# A part with no source of its own has become a mark, and stands for an image too.
+_MEDIA_TAGS = {"<image>": "image", MEDIA: "image", "<video>": "video", "<audio>": "audio"}
+_MEDIA_TAG = re.compile(
+    rf"(?:\n\n(?=\[))?({'|'.join(map(re.escape, _MEDIA_TAGS))})(?:(?<=\])\n\n)?"
+)
+_MEDIA_NAME = re.compile(r"^(data:|https?:|@@@)|\.[A-Za-z]\w{2,3}$|\S{300}")
 _PROMPTS = ("prompt", "instruction", "question", "input")
 _EXCHANGES = (("prompt", "response"), ("instruction", "output"), ("instruction", "response"))
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
@@ -91,6 +98,7 @@ def read(row: Json, place: Place) -> Iterator[Found]:
         yield Fragment(_assemble, group, (place.where, message))
         return
     _add_row_fields(branch, row | holder, notes)
+    used += _add_media(branch, row | holder, place.path.parent, notes)
     trace = Trace(place.where, [branch], session=text(first(snake(row), *_IDS)))
     row_fields.label(trace, row, [*used, *_TOOLS, "tools", "functions", "system"], notes)
     _add_label(trace, row)
@@ -259,11 +267,6 @@ def _add_row_fields(branch: Branch, row: Json, notes: Notes) -> None:
         branch.messages = messages
         branch.calls = {at + 1: call for at, call in branch.calls.items()}
         branch.context = {at + 1 for at in branch.context}
-    if first(row, *_MEDIA_FIELDS):  # in LLaVA's format, a tag stands for each
-        notes.add(Drop(branch.messages, REWRITTEN))
-        branch.messages = [
-            replace(m, content=_MEDIA_TAG.sub(MEDIA, m.content)) for m in branch.messages
-        ]
     branch.tools = read_tools(first(obj(row.get("info")) | row, *_TOOLS)) or read_tools_of(row)
     for call in branch.calls.values():
         call.model = call.model or text(row.get("model")) or None
@@ -274,6 +277,46 @@ def _add_row_fields(branch: Branch, row: Json, notes: Notes) -> None:
         last.cost = row_fields.cost(row)
         if len(branch.calls) == 1:  # else the count is for no one turn, and stays in the data
             last.usage = last.usage or read_usage(row.get("usage"))
+
+
+def _add_media(branch: Branch, row: Json, folder: Path, notes: Notes) -> list[str]:
+    """Put a row's media at its tags, as in LLaVA's format, or else in the user's first message.
+
+    Return the fields that were read whole.
+    """
+    waiting: dict[str, list[Part]] = {}
+    used = []
+    for key in (key for key in _MEDIA_FIELDS if first(row, key)):
+        cells = listed if isinstance(listed := decoded(row[key]), list) else [row[key]]
+        read = [read_media(cell, folder) for cell in cells]
+        used += [] if MEDIA in read else [key]
+        # An `image` may also be a container's.
+        named = any(isinstance(cell, dict) or _MEDIA_NAME.search(text(cell)) for cell in cells)
+        if key in used or named or any(_MEDIA_TAG.search(m.content) for m in branch.messages):
+            waiting.setdefault(key.removesuffix("s"), []).extend(read)
+    if not waiting:
+        return []
+    notes.add(Drop(branch.messages, REWRITTEN))
+    tagged = any(_MEDIA_TAG.search(message.content) for message in branch.messages)
+    messages = branch.messages = [_with_media(message, waiting) for message in branch.messages]
+    held = {item for message in messages for _, item in message.media}
+    if rest := [part for parts in waiting.values() for part in parts if part not in held]:
+        at = next((at for at, message in enumerate(messages) if message.role == "user"), 0)
+        messages[at] = messages[at].with_parts(
+            [*([MEDIA] if tagged else rest), *messages[at].parts]
+        )
+    return used
+
+
+def _with_media(message: Message, waiting: dict[str, list[Part]]) -> Message:
+    parts: list[Part] = []
+    for part in message.parts:
+        for piece in _MEDIA_TAG.split(part) if isinstance(part, str) else [part]:
+            if isinstance(piece, str) and piece in _MEDIA_TAGS:
+                queue = waiting.get(_MEDIA_TAGS[piece])
+                piece = queue.pop(0) if queue else MEDIA
+            parts.append(MEDIA if message.role == "assistant" and type(piece) is not str else piece)
+    return message.with_parts(parts, "")
 
 
 def _describe_calls(calls: list[Call], row: Json) -> None:

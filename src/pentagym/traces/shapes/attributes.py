@@ -19,6 +19,7 @@ _OPERATIONS = {"chat", "text_completion", "generate_content"}
 _SDK_RUNS = {"ai.generateText", "ai.streamText"}  # each step is a span inside
 _BLOCKS = {"text", "toolUse", "toolResult", "reasoningContent", "citationsContent", "cachePoint"}
 _BLOCKS |= {"image", "document", "video", "guardContent"}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file", "document")
 
 CHOICE = "gen_ai.choice"
 ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
@@ -64,7 +65,7 @@ def kind_of(attributes: Json) -> str:
 def inputs(attributes: Json) -> Iterator[Any]:
     """Yield each copy of the request that the attributes hold, the most exact first."""
     yield attributes.get("gen_ai.input.messages")
-    yield _listed(attributes, "gen_ai.prompt")
+    yield list(map(_with_parts, _listed(attributes, "gen_ai.prompt")))
     yield list(map(_openinference, _listed(attributes, "llm.input_messages")))
     yield event_inputs(objects(attributes.get("events")))
     keys = ("ai.prompt.messages", "gcp.vertex.agent.llm_request", "langfuse.observation.input")
@@ -106,7 +107,7 @@ def event_inputs(events: list[Json]) -> list[Json]:
         role = event.get("role") or ROLES.get(text(event.get("event.name")))
         if role and first(event, "content", "tool_calls", "id"):
             message = {key: event.get(key) for key in ("content", "tool_calls")}
-            sent.append(message | {"role": role, "tool_call_id": event.get("id")})
+            sent.append(_with_parts(message) | {"role": role, "tool_call_id": event.get("id")})
     return sent
 
 
@@ -194,6 +195,14 @@ def _response_format(attributes: Json) -> Json | None:
     stated |= {"schema": schema} if "schema" not in obj(schema) else obj(schema)
     sent = (attributes.get(key) for key in ("llm.invocation_parameters", "input.value"))
     return read_response_format(*sent, {"response_format": stated})
+
+
+def _with_parts(message: Json) -> Json:
+    """An attribute cannot nest, so the parts of a message with media are logged as JSON text."""
+    parts = objects(message.get("content"))
+    if any(part.get("type") in _MEDIA_PARTS for part in parts):
+        return message | {"content": parts}
+    return message
 
 
 def _blocks(value: Any) -> list[Json]:

@@ -11,10 +11,11 @@ from itertools import groupby
 from typing import Any
 
 from pentagym.core.dialects import chat as chat_completions
-from pentagym.core.messages import Message, joined
+from pentagym.core.messages import MediaText, Message, from_text, join_texts, joined
 from pentagym.runs.logs.targets import MEDIA
 from pentagym.traces.records import REWRITTEN, Drop, Json, Notes
 from pentagym.traces.shapes import frameworks
+from pentagym.traces.shapes.media import read_media
 from pentagym.traces.shapes.serialised import from_repr
 from pentagym.traces.shapes.values import decoded, dig, first, obj, objects, snake, text
 
@@ -33,7 +34,13 @@ _UNREADABLE |= {"tool-approval-request", "tool-approval-response", "source"}
 _HOSTED_PART = re.compile(
     r"(server|mcp)_tool|builtin-tool|\w+_tool_result|executable_code|code_execution_result"
 )
-_MEDIA_WORDS = ("image", "audio", "video", "file", "document", "blob", "uri", "data", "binary")
+_MEDIA_WORDS = ["image", "audio", "video", "file", "document", "blob", "uri", "data", "binary"]
+_MEDIA_WORDS += ["media", "screenshot"]
+_MEDIA_PART = re.compile(
+    r"(input_)?(image|audio)([_-](url|data))?|(input_)?file(-data|-url)?|document(-url)?"
+    r"|computer_screenshot|media|blob|binary|inline_data"
+)
+_MEDIA_FIELDS = ("source", "image_url", "image", "data", "input_audio", "file_data", "base64")
 _UNTYPED = ("function_call", "function_response", "tool_use", "tool_result")
 _ID = ("tool_use_id", "tool_call_id", "call_id", "id")
 
@@ -131,8 +138,10 @@ def _read(raw: Json, notes: Notes, earlier: list[Message]) -> list[Message]:
         content = _parts_in_repr(content) or content
     if content is not written:
         notes.add(Drop(written, REWRITTEN))
-    if objects(raw.get("experimental_attachments")) or raw.get("images"):
-        content = [*(content if isinstance(content, list) else [content]), {"type": "file"}]
+    if attached := objects(raw.get("experimental_attachments")) or raw.get("images"):
+        listed = attached if isinstance(attached, list) else [attached]
+        files = [{"type": "image", "source": one} for one in listed]
+        content = [*(content if isinstance(content, list) else [content]), *files]
     if isinstance(content, dict) and are_parts([content]):
         content = [content]
     if isinstance(content, list) and (role != "tool" or are_parts(content)):
@@ -170,8 +179,9 @@ def _from_parts(
             continue
         texts = [value for kind, value in found if kind == "text"]
         if role != "assistant":
-            messages.append(_message(raw, role, "\n\n".join(texts), []))
+            messages.append(_message(raw, role, join_texts(texts, "\n\n"), []))
             continue
+        texts = [value if isinstance(value, str) else MEDIA for value in texts]
         thoughts = "\n\n".join(value for kind, value in found if kind == "thought" and value)
         own = [value for kind, value in found if kind == "call"]
         # Some log each call both as a part and in the list of calls. Citations split sentences.
@@ -189,6 +199,9 @@ def _message(raw: Json, role: str, body: str, calls: list[Json], reasoning: str 
     elif role == "assistant":
         stated = first(raw, "reasoning_content", "reasoning", "thinking", "tool_plan")
         chat |= {"tool_calls": calls, "reasoning": stated if isinstance(stated, str) else reasoning}
+    if isinstance(body, MediaText):
+        parts = [p if role != "assistant" or isinstance(p, str) else MEDIA for p in body.parts]
+        return chat_completions.read_message(chat).with_parts(parts)
     return chat_completions.read_message(chat)
 
 
@@ -273,7 +286,7 @@ def _parts_in_repr(body: str) -> list[Json]:
 
 
 def _read_parts(parts: list[Any], notes: Notes, reprs: bool = False) -> Iterator[tuple[str, Any]]:
-    """Yield each text, thought, call and result. The audit counts parts of any other type."""
+    """Yield each text (or media), thought, call and result. The audit counts any other part."""
     for raw in parts:
         kind, part = _typed(raw)
         if _HOSTED_PART.match(kind):
@@ -298,7 +311,7 @@ def _read_parts(parts: list[Any], notes: Notes, reprs: bool = False) -> Iterator
         elif kind == "guard_content":
             yield "text", text(dig(part, kind, "text", "text")) or MEDIA
         elif any(word in kind for word in _MEDIA_WORDS):
-            yield "text", MEDIA
+            yield "text", read_media(part)
         elif kind not in _UNREADABLE:
             notes.add(_left_out(kind))
 
@@ -339,10 +352,10 @@ def _chat_call(raw: Any) -> Json:
 
 
 def plain(content: Any, notes: Notes) -> str:
-    """Read content that can be only text, such as a tool's result."""
+    """Read content that has no calls, such as a tool's result. With media, it is a `MediaText`."""
     if not are_parts(content):
         return text(content)
-    return "\n\n".join(body for kind, body in _read_parts(content, notes) if kind == "text")
+    return join_texts([p for kind, p in _read_parts(content, notes) if kind == "text"], "\n\n")
 
 
 def _left_out(kind: str) -> str:
@@ -360,12 +373,18 @@ def _is_part(raw: Any) -> bool:
         return bool(first(part, "name", "tool_name", "function"))
     if raw.keys() == {"json"}:
         return True
-    media = kind in ("image", "image_url", "input_image", "input_audio", "input_file", "document")
-    return kind in _RESULT_PARTS or kind in _REASONING_PARTS or (media and _holds_media(part))
+    return kind in _RESULT_PARTS or kind in _REASONING_PARTS or _is_media(kind, part)
 
 
-def _holds_media(part: Json) -> bool:
-    return bool(first(part, "source", "image_url", "image", "data", "input_audio", "file_data"))
+def _is_media(kind: str, part: Json) -> bool:
+    """A tool's data may list files too, so those count only with their bytes or their type."""
+    if not _MEDIA_PART.fullmatch(kind):
+        return False
+    if kind.startswith(("file", "media", "b")):
+        labelled = first(part, "media_type", "mime_type") and first(part, "data", "base64", "url")
+        return bool(labelled or dig(part, "file", "file_data") or part.get("modality"))
+    is_reference = kind == "computer_screenshot" or "-" in kind or first(part, "file_id")
+    return bool(is_reference or first(part, *_MEDIA_FIELDS, "inline_data"))
 
 
 def _typed(raw: Any) -> tuple[str, Json]:
@@ -381,6 +400,8 @@ def _typed(raw: Any) -> tuple[str, Json]:
         return "thinking" if part.get("thought") else "text", part
     if "tool_name" in part:
         return "tool-call", part
+    if _MEDIA_PART.fullmatch(kind := text(first(part, "kind", "block_type"))):
+        return kind, part  # Pydantic AI's and LlamaIndex's
     return next((k for k, v in part.items() if v and k != "thought_signature"), ""), part
 
 
@@ -397,7 +418,9 @@ def _result(part: Json, notes: Notes) -> Message:
         elif inner.get("type") == "execution-denied":
             value = inner.get("reason") or "Tool execution denied."
     body = plain(value, notes) or ("Error" if part.get("is_error") else "")
-    return Message("tool", body, tool_call_id=text(first(part, *_ID)))
+    if files := objects(part.get("parts")):  # Gemini's
+        body = join_texts([body, *map(read_media, files)], "\n\n")
+    return from_text("tool", body, text(first(part, *_ID)))
 
 
 def is_item(raw: Any) -> bool:
@@ -444,7 +467,7 @@ def _read_item(raw: Json, notes: Notes) -> list[Message]:
         if kind == "tool_search_output":  # its tools are data, not parts
             return [Message("tool", text(output), tool_call_id=call_id)]
         output = [output] if _is_part(output) else output
-        return [Message("tool", plain(output, notes), tool_call_id=call_id)]
+        return [from_text("tool", plain(output, notes), call_id)]
     if kind == "image_generation_call":
         notes.add(Drop(raw, REWRITTEN))
         return [Message("assistant", MEDIA)]

@@ -8,9 +8,10 @@ from typing import Any
 
 from pentagym.core import jsonio
 from pentagym.core.dialects import chat, responses
-from pentagym.core.messages import Message, ToolSpec
+from pentagym.core.messages import Message, ToolSpec, from_text
 from pentagym.system.readers import check_depth
 from pentagym.traces.records import REWRITTEN, Drop, Json, Notes
+from pentagym.traces.shapes.media import read_media
 from pentagym.traces.shapes.messages import (
     added_tools,
     are_messages,
@@ -67,6 +68,9 @@ def read_request(value: Any, notes: Notes) -> Request | None:
     found = (_from_messages(settings.get(key), notes) for key in _TEXTS)
     if (request := next(filter(None, found), None)) is None:
         return None
+    if request.guessed and isinstance(images := body.get("images"), list):  # Ollama's /api/generate
+        last = request.messages[-1]
+        request.messages[-1] = last.with_parts([*map(read_media, images), *last.parts])
     request.messages = with_system(request.messages, read_system(settings, notes))
     tools = read_tools_of(settings)
     if tools is not None:
@@ -138,7 +142,7 @@ def read_response_format(*holders: Any) -> Json | None:
 def with_system(messages: list[Message], system: str) -> list[Message]:
     if not system or any(message.role == "system" for message in messages[:1]):
         return messages
-    return [Message("system", system), *messages]
+    return [from_text("system", system), *messages]
 
 
 def _from_messages(value: Any, notes: Notes) -> Request | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import chain, dropwhile
 from typing import Any, TypeVar
 
-from pentagym.core.messages import Message, ToolSpec, joined
+from pentagym.core.messages import Message, ToolSpec, as_text, from_text, joined
 from pentagym.core.rollout import Usage
 from pentagym.runs.logs.call_types import own_name
 from pentagym.runs.logs.targets import HIDDEN, INCOMPLETE
@@ -130,7 +130,7 @@ class Span:
             self.problem = WHOLE_RUN if any(outputs) else ""
             invoked = attributes.get("gen_ai.operation.name") == "invoke_agent"
             if invoked and request and request.messages[0].role == "system":
-                self.system = self.system or request.messages[0].content
+                self.system = self.system or as_text(request.messages[0])
         elif self.kind == "tool":
             names = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name")
             self.name = text(first(attributes, *names)) or self.name
@@ -403,7 +403,7 @@ class _Results:
                 named.popleft()
             next_named = named.popleft() if named else None
             if span := self._by_id.get(call.id, next_named):
-                found.append(Message("tool", span.result or "", tool_call_id=call.id))
+                found.append(from_text("tool", span.result or "", call.id))
         return found
 
 

@@ -5,13 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import Message, ToolCall, from_text
 from pentagym.core.rollout import Stop
 from pentagym.runs.logs.targets import FRAMEWORK
 from pentagym.traces.formats.agents.transcript import NOT_SENT, Transcript
 from pentagym.traces.records import Branch, Call, Drop, Found, Json, Notes, Place, Trace
 from pentagym.traces.shapes import row_fields
+from pentagym.traces.shapes.media import read_media
 from pentagym.traces.shapes.messages import plain, read_message
 from pentagym.traces.shapes.replies import read_usage
 from pentagym.traces.shapes.requests import read_response_format, read_tools
@@ -28,7 +30,7 @@ def matches(row: Json, place: Place) -> bool:
 
 
 def read(row: Json, place: Place) -> Iterator[Found]:
-    branches = list(_branches(row, place.notes))
+    branches = list(_branches(row, place.path.parent, place.notes))
     for order, branch in enumerate(branches):
         branch.time = order  # sub-agents first, so that the agent's own reply is the last
     trace = Trace(
@@ -41,13 +43,13 @@ def read(row: Json, place: Place) -> Iterator[Found]:
     yield trace
 
 
-def _branches(row: Json, notes: Notes) -> Iterator[Branch]:
+def _branches(row: Json, folder: Path, notes: Notes) -> Iterator[Branch]:
     for inner in objects(row.get("subagent_trajectories")):
-        yield from _branches(inner, notes)
+        yield from _branches(inner, folder, notes)
     agent = obj(row.get("agent"))
     transcript = Transcript(read_tools(agent.get("tool_definitions")))
     for step in objects(row.get("steps")):
-        message = _message(step, notes)
+        message = _message(step | {"message": _with_files(step.get("message"), folder)}, notes)
         if dig(step, "extra", "context_management", "boundary") == "replace":
             # The step's results, and the steps after it, are all that the model sees from here on.
             opening = takewhile(lambda entry: entry.message.role == "system", transcript.entries)
@@ -57,7 +59,7 @@ def _branches(row: Json, notes: Notes) -> Iterator[Branch]:
             copied = step.get("is_copied_context") or step.get("llm_call_count") == 0
             made = message.role == "assistant" and not copied
             transcript.add(message, _call(step, agent) if made else None)
-        for result in _results(step, message, notes):
+        for result in _results(step, message, folder, notes):
             transcript.add(result)
         notes.add(Drop(step.get("extra"), NOT_SENT))
     branches = transcript.branches()
@@ -102,13 +104,23 @@ def _message(step: Json, notes: Notes) -> Message:
     )
 
 
-def _results(step: Json, message: Message, notes: Notes) -> Iterator[Message]:
+def _with_files(content: Any, folder: Path) -> Any:
+    """A part names a file beside the trajectory."""
+    if not isinstance(content, list):
+        return content
+    return [
+        part | {"source": read_media(part, folder)} if dig(part, "source", "path") else part
+        for part in content
+    ]
+
+
+def _results(step: Json, message: Message, folder: Path, notes: Notes) -> Iterator[Message]:
     for result in objects(dig(step, "observation", "results")):
-        content = plain(result.get("content"), notes)
+        content = plain(_with_files(result.get("content"), folder), notes)
         if message.tool_calls:
-            yield Message("tool", content, tool_call_id=text(result.get("source_call_id")))
+            yield from_text("tool", content, text(result.get("source_call_id")))
         elif content:
-            yield Message("user", content)
+            yield from_text("user", content)
 
 
 def _add_outcome(trace: Trace, outcome: Json) -> None:

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import Message, ToolCall, from_text, join_texts, parts_in
 from pentagym.runs.logs.targets import MEDIA
 from pentagym.traces.formats.agents.transcript import NOT_SENT, SUMMARISED, Entry, Transcript
 from pentagym.traces.records import Call, Drop, Found, Fragment, Json, Notes, Place, Trace
+from pentagym.traces.shapes.media import read_media
 from pentagym.traces.shapes.replies import usage
 from pentagym.traces.shapes.values import dig, number, obj, objects, seconds, text
 
@@ -79,7 +80,8 @@ class _Session:
                 entries += map(Entry, _prompts(_parts(record.get("content")), answered))
                 self.notes.add(Drop(record.get("displayContent"), NOT_SENT))
             elif any("inlineData" in part for part in _parts(record.get("content"))):
-                entries.append(Entry(Message("user", MEDIA)))  # a tool's audio or video
+                files = [part for part in _parts(record["content"]) if "inlineData" in part]
+                entries.append(Entry(from_text("user", _text(files))))  # a tool's audio or video
             else:
                 self.notes.add(Drop(record, NOT_SENT))
         self.transcript.rewrite(entries)
@@ -91,6 +93,7 @@ class _Session:
         thoughts = [part for part in parts if part.get("thought")]
         self.notes.add(Drop([record.get("thoughts"), thoughts], SUMMARISED))
         content = _text([part for part in parts if not part.get("thought")])
+        content = "".join(part if isinstance(part, str) else MEDIA for part in parts_in(content))
         listed = listed or [obj(part["functionCall"]) for part in parts if "functionCall" in part]
         # The program's own replies, such as its thanks for a summary, are parts with no model.
         real = record.get("model") or not isinstance(record.get("content"), list)
@@ -144,7 +147,7 @@ def _prompts(parts: list[Json], answered: set[str | None]) -> Iterator[Message]:
         if call_id not in answered:
             yield _result(call_id, [part])
     if (content := _text(parts)) and answered.isdisjoint(ids):
-        yield Message("user", content)
+        yield from_text("user", content)
 
 
 def _result(call_id: str, parts: list[Json]) -> Message:
@@ -155,7 +158,7 @@ def _result(call_id: str, parts: list[Json]) -> Message:
     if isinstance(response, dict) and response.keys() == {"output"}:
         response = response["output"]
     texts = (text(response), _text([*objects(own.get("parts")), *parts]))
-    return Message("tool", "\n\n".join(filter(None, texts)), tool_call_id=call_id)
+    return from_text("tool", join_texts([*filter(None, texts)], "\n\n"), call_id)
 
 
 def _parts(content: Any) -> list[Json]:
@@ -165,4 +168,5 @@ def _parts(content: Any) -> list[Json]:
 
 def _text(parts: list[Json]) -> str:
     media = ("inlineData", "fileData")
-    return "".join(text(p.get("text")) if p.keys().isdisjoint(media) else MEDIA for p in parts)
+    read = [text(p.get("text")) if p.keys().isdisjoint(media) else read_media(p) for p in parts]
+    return join_texts(read, "")

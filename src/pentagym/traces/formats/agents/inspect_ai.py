@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import Message, Part, ToolCall, from_text, join_texts
 from pentagym.core.rollout import Stop, Usage
 from pentagym.runs.logs.targets import INCOMPLETE, MEDIA
 from pentagym.traces.formats.agents.transcript import NOT_SENT, SUMMARISED, Transcript
@@ -25,6 +25,7 @@ from pentagym.traces.records import (
     Skip,
     Trace,
 )
+from pentagym.traces.shapes.media import read_media
 from pentagym.traces.shapes.replies import usage
 from pentagym.traces.shapes.requests import read_response_format, read_tools
 from pentagym.traces.shapes.values import dig, number, obj, objects, score, seconds, text
@@ -174,34 +175,36 @@ class _Sample:
 
     def _message(self, logged: Json) -> Message:
         raw = self._resolved(logged)
-        role, (content, reasoning) = text(raw.get("role")), self._content(raw.get("content"))
+        role = text(raw.get("role"))
+        content, reasoning = self._content(raw.get("content"), role)
         if role == "tool":
             error = dig(raw, "error", "message") or raw.get("tool_error")
             content = f"Error: {error}" if error else content
-            return Message(role, content, tool_call_id=text(raw.get("tool_call_id")))
+            return from_text(role, content, text(raw.get("tool_call_id")))
         calls = tuple(
             ToolCall(text(one.get("id")), text(one.get("function")), text(one.get("arguments", {})))
             for one in objects(raw.get("tool_calls"))
         )
-        message = Message(role, content, calls)
-        return replace(message, reasoning=reasoning or text(raw.get("reasoning")))
+        reasoning = reasoning or text(raw.get("reasoning"))
+        return replace(from_text(role, content), tool_calls=calls, reasoning=reasoning)
 
-    def _content(self, content: Any) -> tuple[str, str]:
+    def _content(self, content: Any, role: str) -> tuple[str, str]:
         """The text and the reasoning."""
         if not isinstance(content, list):
             return text(content), ""
-        texts, thoughts = [], []
+        texts: list[Part] = []
+        thoughts = []
         for part in objects(content):
             if (kind := part.get("type")) == "text":
                 texts.append(text(part.get("text")))
             elif kind in _MEDIA:
-                texts.append(MEDIA)
+                texts.append(MEDIA if role == "assistant" else read_media(part))
             elif kind == "reasoning":
                 thoughts += [] if part.get("redacted") else [text(part.get("reasoning"))]
                 self._notes.add(Drop(part, SUMMARISED))
             else:
                 self._notes.add(Drop(part, "it is a provider's built-in tool or data", seen=True))
-        return "\n".join(filter(None, texts)), "\n\n".join(filter(None, thoughts))
+        return join_texts([*filter(None, texts)], "\n"), "\n\n".join(filter(None, thoughts))
 
     def _resolved(self, value: Any) -> Any:
         """Long texts are stored once, as attachments."""

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import Message, Part, ToolCall, from_text, join_texts
 from pentagym.core.rollout import Usage
-from pentagym.runs.logs.targets import FRAMEWORK, INCOMPLETE, MEDIA
+from pentagym.runs.logs.targets import FRAMEWORK, INCOMPLETE
 from pentagym.traces.formats.agents.transcript import NOT_SENT, SUMMARISED, Transcript
 from pentagym.traces.records import Call, Drop, Found, Fragment, Json, Notes, Place, Trace
+from pentagym.traces.shapes.media import read_media
 from pentagym.traces.shapes.replies import is_cut_off, usage
 from pentagym.traces.shapes.values import dig, elapsed, number, obj, objects, seconds, text
 
@@ -98,20 +98,21 @@ class _Session:
         """When each tool call's result was cleared, until that time comes."""
 
     def add_prompt(self, info: Json, parts: list[Json]) -> None:
-        texts, name = [], text(info.get("id"))
+        texts: list[Part] = []
+        name = text(info.get("id"))
         for part in parts:
             kind = text(part.get("type"))
             if kind == "text" and not part.get("ignored"):
                 texts.append(text(part.get("text")))
             elif kind == "file" and part.get("mime") not in _INLINED:
-                texts.append(MEDIA)
+                texts.append(_file(part))
             else:
                 texts.append(_PROMPTS.get(kind, ""))
                 self._notes.add(Drop(part, NOT_SENT))
             if kind == "compaction":
                 self._compaction = name, text(part.get("tail_start_id"))
         if any(texts):
-            self.transcript.add(Message("user", "\n\n".join(filter(None, texts))), id=name)
+            self.transcript.add(Message.of("user", *texts), id=name)
 
     def add_replies(self, info: Json, parts: list[Json], *, last: bool) -> None:
         error = dig(info, "error", "name")
@@ -157,8 +158,8 @@ class _Session:
         state, call_id = obj(part.get("state")), text(part.get("callID"))
         self._notes.add(Drop([state.get(key) for key in ("metadata", "title", "raw")], NOT_SENT))
         if state.get("status") == "completed":
-            media = [MEDIA] * len(objects(state.get("attachments")))
-            content = "\n\n".join([text(state.get("output")), *media])
+            media = map(_file, objects(state.get("attachments")))
+            content = join_texts([text(state.get("output")), *media], "\n\n")
         elif state.get("status") == "error":
             partial = dig(state, "metadata", "interrupted") and dig(state, "metadata", "output")
             content = text(partial or state.get("error"))
@@ -168,13 +169,13 @@ class _Session:
             content = _INTERRUPTED
         if time := number(dig(state, "time", "compacted")):
             self._cleared[call_id] = time
-        self.transcript.add(Message("tool", content, tool_call_id=call_id))
+        self.transcript.add(from_text("tool", content, call_id))
 
     def _clear_results(self, now: float) -> None:
         if due := {call_id for call_id, time in self._cleared.items() if time <= now}:
             self._cleared = {key: time for key, time in self._cleared.items() if key not in due}
             self.transcript.rewrite(
-                entry._replace(message=replace(entry.message, content=_CLEARED))
+                entry._replace(message=entry.message.with_parts([_CLEARED]))
                 if entry.message.tool_call_id in due
                 else entry
                 for entry in self.transcript.entries
@@ -188,6 +189,11 @@ class _Session:
             start = ids.index(request)
             recent = entries[ids.index(tail) : start] if tail and tail in ids else []
             self.transcript.rewrite(entries[start:] + recent)
+
+
+def _file(part: Json) -> Part:
+    """Its `source` says only where the user took it from."""
+    return read_media(part | {"source": None})
 
 
 def _steps(parts: list[Json]) -> Iterator[list[Json]]:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from pentagym.core.messages import Message, ToolCall
+from pentagym.core.messages import Message, Part, ToolCall, from_text, join_texts, parts_in
 from pentagym.runs.logs.targets import MEDIA
 from pentagym.traces.formats.agents.transcript import NOT_SENT, SUMMARISED, Entry, Transcript
 from pentagym.traces.records import Call, Drop, Found, Fragment, Json, Notes, Place, Trace
 from pentagym.traces.shapes import row_fields
+from pentagym.traces.shapes.media import read_media
 from pentagym.traces.shapes.messages import read_message
 from pentagym.traces.shapes.replies import is_cut_off, read_usage
 from pentagym.traces.shapes.requests import read_tools
@@ -23,11 +24,12 @@ NAME = "OpenHands"
 _LISTS = ("history", "events", "items", "trajectory")
 _KIND = re.compile(r"\w+Event|Condensation\w*|UserRejectObservation")
 _STATE = "base_state.json"
-_SUMMARY = "summary"
+_SUMMARY, _SHOT = "summary", "screenshot_data"
 _QUIET = {"null", "recall", "change_agent_state", "condensation_request", "loop_recovery"}
 _QUIET |= {"agent_state_changed", "loop_detection"}
 _RECALLED = ("repo_instructions", "additional_agent_instructions", "conversation_instructions")
 _REBUILT = "a tool call was rebuilt from its action, as the model's own was not logged"
+_SCREENSHOT = "the model is assumed to have seen the browser's screenshots, as one with vision does"
 # What OpenHands adds to a result before the model sees it.
 _ERROR_HEADER = "[An error occurred during execution.]\n"
 _WRAPPED = {
@@ -111,7 +113,7 @@ class _Stream:
         kind = event.get("kind") if is_event(event) else None
         if kind == "SystemPromptEvent":
             parts = [event.get("system_prompt"), event.get("dynamic_context")]
-            self.transcript.add(Message("system", _text(parts)), id=name)
+            self.transcript.add(from_text("system", _text(parts)), id=name)
             tools = [obj(tool.get("mcp_tool")) or tool for tool in objects(event.get("tools"))]
             # Built-in tools are logged with the name of their arguments' class, not its schema.
             if not any("action_type" in tool for tool in tools):
@@ -125,7 +127,7 @@ class _Stream:
                 text(event.get("action_id"))
             )
             if call_id:
-                self.transcript.add(Message("tool", _result(event), (), text(call_id)), id=name)
+                self.transcript.add(from_text("tool", _result(event), text(call_id)), id=name)
             self.notes.add(Drop(event, NOT_SENT))
         elif kind == "Condensation":
             forgotten = set(map(text, event.get("forgotten_event_ids") or ()))
@@ -154,10 +156,10 @@ class _Stream:
         role = text(raw.get("role")) or ("assistant" if event.get("source") == "agent" else "user")
         content = _text(raw.get("content"), event.get("extended_content"))
         if role == "assistant":
-            reply = Message(role, content, reasoning=self._reasoning(raw))
+            reply = Message(role, _marked(content), reasoning=self._reasoning(raw))
             self.transcript.add(reply, self._call(event.get("llm_response_id"), event), name)
         else:
-            self.transcript.add(Message(role, content), id=name)
+            self.transcript.add(from_text(role, content), id=name)
 
     def _add_action(self, event: Json, name: str) -> None:
         written = obj(event.get("tool_call"))
@@ -169,7 +171,7 @@ class _Stream:
             raise ValueError("a tool call has no name")
         self._tool_calls[name] = text(event.get("tool_call_id") or written.get("id") or name)
         calls = (ToolCall(self._tool_calls[name], tool, text(arguments)),)
-        reply = Message("assistant", _text(event.get("thought")), calls)
+        reply = Message("assistant", _marked(_text(event.get("thought"))), calls)
         reply = replace(reply, reasoning=self._reasoning(event))
         self.transcript.add(reply, self._call(event.get("llm_response_id"), event), name)
         self.notes.add(Drop([event.get("action"), event.get("critic_result")], NOT_SENT))
@@ -248,7 +250,7 @@ class _Stream:
         elif event.get("source") == "agent":
             self._add_older_reply(event, facts, name)
         elif content := _older_prompt(text(kind), facts):
-            self.transcript.add(Message("user", content), id=name)
+            self.transcript.add(from_text("user", content), id=name)
 
     def _add_older_reply(self, event: Json, args: Json, name: str) -> None:
         kind, about = event["action"], obj(event.get("tool_call_metadata"))
@@ -290,19 +292,25 @@ class _Stream:
             content = text(dig(extras, "outputs", "content")) or content
         content = _WRAPPED.get(kind, "{}").format(content)
         content = _with_shell_state(content, extras) if kind == "run" else content
-        content += MEDIA * len(extras.get("image_urls") or ())
+        images = _images(extras)
+        if extras.get("trigger_by_action") == "browse_interactive" and (
+            shot := first(extras, "set_of_marks", "screenshot")
+        ):
+            self.notes.add(_SCREENSHOT)
+            images.append(read_media(shot))
+        content = join_texts([content, *images], "")
         if call_id:
-            self.transcript.add(Message("tool", content, tool_call_id=call_id), id=name)
+            self.transcript.add(from_text("tool", content, call_id), id=name)
         else:
             lead = "\nObserved result of command executed by user:\n" if kind == "run" else ""
-            self.transcript.add(Message("user", lead + content), id=name)
+            self.transcript.add(from_text("user", join_texts([lead, content], "")), id=name)
 
 
 def _older_prompt(kind: str, args: Json) -> str:
     if kind == "run":
         return f"User executed the command:\n{text(args.get('command'))}"
     said = text(args.get("content")) if kind == "message" else ""
-    return said + MEDIA * len(args.get("image_urls") or ())
+    return join_texts([said, *_images(args)], "")
 
 
 def _result(event: Json) -> str:
@@ -314,20 +322,34 @@ def _result(event: Json) -> str:
     if (
         content := first(observation, "content", "output")
     ) is None and "content" not in observation:
-        content = text({key: value for key, value in observation.items() if key != "kind"})
+        content = text({k: v for k, v in observation.items() if k not in ("kind", _SHOT)})
     header = _ERROR_HEADER if observation.get("is_error") else ""
-    shown = header + _with_shell_state(_text(content), observation)
-    return _text(shown, event.get("extended_content"))
+    shown = join_texts([header, _with_shell_state(_text(content), observation)], "")
+    shot = observation.get(_SHOT) and {"image_urls": [observation[_SHOT]]}
+    return _text(shown, shot, event.get("extended_content"))
 
 
 def _with_shell_state(output: str, result: Json) -> str:
     state = obj(result.get("metadata"))
     known = (key for key in _SHELL if state.get(key) not in (None, "", -1))
     lines = "".join(_SHELL[key].format(state[key]) for key in known)
-    return f"{text(state.get('prefix'))}{output}{text(state.get('suffix'))}{lines}"
+    return join_texts([text(state.get("prefix")), output, text(state.get("suffix")), lines], "")
 
 
 def _text(*contents: Any) -> str:
     parts = (p for one in contents for p in (one if isinstance(one, list) else [one]) if p)
-    texts = (text(p.get("text", MEDIA) if isinstance(p, dict) else p) for p in parts)
-    return "\n".join(filter(None, texts))
+    return join_texts([piece for part in parts for piece in _pieces(part) if piece], "\n")
+
+
+def _pieces(part: Any) -> list[Part]:
+    if isinstance(part, dict) and "text" not in part:
+        return _images(part) or [read_media(part)]
+    return [text(part["text"] if isinstance(part, dict) else part)]
+
+
+def _images(holder: Json) -> list[Part]:
+    return list(map(read_media, holder.get("image_urls") or ()))
+
+
+def _marked(reply: str) -> str:
+    return "\n".join(part if isinstance(part, str) else MEDIA for part in parts_in(reply))
