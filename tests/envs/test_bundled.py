@@ -23,7 +23,9 @@ def rewards(env, script, tasks, folder):
 def test_it_passes_check(name):
     env = pg.load_environment(name)
     report = pg.check(env)
-    assert [finding for finding in report.findings if finding.level != "ok"] == []
+    # With four answers, one of them is always common enough for a note.
+    expected = [("note", "imbalance")] if name == "stroop" else []
+    assert [(each.level, each.name) for each in report.findings if each.level != "ok"] == expected
     assert report.eval_tasks >= 50
     assert report.scores["the reference"] == 1
 

@@ -6,6 +6,7 @@ import json
 import pickle
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -242,6 +243,7 @@ def test_a_sequence_carries_its_images_to_another_process_and_past_eviction(monk
         (folder_of, Message.of("user", WIDE), "an image: it is a text-only model"),
         (checkpoint_of, Message.of("user", WIDE), "its architecture is gemma3"),
         (None, Message.of("user", WIDE), "inference server, Tinker or another trainer"),
+        (vision_checkpoint, Message.of("user", WIDE), "inference server"),  # under a local trainer
         (vision_checkpoint, Message.of("user", pg.Pdf(b"%PDF-")), "cannot take a PDF"),
         (vision_checkpoint, Message.of("user", pg.Image("http://localhost/a")), "never fetches"),
         (vision_checkpoint, Message.of("user", pg.Image(WIDE.data[:200])), "damaged"),
@@ -252,11 +254,20 @@ def test_a_sequence_carries_its_images_to_another_process_and_past_eviction(monk
 def test_what_a_model_cannot_be_shown_is_refused_by_name(folder, message, cause):
     family = {folder_of: "llama", checkpoint_of: "gemma3"}.get(folder, "qwen3_vl")
     renderer = renderer_for(folder(family)) if folder else renderer_of("hermes")
+    sampler = SimpleNamespace(reads_images=True) if message.role == "system" else None
     with pytest.raises(Unsupported, match=cause):
-        asyncio.run(TokenModel("tiny", renderer, None).complete(Request([message])))
+        asyncio.run(TokenModel("tiny", renderer, sampler).complete(Request([message])))
     if isinstance(renderer.images, str):
         with pytest.raises(InputError, match=cause):
             Demonstrations([conversation(WIDE, TALL)], renderer, 10_000)
+
+
+def test_a_teacher_looks_with_its_own_tower_or_is_refused():
+    name = vision_checkpoint("qwen3_vl")
+    shown = Demonstrations([conversation(WIDE, TALL)], renderer_for(name, 16), 10_000)
+    assert score(load_policy(name, image_size=16), shown.sequences([0]), 1.0)[0].isfinite().all()
+    with pytest.raises(RunError, match="other tokens"):
+        score(policy_of("qwen3_vl"), shown.sequences([0]), 1.0)
 
 
 def test_an_image_size_that_cannot_apply_is_refused():

@@ -45,6 +45,7 @@ def reference(task: pg.Task, messages: list[pg.Message]) -> str:
     return min(INKS, key=lambda name: math.dist(INKS[name], ink))
 
 
+# Few, as each picture costs a pass of the vision tower.
 tasks, eval_tasks = pg.tasks.generate(make_task, 48), pg.tasks.generate(make_task, 50, seed=1)
 env = pg.Environment(
     tasks, eval_tasks=eval_tasks, reward=correct, max_tokens=8, reference=reference

@@ -17,7 +17,7 @@ from pentagym.models.templates.arguments import (
     with_template_args,
 )
 from pentagym.models.templates.grammar import Grammar, Grammars
-from pentagym.models.templates.renderer import Renderer
+from pentagym.models.templates.renderer import IDS_ONLY, Renderer
 from pentagym.system import threads
 from pentagym.system.clock import queued
 
@@ -39,6 +39,13 @@ class ConstrainedSampler(Protocol):
         The logprobs are the model's own, from before the mask, or there are none. So a token that
         the grammar forced on the model looks as unlikely as the model found it.
         """
+
+
+@runtime_checkable
+class ImageSampler(Protocol):
+    """A sampler in this process, which can read a prompt's images from its `Placeholder`s."""
+
+    reads_images: bool
 
 
 class TokenModel(ChatModel):
@@ -67,9 +74,12 @@ class TokenModel(ChatModel):
         await self.sampler.close()
 
     async def _check_media(self, request: Request) -> None:
-        if any(message.media for message in request.messages):
-            with queued():  # decoding a large image would hold up the event loop
-                await threads.call(self.renderer.check_media, request.messages)
+        if not any(message.media for message in request.messages):
+            return
+        with queued():  # decoding a large image would hold up the event loop
+            await threads.call(self.renderer.check_media, request.messages)
+        if not isinstance(self.sampler, ImageSampler):  # a local trainer may sample on servers
+            raise Unsupported(f"{self.name} cannot take an image: {IDS_ONLY}")
 
     def _renderer_for(self, request: Request) -> Renderer:
         """The one that applies the request's own `chat_template_kwargs`, if it has any."""

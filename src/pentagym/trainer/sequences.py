@@ -169,8 +169,8 @@ class Demonstrations:
         kept: list[tuple[Turn, list[float]]] = []
         branches: dict[int | None, _Branch] = {None: _Branch()}
         too_long: set[int | None] = set()
-        self._check_takes_media(rollout)
         reasons = self._objections(rollout) if self._objections else [None] * len(rollout.turns)
+        self._check_takes_media(rollout, reasons)
         prose = self._prose(rollout) if self._prose else [()] * len(rollout.turns)
         for index, (turn, reason) in enumerate(zip(rollout.turns, reasons, strict=True)):
             branch = branches[turn.parent]
@@ -192,13 +192,17 @@ class Demonstrations:
         tokenized = Rollout(rollout.task, turns=[turn for turn, _ in kept])
         return sequences_of(tokenized, 1.0, [weights for _, weights in kept])
 
-    def _check_takes_media(self, rollout: Rollout) -> None:
+    def _check_takes_media(self, rollout: Rollout, reasons: Sequence[str | None]) -> None:
         """To leave those turns out would train a text-only model on a part of the job."""
         if isinstance(self._renderer.images, str):
+            turns = (turn for turn, why in zip(rollout.turns, reasons, strict=True) if not why)
             try:
-                self._renderer.check_media([m for turn in rollout.turns for m in turn.inputs])
+                self._renderer.check_media([message for turn in turns for message in turn.inputs])
             except Unsupported as error:
-                raise InputError(f"In conversation {rollout.task.id}: {error}.") from None
+                raise InputError(
+                    f"In conversation {rollout.task.id}: {error}. To leave out the replies that "
+                    "saw one, use `pentagym import --drop-media`."
+                ) from None
 
     def _add_turn(
         self,

@@ -64,6 +64,8 @@ class LocalModel(TokenModel):
 class LocalSampler:
     """Build it on the torch thread: the engine checks its fast paths with a forward pass."""
 
+    reads_images = True
+
     def __init__(self, policy: Policy, engine: Engine | None = None) -> None:
         self.engine = engine or (TreeEngine(policy) if policy.on_tree else PlainEngine(policy))
         self._policy = policy

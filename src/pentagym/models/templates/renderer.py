@@ -39,7 +39,7 @@ PROMPT_END_IDS = 64
 """More than any generation prompt takes. It may open the reply, as with <think>."""
 
 _RECENT_MESSAGES = 8
-_IDS_ONLY = "an inference server, Tinker or another trainer's sampler is sent only token ids"
+IDS_ONLY = "an inference server, Tinker or another trainer's sampler is sent only token ids"
 
 
 class Renderer:
@@ -52,7 +52,7 @@ class Renderer:
         self,
         tokenizer: Any,
         extra_stop_ids: Iterable[int] = (),
-        images: ImageLayouts | str = _IDS_ONLY,
+        images: ImageLayouts | str = IDS_ONLY,
     ) -> None:
         self.tokenizer, self.images = tokenizer, images
         self._template = ChatTemplate(tokenizer)
