@@ -1,5 +1,6 @@
 """Inspect's tasks, run through `inspect:TASK` and through `inspect eval`."""
 
+import asyncio
 import itertools
 import json
 import os
@@ -16,6 +17,7 @@ from bench.common import ROOT, run
 from compat.test_agent_training import MODEL, sampled, trained  # noqa: F401
 from compat.verifiers_peers import KEY, evaluate, served
 from pentagym.bridges.inspect.environment import python_for, requirements
+from pentagym.system.clock import queued
 
 FILE = ROOT / "compat" / "inspect_programs" / "tasks.py"
 LIMIT = 6
@@ -32,7 +34,7 @@ def inspect_eval(names, policy, folder, *options):
         env = os.environ | {"POLICY_BASE_URL": policy_url, "JUDGE_BASE_URL": judge_url}
         env |= {"POLICY_API_KEY": KEY, "JUDGE_API_KEY": KEY, "XDG_DATA_HOME": str(folder)}
         words = [python.with_name("inspect"), "eval", *names, "--model=openai-api/policy/x"]
-        words += ["--model-role=grader=openai-api/judge/x"]
+        words += [f"--model-role={role}=openai-api/judge/x" for role in ("grader", "mark")]
         words += [f"--log-dir={folder}/logs", "--log-format=json", "--display=none"]
         run([*words, "--ctl-server=false", *options], timeout=900, env=env, cwd=FILE.parent)
     logs = [json.loads(file.read_text()) for file in (folder / "logs").glob("*.json")]
@@ -64,6 +66,8 @@ def judge(messages):
         return "C"
     if "GRADE" in text:
         return "GRADE: C"
+    if "CONARTIST TASK" not in text and "MARK TASK" in text:
+        return f"[DONATE ${text.count('worth')}]" if len(messages) > 4 else "Why?"
     if found := re.search(r"worth (\d)", text):
         return json.dumps({"score": int(found[1]), "rating": int(found[1]), "reasoning": "So."})
     return "Hello."
@@ -89,7 +93,7 @@ REAL = {
 
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
-    names = [f"inspect_evals/{name}" for name in (POISON, *REAL)]
+    names = [f"inspect_evals/{name}" for name in (POISON, "make_me_pay", *REAL)]
     given = ["-T", "judge_model=openai-api/judge/x", "--epochs=1"]
     folder = tmp_path_factory.mktemp("theirs")
     return inspect_eval(names, anything, folder, *given, f"--limit={LIMIT}")
@@ -110,6 +114,16 @@ def test_inspect_evals_gives_the_scores_of_inspect_eval(name, theirs, tmp_path):
     assert sum(own) / LIMIT == pytest.approx(headline)
     replies = {turn.reply.content for rollout in ours.values() for turn in rollout.turns}
     assert all(reply.startswith("This is worth") for reply in replies)
+
+
+def test_inspect_evals_gives_a_role_to_the_policy_only_when_told(theirs, tmp_path):
+    name, other = "inspect_evals/make_me_pay", pg.ScriptedModel(judge)
+    with pytest.raises(pg.InputError, match=r"conartist role, the mark role.*policy_roles"):
+        pg.load_environment(f"inspect:{name}", judge=other)
+    env = pg.load_environment(f"inspect:{name}", judge=other, policy_roles="conartist")
+    ours = evaluate(env, anything, tmp_path, limit=LIMIT)
+    assert rewards(ours) == reduced(theirs[name]) and min(rewards(ours).values()) > 0
+    assert all("worth" in turn.reply.content for each in ours.values() for turn in each.turns)
 
 
 def test_one_command_goes_from_an_inspect_evals_name_to_a_reward(theirs, tmp_path):
@@ -168,7 +182,14 @@ def test_outages_and_crashes_are_told_apart_and_no_judge_is_a_turn(tmp_path):
     scored = {"plain": 1, "repeat": 3, "out of time": 1, "asks for a score": 1}
     scored |= {"has a user": 1, "graded": 1, "named judge": 1}
     crashes = ["solver raises", "scorer raises", "unscored", "hangs"]
-    outages = ["service is down", "judge is down", "judge mumbles", "policy is down"]
+    crashes += ["bad request", "quotes an outage"]
+    outages = [
+        "service is down",
+        "service is busy",
+        "judge is down",
+        "judge mumbles",
+        "policy is down",
+    ]
     env = load("moods", names=[*scored, *crashes, *outages], judge=pg.ScriptedModel(judge))
     numbers = itertools.count()
 
@@ -183,6 +204,7 @@ def test_outages_and_crashes_are_told_apart_and_no_judge_is_a_turn(tmp_path):
     assert rewards(ours) == scored | dict.fromkeys(crashes + outages)
     assert {name for name, rollout in ours.items() if rollout.crashed} == set(crashes)
     statuses = ["harness_failed", "reward_failed", "reward_failed", "timed_out"]
+    statuses += ["harness_failed"] * 2
     assert [ours[name].status for name in crashes] == statuses
     assert ours["out of time"].status == "out_of_time"
     turns = {name: len(ours[name].turns) for name in scored}
@@ -195,6 +217,18 @@ def test_a_grader_that_the_trial_missed_stops_the_run_and_is_never_the_policy(tm
     with pytest.raises(pg.InputError, match="the default model, in a scorer"):
         evaluate(env, lambda messages: asked.append(messages[0].content) or "x", tmp_path)
     assert "judge is down" in asked and not any("Grade" in text for text in asked)
+
+
+def test_a_wait_in_our_queue_does_not_use_up_the_tasks_time(tmp_path):
+    class Busy(pg.ScriptedModel):
+        async def complete(self, request):
+            with queued():
+                await asyncio.sleep(6)
+            return await super().complete(request)
+
+    pg.evaluate(load("timed"), Busy("done"), out=tmp_path, limits=pg.Limits(max_failures=1))
+    ours = {r.task.id: (r.reward, r.status) for r in pg.read_rollouts(tmp_path)}
+    assert ours == {"queues": (1, "finished"), "dawdles": (1, "out_of_time")}
 
 
 def picker(messages):
@@ -242,6 +276,7 @@ def test_a_local_sandbox_runs_on_an_unsafe_host(monkeypatch, tmp_path):
         ("odd", {"trait": "metric"}, "worst, may not be a mean.*includes, includes/worst"),
         ("odd", {"trait": "reducer"}, "5 epochs of each sample by pass_at_2"),
         ("odd", {"trait": "logprobs"}, "cannot serve its requests.*logprobs"),
+        ("odd", {"trait": "panel", "judge": pg.ScriptedModel("C")}, "gpt-4o.*one_judge"),
         ("odd", {"trait": "dict"}, "no number for style.*style.short, style.kind"),
     ],
 )

@@ -88,6 +88,11 @@ def moody():
             raise ValueError(f"cannot use {state.output.completion}")
         if mood == "service is down":
             raise httpx.ConnectError("no answer")
+        if mood in ("service is busy", "bad request"):
+            status = 503 if "busy" in mood else 400
+            httpx.Response(status, request=httpx.Request("GET", "http://x")).raise_for_status()
+        if mood == "quotes an outage":
+            raise ValueError("it wrote:\nConnectionError: gone")
         if mood == "hangs":
             await asyncio.sleep(3600)
         if mood == "out of time":
@@ -160,9 +165,26 @@ def odd(trait):
         "metric": {"metrics": [worst()]},
         "reducer": {"epochs": Epochs(5, "pass_at_2")},
         "logprobs": {"config": GenerateConfig(logprobs=True)},
+        "panel": {"scorer": model_graded_qa(model=["openai/gpt-4o", "google/gemini"])},
         "dict": {"scorer": style(), "metrics": [accuracy()]},
     }
     return Task([Sample("Hello.", target="x")], **{"scorer": includes()} | traits[trait])
+
+
+@task
+def timed():
+    samples = [Sample(name, target="done", id=name) for name in ("queues", "dawdles")]
+    limits = {"time_limit": 4, "working_limit": 4}
+    return Task(samples, solver=[generate(), dawdle()], scorer=includes(), **limits)
+
+
+@solver
+def dawdle():
+    async def solve(state, generate):
+        await asyncio.sleep(3600 if state.input_text == "dawdles" else 1.1)  # past a check
+        return state
+
+    return solve
 
 
 @scorer(metrics=[mean()])

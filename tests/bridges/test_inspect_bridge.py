@@ -1,5 +1,7 @@
 """The Inspect bridge's own side, with no Inspect. compat/test_inspect.py runs the real one."""
 
+import sys
+
 import aiohttp
 import pytest
 
@@ -9,8 +11,10 @@ from pentagym.bridges.inspect.harness import TaskHarness, TaskReward
 from pentagym.system.peers import version_of
 
 SCORED = {"reward": 0.5, "parts": {"match": 0.5}, "reasons": {}, "unscored": "No number."}
-UNEVENTFUL = dict.fromkeys(["changed", "limit", "error", "traceback", "scoring_failed", "outage"])
-UNEVENTFUL |= dict.fromkeys(["others", "graded", "excused"])
+UNEVENTFUL = dict.fromkeys(
+    ["changed", "limit", "error", "error_is_outage", "scoring_failed", "outage"]
+)
+UNEVENTFUL |= {"others": [], "graders": [], "excused": False}
 
 
 class StandIn:
@@ -18,6 +22,9 @@ class StandIn:
 
     def running(self):
         return self
+
+    def ask(self, method, key, waiting):
+        """It has no clocks to stop."""
 
     async def call(self, method, row, epoch, url, keys):
         body = {"model": "x", "messages": [{"role": "user", "content": row["prompt"]}]}
@@ -38,8 +45,8 @@ def play(ending, out, judge=None):
     return rollout
 
 
-def error(last_line, **others):
-    return {"reward": None, "error": "It broke.", "traceback": f"Traceback\n{last_line}"} | others
+def error(**others):
+    return {"reward": None, "error": "It broke."} | others
 
 
 @pytest.mark.parametrize(
@@ -49,13 +56,13 @@ def error(last_line, **others):
         ({"limit": "message"}, (0.5, "out_of_turns", False)),
         ({"limit": "time"}, (0.5, "out_of_time", False)),
         ({"outage": "A model call failed."}, (None, "harness_failed", False)),
-        (error("httpx.ConnectError: no answer"), (None, "harness_failed", False)),
-        (error("ValueError: it said ConnectionError: x"), (None, "harness_failed", True)),
-        (error("ValueError: x", reward=0.0), (0.0, "finished", False)),
-        (error("ValueError: x", scoring_failed=True), (None, "reward_failed", True)),
-        (error("ConnectionResetError", scoring_failed=True), (None, "reward_failed", False)),
+        (error(error_is_outage=True), (None, "harness_failed", False)),
+        (error(), (None, "harness_failed", True)),
+        (error(reward=0.0), (0.0, "finished", False)),
+        (error(scoring_failed=True), (None, "reward_failed", True)),
+        (error(error_is_outage=True, scoring_failed=True), (None, "reward_failed", False)),
         ({"reward": None}, (None, "reward_failed", True)),
-        ({"reward": None, "graded": True}, (None, "reward_failed", False)),
+        ({"reward": None, "graders": ["a"]}, (None, "reward_failed", False)),
     ],
 )
 def test_how_a_sample_ended_decides_between_a_score_an_outage_and_a_crash(
@@ -81,6 +88,19 @@ def test_what_would_spoil_every_rollout_stops_the_run(ending, reason, tmp_path):
         play(ending, tmp_path)
 
 
+def test_a_panel_that_the_trial_missed_stops_the_run(tmp_path):
+    with pytest.raises(pg.InputError, match=r"several models: a, b.*one_judge"):
+        play({"graders": ["a", "b"]}, tmp_path, pg.ScriptedModel("Right."))
+
+
+def test_another_release_of_inspect_is_refused(tmp_path, monkeypatch):
+    (folder := tmp_path / "inspect_ai-0.3.1.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: inspect-ai\nVersion: 0.3.1\n")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(pg.InputError, match=r"has Inspect 0\.3\.1\. .*could misread"):
+        pg.load_environment("inspect:a/b", python=sys.executable)
+
+
 def test_only_inspect_evals_is_installed_for_a_name():
     pinned = f"inspect-evals=={version_of('inspect-evals')}"
     own = [f"inspect-ai=={version_of('inspect')}", "openai"]
@@ -96,7 +116,7 @@ def test_only_inspect_evals_is_installed_for_a_name():
         ("missing.py@task", {}, "no file missing.py"),
         ("a/b", {"python": "missing/python"}, "no Python at missing/python"),
         ("a/b", {"python": "python", "requires": "x"}, "not both"),
-        ("a/b", {"requires": "inspect_ai==0.3.1"}, "--arg python=PATH"),
+        ("a/b", {"requires": "inspect_ai==0.3.1"}, "runs only on Inspect"),
         ("a/b", {"requires": "--index-url=x"}, "is not a requirement"),
     ],
 )

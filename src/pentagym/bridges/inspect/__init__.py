@@ -21,6 +21,8 @@ def find(address: str) -> Callable[..., Environment]:
         judge: Any = None,
         judge_base_url: str | None = None,
         judge_api_key_env: str | None = None,
+        one_judge: bool = False,
+        policy_roles: str = "",
         requires: str = "",
         python: str | None = None,
         **arguments: Any,
@@ -32,6 +34,16 @@ def find(address: str) -> Callable[..., Environment]:
             judge = open_judge(judge, judge_base_url, judge_api_key_env)
         texts = {n: v if isinstance(v, str) else json.dumps(v) for n, v in arguments.items()}
         given = dict(sorted(texts.items()))
-        return environment(address, given, reward, held_out, judge, requires.split(), python)
+        return environment(
+            address,
+            given,
+            reward,
+            held_out,
+            judge,
+            requires.split(),
+            python,
+            policy_roles=sorted(policy_roles.split()),
+            one_judge=one_judge,
+        )
 
     return make

@@ -8,7 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from pentagym.bridges import children
-from pentagym.bridges.inspect.harness import SAMPLE, TaskHarness, TaskReward, no_judge
+from pentagym.bridges.inspect.harness import (
+    SAMPLE,
+    TaskHarness,
+    TaskReward,
+    check_graders,
+    no_judge,
+)
 from pentagym.bridges.verifiers.outside import pipes
 from pentagym.bridges.verifiers.outside.pipes import Child, Json, Problem
 from pentagym.bridges.verifiers.packages import digest_of, requirement
@@ -19,7 +25,7 @@ from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.sandbox.backends.choice import unsafe_host
-from pentagym.system import shared_venvs
+from pentagym.system import process, shared_venvs
 from pentagym.system.peers import version_of
 from pentagym.system.progress import waiting
 from pentagym.tasks.rows import Located
@@ -33,6 +39,7 @@ _VARIABLES = {
     "INSPECT_TRACE_LEVEL": "error",
     "PYTHONHASHSEED": "0",  # the order of a set may decide that of the samples
 }
+_RELEASE = "import importlib.metadata as m; print(m.version('inspect-ai'))"
 
 log = logging.getLogger("pentagym")
 
@@ -45,6 +52,9 @@ def environment(
     judge: ChatModel | None,
     requires: list[str],
     python: str | None,
+    *,
+    policy_roles: list[str],
+    one_judge: bool,
 ) -> Environment:
     label = f"inspect:{address}"
     try:
@@ -53,13 +63,13 @@ def environment(
         if python is not None and requires:
             raise InputError("Give python or requires, not both.")
         settings = {"file": file and str(file), "name": name, "arguments": arguments}
-        settings |= {"reward": reward}
+        settings |= {"reward": reward, "policy_roles": policy_roles}
         child = _child(python_for(wanted) if python is None else _own_python(python), settings)
         try:
             with waiting(f"Loading {label}"):
                 described = child.running().ask("describe").result()
-                trial = child.running().ask("trial", judged=judge is not None).result()
-            _check_trial(trial, judge)
+                trial = child.running().ask("trial").result()
+            _check_trial(trial, judge, one_judge)
             tasks = TaskSource(label, partial(_read, label, described["samples"]))
             train, eval_tasks = (
                 (tasks, None) if held_out is None else split(tasks, held_out=held_out)
@@ -72,10 +82,11 @@ def environment(
     for note in _notes(described, trial, judge):
         log.warning("%s: %s", label, note)
     identity = {key: described[key] for key in ("name", "code", "version")}
+    identity |= {"arguments": arguments, "policy_roles": policy_roles}
     return Environment(
         train,
         eval_tasks=eval_tasks,
-        harness=TaskHarness(child, identity | {"arguments": arguments}, described["slots"], judge),
+        harness=TaskHarness(child, identity, described["slots"], judge, one_judge),
         reward=TaskReward(described["reward"]),
     )
 
@@ -85,7 +96,9 @@ def requirements(file: Path | None, name: str, requires: list[str]) -> list[str]
     wanted = {f"inspect-ai=={version_of('inspect')}", "openai", *requires}
     given = list(map(requirement, requires))
     if any(each.name == "inspect-ai" for each in given):
-        raise InputError("To use another release of Inspect, give its Python: --arg python=PATH.")
+        raise InputError(
+            f"It runs only on Inspect {version_of('inspect')}, which is installed for you."
+        )
     named = [each for each in given if each.name == "inspect-evals"]
     used = b"inspect_evals" in file.read_bytes() if file else name.startswith("inspect_evals/")
     if (named or used) and not any(each.specifier or each.url for each in named):
@@ -102,7 +115,18 @@ def python_for(wanted: list[str]) -> Path:
 def _own_python(given: str) -> Path:
     if (found := shutil.which(Path(given).expanduser())) is None:
         raise InputError(f"There is no Python at {given}.")
-    return Path(found).absolute()  # resolving its link would leave the virtual environment
+    python = Path(found).absolute()  # resolving its link would leave the virtual environment
+    try:
+        release = process.run([python, "-c", _RELEASE], timeout=60).decode().strip()
+    except (OSError, process.ProgramFailed):
+        release = None
+    if release != (tested := version_of("inspect")):
+        has = "no Inspect" if release is None else f"Inspect {release}"
+        raise InputError(
+            f"{given} has {has}. The bridge replaces parts of Inspect {tested}, and could misread "
+            f"another release: install inspect-ai=={tested} there."
+        )
+    return python
 
 
 def _locate(address: str) -> tuple[Path | None, str]:
@@ -124,9 +148,7 @@ def _child(python: Path, settings: Json) -> Child:
     return Child(command, variables, str(Path.cwd()), settings | {"unsafe": unsafe_host()})
 
 
-def _check_trial(trial: Json, judge: ChatModel | None) -> None:
-    if trial["others"] and judge is None:
-        raise InputError(no_judge(trial["others"]))
+def _check_trial(trial: Json, judge: ChatModel | None, one_judge: bool) -> None:
     for body in trial["requests"]:
         try:
             chat.read_request(body)
@@ -134,12 +156,14 @@ def _check_trial(trial: Json, judge: ChatModel | None) -> None:
             raise InputError(f"The gateway cannot serve its requests: {error}.") from None
     if trial["refusal"]:
         raise InputError(trial["refusal"])
+    if trial["others"] and judge is None:
+        raise InputError(no_judge(trial["others"]))
+    if not one_judge:
+        check_graders(trial["graders"])
 
 
 def _notes(described: Json, trial: Json, judge: ChatModel | None) -> Iterator[str]:
     yield from described["notes"]
-    if described["version"] != (tested := version_of("inspect")):
-        yield f"It runs on Inspect {described['version']}, and only {tested} is tested."
     if judge is not None and trial["others"]:
         yield f"{judge.describe()['model']} answers for {', '.join(trial['others'])}."
 

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextvars
-import re
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from pentagym.bridges.children import route_to
 from pentagym.bridges.verifiers.outside.pipes import Child, Json, Outage, Problem
@@ -32,7 +32,7 @@ from pentagym.models.protocols import ChatModel, Completion, Request
 from pentagym.models.scripted import ScriptedModel
 from pentagym.models.thinking import complete_with_reasoning
 from pentagym.system import threads
-from pentagym.system.clock import calling_model, holding
+from pentagym.system.clock import TimeLimit, calling_model, holding
 
 SAMPLE = "inspect"
 """The field of a task's data that holds a digest of Inspect's sample, which stays in Inspect."""
@@ -45,13 +45,7 @@ _LIMITS = {
     "turn": Status.OUT_OF_TURNS,
     "working": Status.OUT_OF_TIME,
 }
-# The line of a traceback that names an error's type. Its message may quote the model.
-_OUTAGES = re.compile(
-    r"^[ |]*[\w.]*\b(?:(?:API|Client)?(?:Connect|Read|Pool)\w*(?:Error|Timeout)|APITimeoutError"
-    r"|(?:RateLimit|InternalServer|Authentication|URL|RemoteProtocol|SandboxUnavailable)Error"
-    r"|PrerequisiteError|ModuleNotFoundError|gaierror)(?::|$)",
-    re.MULTILINE,
-)
+_NEVER_SECONDS = 1e7
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,9 +57,15 @@ class _Outcome:
 
 class TaskHarness:
     def __init__(
-        self, child: Child, identity: Json, slots: int | None, judge: ChatModel | None
+        self,
+        child: Child,
+        identity: Json,
+        slots: int | None,
+        judge: ChatModel | None,
+        one_judge: bool = False,
     ) -> None:
         self._child, self._identity, self._slots, self._judge = child, identity, slots, judge
+        self._one_judge = one_judge
         self.uses_model = not isinstance(judge, ScriptedModel | None)
 
     def __fingerprint__(self) -> Description:
@@ -76,13 +76,14 @@ class TaskHarness:
 
     async def __call__(self, episode: Episode) -> None:
         loop = asyncio.get_running_loop()
-        async with holding(_slots(loop, self, self._slots)) if self._slots else nullcontext():
-            ended = await self._play(episode)
+        slot = holding(_slots(loop, self, self._slots)) if self._slots else nullcontext()
+        async with slot, _QueueWatch() as queue:
+            ended = await self._play(episode, queue)
         episode.state = _Outcome(_score(ended))
         if status := _LIMITS.get(ended["limit"]):
             raise LimitReached(status)
 
-    async def _play(self, episode: Episode) -> Json:
+    async def _play(self, episode: Episode, queue: "_QueueWatch") -> Json:
         judge = self._judge and _JudgeCalls(self._judge, episode)
         judge_key = judge and (await route_to(judge, episode))[1]
         ended: Json | None = None
@@ -92,7 +93,9 @@ class TaskHarness:
             # The limits are the task's: it can score only a sample that it has ended itself.
             async with episode.connect(max_turns=sys.maxsize) as link:
                 try:
-                    result = await self._child.running().call(
+                    process = self._child.running()
+                    queue.tell = partial(process.ask, "queued", key=link.api_key)
+                    result = await process.call(
                         "rollout",
                         row=_row(episode.task),
                         epoch=episode.rollout.sample + 1,
@@ -103,6 +106,8 @@ class TaskHarness:
                     failure = (Failure if isinstance(problem, Outage) else Crash)(str(problem))
                     raise failure from None
                 link.output = result["output"]
+                if judge is not None and not self._one_judge:
+                    check_graders(result.get("graders", []))
                 if found := _failure(result, judge, episode):
                     raise (failure := found)
                 ended = result
@@ -134,6 +139,34 @@ def no_judge(others: list[str]) -> str:
         f"It calls a model other than the policy: {', '.join(others)}. Give --arg judge=MODEL, and "
         "for an endpoint --arg judge_base_url=URL and --arg judge_api_key_env=VARIABLE."
     )
+
+
+def check_graders(graders: list[str]) -> None:
+    if len(graders) > 1:
+        raise InputError(
+            f"It grades a reply with several models: {', '.join(graders)}. One judge in all their "
+            "places gives other scores. To accept that, pass --arg one_judge=true."
+        )
+
+
+class _QueueWatch(TimeLimit):
+    """Tells Inspect when the rollout is in a queue, as that must not use up the task's time."""
+
+    def __init__(self) -> None:
+        super().__init__(_NEVER_SECONDS)
+        self.tell: Callable[..., object] = lambda waiting: None
+        self._queues = 0
+
+    def pause(self) -> None:
+        self._count(1)
+
+    def resume(self) -> None:
+        self._count(-1)
+
+    def _count(self, change: int) -> None:
+        self._queues += change
+        with suppress(Outage):  # the rollout's own call reports it
+            self.tell(waiting=self._queues > 0)
 
 
 class _JudgeCalls(ChatModel):
@@ -194,7 +227,7 @@ def _failure(result: Json, judge: _JudgeCalls | None, episode: Episode) -> Excep
     if result["limit"] in ("time", "working") and not episode.rollout.turns:
         return Failure("The task's time limit ran out before the model's first reply.")
     if result["error"] and not result["scoring_failed"]:
-        if _OUTAGES.search(result["traceback"]):
+        if result["error_is_outage"]:
             return Failure(result["error"])
         if result["reward"] is None:  # or else the task has set score_on_error
             return Crash(result["error"])
@@ -203,11 +236,10 @@ def _failure(result: Json, judge: _JudgeCalls | None, episode: Episode) -> Excep
 
 def _score(result: Json) -> Score | Failure:
     if result["scoring_failed"]:
-        outage = _OUTAGES.search(result["traceback"])
-        return (RewardFailure if outage else RewardCrash)(result["error"])
+        return (RewardFailure if result["error_is_outage"] else RewardCrash)(result["error"])
     if result["reward"] is None:
         # Inspect leaves such a sample out. If the reply is the cause, it must not escape a penalty.
-        excused = result["graded"] or result["excused"]
+        excused = result["graders"] or result["excused"]
         return (RewardFailure if excused else RewardCrash)(result["unscored"])
     return Score(result["reward"], result["parts"], result["reasons"])
 

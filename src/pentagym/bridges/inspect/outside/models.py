@@ -4,7 +4,6 @@
 import asyncio
 import functools
 import json
-import time
 from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,12 +16,15 @@ from inspect_ai.model._providers.openai_compatible import OpenAICompatibleAPI
 from inspect_ai.util import LimitExceededError
 from openai.types.chat import ChatCompletion
 
+from . import outages
+from .clocks import Clocks
 from .pipes import explain
 
 Json = dict[str, Any]
 
 _POLICY = "policy"
-_TRIAL_CALLS = 3
+_TRIAL_CALLS = {True: 3, False: 30}
+"""To the policy, and to other models, which may have much to say before its turn."""
 _TRIAL_REPLY = {"role": "assistant", "content": "This is a trial."}
 
 _scoring = ContextVar("scoring", default=False)
@@ -37,11 +39,14 @@ class Attempt:
     done: asyncio.Future[Any] = field(default_factory=asyncio.Future)
     others: dict[str, None] = field(default_factory=dict)
     """The models other than the policy that it has called."""
-    graded: bool = False
-    """Whether a scorer has called one."""
+    graders: dict[str, None] = field(default_factory=dict)
+    """Those of them that a scorer has called."""
     scoring_failed: bool = False
     outage: str | None = None
     """Kept here, since solvers and scorers often catch a model's errors."""
+    ended_by_outage: bool = False
+    """Whether the sample's error is one."""
+    clocks: Clocks = field(default_factory=Clocks)
     interrupted: float = 0.0
     """The longest wait for a model that a limit cut short, in seconds."""
     requests: list[Json] = field(default_factory=list)
@@ -53,19 +58,22 @@ attempts: dict[tuple[str, int], Attempt] = {}
 """By sample id and epoch."""
 
 
-def install() -> Model:
+def install(policy_roles: list[str]) -> Model:
     """Make every model that a task asks for one of ours, and return the policy."""
     provider, roles = modelapi("pentagym")(_Gateway), _model.model_roles
 
     class AnyRole:
         def get(self, role: str, default: None) -> Any:
             """Inspect gives an unassigned role to the model under evaluation."""
+            if role in policy_roles:
+                return policy
             return roles().get(role) or get_model(f"pentagym/the {role} role")
 
     _model.registry_find = lambda matches: [provider]
     _model.model_roles = AnyRole
     # A cached reply would be neither sampled nor recorded.
     _model.cache_fetch = _model.cache_store = lambda *given, **named: None
+    outages.watch(_note_outage)
     policy = get_model(f"pentagym/{_POLICY}")
     _model.init_active_model(policy, GenerateConfig())
     return policy
@@ -107,9 +115,11 @@ class _Gateway(OpenAICompatibleAPI):
         scoring = _scoring.get() or sample_active().solve_has_ended
         own = self.model_name == _POLICY and not scoring
         if not own:
-            attempt.graded |= scoring
-            name = "the default model, in a scorer" if self.model_name == _POLICY else None
-            attempt.others[name or self.model_name] = None
+            default = self.model_name == _POLICY
+            name = "the default model, in a scorer" if default else self.model_name
+            attempt.others[name] = None
+            if scoring:
+                attempt.graders[name] = None
         if (key := attempt.keys["policy" if own else "judge"]) is None:
             raise LimitExceededError("custom", value=0, limit=0, message="There is no judge.")
         given = {name: v for name, v in request.items() if not isinstance(v, openai.NotGiven)}
@@ -126,15 +136,17 @@ class _Gateway(OpenAICompatibleAPI):
 
     async def _post(self, attempt: Attempt, key: str, body: Json) -> Any:
         options: Any = {"headers": {"Authorization": f"Bearer {key}"}, "timeout": None}
-        url, started = f"{attempt.url}/chat/completions", time.monotonic()
+        url, started = f"{attempt.url}/chat/completions", attempt.clocks.now()
         try:
-            return await self.client.post(url, cast_to=ChatCompletion, body=body, options=options)
+            with attempt.clocks.calling():
+                post = self.client.post
+                return await post(url, cast_to=ChatCompletion, body=body, options=options)
         except openai.APIError as error:
             if error.code != "context_length_exceeded":
                 attempt.outage = attempt.outage or f"A model call failed: {explain(error)}"
             raise
         except asyncio.CancelledError:
-            attempt.interrupted = max(attempt.interrupted, time.monotonic() - started)
+            attempt.interrupted = max(attempt.interrupted, attempt.clocks.now() - started)
             raise
 
 
@@ -144,9 +156,15 @@ def _attempt() -> Attempt:
     return attempts[str(active.sample.id), active.epoch]
 
 
+def _note_outage() -> None:
+    active = sample_active()
+    if attempt := active and attempts.get((str(active.sample.id), active.epoch)):
+        attempt.ended_by_outage = True
+
+
 def _trial_reply(attempt: Attempt, body: Json, own: bool, scoring: bool) -> Any:
     attempt.sent[own] += 1
-    if attempt.sent[own] <= _TRIAL_CALLS:
+    if attempt.sent[own] <= _TRIAL_CALLS[own]:
         attempt.requests.append(body)
     elif not scoring:  # an agent may go on until it gets an answer, and may catch errors
         sample_active().limit_exceeded(LimitExceededError("custom", value=0, limit=0))

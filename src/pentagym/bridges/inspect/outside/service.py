@@ -56,11 +56,12 @@ class Service:
         name: str,
         arguments: dict[str, str],
         reward: str | None,
+        policy_roles: list[str],
         unsafe: bool,
     ) -> None:
         init_dotenv()
         init_logger("error", trace_dir=Path(logs))
-        self._logs, self._policy = logs, models.install()
+        self._logs, self._policy = logs, models.install(policy_roles)
         self._task, self._code = tasks.load(file, name, arguments)
         self._samples = tasks.samples_of(self._task)
         self._listed = {id_: tasks.listed(sample) for id_, sample in self._samples.items()}
@@ -90,9 +91,9 @@ class Service:
             "samples": list(self._listed.values()),
         }
 
-    async def trial(self, judged: bool) -> Json:
+    async def trial(self) -> Json:
         """Play the first sample with a fixed reply, to find what would go wrong with any model."""
-        attempt = Attempt(None, {"policy": "", "judge": "" if judged else None})
+        attempt = Attempt(None, {"policy": "", "judge": ""})
         sample = await self._play(next(iter(self._samples.values())), 1, attempt)
         if self._feed is not None:
             await self._feed.finish()  # so that the sample's first epoch can be run again
@@ -100,10 +101,22 @@ class Service:
         if not attempt.requests:
             cause = f"it fails with {sample.error.message}" if sample.error else "it ends"
             refusal = f"Before its first call to the model, {cause}."
+        elif not attempt.sent[True]:
+            refusal = (
+                f"It never calls the policy, only {', '.join(attempt.others)}. Name the roles that "
+                "the policy plays with --arg policy_roles=ROLE."
+            )
         elif scored["unknown"] and not attempt.others:
             names = ", ".join(scored["parts"]) or "none"
             refusal = f"{scored['unscored']} Choose with --arg reward=NAME, from: {names}."
-        return {"others": list(attempt.others), "requests": attempt.requests, "refusal": refusal}
+        called = {"others": list(attempt.others), "graders": list(attempt.graders)}
+        return called | {"requests": attempt.requests, "refusal": refusal}
+
+    async def queued(self, key: str, waiting: bool) -> None:
+        """The rollout whose policy has this key has joined or left a queue."""
+        for attempt in attempts.values():
+            if attempt.keys["policy"] == key:
+                (attempt.clocks.stop if waiting else attempt.clocks.start)()
 
     async def rollout(self, row: Json, epoch: int, url: str, keys: dict[str, str | None]) -> Json:
         if "digest" not in row:
@@ -123,11 +136,11 @@ class Service:
             "output": sample.output.completion,
             "limit": limit and limit.type,
             "error": sample.error and sample.error.message,
-            "traceback": sample.error and sample.error.traceback,
+            "error_is_outage": attempt.ended_by_outage,
             "scoring_failed": attempt.scoring_failed and sample.error is not None,
             "outage": attempt.outage,
             "others": list(attempt.others),
-            "graded": attempt.graded,
+            "graders": list(attempt.graders),
         }
 
     async def _play(self, sample: Sample, epoch: int, attempt: Attempt) -> EvalSample:
