@@ -1,5 +1,6 @@
 """The network that a task's tests get, and the files of the policy's that they do not."""
 
+import base64
 import json
 import os
 import socket
@@ -182,14 +183,31 @@ def test_the_hosts_certificate_is_checked_and_a_client_may_insist_on_it(
     tmp_path, secure_index, monkeypatch
 ):
     url, pem = secure_index
+    monkeypatch.setenv("PENTAGYM_CACHE", str(tmp_path / "cache"))
     files = passing_if(silently(url, 'ssl.create_default_context(cafile="/tests/host.pem")'))
     env = on_host(make_task(tmp_path / "pins", files=files | {"tests/host.pem": pem.read_text()}))
     assert "refused the proxy's certificate" in play(env)["pins"].error
-    assert play(env)["pins"].reward == 1
+    assert play(on_host(tmp_path / "pins"))["pins"].reward == 1  # as on resuming
     monkeypatch.delenv("SSL_CERT_FILE")
     tls.as_client.cache_clear()
     (rollout,) = play(on_host(make_task(tmp_path / "a", files=passing_if(silently(url))))).values()
     assert rollout.reward is None and "its certificate: self" in rollout.error
+
+
+def test_the_proxy_does_not_replace_the_authority_that_git_was_given(tmp_path):
+    pem = base64.b64encode(b"".join(tls.issue("own", "subjectAltName=IP:127.0.0.1\n"))).decode()
+    server = (
+        "import http.server as h, ssl; c = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER); "
+        'c.load_cert_chain("own.pem"); s = h.HTTPServer(("", 443), h.SimpleHTTPRequestHandler); '
+        "s.socket = c.wrap_socket(s.socket, server_side=True); s.serve_forever()"
+    )
+    set_up = f"echo {pem} | base64 -d > own.pem; mkdir info; touch info/refs; "
+    set_up += "git init -q; git config http.sslCAInfo $PWD/own.pem"
+    serve = f"python3 -S -c '{server}' 2>/dev/null & "
+    serve += "until : > /dev/tcp/127.0.0.1/443; do sleep 0.05; done"
+    make_task(tmp_path, set_up, serve, files=passing_if("git ls-remote https://127.0.0.1/"))
+    (rollout,) = play(on_host(tmp_path)).values()
+    assert rollout.reward == 1, rollout.score
 
 
 def test_the_tests_attempts_are_told_from_those_of_the_policys_processes(tmp_path):

@@ -4,12 +4,14 @@ The authority is made for this process, and only the tests trust it. The proxy c
 real certificate in their place.
 """
 
+import hashlib
 import ipaddress
 import re
 import ssl
 import tempfile
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from secrets import token_hex
@@ -18,6 +20,7 @@ from pentagym.sandbox.inside.rooted import SETTINGS
 from pentagym.sandbox.inside.trees import FILE
 from pentagym.sandbox.rooted import Entry
 from pentagym.system import process
+from pentagym.system.install import cache_folder
 
 SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
@@ -29,6 +32,17 @@ BUNDLE_VARIABLES = (
 )
 VARIABLES = dict.fromkeys(BUNDLE_VARIABLES, f"{SETTINGS}/{_BUNDLE}")
 VARIABLES |= {"APT_CONFIG": f"{SETTINGS}/{_APT}", "SYSTEM_WGETRC": f"{SETTINGS}/{_WGET}"}
+OWN_SETTINGS = {
+    "REQUESTS_CA_BUNDLE": (r"\.verify\s*=", ()),
+    "GIT_SSL_CAINFO": (
+        "(?i)sslcainfo",
+        ("/etc/gitconfig", "~/.gitconfig", "~/.config/git/config", ".git/config"),
+    ),
+    "PIP_CERT": (r"(?m)^cert\s*=|global\.cert", ("/etc/pip.conf", "~/.config/pip/pip.conf")),
+    "CARGO_HTTP_CAINFO": (r"\bcainfo\s*=", ("~/.cargo/config.toml", ".cargo/config.toml")),
+    "CONDA_SSL_VERIFY": (r"\bssl_verify\b", ("~/.condarc",)),
+}
+"""The variables that would override a client's own setting: how that looks, and its files."""
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
 _DAYS = "365"
@@ -48,6 +62,25 @@ def trust_files(bundles: Iterable[bytes]) -> list[Entry]:
         _WGET: f"ca_certificate={SETTINGS}/{_BUNDLE}\n".encode(),
     }
     return [Entry(FILE, name.encode(), content) for name, content in files.items()]
+
+
+def refused_hosts(task: Path) -> set[str]:
+    """Those whose clients, in the task's tests, have refused our certificate. Blocks."""
+    with suppress(OSError):
+        return set(_refusals(task).read_text().split())
+    return set()
+
+
+def note_refused(task: Path, hosts: Iterable[str]) -> None:
+    """On disk, or a resumed run would meet the same outage. Blocks."""
+    with suppress(OSError):
+        _refusals(task).parent.mkdir(parents=True, exist_ok=True)
+        with _refusals(task).open("a") as file:
+            file.writelines(f"{host}\n" for host in hosts)
+
+
+def _refusals(task: Path) -> Path:
+    return cache_folder() / "harbor-tls" / hashlib.sha256(bytes(task.resolve())).hexdigest()[:16]
 
 
 @cache

@@ -5,6 +5,7 @@ import math
 import posixpath
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -160,12 +161,16 @@ class Verifier:
             files, trusting = await self._trust(box)
         except (OSError, process.ProgramFailed) as error:
             files, trusting, closed = [], {}, closed or f"the proxy needs openssl ({error})"
-        proxy = Proxy(self.plan.hosts, closed, factory.unread.setdefault(box.task, set()))
+        unread = factory.unread.setdefault(box.task, set())
+        unread |= (noted := await threads.call(tls.refused_hosts, box.task))
+        proxy = Proxy(self.plan.hosts, closed, unread)
         before = await sandbox.traffic()
         async with proxy.serving(sandbox, await self._local_names(box)):
             result = await self._run_script(box, proxy.variables | trusting, files)
             ended = time.monotonic()
         lacked = proxy.failure(result.stdout)
+        if refused := unread - noted:
+            await threads.call(tls.note_refused, box.task, refused)
         if result.limit == "time":
             lacked = lacked or proxy.interrupted(ended)
         if not (lacked or sandbox.shares_network):
@@ -177,13 +182,12 @@ class Verifier:
     async def _trust(self, box: TaskSandbox) -> tuple[list[Entry], dict[str, str]]:
         """Files and variables with which the tests trust the proxy, and all that they did."""
         own = filter(None, map(box.sandbox.variable, tls.BUNDLE_VARIABLES))
-        bundles = []
-        for path in {*tls.SYSTEM_BUNDLES, *own}:
-            with suppress(OSError):
-                bundles += [entry.content for entry in await box.sandbox.read(path)]
+        bundles = await _contents(box, {*tls.SYSTEM_BUNDLES, *own})
         variables = dict(tls.VARIABLES)
-        if re.search(r"\.verify\s*=", self.scripts.code):  # it would override a session's own
-            del variables["REQUESTS_CA_BUNDLE"]
+        for name, (pattern, paths) in tls.OWN_SETTINGS.items():
+            settings = b"\n".join(await _contents(box, paths)).decode(errors="replace")
+            if re.search(pattern, f"{self.scripts.code}\n{settings}"):
+                del variables[name]
         return await threads.call(tls.trust_files, bundles), variables
 
     async def _local_names(self, box: TaskSandbox) -> list[str]:
@@ -247,6 +251,17 @@ def combine(verdicts: dict[str, Verdict], strategy: str, chosen: str | None) -> 
         f"step {name}" if name else "tests": v.output for name, v in verdicts.items() if v.output
     }
     return Score(whole.get(key, 0.0), parts, reasons)
+
+
+async def _contents(box: TaskSandbox, paths: Iterable[str]) -> list[bytes]:
+    """Of those that can be read. A path may start at `~` or in the work folder."""
+    home, found = box.sandbox.variable("HOME") or "/root", []
+    for path in paths:
+        start = home if path.startswith("~/") else box.sandbox.workdir
+        whole = posixpath.join(start, path.removeprefix("~/"))
+        with suppress(OSError):
+            found += [entry.content for entry in await box.sandbox.read(whole)]
+    return found
 
 
 async def _read_rewards(box: TaskSandbox, result: Result) -> Rewards:
