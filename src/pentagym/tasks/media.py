@@ -6,7 +6,7 @@ Bad input raises ValueError. A path that is text must stay inside the folder tha
 import ast
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -30,6 +30,7 @@ _URL = re.compile(r"https?://", re.IGNORECASE)
 _INLINE = re.compile(r"(?i:data:)|iVBORw0KGg|/9j/|R0lGOD|UklGR|JVBERi0")
 _PARTS = ("image", "image_url", "input_image", "audio", "document")
 _SOURCES = ("image", "image_url", "audio", "url", "path")
+_PLAIN = frozenset((str, int, float, bool, type(None), list))
 _HIDE = "--column media= (media='' in from_file or from_hub)"
 
 
@@ -44,13 +45,13 @@ def media_columns(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def is_held(value: Any) -> bool:
     """Whether it is media itself, or a list of it, rather than text that may name some."""
-    if isinstance(value, list | tuple):
-        return bool(value) and is_held(value[0])
+    if type(value) in (list, tuple):
+        value = value[0] if value else None
+    if type(value) in _PLAIN:
+        return False
     if isinstance(value, dict):  # as Hugging Face stores it
         return bool(value.get("bytes")) and value.keys() <= {"bytes", "path"}
-    return not isinstance(value, str | int | float | None) and (
-        isinstance(value, Media) or is_pillow(value)
-    )
+    return isinstance(value, Media) or is_pillow(value)
 
 
 def names_media(value: Any, column: str, folder: Path) -> bool:
@@ -98,8 +99,10 @@ def read_cell(cell: Any, folder: Path, label: str = "") -> Media:
     return (Audio if re.search("audio|wav|mp3|flac|ogg", hint) else Image).from_url(cell)
 
 
-def with_files(prompt: Sequence[Any], folder: Path, *, has_column: bool) -> list[Any]:
+def with_files(prompt: Any, folder: Path, *, has_column: bool) -> Any:
     """The prompt with the files that its parts name. A list of parts is one user message."""
+    if not isinstance(prompt, list | tuple):
+        return [read_cell(prompt, folder)] if is_held(prompt) else prompt
     if any(map(_is_part, prompt)) and not any(
         isinstance(p, Mapping) and "role" in p for p in prompt
     ):
@@ -137,17 +140,18 @@ def shown(messages: list[Message], media: list[Media]) -> list[Message]:
 
 def check_not_blind(task: Task) -> None:
     """For a row that shows nothing. Only its author knows whether its images are for the model."""
-    if any(message.media for message in task.messages):
+    if not isinstance(task.prompt, str) and any(message.media for message in task.messages):
         return
     for name, value in task.data.items():
-        if is_held(value):
+        if type(value) is str:
+            if "." in value[-5:] and len(value) < 300 and _FILE.search(value[-6:]):
+                _warn(f"The column {name!r} names a file that the model is not shown.")
+        elif is_held(value):
             raise ValueError(
                 f"{name!r} holds media that the prompt does not show. To show it, name it "
                 f"'image' or use --column media={name}. To keep it for tools and rewards, use "
                 f"{_HIDE}, or give a pg.Task with it in its data."
             )
-        if isinstance(value, str) and len(value) < 300 and _FILE.search(value[-6:]):
-            _warn(f"The column {name!r} names a file that the model is not shown.")
 
 
 def warn_if_blind(task: Task) -> None:

@@ -193,7 +193,8 @@ def _from_row(row: Row, columns: Columns, folder: Path) -> Task:
     layout = find_layout(columns, names := tuple(row.fields))
     if layout.prompt == NEMO_GYM_REQUEST:
         return _from_fields(row, layout, folder)
-    if not (found := _media_in(row, names, layout, columns, folder)):
+    named = columns.media or media.media_columns(names)
+    if not (named and (found := _media_in(row, names, layout, columns, folder))):
         task = _from_fields(row, layout, folder)
         if task.data and columns.media is None:
             media.check_not_blind(task)
@@ -224,7 +225,7 @@ def _media_in(
         given = [columns.media] if columns.media in names else columns.media.split(",")
         chosen = [Columns(media=one).pick("media", names) or "" for one in given if one.strip()]
     found = ((name, media.read_column(row.fields[name], name, folder)) for name in chosen)
-    return {name: some for name, some in found if some} if chosen else {}
+    return {name: some for name, some in found if some}
 
 
 def _from_fields(row: Row, layout: Layout, folder: Path, *, has_media: bool = False) -> Task:
@@ -234,10 +235,8 @@ def _from_fields(row: Row, layout: Layout, folder: Path, *, has_media: bool = Fa
     else:
         prompt = _cell(row, layout.prompt)
         data = {key: value for key, value in row.fields.items() if key not in layout}
-        if isinstance(prompt, list | tuple):
+        if type(prompt) is not str:
             prompt = media.with_files(prompt, folder, has_column=has_media)
-        elif media.is_held(prompt):
-            prompt = [media.read_cell(prompt, folder)]
     answer = _cell(row, layout.answer)
     if isinstance(answer, dict) and media.is_held(answer):
         answer = media.read_cell(answer, folder)
