@@ -1,7 +1,7 @@
 """The environments in the `envs/` folder of an OpenEnv checkout.
 
 One loads if its server starts, and its tasks can be read, which resets it. Torch, and packages from
-outside the index, are not fetched: they count as a missing download.
+outside the index, are not fetched, and such an environment is not tried.
 """
 
 import re
@@ -33,7 +33,7 @@ def entry_of(package: Package) -> Entry:
     try:
         package.check_safe()
         if any(map(_NOT_FETCHED.search, package.requirements())):
-            return Entry(name, "lacks", "torch, or a package from outside the index")
+            return Entry(name, "skipped", "needs torch, or a package from outside the index")
         pg.load_environment(f"openenv:{package.folder}", seeds=10).tasks.scan()
     except RunsCode:
         return Entry(name, "refused", "may run the model's code, so it needs its container")

@@ -7,7 +7,7 @@ import pytest
 from hub.packages import write_wheel
 
 from pentagym.core.errors import InputError
-from pentagym.system import install
+from pentagym.system import install, shared_venvs
 
 
 def test_a_virtual_environment_gets_its_packages_but_never_one_named_pentagym(
@@ -40,6 +40,18 @@ def test_uv_is_told_to_refuse_pentagym_too(tmp_path):
     never = tmp_path / "never.txt"
     assert {f"--constraint={never}", f"--build-constraint={never}", "--link-mode=copy"} <= {*words}
     assert never.read_text() == "pentagym<0\n"
+
+
+def test_a_date_never_hides_a_private_package(tmp_path):
+    def options(*indexes):
+        return shared_venvs.date_options("2026", list(indexes), "openai".__eq__)
+
+    for name in ("Our_Grader", "openai"):
+        (tmp_path / name).mkdir()
+    exempt = "--exclude-newer-package=our-grader=false"
+    assert options() == ["--exclude-newer=2026"]
+    assert options(tmp_path.as_uri()) == options(str(tmp_path)) == [*options(), exempt]
+    assert options("https://example.com/simple") == options(f"{tmp_path}/missing") == []
 
 
 def test_a_password_in_a_url_is_not_shown():

@@ -6,13 +6,15 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from pentagym.core.errors import InputError
 from pentagym.system import install
@@ -35,6 +37,7 @@ def create(
     overrides: Sequence[str] = (),
     similar: Sequence[str] = (),
     until: str = "",
+    public: Callable[[str], bool] = lambda name: False,
 ) -> Path:
     """A virtual environment in the cache. Blocks.
 
@@ -43,6 +46,7 @@ def create(
         overrides: Requirements that replace every other one of the same name.
         similar: Patterns for the names of environments whose bytecode it may share, the best first.
         until: A date. If the requirements can be met without later uploads, they are.
+        public: Whether a name is known to be the main index's own: see `date_options`.
     """
 
     def fill(venv_python: Path) -> None:
@@ -54,9 +58,8 @@ def create(
                 Path(work, "overrides.txt").write_text("\n".join(overrides))
                 words.append(f"--override={work}/overrides.txt")
             rest = [*options, "--", *requirements]
-            # uv would pass over a private index, which gives no dates, for a public namesake.
-            private = "http" in {**variables, **os.environ}.get("UV_EXTRA_INDEX_URL", "")
-            dated = [f"--exclude-newer={until}"] if until and not private else []
+            extra = {**variables, **os.environ}.get("UV_EXTRA_INDEX_URL", "")
+            dated = date_options(until, extra.split(), public) if until else []
             try:
                 install.run([*words, *dated, *rest], variables, "uv pip install")
             except InputError as error:
@@ -66,6 +69,24 @@ def create(
         _link_bytecode(venv_python.parent.parent, similar)
 
     return install.filled_environment(name, python, fill)
+
+
+def date_options(until: str, extra_indexes: list[str], public: Callable[[str], bool]) -> list[str]:
+    """uv passes over files with no date, so a private package would lose to a public namesake.
+
+    The names that an extra index holds are exempt. If they cannot be listed, every name is.
+    """
+    held = set[str]()
+    for index in map(urlsplit, extra_indexes):
+        if index.scheme not in ("", "file"):
+            return []
+        try:
+            folders = filter(Path.is_dir, Path(unquote(index.path)).iterdir())
+            held.update(canonicalize_name(folder.name, validate=True) for folder in folders)
+        except (OSError, ValueError):
+            return []
+    exempt = (f"--exclude-newer-package={name}=false" for name in sorted(held) if not public(name))
+    return [f"--exclude-newer={until}", *exempt]
 
 
 def satisfies(folder: Path, requirements: Sequence[str]) -> bool:

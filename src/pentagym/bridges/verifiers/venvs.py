@@ -3,7 +3,7 @@
 import logging
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -21,20 +21,28 @@ def python_for(release: str, package: Package) -> Path:
     """A Python with that verifiers, whichever the package asks for, and its other requirements."""
     wanted, python = requirements(release, package), _interpreter(package)
     own = release.startswith(FROM_SOURCE)
+
+    def public(name: str) -> bool:
+        """What verifiers itself brings is no private package."""
+        return not own and shared_venvs.satisfies(_plain(release, python, package), [name])
+
     # uv reads the sources itself. Without them, such a name would come from the index, where it
     # may be a stranger's.
     if package.sources.keys() - (set() if own else {"verifiers"}):
         options = [f"--requirements={package.project}"]
         overrides = [] if own else [w for w in wanted if requirement(w).name == "verifiers"]
         key = [*wanted, package.sources_digest()]
-        return _create(release, python, key, ["uv", *overrides], options, overrides)
-    if not own:  # most packages need nothing that verifiers does not bring
-        plain = requirements(release, Package(package.entry))
-        if shared_venvs.satisfies(
-            (found := _create(release, python, plain, plain)).parents[1], wanted
-        ):
-            return found
-    return _create(release, python, wanted, wanted)
+        return _create(release, python, key, ["uv", *overrides], public, options, overrides)
+    # Most packages need nothing that verifiers does not bring.
+    if not own and shared_venvs.satisfies(found := _plain(release, python, package), wanted):
+        return found / "bin/python"
+    return _create(release, python, wanted, wanted, public)
+
+
+def _plain(release: str, python: str, package: Package) -> Path:
+    """The environment that has only verifiers."""
+    wanted = requirements(release, Package(package.entry))
+    return _create(release, python, wanted, wanted, lambda name: True).parents[1]
 
 
 def _create(
@@ -42,6 +50,7 @@ def _create(
     python: str,
     key: Sequence[str],
     wanted: Sequence[str],
+    public: Callable[[str], bool],
     options: Sequence[str] = (),
     overrides: Sequence[str] = (),
 ) -> Path:
@@ -52,7 +61,8 @@ def _create(
     similar = (f"verifiers-{release}-*", "verifiers-*")
     name = f"verifiers-{release}-{digest}"
     return (
-        shared_venvs.create(name, python, wanted, options, overrides, similar, until) / "bin/python"
+        shared_venvs.create(name, python, wanted, options, overrides, similar, until, public)
+        / "bin/python"
     )
 
 
