@@ -19,6 +19,7 @@ import pentagym as pg
 from bench.common import run
 from compat.verifiers_peers import KEY, evaluate, reward_of, saved, served, vf_eval
 from pentagym.bridges.verifiers import packages, releases, venvs
+from pentagym.system import shared_venvs
 
 CATALOGUE = os.environ.get("PRIME_ENVIRONMENTS")
 OWN = os.environ.get("VERIFIERS_ENVIRONMENTS")
@@ -162,6 +163,8 @@ def test_a_community_package_gives_the_rewards_of_vf_eval(name, tmp_path, monkey
 @community
 def test_a_simulated_user_that_is_down_is_an_outage(tmp_path, monkeypatch):
     """The package would put a stock phrase in its place, and score the conversation."""
+    if not shared_venvs.find_python("==3.12.*"):
+        pytest.skip("spiral_bench needs Python 3.12")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with served(lambda messages: "{}") as judge_url, socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -122,7 +122,9 @@ def _confined(home, package, keys, command, variables, cwd, settings) -> Child:
     """It may write to its own folder, and bytecode to its virtual environment."""
     words = ["timeout", str(_LOAD_SECONDS), "bwrap", "--unshare-net", "--unshare-pid"]
     words += ["--die-with-parent", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
-    words += ["--tmpfs", "/run"]
+    words += ["--tmpfs", "/run", "--tmpfs", "/tmp"]  # verifiers' tool servers ignore TMPDIR
+    for needed in (package.parent.parent, install.cache_folder(), Path(pg.__file__).parent):
+        words += ["--ro-bind", str(needed), str(needed)]
     for writable in (home, package, Path(command[0]).parent.parent):
         words += ["--bind", str(writable), str(writable)]
     given = {name: value for name, value in {**os.environ, **variables}.items() if name in _KEPT}
