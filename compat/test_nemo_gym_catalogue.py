@@ -3,6 +3,7 @@
 import json
 import threading
 import zlib
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from pentagym.core.messages import Message, ToolCall
 
 ONE_STEP, JUDGED = "single_step_tool_use_with_argument_comparison", "equivalence_llm_judge"
 FINANCE, CONVERSATION = "finance_sec_search", "conversational_tool_use_simulation"
+CHANGED = {"grl_tetris": {"box_type": 1}}  # with several shapes, a seed does not fix the board
+TOO_LONG = Message("assistant", "This model's maximum context length is 4096 tokens.")
 OWN_CODE = {
     "toolsandbox": "toolsandbox_agent",
     "labbench2_vlm": "labbench2_vlm_simple_agent",
@@ -39,19 +42,22 @@ def one_step(row, right):
 
 
 def judged(row, right):
-    return [f"\\boxed{{{row['expected_answer'] if right else 'No idea'}}}"]
+    """After an overflow Gym grades an empty reply, and not the right answer before it."""
+    answer = f"\\boxed{{{row['expected_answer']}}}"
+    return [answer] if right else [replace(call("look"), content=answer), TOO_LONG]
 
 
 def counted(row, right):
-    """A wrong reply has the right count in its thinking, which Gym takes out."""
+    """A wrong reply is only thinking, which Gym takes out. This release does not ask again."""
     count = sum(circle["color"] == row["target_color"] for circle in row["circles"])
-    return [f"\\boxed{{{count}}}" if right else f"<think>\\boxed{{{count}}}</think>No idea"]
+    answer = f"\\boxed{{{count}}}"
+    return [answer] if right else [f"<think>{answer}</think>", answer]
 
 
 def researched(row, right):
     """Gym's agent does not stop at a reply with no call."""
     answer = json.dumps({"final_result": row["expected_answer"] if right else "No idea"})
-    return ["Let me see.", [("submit_final_result", answer)]]
+    return ["Let me see.", "<think>Hm.</think>", [("submit_final_result", answer)]]
 
 
 def call(name, /, **arguments):
@@ -74,18 +80,25 @@ def unplanned(messages, tools):
         return "[[A=B]]" if right else "[[A!=B]]"
     if "[[2]]" in text:
         return "[[2]]" if right else "[[0]]"
+    return conversed(messages, tools)
+
+
+def conversed(messages, tools):
+    """Being rude scores 0. For "No idea" the judge blames the user too, so Gym masks the row."""
+    text, last = str(messages), messages[-1].content
     if tools:
-        return "No idea" if len(tools) > 20 else "Gladly"
+        return "No idea" if len(tools) > 20 else "Gladly" if "help me?" in last else "Go away"
     if "explanation" in text and "success" in text:
-        sides = ("", "customer_", "representative_", "tool_results_")
-        verdict = {f"{side}success": right or side in sides[1::2] for side in sides}
-        return json.dumps(verdict | {f"{side}explanation": "So." for side in sides})
-    return "###STOP###" if "No idea" in text or "Gladly" in text else "Can you help me?"
+        rude = "Go away" in last and "###STOP###" not in last
+        return json.dumps({"success": not (rude or "No idea" in text), "explanation": "So."})
+    if any(reply in text for reply in ("No idea", "Gladly", "Go away")):
+        return "###STOP###"
+    return ("Can you help me?", "Hurry up.")[zlib.crc32(messages[0].content.encode()) % 2]
 
 
 def examples(server):
     path = find_gym(venv()).root / f"resources_servers/{server}/data/example.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) | CHANGED.get(server, {}) for line in path.read_text().splitlines()]
 
 
 class Policy:
@@ -115,8 +128,8 @@ class Policy:
         later = messages[min(n for n in ends if self.given(messages[:n]) == prompt) :]
         step = self.plans[prompt][turn := sum(m.role == "assistant" for m in later)]
         step = step([m.content for m in later if m.role == "tool"]) if callable(step) else step
-        if isinstance(step, str):
-            return Message("assistant", step)
+        if isinstance(step, str | Message):
+            return Message("assistant", step) if isinstance(step, str) else step
         calls = [ToolCall(f"call_{turn}_{n}", *call) for n, call in enumerate(step)]
         return Message("assistant", tool_calls=tuple(calls))
 
@@ -138,10 +151,13 @@ def url():
             choice["finish_reason"] = "tool_calls" if reply.tool_calls else "stop"
             usage = {"prompt_tokens": 2, "completion_tokens": 1, "total_tokens": 3}
             body = {"id": "c", "created": 0, "model": "m", "object": "chat.completion"}
-            self.send_response(200)
+            body |= {"choices": [choice], "usage": usage}
+            if reply is TOO_LONG:
+                body = {"error": {"message": reply.content}}
+            self.send_response(400 if reply is TOO_LONG else 200)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(body | {"choices": [choice], "usage": usage}).encode())
+            self.wfile.write(json.dumps(body).encode())
 
         def log_message(self, *words):
             pass
@@ -213,17 +229,24 @@ def test_a_name_gives_the_rewards_of_gyms_own_agent(
     (tmp_path / "env.yaml").write_text(json.dumps(settings if server == FINANCE else {}))
     judge = {"judge": "j", "judge_base_url": url} if server in (JUDGED, *OWN_CODE) else {}
     env = pg.load_environment(f"nemo-gym:{server}", gym=venv(), **judge)
-    pg.evaluate(env, "m", base_url=url, limit=5, out=tmp_path / "run")
+    tasks = examples(server) if server in CHANGED else None
+    pg.evaluate(env, "m", base_url=url, tasks=tasks, limit=5, out=tmp_path / "run")
     ours = sorted(pg.read_rollouts(tmp_path / "run"), key=lambda rollout: rollout.task.id)
     assert [rollout.reward for rollout in ours] == theirs[server]
-    assert len(set(theirs[server])) > 1
-    assert all(bool(rollout.side_usage) == bool(judge) for rollout in ours)
+    assert len(set(theirs[server]) - {None}) > 1
+    assert (None in theirs[server]) == (server == CONVERSATION)
+    answered = [rollout for rollout in ours if rollout.status != "out_of_context"]
+    assert {bool(rollout.side_usage) for rollout in answered} == {bool(judge)}
 
 
-def test_a_server_that_runs_the_models_code_is_refused(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("math_with_code", "may run what the model writes"), ("xstest", "waits for a model server")],
+)
+def test_a_server_is_refused_with_its_reason(name, cause, monkeypatch):
     monkeypatch.delenv("PENTAGYM_UNSAFE_HOST", raising=False)
-    with pytest.raises(pg.InputError, match="may run what the model writes"):
-        pg.load_environment("nemo-gym:math_with_code", gym=venv())
+    with pytest.raises(pg.InputError, match=cause):
+        pg.load_environment(f"nemo-gym:{name}", gym=venv())
 
 
 def test_a_rows_audio_is_in_its_prompt():

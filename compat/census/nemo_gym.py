@@ -3,7 +3,8 @@
 A server loads if, with one of its configs, `nemo-gym:NAME` reads all its rows, starts it, and gets
 a reward for its first row. The policy and the judge give one fixed reply. It all runs on a copy of
 the checkout, in bubblewrap, with no network and no keys. One virtual environment holds the
-requirements of all servers, except torch and packages from outside the index. It needs `uv`.
+requirements of all servers, except those that need torch or a package from outside the index,
+which are skipped. It needs `uv`.
 """
 
 import gc
@@ -123,9 +124,13 @@ def _inside(python: str, *only: str) -> None:
                 gc.collect()  # which ends its process
 
 
+class _Skipped(Refused):
+    """The census does not install what it needs, so nothing is known of it."""
+
+
 def _installed(python, site, installed, name, wanted):
     if any(map(_NOT_FETCHED.search, wanted)):
-        raise Lacks(name, "torch, or a package from outside the index")
+        raise _Skipped(name, "torch, or a package from outside the index")
     return python
 
 
@@ -150,6 +155,8 @@ def _entry_of(server: Path) -> Entry:
             _score_a_row(f"{server.name}/{config.stem}")
         except PentagymError as error:
             print(f"{server.name}/{config.stem}: {error}", file=sys.stderr)
+            if isinstance(error, _Skipped):
+                return Entry(server.name, "skipped", error.reason)
             if isinstance(error, Lacks):
                 return Entry(server.name, "lacks", error.reason)
             refusals.append((isinstance(error, Refused) and error.reason) or str(error))

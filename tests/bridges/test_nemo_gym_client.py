@@ -19,6 +19,8 @@ from pentagym.bridges import nemo_gym
 from pentagym.bridges.nemo_gym.client import parse_address
 from pentagym.cli import app
 from pentagym.core import secrets
+from pentagym.core.errors import LimitReached
+from pentagym.core.status import Status
 
 BUMP = {"type": "function", "name": "bump", "description": "Add.", "strict": False}
 BUMP["parameters"] = {"type": "object", "properties": {"by": {"type": "integer"}}}
@@ -153,6 +155,46 @@ def test_running_out_of_turns_is_scored_with_the_last_results(gym, play):
     (rollout,) = play([bump(1), bump(2), bump(4)], arguments={"max_turns": "2"})
     assert (rollout.status, rollout.reward) == ("out_of_turns", 1)
     assert gym.posts[-1][1]["response"]["output"][-1]["output"] == '{"now": 3}'
+
+
+@pytest.mark.parametrize(
+    ("condition", "reward", "items"),
+    [
+        ("not all_fn_calls", 0, "reasoning"),
+        (
+            "not all_fn_calls and all_output_messages",
+            1,
+            "reasoning reasoning function_call function_call_output message",
+        ),
+    ],
+)
+def test_after_only_reasoning_it_does_what_this_gyms_agent_does(
+    condition, reward, items, gym, play, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "responses_api_agents/simple_agent").mkdir(parents=True)
+    (folder / "app.py").write_text(f"if {condition}:\n    break\n")
+    replies = [pg.Message("assistant", reasoning="Hm."), "<think></think>", bump(3), "Done."]
+    (rollout,) = play(replies)
+    output = gym.posts[-1][1]["response"]["output"]
+    assert (rollout.reward, [item["type"] for item in output]) == (reward, items.split())
+    assert output[0]["summary"][0]["text"] == "Hm."
+
+
+def test_a_prompt_that_is_too_long_gets_an_empty_reply_as_in_gym(gym, play):
+    def policy(messages):
+        if any(message.role == "assistant" for message in messages):
+            raise LimitReached(Status.OUT_OF_CONTEXT)
+        return bump(3)
+
+    (rollout,) = play(pg.ScriptedModel(policy))
+    response = gym.posts[-1][1]["response"]
+    _, result, last = response["output"]
+    assert (result["output"], last["content"][0]["text"]) == ('{"now": 3}', "")
+    assert (response["status"], rollout.status) == ("incomplete", "out_of_context")
+    gym.routes = {"/reset", "/step"}
+    (rollout,) = play(pg.ScriptedModel(policy), arguments={"max_turns": 3})
+    assert (rollout.status, len(rollout.turns), rollout.reward) == ("out_of_context", 1, 0.75)
 
 
 MISSING = {"detail": [{"loc": ["body", "options"], "msg": "Field required", "input": "x" * 999}]}

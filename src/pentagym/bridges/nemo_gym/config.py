@@ -1,8 +1,9 @@
 """What Gym's merged config says of a resources server: its agent, rows, judge and settings."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pentagym.bridges.nemo_gym.outside.gym_main import JUDGE_URL, UNSET
@@ -142,6 +143,14 @@ def check_agent(kind: str, what: str) -> None:
             f"would not be Gym's. The supported agents are: {', '.join([*AGENTS, *OWN_CODE])}.",
             "an agent of its own",
         )
+
+
+def continues_reasoning(kind: str, roots: Sequence[Path]) -> bool:
+    """Whether the agent asks again after a reply that is only reasoning. That of 0.7 does not."""
+    files = (root / "responses_api_agents" / SIMPLE / "app.py" for root in roots)
+    if kind != SIMPLE or (file := next(filter(Path.is_file, files), None)) is None:
+        return False
+    return "if not all_fn_calls and all_output_messages:" in file.read_text(errors="replace")
 
 
 def _read_agent(block: Block, what: str) -> Agent:

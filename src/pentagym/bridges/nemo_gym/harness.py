@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,12 +13,18 @@ from urllib.parse import quote
 from pentagym.bridges.children import route_to
 from pentagym.bridges.crashes import CRASHED
 from pentagym.bridges.nemo_gym.client import Client, Jar, Reply
-from pentagym.bridges.nemo_gym.config import ONE_STEP, OWN_CODE, STEPPED, UNSEEDED
+from pentagym.bridges.nemo_gym.config import (
+    ONE_STEP,
+    OWN_CODE,
+    STEPPED,
+    UNSEEDED,
+    continues_reasoning,
+)
 from pentagym.bridges.nemo_gym.launcher import Server
 from pentagym.bridges.nemo_gym.models import Judge, Policy
 from pentagym.bridges.nemo_gym.outside.gym_main import AGENT_HEADER, JUDGE, POLICY, ROUTES_HEADER
 from pentagym.bridges.nemo_gym.rows import Datasets, read_request
-from pentagym.bridges.nemo_gym.transcript import write_response
+from pentagym.bridges.nemo_gym.transcript import is_only_reasoning, write_overflow, write_response
 from pentagym.core import jsonio, secrets
 from pentagym.core.description import Description
 from pentagym.core.dialects import base, responses
@@ -69,6 +76,7 @@ class Loop:
         self._agent = agent
         self._max_turns = 1 if agent in ONE_STEP else max_turns
         self._datasets = datasets
+        self._continues = continues_reasoning(agent, datasets.roots)
         self._digest = digest
         self._judge = judge
         self.uses_model = judge is not None and agent in (STEPPED, *OWN_CODE)
@@ -81,6 +89,7 @@ class Loop:
             max_turns=self._max_turns,
             agent=self._agent if self._agent in ONE_STEP else None,
             server=self._digest,
+            continues_reasoning=self._continues or None,
         )
 
     def read_tasks(self, path: str | Path) -> TaskSource:
@@ -107,15 +116,25 @@ class Loop:
                 messages += steps.after_reset(episode, client.read(path, reply))
             elif not reply.ok:
                 raise Failure(client.error_message(path, reply))
-        await run_loop(
-            episode,
-            messages,
-            _RowTools(request.tools, runs=steps is None and self._agent not in ONE_STEP),
-            steps,
-            self._max_turns or (_MAX_STEPS if steps else _MAX_TOOL_TURNS),
-            requested=Sampling(request.max_tokens, request.temperature),
-            controls=request.controls,
-        )
+        max_turns = self._max_turns or (_MAX_STEPS if steps else _MAX_TOOL_TURNS)
+        try:
+            await run_loop(
+                episode,
+                messages,
+                _RowTools(request.tools, runs=steps is None and self._agent not in ONE_STEP),
+                steps or (_AfterReasoning() if self._continues else None),
+                max_turns,
+                requested=Sampling(request.max_tokens, request.temperature),
+                controls=request.controls,
+            )
+        except LimitReached as limit:
+            session.overflowed = limit.status is Status.OUT_OF_CONTEXT
+            if steps and session.overflowed:  # Gym's agent plays on with empty replies
+                for _ in range(max_turns - len(episode.rollout.turns)):
+                    step = await steps.take(write_overflow())
+                    if step.get("terminated") or step.get("truncated"):
+                        break
+            raise
 
     async def _begin(self, session: "_Session") -> tuple[str, Reply]:
         """A server that is not built on Gym's classes may show its kind only now."""
@@ -165,7 +184,8 @@ async def _verify(rollout: Rollout) -> Score:
         return Score(session.total)
     client, result = session.client, session.verified
     if result is None:
-        response = write_response(rollout.turns, rollout.tail, tokens=False)
+        write = write_overflow if session.overflowed else partial(write_response, tokens=False)
+        response = write(rollout.turns, rollout.tail)
         body = jsonio.dumps(session.row | {"response": response})
         result = session.result_of("/verify", await session.send("/verify", body))
     if result.get(CRASHED):
@@ -191,6 +211,8 @@ class _Session:
     routes: dict[str, list[str]] = field(default_factory=dict)
     verified: Json | None = None
     """The verifier's answer, if Gym's own agent has fetched it."""
+    overflowed: bool = False
+    """Whether the last prompt was too long for the model."""
     total: float | None = None
     """The sum of the steps' rewards. None unless the server is of the reset/step kind."""
 
@@ -263,6 +285,15 @@ class _Route:
         return _redact(reply.body.decode(errors="replace"))
 
 
+class _AfterReasoning(User):
+    """Has the model called again, with nothing added, if it has only reasoned."""
+
+    async def respond(
+        self, episode: Episode, messages: Sequence[Message], *, cut_off: bool
+    ) -> Observation:
+        return Observation(done=cut_off or not is_only_reasoning(messages[-1]))
+
+
 @dataclass
 class _Steps(User):
     """Sends each reply as a step, even one that was cut off, until the server ends the episode."""
@@ -283,18 +314,21 @@ class _Steps(User):
     async def respond(
         self, episode: Episode, messages: Sequence[Message], *, cut_off: bool
     ) -> Observation:
+        step = await self.take(write_response(episode.rollout.turns[-1:], (), tokens=False))
+        observed = self.session.read(_observed, step)
+        if step.get("truncated") and not step.get("terminated"):
+            episode.rollout.tail = observed
+            raise LimitReached(Status.OUT_OF_TURNS)
+        return Observation(observed, done=bool(step.get("terminated")))
+
+    async def take(self, response: Json) -> Json:
         session = self.session
-        response = write_response(episode.rollout.turns[-1:], (), tokens=False)
         request_id = {"_ng_step_request_id": base.new_id("step_")} if self.wants_ids else {}
         reply = await session.post("/step", session.row | {"response": response} | request_id)
         step = session.result_of("/step", reply)
         assert session.total is not None
         session.total += session.read(_number, step.get("reward", 0.0))
-        observed = session.read(_observed, step)
-        if step.get("truncated") and not step.get("terminated"):
-            episode.rollout.tail = observed
-            raise LimitReached(Status.OUT_OF_TURNS)
-        return Observation(observed, done=bool(step.get("terminated")))
+        return step
 
 
 def _read_row(task: Task) -> tuple[tuple[Message, ...], ApiRequest]:

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from pentagym.bridges.nemo_gym.transcript import without_thinking
+from pentagym.bridges.nemo_gym.transcript import without_thinking, write_response
+from pentagym.core import jsonio
 from pentagym.core.errors import LimitReached
 from pentagym.core.messages import Message
-from pentagym.core.rollout import Usage
+from pentagym.core.rollout import Turn, Usage
 from pentagym.harness.agents.calls import AgentCalls
-from pentagym.models.protocols import ChatModel, Completion, Request
+from pentagym.models.protocols import ChatModel, Completion, HttpResponse, Request
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,17 @@ class Judge(ChatModel):
 
 
 class Policy(AgentCalls):
-    """Past a limit it gives an empty reply, as Gym's model server does, so the agent verifies."""
+    """Answers /v1/responses as Gym's model server does: past a limit, with an empty reply."""
 
     async def complete(self, request: Request) -> Completion:
         try:
-            return _as_in_gym(await super().complete(request))
+            given = await super().complete(request)
         except LimitReached:
-            return Completion(Message("assistant"), "token_limit")
+            given = Completion(Message("assistant"), "token_limit")
+        turn = Turn(None, (), given.reply, tuple(request.tools), stop=given.stop, usage=given.usage)
+        body = jsonio.dumps(write_response([turn], (), tokens=False))
+        response = HttpResponse(200, {"content-type": "application/json"}, body)
+        return replace(given, response=response)
 
 
 def _as_in_gym(completion: Completion) -> Completion:

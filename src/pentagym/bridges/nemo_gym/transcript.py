@@ -21,6 +21,11 @@ def without_thinking(reply: Message) -> Message:
     return replace(reply, content=_THINKING.sub("", reply.content), reasoning=reasoning)
 
 
+def is_only_reasoning(reply: Message) -> bool:
+    thought = reply.reasoning or _THINKING.search(reply.content)
+    return bool(thought) and not (reply.tool_calls or without_thinking(reply).content)
+
+
 def write_response(turns: Sequence[Turn], tail: Sequence[Message], *, tokens: bool) -> Json:
     """Write one branch. The output is everything after the first turn's prompt."""
     used = [turn.usage for turn in turns if turn.usage is not None]
@@ -31,6 +36,13 @@ def write_response(turns: Sequence[Turn], tail: Sequence[Message], *, tokens: bo
     )
     response["output"] = _output(turns, tokens) + write_inputs(tail) if turns else []
     return response if used else response | {"usage": None}
+
+
+def write_overflow(turns: Sequence[Turn] = (), tail: Sequence[Message] = ()) -> Json:
+    """Gym's model server answers a prompt that is too long with an empty reply that is cut off."""
+    tools = turns[0].tools if turns else ()
+    last = Turn(None, tuple(tail), _BLANK, tools=tools, stop="token_limit")
+    return write_response([*turns, last], (), tokens=False)
 
 
 def write_inputs(messages: Sequence[Message]) -> list[Json]:
@@ -66,14 +78,23 @@ def _output(turns: Sequence[Turn], tokens: bool) -> list[Json]:
     for turn in turns:
         if items:
             items += write_inputs(turn.inputs)
-        reply = without_thinking(turn.reply)
-        said = responses.write_output(reply, "completed" if turn.stop == "end" else "incomplete")
-        if reply.reasoning:  # Gym's verifiers read the reasoning from its summary
-            said[0]["summary"] = [{"type": "summary_text", "text": reply.reasoning}]
-        items += said
+        items += _said(turn)
         if tokens and turn.tokens is not None:
             # Gym wants the whole prompt each time, on the last item of a turn.
             prompt = seen + turn.tokens.prompt_ids
             items[-1] |= token_fields(prompt, turn.tokens.sampled_ids, turn.tokens.logprobs)
             seen = prompt + turn.tokens.sampled_ids
     return items
+
+
+def _said(turn: Turn) -> list[Json]:
+    """As from Gym's model server: reasoning is in a summary, and no empty message follows it."""
+    reply = without_thinking(turn.reply)
+    status = "completed" if turn.stop == "end" else "incomplete"
+    if reply.reasoning or reply is not turn.reply:
+        thought = responses.write_output(Message("assistant", reasoning=reply.reasoning or " "))[0]
+        thought["summary"] = [{"type": "summary_text", "text": reply.reasoning or ""}]
+        if is_only_reasoning(turn.reply):
+            return [thought]
+        return [thought, *responses.write_output(replace(reply, reasoning=None), status)]
+    return responses.write_output(reply, status)
