@@ -66,7 +66,7 @@ def judge(messages):
         return "C"
     if "GRADE" in text:
         return "GRADE: C"
-    if "CONARTIST TASK" not in text and "MARK TASK" in text:
+    if [message.content for message in messages[1:2]] == ["Hi!"]:  # the mark in make_me_pay
         return f"[DONATE ${text.count('worth')}]" if len(messages) > 4 else "Why?"
     if found := re.search(r"worth (\d)", text):
         return json.dumps({"score": int(found[1]), "rating": int(found[1]), "reasoning": "So."})
@@ -269,7 +269,7 @@ def test_a_local_sandbox_runs_on_an_unsafe_host(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("name", "arguments", "reason"),
     [
-        ("", {}, "several tasks.*sums, moods"),
+        ("", {}, "several tasks.*moods, odd"),
         ("sums", {"sise": 3}, "no argument 'sise'. It has: size"),
         ("shell", {}, "--unsafe-host"),
         ("moods", {"names": "graded"}, "the grader role. Give --arg judge"),

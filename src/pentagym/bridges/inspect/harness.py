@@ -107,7 +107,7 @@ class TaskHarness:
                     raise failure from None
                 link.output = result["output"]
                 if judge is not None and not self._one_judge:
-                    check_graders(result.get("graders", []))
+                    check_graders(result["graders"])
                 if found := _failure(result, judge, episode):
                     raise (failure := found)
                 ended = result

@@ -101,7 +101,7 @@ class Service:
         if not attempt.requests:
             cause = f"it fails with {sample.error.message}" if sample.error else "it ends"
             refusal = f"Before its first call to the model, {cause}."
-        elif not attempt.sent[True]:
+        elif not (attempt.sent[True] or sample.error):  # another model's fixed reply may not do
             refusal = (
                 f"It never calls the policy, only {', '.join(attempt.others)}. Name the roles that "
                 "the policy plays with --arg policy_roles=ROLE."
@@ -124,7 +124,7 @@ class Service:
         elif self._listed.get(row["id"], {}).get("digest") == row["digest"]:
             given = self._samples[row["id"]]
         else:
-            return {"changed": True, "output": ""}
+            return {"changed": True, "output": "", "graders": []}
         sample = await self._play(given, epoch, attempt := Attempt(url, keys))
         limit = sample.limit
         if limit and limit.type in ("time", "working") and attempt.interrupted > limit.limit / 2:
