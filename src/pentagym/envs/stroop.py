@@ -26,7 +26,8 @@ def make_task(random: Random) -> pg.Task:
     font = PIL.ImageFont.load_default(random.randint(50, 58))
     picture = PIL.Image.new("RGB", (256, 256), "white")
     PIL.ImageDraw.Draw(picture).text(centre, word.upper(), ink, font, "mm", stroke_width=2)
-    return pg.Task([pg.Image(picture), QUESTION], answer, data={"word": word})
+    prompt: list[str | pg.Image] = [pg.Image(picture), QUESTION]
+    return pg.Task(prompt, answer, data={"word": word})
 
 
 def colours_in(reply: str) -> set[str]:
