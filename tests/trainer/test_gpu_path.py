@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local import policy as policies
+from pentagym.models.local.cpu import llama
 from pentagym.models.local.engines import Job, TreeEngine
 from pentagym.models.local.policy import load_policy
 from pentagym.models.local.tree import attention, flex
@@ -81,6 +82,7 @@ def test_the_sparse_mask_grows_with_the_branches_and_not_with_their_square():
 def test_a_model_on_flex_attention_gives_the_plain_logprobs(monkeypatch, family):
     """Uncompiled and forwards only: torch has no CPU kernel for its gradient."""
     policy, batch, calls = trainable_policy(family), sequences(forked(0)), []
+    assert llama.takes_fused(policy.network)  # its check runs on a sampler's cache
     monkeypatch.setattr(attention, "_takes_flex", lambda *_: True)
     monkeypatch.setattr(flex, "_kernel", lambda: calls.append(1) or flex_attention)
     with warnings.catch_warnings(action="ignore"):
@@ -257,7 +259,7 @@ def test_a_sequence_too_long_for_memory_keeps_few_activations(family):
             accumulate_gradients(policy, batch, loss, 1.0, capacity)
         return before_backward[0]
 
-    assert kept(100) < kept(1000) / 3
+    assert kept(30) < kept(1000) / 3
 
 
 @pytest.mark.parametrize("bonus", [False, True])

@@ -1,3 +1,4 @@
+import weakref
 from random import Random
 
 import pytest
@@ -6,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from plain_passes import check_against_plain, random_tree, take_gradients
 from tiny_models import ON_TREE, PLAIN, trainable_policy
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from pentagym.models.local import kernels
+from pentagym.models.local import kernels, memory
 from pentagym.models.local.cpu import llama
 from pentagym.models.local.tree import attention
 from pentagym.models.local.tree.token_tree import TokenTree
@@ -91,10 +93,80 @@ def test_a_plan_holds_no_more_of_a_sequence_than_the_longest_allowed(seed, capac
     visit(plan_batches(random_tree(seed), capacity, 2 * capacity), 0, 0)
 
 
+class LiveTensors(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        given = [each.untyped_storage() for each in args if isinstance(each, torch.Tensor)]
+        for each in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(each, torch.Tensor) and (storage := each.untyped_storage()) not in given:
+                if id(storage) not in self.sizes:
+                    weakref.finalize(storage, self.sizes.pop, id(storage))
+                self.sizes[id(storage)] = storage.nbytes()
+        self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+def forking(turns, length):
+    """A conversation whose harness rewrites each reply, so that every turn is a branch."""
+    ids = Random(0).choices(range(200), k=turns * length)
+    ends = range(length, len(ids) + 1, length)
+    return [TokenSequence([*ids[:end], 200, 201], [end + 1], [], 1.0) for end in ends]
+
+
+@pytest.mark.parametrize(("branches", "learns", "copies"), [(8, True, 3.5), (1, False, 1.6)])
+def test_a_long_conversation_takes_little_more_than_its_keys_and_values(
+    branches, learns, copies, monkeypatch
+):
+    shape = {"head_dim": 128, "num_key_value_heads": 4, "num_hidden_layers": 3}
+    monkeypatch.setitem(ON_TREE, "llama:wide", ON_TREE["llama"] | shape)
+    monkeypatch.setattr(attention, "_LONG_PREFIX", 8)
+    policy, sequences = trainable_policy("llama:wide"), forking(8, 50)[-branches:]
+    assert llama.takes_fused(policy.network)  # its check is no part of the pass
+    cached = 400 * memory.node_bytes(policy.network)
+    with torch.set_grad_enabled(learns), LiveTensors() as live:
+        accumulate_gradients(policy, sequences, lambda _, s: s.logprobs.sum(), 1.0, 60)
+    assert 1 < live.peak / cached < copies
+
+
+def test_a_pass_is_sized_by_heads_that_are_wider_than_the_model(monkeypatch):
+    monkeypatch.setitem(ON_TREE, "qwen3:wide", ON_TREE["qwen3"] | {"head_dim": 32})
+    policy, held = trainable_policy("qwen3:wide"), []
+
+    def loss(_, scored):
+        held.append(sum(live.sizes.values()))
+        return scored.logprobs.sum()
+
+    with LiveTensors() as live:
+        sequences = [TokenSequence([n] * 21, [*range(1, 21)], [], 1.0) for n in range(5)]
+        accumulate_gradients(policy, sequences, loss, 1.0, 100)
+    assert 0.7 < held[0] / (100 * memory.pass_bytes(policy.network)) < 1.4
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_long_sequence_leaves_room_for_what_else_is_held(full, monkeypatch):
+    network = trainable_policy("llama", full=full).network
+    weights = memory.weight_bytes(network)
+    monkeypatch.setattr(memory, "machine_bytes", lambda: (5 if full else 3) * weights)
+    kept = memory.kept_capacity(network) * memory.kept_bytes(network)
+    held = memory.checkpointing_threshold(network) * memory.pass_bytes(network)
+    assert held > 0
+    assert held + kept + (4 if full else 1.5) * weights < memory.machine_bytes()
+
+
+def test_attention_past_a_prefix_takes_any_layout():
+    query, keys, values = (torch.randn(1, 2, 8, rows).mT for rows in (4, 12, 12))
+    actual = kernels.attend_past_prefix(query, keys, values, torch.zeros(4, 4), None)
+    torch.testing.assert_close(actual, (query @ keys.mT / 8**0.5).softmax(-1) @ values)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_long_prefix_needs_no_mask(family, monkeypatch):
     monkeypatch.setattr(attention, "_LONG_PREFIX", 8)
-    monkeypatch.setattr(kernels, "_ONEDNN_WEIGHT", 0)
+    monkeypatch.setattr(kernels, "_ONEDNN_WEIGHT", 1)
     check_against_plain(trainable_policy(family), random_tree(0, 5), 100)
 
 
@@ -127,9 +199,11 @@ def test_rows_that_are_split_among_threads_give_the_same_gradient(threads, monke
 def test_onednn_gives_the_same_gradient(family, monkeypatch):
     calls, product = [], kernels._onednn
     monkeypatch.setattr(kernels, "_ONEDNN", True)
-    monkeypatch.setattr(kernels, "_ONEDNN_WEIGHT", 0)
+    monkeypatch.setattr(kernels, "_ONEDNN_WEIGHT", 1)
     monkeypatch.setattr(kernels, "_onednn", lambda *a: calls.append(1) or product(*a))
-    check_against_plain(trainable_policy(family), random_tree(0), 200)
+    policy = trainable_policy(family)
+    check_against_plain(policy, random_tree(0), 200)
+    check_against_plain(policy, forking(3, 50), 40)  # whose prefixes have no trained token
     assert calls
 
 

@@ -174,7 +174,9 @@ def attend_past_prefix(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
 ) -> Tensor:
     """SDPA with a mask for only the last keys. Every row must see one of those."""
-    attended: Tensor = _AttendInTwo.apply(query, keys, values, mask, scale)
+    # The kernel takes a head's numbers to be adjacent, and does not check.
+    parts = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, keys, values))
+    attended: Tensor = _AttendInTwo.apply(*parts, mask, scale)
     return attended
 
 

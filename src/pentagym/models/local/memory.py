@@ -112,11 +112,21 @@ def checkpointing_threshold(
     `capacity` is a micro-batch's size where that has been found by running out of memory. The
     `supervised` threshold is lower, so that the logs' few long conversations do not set the peak.
     """
-    on_cpu = machine_bytes() // 3
+    on_cpu = max(machine_bytes() - _resident_bytes(network, supervised), machine_bytes() // 8) // 3
     if supervised:
-        on_cpu = min(machine_bytes() // 4, max(_CPU_HELD_BYTES, 4 * weight_bytes(network)))
+        on_cpu = min(on_cpu, machine_bytes() // 4, max(_CPU_HELD_BYTES, 4 * weight_bytes(network)))
     fitting = capacity or _budget(network, on_cpu) // pass_bytes(network, dtype)
     return int(fitting * 3 // 2)
+
+
+def _resident_bytes(network: Any, supervised: bool) -> int:
+    """Held during a pass: weights, gradients, AdamW's moments and a sampler's copies."""
+    trained = sum(w.numel() * w.element_size() for w in network.parameters() if w.requires_grad)
+    held = weight_bytes(network) + 3 * trained
+    if supervised:
+        return held
+    packed = (weight_bytes(network) - trained) // 2 if has_room_to_pack(network) else 0
+    return held + packed + kept_capacity(network) * kept_bytes(network)
 
 
 def weight_bytes(network: Any) -> int:
@@ -128,8 +138,14 @@ def pass_bytes(network: Any, dtype: torch.dtype | None = None) -> int:
     config = network.config.get_text_config()
     values = _layer_width(network) * config.num_hidden_layers
     if llama.takes_fused(network):  # which computes the norms' and the gate's outputs again
-        values = (6 * config.hidden_size + 2 * config.intermediate_size) * config.num_hidden_layers
+        values = sum(map(_fused_width, network.get_decoder().layers))
     return int(values * (dtype or network.dtype).itemsize + 4 * config.vocab_size)
+
+
+def _fused_width(layer: Any) -> int:
+    """Heads may be wider than the model, as in Qwen3, whose heads' norms keep their inputs too."""
+    query, key, _, out, gate, _, _ = (each.out_features for each in llama.linears_of(layer))
+    return int(2 * out + 2 * gate + (4 if llama.head_norms_of(layer) else 3) * (query + key))
 
 
 def _layer_width(network: Any) -> int:

@@ -28,6 +28,15 @@ class SharedPrefix:
         for batch in self.batches:
             yield from batch.sequences() if isinstance(batch, SharedPrefix) else batch
 
+    def most_nodes(self) -> int:
+        """The size of the largest tree among its micro-batches, prefixes included."""
+        return max(
+            each.most_nodes()
+            if isinstance(each, SharedPrefix)
+            else input_tokens(each) - sum(_tree_order(each)[1])
+            for each in self.batches
+        )
+
 
 Batch = list[TokenSequence] | SharedPrefix
 

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from pentagym.models.local.tree.forward import transformers_stack, tree_forward
 from pentagym.models.local.tree.long_rope import long_rope_stack, long_rope_threshold
 from pentagym.models.local.tree.token_tree import TokenTree
 from pentagym.trainer.local.micro_batches import Batch, SharedPrefix, padded_batches, plan_batches
+from pentagym.trainer.local.prefixes import PassCache, Prefix, Stores
 from pentagym.trainer.sequences import TokenSequence, input_tokens
 
 # Few enough rows that a CPU's cache holds them from one operation to the next.
@@ -69,12 +71,12 @@ def accumulate_gradients(
         return sum(map(one.run_padded, padded_batches(sequences, capacity)))
     short = long_rope_threshold(policy.network) or math.inf
     # Every pass over a sharded model gathers its layers, so the ranks must make equally many.
-    splits = torch.is_grad_enabled() and not isinstance(policy.network.base_model, FSDPModule)
+    splits = not isinstance(policy.network.base_model, FSDPModule)
     computed = 0
     for long in (False, True):
         alike = [s for s in sequences if (len(s.ids) - 1 > short) == long]
         batches = plan_batches(alike, capacity, threshold if splits else sys.maxsize)
-        computed += sum(replace(one, long=long).run(batch, _Cache()) for batch in batches)
+        computed += sum(replace(one, long=long).run(batch, Prefix()) for batch in batches)
     return computed
 
 
@@ -110,48 +112,6 @@ def _backward(loss: Tensor) -> None:
 
 
 @dataclass
-class _Cache:
-    """What the network computed for the first `size` nodes of a tree, with its gradients.
-
-    Only a shared prefix is continued, so the only recurrent states are those of its last node.
-    """
-
-    size: int = 0
-    earlier: dict[Hashable, Tensor] = field(default_factory=dict)
-    """The states of the prefix that this continues."""
-    states: dict[Hashable, Tensor] = field(default_factory=dict)
-    kept: list[int] = field(default_factory=list)
-    by_node: set[Hashable] = field(default_factory=set)
-    """The states with an entry for each node. The others are recurrent."""
-
-    def recurrent(self) -> dict[Hashable, Tensor]:
-        return {name: s for name, s in self.states.items() if name not in self.by_node}
-
-    def detached(self, size: int, recurrent: dict[Hashable, Tensor]) -> "_Cache":
-        """A copy of the first nodes, on which the gradients of what continues them accumulate."""
-        states = {name: self.states[name][:, :size] for name in self.by_node} | recurrent
-        copies = {n: s.detach().requires_grad_(torch.is_grad_enabled()) for n, s in states.items()}
-        return _Cache(size, states=copies, by_node=self.by_node)
-
-    def backward(self, copy: "_Cache") -> None:
-        pairs = ((state, copy.states[name].grad) for name, state in self.states.items())
-        if needed := [(s, grad) for s, grad in pairs if s.requires_grad and grad is not None]:
-            torch.autograd.backward(*zip(*needed, strict=True))
-
-    def append(self, name: Hashable, states: Tensor) -> Tensor:
-        self.by_node.add(name)
-        joined = torch.cat([self.earlier[name], states], 1) if self.earlier else states
-        self.remember(name, joined)
-        return joined
-
-    def recall(self, name: Hashable, nodes: list[int]) -> Tensor:
-        return torch.cat([self.earlier[name]] * len(nodes))
-
-    def remember(self, name: Hashable, states: Tensor) -> None:
-        self.states.setdefault(name, states)  # a layer that is computed again comes twice
-
-
-@dataclass
 class _Pass:
     network: Any
     loss: BatchLoss
@@ -163,17 +123,17 @@ class _Pass:
     long: bool = False
     """The sequences are past LongRoPE's threshold."""
 
-    def run(self, batch: Batch, cache: _Cache) -> int:
+    def run(self, batch: Batch, prefix: Prefix) -> int:
         if isinstance(batch, SharedPrefix):
-            return self._run_shared(batch, cache)
+            return self._run_shared(batch, prefix)
         tree = TokenTree()
         paths = [tree.add(sequence.inputs) for sequence in batch]
         nodes = [path[at - 1] for s, path in zip(batch, paths, strict=True) for at in s.trained]
-        hidden = self._extended(cache, tree, [], self.long, nodes).states[_HIDDEN][0]
+        hidden = self._hidden(PassCache(prefix), tree, self.long, nodes)
         if self.long:
             hidden, nodes = self._with_short_prefixes(batch, hidden, nodes)
         _backward(self.loss(batch, self._scores(head_logits, hidden, nodes, _targets(batch))))
-        return len(hidden) - cache.size
+        return len(hidden) - prefix.size
 
     def run_padded(self, batch: list[TokenSequence]) -> int:
         # Padding goes on the right, where no real token can see it, so it needs no mask.
@@ -189,43 +149,35 @@ class _Pass:
         _backward(self.loss(batch, self._scores(head, hidden, nodes, _targets(batch), recompute)))
         return input_tokens(batch)
 
-    def _run_shared(self, shared: SharedPrefix, cache: _Cache) -> int:
-        """Gradients accumulate on a detached copy of the prefix, then go through it once."""
-        ids, whole, recurrent = shared.ids, cache, {}
+    def _run_shared(self, shared: SharedPrefix, prefix: Prefix) -> int:
+        """Gradients accumulate on the prefix, then go through it once."""
+        ids, learns = shared.ids, torch.is_grad_enabled()
         wanted = [at - 1 for sequence in shared.sequences() for at in sequence.trained]
         part = max(_FEWEST_TOKENS, self.threshold // 2) if shared.recomputed else len(ids)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not shared.recomputed):
-            for start in range(cache.size, len(ids), part):
-                recurrent[start] = whole.recurrent()
-                whole = self._prefix(whole, ids[: start + part], wanted)
-        copy = whole.detached(len(ids), whole.recurrent())
-        computed = sum(self.run(batch, copy) for batch in shared.batches)
-        if not shared.recomputed:
-            whole.backward(copy)
-        for start in reversed(recurrent) if shared.recomputed else ():
-            before = whole.detached(start, recurrent[start]) if start > cache.size else cache
-            self._prefix(before, ids[: start + part], wanted).backward(copy)
-            copy = before
-        return computed + len(ids) - cache.size
+        prefixes = [prefix if prefix.stores else Prefix(stores=Stores(shared.most_nodes()))]
+        with torch.set_grad_enabled(learns and not shared.recomputed):
+            for start in range(prefix.size, len(ids), part):
+                cache = self._extend(prefixes[-1], ids[: start + part], wanted)
+                prefixes.append(cache.as_prefix())
+        computed = sum(self.run(batch, prefixes[-1]) for batch in shared.batches)
+        for longer, shorter in pairwise(reversed(prefixes)) if learns else ():
+            if shared.recomputed:
+                cache = self._extend(shorter, ids[: longer.size], wanted)
+            cache.backward(longer)
+        return computed + len(ids) - prefix.size
 
-    def _prefix(self, cache: _Cache, ids: list[int], wanted: list[int]) -> _Cache:
-        tree = TokenTree()
+    def _extend(self, prefix: Prefix, ids: list[int], wanted: list[int]) -> PassCache:
+        tree, cache = TokenTree(), PassCache(prefix, [len(ids) - 1])
         tree.add(ids)
-        extended = self._extended(cache, tree, [len(tree) - 1], self.long, wanted)
-        extended.earlier = {}  # or each part would hold on to the one before it
-        return extended
+        self._hidden(cache, tree, self.long, wanted)
+        return cache
 
-    def _extended(
-        self, cache: _Cache, tree: TokenTree, kept: list[int], long: bool, wanted: list[int]
-    ) -> _Cache:
-        """A cache of the whole tree, which computes the nodes that this one lacks.
-
-        Only the `wanted` nodes are sure to have their hidden states.
-        """
-        if len(tree) == cache.size:
-            return cache
-        network, extended = self.network, _Cache(len(tree), cache.states, kept=kept)
-        too_long = not kept and len(tree) - cache.size > self.threshold and torch.is_grad_enabled()
+    def _hidden(self, cache: PassCache, tree: TokenTree, long: bool, wanted: list[int]) -> Tensor:
+        """The whole tree's final hidden states. Those of nodes not `wanted` may be anything."""
+        network, start = self.network, cache.prefix.size
+        if len(tree) == start:
+            return cache.prefix.read(_HIDDEN)[0]
+        too_long = not cache.kept and len(tree) - start > self.threshold and torch.is_grad_enabled()
         if long:
             stack = long_rope_stack(network)
         elif too_long:
@@ -233,9 +185,8 @@ class _Pass:
         else:
             stack = training_stack(network, self.dtype, self.activations, sorted(set(wanted)))
         with gradient_checkpointing(network, too_long):
-            hidden = tree_forward(network, tree, cache.size, len(tree), extended, stack)
-        extended.append(_HIDDEN, hidden[None])
-        return extended
+            hidden = tree_forward(network, tree, start, len(tree), cache, stack)
+        return cache.append(_HIDDEN, hidden[None])[0]
 
     def _with_short_prefixes(
         self, batch: list[TokenSequence], hidden: Tensor, nodes: list[int]
@@ -248,7 +199,7 @@ class _Pass:
             short += [path[at - 1] if at <= threshold else -1 for at in sequence.trained]
         if not tree:
             return hidden, nodes
-        added = self._extended(_Cache(), tree, [], False, short).states[_HIDDEN][0]
+        added = self._hidden(PassCache(Prefix()), tree, False, short)
         pairs = zip(nodes, short, strict=True)
         return torch.cat([hidden, added]), [a if b < 0 else len(hidden) + b for a, b in pairs]
 

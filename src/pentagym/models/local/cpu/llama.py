@@ -16,7 +16,7 @@ from pentagym.models.local.kernels import NATIVE_BF16, gated, postponed, project
 from pentagym.models.local.tree.attention import AttentionState
 from pentagym.models.local.tree.forward import Stack, transformers_stack
 from pentagym.models.local.tree.layer_state import NewNodes
-from pentagym.models.local.tree.support import matches_transformers
+from pentagym.models.local.tree.support import is_on_tree, matches_transformers
 
 _FAMILIES = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
 _verified: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
@@ -99,7 +99,9 @@ def rotation(rotary: Any, embedded: Tensor, position_ids: Tensor) -> tuple[Tenso
 
 def takes_fused(network: Any) -> bool:
     model = network.get_decoder()
-    if not (is_llama(model) and all(map(_only_adapters_learn, model.layers))):
+    if not (is_on_tree(network) and is_llama(model)):
+        return False
+    if not all(map(_only_adapters_learn, model.layers)):
         return False
     if model not in _verified:
         _verified[model] = matches_transformers(

@@ -112,10 +112,13 @@ def _compare_with_dense(
     mask = block_mask(tree, start, len(tree), device)
     nodes = torch.arange(len(tree), device=device)
     dense = mask.mask_mod(nodes, nodes, nodes[: len(tree) - start, None], nodes)
-    query, keys, values = inputs = [
-        torch.randn(shape, generator=generator, device=device, dtype=dtype, requires_grad=True)
-        for shape in [(1, heads, len(tree) - start, dim), *[(key_heads, len(tree), dim)] * 2]
-    ]
+    # After a prefix, keys and values are the first part of a longer tensor.
+    room = len(tree) + start
+    drawn = (
+        torch.randn(shape, generator=generator, device=device, dtype=dtype)[..., : len(tree), :]
+        for shape in [(1, heads, len(tree) - start, dim), *[(key_heads, room, dim)] * 2]
+    )
+    query, keys, values = inputs = [each.detach().requires_grad_() for each in drawn]
     expected = functional.scaled_dot_product_attention(
         query, keys[None], values[None], dense, enable_gqa=True
     ).transpose(1, 2)
