@@ -158,3 +158,15 @@ def test_nothing_is_kept_of_older_weights_or_of_greedy_replies():
     play(engine, 0, 2)
     shake(policy)
     assert engine.take_activations() is None
+
+
+def test_nothing_is_kept_of_a_step_that_failed(monkeypatch):
+    """With --overlap, an update may come before the sampler is released."""
+    policy = trainable_policy("llama")
+    engine = TreeEngine(policy, keep_activations=True)
+    sequences = sequences_of(play(engine, 2, 2))
+    shake(policy, seed=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("pentagym.models.local.tree.attention._attend_block", lambda *_, **__: 1 / 0)
+        play(engine, 2, 2)
+    check_against_plain(policy, sequences, 10_000, kept=engine.take_activations())

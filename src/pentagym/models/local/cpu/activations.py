@@ -3,13 +3,19 @@
 On policy, sampling has already run the forward pass with the weights that are about to be updated.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pentagym.models.local.tree.token_tree import TokenTree
+
+Keep = Callable[[Any, Tensor], None]
+"""Takes a linear layer and its outputs."""
 
 
 class Activations:
@@ -21,13 +27,14 @@ class Activations:
         self._rows: dict[int, int] = {}  # by node
         self._stores = stores
 
-    def reserve(self, start: int, stop: int) -> slice | None:
-        """The rows for as many of these nodes as fit."""
-        first = len(self._rows)
-        self._rows.update(zip(range(start, stop), range(first, self._capacity), strict=False))
-        return slice(first, len(self._rows)) if len(self._rows) > first else None
+    @contextmanager
+    def keeping(self, start: int, stop: int) -> Iterator[Keep | None]:
+        """Keep as many of these nodes as fit. They count only once every layer has been written."""
+        rows = range(len(self._rows), self._capacity)[: stop - start]
+        yield partial(self._write, slice(rows.start, rows.stop)) if rows else None
+        self._rows.update(zip(range(start, stop), rows, strict=False))
 
-    def write(self, rows: slice, layer: Any, outputs: Tensor) -> None:
+    def _write(self, rows: slice, layer: Any, outputs: Tensor) -> None:
         if layer not in self._stores:  # its pages take memory only once they are written
             self._stores[layer] = outputs.new_empty(self._capacity, outputs.shape[1])
         self._stores[layer][rows] = outputs[: rows.stop - rows.start]

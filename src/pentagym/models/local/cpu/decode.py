@@ -6,6 +6,7 @@ and starting an operation about as much as doing it.
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -18,15 +19,13 @@ from torch.nn import functional
 
 from pentagym.models.local.adapters import mergeable
 from pentagym.models.local.cpu import llama
-from pentagym.models.local.cpu.activations import Activations
+from pentagym.models.local.cpu.activations import Activations, Keep
 from pentagym.models.local.kernels import packed, product
 from pentagym.models.local.memory import has_room_to_pack
 from pentagym.models.local.tree.forward import Stack, transformers_stack
 from pentagym.models.local.tree.layer_state import NewNodes
 from pentagym.models.local.tree.support import matches_transformers
 
-Keep = Callable[[Any, Tensor], None]
-"""Takes a linear layer and its outputs."""
 _Added = tuple[Tensor, list[Tensor], Tensor | None]
 """The adapters' first halves, joined; their second halves; and the bias."""
 
@@ -146,13 +145,12 @@ class DecodingStack(nn.Module):
 
         So the trainer still computes one layer itself, and its logprobs are a check on these.
         """
-        rows = kept.reserve(nodes.start, nodes.stop) if kept else None
-        keep = partial(kept.write, rows) if kept and rows else None
         embedded = self._embed(ids)
         cos, sin = llama.rotation(self._rotary, embedded, positions)
         states, (*layers, last) = embedded[0].clone(), self._layers
-        for layer in layers:
-            layer.forward(states, cos, sin, nodes, keep)
+        with kept.keeping(nodes.start, nodes.stop) if kept else nullcontext() as keep:
+            for layer in layers:
+                layer.forward(states, cos, sin, nodes, keep)
         last.forward(states, cos, sin, nodes, None)
         normed: Tensor = self._norm(states)
         return normed
