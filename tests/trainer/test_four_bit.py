@@ -1,6 +1,8 @@
 """`--load-in-4bit`, with the real bitsandbytes on a CPU."""
 
 import json
+import runpy
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,7 +17,7 @@ from tiny_models import folder_of, plain_logprobs, shake
 import pentagym as pg
 from pentagym.core.settings import RlSettings
 from pentagym.models.local.policy import load_policy
-from pentagym.models.local.quantized import NF4
+from pentagym.models.local.quantized import NF4, without_hub_kernels
 from pentagym.trainer.export.model import export_model
 from pentagym.trainer.local.distributed import Distributed, _serialize, _Unpickler
 
@@ -110,3 +112,18 @@ def test_another_process_gets_the_same_model(monkeypatch):
 def test_a_model_that_would_be_exported_wrongly_is_refused():
     with pytest.raises(pg.InputError, match="Conv1D"):
         load_policy(folder_of("gpt2"), lora_rank=4, load_in_4bit=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_importing_bitsandbytes_fetches_no_kernel(monkeypatch, caplog):
+    """Its own source runs, as on a CPU with bf16."""
+    module, fetched = "bitsandbytes.backends.cpu.ops", []
+    monkeypatch.setattr("bitsandbytes.functional.has_avx512bf16", lambda: True)
+    monkeypatch.setattr("bitsandbytes._ops.register_kernel", lambda *_: lambda kernel: kernel)
+    hub = SimpleNamespace(get_kernel=lambda name, **_: fetched.append(name))
+    monkeypatch.setitem(sys.modules, "kernels", hub)
+    with without_hub_kernels():
+        runpy.run_module(module)
+    assert not fetched and not caplog.records
+    runpy.run_module(module)
+    assert fetched and caplog.records

@@ -6,6 +6,10 @@ quantised, and whatever loads or merges it rounds the base in the same way.
 
 import json
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +30,26 @@ _FILE = "base_quantization.json"
 logging.getLogger("transformers.integrations.bitsandbytes").addFilter(
     lambda record: "modules are dequantized in" not in record.getMessage()
 )
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """On a CPU with bf16, importing bitsandbytes would fetch and run a kernel that is not used."""
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    installed = sys.modules.get("kernels")
+    sys.modules["kernels"], logger.disabled = None, True  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        logger.disabled = False
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": installed} if installed else {})
+
+
+# peft imports it for any adapter, and reports it if it is broken.
+if torch.cpu._is_avx512_bf16_supported():  # noqa: SLF001
+    with suppress(Exception), without_hub_kernels():
+        import_module("bitsandbytes")
 
 
 def stored_quantization(adapter: str | Path) -> Quantization | None:
