@@ -102,3 +102,11 @@ def test_a_prompt_that_a_server_could_not_recognise_is_refused(tmp_path, system,
     run = pg.import_traces([logs], out=tmp_path / "logs", mask_contacts=True).out
     with pytest.raises(pg.InputError, match=cause):
         pg.sft(run, "never-loaded", out=tmp_path / "out", drop_system=True)
+
+
+def test_a_system_prompt_with_an_image_is_kept_as_the_renderer_keeps_it():
+    renderer = dropping(Renderer(AutoTokenizer.from_pretrained(folder_of("llama"))), SHORT)
+    tokenizer, text = serving_template(renderer).tokenizer, {"type": "text", "text": SHORT}
+    for parts, kept in ([text], False), ([text, {"type": "image"}], True):
+        messages = [{"role": "system", "content": parts}, {"role": "user", "content": "Why?"}]
+        assert (SHORT in tokenizer.apply_chat_template(messages, tokenize=False)) == kept

@@ -60,7 +60,7 @@ _FIT = r"""
 {%- endmacro %}
 {%- set fit = namespace(given=messages, turns=[], parts=[], specs=[], listed='', role='') %}
 {%- if trained.dropped and messages | length > 1 and messages[1].role == 'user'
-  and messages[0].role in ['system', 'developer']
+  and messages[0].role in ['system', 'developer'] and not has_media(messages[0].content)
   and text_of(messages[0].content) == trained.dropped %}
   {%- set fit.given = messages[1:] %}
 {%- endif %}
