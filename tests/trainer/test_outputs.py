@@ -19,6 +19,7 @@ from pentagym.runs.index import read_run
 from pentagym.trainer.export.gguf_file import check_convertible
 from pentagym.trainer.export.model import export_model
 from pentagym.trainer.export.model_card import Serving, model_card
+from pentagym.trainer.export.weights import write_model
 
 SMALL = {"tasks_per_step": 2, "samples": 3, "max_tokens": 3, "lr": 1e-2, "lora_rank": 4}
 
@@ -95,6 +96,20 @@ def test_an_export_has_the_base_models_dtype(full, tmp_path):
     assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {
         torch.bfloat16
     }
+
+
+def test_a_small_update_survives_an_export_in_bf16(tmp_path):
+    load, base = transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "base"
+    shutil.copytree(folder_of("llama"), base)
+    load(folder_of("llama"), dtype=torch.bfloat16).save_pretrained(base)
+    network = load(base, dtype=torch.float32)
+    network.get_input_embeddings().weight.data *= 1 + 2**-10  # under half of a step in bf16
+    (out := tmp_path / "out").mkdir()
+    write_model(network, str(base), out)
+    before, after = (load_file(each / "model.safetensors") for each in (base, out))
+    (name,) = [name for name in before if not torch.equal(before[name], after[name])]
+    growth = after[name].double().abs().sum() / before[name].double().abs().sum() - 1
+    assert growth.item() == pytest.approx(2**-10, rel=0.15)
 
 
 def test_a_gguf_export_holds_the_merged_weights_in_eight_bits(run, tmp_path):

@@ -64,8 +64,7 @@ def _tensors(
     for name, value in own.items():
         if value.is_floating_point():
             stored = published[name].dtype if name in published else dtype
-            # A copy, as safetensors takes no views, such as one expert of a fused tensor.
-            own[name] = value.to(stored if stored in _UNQUANTIZED else dtype, copy=True)
+            own[name] = _rounded(value, stored if stored in _UNQUANTIZED else dtype)
     rest = {name: value for name, value in published.items() if name not in own}
     # Under other names, the rest could be untrained copies of ours. A merge may untie the head.
     same_layout = all(
@@ -75,6 +74,20 @@ def _tensors(
     if keep_rest and rest and not same_layout:
         say("The base model names its weights otherwise, so the export holds only those loaded.")
     return own | rest if keep_rest and same_layout else own
+
+
+def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy, as safetensors takes no views, such as one expert of a fused tensor.
+
+    Rounding to the nearest bf16 would put each weight that has moved little back where it began,
+    and undo a good part of a short run. Stochastic rounding keeps the update on average.
+    """
+    if (value.dtype, dtype) == (torch.float32, torch.bfloat16):
+        random = torch.Generator().manual_seed(0)  # so that the copies of a tied weight stay equal
+        noise = torch.randint(1 << 16, value.shape, generator=random, dtype=torch.int32)
+        bits = value.view(torch.int32) + noise.to(value.device)
+        value = bits.bitwise_and_(-1 << 16).view(torch.float32)
+    return value.to(dtype, copy=True)
 
 
 def _published_name(network: Any, published: dict[str, Tensor]) -> Callable[[str], str]:
