@@ -34,7 +34,7 @@ test: install
 
 # Every part runs even if an earlier one misses its target. `make bench PARTS=training` runs one.
 PARTS ?= training training.decode_step training.layer_kinds rollouts ray_scaling sandbox_start gateway importing replay sft \
-  nemo_gym_serving overlap scaling banking77 distillation viewer
+  nemo_gym_serving overlap scaling banking77 distillation vision viewer
 bench: install
 	@status=0; for part in $(PARTS); do $(BIN)/python -m bench.$$part || status=1; done; exit $$status
 
