@@ -23,6 +23,7 @@ from pentagym.models.local.cpu.decode import CpuDecoder, DecodingStack
 from pentagym.models.local.head import head_logits
 from pentagym.models.local.memory import (
     cache_capacity,
+    has_room_to_pack,
     kept_capacity,
     padded_capacity,
     state_capacity,
@@ -101,7 +102,7 @@ class TreeEngine:
         device = policy.network.device
         self._fixed = device.type == "cuda" if graphs is None else graphs
         self.graphs = DecodeGraphs(device)
-        self._decoder = CpuDecoder(policy.network)
+        self._decoder = CpuDecoder(policy.network, pack=has_room_to_pack(policy.network))
         self._fixed_capacity = capacity
         self._capacity = self._states = 0
         self._threshold = long_rope_threshold(policy.network)
@@ -186,7 +187,8 @@ class TreeEngine:
 
     def _extend(self) -> DecodeStep | None:
         """Add each running job's last token. Returns the step for those that made a new node."""
-        tree, new = self._tree, {}
+        tree = self._tree
+        new: dict[Job, NodePath] = {}
         for job, path in self._running.items():
             if self._states and len(job.ids) > 1:
                 self._cache.pass_by(path[-1])

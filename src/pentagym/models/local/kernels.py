@@ -38,8 +38,9 @@ _PACKED_WEIGHT = 100_000
 
 
 class KnownOutputs(Protocol):
-    missing: Tensor
-    """The rows that are not known."""
+    @property
+    def missing(self) -> Tensor:
+        """The rows that are not known."""
 
     def read(self, layer: Any) -> Tensor: ...
 

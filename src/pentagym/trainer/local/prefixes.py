@@ -68,7 +68,7 @@ class PassCache:
         pairs = [(states, own.get(name)) for name, states in self._new.items()]
         pairs += [(s, longer.recurrent[name].grad) for name, s in self._recurrent.items()]
         if needed := [(s, grad) for s, grad in pairs if s.requires_grad and grad is not None]:
-            torch.autograd.backward(*zip(*needed, strict=True))
+            torch.autograd.backward([s for s, _ in needed], [grad for _, grad in needed])
         for gradient in own.values():
             gradient.zero_()
 

@@ -21,7 +21,6 @@ from pentagym.models.local.adapters import mergeable
 from pentagym.models.local.cpu import llama
 from pentagym.models.local.cpu.activations import Activations, Keep
 from pentagym.models.local.kernels import packed, product
-from pentagym.models.local.memory import has_room_to_pack
 from pentagym.models.local.tree.forward import Stack, transformers_stack
 from pentagym.models.local.tree.layer_state import NewNodes
 from pentagym.models.local.tree.support import matches_transformers
@@ -36,7 +35,7 @@ class CpuDecoder:
     Other devices decode with the network itself.
     """
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, *, pack: bool = False) -> None:
         self.network = _with_own_layers(network) if network.device.type == "cpu" else network
         self.stack: Stack = transformers_stack(self.network)
         modules = [*self.network.modules()]
@@ -46,9 +45,8 @@ class CpuDecoder:
                 self.stack = stack
                 modules += stack.modules()
         self._linears = [module for module in modules if isinstance(module, _Linear)]
-        room = has_room_to_pack(network)
         for module in self._linears:  # only now, so that a model that never samples packs nothing
-            module.to_pack = room
+            module.to_pack = pack
         self.release()
 
     def release(self) -> None:
