@@ -62,7 +62,7 @@ def environment(
         wanted = requirements(file, name, requires)
         if python is not None and requires:
             raise InputError("Give python or requires, not both.")
-        settings = {"file": file and str(file), "name": name, "arguments": arguments}
+        settings: Json = {"file": file and str(file), "name": name, "arguments": arguments}
         settings |= {"reward": reward, "policy_roles": policy_roles}
         child = _child(python_for(wanted) if python is None else _own_python(python), settings)
         try:

@@ -84,7 +84,7 @@ class TaskHarness:
             raise LimitReached(status)
 
     async def _play(self, episode: Episode, queue: "_QueueWatch") -> Json:
-        judge = self._judge and _JudgeCalls(self._judge, episode)
+        judge = None if self._judge is None else _JudgeCalls(self._judge, episode)
         judge_key = judge and (await route_to(judge, episode))[1]
         ended: Json | None = None
         failure: Exception = Failure("The task ended early.")
