@@ -94,10 +94,10 @@ def test_a_panel_that_the_trial_missed_stops_the_run(tmp_path):
 
 
 def test_another_release_of_inspect_is_refused(tmp_path, monkeypatch):
-    (folder := tmp_path / "inspect_ai-0.3.1.dist-info").mkdir()
-    (folder / "METADATA").write_text("Name: inspect-ai\nVersion: 0.3.1\n")
+    (folder := tmp_path / "inspect_ai-7.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: inspect-ai\nVersion: 7\n")
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(pg.InputError, match=r"has Inspect 0\.3\.1\. .*could misread"):
+    with pytest.raises(pg.InputError, match=r"has Inspect 7\. .*could misread"):
         pg.load_environment("inspect:a/b", python=sys.executable)
 
 
@@ -106,7 +106,7 @@ def test_only_inspect_evals_is_installed_for_a_name():
     own = [f"inspect-ai=={version_of('inspect')}", "openai"]
     assert requirements(None, "stranger/task", []) == own
     assert pinned in requirements(None, "inspect_evals/x", ["inspect_evals[agentdojo]"])
-    assert pinned not in requirements(None, "inspect_evals/x", ["inspect-evals==0.1"])
+    assert pinned not in requirements(None, "inspect_evals/x", ["inspect-evals<1"])
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_only_inspect_evals_is_installed_for_a_name():
         ("missing.py@task", {}, "no file missing.py"),
         ("a/b", {"python": "missing/python"}, "no Python at missing/python"),
         ("a/b", {"python": "python", "requires": "x"}, "not both"),
-        ("a/b", {"requires": "inspect_ai==0.3.1"}, "runs only on Inspect"),
+        ("a/b", {"requires": "inspect_ai<1"}, "runs only on Inspect"),
         ("a/b", {"requires": "--index-url=x"}, "is not a requirement"),
     ],
 )
