@@ -76,7 +76,7 @@ def _kernel() -> Callable[..., Any]:
     compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        # `torch.compile` takes this itself only from torch 2.12. The usual limit is 8 variants.
+        # Only the newest `torch.compile` takes this itself. The usual limit is 8 variants.
         with torch._dynamo.config.patch(recompile_limit=256):  # noqa: SLF001
             return compiled(*args, **kwargs)
 
