@@ -8,6 +8,7 @@ import zlib
 from random import Random
 
 import PIL.Image
+import PIL.ImageOps
 import pytest
 from made_media import (
     PDF,
@@ -54,6 +55,17 @@ def test_pixels_are_upright_on_white_and_scaled():
     assert Image(PIL.Image.new("I;16", (1, 1), 257 * 100)).pil().getpixel((0, 0)) == (100,) * 3
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_once_even_if_its_exif_is_odd(orientation):
+    (exif := PIL.Image.Exif())[0x112], exif[0x131] = orientation, "abc"
+    data = encoded(PIL.Image.frombytes("L", (3, 2), bytes(range(0, 240, 40))), "JPEG", exif=exif)
+    upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data))).convert("RGB").tobytes()
+    odd = data.replace(b"\x01\x31\x00\x02", b"\x01\x1a\x00\x02")  # text as the resolution
+    assert odd != data
+    for image in (Image(odd), Image(PIL.Image.open(io.BytesIO(odd))), Image(Image(odd).pil())):
+        assert image.pil().tobytes() == upright
+
+
 def claiming(width, height):
     data = picture().data
     header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
@@ -85,7 +97,12 @@ def test_what_is_no_image_is_refused(source, cause):
 
 
 def test_what_cannot_be_decoded_whole_says_so():
-    for data, cause in [(frames("GIF"), "animated"), (claiming(9, 900), "damaged")]:
+    scan = PIL.Image.new("I;16", (1, 1), 4095)
+    for data, cause in [
+        (frames("GIF"), "animated"),
+        (claiming(9, 900), "damaged"),
+        (scan, "black"),
+    ]:
         with pytest.raises(ValueError, match=cause):
             Image(data).pil()
     with pytest.raises(ValueError, match="never fetches"):

@@ -40,6 +40,11 @@ def looking(result):
         (["Before", RED, {"x": 1}, PDF], ("Before", pg.Image(RED), '{"x":1}', PDF)),
         ({"page": 1, "shot": A}, ('{"page":1,"shot":"[attachment 1]"}', A)),
         (copy.deepcopy(pg.Done(["Bye", A])), ("Bye", A)),
+        (A.data, (A,)),
+        (write_message(pg.Message.of("user", "Here", A))["content"], ("Here", A)),
+        ({"type": "image", "data": A.base64(), "mimeType": "image/png"}, (A,)),
+        ({"type": "image", "source": "a.png"}, ('{"type":"image","source":"a.png"}',)),
+        (b"ID3 tags", ('"ID3 tags"',)),
         (["a", "b"], ('["a","b"]',)),
     ],
 )
@@ -80,6 +85,11 @@ def test_a_judge_sees_the_media(make, shown):
     reward = make(judge(seen := []))
     assert run_one([call("look"), "That."], looking(PDF), reward, ASKED).reward == 1
     assert seen == [shown]
+
+
+def test_a_judge_sees_an_image_deep_in_the_reference():
+    task, reward = pg.Task("Draw", {"charts": [B]}), judge_reference(judge(seen := []))
+    assert (run_one(["That."], None, reward, task).reward, seen) == (1, [[B]])
 
 
 def test_a_group_judge_tells_attempts_apart_by_their_images(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from logged_agent import ANSWER, CHAT, assert_is_the_chat, exchanges, imported, lines, said
 
 import pentagym as pg
-from pentagym.system import json_cursor, readers
+from pentagym.system import json_cursor
 from pentagym.traces import files, import_traces
 from pentagym.traces.records import Skip
 
@@ -130,7 +130,7 @@ def test_a_reply_in_a_table_stays_as_logged(tmp_path, cell):
     ],
 )
 def test_a_broken_row_of_a_table_costs_only_itself(monkeypatch, text, kept):
-    monkeypatch.setattr(readers, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(files, "MAX_CHARACTERS", 100)
     assert [row and row["r"] for row in read("q,r\n" + text, "a.csv")] == kept
 
 
@@ -151,9 +151,8 @@ BROKEN = {
 @pytest.mark.parametrize("fault", BROKEN)
 @pytest.mark.parametrize("chunk", [1, 7, 1000])
 def test_a_broken_item_of_an_array_costs_only_itself(monkeypatch, fault, chunk):
-    monkeypatch.setattr(readers, "MAX_CHARACTERS", 500)
+    monkeypatch.setattr(files, "_MAX_JSON", 500)
     monkeypatch.setattr(json_cursor, "_CHUNK", chunk)
-    monkeypatch.setattr(json_cursor, "MAX_CHARACTERS", readers.MAX_CHARACTERS)
     array = b'[{"n": 1}, %s, {"n": 3}]' % BROKEN[fault]
     assert read(array, "a.json") == [{"n": 1}, None, {"n": 3}]
     assert read(b'{\n"data": %s\n}' % array, "a.json") == [None, {"data": [{"n": 1}, {"n": 3}]}]
@@ -184,7 +183,7 @@ def test_an_eval_archive_gives_its_header_and_then_its_samples(monkeypatch, head
     module = (
         zipfile if sys.version_info >= (3, 14) else pytest.importorskip("backports.zstd.zipfile")
     )
-    monkeypatch.setattr(files, "_MAX_SAMPLE_BYTES", 100)
+    monkeypatch.setattr(files, "_MAX_JSON", 100)
     with module.ZipFile(data := io.BytesIO(), "w", module.ZIP_ZSTANDARD) as archive:
         for name, text in enumerate(['{"id": 0}', "{", " " * 101 + "{}", '{"id": 3}']):
             archive.writestr(f"samples/{name}_epoch_1.json", text)

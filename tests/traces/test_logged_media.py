@@ -238,3 +238,22 @@ def test_a_long_conversations_images_are_not_held_in_memory(tmp_path):
     tracemalloc.stop()
     assert (result.assistant_turns, len(list(tmp_path.glob("run/media/*/*")))) == (40, 40)
     assert peak < 8_000_000  # the images alone have 10 MB
+
+
+def test_a_row_may_hold_a_whole_sessions_screenshots(tmp_path):
+    large = pg.Image(A.data + bytes(13_000_000))
+    row = {"request": {"model": "m", "messages": [asked(at(large.to_url()))]}, "response": ANSWER}
+    assert imported(tmp_path, row)[1] == [("Look", large), ("Red.",)]
+
+
+def test_a_computer_call_keeps_its_batch_of_actions(tmp_path):
+    actions = [{"type": "click", "x": 1, "y": 2}, {"type": "screenshot"}]
+    sent = [
+        asked(),
+        {"type": "computer_call", "call_id": "c", "actions": actions},
+        {"type": "computer_call_output", "call_id": "c", "output": PARTS["computer use"]},
+    ]
+    row = {"request": {"model": "m", "input": sent}, "response": ANSWER}
+    _, (said,) = read_back(tmp_path, [row])
+    assert json.loads(said[1].tool_calls[0].arguments) == {"actions": actions}
+    assert said[2].parts == (A,)

@@ -25,6 +25,7 @@ Announce = Callable[[dict[str, Any], str], None]
 """Takes a server's facts for --json, and the text for people."""
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 """For a next command that needs a model when the user has named none. It runs on any CPU."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

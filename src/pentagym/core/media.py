@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 from urllib.parse import unquote_to_bytes
 
 from pentagym.core.description import Description
@@ -35,6 +35,8 @@ SUFFIXES = {
 # Pillow tries no other decoder. Some are rarely audited, and EPS's runs Ghostscript.
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _AUDIO = {
     "audio/wav": re.compile(rb"RIFF....WAVE", re.DOTALL),
     "audio/mpeg": re.compile(rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"),
@@ -216,18 +218,18 @@ class Image(Media):
         return type(self)(self._decoded(), detail=self.detail)
 
     def _decoded(self) -> "PIL.Image.Image":
-        import PIL.ImageOps
-
         opened = _open(self.data)
         try:
             animated = opened.format != "MPO" and getattr(opened, "is_animated", False)
-            pixels = PIL.ImageOps.exif_transpose(opened)
+            pixels = _upright(opened)
         except Exception as error:  # decoders raise many types
             raise ValueError(f"an image is damaged: {error}") from None
         if animated:
             raise ValueError("an image is animated: give each frame as an image of its own")
         if pixels.mode.startswith("I;16"):  # which `convert` would clip, not scale
-            return pixels.convert("I").point(lambda value: value / 257).convert("L")
+            if 0 < cast("int", (wide := pixels.convert("I")).getextrema()[1]) < 1 << 12:
+                raise ValueError("a 16-bit image uses at most 12 bits, so it would look black")
+            return wide.point(lambda value: value / 257).convert("L")
         if pixels.mode in ("I", "F"):
             raise ValueError("an image has 32-bit samples, whose range is unknown")
         return pixels
@@ -239,8 +241,9 @@ class Image(Media):
         if source.mode in ("I", "F"):
             raise ValueError("an image has 32-bit samples, whose range is unknown")
         try:
-            plain = source if source.mode in _PNG_MODES else source.convert("RGBA")
-            plain.save(encoded := io.BytesIO(), "PNG", exif=source.getexif() or None)
+            plain = _upright(source)
+            plain = plain if plain.mode in _PNG_MODES else plain.convert("RGBA")
+            plain.save(encoded := io.BytesIO(), "PNG")
         except (OSError, SystemError) as error:
             raise ValueError(f"an image is damaged: {error}") from None
         return encoded.getvalue()
@@ -326,6 +329,18 @@ def _open(data: bytes) -> "PIL.Image.Image":
         raise ValueError("an image is damaged, or not PNG, JPEG, GIF, WebP, BMP or TIFF") from None
     _check_pixels(*opened.size)
     return opened
+
+
+def _upright(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    """A copy without metadata. `exif_transpose` writes the EXIF again, which fails on odd tags."""
+    from PIL.ExifTags import Base
+    from PIL.Image import Transpose
+
+    image.load()  # which itself turns a TIFF
+    turn = _TURNS.get(image.getexif().get(Base.Orientation, 1))
+    pixels = image.transpose(Transpose[turn]) if turn else image.copy()
+    pixels.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    return pixels
 
 
 def _check_pixels(width: int, height: int) -> None:

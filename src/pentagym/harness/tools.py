@@ -6,8 +6,10 @@ a schema for the model and validated arguments for the function. `SchemaTool` is
 
 import asyncio
 import inspect
+import operator
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
@@ -18,8 +20,9 @@ import pydantic_core
 
 from pentagym.core.description import Description
 from pentagym.core.dialects.chat import read_tool
+from pentagym.core.dialects.parts import read_media
 from pentagym.core.errors import Crash, Failure, InputError, LimitReached, PentagymError, describe
-from pentagym.core.media import Image, Media, is_pillow
+from pentagym.core.media import Image, Media, Pdf, is_pillow
 from pentagym.core.messages import (
     MediaText,
     Message,
@@ -38,6 +41,7 @@ from pentagym.system.clock import TimeLimit
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MARK = "__pentagym_tool__"
+_PART_KEYS = {"type", "image_url", "detail", "source", "data", "mimeType", "cache_control"}
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -374,6 +378,11 @@ def _problems(error: pydantic.ValidationError) -> str:
 def _text(result: Any) -> str:
     if isinstance(result, str):
         return result
+    if isinstance(result, list | tuple):
+        if any(map(operator.is_not, read := list(map(_as_media, result)), result)):
+            result = [p["text"] if _is_text_part(p) else p for p in read]
+    else:
+        result = _as_media(result)
     held: list[Any] = []
 
     def label(value: Any) -> str:
@@ -393,6 +402,22 @@ def _text(result: Any) -> str:
         parts = [text, *held]
     media = (Image(part) if is_pillow(part) else part for part in parts)
     return join_texts([p if isinstance(p, Media) else _text(p) for p in media], "\n\n")
+
+
+def _as_media(value: Any) -> Any:
+    """A file's bytes, or an API's part that holds them, would reach the model as noise."""
+    if isinstance(value, bytes):
+        with suppress(ValueError):
+            return Pdf(value) if value.startswith(b"%PDF-") else Image(value)
+    elif type(value) is dict and "type" in value and value.keys() <= _PART_KEYS:
+        with suppress(ValueError):
+            if (media := read_media(value)) is not None and not media.url:
+                return media
+    return value
+
+
+def _is_text_part(value: Any) -> bool:
+    return type(value) is dict and value.keys() == {"type", "text"} and value["type"] == "text"
 
 
 def _is_media(value: Any) -> bool:

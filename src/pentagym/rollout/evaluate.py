@@ -25,6 +25,7 @@ from pentagym.rollout.fingerprint import describe_environment, describe_script, 
 from pentagym.rollout.old_scores import describe_changed_checks, update_old_scores
 from pentagym.rollout.runner import Executor, Runner
 from pentagym.rollout.system_file import check_replaceable, read_system
+from pentagym.rollout.task_media import check_task_media
 from pentagym.runs.cost.prices import Prices, Pricing
 from pentagym.runs.cost.spend import measured_seconds, replaced_attempts, timed
 from pentagym.runs.folder import RunFolder
@@ -74,6 +75,7 @@ def evaluate(
         at.template_args,
         given.image_size,
     )
+    check_task_media(chat, scan.media)
     tool_format = keep_tool_format(chat, out)
     max_tokens = given.max_tokens or run_limit(chat, env.max_tokens, out)
     sampling = Sampling(max_tokens, given.temperature, given.seed)

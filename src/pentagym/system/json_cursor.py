@@ -7,14 +7,13 @@ from itertools import count
 from typing import Any
 
 from pentagym.system.readers import (
-    MAX_CHARACTERS,
     NOT_JSON,
-    TOO_LONG,
     ReadError,
     TextFile,
     explain_duplicate,
     explain_json,
     parse_json,
+    too_long,
 )
 
 _CHUNK = 1 << 16
@@ -166,11 +165,11 @@ class JsonCursor:
         self._at = position
 
     def _fill(self) -> bool:
-        held = len(self._buffer) - self._at
-        if held > MAX_CHARACTERS:
-            raise ReadError(self._place(), f"the row is {TOO_LONG}")
+        held, limit = len(self._buffer) - self._at, self._file.limit
+        if held > limit:
+            raise ReadError(self._place(), f"the row is {too_long(limit)}")
         # Doubling keeps the time spent on parsing a long value again linear.
-        more = self._text.read(min(max(_CHUNK, held), MAX_CHARACTERS + 1 - held))
+        more = self._text.read(min(max(_CHUNK, held), limit + 1 - held))
         if not more:
             return False
         self._buffer, self._at = self._buffer[self._at :] + more, 0

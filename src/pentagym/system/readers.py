@@ -27,7 +27,6 @@ T = TypeVar("T")
 # These are far beyond any real row. They refuse a file before it can exhaust memory.
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 100
-TOO_LONG = f"longer than the limit of {MAX_CHARACTERS:,} characters"
 NOT_JSON = "not valid JSON"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 
@@ -74,6 +73,7 @@ class TextFile:
         encoding: None is UTF-8, or UTF-16 or 32 if the first bytes show that. A code page is never
             guessed: the same bytes are valid words in several, so a guess misreads some files.
         advice: What an error tells the user to do about text that does not decode.
+        limit: The most characters in a row.
     """
 
     def __init__(
@@ -83,13 +83,14 @@ class TextFile:
         encoding: str | None = None,
         *,
         advice: str = "Save the file as UTF-8 (in Excel, as CSV UTF-8).",
+        limit: int = MAX_CHARACTERS,
     ) -> None:
         encoding = encoding or json.detect_encoding(stream.read(4))
         try:
             "a".encode(encoding)
         except LookupError:
             raise ReadError(name, f"there is no text encoding called {encoding!r}") from None
-        self.name = name
+        self.name, self.limit = name, limit
         self._text = io.TextIOWrapper(stream, encoding, "pentagym.mark")
         self._invalid = f"the text is not valid {encoding.removesuffix('-sig').upper()}. {advice}"
 
@@ -167,10 +168,10 @@ class TextFile:
         self._text.close()
 
     def _lines(self) -> Iterator[str | ReadError]:
-        text = self.rewind()
-        for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
-                yield ReadError(f"{self.name}, line {number}", f"the line is {TOO_LONG}")
+        text, limit = self.rewind(), self.limit
+        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+            if len(line) > limit and not line.endswith("\n"):
+                yield ReadError(f"{self.name}, line {number}", f"the line is {too_long(limit)}")
                 while line and not line.endswith("\n"):
                     line = text.readline(MAX_CHARACTERS)
             elif line != "\x1a":  # DOS tools end a file with Ctrl-Z
@@ -221,12 +222,16 @@ class _CsvLines:
         self._number -= len(self.row) - 1
 
 
+def too_long(limit: int = MAX_CHARACTERS) -> str:
+    return f"longer than the limit of {limit:,} characters"
+
+
 def read_text(stream: BinaryIO, name: str) -> str:
     """Return the whole of a small text file, and close it. Raise ReadError if it is damaged."""
     with closing(TextFile(stream, name)) as file:
         text = file.rewind().read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
-        raise ReadError(name, f"the file is {TOO_LONG}")
+        raise ReadError(name, f"the file is {too_long()}")
     if damage := file.find_damage(text):
         line = text.count("\n", 0, damage[0]) + 1
         raise ReadError(f"{name}, line {line}", damage[1])
@@ -242,10 +247,12 @@ def parquet_rows(stream: BinaryIO, name: str) -> Iterator[tuple[str, dict[str, A
         for column, uses in Counter(file.schema_arrow.names).items():
             if uses > 1:
                 raise ReadError(name, f"duplicate column {column!r}. Remove or rename one.")
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
-            if group.total_byte_size > 4 * MAX_CHARACTERS * max(group.num_rows, 1):
-                raise ReadError(name, f"a row is {TOO_LONG}")
-        for batch in file.iter_batches(batch_size=256, use_threads=False):
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        size = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
+        if size > 4 * MAX_CHARACTERS:
+            raise ReadError(name, f"a row is {too_long()}")
+        count = min(256, 1 + MAX_CHARACTERS // max(size, 1))  # rows with images are large
+        for batch in file.iter_batches(batch_size=count, use_threads=False):
             for fields in without_padding(batch.to_pylist(maps_as_pydicts="strict"), batch.schema):
                 number += 1
                 yield f"{name}, row {number}", fields
@@ -306,7 +313,7 @@ def check_depth(value: Any) -> None:
 
 def _explain_csv(error: csv.Error) -> str:
     if "limit" in str(error):
-        return f"a row is {TOO_LONG}. Is a closing quote missing?"
+        return f"a row is {too_long()}. Is a closing quote missing?"
     cause = "is never closed" if "end of data" in str(error) else "does not close at its cell's end"
     return f'a quote {cause}. Put quotes round the whole cell, and write a quote inside it as "".'
 

@@ -138,6 +138,14 @@ def shown(messages: list[Message], media: list[Media]) -> list[Message]:
     return [m.with_parts([*rest, *m.parts]) if m.role == "user" else m for m in messages]
 
 
+def check_not_missing(task: Task, fields: Mapping[str, Any], chosen: str | None) -> None:
+    """For a row whose columns gave no media. A data set may mix tasks with and without any."""
+    is_empty = chosen or not any(_cells(fields[name]) for name in media_columns(tuple(fields)))
+    asked = (m.content for m in task.messages if m.role == "user" and not m.media)
+    if is_empty and any(f"\n{TAG}" in f"\n{text}" for text in asked):  # elsewhere it may be prose
+        raise ValueError(f"the prompt has {TAG}, but the row has no image. Add it, or use {_HIDE}.")
+
+
 def check_not_blind(task: Task) -> None:
     """For a row that shows nothing. Only its author knows whether its images are for the model."""
     if not isinstance(task.prompt, str) and any(message.media for message in task.messages):

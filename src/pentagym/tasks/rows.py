@@ -196,6 +196,8 @@ def _from_row(row: Row, columns: Columns, folder: Path) -> Task:
     named = columns.media or media.media_columns(names)
     if not (named and (found := _media_in(row, names, layout, columns, folder))):
         task = _from_fields(row, layout, folder)
+        if named and columns.media != "":
+            media.check_not_missing(task, row.fields, columns.media)
         if task.data and columns.media is None:
             media.check_not_blind(task)
         return task

@@ -28,6 +28,8 @@ class Scan:
     count: int
     digest: str
     """A hash of all the tasks in order, whatever the limit or the file's format."""
+    media: tuple[Task, ...] = dataclasses.field(default=(), compare=False)
+    """Within the limit, the first task whose prompt has each kind of media, as bytes or a URL."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,7 @@ class TaskSource:
     def scan(self, limit: int | None = None) -> Scan:
         """Read every task, so that a bad one raises InputError before any model is called."""
         digest, total = hashlib.sha256(), 0
+        media: dict[tuple[str, bool], Task] = {}
         with closing(_SeenIds()) as seen:
             for where, task in self._numbered():
                 seen.add(task.id, where)
@@ -54,9 +57,13 @@ class TaskSource:
                 if self._keeps(task):
                     digest.update(task_bytes(task))
                     total += 1
+                    if not isinstance(task.prompt, str) and total <= (limit or total):
+                        for _, item in (placed for m in task.messages for placed in m.media):
+                            media.setdefault((item.kind, bool(item.url)), task)
         if not total:
             raise InputError(f"{self.name} holds no tasks")
-        return Scan(total if limit is None else min(limit, total), digest.hexdigest())
+        count = total if limit is None else min(limit, total)
+        return Scan(count, digest.hexdigest(), tuple(media.values()))
 
     def _numbered(self) -> Iterator[Located]:
         for position, (where, task) in enumerate(self.read(self.base)):

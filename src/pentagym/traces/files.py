@@ -35,7 +35,7 @@ _LONG_LIST = 100
 # Inspect's and tau2-bench's lists of results, each with the field before it that describes the run.
 _RESULTS = {"samples": "eval", "simulations": "info"}
 _EVAL_HEADERS = ("header.json", "_journal/start.json")  # an unfinished log has only the second
-_MAX_SAMPLE_BYTES = 100_000_000  # an Inspect sample repeats its messages in its events
+_MAX_JSON = 250_000_000  # one row may hold every screenshot of a session, in base64
 _MAX_ZIP_RATIO = 10_000
 
 
@@ -100,8 +100,10 @@ def _rows(stream: BinaryIO, name: str) -> Iterator[Row | ReadError]:
     elif kind:
         yield _unsupported(name, kind)
     else:
-        with closing(TextFile(stream, name)) as file:
-            if readers.suffix_of(name) in (".csv", ".tsv"):
+        is_table = readers.suffix_of(name) in (".csv", ".tsv")
+        limit = MAX_CHARACTERS if is_table else _MAX_JSON
+        with closing(TextFile(stream, name, limit=limit)) as file:
+            if is_table:
                 yield from table_rows(file)
             elif _is_document(file.rewind()):
                 yield from _document_rows(JsonCursor(file))
@@ -140,8 +142,8 @@ def _eval_rows(stream: BinaryIO, name: str) -> Iterator[Row]:
         return
     for member in headers + samples:
         where = f"{name}, {member.filename[:200]}"
-        if member.file_size > _MAX_SAMPLE_BYTES:
-            yield Skip(where, f"it unpacks to more than the limit of {_MAX_SAMPLE_BYTES:,} bytes")
+        if member.file_size > _MAX_JSON:
+            yield Skip(where, f"it unpacks to more than the limit of {_MAX_JSON:,} bytes")
             continue
         try:
             with archive.open(member) as content:  # the stated size may be false

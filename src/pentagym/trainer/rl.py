@@ -19,6 +19,7 @@ from pentagym.models.token_model import TokenModel
 from pentagym.rollout.fingerprint import describe_environment, describe_tasks, name_stages
 from pentagym.rollout.old_scores import describe_changed_checks
 from pentagym.rollout.runner import Runner
+from pentagym.rollout.task_media import check_task_media
 from pentagym.runs.folder import RunFolder
 from pentagym.system.threads import run_sync
 from pentagym.tasks.splits import find_leak, without_held_out
@@ -92,7 +93,9 @@ def _train(
     options: RunOptions,
     serving: ServerOptions,
 ) -> TrainResult:
-    identity = describe_tasks(env) | describe_environment(env) | describe_rl(settings, algorithm)
+    with_media: list[Task] = []
+    identity = describe_tasks(env, with_media) | describe_environment(env)
+    identity |= describe_rl(settings, algorithm)
     env = with_tasks(env, without_held_out(env.tasks, env.eval_tasks))
     held_out = _held_out(env, settings, options)
     check_trackers(options.trackers)
@@ -107,6 +110,7 @@ def _train(
             "it would not see the system prompt either."
         )
     policy = TokenModel(backend.describe()["model"], backend.renderer, backend.sampler())
+    check_task_media(policy, with_media, on_servers=bool(servers))
     limit = identity["max_tokens"] = settings.max_tokens or run_limit(policy, env.max_tokens, out)
     settings = replace(settings, max_tokens=limit)
     sampling = Sampling(settings.max_tokens, settings.temperature, settings.seed)

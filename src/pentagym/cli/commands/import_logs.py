@@ -41,12 +41,15 @@ def import_command(
       pentagym import langfuse-export/ --out runs/logs
     """
     with working(as_json):
+        from pentagym.runs.media import MEDIA_FOLDER
         from pentagym.traces import import_traces
 
         result = import_traces(
             logs, out=out, keep_secrets=keep_secrets, drop_media=drop_media, **flags
         )
-    then = console.command("distill", Path(result.out), "--model", console.SMALL_MODEL)
+    has_media = Path(result.out, MEDIA_FOLDER).is_dir()
+    model = console.SMALL_VISION_MODEL if has_media else console.SMALL_MODEL
+    then = console.command("distill", Path(result.out), "--model", model)
     show(result, _text(result), as_json, then=then)
 
 

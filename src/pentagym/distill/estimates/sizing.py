@@ -261,7 +261,12 @@ class Estimator:
         held_out = load.conversation * sizes.loss_conversations + span(0, load.prefix)
         setting_up = self.speed.load_seconds + load.seconds * sizes.sft_conversations
         validating = self._losses(sizes) * rates.forward_seconds(held_out)
-        return setting_up + rates.seconds(work, steps) + validating
+        looking = self._looking(min(seen, sizes.sft_conversations) + sizes.loss_conversations)
+        return setting_up + rates.seconds(work, steps) + validating + looking
+
+    def _looking(self, conversations: float) -> float:
+        """A stage sends each image through the vision tower once."""
+        return conversations * self.load.images * self.speed.image
 
     def _losses(self, sizes: Sizes) -> int:
         """How often SFT measures its validation loss."""
@@ -303,7 +308,9 @@ class Estimator:
         training = self.speed.rl.seconds(work, 1) + forwards * self.speed.rl.forward_seconds(work)
         setting_up = 2 * self.speed.load_seconds + sizes.pivot_trials / tasks * sampling
         validating = self._rl_validations(sizes) * self._evaluation(sizes, sizes.validation_tasks)
-        return setting_up + sizes.steps * (sampling + training) + validating
+        drawn = sizes.steps * tasks + sizes.pivot_trials
+        looking = self._looking(min(drawn, self.available.conversations))
+        return setting_up + sizes.steps * (sampling + training) + validating + looking
 
     def _rl_validations(self, sizes: Sizes) -> int:
         every = self.settings.options.eval_every
@@ -316,7 +323,8 @@ class Estimator:
         )
         rendering = 2 * self.load.seconds * replies / self.load.turns
         judging = tasks * self.available.judged_share * self.available.judge_seconds
-        return self.speed.load_seconds + rendering + sampling + judging
+        looking = self._looking(replies / self.load.turns)
+        return self.speed.load_seconds + rendering + sampling + judging + looking
 
     def _sampling(
         self, sizes: Sizes, prompts: Work, replies: float, concurrency: int, untrained: bool = False

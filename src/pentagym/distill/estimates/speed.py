@@ -60,6 +60,8 @@ class Speed:
     """How many tokens' activations the sampler keeps for RL's training pass."""
     kept_bytes: int = 0
     """For each of those."""
+    image: float = 0.0
+    """Seconds for an image to go through the vision tower."""
 
     def sampling_seconds(self, prompts: Work, tokens: float, steps: float) -> float:
         prefill = prompts.tokens * self.prefill_token + prompts.pairs * self.prefill_pair

@@ -56,6 +56,7 @@ def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
         pair = _pair_seconds(model, network.dtype)
     _prefill(model, 2)  # the first step packs the weights
     size, seconds = _grow(partial(_prefill, model), model.policy.context)
+    image = _image_seconds(model, load)
     step, each = _decoding_seconds(model, load, pair)
     # Recurrent states have a budget as large as the KV cache's.
     cache = memory.cache_capacity(network) * memory.node_bytes(network)
@@ -80,6 +81,7 @@ def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
         kept_nodes=memory.kept_capacity(network),
         kept_bytes=memory.kept_bytes(network),
         state_bytes=cache if memory.state_capacity(network) else 0,
+        image=image,
     )
 
 
@@ -123,6 +125,22 @@ def _pair_seconds(model: LocalModel, dtype: torch.dtype) -> float:
 
     layers: int = config.num_hidden_layers
     return _seconds(attend) / 4 * layers / (_ROWS * _KEYS)
+
+
+def _image_seconds(model: LocalModel, load: Workload) -> float:
+    """One of an image's positions sends all of it through the tower, which may take minutes."""
+    seconds: list[float] = []
+    for shown in load.some_images:
+        job = Job([shown.first_key, *_ids(model, 1)], 1, 0.0, frozenset(), Random(0))
+        seconds.append(_once(partial(model.engine.step, [job])))
+        if sum(seconds) > 4 * _PROBE_SECONDS:
+            break
+    # The first also builds kernels.
+    return (
+        max(0.0, fmean(seconds[1:] or seconds) - _once(partial(_prefill, model, 2)))
+        if seconds
+        else 0.0
+    )
 
 
 def _decoding_seconds(model: LocalModel, load: Workload, pair: float) -> tuple[float, float]:

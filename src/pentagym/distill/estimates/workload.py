@@ -9,11 +9,13 @@ from statistics import fmean, median
 
 from pentagym.core import defaults
 from pentagym.core.errors import InputError
+from pentagym.models.templates.images import PromptImage
 from pentagym.models.templates.renderer import Renderer
 from pentagym.runs.curation import Curated
 from pentagym.trainer.sequences import Demonstrations, TokenSequence
 
 _MAX_CONVERSATIONS, _MAX_SECONDS = 400, 8.0
+_TIMED_IMAGES = 3
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ class Workload:
     """The share of conversations that go on past the context."""
     prompts: tuple[list[int], ...] = ()
     """The first turns' prompts, as many as an evaluation has in flight."""
+    images: float = 0.0
+    """The distinct images that a conversation adds, on average."""
+    some_images: tuple[PromptImage, ...] = ()
 
     def without_first(self, tokens: int) -> "Workload":
         """Had the shared prefix been shorter by so many."""
@@ -94,6 +99,7 @@ def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workloa
     whole = sum((span(min(prefix, n - 1), n) for n in lengths), Work(0, 0, 0, lengths))
     replies = [size for sequence in sequences for _, size in _replies(sequence)]
     prompts = (sequence.ids[:at] for sequence in sequences for at, _ in _replies(sequence))
+    images = dict.fromkeys(shown for sequence in sequences for shown in sequence.images)
     scale = Counter(
         {why: round(n * total / tokenized.read) for why, n in tokenized.left_out.items()}
     )
@@ -110,6 +116,8 @@ def read_workload(curated: Curated, renderer: Renderer, context: int) -> Workloa
         seconds=seconds,
         prompts=tuple(islice(prompts, defaults.EVAL_CONCURRENCY)),
         overflowing=tokenized.overflowing / tokenized.read,
+        images=len(images) / len(tokenized),
+        some_images=tuple(islice(images, _TIMED_IMAGES)),
     )
 
 

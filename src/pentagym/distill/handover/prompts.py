@@ -2,18 +2,22 @@
 
 A prompt's call type is found from its system prompt and tools, since a request at the gateway has
 no span name. Its neighbours are found by TF-IDF over what the model is replying to, which needs
-nothing from inside the model. Only hashes of words are kept.
+nothing from inside the model. An image's words are its shape and coarse colours. Only hashes of
+words are kept.
 """
 
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from pentagym.core.media import Image, Media
 from pentagym.core.messages import Message, ToolSpec
 from pentagym.runs.logs.call_types import system_text
 from pentagym.runs.logs.conversations import without_clock
@@ -30,6 +34,8 @@ MAX_PROMPTS = 20_000
 _WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]|[^\W\d_]+|\d+")
 _COMPARED_CHARACTERS = 1000  # at each end of a long message
 _STEM = 4
+_GRID, _SHADES = 4, 4  # cells on an image's side, and shades of each primary colour
+_MEDIA_LENGTH = 1000
 _SLACK = 1.5
 
 
@@ -117,7 +123,8 @@ def _latest_words(messages: Sequence[Message]) -> list[int]:
     replied = said[: len(said) - len(recent)][-1:]
     terms = {f"called {call.name}" for message in replied for call in message.tool_calls}
     for message in [*recent, *[message for message in said if message.role == "user"][-1:]]:
-        terms.update(f"{message.role} {term}" for term in _terms(message.content))
+        seen = (term for _, item in message.media for term in _media_terms(item))
+        terms.update(f"{message.role} {term}" for term in (*_terms(message.content), *seen))
     return sorted({stable_hash(term) for term in ["", *terms]})
 
 
@@ -126,6 +133,19 @@ def _terms(text: str) -> Iterable[str]:
         text = f"{text[:_COMPARED_CHARACTERS]} {text[-_COMPARED_CHARACTERS:]}"
     words = _words(text)
     return [*words, *(f"{word[:_STEM]}*" for word in words), *map(" ".join, pairwise(words))]
+
+
+@lru_cache(maxsize=16)
+def _media_terms(media: Media) -> tuple[str, ...]:
+    terms = [f"#{media.sha256}"]
+    if isinstance(media, Image):
+        with suppress(ValueError):  # it is remote or damaged, and the model will refuse it
+            pixels = media.pil()
+            terms.append(f"#shape {round(2 * math.log2(pixels.width / pixels.height))}")
+            cells = pixels.resize((_GRID, _GRID), reducing_gap=2).tobytes()
+            shades = [value * _SHADES // 256 for value in cells]
+            terms += (f"#{at} {shades[at : at + 3]}" for at in range(0, len(shades), 3))
+    return tuple(terms)
 
 
 def _instructions(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> frozenset[int]:
@@ -142,4 +162,5 @@ def _word_pairs(text: str) -> frozenset[int]:
 
 
 def _length(messages: Sequence[Message]) -> int:
-    return sum(len(m.content) + sum(len(c.arguments) for c in m.tool_calls) for m in messages)
+    calls = sum(len(call.arguments) for message in messages for call in message.tool_calls)
+    return calls + sum(len(m.content) + _MEDIA_LENGTH * len(m.media) for m in messages)

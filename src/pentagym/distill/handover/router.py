@@ -37,6 +37,7 @@ from pentagym.models.protocols import (
 from pentagym.models.token_model import TokenModel
 from pentagym.replay.replies import compare_replies, read_reply
 from pentagym.runs.logs.call_types import system_text
+from pentagym.system import threads
 from pentagym.system.progress import waiting
 
 log = logging.getLogger("pentagym")
@@ -170,7 +171,11 @@ class Router(ChatModel):
             return NEW_INSTRUCTIONS  # it would be shown a prompt that it was trained without
         if self._under_way > _MOST_AT_ONCE:
             return BUSY
-        if isinstance(placed := policy.place(messages, tools), str):
+        if any(message.media for message in messages):  # decoding would hold up the event loop
+            placed = await threads.call(policy.place, messages, tools)
+        else:
+            placed = policy.place(messages, tools)
+        if isinstance(placed, str):
             return placed
         if not policy.takes(placed.call_type):
             return UNCERTIFIED

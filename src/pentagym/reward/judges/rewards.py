@@ -155,10 +155,19 @@ class _GroupJudge(_Judge):
 
 
 def _as_reference(answer: object) -> str:
-    parts = answer if isinstance(answer, list | tuple) else [answer]
-    if any(isinstance(part, Media) for part in parts):
-        return join_texts([p if isinstance(p, Media) else _as_reference(p) for p in parts], "\n")
+    if isinstance(answer, Media):
+        return join_texts([answer], "")
+    if isinstance(answer, dict) and _holds_media(answer):
+        answer = [part for key, value in answer.items() for part in (f"{key}:", value)]
+    if isinstance(answer, list | tuple) and _holds_media(answer):
+        return join_texts([*map(_as_reference, answer)], "\n")
     return answer if isinstance(answer, str) else jsonio.dumps(answer).decode()
+
+
+def _holds_media(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_media, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Media)
 
 
 def _side_by_side(attempts: list[_Transcript]) -> list[Section]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pentagym.core.description import SOURCE_FILES
+from pentagym.core.task import Task
 from pentagym.environment.environment import Environment
 from pentagym.models.protocols import ChatModel
 from pentagym.models.scripted import ScriptedModel
@@ -40,9 +41,13 @@ def describe_reward(reward: Reward, env: Environment | None) -> dict[str, Any]:
     return _describe(env, reward_digest=reward)
 
 
-def describe_tasks(env: Environment) -> dict[str, str | None]:
-    held_out = None if env.eval_tasks is None else env.eval_tasks.scan().digest
-    return {"tasks_digest": env.tasks.scan().digest, "eval_tasks_digest": held_out}
+def describe_tasks(env: Environment, media: list[Task] | None = None) -> dict[str, str | None]:
+    """The tasks that `Scan.media` names are added to `media`."""
+    held_out = None if env.eval_tasks is None else env.eval_tasks.scan()
+    scan = env.tasks.scan()
+    if media is not None:
+        media += scan.media + (held_out.media if held_out else ())
+    return {"tasks_digest": scan.digest, "eval_tasks_digest": held_out.digest if held_out else None}
 
 
 def describe_script(model: ChatModel) -> dict[str, str]:

@@ -458,6 +458,8 @@ def _read_item(raw: Json, notes: Notes) -> list[Message]:
     if kind in _CALL_ITEMS:
         name = raw.get("name") or kind.removesuffix("_call")
         arguments = first(raw, "arguments", "action", "operation")
+        if raw.get("actions"):  # a computer call may be a batch
+            arguments = {"actions": raw["actions"]}
         # A function takes an object, so a tool that takes free text gets one with one field.
         arguments = {"input": raw.get("input")} if kind == "custom_tool_call" else arguments
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
