@@ -3,20 +3,15 @@
 SQLite unlinks a temporary database as it opens it, so not even a kill leaves its text behind.
 """
 
-import io
-import pickle
 import sqlite3
-from collections.abc import Callable, Hashable, Iterator
-from functools import partial
+from collections.abc import Hashable, Iterator
 from itertools import groupby
 from typing import Any
 
 from pentagym.core.history import digest
-from pentagym.core.media import KINDS, Media
 from pentagym.core.messages import Message, ToolCall, ToolSpec
+from pentagym.runs.pickles import MEDIA_TABLE, Pickles
 from pentagym.traces.records import Fragment
-
-_MEDIA_QUERY = "SELECT data FROM media WHERE sha256 = ?"
 
 
 class Spool:
@@ -29,33 +24,18 @@ class Spool:
             CREATE TABLE fragments (name, object, PRIMARY KEY (name, object)) WITHOUT ROWID;
             CREATE TABLE attached (name, object, PRIMARY KEY (name, object)) WITHOUT ROWID;
             CREATE TABLE counts (name PRIMARY KEY, count) WITHOUT ROWID;
-            CREATE TABLE media (sha256 UNIQUE, data);
             """
+            + MEDIA_TABLE
         )
-        self._has_media = False
-        self._reducers = _REDUCERS | dict.fromkeys(KINDS.values(), self._put_media)
+        self._pickles = Pickles(self.db, _REDUCERS)
 
     def put(self, value: Any) -> int:
-        pickler = pickle.Pickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.dispatch_table = self._reducers
-        pickler.dump(value)
-        added = self.db.execute("INSERT INTO objects VALUES (NULL, ?)", [data.getbuffer()])
-        return added.lastrowid or 0
+        data = self._pickles.dumps(value)
+        return self.db.execute("INSERT INTO objects VALUES (NULL, ?)", [data]).lastrowid or 0
 
     def get(self, number: int) -> Any:
         (data,) = self.db.execute("SELECT data FROM objects WHERE id = ?", [number]).fetchone()
-        return _Unpickler(data, self._get_media).load() if self._has_media else pickle.loads(data)
-
-    def _put_media(self, media: Media) -> tuple[Any, ...]:
-        """Its bytes are kept once, and are read back only to be written to the run folder."""
-        self._has_media = True
-        if not self.db.execute("SELECT 1 FROM media WHERE sha256 = ?", [media.sha256]).fetchall():
-            self.db.execute("INSERT INTO media VALUES (?, ?)", [media.sha256, media.data])
-        facts = {name: value for name, value in vars(media).items() if not name.startswith("_")}
-        return _stored, (media.kind, facts)
-
-    def _get_media(self, sha256: str) -> bytes:
-        return bytes(self.db.execute(_MEDIA_QUERY, [sha256]).fetchone()[0])
+        return self._pickles.loads(data)
 
     def add_fragment(self, fragment: Fragment) -> None:
         self.db.execute(
@@ -108,20 +88,6 @@ class Spool:
 
 def _name(fragment: Fragment) -> int:
     return digest(fragment.assemble.__module__, fragment.assemble.__name__, fragment.group)
-
-
-def _stored(kind: str, facts: dict[str, Any], *, read: Callable[[str], bytes]) -> Media:
-    return KINDS[kind].stored(partial(read, facts["sha256"]), **facts)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, read: Callable[[str], bytes]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._read = read
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return partial(_stored, read=self._read) if found is _stored else found
 
 
 # The default pickling of a frozen dataclass is several times slower.

@@ -16,6 +16,7 @@ from pentagym.replay.conversations.tools import call_key, main_branch, scalars
 from pentagym.replay.conversations.transcript import Rules, Step, Transcript, read_transcript
 from pentagym.runs.curation import Side
 from pentagym.runs.logs.conversations import is_made_id, logged_task, without_clock
+from pentagym.runs.pickles import MEDIA_TABLE, Pickles
 
 _SIDES: tuple[Side, ...] = get_args(Side)
 """A task is answered from its own side and the earlier ones, so training sees nothing held out."""
@@ -25,6 +26,7 @@ _MAX_CANDIDATES = 16
 _ENOUGH = 3
 _MAX_CONFLICTS = 0.1
 
+_LOCAL = ("_db", "_pickles", "task")
 _TABLES = """
 CREATE TABLE conversations (side, name, variant, succeeded, usable, digest, transcript);
 CREATE INDEX by_task ON conversations (side, name, variant);
@@ -78,17 +80,17 @@ class Index:
         """Whether a write changes a read's answers though they share no value, where logs show."""
         self.dialogues = False
         """Whether users ever answer the assistant."""
-        self._open().executescript(_TABLES)
+        self._open()
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker on another machine cannot open our temporary file."""
         self._db.commit()
-        public = {key: value for key, value in vars(self).items() if key not in ("_db", "task")}
+        public = {key: value for key, value in vars(self).items() if key not in _LOCAL}
         return public | {"_db": self._db.serialize()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._open().deserialize(state["_db"])
+        self._open(state["_db"])
 
     def read(self, rollout: Rollout) -> Transcript:
         """A logged conversation's transcript."""
@@ -115,7 +117,7 @@ class Index:
             variant_of(rollout, made),
         )
         digest = call_key("", [[(s.key.hex(), s.result) for s in made.steps], len(made.lines)])
-        row = rank, name, variant, succeeded, usable, digest, pickle.dumps(made)
+        row = rank, name, variant, succeeded, usable, digest, self._pickles.dumps(made)
         added = self._db.execute("INSERT INTO conversations VALUES (?,?,?,?,?,?,?)", row)
         states = [b""]
         for write in made.writes:
@@ -182,7 +184,12 @@ class Index:
                 (rank, name, variant, _MAX_TRIALS),
             )
             trials = [
-                Trial(number, None if ok is None else bool(ok), bool(usable), pickle.loads(stored))
+                Trial(
+                    number,
+                    None if ok is None else bool(ok),
+                    bool(usable),
+                    self._pickles.loads(stored),
+                )
                 for number, ok, usable, stored in rows
             ]
             id = _text(name) + (f"/{variant.hex()[:8]}" if variants > 1 else "")
@@ -225,12 +232,16 @@ class Index:
         query = "SELECT conversation, step FROM reads WHERE tool = ? AND side = 0 LIMIT ?"
         return [self._read_at(*row)[0] for row in self._db.execute(query, (_stored(tool), count))]
 
-    def _open(self) -> sqlite3.Connection:
+    def _open(self, copy: bytes | None = None) -> None:
         # Scripted policies read it from threads, which must not share a prepared statement.
         self._db = sqlite3.connect("", check_same_thread=False, cached_statements=0)
         weakref.finalize(self, self._db.close)
+        if copy is None:
+            self._db.executescript(_TABLES + MEDIA_TABLE)
+        else:
+            self._db.deserialize(copy)
+        self._pickles = Pickles(self._db, owner=self)
         self.task = lru_cache(maxsize=128)(self._task)
-        return self._db
 
     def _task(self, id: str) -> LoggedTask:
         query = "SELECT side, name, trials, successes FROM tasks WHERE id = ?"
@@ -242,7 +253,7 @@ class Index:
 
     def _transcript(self, number: int) -> Transcript:
         query = "SELECT transcript FROM conversations WHERE rowid = ?"
-        made: Transcript = pickle.loads(self._db.execute(query, [number]).fetchone()[0])
+        made: Transcript = self._pickles.loads(self._db.execute(query, [number]).fetchone()[0])
         return made
 
     def _read_at(self, number: int, at: int) -> tuple[Step, list[Step]]:
