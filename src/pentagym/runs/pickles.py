@@ -24,12 +24,12 @@ class Pickles:
     ) -> None:
         self._db, self._owner = db, owner
         own = dict.fromkeys(KINDS.values(), self._put)
-        self._reducers: dict[type, Any] = {**copyreg.dispatch_table, **reducers, **own}
+        self._reducers: dict[type, Any] = {**reducers, **own}
         self._has_media = bool(db.execute("SELECT 1 FROM media LIMIT 1").fetchall())
 
     def dumps(self, value: Any) -> bytes:
         pickler = pickle.Pickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.dispatch_table = self._reducers
+        pickler.dispatch_table = copyreg.dispatch_table | self._reducers
         pickler.dump(value)
         return data.getvalue()
 
