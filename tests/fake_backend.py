@@ -18,6 +18,7 @@ from pentagym.trainer.tracking.metrics import Update
 
 class Characters:
     stop_ids, traits = frozenset(), SimpleNamespace(was_plain=False, thinks=False)
+    images = None  # nothing is refused
 
     def prompt_ids(self, messages, tools):
         return list(messages[-1].content.encode())

@@ -327,13 +327,13 @@ def test_an_agent_that_ends_on_unsupported_content_has_failed(again, prefix):
     async def body(ask):
         reply = await ask(user("Hi"))
         with pytest.raises(openai.BadRequestError):
-            await ask(user("Hi"), reply, user([{"type": "image_url", "image_url": {"url": ""}}]))
+            await ask(user("Hi"), reply, user([{"type": "video_url", "video_url": {"url": ""}}]))
         if again:
             await ask(user("Hi"), reply, user("In words"))
 
     rollout = run_one(["a", "b"], agent(body, prefix))
     assert rollout.reward == (1 if again else None)
-    assert again or "'image_url' is not supported" in rollout.error
+    assert again or "'video_url' is not supported" in rollout.error
 
 
 def test_the_model_sees_its_tools_after_a_first_call_that_forbade_them():
