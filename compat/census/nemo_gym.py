@@ -3,8 +3,9 @@
 A server loads if, with one of its configs, `nemo-gym:NAME` reads all its rows, starts it, and gets
 a reward for its first row. The policy and the judge give one fixed reply. It all runs on a copy of
 the checkout, in bubblewrap, with no network and no keys. One virtual environment holds the
-requirements of all servers, except those that need torch or a package from outside the index,
-which are skipped. It needs `uv`.
+requirements of all servers, with two exceptions. One that needs a package from outside the index
+lacks a download, once its config and rows are accepted. One that lists torch, whose usual build
+takes gigabytes, is started without its requirements, and skipped if it imports one. It needs `uv`.
 """
 
 import gc
@@ -42,6 +43,7 @@ from . import Entry
 _ROOT = Path(__file__).parents[2]
 _FORK_SERVER = _ROOT / "compat" / "nemo_gym_peer" / "fork_server.py"
 _NOT_FETCHED = re.compile(r"://|^(torch|bert-score)")
+_OUTSIDE = "a package from outside the index"
 _SECONDS = 120
 _REPLY = "The answer is \\boxed{1}. <action>Left</action>"
 
@@ -124,13 +126,9 @@ def _inside(python: str, *only: str) -> None:
                 gc.collect()  # which ends its process
 
 
-class _Skipped(Refused):
-    """The census does not install what it needs, so nothing is known of it."""
-
-
-def _installed(python, site, installed, name, wanted):
-    if any(map(_NOT_FETCHED.search, wanted)):
-        raise _Skipped(name, "torch, or a package from outside the index")
+def _installed(python, site, installed, name, wanted, server):
+    if urls := [line for line in wanted if "://" in line]:
+        raise Lacks(", ".join(urls), _OUTSIDE)
     return python
 
 
@@ -149,24 +147,33 @@ def _reply(messages):
 
 def _entry_of(server: Path) -> Entry:
     """Its other configs are tried only after a refusal."""
-    refusals = []
+    refusals, skipped = [], False
+    bare = any(map(_NOT_FETCHED.search, requirements_of(server)))
     for config in _configs(server):
         try:
             _score_a_row(f"{server.name}/{config.stem}")
         except PentagymError as error:
             print(f"{server.name}/{config.stem}: {error}", file=sys.stderr)
-            if isinstance(error, _Skipped):
-                return Entry(server.name, "skipped", error.reason)
+            skipped |= bare and "No module named" in str(error)
             if isinstance(error, Lacks):
                 return Entry(server.name, "lacks", error.reason)
             refusals.append((isinstance(error, Refused) and error.reason) or str(error))
         else:
             return Entry(server.name, "loads")
+    if skipped:
+        return Entry(server.name, "skipped", "needs torch")
     return Entry(server.name, "refused", refusals[0] if refusals else "no config")
 
 
 def _score_a_row(name: str) -> None:
-    env = pg.load_environment(f"nemo-gym:{name}", gym="Gym")
+    try:
+        env = pg.load_environment(f"nemo-gym:{name}", gym="Gym")
+    except Lacks as error:
+        if error.reason == _OUTSIDE:
+            plan = launcher.read_plan(nemo_gym.find_gym("Gym"), name, None, None)
+            train, held_out = plan.datasets.splits()
+            (held_out or train).scan()
+        raise
     (env.eval_tasks or env.tasks).scan()
     with tempfile.TemporaryDirectory() as out:
         limits = pg.Limits(rollout_timeout=_SECONDS, reward_timeout=_SECONDS)

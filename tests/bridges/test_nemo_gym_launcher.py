@@ -17,11 +17,12 @@ import yaml
 import pentagym as pg
 from pentagym.bridges import nemo_gym
 from pentagym.bridges.nemo_gym import config
-from pentagym.bridges.nemo_gym.installation import find_gym, requirements_of
+from pentagym.bridges.nemo_gym.installation import find_gym, requirements_of, with_requirements
 from pentagym.bridges.nemo_gym.rows import Datasets
 from pentagym.bridges.nemo_gym.transcript import write_inputs
 from pentagym.core.errors import LimitReached
 from pentagym.core.status import Status
+from pentagym.system import install
 
 PACKAGE = {
     "omegaconf.py": """
@@ -31,6 +32,12 @@ OmegaConf = types.SimpleNamespace(create=dict)
 errors = types.SimpleNamespace(OmegaConfBaseException=KeyError)
 """,
     "nemo_gym/__init__.py": "",
+    "nemo_gym/openai_utils.py": """
+class NeMoGymResponse:
+    def model_validate(body):
+        if "unreadable" in str(body):
+            raise ValueError("1 validation error")
+""",
     "nemo_gym/global_config.py": """
 import functools, json, os
 GlobalConfigDictParserConfig = dict
@@ -47,7 +54,9 @@ def get_global_config_dict():
     return json.loads(os.environ["NEMO_GYM_CONFIG_DICT"])
 """,
     "nemo_gym/server_utils.py": """
-import asyncio, json, types, urllib.request
+import asyncio, concurrent.futures, json, types, urllib.request
+
+POOL = concurrent.futures.ThreadPoolExecutor(64)  # a call to itself holds a thread
 
 async def request(method, url, headers, body):
     def post():
@@ -57,9 +66,9 @@ async def request(method, url, headers, body):
         except urllib.error.HTTPError as error:
             return error
 
-    reply = await asyncio.to_thread(post)
-    text = lambda: asyncio.to_thread(lambda: reply.read().decode())
-    return types.SimpleNamespace(status=reply.status, text=text)
+    reply = await asyncio.wrap_future(POOL.submit(post))
+    text = await asyncio.to_thread(lambda: reply.read().decode())
+    return types.SimpleNamespace(status=reply.status, text=lambda: asyncio.sleep(0, text))
 """,
     "resources_servers/quiz/requirements.txt": "-e nemo-gym[dev] @ ../../\nuvicorn  # is there\n",
     "resources_servers/quiz/app.py": """
@@ -93,7 +102,7 @@ async def app(scope, receive, send):
         row = json.loads((await receive())["body"])
         reward = float(scope["path"] == "/verify" and await verify(row))
         body = {"reward": reward, "reward_components": {"pid": os.getpid()}}
-        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.start", "status": row.get("status", 200)})
         await send({"type": "http.response.body", "body": json.dumps(body).encode()})
 
 if __name__ == "__main__":
@@ -117,12 +126,14 @@ async def post(server, path, body):
 async def app(scope, receive, send):
     row = json.loads((await receive())["body"])
     try:
+        assert not SETTINGS.get("max_time_seconds")
         for _ in range(SETTINGS.get("max_steps", 1)):
             response = await post("model_server", "/v1/responses", row["responses_create_params"])
             row["responses_create_params"]["temperature"] = 0.5
         result = await post("resources_server", "/verify", row | {"response": response})
+        result["response"] = {"metadata": {"stop_reason": row["stop_reason"]}}
     except Exception:  # as the real one does
-        result = {"reward": 0.0}
+        result = {"reward": 0.0, "response": {"id": "error"}}
     await send({"type": "http.response.start", "status": 200})
     await send({"type": "http.response.body", "body": json.dumps(result).encode()})
 
@@ -180,7 +191,7 @@ def load(checkout):
 
 def run(env, out, script="4"):
     pg.evaluate(env, pg.ScriptedModel(script), out=out, limits=pg.Limits(max_failures=1))
-    return sorted(pg.read_rollouts(out), key=lambda rollout: rollout.task.id)
+    return sorted(pg.read_rollouts(out), key=lambda rollout: int(rollout.task.id))
 
 
 def test_a_name_leads_to_rewards_and_the_server_ends_with_its_environment(load, tmp_path, caplog):
@@ -227,10 +238,18 @@ def test_an_agents_own_code_runs_and_what_it_hides_is_no_zero(
         return messages[-1].content
 
     said = ("4", "<think>5</think>4", "5", "down", "outage", "crash", "too long")
-    write_rows(checkout / EXAMPLES, *map(asking, said))
+    rows = [asking(text) | {"stop_reason": "done_tool"} for text in (*said, "unreadable")]
+    # /verify refuses the request; a tool's outage ends the loop; the agent raises.
+    rows += [rows[0] | {"status": 422}, rows[0] | {"stop_reason": "error"}, asking("4")]
+    write_rows(checkout / EXAMPLES, *rows)
     monkeypatch.setattr(nemo_gym, "open_judge", lambda *given: pg.ScriptedModel(judge))
-    env = load(config_of("finance_agent", **JUDGED), judge="j", max_turns=2)
-    rollouts = run(env, tmp_path / "run", policy)
+    merged = config_of("finance_agent", **JUDGED)
+    merged["q_agent"]["responses_api_agents"]["finance_agent"]["max_time_seconds"] = 3600
+    results = run(load(merged, judge="j", max_turns=2), tmp_path / "run", policy)
+    rollouts, hidden = results[: len(said)], results[len(said) :]
+    causes = "cannot read the policy's", "/verify failed", "ended on an error", "ended on an error"
+    for rollout, cause in zip(hidden, causes, strict=True):
+        assert (rollout.reward, rollout.crashed) == (None, False) and cause in rollout.error
     assert [r.reward for r in rollouts] == [1, 1, 0, None, None, None, 0]
     assert [r.crashed for r in rollouts] == [text == "crash" for text in said]
     assert len(rollouts[0].turns) == 2 and rollouts[-1].status == "out_of_context"
@@ -362,6 +381,25 @@ def test_requirements_leave_out_gym_and_keep_their_sources(checkout, tmp_path):
     declared = '[project]\ndependencies = ["nemo-gym[dev]", "a>=1", "b"]\n[tool.uv.sources]\n'
     write(tmp_path / "pyproject.toml", declared + 'b = {git = "file:///b", rev = "1"}\n')
     assert requirements_of(tmp_path) == ["a>=1", "b @ git+file:///b@1"]
+
+
+def test_uv_installs_what_needs_a_servers_overrides(tmp_path, monkeypatch):
+    def conflict(*given):
+        raise pg.InputError("No solution.")
+
+    monkeypatch.setenv("PENTAGYM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(install, "install_packages", conflict)
+    write(uv := tmp_path / "bin/uv", f'#!/bin/sh\necho "$@" > {tmp_path}/words\n')
+    uv.chmod(0o755)
+    monkeypatch.setenv("PATH", str(uv.parent))
+    given = Path(sys.executable), "", {}, "quiz", ["a"], tmp_path
+    with pytest.raises(pg.InputError, match="No solution"):
+        with_requirements(*given)
+    write(tmp_path / "overrides.txt", "b<2")
+    write(tmp_path / "pyproject.toml", '[tool.uv.extra-build-dependencies]\na = ["c<3"]')
+    assert with_requirements(*given).exists()
+    words = (tmp_path / "words").read_text()
+    assert f"--override={tmp_path}/overrides.txt" in words and "/builds.txt -- a" in words
 
 
 @pytest.mark.parametrize("line", ["import subprocess", "def grade(reply): exec(reply)"])

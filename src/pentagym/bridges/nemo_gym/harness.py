@@ -174,6 +174,8 @@ async def _run_agent(episode: Episode, session: "_Session") -> None:
     if not (reply.ok or episode.rollout.turns):  # so the model is not to blame
         raise Failure(session.client.error_message("/run", reply))
     session.verified = session.result_of("/run", reply)
+    if _gave_up(session.verified):
+        raise Failure(f"The agent of {session.client} ended on an error. Its output says why.")
     if policy.spent is not None:
         raise LimitReached(policy.spent)
 
@@ -355,6 +357,14 @@ def _number(value: Any) -> float:
     if not isinstance(value, int | float) or not math.isfinite(value):
         raise ValueError(f"its reward is {value!r:.80}, not a finite number")
     return float(value)
+
+
+def _gave_up(result: Json) -> bool:
+    """Gym's finance_agent scores its own exceptions, and a search API's outage, with no mask."""
+    match result.get("response"):
+        case {"id": "error"} | {"metadata": {"stop_reason": "error"}}:
+            return True
+    return False
 
 
 def _is_masked(result: Json) -> bool:

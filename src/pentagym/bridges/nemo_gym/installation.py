@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -138,7 +139,12 @@ def _is_gym(line: str) -> bool:
 
 
 def with_requirements(
-    python: Path, site: str, installed: Mapping[str, str], name: str, wanted: Sequence[str]
+    python: Path,
+    site: str,
+    installed: Mapping[str, str],
+    name: str,
+    wanted: Sequence[str],
+    server: Path | None = None,
 ) -> Path:
     """`python`, or an environment in the cache that adds `wanted` to its packages."""
     versions = {str(canonicalize_name(name)): version for name, version in installed.items()}
@@ -147,7 +153,7 @@ def with_requirements(
     # As Gym does: its types are built on this package's.
     pins = [f"openai=={versions['openai']}"] if "openai" in versions else []
     try:
-        return _environment(f"nemo-gym-{name}", python, [*wanted, *pins], site)
+        return _environment(f"nemo-gym-{name}", python, [*wanted, *pins], site, server)
     except InputError as error:
         kind = Lacks if any("://" in line for line in wanted) else Refused
         message = f"The requirements of {name} cannot be installed. {error}"
@@ -164,13 +170,38 @@ def _is_met(line: str, versions: Mapping[str, str]) -> bool:
     return plain and version is not None and wanted.specifier.contains(version, prereleases=True)
 
 
-def _environment(name: str, python: Path, wanted: Sequence[str], inherited: str = "") -> Path:
+def _environment(
+    name: str, python: Path, wanted: Sequence[str], inherited: str = "", server: Path | None = None
+) -> Path:
     """`inherited` is a site-packages folder, whose packages then need no second copy."""
 
     def fill(new: Path) -> None:
         (site,) = new.parents[1].glob("lib/python*/site-packages")
         (site / "nemo-gym.pth").write_text(inherited)
-        install.install_packages(new, wanted, "--no-compile")  # a server imports little of it
+        try:
+            install.install_packages(new, wanted, "--no-compile")  # a server imports little of it
+        except InputError as error:
+            with tempfile.TemporaryDirectory() as work:
+                if server is None or not (options := _uv_options(server, Path(work))):
+                    raise
+                if not shutil.which("uv"):
+                    raise InputError(
+                        f"It has settings for uv, which is not on PATH. {error}"
+                    ) from None
+                words = install.Uv(Path(work)).for_cache(new, copy=False).words
+                install.run([*words, "--quiet", *options, "--", *wanted], name="uv pip install")
 
     key = hashlib.sha256("\n".join([str(python), inherited, *wanted]).encode()).hexdigest()[:12]
     return install.filled_environment(f"{name}-{key}", str(python), fill) / "bin" / "python"
+
+
+def _uv_options(server: Path, work: Path) -> list[str]:
+    """Gym installs with uv, and some servers' requirements need their settings for it."""
+    overrides, project = server / "overrides.txt", server / "pyproject.toml"
+    options = [f"--override={overrides}"] if overrides.is_file() else []
+    declared = tomllib.loads(project.read_text()) if project.is_file() else {}
+    if extra := declared.get("tool", {}).get("uv", {}).get("extra-build-dependencies"):
+        lines = [line for each in extra.values() for line in each if isinstance(line, str)]
+        (work / "builds.txt").write_text("\n".join(lines))
+        options.append(f"--build-constraint={work / 'builds.txt'}")
+    return options

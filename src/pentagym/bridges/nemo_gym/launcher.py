@@ -39,6 +39,8 @@ _MAIN = Path(gym_main.__file__)
 _AGENTS = "responses_api_agents"
 _RAY_CALL = re.compile(r"\bray\.([\w.]+)\(")
 _RAY_OFFERS = {"remote", "get", "cancel", "init", "is_initialized", "shutdown"}
+_WALL_CLOCKS = {"max_time_seconds", "max_rollout_time_seconds", "model_call_timeout"}
+"""Settings that would count our queues against the model. Our own time limits apply instead."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +171,7 @@ class Server:
         _check_needs(plan)
         site, installed = plan.described["site"], plan.described["installed"]
         python = with_requirements(
-            plan.python, site, installed, plan.folder.name, plan.requirements
+            plan.python, site, installed, plan.folder.name, plan.requirements, plan.folder
         )
         try:
             self._process.start(
@@ -213,11 +215,12 @@ def _job(plan: Plan) -> Json:
     programs = {}
     for host, (block, folder) in plan.programs.items():
         kind, settings = "resources_servers", block.settings | at(host) | {"num_workers": None}
+        settings |= dict.fromkeys(_WALL_CLOCKS & settings.keys())
         if host == gym_main.AGENT:
             policy = {"type": "responses_api_models", "name": "pentagym_policy"}
             kind, settings = _AGENTS, settings | {"model_server": policy}
         config[block.instance] = {kind: {block.implementation: settings}}
-        programs[host] = block.instance, str(folder / settings.get("entrypoint", "app.py"))
+        programs[host] = block.instance, str(folder / str(settings.get("entrypoint", "app.py")))
     return {"config": config, "programs": programs}
 
 

@@ -96,5 +96,5 @@ def _said(turn: Turn) -> list[Json]:
         thought["summary"] = [{"type": "summary_text", "text": reply.reasoning or ""}]
         if is_only_reasoning(turn.reply):
             return [thought]
-        return [thought, *responses.write_output(replace(reply, reasoning=None), status)]
+        return [thought, *responses.write_output(replace(reply, reasoning=""), status)]
     return responses.write_output(reply, status)

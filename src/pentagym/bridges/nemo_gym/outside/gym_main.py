@@ -86,6 +86,7 @@ class _Calls:
     routes: dict[str, list[str]]
     own: list[str]
     """This process's URL and token."""
+    path: str
     failure: str = ""
     status: int = 503
     unanswered: int = 0
@@ -104,10 +105,11 @@ def serve(job: dict[str, Any], answers: TextIO) -> None:
     os.environ["NEMO_GYM_CONFIG_PATH"] = job["programs"][SERVER][0]
     import_module("nemo_gym.global_config").get_global_config_dict()
     del os.environ["NEMO_GYM_CONFIG_DICT"]  # it may hold keys, and the server may run model code
-    original = import_module("nemo_gym.server_utils").request
+    original: Any = import_module("nemo_gym.server_utils").request
+    redirected = partial(_request, original)
     for name, module in list(sys.modules.items()):
         if name.startswith("nemo_gym.") and vars(module).get("request") is original:
-            vars(module)["request"] = partial(_request, original)
+            vars(module)["request"] = redirected
     apps = {host: _build(*program) for host, program in job["programs"].items()}
     _listen(apps, job["token"], answers)
 
@@ -149,10 +151,22 @@ async def _request(original: Callable[..., Any], method: str, url: str, **option
     calls.unanswered -= 1
     if not local and response.status != 200:
         calls.failure = f"Its {host.partition('.')[0]} failed: {await response.text()}"
-    elif response.status == 503 or (path == "verify" and response.status == 500):
-        calls.status = response.status if not calls.failure else calls.status
-        calls.failure = calls.failure or f"/{path} failed: {await response.text()}"
+    elif host == POLICY:
+        try:
+            kind = import_module("nemo_gym.openai_utils").NeMoGymResponse
+            kind.model_validate(json.loads(await response.text()))
+        except ValueError as error:
+            calls.failure = f"Gym cannot read the policy's reply as Pentagym wrote it: {error}"
+    elif not calls.failure and _is_failure(calls.path, path, response.status):
+        calls.status = 500 if (path, response.status) == ("verify", 500) else 503
+        calls.failure = f"/{path} failed: {await response.text()}"
     return response
+
+
+def _is_failure(serving: str, path: str, status: int) -> bool:
+    """Outside /run, the path is a tool's name, which the model chose."""
+    is_step = serving == "/run" and path in ("seed_session", "verify")
+    return status == 503 or (is_step and status != 200)
 
 
 def _listen(apps: dict[str, Any], token: str, answers: TextIO) -> None:
@@ -185,7 +199,8 @@ async def _handle(
     if not hmac.compare_digest(headers.get(b"authorization", b""), f"Bearer {own[1]}".encode()):
         await _refuse(send, 401, "The token is missing or wrong.")
         return
-    _calls.set(calls := _Calls(json.loads(headers.get(ROUTES_HEADER.encode(), b"{}")), own))
+    routes = json.loads(headers.get(ROUTES_HEADER.encode(), b"{}"))
+    _calls.set(calls := _Calls(routes, own, scope["path"]))
     replaced = False
 
     async def checked(message: dict[str, Any]) -> None:
