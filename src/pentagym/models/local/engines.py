@@ -40,7 +40,7 @@ from pentagym.models.local.tree.token_tree import NodePath, TokenTree
 from pentagym.models.templates.grammar import Matcher
 
 _FORWARD_NODES = 512
-_LOGIT_ROWS = 64
+_LOGIT_ROWS, _GPU_LOGIT_ROWS = 64, 256  # each chunk of logits makes the host wait for a GPU
 _RECENT_PATHS = 1024
 
 
@@ -295,11 +295,11 @@ class TreeEngine:
         by_row: dict[tuple[int, float, Matcher | None], list[Job]] = defaultdict(list)
         for job, path in self._running.items():
             by_row[path[-1], job.temperature, job.matcher].append(job)
-        rows = list(by_row)
-        for start in range(0, len(rows), _LOGIT_ROWS):
-            chunk = rows[start : start + _LOGIT_ROWS]
-            hidden = self._cache.hidden([node for node, *_ in chunk])
-            draw(head_logits(self._decoder.network, hidden), [by_row[row] for row in chunk])
+        hidden, jobs = self._cache.hidden([row[0] for row in by_row]), list(by_row.values())
+        size = _GPU_LOGIT_ROWS if self._fixed else _LOGIT_ROWS
+        for start in range(0, len(jobs), size):
+            logits = head_logits(self._decoder.network, hidden[start : start + size])
+            draw(logits, jobs[start : start + size])
 
 
 def _decoding(
@@ -391,20 +391,22 @@ def draw(logits: Tensor, jobs_by_row: Sequence[Sequence[Job]]) -> None:
     temperatures = logits.new_tensor([jobs[0].temperature or 1.0 for jobs in jobs_by_row])
     logprobs = torch.log_softmax(logits / temperatures[:, None], -1)
     probabilities = logprobs.exp()
-    for row, (job, *_) in enumerate(jobs_by_row):
-        if job.matcher is not None:
-            logits[row].masked_fill_(~_allowed(job.matcher, logits[row]), -torch.inf)
+    for row, jobs in enumerate(jobs_by_row):
+        if (matcher := jobs[0].matcher) is not None:
+            logits[row].masked_fill_(~_allowed(matcher, logits[row]), -torch.inf)
             probabilities[row] = torch.softmax(logits[row] / temperatures[row], -1)
     cumulative = probabilities.cumsum(-1)
     totals = cumulative[:, -1:]
     if not totals.isfinite().all():
         raise RunError("The model's logits are not finite. If it is in training, lower --lr.")
     width = max(map(len, jobs_by_row))
-    uniform = [
-        [job.random.random() for job in jobs] + [0.0] * (width - len(jobs)) for jobs in jobs_by_row
-    ]
     # Counting from the top keeps the points in (0, total], where no impossible token can be hit.
-    points = logits.new_tensor([[1 - u for u in row] for row in uniform]) * totals
+    shares = [
+        1 - jobs[at].random.random() if at < len(jobs) else 1.0
+        for jobs in jobs_by_row
+        for at in range(width)
+    ]
+    points = logits.new_tensor(shares).view(-1, width) * totals
     tokens = torch.searchsorted(cumulative, points)
     if greedy := [row for row, jobs in enumerate(jobs_by_row) if jobs[0].temperature == 0]:
         tokens[greedy] = logits[greedy].argmax(-1, keepdim=True)

@@ -79,7 +79,8 @@ class NodeCache:
         self.size += len(hidden)
 
     def hidden(self, nodes: list[int]) -> Tensor:
-        return self._stores[_HIDDEN][0, nodes]
+        store = self._stores[_HIDDEN][0]
+        return store.index_select(0, _index(nodes, store))
 
     def has_state(self, node: int) -> bool:
         return node in self._slots
@@ -152,4 +153,4 @@ class NodeCache:
 
 
 def _index(values: Sequence[int], store: Tensor) -> Tensor:
-    return torch.tensor(values, device=store.device)
+    return torch.tensor(values, dtype=torch.long, device=store.device)
