@@ -23,7 +23,7 @@ from pentagym.models.local import policy as policies
 from pentagym.models.local.cpu import llama
 from pentagym.models.local.engines import Job, TreeEngine
 from pentagym.models.local.policy import load_policy
-from pentagym.models.local.tree import attention, flex
+from pentagym.models.local.tree import attention, flex, support
 from pentagym.models.local.tree.token_tree import TokenTree
 from pentagym.trainer.local.passes import accumulate_gradients, pick_logprobs, score
 from pentagym.trainer.sequences import TokenSequence
@@ -207,8 +207,17 @@ def with_expert_adapters(folder):
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=targets)
     config.init_lora_weights = False
+    torch.manual_seed(0)
     peft.get_peft_model(copy.deepcopy(network), config).save_pretrained(folder)
     return str(folder)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_adapted_experts_pass_the_trial_in_fp32(tmp_path, monkeypatch):
+    """In bf16 a near tie may route a token elsewhere, and then that trial decides."""
+    trial = support._mismatch
+    monkeypatch.setattr(support, "_mismatch", lambda *a: "a tie" if a[2] > 0.01 else trial(*a))
+    assert load_policy(with_expert_adapters(tmp_path), lora_rank=4).on_tree
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

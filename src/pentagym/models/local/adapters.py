@@ -22,7 +22,7 @@ from pentagym.models.local.language_model import (
     own_names,
     towers,
 )
-from pentagym.models.local.precision import cast, derived, is_cast, keeps_copies
+from pentagym.models.local.precision import cast, derived, is_cast
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class ExpertsLora(lora.ParamWrapper):  # type: ignore[misc]
     """peft adds the adapter to all experts in every pass. A sampler does so once."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.disable_adapters or self.merged or not keeps_copies():
+        if self.disable_adapters or self.merged or torch.is_grad_enabled():
             return super().forward(*args, **kwargs)
         (name,), weight = self.active_adapters, self.get_param()
         attributes = vars(self.get_base_layer())  # these come before a module's parameters

@@ -35,10 +35,6 @@ class WeightCopies:
         _copies.reset(self._token)
 
 
-def keeps_copies() -> bool:
-    return _copies.get() is not None and not torch.is_grad_enabled()
-
-
 def derived(weight: Tensor, make: Callable[[], Tensor]) -> Tensor:
     """`make()`, which a sampler computes once for this weight."""
     copies = _copies.get()
