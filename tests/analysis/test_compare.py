@@ -1,6 +1,7 @@
 import json
 from dataclasses import asdict, replace
 from html.parser import HTMLParser
+from random import Random
 
 import pytest
 import typer
@@ -195,6 +196,17 @@ def test_turns_are_grouped_and_called_agreement(turn_runs):
         words = " ".join(report.lower().split())
         assert "success" not in words.replace("not task success", "")
         assert "without them, small has 33.3%" in words
+
+
+def test_the_regressions_shown_do_not_depend_on_which_rollout_ended_first(turn_runs):
+    def shown(seed):
+        arms = {name: list(pg.read_rollouts(turn_runs / name)) for name in ("large", "small")}
+        for rollouts in arms.values():
+            Random(seed).shuffle(rollouts)
+        found = compare_arms({name: Arm(rollouts) for name, rollouts in arms.items()})
+        return tuple(each.task_id for each in found.regressions)
+
+    assert len({shown(seed) for seed in range(5)}) == 1
 
 
 def test_one_run_on_turns_is_compared_with_the_logged_agent(turn_runs):

@@ -345,7 +345,7 @@ def _worst(differences: Mapping[str, float], paired: Paired, candidate: str) -> 
     """Among equal losses, those with a reply to look at come first, each from another group."""
     seen: Counter[tuple[bool, str]] = Counter()
     ranks = {}
-    for task in (task for task, diff in differences.items() if diff < 0):
+    for task in sorted(task for task, diff in differences.items() if diff < 0):
         outcome = paired.arms[candidate][task]
         unanswered = not (outcome.crashed or any(each.in_context for each in outcome.scored))
         seen[unanswered, outcome.group] += 1
