@@ -67,12 +67,24 @@ def test_each_row_sees_exactly_its_own_path(seed, fixed, monkeypatch):
         assert seen[: len(paths)] == [list(path[-(window or 10**6) :]) for path in paths.values()]
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral:sliding", "gpt2"])
-@pytest.mark.parametrize("graphs", [False, True])
-def test_jobs_that_come_and_go_get_the_plain_logprobs(family, graphs, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "mistral:sliding", "gpt2", "gemma2"])
+@pytest.mark.parametrize(("graphs", "sparse"), [(False, -1), (False, 10**6), (True, 2)])
+def test_jobs_that_come_and_go_get_the_plain_logprobs(family, graphs, sparse, monkeypatch):
+    monkeypatch.setattr(decode, "_SPARSE_SHARED", sparse)
     monkeypatch.setattr("pentagym.models.local.tree.cache._FIRST_SIZE", 4)
     policy = trainable_policy(family)
     assert_true_logprobs(policy, play(TreeEngine(policy, 500, graphs=graphs), 1))
+
+
+def test_rows_that_share_a_long_prefix_read_it_once_and_others_copy_no_keys():
+    def shapes(shared):
+        tree, table = TokenTree(), PathTable(torch.device("cpu"))
+        paths = {n: tree.add([*range(shared), *[1000 + n] * 40]) for n in range(8)}
+        table.advance(paths)
+        return [(s.rows, s.shared, s.own, s.sparse) for s in table.step(paths, fixed=False).shapes]
+
+    assert shapes(400) == [(8, 400, 40, False)]
+    assert shapes(30) == [(8, 0, 70, True)]
 
 
 class Recording(TorchDispatchMode):

@@ -3,7 +3,7 @@
 On policy, sampling has already run the forward pass with the weights that are about to be updated.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,15 +14,15 @@ from torch import Tensor
 
 from pentagym.models.local.tree.token_tree import TokenTree
 
-Keep = Callable[[Any, Tensor], None]
-"""Takes a linear layer and its outputs."""
+Keep = Callable[[Sequence[Any], list[Tensor]], None]
+"""Takes some linear layers, and tensors that hold their outputs side by side."""
 
 
 class Activations:
     """Those of one tree's nodes, as they arrive, until `capacity` of them are kept."""
 
     def __init__(self, tree: TokenTree, capacity: int, stores: dict[Any, Tensor]) -> None:
-        """`stores`, by layer, are overwritten. Memory that is new would be slow to write."""
+        """`stores` are overwritten. Memory that is new would be slow to write."""
         self.tree, self._capacity = tree, capacity
         self._rows: dict[int, int] = {}  # by node
         self._stores = stores
@@ -31,13 +31,16 @@ class Activations:
     def keeping(self, start: int, stop: int) -> Iterator[Keep | None]:
         """Keep as many of these nodes as fit. They count only once every layer has been written."""
         rows = range(len(self._rows), self._capacity)[: stop - start]
-        yield partial(self._write, slice(rows.start, rows.stop)) if rows else None
+        yield partial(self._write, rows.start, len(rows)) if rows else None
         self._rows.update(zip(range(start, stop), rows, strict=False))
 
-    def _write(self, rows: slice, layer: Any, outputs: Tensor) -> None:
-        if layer not in self._stores:  # its pages take memory only once they are written
-            self._stores[layer] = outputs.new_empty(self._capacity, outputs.shape[1])
-        self._stores[layer][rows] = outputs[: rows.stop - rows.start]
+    def _write(self, start: int, count: int, layers: Sequence[Any], outputs: list[Tensor]) -> None:
+        if layers not in self._stores:  # its pages take memory only once they are written
+            widths = [layer.out_features for layer in layers]
+            whole = self._stores[layers] = outputs[0].new_empty(self._capacity, sum(widths))
+            self._stores.update(zip(layers, whole.split(widths, 1), strict=True))
+        fitting = outputs if len(outputs[0]) == count else [each[:count] for each in outputs]
+        torch.cat(fitting, 1, out=self._stores[layers][start : start + count])
 
     def find(self, tree: TokenTree, start: int) -> "Known | None":
         """What is kept of another tree's nodes, from `start` on."""

@@ -1,4 +1,4 @@
-"""Faster sampling on a CPU: packed weights, and a fused Llama stack that works in place.
+"""Faster sampling on a CPU: packed weights, and a Llama stack of few operations.
 
 A decoding step has so few tokens that reading the weights costs as much as multiplying by them,
 and starting an operation about as much as doing it.
@@ -25,8 +25,8 @@ from pentagym.models.local.tree.forward import Stack, transformers_stack
 from pentagym.models.local.tree.layer_state import NewNodes
 from pentagym.models.local.tree.support import matches_transformers
 
-_Added = tuple[Tensor, list[Tensor], Tensor | None]
-"""The adapters' first halves, joined; their second halves; and the bias."""
+_Added = tuple[Tensor, Tensor, Tensor | None]
+"""The adapters' first halves, joined; their second halves, on a diagonal; and the bias."""
 
 
 class CpuDecoder:
@@ -72,7 +72,6 @@ class _Linear(nn.Module):
     def __init__(self, *sources: Any) -> None:
         super().__init__()
         self.sources, self.to_pack = sources, False
-        self._widths = [len(source.weight) for source in sources]
         self._packed: Callable[[Tensor], Tensor] | None = None
         self._added: _Added | None = None
 
@@ -97,20 +96,15 @@ class _Linear(nn.Module):
         return outputs.view(*inputs.shape[:-1], -1)
 
     def of_rows(self, rows: Tensor) -> Tensor:
-        down, ups, bias = self._added or self._prepare()
+        down, up, bias = self._added or self._prepare()
         if self._packed:
             outputs = self._packed(rows)
         else:
             parts = [product(layer.weight, rows.T).T for layer in self.sources]
             outputs = torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
         if down.shape[1]:
-            lows = (rows @ down).split_with_sizes([len(up) for up in ups], 1)
-            for part, low, up in zip(self.split(outputs), lows, ups, strict=True):
-                part.addmm_(low, up)
+            outputs.addmm_(rows @ down, up)
         return outputs if bias is None else outputs.add_(bias)
-
-    def split(self, outputs: Tensor) -> tuple[Tensor, ...]:
-        return outputs.split_with_sizes(self._widths, 1)
 
     @torch.no_grad()
     def _prepare(self) -> _Added:
@@ -118,7 +112,7 @@ class _Linear(nn.Module):
         if self.to_pack and not any(weight.requires_grad for weight in weights):
             self._packed, self.to_pack = packed(torch.cat(weights)), False
         downs, ups = zip(*map(_adapter, self.sources), strict=True)
-        self._added = torch.cat(downs).T.contiguous(), [up.T.contiguous() for up in ups], self.bias
+        self._added = torch.cat(downs).T, torch.block_diag(*(up.T for up in ups)), self.bias
         return self._added
 
 
@@ -144,24 +138,25 @@ class DecodingStack(nn.Module):
         So the trainer still computes one layer itself, and its logprobs are a check on these.
         """
         embedded = self._embed(ids)
-        cos, sin = llama.rotation(self._rotary, embedded, positions)
-        states, (*layers, last) = embedded[0].clone(), self._layers
+        cos, sin = (part[:, 0] for part in llama.rotation(self._rotary, embedded, positions))
+        states, (*layers, last) = embedded[0], self._layers
         with kept.keeping(nodes.start, nodes.stop) if kept else nullcontext() as keep:
             for layer in layers:
-                layer.forward(states, cos, sin, nodes, keep)
-        last.forward(states, cos, sin, nodes, None)
-        normed: Tensor = self._norm(states)
+                states = layer.forward(states, cos, sin, nodes, keep)
+        normed: Tensor = self._norm(last.forward(states, cos, sin, nodes, None))
         return normed
 
 
 class _Layer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        *qkv, out, gate, up, down = llama.linears_of(layer)
+        self._sources = llama.linears_of(layer)
+        *qkv, out, gate, up, down = self._sources
         self._linears = nn.ModuleList(
             [_Linear(*qkv), _Linear(out), _Linear(gate, up), _Linear(down)]
         )
-        self._norms, self._head_norms = llama.norms_of(layer), llama.head_norms_of(layer)
+        self._norms = [_RmsNorm(norm) for norm in llama.norms_of(layer)]
+        self._head_norms = llama.head_norms_of(layer)
         attention = layer.self_attn
         self._attend = partial(llama.attend, attention)
         self._dim = attention.head_dim
@@ -169,36 +164,38 @@ class _Layer(nn.Module):
 
     def forward(
         self, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes, keep: Keep | None
-    ) -> None:
-        """Adds to `states` in place."""
-        qkv, out, gate_up, down = self._linears
-        heads = _project(qkv, _normed(self._norms[0], states), keep)
+    ) -> Tensor:
+        """What is kept is what `kernels.project` would return."""
+        qkv, out, gate_up, down = (linear.of_rows for linear in self._linears)
+        heads = qkv(self._norms[0](states))
         attended = self._attend(nodes, *self._split_heads(heads, cos, sin))
-        _project(out, attended.view(len(heads), -1), keep, onto=states)
-        gate, up = _project(gate_up, _normed(self._norms[1], states), keep).chunk(2, 1)
-        _project(down, functional.silu(gate).mul_(up), keep, onto=states)
+        middle = out(attended.view(len(heads), -1)).add_(states)
+        inner = gate_up(self._norms[1](middle))
+        gate, up = inner.chunk(2, 1)
+        result: Tensor = down(functional.silu(gate).mul_(up)).add_(middle)
+        if keep:
+            keep(self._sources, [heads, middle, inner, result])
+        return result
 
     def _split_heads(self, heads: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, [1, heads, tokens, dim], with RoPE applied to the first two."""
-        heads = heads.view(1, len(heads), -1, self._dim)
-        rotated = heads[:, :, : sum(self._heads)]
+        by_head = heads.view(1, len(heads), -1, self._dim).transpose(1, 2)
+        rotated, values = by_head.split_with_sizes([sum(self._heads), self._heads[1]], 1)
         if self._head_norms:
-            for norm, part in zip(self._head_norms, rotated.split(self._heads, 2), strict=True):
-                part.copy_(norm(part))
-        rolled = rotated.roll(self._dim // 2, -1)
-        rotated.mul_(cos).addcmul_(rolled, sin)
-        return heads.transpose(1, 2).split_with_sizes([*self._heads, self._heads[1]], 1)
+            pairs = zip(self._head_norms, rotated.split(self._heads, 1), strict=True)
+            rotated = torch.cat([norm(part) for norm, part in pairs], 1)
+        rotated = rotated.roll(self._dim // 2, -1).mul_(sin).addcmul_(rotated, cos)
+        return *rotated.split_with_sizes(self._heads, 1), values
 
 
-def _project(linear: Any, rows: Tensor, keep: Keep | None, onto: Tensor | None = None) -> Tensor:
-    """What is kept is what `kernels.project` would return."""
-    outputs: Tensor = linear.of_rows(rows) if onto is None else onto.add_(linear.of_rows(rows))
-    if keep:
-        for layer, part in zip(linear.sources, linear.split(outputs), strict=True):
-            keep(layer, part)
-    return outputs
+class _RmsNorm:
+    """In half as many operations as torch's own."""
 
+    def __init__(self, norm: Any) -> None:
+        self._weight, self._root = norm.weight, len(norm.weight) ** 0.5
+        self._least = torch.tensor(self._root * norm.variance_epsilon**0.5)
+        self._zero = torch.zeros(())
 
-def _normed(norm: Any, states: Tensor) -> Tensor:
-    weight = norm.weight
-    return functional.rms_norm(states, weight.shape, weight, norm.variance_epsilon)
+    def __call__(self, states: Tensor) -> Tensor:
+        lengths = torch.linalg.vector_norm(states, dim=1, keepdim=True).hypot_(self._least)
+        return torch.addcdiv(self._zero, states, lengths, value=self._root).mul_(self._weight)

@@ -106,8 +106,8 @@ def _decode(
     _, rows, dim = query.shape
     grouped = query.unflatten(0, (len(keys), -1)).transpose(1, 2)  # [key heads, rows, group, dim]
     sinks = None if sinks is None else sinks.view(len(keys), 1, -1, 1)
-    outputs = []
-    for block, part in zip(blocks, grouped.split([b.rows for b in blocks], 1), strict=True):
+    outputs, parts = [], grouped.split_with_sizes([block.rows for block in blocks], 1)
+    for block, part in zip(blocks, parts, strict=True):
         scores = block.scores(part.contiguous(), keys)
         weights = _weights(scores, block.mask, scale or dim**-0.5, softcap, sinks)
         outputs.append(block.mix(weights, values).transpose(0, 1))

@@ -2,9 +2,11 @@
 
 The sequences' nodes stay on the device, in a table that grows by one entry for each new token. So
 the host's work does not depend on their lengths. Neighbouring rows form a block, which reads its
-shared prefix once, and then each row's own keys.
+shared prefix once, and then each row's own keys. Where rows share little, a CPU reads all their
+keys in place, with sparse products.
 """
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pentagym.models.local.tree.token_tree import GATHER_ROWS, NodePath
 
@@ -22,6 +25,9 @@ _CPU_COST, _GPU_COST, _OWN_COST = 16_000, 4_000_000, GATHER_ROWS + 2
 # Own keys that a block gathers at once: what a CPU's cache holds, and a small part of a GPU.
 _CPU_KEYS, _GPU_KEYS = 1 << 12, 1 << 18
 _FEWEST_ROWS, _FEWEST_KEYS = 4, 64
+_SPARSE_SHARED = 2  # up to this many shared keys for each own one, sparse products are faster
+
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
 class Shape(NamedTuple):
@@ -32,6 +38,7 @@ class Shape(NamedTuple):
     own: int
     first: int | None = None
     """Where the shared nodes have consecutive numbers, the first: they are read in place."""
+    sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,10 @@ class DecodeStep:
 
     def blocks(self, window: int | None) -> list["DecodeBlock"]:
         parts = self.rows.split([shape.rows for shape in self.shapes], 1)
-        return [DecodeBlock(self.table, *b, window) for b in zip(parts, self.shapes, strict=True)]
+        return [
+            (SparseBlock if shape.sparse else DecodeBlock)(self.table, rows, shape, window)
+            for rows, shape in zip(parts, self.shapes, strict=True)
+        ]
 
 
 class PathTable:
@@ -129,7 +139,10 @@ def _fitted(
             rows, shared, longest, cost = rows + 1, common, most, joined
         shared = runs[start] if rows == 1 else shared
         first = paths[start][0] if shared <= runs[start] else None
-        blocks.append((Shape(rows, shared, longest - shared, first), shared))
+        if on_cpu and shared <= _SPARSE_SHARED * (longest - shared):
+            blocks.append((Shape(rows, 0, longest, sparse=True), 0))
+        else:
+            blocks.append((Shape(rows, shared, longest - shared, first), shared))
         start += rows
     return blocks
 
@@ -225,6 +238,47 @@ class DecodeBlock:
         else:
             shared = store[:, self._first : self._first + self._shared]
         return shared, flat.index_select(0, at_own).view(-1, self._own, dim)
+
+
+class SparseBlock(DecodeBlock):
+    """With no shared keys. Its products copy no key or value, and take few operations."""
+
+    def __init__(self, table: Tensor, rows: Tensor, shape: Shape, window: int | None) -> None:
+        super().__init__(table, rows, shape, window)
+        self._patterns: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def scores(self, query: Tensor, keys: Tensor) -> Tensor:
+        heads, rows, group, dim = query.shape
+        pattern, _, _ = self._pattern(heads, keys.shape[1], group)
+        flat = query.view(-1, dim).float(), keys.view(-1, dim).float().T
+        scores: Tensor = torch.sparse.sampled_addmm(pattern, *flat).values()
+        return scores.view(heads, rows, group, -1)
+
+    def mix(self, weights: Tensor, values: Tensor) -> Tensor:
+        (heads, rows, group, _), (_, size, dim) = weights.shape, values.shape
+        _, columns, starts = self._pattern(heads, size, group)
+        mixed = functional.embedding_bag(
+            columns,
+            values.view(-1, dim),
+            starts,
+            mode="sum",
+            per_sample_weights=weights.reshape(-1).to(values.dtype),
+            include_last_offset=True,
+        )
+        return mixed.view(heads, rows, group, dim)
+
+    def _pattern(self, heads: int, size: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Zeros in CSR form where a query meets a key; their columns; and where each row starts."""
+        if (heads, size, group) not in self._patterns:
+            firsts = torch.arange(0, heads * size, size, dtype=torch.int32).view(-1, 1, 1, 1)
+            columns = (
+                firsts + self.nodes[1].view(self.rows, 1, -1).expand(-1, group, -1)
+            ).flatten()
+            starts = torch.arange(0, len(columns) + 1, self._own, dtype=torch.int32)
+            shape, zeros = (len(starts) - 1, heads * size), torch.zeros(len(columns))
+            pattern = torch.sparse_csr_tensor(starts, columns, zeros, shape, check_invariants=False)
+            self._patterns[heads, size, group] = pattern, columns, starts
+        return self._patterns[heads, size, group]
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
