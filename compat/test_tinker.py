@@ -1,6 +1,7 @@
 """`--backend tinker` against SkyRL's real server, from environments that have no torch."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -23,12 +24,15 @@ from compat.llama_server import free_port
 from compat.skyrl_server import Server
 from compat.trainer_model import SMOL
 from compat.trainer_peers import QUIET, python_of
+from pentagym.trainer.sequences import common_length
 
 ENV = ROOT / "examples/trainers/one_word.py"
 KEY = "tml-5d1e8b7a9c3f2046"
 STEPS = 6
 RL = ["--backend", "tinker", "--tasks-per-step", "4", "--samples", "8", "--lr", "1e-3"]
 TIMEOUT = 3600
+# The server's logprobs are in bf16, so multiples of 1/8, and its layers round differently by CPU.
+ROUNDING = 3 / 8
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +92,7 @@ def asking(thing):
 
 
 def replies(out):
-    return {r.task.id: r.turns[0].tokens.sampled_ids for r in pg.read_rollouts(out)}
+    return {r.task.id: r.turns[0].tokens for r in pg.read_rollouts(out)}
 
 
 @pytest.fixture(scope="module")
@@ -164,8 +168,14 @@ def test_the_downloaded_adapter_gives_the_greedy_replies(server, trained, tmp_pa
     pentagym(server, *words, client=client)
     pg.evaluate(pg.load_environment(str(ENV)), adapter, temperature=0, out=tmp_path / "here")
     there, here = replies(tmp_path / "there"), replies(tmp_path / "here")
-    print({task: (ids, here[task]) for task, ids in there.items() if ids != here[task]})
-    assert here == there
+    parted = [
+        (there[id], own) for id, own in here.items() if own.sampled_ids != there[id].sampled_ids
+    ]
+    assert here.keys() == there.keys() and len(parted) <= 2
+    for theirs, own in parted:  # only where two tokens are about equally likely
+        at = common_length(list(theirs.sampled_ids), list(own.sampled_ids))
+        assert own.logprobs[at] < math.log(0.6)
+        assert theirs.logprobs[at] == pytest.approx(own.logprobs[at], abs=ROUNDING)
     base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     weights = dict(peft.PeftModel.from_pretrained(base, adapter).named_parameters())
     assert sum(bool(w.any()) for name, w in weights.items() if "lora_B" in name) == 30 * 7
@@ -183,12 +193,11 @@ def test_one_update_is_that_of_the_local_back_end(server, loss):
     here = update(sys.executable, "local")
     there = update(python_of("tinker"), "tinker", json.dumps(here["before"]))
     print(there, here)
-    # In bf16, the server's logprobs are multiples of 1/8.
     assert there["loss"] == pytest.approx(here["loss"], rel=0.02, abs=1 / 16)
-    assert there["before"] == pytest.approx(here["before"], rel=0.05, abs=0.25)
+    assert there["before"] == pytest.approx(here["before"], rel=0.05, abs=ROUNDING)
     assert correlation(there["moves"], here["moves"]) > 0.9
     pairs = zip(there["moves"], here["moves"], strict=True)
-    clear = [a * b > 0 for a, b in pairs if abs(a) > 2 / 8]  # less may be two roundings
+    clear = [a * b > 0 for a, b in pairs if abs(a) > ROUNDING]
     assert len(clear) >= 5 and all(clear)
     # The two draw their adapters differently, so only each one's own norms can be compared.
     assert there["norms"][0] == pytest.approx(there["norms"][1], rel=0.03)
