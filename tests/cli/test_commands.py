@@ -135,6 +135,7 @@ def test_a_mistyped_name_gets_a_suggestion(here, line, meant):
             "check calculator --probes 2",
             f"eval calculator --model {console.SMALL_MODEL} --limit 20",
         ),
+        ("check stroop --probes 2", f"eval stroop --model {console.SMALL_VISION_MODEL} --limit 20"),
         ("rescore 'my runs/first' --env calculator --out 'a b'", "view 'a b'"),
         ("compare 'my runs/first' 'my runs/second'", "view 'my runs'"),
         ("export 'my runs/first' --format csv", "view 'my runs/first'"),

@@ -106,4 +106,5 @@ def check(
         findings,
         rates,
         cut_off,
+        any(message.images for task in islice(env.tasks, probes) for message in task.messages),
     )

@@ -57,6 +57,8 @@ class Report:
     pass_rates: PassRates | None
     cut_off: str | None = None
     """A warning, if most of the model's rollouts had a reply cut off."""
+    images: bool = False
+    """The first tasks' prompts show an image."""
 
 
 def quoted(value: object) -> str:

@@ -89,7 +89,8 @@ def _next(report: "Report", env: list[str], model: str | None, flags: dict[str, 
     if not report.passed and report.pass_rates is None:
         return console.command("check", *env)
     if model is None or report.pass_rates is None:
-        return console.command("eval", *env, "--model", console.SMALL_MODEL, "--limit", "20")
+        small = console.SMALL_VISION_MODEL if report.images else console.SMALL_MODEL
+        return console.command("eval", *env, "--model", small, "--limit", "20")
     if report.passed and flags["base_url"] is None:
         kept = {"--template-args": flags["template_args"], "--max-tokens": flags["max_tokens"]}
         words = [str(word) for pair in kept.items() if pair[1] is not None for word in pair]
