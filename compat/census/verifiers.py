@@ -27,7 +27,7 @@ from pentagym.system import install
 from . import Entry
 
 _LOAD_SECONDS = 900
-_KEPT = ("PATH", "PYTHONPATH", "LANG", *children.QUIET)
+_KEPT = ("PATH", "PYTHONPATH", "LANG", "UV_PYTHON_DOWNLOADS", *children.NO_TELEMETRY)
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "ANONYMIZED_TELEMETRY": "False"}
 _TORCH = "needs torch"
 _KEYS = re.compile(r"\b[A-Z][A-Z_]*_(?:KEY|TOKEN)\b")

@@ -8,11 +8,12 @@ from pentagym.harness.agents.command import without_proxy
 from pentagym.harness.episode import Episode
 from pentagym.models.protocols import ChatModel
 
-QUIET = {
+NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
+    "GRADIO_ANALYTICS_ENABLED": "False",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "UV_PYTHON_DOWNLOADS": "never",
     "WANDB_MODE": "disabled",
 }
 # Imports the folders as one package, so that none of their files shadows one of the environment's.
@@ -32,7 +33,7 @@ def command(python: Path, module: str, *folders: Path) -> list[str]:
 def variables(python: Path) -> dict[str, str]:
     """No telemetry, no proxy for the gateway, and that Python's scripts first on PATH."""
     path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-    return QUIET | without_proxy() | {"PATH": path}
+    return NO_TELEMETRY | without_proxy() | {"PATH": path, "UV_PYTHON_DOWNLOADS": "never"}
 
 
 async def route_to(model: ChatModel, episode: Episode) -> list[str]:

@@ -18,13 +18,12 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
+from pentagym.bridges.children import NO_TELEMETRY
 from pentagym.core import jsonio, secrets
 from pentagym.core.errors import InputError
 from pentagym.sandbox.outside_servers import SECRET
 
 _START_SECONDS = 1800  # some servers download their data first
-_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
-_NO_TELEMETRY |= {"MLFLOW_DISABLE_TELEMETRY": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
 
 FAILED_DOWNLOAD = re.compile(
     "name resolution|Name or service not known|resolve host|Network is unreachable|Couldn't reach"
@@ -72,7 +71,7 @@ class ServerProcess:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
-                env={**variables, **_NO_TELEMETRY},
+                env={**variables, **NO_TELEMETRY},
                 process_group=0,
             )
             self._stop, token = weakref.finalize(self, _stop, child), token_hex(24)
