@@ -4,6 +4,7 @@
 cannot use the tree, through their own `generate`.
 """
 
+import math
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
@@ -269,7 +270,9 @@ class TreeEngine:
         children = Counter(tree.parents(cache.size, len(tree)) if self._states else ())
         forks = {node for node, count in children.items() if count > 1}
         while cache.size < len(tree):
-            layers, most = stack, _FORWARD_NODES
+            # Equal parts, as a pass over a few left-over nodes would still read all the weights.
+            left = len(tree) - cache.size
+            layers, most = stack, math.ceil(left / max(1, round(left / _FORWARD_NODES)))
             if step and step.fixed:
                 layers, most = partial(self.graphs.forward, stack, step, cache), step.count
             elif step:
