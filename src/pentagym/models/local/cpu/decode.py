@@ -25,8 +25,8 @@ from pentagym.models.local.tree.forward import Stack, transformers_stack
 from pentagym.models.local.tree.layer_state import NewNodes
 from pentagym.models.local.tree.support import matches_transformers
 
-_Added = tuple[Tensor, Tensor, Tensor | None]
-"""The adapters' first halves, joined; their second halves, on a diagonal; and the bias."""
+_Added = tuple[Tensor, list[Tensor], Tensor | None]
+"""The adapters' first halves, joined; their second halves; and the bias."""
 
 
 class CpuDecoder:
@@ -96,14 +96,19 @@ class _Linear(nn.Module):
         return outputs.view(*inputs.shape[:-1], -1)
 
     def of_rows(self, rows: Tensor) -> Tensor:
-        down, up, bias = self._added or self._prepare()
+        down, ups, bias = self._added or self._prepare()
         if self._packed:
             outputs = self._packed(rows)
         else:
-            parts = [product(layer.weight, rows.T).T for layer in self.sources]
-            outputs = torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
-        if down.shape[1]:
-            outputs.addmm_(rows @ down, up)
+            each = [product(layer.weight, rows.T).T for layer in self.sources]
+            outputs = torch.cat(each, 1) if len(each) > 1 else each[0].contiguous()
+        if len(ups) == 1 and down.shape[1]:
+            outputs.addmm_(rows @ down, ups[0])
+        elif down.shape[1]:
+            lows = (rows @ down).split_with_sizes([len(up) for up in ups], 1)
+            parts = outputs.split_with_sizes([up.shape[1] for up in ups], 1)
+            for part, low, up in zip(parts, lows, ups, strict=True):
+                part.addmm_(low, up)
         return outputs if bias is None else outputs.add_(bias)
 
     @torch.no_grad()
@@ -112,7 +117,7 @@ class _Linear(nn.Module):
         if self.to_pack and not any(weight.requires_grad for weight in weights):
             self._packed, self.to_pack = packed(torch.cat(weights)), False
         downs, ups = zip(*map(_adapter, self.sources), strict=True)
-        self._added = torch.cat(downs).T, torch.block_diag(*(up.T for up in ups)), self.bias
+        self._added = torch.cat(downs).T.contiguous(), [up.T.contiguous() for up in ups], self.bias
         return self._added
 
 

@@ -27,7 +27,8 @@ _CPU_KEYS, _GPU_KEYS = 1 << 12, 1 << 18
 _FEWEST_ROWS, _FEWEST_KEYS = 4, 64
 _SPARSE_SHARED = 2  # up to this many shared keys for each own one, sparse products are faster
 
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+with warnings.catch_warnings(action="ignore"):  # torch warns once that the layout is in beta
+    torch.zeros(1, 1).to_sparse_csr()
 
 
 class Shape(NamedTuple):
@@ -241,7 +242,10 @@ class DecodeBlock:
 
 
 class SparseBlock(DecodeBlock):
-    """With no shared keys. Its products copy no key or value, and take few operations."""
+    """With no shared keys. Its products copy no key or value, and take few operations.
+
+    That holds for a cache in fp32, which a CPU's always is.
+    """
 
     def __init__(self, table: Tensor, rows: Tensor, shape: Shape, window: int | None) -> None:
         super().__init__(table, rows, shape, window)
