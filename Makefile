@@ -33,8 +33,8 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # Every part runs even if an earlier one misses its target. `make bench PARTS=training` runs one.
-PARTS ?= training training.decode_step training.layer_kinds rollouts ray_scaling sandbox_start gateway importing replay sft \
-  nemo_gym_serving overlap scaling banking77 distillation vision viewer
+PARTS ?= training training.decode_step sft scaling rollouts ray_scaling sandbox_start gateway importing replay \
+  nemo_gym_serving viewer overlap vision training.layer_kinds distillation banking77
 bench: install
 	@status=0; for part in $(PARTS); do $(BIN)/python -m bench.$$part || status=1; done; exit $$status
 

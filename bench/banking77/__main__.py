@@ -42,13 +42,12 @@ def compare(data: Path, seed: int, alone: bool) -> Iterator[Row]:
     yield from learning_curve("Pentagym", ours)
     reached = ours[-1]["accuracy"] >= job.TARGET
     yield Row("Pentagym", _POINT.format(**ours[-1]), f"{job.TARGET:.0%} or more", reached)
-    if alone:
+    if alone or not reached:  # TRL takes most of an hour, and there would be no ratio
         return
     trl = train(venv_of("trl") / "bin/python", "with_trl", data, seed)
     yield from learning_curve("TRL", trl)
-    if reached:
-        bound = "" if trl[-1]["accuracy"] >= job.TARGET else "over "
-        yield Row("speed against TRL", f"{bound}{trl[-1]['seconds'] / ours[-1]['seconds']:.1f}x")
+    bound = "" if trl[-1]["accuracy"] >= job.TARGET else "over "
+    yield Row("speed against TRL", f"{bound}{trl[-1]['seconds'] / ours[-1]['seconds']:.1f}x")
 
 
 def main() -> int:
