@@ -157,7 +157,7 @@ class _Layer(nn.Module):
         super().__init__()
         self._sources = llama.linears_of(layer)
         *qkv, out, gate, up, down = self._sources
-        self._linears = nn.ModuleList(
+        self._linears: Any = nn.ModuleList(
             [_Linear(*qkv), _Linear(out), _Linear(gate, up), _Linear(down)]
         )
         self._norms = [_RmsNorm(norm) for norm in llama.norms_of(layer)]
