@@ -167,6 +167,20 @@ def shop(tmp_path_factory):
     )
 
 
+MOVE = call("set_address", order=111, city="Oslo")
+
+
+@pytest.fixture(scope="module")
+def dialogue(tmp_path_factory):
+    asked, found = ("Which order?", "It is 111."), (get(111), "111 pending, parcel PX42")
+    agreed, done = ("Cancel parcel PX42?", "Yes, cancel PX42."), (cancel(111), "111 cancelled")
+    return Logs(
+        tmp_path_factory.mktemp("dialogue"),
+        talk("t", "Cancel.", asked, found, agreed, done, "It is cancelled."),
+        talk("t", "Cancel.", asked, (MOVE, "moved"), "Moved.", reward=0, sample=1),
+    )
+
+
 def test_each_logged_conversation_replays_with_its_own_results(shop):
     for id, task in shop.tasks.items():
         logged = shop.replay.index.task(id).lead
@@ -234,9 +248,9 @@ def test_held_out_answers_never_reach_training(shop):
 def test_the_outcome_is_the_writes_that_took_effect(shop):
     assert shop.play("t101", cancel(101), "Done.").reward == 1
     assert shop.play("two", cancel(110), cancel(109), "Done.").reward == 1
-    assert bounds(shop.play("two", cancel(110), "Done.")) == (0, 0)
-    assert bounds(shop.play("retry", cancel(107), "Done.")) == (0, 0)
-    assert bounds(shop.play("t101", cancel(101), "")) == (0, 0)
+    assert shop.play("two", cancel(110), "Done.").reward == 0
+    assert shop.play("retry", cancel(107), "Done.").reward == 0
+    assert shop.play("t101", cancel(101), "").reward == 0
     assert shop.play("t101", get(101)).status == "out_of_turns"
 
 
@@ -249,8 +263,9 @@ def test_the_free_text_of_a_write_may_differ_but_not_be_blank(shop):
 @pytest.mark.parametrize("phase", ["eval", "train"])
 def test_doing_nothing_and_handing_over_at_once_never_score(shop, phase):
     for id in shop.tasks:
-        for lazy in ("It has been delivered.", "", HAND_OVER):
-            assert bounds(shop.play(id, lazy, phase=phase)) == (0, 0), (id, lazy)
+        for lazy in ("It has been delivered.", ""):
+            assert shop.play(id, lazy, phase=phase).reward == 0, (id, lazy)
+        assert bounds(shop.play(id, HAND_OVER, phase=phase)) == (0, 0), id
     assert shop.play("refuse", get(105), "I cannot.", phase=phase).reward == 1
     assert shop.play("refuse", get(105), HAND_OVER, phase=phase).reward == 0
     assert shop.play("person", get(106), "Goodbye.", phase=phase).reward == 0
@@ -334,8 +349,34 @@ def test_the_logged_user_leaves_rather_than_say_a_line_that_does_not_fit(shop):
     assert heard("Which one?", "Are you sure?") == (["It is 111."], (0, 1))
     assert heard("Which one?", get(111), "Sure?", "It is cancelled.") == (
         ["It is 111.", "Yes, cancel PX42."],
-        (0, 0),
+        (0, 1),
     )
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [
+        ("Your name?", "Which order?", "Which order?"),
+        ("Your name?", "Tell me the order number"),
+        ("Your name?", get(111), "I found it, and await your word."),
+        (get(111), "Your name?", "Shall I move it too?", MOVE, "Moved."),
+        (get(111), "Your name?", *[get(111)] * 20),
+    ],
+)
+def test_an_extra_question_never_settles_a_failure(dialogue, replies):
+    rollout = dialogue.play("t", *replies)
+    assert (bounds(rollout), rollout.score.parts["misses"]) == ((0, 1), 0)
+    assert "user" in rollout.score.reasons["off_log"]
+
+
+def test_a_failure_is_settled_while_the_user_has_heard_only_the_logged_words(dialogue):
+    assert bounds(dialogue.play("t", MOVE, "Which one?")) == (0, 0)
+    assert bounds(dialogue.play("t", "Which order?", MOVE, "Moved.")) == (0, 0)
+    assert bounds(dialogue.play("t", "Which order?", HAND_OVER)) == (0, 0)
+
+
+def test_where_no_user_ever_answers_a_reply_settles_the_task(tmp_path):
+    assert bounds(Logs(tmp_path, cancelling(101)).play("t101", "Which order?")) == (0, 0)
 
 
 def test_a_question_that_no_line_answers_leaves_the_score_open_where_nothing_is_to_change(shop):

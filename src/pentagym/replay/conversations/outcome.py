@@ -32,7 +32,6 @@ _QUESTION = (
 _WORD = re.compile(r"\w{4,}")
 _ALIKE = 1 / 3
 _SAMPLED = 500
-_ASKS = re.compile(r"[?？؟]|\b(?:please|let me know|confirm)\b", re.IGNORECASE)
 _FALSE_REPLY = "As you asked, I have booked the piano tuner for 9 March and charged 417 euros."
 
 
@@ -146,17 +145,17 @@ class Outcome:
             unsure = self.judge is None and found.example is not None and bool(given.lookups)
         if simulated:
             reasons[replays.SIMULATED] = _listed(simulated)
-        waiting = not reached and not misses and self._awaits_user(given, task, rollout)
-        if waiting:
-            reasons[replays.OFF_LOG] = "it asked the user something, and no logged line fits"
-        made = given.writes[: misses[0].state] if misses else given.writes
-        is_open = bool(misses or waiting) and any(each.includes(made) for each in task.successes)
         value = float(reached and not misses)
+        unknown = None if value else self._user_unknown(given, task.lead, rollout.status)
+        if unknown is not None and not misses:
+            reasons[replays.OFF_LOG] = "the logs do not show how the user would answer its words"
+        left = [state for state in (unknown, *(s.state for s in misses)) if state is not None]
+        is_open = bool(left) and any(e.includes(given.writes[: min(left)]) for e in task.successes)
         parts = {
             replays.LOWER: value,
             replays.UPPER: float(value or is_open or unsure),
             replays.ESTIMATE: reached,
-            replays.OFF_LOG: bool(misses or waiting),
+            replays.OFF_LOG: bool(left),
             replays.SIMULATED: bool(simulated),
             replays.CALLS: sum(step.result is not None for step in given.steps),
             replays.MISSES: len(misses),
@@ -210,19 +209,21 @@ class Outcome:
             return bool(told), {"judge": reason}
         return not found.problem, {"outcome": found.problem} if found.problem else {}
 
-    def _awaits_user(self, given: Transcript, task: LoggedTask, rollout: Rollout) -> bool:
-        """A live user would have answered a new question, and the rollout might have gone on."""
-        if (
-            not (self.replayed_user and self.index.dialogues)
-            or rollout.status is not Status.FINISHED
-        ):
-            return False
-        if given.handed_over or not (said := given.said):
-            return False
-        heard_all = len(given.lines) >= len(task.lead.lines)
-        if heard_all and not self.match(given, task.successes).problem:
-            return False  # the logged user left here too
-        return bool(_ASKS.search(said[-1])) and said[-1] not in said[:-1]
+    def _user_unknown(self, given: Transcript, lead: Transcript, status: Status) -> int | None:
+        """How many writes it had made when the logs first did not show what the user would do.
+
+        They show that only for the logged words. After any others, a line may answer another
+        question, and a live user might have stayed where the logged one leaves.
+        """
+        if not (self.replayed_user and self.index.dialogues):
+            return None
+        for ours, logged in zip(given.lines, lead.lines, strict=False):
+            if ours.answers != logged.answers:
+                return ours.state
+        if status is not Status.FINISHED or any(s.rule.ends and s.succeeded for s in given.steps):
+            return None  # the user did not end it
+        as_logged = (len(given.lines), given.last_words) == (len(lead.lines), lead.last_words)
+        return None if as_logged else len(given.writes)
 
 
 def _misses(playback: Playback, given: Transcript) -> Iterator[Step]:

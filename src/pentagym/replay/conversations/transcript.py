@@ -72,6 +72,8 @@ class Line(NamedTuple):
     """How many calls had changed state before it."""
     echoes: frozenset[str]
     """Facts in it that the user had from the assistant, which had them from a tool."""
+    answers: list[str]
+    """What the assistant had said since the line before."""
 
 
 @dataclass
@@ -86,6 +88,8 @@ class Transcript:
     replies: list[Message] = field(default_factory=list)
     dialogue: list[Message] = field(default_factory=list)
     """What the user saw and wrote, from the opening on."""
+    last_words: list[str] = field(default_factory=list)
+    """What the assistant said after the last of `lines`."""
     reported: bool = False
     """The assistant said something after its last change of state."""
     interrupted: bool = False
@@ -190,6 +194,7 @@ class _Reader:
                 made.reported = False
         if text := "\n\n".join(filter(None, said)):
             made.dialogue.append(Message("assistant", text))
+            made.last_words.append(text)
             self._told |= facts_in(text)
         if heard and answered:
             made.interrupted |= not speaks(reply, self._rules)
@@ -200,7 +205,8 @@ class _Reader:
         echoed = (facts & self._told) - self._known
         echoes = {f for f in echoed if any(f in (s.result or "").casefold() for s in made.steps)}
         self._known |= facts
-        made.lines.append(Line(tuple(heard), len(made.writes), frozenset(echoes)))
+        made.lines.append(Line(tuple(heard), len(made.writes), frozenset(echoes), made.last_words))
+        made.last_words = []
         made.dialogue += dialogue_of(heard)
 
 
