@@ -75,7 +75,6 @@ def test_a_request_leaves_out_what_is_unset():
     ("message", "reply"),
     [
         ({"content": None, "reasoning": "hmm"}, Message("assistant", reasoning="hmm")),
-        ({"content": None, "refusal": "No."}, Message("assistant", "No.")),
         ({"role": "model", "content": [{"text": "a"}, {"text": "b"}]}, Message("assistant", "ab")),
         (
             {"tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]},
@@ -87,8 +86,9 @@ def test_replies_as_servers_write_them(message, reply):
     assert read_response(response(message)) == (reply, "stop", None)
 
 
-def test_a_filtered_response_needs_no_message():
-    assert read_response(response(None, "content_filter")).finish_reason == "content_filter"
+@pytest.mark.parametrize("finish", ["content_filter", "content_filter: OTHER", "SAFETY"])
+def test_a_filtered_response_needs_no_message(finish):
+    assert read_response(response(None, finish)).finish_reason == "content_filter"
 
 
 @pytest.mark.parametrize(

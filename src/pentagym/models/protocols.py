@@ -102,6 +102,8 @@ class Completion:
     """The name of the model that answered. A wrapper passes on its inner model's."""
     stop_sequence: str | None = None
     """The request's stop sequence that ended the reply. `tokens` may run on past it."""
+    refused: bool = False
+    """The API marked the reply as a refusal. The policy's is scored as any other reply is."""
     small: bool = False
     """The small model of a hand-over answered."""
     weight: float = 1.0

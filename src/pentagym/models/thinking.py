@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pentagym.core import defaults
+from pentagym.core.errors import ModelFailure
 from pentagym.models.protocols import ChatModel, Completion, Request
 from pentagym.models.templates.arguments import THINKING_SWITCHES, argument_names
 from pentagym.models.templates.renderer import Renderer
@@ -56,7 +57,17 @@ def how_to_stop_thinking(renderer: Renderer) -> str:
 
 
 async def complete_with_reasoning(model: ChatModel, request: Request) -> Completion:
-    """For a judge or a simulated user, whose `max_tokens` is meant for the reply alone."""
+    """For a judge or a simulated user, whose `max_tokens` is meant for the reply alone.
+
+    Its refusal raises ModelFailure: that is no verdict, line or result, nor the policy's fault.
+    """
+    completion = await _with_room_to_reason(model, request)
+    if completion.refused:
+        raise ModelFailure(f"The model refused to answer: {completion.reply.content!r:.200}")
+    return completion
+
+
+async def _with_room_to_reason(model: ChatModel, request: Request) -> Completion:
     limit = request.sampling.max_tokens
     if limit is None:
         return await model.complete(request)

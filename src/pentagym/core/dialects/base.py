@@ -105,12 +105,16 @@ class Problem(NamedTuple):
     message: str
 
 
+REFUSAL = "refusal"
+"""Our finish reason for a whole reply that the API marks as the model's refusal."""
+
+
 class Response(NamedTuple):
     """An endpoint's parsed response."""
 
     reply: Message
     finish_reason: str | None
-    """As Chat Completions spells it, if that API has such a reason."""
+    """As Chat Completions spells it, if that API has such a reason, or `REFUSAL`."""
     usage: Counts | None
     """None unless the server counted both the prompt and the completion."""
 

@@ -35,6 +35,11 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"de
 
 # Finish reasons with which a server admits that it gave up part of the way through.
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+# Servers also pass on the names that Bedrock, Gemini and Z.ai give their content filters.
+_FILTERED = (
+    *("content_filter", "content-filter", "guardrail_intervened", "sensitive"),
+    *("safety", "recitation", "prohibited_content", "blocklist", "spii", "model_armor"),
+)
 
 _HINTS = (
     *("seed", "frequency_penalty", "presence_penalty", "reasoning_effort", "verbosity"),
@@ -294,9 +299,25 @@ def read_response(raw: Any) -> Response:
     finish = choice.get("finish_reason")
     if finish in _BROKEN_OFF:
         raise ValueError(f"the response's finish_reason is {finish!r}")
-    reply = _read_reply(choice.get("message"), finish)
+    if isinstance(finish, str) and finish.casefold().startswith(_FILTERED):
+        finish = "content_filter"
+    reply = _read_reply(message := choice.get("message"), finish)
+    if finish in ("stop", None) and holds_refusal(message):
+        finish = base.REFUSAL
     usage = base.token_counts(raw.get("usage"), "prompt_tokens", "completion_tokens")
     return Response(reply, finish if isinstance(finish, str) else None, usage)
+
+
+def holds_refusal(message: Any) -> bool:
+    """Whether a message that has been read has a refusal, as a field or as a part."""
+    content = message.get("content")
+    return bool(message.get("refusal")) or (
+        isinstance(content, list) and any(map(is_refusal, content))
+    )
+
+
+def is_refusal(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "refusal"
 
 
 def _write_controls(raw: Json, controls: Controls) -> None:

@@ -176,6 +176,8 @@ def read_response(raw: Any) -> Response:
     if any(item.get("encrypted_content") or item.get("phase") for item in output):
         reply = with_provider_data(reply, NAME, output)
     finish = "tool_calls" if reply.tool_calls else "stop"
+    if finish == "stop" and any(map(chat.holds_refusal, output)):
+        finish = base.REFUSAL
     if status == "incomplete":
         reason = (base.optional(raw, "incomplete_details", dict) or {}).get("reason")
         if str(reason or "max_output_tokens") not in _FINISH:
@@ -360,9 +362,5 @@ def _read_call(item: Json) -> ToolCall:
 
 def _with_content(message: Message, content: Any) -> Message:
     if isinstance(content, list):
-        content = [{"text": p.get("refusal")} if _is_refusal(p) else p for p in content]
+        content = [{"text": p.get("refusal")} if chat.is_refusal(p) else p for p in content]
     return chat.with_content(message, content, chat.between_parts(message.role))
-
-
-def _is_refusal(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "refusal"

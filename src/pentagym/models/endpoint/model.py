@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from pentagym.core import defaults, jsonio
 from pentagym.core.dialects import anthropic, chat, responses
-from pentagym.core.dialects.base import NO_CONTROLS, Dialect, Json, Response
+from pentagym.core.dialects.base import NO_CONTROLS, REFUSAL, Dialect, Json, Response
 from pentagym.core.errors import InputError, LimitReached, ModelFailure, unknown
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Stop, Usage
@@ -178,8 +178,9 @@ class Endpoint(ChatModel):
             completion = completion_of(reply, "token_limit", self._model)
         except (ValueError, ModelFailure) as error:
             why = request.unsupported or str(error)
-            blank = Message("assistant")
-            return Completion(blank, model=self._model, response=response, unsupported=why)
+            blank = Completion(Message("assistant"), model=self._model, response=response)
+            filtered = str(error) == _WITHHELD["content_filter"]
+            return replace(blank, refused=filtered, unsupported=why)
         return replace(completion, response=response, unsupported=request.unsupported)
 
     def _own_body(self, body: bytes, extra: Json) -> bytes:
@@ -304,7 +305,7 @@ def completion_of(parsed: Reply, cut_off: Stop, model: str | None = None) -> Com
         stop = cut_off
     elif finish in ("model_length", "model_context_window_exceeded"):
         stop = "context_limit"
-    return Completion(reply, stop, usage, model=model)
+    return Completion(reply, stop, usage, model=model, refused=finish == REFUSAL)
 
 
 def _room_left(refusal: str) -> int:
