@@ -6,7 +6,7 @@ from random import Random
 import pytest
 import torch
 import transformers
-from plain_passes import check_against_plain, random_tree
+from plain_passes import check_against_plain, random_tree, take_gradients
 from published_models import FAMILIES, checkpoint_of
 from tiny_models import SHAPE, folder_of, plain_logprobs, shake
 
@@ -14,9 +14,10 @@ from pentagym.core.errors import InputError
 from pentagym.models.local import engines, memory
 from pentagym.models.local.engines import Job, PlainEngine, TreeEngine
 from pentagym.models.local.policy import Policy, load_policy
-from pentagym.models.local.tree import attention
+from pentagym.models.local.tree import attention, support
 from pentagym.models.local.tree.support import enable_tree
-from pentagym.trainer.local.passes import accumulate_gradients
+from pentagym.trainer.local.passes import accumulate_gradients, score
+from pentagym.trainer.sequences import TokenSequence
 
 RECURRENT = ["qwen3_5_text", "nemotron_h", "lfm2"]
 
@@ -109,6 +110,27 @@ def test_a_reply_that_crosses_the_long_rope_threshold_is_scored_as_it_was_drawn(
     jobs = [job_of(range(length)) for length in (10, 124, 126, 128, 140)]
     finish(TreeEngine(policy), *jobs)
     assert_true_logprobs(policy, jobs)
+
+
+def test_the_plain_path_keeps_to_the_long_rope_threshold_too(monkeypatch):
+    # The yardstick is a twin on the tree, whose forward pass is transformers' own.
+    twin = policy_of("phi3")
+    monkeypatch.setattr(support, "_mismatch", lambda *_: "it failed")
+    policy = load_policy(checkpoint_of("phi3"), lora_rank=4)
+    shake(policy)
+    assert not policy.on_tree
+    jobs = [job_of(range(length)) for length in (10, 140, 124, 126, 128, 129)]
+    finish(PlainEngine(policy), *jobs)
+    assert_true_logprobs(twin, jobs)
+    sequences = []
+    for job in jobs:
+        ids = [*job.prompt, *job.ids]
+        sequences.append(TokenSequence(ids, list(range(len(job.prompt), len(ids))), [], 1.0))
+    for job, found in zip(jobs, score(policy, sequences, 1.0), strict=True):
+        assert found.tolist() == pytest.approx(job.logprobs, abs=3e-4)
+    for each in (policy, twin):
+        accumulate_gradients(each, sequences, lambda _, scored: scored.logprobs.sum(), 1.0)
+    torch.testing.assert_close(take_gradients(policy), take_gradients(twin), atol=3e-4, rtol=2e-3)
 
 
 def test_the_cache_is_sized_by_what_each_kind_of_layer_keeps():

@@ -317,11 +317,15 @@ def _last_before(paths: Collection[NodePath], stop: int) -> set[int]:
 
 
 class PlainEngine:
-    """Runs the waiting jobs to their end as one padded batch; later ones form the next."""
+    """Runs the waiting jobs to their end as one padded batch; later ones form the next.
+
+    Under LongRoPE, a batch has short texts or long ones, and stops where a short one becomes long.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self.computed = 0
         self._network = policy.network
+        self._threshold = long_rope_threshold(policy.network) or math.inf
         # Some models, such as RWKV, ignore the padding mask, or count padding in their positions.
         # Llama 4 does so only after thousands of tokens, where no trial would show it.
         tuned = getattr(policy.network.config.get_text_config(), "attn_temperature_tuning", False)
@@ -336,7 +340,9 @@ class PlainEngine:
         """Nothing outlives a step."""
 
     def step(self, jobs: list[Job]) -> None:
-        batch = _first_batch(jobs, self._network) if self._batches else jobs[:1]
+        long = [len(job.prompt) + len(job.ids) > self._threshold for job in jobs]
+        alike = [job for job, its in zip(jobs, long, strict=True) if its == long[0]]
+        batch = _first_batch(alike, self._network) if self._batches else jobs[:1]
         with WeightCopies():
             self._generate(batch)
         self.computed += sum(len(job.prompt) + len(job.ids) - 1 for job in batch)
@@ -362,9 +368,13 @@ class PlainEngine:
 
     @torch.no_grad()
     def _generate(self, batch: list[Job]) -> None:
-        width = max(len(job.prompt) for job in batch)
-        ids = [[0] * (width - len(job.prompt)) + list(job.prompt) for job in batch]
-        mask = [[0] * (width - len(job.prompt)) + [1] * len(job.prompt) for job in batch]
+        texts = [[*job.prompt, *job.ids] for job in batch]
+        width = max(map(len, texts))
+        ids = [[0] * (width - len(text)) + text for text in texts]
+        mask = [[0] * (width - len(text)) + [1] * len(text) for text in texts]
+        most = max(job.max_tokens - len(job.ids) for job in batch)
+        if width <= self._threshold:
+            most = int(min(most, self._threshold + 1 - width))
         network, own = self._network, self._network.generation_config
         # The model's own settings, such as a repetition penalty, would alter the logits.
         network.generation_config = GenerationConfig(pad_token_id=0)
@@ -375,7 +385,7 @@ class PlainEngine:
             network.generate(
                 input_ids=torch.tensor(ids, device=network.device),
                 attention_mask=torch.tensor(mask, device=network.device),
-                max_new_tokens=max(job.max_tokens for job in batch),
+                max_new_tokens=most,
                 logits_processor=[lambda input_ids, scores: _force_draws(batch, scores)],
                 stopping_criteria=[lambda input_ids, *_, **__: _done(batch, input_ids)],
             )

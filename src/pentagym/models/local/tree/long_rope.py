@@ -1,12 +1,14 @@
 """LongRoPE, as in Phi: a text longer than a threshold has other frequencies at every position.
 
 So a token's logits come from the short frequencies while its prefix is within the threshold, and
-then from the long ones. The two share no keys, and each has a tree of its own.
+then from the long ones. The two share no keys, and each has a tree or a pass of its own.
 """
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -36,3 +38,28 @@ def long_rope_stack(network: Any) -> Stack:
             return stack(ids, positions, nodes)
 
     return forward
+
+
+def keep_short_prefixes(network: Any) -> None:
+    """On the plain path, make a pass over whole texts score each token as it was drawn.
+
+    transformers would give a whole batch the frequencies of its longest text.
+    """
+    if threshold := long_rope_threshold(network):
+        hook = partial(_with_short_prefix, threshold)
+        network.base_model.register_forward_hook(hook, with_kwargs=True)
+
+
+def _with_short_prefix(
+    threshold: int, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+) -> None:
+    hidden = output.last_hidden_state
+    if kwargs.get("use_cache") is not False or hidden.shape[1] <= threshold:
+        return
+
+    def cut(value: Any) -> Any:
+        by_position = isinstance(value, Tensor) and value.shape[1:2] == hidden.shape[1:2]
+        return value[:, :threshold] if by_position else value
+
+    short = model.forward(*map(cut, args), **{name: cut(value) for name, value in kwargs.items()})
+    output.last_hidden_state = torch.cat([short.last_hidden_state, hidden[:, threshold:]], 1)

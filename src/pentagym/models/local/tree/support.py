@@ -13,6 +13,7 @@ from pentagym.models.local.precision import InFp32
 from pentagym.models.local.tree.attention import TREE_ATTENTION
 from pentagym.models.local.tree.cache import NodeCache
 from pentagym.models.local.tree.forward import Stack, transformers_stack, tree_forward
+from pentagym.models.local.tree.long_rope import keep_short_prefixes
 from pentagym.models.local.tree.scans import route_scans
 from pentagym.models.local.tree.token_tree import TokenTree
 
@@ -26,7 +27,13 @@ _KINDS = _RECURRENT | {"full_attention", "sliding_attention", "conv", "mlp", "mo
 
 
 def enable_tree(network: Any) -> str | None:
-    """Switch the network to the token tree, or leave it as it is and return the reason."""
+    """Switch the network to the token tree, or ready it for the plain path and return why."""
+    if reason := _try_tree(network):
+        keep_short_prefixes(network)
+    return reason
+
+
+def _try_tree(network: Any) -> str | None:
     config = network.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - _KINDS:
