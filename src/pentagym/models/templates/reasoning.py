@@ -24,6 +24,9 @@ _KNOWN = (
     ("<|channel>thought\n", "\n<channel|>"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),
 )
+_IN_WORDS = "Here is my thought process:\n", "\n\nHere is my response:\n"  # Granite 3.2
+_WORDS_OPEN = re.compile(r"\A\s*Here(?: is|['’]s) my thought process:")
+_WORDS_CLOSE = re.compile(r"Here(?: is|['’]s) my response:")
 _SWITCHES = (
     ("enable_thinking", True, False),
     ("thinking", True, False),
@@ -44,6 +47,10 @@ class Reasoning:
     closing: str = ""
     text_opening: str = ""
     text_closing: str = ""
+    unwritten: bool = False
+    """The model wraps its text and calls, but the template writes them bare, as with Hunyuan."""
+    speaker: str = ""
+    """A label that the template asks for before the text, where there are tools."""
 
     @property
     def has_channels(self) -> bool:
@@ -60,6 +67,10 @@ class Reasoning:
 
     def with_opening(self, text: str, prompt: str) -> str:
         """Models may skip the opening tag, and still close their reasoning."""
+        if (self.opening, self.closing) == _IN_WORDS:  # which the model may also contract
+            text, closed = _WORDS_CLOSE.subn(self.closing, text, count=1)
+            text, opened = _WORDS_OPEN.subn(self.opening, text)
+            return self.opening + text if closed and not opened else text
         before, closing, _ = text.partition(self.closing.strip() or "\0")
         if self.has_channels or not TAG.fullmatch(closing) or self.opening.strip() in before:
             return text
@@ -89,20 +100,24 @@ class Reasoning:
         """What a reply to this prompt begins with."""
         if self.is_open(prompt):
             return reasoning + self.closing
-        return self.opening + reasoning + self.closing if reasoning else ""
+        always = self.unwritten and not self.is_closed(prompt)
+        return self.opening + reasoning + self.closing if reasoning or always else ""
 
     def before_calls(self, text: str) -> str:
         if self.has_channels:
             return self.text_opening.replace("final", "commentary") + text + self.closing
-        return self.text_opening + text + self.text_closing
+        return text if self.unwritten else self.text_opening + text + self.text_closing
 
     def _unwrap(self, text: str) -> str:
+        """A pair of the same tags inside the text is part of it, as a task may ask for them."""
         opening, closing = self.text_opening.strip(), self.text_closing.strip()
-        if opening and text.lstrip().startswith(opening):
-            return text.lstrip().removeprefix(opening).replace(closing, "", 1)
-        if closing and text.rstrip().endswith(closing):
-            return text.rstrip().removesuffix(closing)
-        return text
+        if opened := bool(opening) and text.lstrip().startswith(opening):
+            text = text.lstrip().removeprefix(opening)
+        paired = bool(opening) and text.count(opening) >= text.count(closing)
+        if closing and not paired and (opened or text.rstrip().endswith(closing)):
+            before, _, after = text.rpartition(closing)
+            text = before + after if opened else before
+        return text.strip("\n").removeprefix(self.speaker) if self.unwritten else text
 
 
 def find_reasoning(template: ChatTemplate, stops: Collection[str]) -> tuple[Reasoning, bool]:
@@ -125,9 +140,21 @@ def find_reasoning(template: ChatTemplate, stops: Collection[str]) -> tuple[Reas
         text_opening=lead if lead.strip() else "",
         text_closing=tail if tail.strip() else "",
     )
-    if "<response></response>" in template.attempt([Message("user", "?")]):  # Granite 3 is told so.
-        found = replace(found, text_opening="<response>", text_closing="</response>")
+    found = _with_unwritten_markup(template, found)
     return found, _thinks(template, found, shown=derived is not None)
+
+
+def _with_unwritten_markup(template: ChatTemplate, found: Reasoning) -> Reasoning:
+    """Granite 3 is told its markup in the system prompt. Hunyuan has only learned its own."""
+    source, prompt = template.source, template.attempt([Message("user", "?")])
+    if "<response></response>" in prompt:
+        return replace(found, text_opening="<response>", text_closing="</response>")
+    if all(words.strip() in prompt for words in _IN_WORDS):
+        return Reasoning(*_IN_WORDS)
+    if "</think>" in source and _mentions(source, "<|extra_0|>", "split('<answer>')"):
+        tags = "<think>\n", "\n</think>\n", "<answer>\n", "\n</answer>"
+        return Reasoning(*tags, unwritten=True, speaker="助手：" if "助手：" in source else "")
+    return found
 
 
 def _mentions(source: str, *tags: str) -> bool:

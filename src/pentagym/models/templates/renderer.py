@@ -183,7 +183,7 @@ class Renderer:
     ) -> str | None:
         """None where that cannot follow this prompt, or has lost a part of the reply."""
         markup = self.traits.reasoning
-        if reply.content and reply.tool_calls and self.traits.moves_text:
+        if markup.unwritten or (reply.content and reply.tool_calls and self.traits.moves_text):
             return None
         whole, prompt = self._template.reply_and_prompt(_fit([reply], self.traits), tools)
         if not whole.startswith(prompt) or markup.is_open(prompt) != markup.is_open(prompt_end):
@@ -200,7 +200,10 @@ class Renderer:
         markup, before = self.traits.reasoning, ""
         if reply.content and reply.tool_calls and self.traits.moves_text:
             before, reply = markup.before_calls(reply.content), replace(reply, content="")
-        return before + reply_body(self._template, markup, _fit([reply], self.traits), tools)
+        body = before + reply_body(self._template, markup, _fit([reply], self.traits), tools)
+        if markup.unwritten:
+            return markup.text_opening + body[: find_first(body, self._stops)] + markup.text_closing
+        return body
 
     def _continuation(
         self, known: Sequence[Message], added: Sequence[Message], tools: Sequence[ToolSpec]

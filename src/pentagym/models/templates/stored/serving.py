@@ -199,17 +199,19 @@ _TURN_BY_TURN = r"""
     {%- set whole = written('' if moved else said, turn.tool_calls, thought, false) %}
     {%- set rest = until_stop(whole[trained.prompt | length:]) %}
     {%- if whole.startswith(trained.prompt) and opened == trained.opens and not moved
+      and not trained.wrapper[0]
       and (not thought or thought.strip() in rest)
       and (not opened or trained.closing.strip() in rest) %}
       {{- rest }}
     {%- else %}
-      {{- trained.opening if thought and not opened else '' }}
-      {{- thought ~ trained.closing if thought or opened else '' }}
+      {%- set reasons = thought or (trained.wrapper[0] and not closed) %}
+      {{- trained.opening if reasons and not opened else '' }}
+      {{- thought ~ trained.closing if reasons or opened else '' }}
       {%- set whole = written('' if moved else said, turn.tool_calls, '', true) %}
       {%- set header = trained.call_header if turn.tool_calls else trained.header %}
       {%- set header = trained.prompt if whole.startswith(trained.prompt) else header %}
       {%- set body = without(without(whole[header | length:], trained.opening), trained.closing) %}
-      {{- moved ~ until_stop(body) }}
+      {{- trained.wrapper[0] ~ moved ~ until_stop(body) ~ trained.wrapper[1] }}
     {%- endif %}
     {{- trained.call_stop if turn.tool_calls else trained.stop }}
     {%- set past.reply = loop.index0 %}
@@ -291,6 +293,7 @@ def _sources(renderer: Renderer) -> Iterator[str]:
         "call_header": shared_start(called, prompt),
         "opening": markup.opening,
         "closing": markup.closing,
+        "wrapper": [markup.text_opening, markup.text_closing] if markup.unwritten else ["", ""],
         "opens": markup.is_open(prompt),
         "closes": markup.is_closed(markup.closing),
         "thinks": traits.thinks,
