@@ -20,8 +20,9 @@ from unittest.mock import patch
 
 import pentagym as pg
 from pentagym.bridges import children
+from pentagym.bridges.pipes import Child
+from pentagym.bridges.requirements import requirement
 from pentagym.bridges.verifiers import environment, packages
-from pentagym.bridges.verifiers.outside.pipes import Child
 from pentagym.system import install
 
 from . import Entry
@@ -94,7 +95,7 @@ def _loaded(path: Path, package: packages.Package, keys: set[str]) -> str:
 
 def _needs_repository(package: packages.Package) -> bool:
     remote = any("git" in source for given in package.sources.values() for source in given)
-    return remote or any(packages.requirement(line).url for line in package.requires)
+    return remote or any(requirement(line).url for line in package.requires)
 
 
 def _has_dependencies(command) -> bool:

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pentagym as pg
+from pentagym.bridges import pipes
 from pentagym.bridges.verifiers import environment, packages, releases
-from pentagym.bridges.verifiers.outside import pipes
 from pentagym.models.protocols import Completion
 from pentagym.rollout.fingerprint import describe_environment
 

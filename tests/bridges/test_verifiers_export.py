@@ -9,9 +9,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 import pentagym as pg
+from pentagym.bridges.pipes import Problem
 from pentagym.bridges.verifiers import hosting
 from pentagym.bridges.verifiers.export import write
-from pentagym.bridges.verifiers.outside.pipes import Problem
 
 ENVIRONMENTS = """
 import aiohttp

@@ -8,8 +8,9 @@ from unittest.mock import Mock
 import pytest
 
 import pentagym as pg
+from pentagym.bridges.pipes import Problem
+from pentagym.bridges.requirements import requirement
 from pentagym.bridges.verifiers import packages, releases, venvs
-from pentagym.bridges.verifiers.outside.pipes import Problem
 
 LEGACY, CURRENT = "def load_environment(): ...\n", '__all__ = ["MyTaskset"]\n'
 PASSED, BLIND, RAISED = ("", False), ("does not see the reply", True), ("ValueError: 42", False)
@@ -65,7 +66,7 @@ def choose(package, *outcomes, chosen=None):
 def test_the_release_that_it_was_written_for_comes_first(package, wanted, given, first):
     found = releases.candidates(package(wanted, **given))
     assert found[0] == first
-    assert all(release in packages.requirement(wanted).specifier for release in found)
+    assert all(release in requirement(wanted).specifier for release in found)
 
 
 @pytest.mark.parametrize(

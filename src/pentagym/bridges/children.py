@@ -16,18 +16,23 @@ NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "WANDB_MODE": "disabled",
 }
-# Imports the folders as one package, so that none of their files shadows one of the environment's.
-_START = (
-    "import importlib, sys, types; "
-    "package = sys.modules['_pentagym'] = types.ModuleType('_pentagym'); "
-    "_, module, *package.__path__ = sys.argv; del sys.argv[1:]; "
-    "importlib.import_module('_pentagym.' + module).main()"
-)
+# Nothing is put on the path, where our files could shadow the environment's. The two packages above
+# `outside` are empty stand-ins, as their __init__.py may import Pentagym.
+_START = """
+import importlib, sys, types
+_, module, bridges, bridge = sys.argv
+del sys.argv[1:]
+for name, folder in ("_pentagym", bridges), ("_pentagym.bridge", bridge):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [folder]
+importlib.import_module("_pentagym.bridge.outside." + module).main()
+"""
 
 
-def command(python: Path, module: str, *folders: Path) -> list[str]:
-    """Calls `main` of the module, which may import any file in the folders as its sibling."""
-    return [str(python), "-P", "-c", _START, module, *map(str, folders)]
+def command(python: Path, bridge: str, module: str) -> list[str]:
+    """Calls `main` of a module in `outside`, which may import its siblings and `...pipes`."""
+    bridges = Path(__file__).parent
+    return [str(python), "-P", "-c", _START, module, str(bridges), str(bridges / bridge)]
 
 
 def variables(python: Path) -> dict[str, str]:

@@ -15,9 +15,8 @@ from pentagym.bridges.inspect.harness import (
     check_graders,
     no_judge,
 )
-from pentagym.bridges.verifiers.outside import pipes
-from pentagym.bridges.verifiers.outside.pipes import Child, Json, Problem
-from pentagym.bridges.verifiers.packages import digest_of, requirement
+from pentagym.bridges.pipes import Child, Json, Problem
+from pentagym.bridges.requirements import digest_of, requirement
 from pentagym.core import secrets
 from pentagym.core.dialects import chat
 from pentagym.core.errors import InputError, near_path
@@ -32,7 +31,6 @@ from pentagym.tasks.rows import Located
 from pentagym.tasks.source import TaskSource
 from pentagym.tasks.splits import split
 
-_OUTSIDE = Path(__file__).with_name("outside"), Path(pipes.__file__).parent
 _VARIABLES = {
     "INSPECT_DISPLAY": "none",
     "INSPECT_TELEMETRY": "",
@@ -143,7 +141,7 @@ def _locate(address: str) -> tuple[Path | None, str]:
 
 
 def _child(python: Path, settings: Json) -> Child:
-    command = children.command(python, "service", *_OUTSIDE)
+    command = children.command(python, "inspect", "service")
     variables = children.variables(python) | _VARIABLES
     return Child(command, variables, str(Path.cwd()), settings | {"unsafe": unsafe_host()})
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from pentagym.bridges.children import route_to
-from pentagym.bridges.verifiers.outside.pipes import Child, Json, Outage, Problem
+from pentagym.bridges.pipes import Child, Json, Outage, Problem
 from pentagym.core import jsonio
 from pentagym.core.description import Description
 from pentagym.core.dialects.chat import write_message

@@ -18,8 +18,8 @@ from secrets import token_hex
 from typing import Any
 
 from pentagym.bridges import children
+from pentagym.bridges.pipes import Child, Json, Outage, Problem, Process
 from pentagym.bridges.verifiers import packages, releases, venvs
-from pentagym.bridges.verifiers.outside.pipes import Child, Json, Outage, Problem, Process
 from pentagym.core import jsonio, secrets
 from pentagym.core.description import Description
 from pentagym.core.errors import Crash, Failure, InputError, LimitReached, RewardFailure
@@ -46,7 +46,6 @@ _OUTAGES = re.compile(
     r"|ClientConnect|RateLimit|InternalServer|Authentication|URL)\w*(?:Error|Timeout)\b"
     r"|its judge failed|Math verification failed|(?:setup|boot)_timeout"
 )
-_OUTSIDE = Path(__file__).with_name("outside")
 
 log = logging.getLogger("pentagym")
 
@@ -218,7 +217,7 @@ def _child(package: packages.Package, arguments: dict[str, str], release: str) -
     # Set as a variable, since verifiers starts tool servers that import the package too.
     variables = children.variables(python) | {"PYTHONPATH": str(package.path.parent)}
     settings = {"module": module, "arguments": arguments, "unsafe": unsafe_host()}
-    command = children.command(python, "start", _OUTSIDE)
+    command = children.command(python, "verifiers", "start")
     return Child(command, variables, str(Path.cwd()), {"api": package.generation(), **settings})
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from pentagym.analysis.export.folders import check_new, new_folder
+from pentagym.bridges import pipes
 from pentagym.bridges.packaged import Packaged, refuse_secrets, toml_value
 from pentagym.bridges.tasks import digest_of, for_training, splits_of
 from pentagym.bridges.verifiers.releases import CURRENT, LAST_LEGACY
@@ -97,7 +98,7 @@ def _write_package(
     module = folder / name.replace("-", "_")
     module.mkdir(parents=True)
     shutil.copyfile(_OUTSIDE / "exported.py", module / "__init__.py")
-    shutil.copyfile(_OUTSIDE / "pipes.py", module / "pipes.py")
+    shutil.copyfile(pipes.__file__, module / "pipes.py")
     with (module / "tasks.jsonl").open("w", encoding="utf-8") as stream:
         shares = _write_tasks(env, stream)
     export = {

@@ -13,9 +13,9 @@ from functools import partial
 import aiohttp
 
 from pentagym.bridges.crashes import Crashes
+from pentagym.bridges.pipes import Json, Problem, serve
 from pentagym.bridges.tasks import digest_of, splits_of
 from pentagym.bridges.verifiers.export import load_exportable
-from pentagym.bridges.verifiers.outside.pipes import Json, Problem, serve
 from pentagym.core import jsonio, secrets
 from pentagym.core.dialects import chat
 from pentagym.core.dialects.base import NO_CONTROLS, Controls

@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from pentagym.bridges.requirements import digest_of, requirement
 from pentagym.core.errors import InputError
 from pentagym.system import install
 
@@ -140,16 +141,6 @@ def locate(address: str) -> Package:
     raise InputError(f"There is no such folder or file. {_ADDRESS_FORMS}")
 
 
-def requirement(line: str) -> Requirement:
-    """With its canonical name."""
-    try:
-        found = Requirement(line.strip())
-    except ValueError:
-        raise InputError(f"{line!r:.80} is not a requirement.") from None
-    found.name = canonicalize_name(found.name)
-    return found
-
-
 def _unpacked(address: str, revision: str = "") -> Path:
     """A folder in the cache that holds this package without its dependencies."""
 
@@ -158,11 +149,6 @@ def _unpacked(address: str, revision: str = "") -> Path:
         install.install_packages(Path(sys.executable), [address], *options)
 
     return install.installed(f"verifiers-package-{digest_of(address, revision)}", unpack)
-
-
-def digest_of(*words: str) -> str:
-    text = "\0".join([*words, sys.implementation.cache_tag])
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
 
 
 def _file(path: Path) -> Package:

@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from pentagym.bridges.verifiers.outside.pipes import Child, Problem
+from pentagym.bridges.pipes import Child, Problem
 from pentagym.bridges.verifiers.packages import Package
 from pentagym.core.errors import InputError
 from pentagym.system.install import cache_folder

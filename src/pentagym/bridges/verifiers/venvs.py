@@ -9,7 +9,8 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from pentagym.bridges.verifiers.packages import FROM_SOURCE, Package, digest_of, requirement
+from pentagym.bridges.requirements import digest_of, requirement
+from pentagym.bridges.verifiers.packages import FROM_SOURCE, Package
 from pentagym.core.errors import InputError
 from pentagym.system import shared_venvs
 

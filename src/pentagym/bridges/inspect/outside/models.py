@@ -16,9 +16,9 @@ from inspect_ai.model._providers.openai_compatible import OpenAICompatibleAPI
 from inspect_ai.util import LimitExceededError
 from openai.types.chat import ChatCompletion
 
+from ...pipes import explain
 from . import outages
 from .clocks import Clocks
-from .pipes import explain
 
 Json = dict[str, Any]
 

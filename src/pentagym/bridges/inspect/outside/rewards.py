@@ -16,7 +16,7 @@ from inspect_ai.scorer import SampleScore, value_to_float
 from inspect_ai.scorer._reducer.registry import reducer_log_name
 from inspect_ai.scorer._scorer import scorer_metrics, unique_scorer_name
 
-from .pipes import Problem
+from ...pipes import Problem
 
 Json = dict[str, Any]
 

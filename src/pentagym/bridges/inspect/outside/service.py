@@ -26,9 +26,9 @@ from inspect_ai.log import EvalSample
 from inspect_ai.log._samples import active_samples
 from inspect_ai.model import messages_from_openai
 
+from ...pipes import Outage, explain, serve
 from . import models, tasks
 from .models import Attempt, attempts
-from .pipes import Outage, explain, serve
 from .rewards import Rewards
 
 Json = dict[str, Any]

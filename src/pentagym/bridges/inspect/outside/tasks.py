@@ -27,7 +27,7 @@ from inspect_ai._util.registry import registry_find, registry_info, registry_loo
 from inspect_ai.dataset import Sample
 from pydantic_core import to_jsonable_python
 
-from .pipes import Problem, explain
+from ...pipes import Problem, explain
 
 Json = dict[str, Any]
 

@@ -17,7 +17,7 @@ from verifiers.v1.configs.agent import agent_config_fields  # type: ignore[impor
 from verifiers.v1.dialects.chat import message_to_wire  # type: ignore[import-not-found]
 from verifiers.v1.utils import loaders  # type: ignore[import-not-found]
 
-from .pipes import Json, Problem
+from ...pipes import Json, Problem
 
 _ENDINGS = {
     "max_turns": "out_of_turns",

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import verifiers.v1 as vf  # type: ignore[import-not-found]
 
-from .pipes import Child
+from .pipes import Child  # type: ignore[import-not-found]
 
 __all__ = ["PentagymEnv", "PentagymHarness", "PentagymTaskset"]
 

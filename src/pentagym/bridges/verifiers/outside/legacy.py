@@ -14,9 +14,9 @@ from typing import Any
 import openai
 import verifiers as vf  # type: ignore[import-not-found]
 
+from ...pipes import Json, Outage, Problem
 from . import reward_errors
 from .legacy_apis import API, RELEASE, Played, overrides, routed
-from .pipes import Json, Outage, Problem
 from .thinking import Thinking
 from .trial import Trial
 

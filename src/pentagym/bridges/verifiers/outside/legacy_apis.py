@@ -12,7 +12,7 @@ from typing import Any
 import openai
 import verifiers as vf  # type: ignore[import-not-found]
 
-from .pipes import Json, Outage, Problem, explain
+from ...pipes import Json, Outage, Problem, explain
 
 RELEASE = tuple(map(int, re.findall(r"\d+", version("verifiers"))[:3]))
 

@@ -11,8 +11,8 @@ from typing import Any
 import openai
 import verifiers as vf  # type: ignore[import-not-found]
 
+from ...pipes import Outage, explain
 from .legacy_apis import API, RELEASE
-from .pipes import Outage, explain
 
 KEY = "pentagym_errors"
 """The key of a rollout's state under which the errors are listed."""

@@ -6,7 +6,7 @@ import sys
 import types
 from typing import Any
 
-from .pipes import serve
+from ...pipes import serve
 
 _SCHEMAS = "agents.function_schema"
 

@@ -6,7 +6,7 @@ see it. On the way back it is taken out again, so that the gateway knows its own
 
 from typing import Any
 
-from .pipes import Json
+from ...pipes import Json
 
 
 class Thinking:

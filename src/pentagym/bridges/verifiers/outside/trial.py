@@ -10,8 +10,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 
+from ...pipes import Json, explain
 from . import reward_errors
-from .pipes import Json, explain
 
 _MOST_REPLIES = 10
 _RETRY_SECONDS = 5

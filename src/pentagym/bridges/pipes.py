@@ -1,8 +1,8 @@
 """Calls to an object in another Python process, as JSON lines on its standard input and output.
 
-verifiers pins versions that conflict with ours, so the two always run in separate processes. This
-file is used on both sides, so it needs only the standard library. Exported packages carry their
-own copy of it, so the messages must stay as they are.
+verifiers and Inspect pin versions that conflict with ours, so they run in processes of their own.
+This file is used on both sides, so it needs only the standard library. Exported packages carry
+their own copy of it, so the messages must stay as they are.
 """
 
 import asyncio
