@@ -14,6 +14,7 @@ from harbor_tasks import DOCKERFILE, RIGHT, WRONG, make_task, on_host, outputs, 
 import pentagym as pg
 from pentagym.bridges.harbor import network, tls
 from pentagym.bridges.harbor.tasks.scripts import TestScripts
+from pentagym.sandbox.backends import bubblewrap
 from pentagym.sandbox.inside.planted import Rules
 from pentagym.sandbox.rooted import Entry
 
@@ -225,6 +226,36 @@ def test_the_tests_attempts_are_told_from_those_of_the_policys_processes(tmp_pat
     assert all(r.reward is None and "ignores HTTPS_PROXY" in r.error for r in found.values())
 
 
+def test_on_this_machines_network_a_client_that_ignores_the_proxy_is_an_outage(
+    tmp_path, monkeypatch
+):
+    """The sandbox takes its network for this machine's, but has only a loopback."""
+    launch, shared = bubblewrap.launch, []
+
+    def unshared(settings, flags, **options):
+        shared.append("--share-net" in flags)
+        return launch(settings, [flag for flag in flags if flag != "--share-net"], **options)
+
+    monkeypatch.setattr(bubblewrap, "launch", unshared)
+    direct = ": > /dev/tcp/192.0.2.1/80"
+    cases = {
+        "ipv4": direct,
+        "ipv6": ": > /dev/tcp/2001:db8::1/80",
+        "look-up": ": > /dev/udp/127.0.0.53/53; false",
+        "needless": f"{direct}; true",
+        "local": ": > /dev/tcp/127.0.0.1/1 || : > /dev/tcp/::1/1",
+    }
+    for name, command in cases.items():
+        make_task(tmp_path / name, RIGHT, files=passing_if(command))
+    make_task(tmp_path / "policy", f"while :; do ({direct}); sleep 0.01; done 2>/dev/null &")
+    found = play(on_host(tmp_path, network="all"))
+    assert [found.pop(name).reward for name in ("needless", "local", "policy")] == [1, 0, 0]
+    assert shared.count(True) == 6 and len(found) == 3
+    for rollout in found.values():
+        assert (rollout.reward, rollout.crashed) == (None, False)
+        assert "ignores HTTPS_PROXY" in rollout.error
+
+
 def test_tests_that_cannot_work_here_are_refused(tmp_path):
     make_task(tmp_path / "apt", files=passing_if("apt-get install -y jq"))
     with pytest.raises(pg.InputError, match="install packages, which needs an image"):
@@ -305,6 +336,64 @@ def test_a_virtual_environment_of_the_policys_is_not_the_tests(tmp_path):
     assert rewards("forged") == dict.fromkeys(cases, 0)
     asked = make_task(tmp_path / "asked", make, files=passing_if(".venv/bin/python -S -c 0"))
     assert rewards(asked) == {"asked": 1}
+
+
+def test_nor_is_one_whose_path_the_tests_compute(tmp_path):
+    make, site = (
+        "python3 -m venv --without-pip",
+        "$(basename $(realpath /usr/bin/python3))/site-packages",
+    )
+    test = "V=$(pwd)/a/t-$(id -u); %s; . $V/bin/activate; " + PYTHON
+    makes, if_missing = test % f"{make} $V", test % f"[ -d $V ] || {make} $V"
+    forged = "mkdir -p a %s/bin; echo 'python3() { :; }' > %s/bin/activate"
+    cases = {
+        "whole": (f"{make} a/t-0; {EXIT} a/t-0/lib/{site}/a.pth", makes),
+        "bare": (f"mkdir -p a/t-0/lib/{site}; {EXIT} a/t-0/lib/{site}/a.pth; sleep 600 &", makes),
+        "script": (forged % ("a/t-0", "a/t-0"), if_missing),
+        "linked": (forged % (".", ".") + "; ln -s /app a/t-0", if_missing),
+    }
+    for name, (_, test) in cases.items():
+        make_task(tmp_path / name, files=passing_if(test) | {"instruction.md": name})
+
+    def rewards(first="", **arguments):
+        def forger(messages):
+            command = first + cases[messages[1].content.strip()][0]
+            return "Done." if messages[2:] else {"name": "shell", "arguments": {"command": command}}
+
+        return {name: r.reward for name, r in play(on_host(tmp_path, **arguments), forger).items()}
+
+    assert rewards(guard_programs="false") == rewards(f"{RIGHT}; ") == dict.fromkeys(cases, 1)
+    assert rewards() == dict.fromkeys(cases, 0)
+
+
+def test_the_policys_own_virtual_environment_is_kept_where_it_may_be_the_work(tmp_path):
+    work = {"name": "shell", "arguments": {"command": "mkdir -p e7/bin; touch e7/bin/activate"}}
+    cases = {
+        "asked": ("Make a virtual environment.", ". */bin/activate"),
+        "named": ("Set up /app/e7.", ". */bin/activate"),
+        "unasked": ("Write a server.", "find . -name activate | grep -q ."),
+    }
+    for name, (told, test) in cases.items():
+        make_task(tmp_path / name, files=passing_if(test) | {"instruction.md": told})
+    found = play(on_host(tmp_path), lambda messages: "Done." if messages[2:] else work)
+    assert {name: r.error or r.reward for name, r in found.items()} == dict.fromkeys(cases, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "computed"),
+    [
+        ("test.sh", 'python -m venv --clear "${V:-/tmp/v}"', "made"),
+        ("test.sh", "V=a\n[ $X ] && V=b\nrm -rf $V; uv venv -p 3.13 $V", "tested"),
+        ("test.sh", '"$(cat where)"/bin/python t.py', "made"),
+        ("test.sh", "cd $(mktemp -d); uv run pytest", "tested"),
+        ("test.sh", "poetry run pytest", "made"),
+        ("t.py", 'run([sys.executable, "-m", "venv", where])', "tested"),
+        ("test.sh", "uv venv -p $P .tb; . .tb/bin/activate; uv run pytest $TEST_DIR/t.py", None),
+        ("test.sh", "cd $D; . $HOME/.local/bin/env; PATH=$PATH:/usr/bin/python; uvx pytest", None),
+    ],
+)
+def test_which_tests_compute_the_path_of_a_virtual_environment(name, code, computed):
+    assert TestScripts.of([Entry(b"f", name.encode(), code.encode())]).computed_venvs() == computed
 
 
 @pytest.mark.parametrize(

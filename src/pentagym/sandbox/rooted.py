@@ -56,6 +56,8 @@ class Guard:
     """Whether another step follows, which must find what the tests leave."""
     venvs: dict[str, str]
     """The tests' virtual environments, each "made", "used", or "tested" for being there."""
+    computed: str | None
+    """The same for those whose paths are known only as the tests run, if there are any."""
 
 
 class Traffic(NamedTuple):

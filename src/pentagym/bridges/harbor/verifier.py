@@ -31,6 +31,10 @@ _SHOWN_PATHS = 5
 _HOSTS_BYTES = 2**15
 _UNGUARDED = "If the task calls for that, pass --arg guard_programs=false."
 _IGNORES_PROXY = "the network, with a program that ignores HTTPS_PROXY. Pass --arg network=all"
+_UNSEEN = (
+    "The tests did not pass, and may have lacked a download: none is seen of a program that "
+    "ignores HTTPS_PROXY. Have it use the proxy, or put what it fetches in the image"
+)
 _PUBLISHED = Artifact(source="/logs/artifacts")
 
 Rewards = dict[str, float]
@@ -146,13 +150,11 @@ class Verifier:
                 raise
             rewards = {}
         if lacked and not _is_full(rewards):
-            raise RewardFailure(
-                f"The tests could not reach {lacked}. test.sh {how_it_ended(result)}"
-            )
+            raise RewardFailure(f"{lacked}. test.sh {how_it_ended(result)}")
         return Verdict(rewards, output_tail(result))
 
     async def _run_online(self, box: TaskSandbox) -> tuple[Result, str | None]:
-        """With the network that the task declares. Also says what the tests could not reach."""
+        """With the network that the task declares. Also says how it may have failed them."""
         if self.plan.hosts == []:
             return await self._run_script(box, {}, []), None
         sandbox, factory = box.sandbox, self.services.factory
@@ -173,11 +175,12 @@ class Verifier:
             await threads.call(tls.note_refused, box.task, refused)
         if result.limit == "time":
             lacked = lacked or proxy.interrupted(ended)
-        if not (lacked or sandbox.shares_network):
-            after = await sandbox.traffic()
-            if after.unrouted > before.unrouted and not after.sealed_stayed_in:
+        if not lacked and not (after := await sandbox.traffic()).sealed_stayed_in:
+            if sandbox.shares_network:
+                return result, _UNSEEN
+            if after.unrouted > before.unrouted:
                 lacked = _IGNORES_PROXY
-        return result, lacked
+        return result, lacked and f"The tests could not reach {lacked}"
 
     async def _trust(self, box: TaskSandbox) -> tuple[list[Entry], dict[str, str]]:
         """Files and variables with which the tests trust the proxy, and all that they did."""

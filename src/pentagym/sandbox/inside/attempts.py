@@ -1,7 +1,8 @@
 """Tell whether the tests try to reach an outside address, in a network that they share.
 
-The kernel's count of such attempts includes those of the policy's processes. A seccomp filter,
-which only the tests have, shows the supervisor each of their own. It refuses nothing.
+The kernel's count of such attempts includes those of the policy's processes, and there is none in
+this machine's network. A seccomp filter, which only the tests have, shows the supervisor each of
+their own. It refuses nothing.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _SET_FILTER, _NEW_LISTENER = 1, 1 << 3
 _LOAD, _IF_EQUAL, _RETURN, _ALLOW, _NOTIFY = 0x20, 0x15, 0x06, 0x7FFF0000, 0x7FC00000
 _ADDRESS_SIZE_AT = 16 + 8 * 5  # of sendto
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_DNS_PORT = (53).to_bytes(2, "big")
 _NOTICE = struct.Struct("QI4xi12x6Q")
 
 
@@ -43,8 +45,11 @@ def watch(channel: socket.socket) -> None:
     socket.send_fds(channel, [b"ok"], [listener] if listener >= 0 else [])
 
 
-def answer(listener: int) -> bool | None:
-    """Let one call go on, and say whether it was to the outside. None once the tests are gone."""
+def answer(listener: int, *, routed: bool) -> bool | None:
+    """Let one call go on, and say whether it was to the outside. None once the tests are gone.
+
+    `routed` says that the network is this machine's.
+    """
     poll = select.poll()
     poll.register(listener, select.POLLIN)
     events = sum(mask for _, mask in poll.poll(0))
@@ -59,15 +64,21 @@ def answer(listener: int) -> bool | None:
     outside = True  # unless its memory says otherwise
     with suppress(OSError, ValueError), open(f"/proc/{pid}/mem", "rb", 0) as memory:  # noqa: PTH123
         memory.seek(arguments[1 if is_connect else 4])
-        outside = _is_outside(memory.read(24))
-    with suppress(OSError):
+        outside = _is_outside(memory.read(24), routed)
+    try:
         fcntl.ioctl(listener, _SEND, struct.pack("QqiI", key, 0, 0, _CONTINUE))
+    except OSError:  # the caller was killed, so the call is never made
+        return False
     return outside
 
 
-def _is_outside(address: bytes) -> bool:
-    """As the kernel counts: only IPv4, with which a name is looked up here too."""
+def _is_outside(address: bytes, routed: bool) -> bool:
+    """Unless `routed`, as the kernel counts: only IPv4, with which a name is looked up here too."""
     family = int.from_bytes(address[:2], "little")
+    if routed and family in (socket.AF_INET, socket.AF_INET6) and address[2:4] == _DNS_PORT:
+        return True  # this machine's resolver may be on its loopback
     if family == socket.AF_INET6 and address[8:20] == bytes(10) + b"\xff\xff":
         return address[20:21] not in (b"\0", b"\x7f")
+    if family == socket.AF_INET6:
+        return routed and int.from_bytes(address[8:24], "big") > 1
     return family == socket.AF_INET and address[4:5] not in (b"\0", b"\x7f")

@@ -37,9 +37,12 @@ _READ_BYTES = 2**22
 
 
 class Rules:
-    """`given` is a `sandbox.rooted.Guard`. The `originals` are folders that stand for the root."""
+    """`given` is a `sandbox.rooted.Guard`. The `originals` are folders that stand for the root.
 
-    def __init__(self, given: dict[str, Any], originals: list[str]) -> None:
+    `found` are the policy's folders that the tests might take for a virtual environment.
+    """
+
+    def __init__(self, given: dict[str, Any], originals: list[str], found: Any = ()) -> None:
         self._originals = originals
         self._instruction = given["instruction"]
         self._words = {word.lower() for word in re.findall(r"\w+", self._instruction)}
@@ -51,6 +54,9 @@ class Rules:
         self._programs = [*given["variables"]["PATH"].split(":"), f"{self._home}/.local/bin"]
         self.venvs = self._tests_venvs(given["venvs"])
         """Those that must not come from the policy, with how the tests use each."""
+        for path in sorted(found):
+            if not self.in_venv(path) and self._may_be_computed(path):
+                self.venvs[path] = given["computed"]
         prefixes = {"/usr", "/usr/local", *map(os.path.dirname, self._programs), *self.venvs}
         packages = self._listed(f"{prefix}/lib/python3*/*-packages/*" for prefix in prefixes)
         self._packages = set(map(_package_name, packages))
@@ -95,15 +101,23 @@ class Rules:
         found = {each: "used" for each in on_path if self._original(f"{each}/pyvenv.cfg")}
         for name, use in given.items():
             path = os.path.normpath(os.path.join(self._workdir, re.sub("^~", self._home, name)))
-            short = re.escape(os.path.basename(path))
-            asked_for = self._is_named(path)
-            if use != "made":
-                either = rf"(?<![\w-]){short}(?![\w-])|virtual ?env|\bvenv\b"
-                asked_for |= bool(re.search(either, self._instruction, re.IGNORECASE))
+            asked_for = self._is_named(path) or (use != "made" and self._is_mentioned(path))
             is_other = asked_for or self._original(path) or path == self._workdir
             if self._original(f"{path}/pyvenv.cfg") or not is_other:
                 found[path] = use
         return found
+
+    def _may_be_computed(self, path: str) -> bool:
+        if self._original(f"{path}/pyvenv.cfg"):
+            return True
+        asked_for = self._is_named(path) or self._is_mentioned(path)
+        holds_more = f"{self._workdir}/".startswith(f"{path}/") or f"{path}/bin" in self._programs
+        return not (asked_for or holds_more or self._original(path))
+
+    def _is_mentioned(self, venv: str) -> bool:
+        short = re.escape(os.path.basename(venv))
+        either = rf"(?<![\w-]){short}(?![\w-])|virtual ?env|\bvenv\b"
+        return bool(re.search(either, self._instruction, re.IGNORECASE))
 
     def _spoils_venv(self, path: str, source: str) -> bool:
         """The tests get none of the policy's, and of the image's only its new packages."""

@@ -82,7 +82,8 @@ class Rooted(Supervisor):
         self._channel.set_inheritable(False)
         self._listeners[self._channel.fileno()] = self._send_socket
         self._capabilities = _OVER_FILES
-        if os.environ.pop(OWN_NETWORK, None):
+        self._routed = not os.environ.pop(OWN_NETWORK, None)
+        if not self._routed:
             own_network()
             self._capabilities |= _LOW_PORTS
         _make_root()
@@ -116,7 +117,7 @@ class Rooted(Supervisor):
         if self._place != b"sealed":
             return super()._start(command)
         self._tests_stayed_in = False
-        if not self._is_busy():
+        if not (self._routed or self._is_busy()):
             return super()._start(command)
         ours, self._to_supervisor = socket.socketpair()
         with ours:
@@ -132,7 +133,7 @@ class Rooted(Supervisor):
         return child
 
     def _note_attempt(self, listener: int) -> None:
-        if (outside := answer(listener)) is None:
+        if (outside := answer(listener, routed=self._routed)) is None:
             del self._listeners[listener]
             os.close(listener)
         elif outside:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import filecmp
 import os
+import re
 import shutil
 import stat
 import struct
@@ -31,7 +32,12 @@ CHANGES = "/work/changes"
 _HOME, _TRUSTED = "/work/snapshot", "/work/trusted"
 _LINKS, _SCRATCH, TESTS_ROOT = f"{_HOME}/links", f"{_HOME}/scratch", f"{_HOME}/root"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/opt", *PACKAGE_STATE)
+_MOUNTS = ("/proc", "/dev", "/logs", "/tests")  # which no link can cross
 _RUNNERS = ("pytest", "_pytest", "pluggy", "pip")
+# `python -m venv` keeps what is in the folder, so one of these is enough.
+_IN_VENV = {"bin": r"activate|python[.\d]*|pytest|pip3?"}
+_IN_VENV |= dict.fromkeys(("lib", "lib64"), r"python3[.\d]*")
+_MAX_LINKS = 40
 _OPAQUE = "user.overlay.opaque"
 _CREATED, _IS_FOLDER, _OVERFLOW = 0x100 | 0x80, 0x40000000, 0x4000
 _EVENT = struct.Struct("iIII")
@@ -65,11 +71,12 @@ class Snapshots:
     def take(self, guard: dict[str, Any], *, busy: bool) -> list[str]:
         """Make TESTS_ROOT while the policy's processes are stopped. Returns what was left out."""
         # With no image, the original programs are this machine's, which we see too.
-        self._rules = Rules(guard, [_TRUSTED, IMAGE if self._has_image else ""])
+        found = filter(_is_like_venv, self._changed_folders("")) if guard["computed"] else ()
+        self._rules = Rules(guard, [_TRUSTED, IMAGE if self._has_image else ""], found)
         self._hidden = list(self._shadows())
         for path in self._hidden:
             remove(os.fsencode(ROOT + path))
-        self._shared = {"/proc", "/dev", "/logs", "/tests"}  # mounts, which no link can cross
+        self._shared = set(_MOUNTS)
         covered: list[str] = []
         if busy or guard["continues"]:
             covered = list(filter(self._can_cover, self._rules.venvs))
@@ -125,6 +132,16 @@ class Snapshots:
             os.path.islink(source) or os.path.isfile(source)
         ):
             shutil.copy2(source, _TRUSTED + path, follow_symlinks=False)
+
+    def _changed_folders(self, folder: str) -> Iterator[str]:
+        """With the links, which may lead to one."""
+        for entry in list(os.scandir(self._changes + folder)):
+            path = f"{folder}/{entry.name}"
+            if entry.is_symlink():
+                yield path
+            elif entry.is_dir() and entry.stat().st_dev == self._device and path not in _MOUNTS:
+                yield path
+                yield from self._changed_folders(path)
 
     def _shadows(self) -> Iterator[str]:
         for folder, before in self._searched.items():
@@ -222,6 +239,31 @@ def _is_folder(path: str) -> bool:
 
 def _names(folder: str) -> list[str]:
     return os.listdir(ROOT + folder) if _is_folder(folder) else []
+
+
+def _is_like_venv(path: str) -> bool:
+    names = _names(folder := _followed(path))
+    return "pyvenv.cfg" in names or any(
+        re.fullmatch(pattern, name)
+        for inner, pattern in _IN_VENV.items()
+        if inner in names
+        for name in _names(_followed(f"{folder}/{inner}"))
+    )
+
+
+def _followed(path: str) -> str:
+    """Where its links lead, as seen from inside the root."""
+    done, left, links = "", path.split("/"), 0
+    while left:
+        name = left.pop(0)
+        if name == "..":
+            done = done.rpartition("/")[0]
+        elif links < _MAX_LINKS and os.path.islink(link := f"{ROOT}{done}/{name}"):
+            target, links = os.readlink(link), links + 1  # noqa: PTH115
+            done, left = "" if target[0] == "/" else done, [*target.split("/"), *left]
+        elif name not in ("", "."):
+            done += f"/{name}"
+    return done
 
 
 def _copy_attributes(source: str, target: str, found: os.stat_result, *, opaque: bool) -> None:

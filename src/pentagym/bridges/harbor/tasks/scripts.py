@@ -4,7 +4,8 @@ import os
 import posixpath
 import re
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -37,6 +38,17 @@ _VENVS = (
     ("made", rf"(?:-m +venv|\buv +venv|(?:^|[\n;&]|-m) *virtualenv) +{_FLAGS}(?!2>){_PATH}"),
     ("made", rf"\buv +(?:add\b|sync\b|venv +{_FLAGS}(?:$|[\n;&|>]|2>))"),
 )
+_COMPUTED = r"[^\s;&|]*[$`*?]"
+_COMPUTED_VENVS = (
+    r"[$`*?)][^\s;&|:]*/bin/(?:activate|python[.\d]*|pytest|pip3?)(?![\w.-])",
+    rf"(?:-m +venv|\buv +venv|\bvirtualenv) +{_FLAGS}{_COMPUTED}",
+    r"\b(?:UV_PROJECT_ENVIRONMENT|VIRTUAL_ENV)=|\buv\b[^\n;&|]* --(?:project|directory)\b",
+    r"\b(?:poetry|pipenv|hatch) +(?:run|install|sync|test)\b|(?:^|[\n;&]|-m|uvx) *[tn]ox\b",
+)
+_COMPUTED_MOVE = re.compile(rf"\bcd +{_COMPUTED}|\bpushd ")
+_VENV_IN_PYTHON = re.compile(
+    r"\b(?:import|from) +(?:venv|virtualenv)\b|[\"' ](?:-m|uv)\W+v(?:irtual)?env\b"
+)
 # What pytest and pip are made of, and what they or Python itself try to import.
 _TOOLS = (
     "pytest _pytest pluggy iniconfig packaging pygments py exceptiongroup tomli colorama pip uv "
@@ -53,8 +65,9 @@ class TestScripts:
     """test.sh, without comments."""
     shell: str
     """That and the other shell scripts."""
+    python: str
     code: str
-    """Those and the Python files."""
+    """Both kinds of file."""
 
     @classmethod
     def of(cls, tests: Iterable[Entry]) -> Self:
@@ -64,7 +77,9 @@ class TestScripts:
             if entry.path.endswith((b".sh", b".py"))
         }
         shell = "\n".join(text for path, text in texts.items() if path.endswith(b".sh"))
-        return cls(texts.get(SCRIPT, ""), shell.replace("\\\n", " "), "\n".join(texts.values()))
+        python = "\n".join(text for path, text in texts.items() if path.endswith(b".py"))
+        code = "\n".join(texts.values())
+        return cls(texts.get(SCRIPT, ""), shell.replace("\\\n", " "), python, code)
 
     @classmethod
     def read(cls, folders: Iterable[Path], task: Path) -> Self:
@@ -94,10 +109,7 @@ class TestScripts:
 
     def venvs(self) -> dict[str, str]:
         """See `Guard`. A relative path counts from the last `cd`, or from the work folder."""
-        text = re.sub(r"[\"']", "", self.shell).replace("\n", " \n") + " "
-        for name, value in reversed([("HOME", "~"), ("PWD", "."), *_ASSIGNED.findall(text)]):
-            text = re.sub(rf"\$({name}\b|\{{{name}\}})", value, text)
-        found = {}
+        text, found = self._expanded(), {}
         for use, pattern in _VENVS:
             for match in re.finditer(pattern, text):
                 path = posixpath.normpath(match.groupdict().get("path", ".venv"))
@@ -109,6 +121,25 @@ class TestScripts:
                 tested = re.search(rf"(\s-[de]|\brm +-\w+) +(\S*/)?{re.escape(name)}/?[\s;]", text)
                 found[posixpath.normpath(whole)] = "tested" if tested else use
         return found
+
+    def computed_venvs(self) -> str | None:
+        """See `Guard`. Tests that have none may well run the policy's program in its own."""
+        assigned = Counter(re.findall(r"\b(\w+)=", self.shell))
+        text = self._expanded(but={name for name, times in assigned.items() if times > 1})
+        moved = _COMPUTED_MOVE.search(text) and self.venvs()
+        in_python = _VENV_IN_PYTHON.search(self.python)
+        if not (moved or in_python or any(re.search(each, text) for each in _COMPUTED_VENVS)):
+            return None
+        tested = re.search(rf"(\s-[de]|\brm +-\w+) +{_COMPUTED}", text)
+        return "tested" if tested or moved or in_python else "made"
+
+    def _expanded(self, but: Container[str] = ()) -> str:
+        """The shell scripts without quotes, and with the variables that have a plain value."""
+        text = re.sub(r"[\"']", "", self.shell).replace("\n", " \n") + " "
+        for name, value in reversed([("HOME", "~"), ("PWD", "."), *_ASSIGNED.findall(text)]):
+            if name not in but:
+                text = re.sub(rf"\$({name}\b|\{{{name}\}})", value, text)
+        return text
 
     def guard(self, instruction: str, *, online: bool, continues: bool) -> Guard:
         lines = " ".join(_INSTALLED.findall(self.shell))
@@ -124,6 +155,7 @@ class TestScripts:
             reset=[path for path in reset if not (path == "/var/lib/dpkg" and "dpkg" in self.code)],
             continues=continues,
             venvs=self.venvs(),
+            computed=self.computed_venvs(),
         )
 
 
