@@ -3,6 +3,7 @@
 import json
 import threading
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,9 +17,12 @@ from bench.rollouts.trial import clean_env
 from compat.nemo_gym_peer.scripted_policy import PLANS
 from pentagym.bridges.nemo_gym.installation import find_gym, requirements_of, with_requirements
 from pentagym.bridges.nemo_gym.launcher import read_plan
+from pentagym.bridges.nemo_gym.prompts import with_replies_joined
 from pentagym.bridges.nemo_gym.rows import read_request
+from pentagym.bridges.nemo_gym.transcript import write_response
 from pentagym.core.dialects import chat, responses
 from pentagym.core.messages import Message, ToolCall
+from pentagym.core.rollout import Turn
 
 ONE_STEP, JUDGED = "single_step_tool_use_with_argument_comparison", "equivalence_llm_judge"
 FINANCE, CONVERSATION = "finance_sec_search", "conversational_tool_use_simulation"
@@ -253,6 +257,40 @@ def test_a_rows_audio_is_in_its_prompt():
     for row in examples("asr_with_pc"):
         audio = pg.Audio.from_url(row["responses_create_params"]["metadata"]["audio_data"])
         assert read_request(row)[0][-1].parts[0] == audio
+
+
+def test_the_model_gets_the_messages_and_tools_that_gym_would_send(tmp_path):
+    """For every example row, and for a rollout whose replies follow one another."""
+    files = sorted(find_gym(venv()).root.glob("resources_servers/*/data/example.jsonl"))
+    lines = [line for file in files for line in file.read_bytes().splitlines() if line.strip()]
+    requests, ours = [], []
+    for row in map(json.loads, lines):
+        raw = row.get("responses_create_params") or {}
+        with suppress(ValueError):  # it is refused
+            if raw.get("input") and "audio_data" not in (raw.get("metadata") or {}):
+                ours.append(read_request(row))
+                requests.append(raw)
+    call = Message("assistant", "So.", (ToolCall("c", "f", "{}"),), reasoning="Four.")
+    said = ["<think></think>", "<think>One.</think><think>Two.</think>", "Well. "]
+    replies = [*(Message("assistant", text) for text in said), call]
+    for count in range(2, len(replies) + 1):
+        output = write_response([Turn(None, (), r) for r in replies[:count]], (), tokens=False)
+        requests.append({"input": [{"role": "user", "content": "Q"}, *output["output"]]})
+        joined = with_replies_joined([Message("user", "Q"), *replies[:count]])
+        ours.append((joined, read_request({"responses_create_params": requests[-1]})[1]))
+    (given := tmp_path / "requests.json").write_text(json.dumps(requests))
+    program = Path(__file__).parent / "nemo_gym_peer" / "chat_requests.py"
+    words = [find_gym(venv()).python, program, given, tmp_path / "sent.json"]
+    run(words, timeout=300, env=clean_env(tmp_path), cwd=tmp_path)
+    pairs = zip(ours, json.loads((tmp_path / "sent.json").read_text()), strict=True)
+    compared = [(mine, theirs) for mine, theirs in pairs if "error" not in theirs]
+    assert len(compared) > 400 and compared[-1][0] is ours[-1]
+    for (messages, request), theirs in compared:
+        assert list(messages) == list(map(chat.read_message, theirs["messages"]))
+        sent = chat.write_request("m", messages, request.tools, controls=request.controls)
+        for name in ("tools", "reasoning_effort", "response_format"):
+            assert sent.get(name) == theirs.get(name)
+    print(len(compared), "of", len(ours))
 
 
 def test_a_benchmarks_template_gives_the_prompt_that_gym_renders(tmp_path):

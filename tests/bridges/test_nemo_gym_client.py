@@ -16,11 +16,15 @@ from typer.testing import CliRunner
 
 import pentagym as pg
 from pentagym.bridges import nemo_gym
+from pentagym.bridges.nemo_gym import models
 from pentagym.bridges.nemo_gym.client import parse_address
+from pentagym.bridges.nemo_gym.rows import read_request
 from pentagym.cli import app
 from pentagym.core import secrets
+from pentagym.core.dialects import chat
 from pentagym.core.errors import LimitReached
 from pentagym.core.status import Status
+from pentagym.models.protocols import HttpRequest, Request
 
 BUMP = {"type": "function", "name": "bump", "description": "Add.", "strict": False}
 BUMP["parameters"] = {"type": "object", "properties": {"by": {"type": "integer"}}}
@@ -174,11 +178,59 @@ def test_after_only_reasoning_it_does_what_this_gyms_agent_does(
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "responses_api_agents/simple_agent").mkdir(parents=True)
     (folder / "app.py").write_text(f"if {condition}:\n    break\n")
-    replies = [pg.Message("assistant", reasoning="Hm."), "<think></think>", bump(3), "Done."]
-    (rollout,) = play(replies)
+    replies = iter([pg.Message("assistant", reasoning="Hm."), "<think></think>", bump(3), "Done."])
+    (rollout,) = play(pg.ScriptedModel(lambda messages: next(replies)))
     output = gym.posts[-1][1]["response"]["output"]
     assert (rollout.reward, [item["type"] for item in output]) == (reward, items.split())
     assert output[0]["summary"][0]["text"] == "Hm."
+
+
+def test_replies_with_nothing_between_them_are_one_message_as_in_gym(
+    gym, play, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "responses_api_agents/simple_agent").mkdir(parents=True)
+    (folder / "app.py").write_text("if not all_fn_calls and all_output_messages:\n    break\n")
+    thoughts = [pg.Message("assistant", reasoning=text) for text in ("One.", "Two.")]
+    replies, prompts = [*thoughts, bump(1), "<think>Three.</think>", bump(2), "Done."], []
+
+    def policy(messages):
+        prompts.append([(m.content, m.reasoning, len(m.tool_calls)) for m in messages[1:]])
+        return replies[len(prompts) - 1]
+
+    (rollout,) = play(pg.ScriptedModel(policy))
+    first = [("", "One.", 1), ('{"now": 1}', "", 0)]
+    assert prompts[1:4] == [[("", "One.", 0)], [("", "One.", 0)], first]
+    assert prompts[5] == [*first, ("", "Three.", 1), ('{"now": 3}', "", 0)]
+    call = ["reasoning", "function_call", "function_call_output"]
+    output = gym.posts[-1][1]["response"]["output"]
+    assert [item["type"] for item in output] == ["reasoning", *call, *call, "message"]
+    assert rollout.reward == 1
+
+
+def test_a_rows_request_is_read_as_gyms_model_server_reads_it():
+    def thought(text):
+        return {"type": "reasoning", "id": "r", "summary": [{"type": "summary_text", "text": text}]}
+
+    items = [{"role": "developer", "content": "B"}, {"role": "user", "content": "Q"}]
+    items += [thought("One."), {"role": "assistant", "content": "x"}]
+    items += [thought("Two."), {"role": "assistant", "content": "y"}]
+    given = {"tools": [BUMP | {"strict": True}], "reasoning": {"effort": "low"}}
+    messages, request = read_request(row(input=items, instructions="A", **given))
+    said = [(m.role, m.content, m.reasoning) for m in messages]
+    assert said == [("system", "A\n\nB", ""), ("user", "Q", ""), ("assistant", "xy", "One.")]
+    sent = chat.write_request("m", messages, request.tools, controls=request.controls)
+    assert sent["reasoning_effort"] == "low" and "strict" not in sent["tools"][0]["function"]
+
+    def from_agent(*items):
+        body = json.dumps({"input": [{"role": "user", "content": "Q"}, *items]}).encode()
+        return models._as_gym_sends(
+            Request((), original=HttpRequest("POST", "/responses", body=body))
+        )
+
+    once, twice = from_agent(thought("One.")), from_agent(thought("One."), thought("Two."))
+    assert once.messages == twice.messages and twice.messages[1].reasoning == "One."
+    assert repr(once) != repr(twice)  # or the second would get the first one's reply
 
 
 def test_a_prompt_that_is_too_long_gets_an_empty_reply_as_in_gym(gym, play):

@@ -1,7 +1,7 @@
 """The standard harness: call the model, run its tool calls, and repeat until it makes none."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pentagym.core.description import Description
 from pentagym.core.dialects.base import NO_CONTROLS, Controls
@@ -83,8 +83,13 @@ async def run_loop(
     *,
     requested: Sampling | None = None,
     controls: Controls = NO_CONTROLS,
+    prompt: Callable[[Sequence[Message]], Sequence[Message]] = lambda messages: messages,
 ) -> None:
-    """The loop itself, which the bridges use too. The keywords are those of `Episode.call`."""
+    """The loop itself, which the bridges use too.
+
+    `prompt` makes each call's messages from the conversation. The other keywords are those of
+    `Episode.call`.
+    """
     toolbox, messages = await tools.open(episode), list(opening)
     if user is not None:
         messages += await user.begin(episode, messages)
@@ -94,7 +99,7 @@ async def run_loop(
             "pg.SimulatedUser(..., speaks_first=True)."
         )
     for _ in range(max_turns):
-        completion = await episode.call(messages, toolbox.specs, requested, controls)
+        completion = await episode.call(prompt(messages), toolbox.specs, requested, controls)
         reply, cut_off = completion.reply, completion.stop != "end"
         messages.append(reply)
         if toolbox.handles(reply):

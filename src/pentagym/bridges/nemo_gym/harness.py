@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from pentagym.bridges.nemo_gym.config import (
 from pentagym.bridges.nemo_gym.launcher import Server
 from pentagym.bridges.nemo_gym.models import Judge, Policy
 from pentagym.bridges.nemo_gym.outside.gym_main import AGENT_HEADER, JUDGE, POLICY, ROUTES_HEADER
+from pentagym.bridges.nemo_gym.prompts import since_last_reply, with_replies_joined
 from pentagym.bridges.nemo_gym.rows import Datasets, read_request
 from pentagym.bridges.nemo_gym.transcript import is_only_reasoning, write_overflow, write_response
 from pentagym.core import jsonio, secrets
@@ -126,6 +127,7 @@ class Loop:
                 max_turns,
                 requested=Sampling(request.max_tokens, request.temperature),
                 controls=request.controls,
+                prompt=with_replies_joined,
             )
         except LimitReached as limit:
             session.overflowed = limit.status is Status.OUT_OF_CONTEXT
@@ -187,7 +189,8 @@ async def _verify(rollout: Rollout) -> Score:
     client, result = session.client, session.verified
     if result is None:
         write = write_overflow if session.overflowed else partial(write_response, tokens=False)
-        response = write(rollout.turns, rollout.tail)
+        turns = [replace(turn, inputs=since_last_reply(turn.inputs)) for turn in rollout.turns]
+        response = write(turns, since_last_reply(rollout.tail) if turns else rollout.tail)
         body = jsonio.dumps(session.row | {"response": response})
         result = session.result_of("/verify", await session.send("/verify", body))
     if result.get(CRASHED):

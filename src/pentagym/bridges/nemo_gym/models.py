@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from pentagym.bridges.nemo_gym import prompts
 from pentagym.bridges.nemo_gym.transcript import without_thinking, write_response
 from pentagym.core import jsonio
+from pentagym.core.dialects import responses
 from pentagym.core.errors import LimitReached
 from pentagym.core.messages import Message
 from pentagym.core.rollout import Turn, Usage
@@ -40,13 +42,26 @@ class Policy(AgentCalls):
 
     async def complete(self, request: Request) -> Completion:
         try:
-            given = await super().complete(request)
+            given = await super().complete(_as_gym_sends(request))
         except LimitReached:
             given = Completion(Message("assistant"), "token_limit")
         turn = Turn(None, (), given.reply, tuple(request.tools), stop=given.stop, usage=given.usage)
         body = jsonio.dumps(write_response([turn], (), tokens=False))
         response = HttpResponse(200, {"content-type": "application/json"}, body)
         return replace(given, response=response)
+
+
+def _as_gym_sends(request: Request) -> Request:
+    original = request.original
+    if original is None or request.unsupported or not original.path.endswith(responses.PATH):
+        return request
+    controls = prompts.as_sent(request.controls)
+    # Two requests may give one prompt, and the second must not be taken for a retry.
+    hints = {**controls.hints, "nemo_gym": {"bytes": len(original.body)}}
+    messages = prompts.read_messages(jsonio.loads(original.body))
+    return replace(
+        request, messages=messages, controls=replace(controls, hints=hints), original=None
+    )
 
 
 def _as_in_gym(completion: Completion) -> Completion:

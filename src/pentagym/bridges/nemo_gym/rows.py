@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pentagym.bridges.nemo_gym import prompts
 from pentagym.bridges.nemo_gym.config import Lacks, Refused, read_yaml
 from pentagym.core import jsonio
 from pentagym.core.dialects import base, responses
@@ -36,17 +37,16 @@ def read_request(row: Mapping[str, Any]) -> tuple[tuple[Message, ...], ApiReques
     audio = metadata.pop("audio_data", None)
     raw = raw | {"metadata": metadata or None}
     check_no_media(raw)
-    if raw.get("input") == []:
-        request = responses.read_request(raw | {"input": "A stand-in."})
-        messages = tuple(responses.read_conversation(raw))
-    else:
-        request = responses.read_request(raw)
-        messages = tuple(request.messages)
+    request = responses.read_request(
+        raw | {"input": "A stand-in."} if raw.get("input") == [] else raw
+    )
+    messages, controls = tuple(prompts.read_messages(raw)), request.controls
     if _json_field(metadata, "extra_body"):
         raise ValueError("metadata.extra_body is not supported")
     if template_args := _json_field(metadata, "chat_template_kwargs"):
-        hints = {**request.controls.hints, "chat": {"chat_template_kwargs": template_args}}
-        request = replace(request, controls=replace(request.controls, hints=hints))
+        hints = {**controls.hints, "chat": {"chat_template_kwargs": template_args}}
+        controls = replace(controls, hints=hints)
+    request = replace(request, controls=prompts.as_sent(controls))
     return _with_audio(messages, Audio.from_url(audio)) if audio else messages, request
 
 

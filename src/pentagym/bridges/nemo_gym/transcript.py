@@ -10,19 +10,19 @@ from pentagym.core.messages import Message
 from pentagym.core.rollout import Turn
 
 _BLANK = Message("assistant")
-_THINKING = re.compile(r"<think>(.*?)</think>", re.DOTALL)
+THINKING = re.compile(r"<think>(.*?)</think>", re.DOTALL)
 
 
 def without_thinking(reply: Message) -> Message:
     """As Gym's model server does, so that no verifier takes a guess in there for the answer."""
-    if not (found := _THINKING.findall(reply.content)):
+    if not (found := THINKING.findall(reply.content)):
         return reply
     reasoning = "".join([reply.reasoning or "", *found])
-    return replace(reply, content=_THINKING.sub("", reply.content), reasoning=reasoning)
+    return replace(reply, content=THINKING.sub("", reply.content), reasoning=reasoning)
 
 
 def is_only_reasoning(reply: Message) -> bool:
-    thought = reply.reasoning or _THINKING.search(reply.content)
+    thought = reply.reasoning or THINKING.search(reply.content)
     return bool(thought) and not (reply.tool_calls or without_thinking(reply).content)
 
 
@@ -93,7 +93,8 @@ def _said(turn: Turn) -> list[Json]:
     status = "completed" if turn.stop == "end" else "incomplete"
     if reply.reasoning or reply is not turn.reply:
         thought = responses.write_output(Message("assistant", reasoning=reply.reasoning or " "))[0]
-        thought["summary"] = [{"type": "summary_text", "text": reply.reasoning or ""}]
+        texts = [*filter(None, [turn.reply.reasoning]), *THINKING.findall(turn.reply.content)]
+        thought["summary"] = [{"type": "summary_text", "text": text} for text in texts]
         if is_only_reasoning(turn.reply):
             return [thought]
         return [thought, *responses.write_output(replace(reply, reasoning=""), status)]
