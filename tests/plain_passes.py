@@ -1,10 +1,11 @@
-"""Random token trees, and the check of a training pass against one sequence at a time."""
+"""Random token trees, sampling on them, and a training pass against one sequence at a time."""
 
 from random import Random
 
 import torch
 from tiny_models import plain_logprobs
 
+from pentagym.models.local.engines import Job
 from pentagym.trainer.local.passes import accumulate_gradients
 from pentagym.trainer.sequences import TokenSequence
 
@@ -23,6 +24,29 @@ def random_tree(seed, count=12):
         )
     trained = [sorted(random.sample(range(1, len(ids)), 20)) for ids in all_ids]
     return [TokenSequence(i, t, [], random.gauss()) for i, t in zip(all_ids, trained, strict=True)]
+
+
+def play(engine, seed, count=8, temperature=1.0):
+    """Jobs that fork anywhere, join at any step, and end at different ones."""
+    random = Random(seed)
+    waiting = [
+        Job(each.ids, random.randint(2, 9), temperature, frozenset(), Random(random.random()))
+        for each in random_tree(seed, count)
+    ]
+    jobs = []
+    while waiting or not all(job.done for job in jobs):
+        jobs += [waiting.pop() for _ in range(min(len(waiting), random.choice([0, 1, 4])))]
+        if running := [job for job in jobs if not job.done]:
+            engine.step(running)
+    return jobs
+
+
+def sequences_of(jobs):
+    ids = [[*job.prompt, *job.ids] for job in jobs]
+    return [
+        TokenSequence(own, list(range(len(job.prompt), len(own))), job.logprobs, n - 2.5)
+        for n, (own, job) in enumerate(zip(ids, jobs, strict=True))
+    ]
 
 
 def weighted(sequence, logprobs):

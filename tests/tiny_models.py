@@ -41,6 +41,13 @@ PLAIN = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "max_position_embeddings": 512},
 }
+VARIANTS = {
+    "llama:tied": SHAPE | {"tie_word_embeddings": True},
+    "llama:biased": SHAPE | {"num_hidden_layers": 3, "attention_bias": True, "mlp_bias": True},
+    "qwen3:mixed": SHAPE
+    | {"num_hidden_layers": 4, "head_dim": 16, "use_sliding_window": True, "sliding_window": 24}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+}
 
 
 @cache
@@ -55,7 +62,7 @@ def folder_of(family: str) -> str:
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=None,
-        **(ON_TREE | PLAIN | {"llama:tied": SHAPE | {"tie_word_embeddings": True}})[family],
+        **(ON_TREE | PLAIN | VARIANTS)[family],
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -1,43 +1,18 @@
-"""Decode steps, and the activations that they leave for the training pass."""
+"""Decode steps on the token tree."""
 
 from random import Random
 
 import pytest
 import torch
-from plain_passes import check_against_plain, random_tree
-from tiny_models import plain_logprobs, shake, trainable_policy
+from plain_passes import play, random_tree
+from tiny_models import plain_logprobs, trainable_policy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pentagym.models.local import engines, kernels
+from pentagym.models.local import kernels
 from pentagym.models.local.engines import Job, TreeEngine
 from pentagym.models.local.tree import decode
 from pentagym.models.local.tree.decode import PathTable
 from pentagym.models.local.tree.token_tree import TokenTree
-from pentagym.trainer.local.passes import accumulate_gradients
-from pentagym.trainer.sequences import TokenSequence
-
-
-def play(engine, seed, count=8, temperature=1.0):
-    """Jobs that fork anywhere, join at any step, and end at different ones."""
-    random = Random(seed)
-    waiting = [
-        Job(each.ids, random.randint(2, 9), temperature, frozenset(), Random(random.random()))
-        for each in random_tree(seed, count)
-    ]
-    jobs = []
-    while waiting or not all(job.done for job in jobs):
-        jobs += [waiting.pop() for _ in range(min(len(waiting), random.choice([0, 1, 4])))]
-        if running := [job for job in jobs if not job.done]:
-            engine.step(running)
-    return jobs
-
-
-def sequences_of(jobs):
-    ids = [[*job.prompt, *job.ids] for job in jobs]
-    return [
-        TokenSequence(own, list(range(len(job.prompt), len(own))), job.logprobs, n - 2.5)
-        for n, (own, job) in enumerate(zip(ids, jobs, strict=True))
-    ]
 
 
 def assert_true_logprobs(policy, jobs):
@@ -52,6 +27,7 @@ def test_each_row_sees_exactly_its_own_path(seed, fixed, monkeypatch):
     random, tree, table = Random(seed), TokenTree(), PathTable(torch.device("cpu"))
     monkeypatch.setattr(decode, "_CPU_COST", random.choice([0, 500, 10**9]))
     monkeypatch.setattr(decode, "_GPU_KEYS", random.choice([300, 10**6]))
+    monkeypatch.setattr(decode, "_FEWEST_PAIRS", random.choice([0, 200, 10**6]))
     waiting, paths = [tree.add(each.ids) for each in random_tree(seed)], {}
     for step in range(6):
         paths = {key: path for key, path in paths.items() if random.random() < 0.8}
@@ -68,22 +44,22 @@ def test_each_row_sees_exactly_its_own_path(seed, fixed, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral:sliding", "gpt2", "gemma2"])
-@pytest.mark.parametrize(("graphs", "sparse"), [(False, -1), (False, 10**6), (True, 2)])
-def test_jobs_that_come_and_go_get_the_plain_logprobs(family, graphs, sparse, monkeypatch):
-    monkeypatch.setattr(decode, "_SPARSE_SHARED", sparse)
+@pytest.mark.parametrize(("graphs", "pairs"), [(False, 0), (False, 10**6), (True, 0)])
+def test_jobs_that_come_and_go_get_the_plain_logprobs(family, graphs, pairs, monkeypatch):
+    monkeypatch.setattr(decode, "_FEWEST_PAIRS", pairs)
     monkeypatch.setattr("pentagym.models.local.tree.cache._FIRST_SIZE", 4)
     policy = trainable_policy(family)
     assert_true_logprobs(policy, play(TreeEngine(policy, 500, graphs=graphs), 1))
 
 
-def test_rows_that_share_a_long_prefix_read_it_once_and_others_copy_no_keys():
+def test_rows_that_share_a_long_prefix_read_it_once_and_copy_no_keys():
     def shapes(shared):
         tree, table = TokenTree(), PathTable(torch.device("cpu"))
         paths = {n: tree.add([*range(shared), *[1000 + n] * 40]) for n in range(8)}
         table.advance(paths)
         return [(s.rows, s.shared, s.own, s.sparse) for s in table.step(paths, fixed=False).shapes]
 
-    assert shapes(400) == [(8, 400, 40, False)]
+    assert shapes(600) == [(8, 600, 40, True)]
     assert shapes(30) == [(8, 0, 70, True)]
 
 
@@ -134,51 +110,3 @@ def test_only_weights_that_lose_nothing_are_packed(monkeypatch):
     engine = TreeEngine(policy)
     assert_true_logprobs(policy, play(engine, 0, 4))
     assert sum(bool(linear._packed) for linear in engine._decoder._linears) >= 9
-
-
-@pytest.mark.parametrize(
-    ("family", "room", "capacity"),
-    [("llama", 10_000, 10_000), ("qwen3", 10_000, 40), ("qwen2", 130, 150), ("llama", 1, 150)],
-)
-def test_kept_activations_give_the_plain_gradient(family, room, capacity, monkeypatch):
-    monkeypatch.setattr(engines, "kept_capacity", lambda _: room)
-    policy = trainable_policy(family)
-    engine = TreeEngine(policy, keep_activations=True)
-    play(engine, 5, 2)  # an earlier step, whose memory is used again
-    shake(policy, seed=1)
-    sequences = sequences_of(play(engine, 2, 5))
-    check_against_plain(policy, sequences, capacity, kept=engine.take_activations())
-
-
-def test_with_kept_activations_only_the_last_layer_is_computed_again(monkeypatch):
-    policy, forward = trainable_policy("llama"), set()
-    engine = TreeEngine(policy, keep_activations=True)
-    sequences, product = sequences_of(play(engine, 2, 3)), kernels._add_linear
-    monkeypatch.setattr(kernels, "_add_linear", lambda *a: forward.add(id(a[2])) or product(*a))
-    kept = engine.take_activations()
-    accumulate_gradients(policy, sequences, lambda _, s: s.logprobs.sum(), 1.0, kept=kept)
-    layers = policy.network.model.layers
-    used = [id(layer.mlp.up_proj.weight) in forward for layer in layers]
-    assert used == [False] * (len(layers) - 1) + [True]
-
-
-def test_nothing_is_kept_of_older_weights_or_of_greedy_replies():
-    policy = trainable_policy("llama")
-    engine, tree = TreeEngine(policy, keep_activations=True), TokenTree()
-    tree.add(play(engine, 0, 2, temperature=0)[0].prompt)
-    assert engine.take_activations().find(tree, 0) is None
-    play(engine, 0, 2)
-    shake(policy)
-    assert engine.take_activations() is None
-
-
-def test_nothing_is_kept_of_a_step_that_failed(monkeypatch):
-    """With --overlap, an update may come before the sampler is released."""
-    policy = trainable_policy("llama")
-    engine = TreeEngine(policy, keep_activations=True)
-    sequences = sequences_of(play(engine, 2, 2))
-    shake(policy, seed=1)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("pentagym.models.local.tree.attention._attend_block", lambda *_, **__: 1 / 0)
-        play(engine, 2, 2)
-    check_against_plain(policy, sequences, 10_000, kept=engine.take_activations())

@@ -23,7 +23,7 @@ def test_each_distinct_prefix_is_one_node(sequences):
     for ids, path in zip(sequences, paths, strict=True):
         assert [tree.tokens[node] for node in path] == ids
         assert [tree.depths[node] for node in path] == list(range(len(ids)))
-        assert tree.known([*ids, 9, 0]) == len(ids)
+        assert len(tree.nodes_of([*ids, 9, 0])) == len(ids)
 
 
 @given(SEQUENCES, st.booleans(), st.sampled_from([0, 50, 10**6]), st.data())

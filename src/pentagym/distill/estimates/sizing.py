@@ -125,8 +125,8 @@ class Estimator:
         copies = 3 + bool(rl.kl and sizes.steps) if rl.full else 0
         weights = copies * speed.weight_bytes + bool(sizes.steps) * speed.teacher_bytes
         if sizes.steps:
-            kept = min(self._rl_step(sizes)[1].tokens, speed.kept_nodes)
-            weights += speed.packed_bytes + round(kept * speed.kept_bytes)
+            kept = self._rl_step(sizes)[1].tokens * speed.kept_bytes
+            weights += speed.packed_bytes + min(round(kept), speed.kept_budget)
         return speed.loaded_bytes + weights + max(_FRAGMENTATION * training, sampling)
 
     def judge_calls(self, sizes: Sizes) -> int:
@@ -303,8 +303,8 @@ class Estimator:
         forwards = bool(self.settings.rl.kl) + self.speed.teacher_bytes / max(
             1, self.speed.weight_bytes
         )
-        # The sampler has done the forward pass of the tokens that it keeps.
-        forwards -= min(1.0, self.speed.kept_nodes / max(1.0, work.tokens))
+        # The sampler has done the forward pass of a step that it can keep.
+        forwards -= work.tokens <= self.speed.kept_nodes
         training = self.speed.rl.seconds(work, 1) + forwards * self.speed.rl.forward_seconds(work)
         setting_up = 2 * self.speed.load_seconds + sizes.pivot_trials / tasks * sampling
         validating = self._rl_validations(sizes) * self._evaluation(sizes, sizes.validation_tasks)

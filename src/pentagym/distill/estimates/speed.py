@@ -59,7 +59,9 @@ class Speed:
     kept_nodes: int = 0
     """How many tokens' activations the sampler keeps for RL's training pass."""
     kept_bytes: int = 0
-    """For each of those."""
+    """For each of those, while they fit whole."""
+    kept_budget: int = 0
+    """The most for all of them."""
     image: float = 0.0
     """Seconds for an image to go through the vision tower."""
 

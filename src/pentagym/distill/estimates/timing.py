@@ -78,8 +78,9 @@ def _measure(model: LocalModel, load: Workload, load_seconds: float) -> Speed:
         pass_tokens=memory.pass_capacity(network, dtype),
         weight_bytes=memory.weight_bytes(network),
         packed_bytes=memory.weight_bytes(network) // 2 if packs else 0,
-        kept_nodes=memory.kept_capacity(network),
-        kept_bytes=memory.kept_bytes(network),
+        kept_nodes=room.residuals if (room := memory.kept_room(network)) else 0,
+        kept_bytes=memory.kept_bytes(network)[0],
+        kept_budget=memory.kept_budget(),
         state_bytes=cache if memory.state_capacity(network) else 0,
         image=image,
     )

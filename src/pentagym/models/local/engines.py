@@ -25,7 +25,7 @@ from pentagym.models.local.head import head_logits
 from pentagym.models.local.memory import (
     cache_capacity,
     has_room_to_pack,
-    kept_capacity,
+    kept_room,
     padded_capacity,
     state_capacity,
 )
@@ -111,7 +111,7 @@ class TreeEngine:
         self._first: set[Job] = set()  # the jobs that go before those of the other length
         self._version: int | None = None
         fused = keep_activations and isinstance(self._decoder.stack, DecodingStack)
-        self._keeps = kept_capacity(policy.network) if fused and self._threshold is None else 0
+        self._room = kept_room(policy.network) if fused and self._threshold is None else None
         self.release()
 
     def take_activations(self) -> Activations | None:
@@ -136,9 +136,7 @@ class TreeEngine:
         self._tree = TokenTree()
         self._cache = NodeCache()
         self._table = PathTable(self._policy.network.device)
-        self._activations = (
-            Activations(self._tree, self._keeps, self._stores) if self._keeps else None
-        )
+        self._activations = self._room and Activations(self._tree, self._room, self._stores)
         self.graphs.release()
         self._running: dict[Job, NodePath] = {}
         # Finished paths, which a next turn may continue.
@@ -206,7 +204,7 @@ class TreeEngine:
         return self._capacity - len(self._tree) - reserved
 
     def _nodes_needed(self, job: Job) -> int:
-        return len(job.prompt) - self._tree.known(job.prompt) + job.max_tokens
+        return len(job.prompt) - len(self._tree.nodes_of(job.prompt)) + job.max_tokens
 
     def _admit(self, waiting: list[Job]) -> None:
         room, before = self._free_nodes(), len(self._running)
@@ -402,13 +400,14 @@ def draw(logits: Tensor, jobs_by_row: Sequence[Sequence[Job]]) -> None:
     logprobs from before the mask.
     """
     temperatures = logits.new_tensor([jobs[0].temperature or 1.0 for jobs in jobs_by_row])
-    logprobs = torch.log_softmax(logits / temperatures[:, None], -1)
+    heated = any(jobs[0].temperature not in (0, 1) for jobs in jobs_by_row)
+    logprobs = torch.log_softmax(logits / temperatures[:, None] if heated else logits, -1)
     probabilities = logprobs.exp()
     for row, jobs in enumerate(jobs_by_row):
         if (matcher := jobs[0].matcher) is not None:
             logits[row].masked_fill_(~_allowed(matcher, logits[row]), -torch.inf)
             probabilities[row] = torch.softmax(logits[row] / temperatures[row], -1)
-    cumulative = probabilities.cumsum(-1)
+    cumulative = probabilities.cumsum_(-1)
     totals = cumulative[:, -1:]
     if not totals.isfinite().all():
         raise RunError("The model's logits are not finite. If it is in training, lower --lr.")

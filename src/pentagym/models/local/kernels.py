@@ -10,8 +10,8 @@ inputs, while the residual states and the adapters stay in fp32.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,14 +35,6 @@ _MOST_COLUMNS = 64
 
 _PACKS = "fbgemm" in torch.backends.quantized.supported_engines
 _PACKED_WEIGHT = 100_000
-
-
-class KnownOutputs(Protocol):
-    @property
-    def missing(self) -> Tensor:
-        """The rows that are not known."""
-
-    def read(self, layer: Any) -> Tensor: ...
 
 
 def packed(weight: Tensor) -> Callable[[Tensor], Tensor] | None:
@@ -73,11 +65,12 @@ def product(weight: Tensor, columns: Tensor, onto: Tensor | None = None) -> Tens
     return outputs if onto is None else onto.add_(outputs)
 
 
-def _add_linear(onto: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-    """Add `rows @ weight.T` in place, in the precision of `rows`."""
+def add_linear(onto: Tensor | None, rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T` in the precision of `rows`, added in place to `onto` if there is one."""
     if rows.dtype == torch.float32 and _takes_onednn(weight):
-        return onto.add_(_onednn(rows, weight))
-    return onto.addmm_(rows, weight.to(rows.dtype).T)
+        return _onednn(rows, weight) if onto is None else onto.add_(_onednn(rows, weight))
+    right = weight.to(rows.dtype).T
+    return rows @ right if onto is None else onto.addmm_(rows, right)
 
 
 def linear(layer: Any, rows: Tensor) -> Tensor:
@@ -114,7 +107,7 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
     return outputs
 
 
-def _narrow(left: Tensor, right: Tensor) -> Tensor:
+def narrow(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, with an adapter's rank as one of its sizes. BLAS takes twice as long."""
     large = max(left.numel(), right.numel()) >= _ONEDNN_WEIGHT
     fast = large and _KERNELS in ("AVX2", "AVX512") and left.dtype == torch.float32
@@ -131,20 +124,45 @@ def project(
     inputs: Tensor,
     *layers: Any,
     onto: Tensor | None = None,
-    known: KnownOutputs | None = None,
     again: Callable[[], Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
     """Each frozen layer's output with its adapter's. A single one's may be added `onto` states.
 
     `again` computes the inputs for the backward pass, which then need not be kept.
     """
-    names = [layer.active_adapters[0] for layer in layers]
-    pairs = list(zip(layers, names, strict=True))
-    down = torch.cat([layer.lora_A[name].weight * layer.scaling[name] for layer, name in pairs])
-    ups = [layer.lora_B[name].weight for layer, name in pairs]
-    adapters = (weight.to(inputs.dtype) for weight in (down, *ups))
-    outputs: tuple[Tensor, ...] = _Project.apply(inputs, onto, (layers, known, again), *adapters)
+    adapters = (weight.to(inputs.dtype) for weight in adapters_of(*layers))
+    outputs: tuple[Tensor, ...] = _Project.apply(inputs, onto, (layers, again), *adapters)
     return outputs
+
+
+def adapters_of(*layers: Any) -> list[Tensor]:
+    """For layers with the same input: their first halves, scaled and joined; then each second."""
+    pairs = [(layer, layer.active_adapters[0]) for layer in layers]
+    down = torch.cat([layer.lora_A[name].weight * layer.scaling[name] for layer, name in pairs])
+    return [down, *(layer.lora_B[name].weight for layer, name in pairs)]
+
+
+def up_gradients(
+    gradients: Sequence[Tensor], lows: Sequence[Tensor], ups: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """From those of each `low @ up.T`, the gradient of the `lows` joined, and of each `up`."""
+    grad_lows = [narrow(each, up) for each, up in zip(gradients, ups, strict=True)]
+    grad_ups = [narrow(low.T, each).T for each, low in zip(gradients, lows, strict=True)]
+    return torch.cat(grad_lows, 1), grad_ups
+
+
+def normalised(states: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """An RMS norm's output, and the scale that it gave each row."""
+    length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    scale: Tensor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+    return (states * scale).mul_(weight), scale
+
+
+def norm_gradient(gradient: Tensor, states: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+    """From that of an RMS norm's output, the gradient of its input."""
+    weighted = gradient * weight
+    along = (weighted * states).mean(-1, keepdim=True).mul_(scale.square())
+    return weighted.addcmul_(states, along, value=-1).mul_(scale)
 
 
 def rms_norm(norm: Any, states: Tensor, dtype: torch.dtype) -> Tensor:
@@ -157,12 +175,6 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`. The backward pass overwrites `up`."""
     product: Tensor = _Gate.apply(gate, up)
     return product
-
-
-def postponed(block: Callable[[Tensor], Tensor], inputs: Tensor, outputs: Tensor) -> Tensor:
-    """`outputs`, which are `block(inputs)`. The block runs only when its gradient is wanted."""
-    given: Tensor = _Postponed.apply(inputs, block, [outputs])
-    return given
 
 
 def attend_in_bf16(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -186,22 +198,15 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, onto: Tensor | None, options: Any, down: Tensor, *ups: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.layers, known, ctx.again = options
+        ctx.layers, ctx.again = options
         lows = (inputs @ down.T).split([up.shape[1] for up in ups], 1)
         ctx.save_for_backward(None if ctx.again else inputs, down, *lows, *ups)
-
-        def compute(layer: Any, low: Tensor, up: Tensor, rows: Tensor | slice) -> Tensor:
-            output = _add_linear(low[rows] @ up.T, inputs[rows], layer.weight)
-            if layer.bias is not None:
-                output.add_(layer.bias)
-            return output if onto is None else output.to(onto.dtype).add_(onto[rows])
-
         outputs = []
         for layer, low, up in zip(ctx.layers, lows, ups, strict=True):
-            output = known.read(layer) if known else compute(layer, low, up, slice(None))
-            if known and len(known.missing):
-                output[known.missing] = compute(layer, low, up, known.missing)
-            outputs.append(output)
+            output = add_linear(low @ up.T, inputs, layer.weight)
+            if layer.bias is not None:
+                output.add_(layer.bias)
+            outputs.append(output if onto is None else output.to(onto.dtype).add_(onto))
         return tuple(outputs)
 
     @staticmethod
@@ -210,48 +215,25 @@ class _Project(torch.autograd.Function):
         inputs, ctx.again = ctx.again() if ctx.again else inputs, None
         grad_onto = gradients[0] if ctx.needs_input_grad[1] else None
         gradients = tuple(each.to(inputs.dtype) for each in gradients)
-        lows, ups = rest[: len(gradients)], rest[len(gradients) :]
-        grad_low = torch.cat(
-            [_narrow(each, up) for each, up in zip(gradients, ups, strict=True)], 1
-        )
-        grad_ups = [_narrow(low.T, each).T for each, low in zip(gradients, lows, strict=True)]
+        grad_low, grad_ups = up_gradients(gradients, rest[: len(gradients)], rest[len(gradients) :])
         grad_inputs = None
         if ctx.needs_input_grad[0]:
             grad_inputs = grad_low @ down
             for each, layer in zip(gradients, ctx.layers, strict=True):
-                _add_linear(grad_inputs, each, layer.weight.T)
+                add_linear(grad_inputs, each, layer.weight.T)
         return grad_inputs, grad_onto, None, grad_low.T @ inputs, *grad_ups
-
-
-class _Postponed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, block: Any, outputs: list[Tensor]) -> Tensor:
-        ctx.block = block
-        ctx.save_for_backward(inputs)
-        return outputs[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        inputs = ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            ctx.block(inputs).backward(gradient)
-        return inputs.grad, None, None
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        scale: Tensor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+        normed, scale = normalised(states, weight, epsilon)
         ctx.save_for_backward(states, scale, weight)
-        return (states * scale).mul_(weight)
+        return normed
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        states, scale, weight = ctx.saved_tensors
-        weighted = gradient * weight
-        along = (weighted * states).mean(-1, keepdim=True).mul_(scale.square())
-        return weighted.addcmul_(states, along, value=-1).mul_(scale), None, None
+        return norm_gradient(gradient, *ctx.saved_tensors), None, None
 
 
 class _Gate(torch.autograd.Function):

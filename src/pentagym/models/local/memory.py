@@ -16,13 +16,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pentagym.models.local.cpu import llama
+from pentagym.models.local.cpu.activations import Room
 from pentagym.models.local.tree.scans import convolutions
 from pentagym.models.local.tree.support import is_on_tree, probed_cache
 
 # On a CPU, larger batches are no faster per token, so there is no reason to take more.
 _CPU_CACHE_BYTES = 2 << 30
 _CPU_PASS_BYTES = 1 << 30
-_CPU_KEPT_BYTES = 4 << 30
+_CPU_KEPT_BYTES = 5 << 30
+_KEPT_WHOLE = 0.8  # the rest of that budget is for residual states alone
 _CPU_HELD_BYTES = 5 << 29
 _GPU_SHARE = 0.5
 _ASSUMED_BYTES = 8 << 30
@@ -82,17 +84,26 @@ def has_room_to_pack(network: Any) -> bool:
     return 3 * weight_bytes(network) <= machine_bytes()
 
 
-def kept_capacity(network: Any) -> int:
-    """Nodes whose activations the sampler may keep for the training pass; 0 if it cannot."""
-    size = kept_bytes(network)
-    return size and min(_CPU_KEPT_BYTES, machine_bytes() // 6) // size
+def kept_room(network: Any) -> Room | None:
+    """For the activations that the sampler keeps for the training pass; None if it cannot."""
+    whole, residuals = kept_bytes(network)
+    budget = kept_budget()
+    if not (count := whole and int(budget * _KEPT_WHOLE) // whole):
+        return None
+    return Room(count + (budget - count * whole) // residuals, count)
 
 
-def kept_bytes(network: Any) -> int:
+def kept_budget() -> int:
+    return min(_CPU_KEPT_BYTES, machine_bytes() // 5)
+
+
+def kept_bytes(network: Any) -> tuple[int, int]:
+    """Of all of a node's activations, and of its residual states alone."""
     if not llama.takes_fused(network):
-        return 0
-    layers = network.get_decoder().layers[:-1]
-    return 4 * sum(each.out_features for layer in layers for each in llama.linears_of(layer))
+        return 0, 0
+    layers = [llama.linears_of(layer) for layer in network.get_decoder().layers[:-1]]
+    whole = sum(each.out_features for linears in layers for each in linears)
+    return 4 * whole, 8 * sum(linears[-1].out_features for linears in layers)
 
 
 def pass_capacity(network: Any, dtype: torch.dtype | None = None) -> int:
@@ -126,7 +137,7 @@ def _resident_bytes(network: Any, supervised: bool) -> int:
     if supervised:
         return held
     packed = (weight_bytes(network) - trained) // 2 if has_room_to_pack(network) else 0
-    return held + packed + kept_capacity(network) * kept_bytes(network)
+    return held + packed + (kept_budget() if kept_room(network) else 0)
 
 
 def weight_bytes(network: Any) -> int:

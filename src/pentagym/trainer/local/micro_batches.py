@@ -62,6 +62,19 @@ def padded_batches(sequences: list[TokenSequence], capacity: int) -> Iterator[li
         rest = rest[count:]
 
 
+def logit_batches(sequences: list[TokenSequence], capacity: int) -> list[list[TokenSequence]]:
+    """Parts of at most `capacity` trained tokens. A sequence with more is alone."""
+    parts: list[list[TokenSequence]] = []
+    room = 0
+    for sequence in sequences:
+        if not parts or len(sequence.trained) > room:
+            parts.append([])
+            room = capacity
+        parts[-1].append(sequence)
+        room -= len(sequence.trained)
+    return parts
+
+
 def pack(sequences: list[TokenSequence], capacity: int, on_tree: bool) -> list[list[TokenSequence]]:
     """Parts that each compute at most `capacity` tokens in one pass. A longer sequence is alone."""
     return _Cutter(sequences, on_tree, padded=not on_tree).cut(capacity)

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from pentagym.models.local.cpu.activations import Activations
+from pentagym.models.local.cpu.backward import kept_stack
 from pentagym.models.local.cpu.llama import mixed_precision, training_stack
 from pentagym.models.local.head import head_inputs, head_logits, own_logits
 from pentagym.models.local.memory import (
@@ -24,13 +25,20 @@ from pentagym.models.local.policy import Policy
 from pentagym.models.local.tree.forward import transformers_stack, tree_forward
 from pentagym.models.local.tree.long_rope import long_rope_stack, long_rope_threshold
 from pentagym.models.local.tree.token_tree import TokenTree
-from pentagym.trainer.local.micro_batches import Batch, SharedPrefix, padded_batches, plan_batches
+from pentagym.trainer.local.micro_batches import (
+    Batch,
+    SharedPrefix,
+    logit_batches,
+    padded_batches,
+    plan_batches,
+)
 from pentagym.trainer.local.prefixes import PassCache, Prefix, Stores
 from pentagym.trainer.sequences import TokenSequence, input_tokens
 
 # Few enough rows that a CPU's cache holds them from one operation to the next.
 _CPU_ROWS = 4
 _LOGIT_ROWS = 128
+_HELD_LOGIT_ROWS = 512  # faster on a CPU, and no larger if the backward pass needs them all anyway
 _FEWEST_TOKENS = 32  # in a part of a long sequence
 _HIDDEN = "hidden"
 
@@ -66,13 +74,16 @@ def accumulate_gradients(
     dtype = policy.network.dtype if exact else mixed_precision(policy.network)
     threshold = checkpointing_threshold(policy.network, capacity, dtype, supervised=not exact)
     capacity = capacity or pass_capacity(policy.network, dtype)
-    one = _Pass(policy.network, loss, temperature, entropy_gradient, threshold, dtype, kept)
+    one = _Pass(policy.network, loss, temperature, entropy_gradient, threshold, dtype)
     if not policy.on_tree:
         return sum(map(one.run_padded, padded_batches(sequences, capacity)))
     short = long_rope_threshold(policy.network) or math.inf
     # Every pass over a sharded model gathers its layers, so the ranks must make equally many.
     splits = not isinstance(policy.network.base_model, FSDPModule)
     computed = 0
+    if kept and (known := {s: None for s in sequences if kept.has(s.inputs)}):
+        computed = one.run_kept([*known], kept, capacity)
+        sequences = [s for s in sequences if s not in known]
     for long in (False, True):
         alike = [s for s in sequences if (len(s.ids) - 1 > short) == long]
         batches = plan_batches(alike, capacity, threshold if splits else sys.maxsize)
@@ -119,7 +130,6 @@ class _Pass:
     entropy_gradient: bool
     threshold: int
     dtype: torch.dtype
-    activations: Activations | None
     long: bool = False
     """The sequences are past LongRoPE's threshold."""
 
@@ -134,6 +144,21 @@ class _Pass:
             hidden, nodes = self._with_short_prefixes(batch, hidden, nodes)
         _backward(self.loss(batch, self._scores(head_logits, hidden, nodes, _targets(batch))))
         return len(hidden) - prefix.size
+
+    def run_kept(self, sequences: list[TokenSequence], kept: Activations, capacity: int) -> int:
+        """One pass over the whole tree. Only the logits are in micro-batches."""
+        tree, nodes = TokenTree(), {}
+        for sequence in sorted(sequences, key=lambda each: each.ids):
+            path = tree.add(sequence.inputs)
+            nodes[sequence] = [path[at - 1] for at in sequence.trained]
+        stack = kept_stack(self.network, kept, sorted(set(chain(*nodes.values()))))
+        final = tree_forward(self.network, tree, 0, len(tree), PassCache(Prefix()), stack)
+        hidden = final.detach().requires_grad_()
+        for batch in logit_batches([*nodes], capacity):
+            trained = [node for sequence in batch for node in nodes[sequence]]
+            self.loss(batch, self._scores(head_logits, hidden, trained, _targets(batch))).backward()
+        final.backward(hidden.grad)
+        return len(tree)
 
     def run_padded(self, batch: list[TokenSequence]) -> int:
         # Padding goes on the right, where no real token can see it, so it needs no mask.
@@ -183,7 +208,7 @@ class _Pass:
         elif too_long:
             stack = transformers_stack(network)
         else:
-            stack = training_stack(network, self.dtype, self.activations, sorted(set(wanted)))
+            stack = training_stack(network, self.dtype, sorted(set(wanted)))
         with gradient_checkpointing(network, too_long):
             hidden = tree_forward(network, tree, start, len(tree), cache, stack)
         return cache.append(_HIDDEN, hidden[None])[0]
@@ -221,10 +246,13 @@ class _Pass:
         distinct, rows = torch.tensor(nodes, device=device).unique(return_inverse=True)
         wanted = torch.tensor(targets, device=device)
         logprobs = entropy = torch.zeros(len(nodes), device=device)
-        for index, chunk in enumerate(hidden[distinct].split(_LOGIT_ROWS)):
-            (here,) = torch.where(rows // _LOGIT_ROWS == index)
-            inputs = chunk, rows[here] % _LOGIT_ROWS, wanted[here]
-            if (recompute or len(distinct) > self.threshold) and chunk.requires_grad:
+        recompute = recompute or len(distinct) > self.threshold
+        held = hidden.is_cpu and hidden.requires_grad and not recompute
+        size = _HELD_LOGIT_ROWS if held else _LOGIT_ROWS
+        for index, chunk in enumerate(hidden[distinct].split(size)):
+            (here,) = torch.where(rows // size == index)
+            inputs = chunk, rows[here] % size, wanted[here]
+            if recompute and chunk.requires_grad:
                 picked = Scored(*checkpoint(pick, *inputs, use_reentrant=True))
             else:
                 picked = pick(*inputs)

@@ -102,9 +102,7 @@ class _Linear(nn.Module):
         else:
             each = [product(layer.weight, rows.T).T for layer in self.sources]
             outputs = torch.cat(each, 1) if len(each) > 1 else each[0].contiguous()
-        if len(ups) == 1 and down.shape[1]:
-            outputs.addmm_(rows @ down, ups[0])
-        elif down.shape[1]:
+        if down.shape[1]:
             lows = (rows @ down).split_with_sizes([len(up) for up in ups], 1)
             parts = outputs.split_with_sizes([up.shape[1] for up in ups], 1)
             for part, low, up in zip(parts, lows, ups, strict=True):
@@ -155,8 +153,7 @@ class DecodingStack(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self._sources = llama.linears_of(layer)
-        *qkv, out, gate, up, down = self._sources
+        *qkv, out, gate, up, down = llama.linears_of(layer)
         self._linears: Any = nn.ModuleList(
             [_Linear(*qkv), _Linear(out), _Linear(gate, up), _Linear(down)]
         )
@@ -164,13 +161,12 @@ class _Layer(nn.Module):
         self._head_norms = llama.head_norms_of(layer)
         attention = layer.self_attn
         self._attend = partial(llama.attend, attention)
-        self._dim = attention.head_dim
+        self._index, self._dim = attention.layer_idx, attention.head_dim
         self._heads = [attention.config.num_attention_heads, attention.config.num_key_value_heads]
 
     def forward(
         self, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes, keep: Keep | None
     ) -> Tensor:
-        """What is kept is what `kernels.project` would return."""
         qkv, out, gate_up, down = (linear.of_rows for linear in self._linears)
         heads = qkv(self._norms[0](states))
         attended = self._attend(nodes, *self._split_heads(heads, cos, sin))
@@ -179,7 +175,7 @@ class _Layer(nn.Module):
         gate, up = inner.chunk(2, 1)
         result: Tensor = down(functional.silu(gate).mul_(up)).add_(middle)
         if keep:
-            keep(self._sources, [heads, middle, inner, result])
+            keep(self._index, [middle, result], [heads, inner])
         return result
 
     def _split_heads(self, heads: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -189,7 +185,7 @@ class _Layer(nn.Module):
         if self._head_norms:
             pairs = zip(self._head_norms, rotated.split(self._heads, 1), strict=True)
             rotated = torch.cat([norm(part) for norm, part in pairs], 1)
-        rotated = rotated.roll(self._dim // 2, -1).mul_(sin).addcmul_(rotated, cos)
+        rotated = llama.rotated(rotated, cos, sin)
         return *rotated.split_with_sizes(self._heads, 1), values
 
 

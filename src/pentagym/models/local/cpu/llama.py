@@ -1,6 +1,6 @@
 """The Llama family on a CPU: its layers from fused kernels, for training adapters.
 
-`decode` uses the helpers that recognise the family and name the parts of a layer.
+`decode` and `backward` use the helpers that recognise the family and name the parts of a layer.
 """
 
 from functools import partial
@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from pentagym.models.local.adapters import is_plain_lora, mergeable
-from pentagym.models.local.cpu.activations import Activations, Known
-from pentagym.models.local.kernels import NATIVE_BF16, gated, postponed, project, rms_norm
+from pentagym.models.local.kernels import NATIVE_BF16, gated, project, rms_norm
 from pentagym.models.local.tree.attention import AttentionState
 from pentagym.models.local.tree.forward import Stack, transformers_stack
 from pentagym.models.local.tree.layer_state import NewNodes
@@ -24,10 +23,7 @@ _BF16_WIDTH = 256  # a narrower model spends more on converting than it saves
 
 
 def training_stack(
-    network: Any,
-    dtype: torch.dtype = torch.float32,
-    kept: Activations | None = None,
-    wanted: list[int] | None = None,
+    network: Any, dtype: torch.dtype = torch.float32, wanted: list[int] | None = None
 ) -> Stack:
     """The fused layers, if only plain adapters on every linear layer are trained.
 
@@ -35,7 +31,7 @@ def training_stack(
     """
     if not takes_fused(network):
         return transformers_stack(network)
-    return partial(_forward, network.get_decoder(), kept, wanted, dtype)
+    return partial(_forward, network.get_decoder(), wanted, dtype)
 
 
 def mixed_precision(network: Any) -> torch.dtype:
@@ -83,18 +79,28 @@ def head_norms_of(layer: Any) -> tuple[Any, ...]:
     return (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
 
 
-def attend(attention: Any, nodes: NewNodes, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def window_of(attention: Any) -> int | None:
     """Qwen's layers each have a window or None. Mistral has one for all, and Llama none."""
-    window = vars(attention).get("sliding_window", vars(attention.config).get("sliding_window"))
-    state = nodes.state(AttentionState, window)
+    shared = vars(attention.config).get("sliding_window")
+    window: int | None = vars(attention).get("sliding_window", shared)
+    return window
+
+
+def attend(attention: Any, nodes: NewNodes, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    state = nodes.state(AttentionState, window_of(attention))
     return state.attend(attention.layer_idx, query, key, value, attention.scaling)
 
 
 def rotation(rotary: Any, embedded: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """[tokens, 1, dim] each. RoPE maps a head to `head * cos + head.roll(dim // 2) * sin`."""
+    """The `cos` and `sin` of `rotated`, each [tokens, 1, dim]."""
     cos, sin = (part[0, :, None] for part in rotary(embedded, position_ids))
     first, second = sin.chunk(2, -1)
     return cos, torch.cat([-first, second], -1)
+
+
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE. With `-sin`, it takes the output's gradient to the input's."""
+    return heads.roll(heads.shape[-1] // 2, -1).mul_(sin).addcmul_(heads, cos)
 
 
 def takes_fused(network: Any) -> bool:
@@ -105,7 +111,7 @@ def takes_fused(network: Any) -> bool:
         return False
     if model not in _verified:
         _verified[model] = matches_transformers(
-            network, partial(_forward, model, None, None, torch.float32)
+            network, partial(_forward, model, None, torch.float32)
         )
     return _verified[model]
 
@@ -116,14 +122,13 @@ def _only_adapters_learn(layer: Any) -> bool:
         is_plain_lora(each) and not (each.disable_adapters or each.merged) for each in linears
     ):
         return False
-    fixed = [each.weight for each in norms_of(layer)]
+    fixed = [each.weight for each in (*norms_of(layer), *head_norms_of(layer))]
     fixed += [weight for each in linears for weight in each.base_layer.parameters()]
     return not any(weight.requires_grad for weight in fixed)
 
 
 def _forward(
     model: Any,
-    kept: Activations | None,
     wanted: list[int] | None,
     dtype: torch.dtype,
     ids: Tensor,
@@ -132,47 +137,44 @@ def _forward(
 ) -> Tensor:
     embedded = model.embed_tokens(ids)
     cos, sin = (part.to(dtype) for part in rotation(model.rotary_emb, embedded, positions))
-    states, known = embedded[0], kept.find(nodes.tree, nodes.start) if kept else None
-    *layers, last = model.layers
-    for layer in layers:
-        states = _feed_forward(
-            layer, _attention(layer, states, cos, sin, nodes, known), states, known
-        )
-    attended = _attention(last, states, cos, sin, nodes, None)
+    states = embedded[0]
+    for layer in model.layers[:-1]:
+        states = _feed_forward(layer, _attention(layer, states, cos, sin, nodes), states)
+    return last_layer(model, states, cos, sin, nodes, wanted)
+
+
+def last_layer(
+    model: Any, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes, wanted: list[int] | None
+) -> Tensor:
+    """From its inputs to the final hidden states, which are right only for the nodes `wanted`."""
+    last = model.layers[-1]
+    attended = _attention(last, states, cos, sin, nodes)
     every = range(nodes.start, nodes.stop)
     rows = torch.tensor(
         [n - nodes.start for n in (every if wanted is None else wanted) if n in every],
         dtype=torch.long,
     )
-    normed: Tensor = model.norm(_feed_forward(last, attended[rows], states[rows], None))
+    normed: Tensor = model.norm(_feed_forward(last, attended[rows], states[rows]))
     return torch.zeros_like(states).index_put((rows,), normed)
 
 
-def _attention(
-    layer: Any, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes, known: Known | None
-) -> Tensor:
+def _attention(layer: Any, states: Tensor, cos: Tensor, sin: Tensor, nodes: NewNodes) -> Tensor:
     attention = layer.self_attn
     shape, dtype = (len(states), -1, attention.head_dim), cos.dtype
     normed = partial(rms_norm, norms_of(layer)[0], states, dtype)
-    projected = project(normed(), *linears_of(layer)[:3], known=known, again=normed)
-    *rotated, values = (part.view(shape) for part in projected)
+    projected = project(normed(), *linears_of(layer)[:3], again=normed)
+    *parts, values = (part.view(shape) for part in projected)
     if head_norms := head_norms_of(layer):
-        rotated = [norm(part).to(dtype) for norm, part in zip(head_norms, rotated, strict=True)]
-    rotated = [torch.addcmul(part * cos, part.roll(shape[2] // 2, -1), sin) for part in rotated]
-    heads = (part.transpose(0, 1)[None] for part in (*rotated, values))
+        parts = [norm(part).to(dtype) for norm, part in zip(head_norms, parts, strict=True)]
+    parts = [rotated(part, cos, sin) for part in parts]
+    heads = (part.transpose(0, 1)[None] for part in (*parts, values))
     return attend(attention, nodes, *heads).view(len(states), -1)
 
 
-def _feed_forward(layer: Any, attended: Tensor, states: Tensor, known: Known | None) -> Tensor:
+def _feed_forward(layer: Any, attended: Tensor, states: Tensor) -> Tensor:
     """The rest of a layer after attention. It works on each token alone."""
     out, gate, up, down = linears_of(layer)[3:]
-    (states,) = project(attended, out, onto=states, known=known)
-    now, dtype = known is None or len(known.missing) > 0, attended.dtype
-
-    def mlp(states: Tensor) -> Tensor:
-        normed = partial(rms_norm, norms_of(layer)[1], states, dtype)
-        parts = project(normed(), gate, up, known=known, again=normed if now else None)
-        inner = partial(gated, *parts)
-        return project(inner(), down, onto=states, known=known, again=inner if now else None)[0]
-
-    return postponed(mlp, states, known.read(down)) if known and not now else mlp(states)
+    (states,) = project(attended, out, onto=states)
+    normed = partial(rms_norm, norms_of(layer)[1], states, attended.dtype)
+    inner = partial(gated, *project(normed(), gate, up, again=normed))
+    return project(inner(), down, onto=states, again=inner)[0]

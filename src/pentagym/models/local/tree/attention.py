@@ -22,7 +22,7 @@ from pentagym.models.local.tree.token_tree import Block
 TREE_ATTENTION = "pentagym_tree"
 
 # What starting one more attention call costs, in row-key pairs.
-_CPU_OVERHEAD = 8_000
+CPU_OVERHEAD = 8_000
 _GPU_OVERHEAD = 4_000_000
 _PART_ROWS = 384  # with fewer, the products are too small to run at full speed
 _LONG_PREFIX = 512  # from here on, leaving a prefix out of the mask pays for a second kernel
@@ -85,7 +85,7 @@ class AttentionState(LayerState):
 
     @cached_property
     def _blocks(self) -> "_Blocks":
-        overhead = _CPU_OVERHEAD if self.device.type == "cpu" else _GPU_OVERHEAD
+        overhead = CPU_OVERHEAD if self.device.type == "cpu" else _GPU_OVERHEAD
         start = self.start + (self.step.rows.shape[1] if self.step else 0)
         return _Blocks(self.tree.blocks(start, self.stop, overhead, self.reach), self.device)
 

@@ -2,8 +2,7 @@
 
 The sequences' nodes stay on the device, in a table that grows by one entry for each new token. So
 the host's work does not depend on their lengths. Neighbouring rows form a block, which reads its
-shared prefix once, and then each row's own keys. Where rows share little, a CPU reads all their
-keys in place, with sparse products.
+shared prefix once, and then each row's own keys. A CPU reads those in place, with sparse products.
 """
 
 import warnings
@@ -22,10 +21,10 @@ from pentagym.models.local.tree.token_tree import GATHER_ROWS, NodePath
 
 # In row-key pairs: one more block, and one key that a single row gathers and reads.
 _CPU_COST, _GPU_COST, _OWN_COST = 16_000, 4_000_000, GATHER_ROWS + 2
-# Own keys that a block gathers at once: what a CPU's cache holds, and a small part of a GPU.
-_CPU_KEYS, _GPU_KEYS = 1 << 12, 1 << 18
+# Own keys that a block reads at once: a few megabytes of a CPU's scores, and a small part of a GPU.
+_CPU_KEYS, _GPU_KEYS = 1 << 16, 1 << 18
 _FEWEST_ROWS, _FEWEST_KEYS = 4, 64
-_SPARSE_SHARED = 2  # up to this many shared keys for each own one, sparse products are faster
+_FEWEST_PAIRS = 4096  # of a row and a shared key. On a CPU, fewer do not pay for dense products
 
 with warnings.catch_warnings(action="ignore"):  # torch warns once that the layout is in beta
     torch.zeros(1, 1).to_sparse_csr()
@@ -140,10 +139,8 @@ def _fitted(
             rows, shared, longest, cost = rows + 1, common, most, joined
         shared = runs[start] if rows == 1 else shared
         first = paths[start][0] if shared <= runs[start] else None
-        if on_cpu and shared <= _SPARSE_SHARED * (longest - shared):
-            blocks.append((Shape(rows, 0, longest, sparse=True), 0))
-        else:
-            blocks.append((Shape(rows, shared, longest - shared, first), shared))
+        shared = 0 if on_cpu and rows * shared < _FEWEST_PAIRS else shared
+        blocks.append((Shape(rows, shared, longest - shared, first, on_cpu), shared))
         start += rows
     return blocks
 
@@ -188,25 +185,23 @@ class DecodeBlock:
         self._steps = torch.arange(
             max(self._shared, self._own), dtype=torch.int32, device=table.device
         )
-        self._indices: dict[tuple[int, ...], list[Tensor]] = {}
+        self._indices: dict[tuple[int, ...], Tensor] = {}
 
     def scores(self, query: Tensor, keys: Tensor) -> Tensor:
         """From [key heads, rows, group, dim] to scores, with the keys as the last axis."""
-        heads, _, _, dim = query.shape
-        shared, own = self._gather(keys)
-        parts = (
-            _product(query.view(heads, -1, dim), shared.mT),
-            _product(query.flatten(0, 1), own.mT),
-        )
-        shaped = [part.view(*query.shape[:3], part.shape[-1]) for part in parts]
-        return torch.cat(shaped, -1)
+        own = self._own_scores(query, keys).view(*query.shape[:3], -1)
+        if not self._shared:
+            return own
+        shared = _product(query.flatten(1, 2), self._read_shared(keys).mT)
+        return torch.cat([shared.view(*query.shape[:3], -1), own], -1)
 
     def mix(self, weights: Tensor, values: Tensor) -> Tensor:
         """From weights in the shape of the scores, to [key heads, rows, group, dim]."""
-        shared, own = self._gather(values)
-        on_shared, on_own = weights.to(values.dtype).split([self._shared, self._own], -1)
-        mixed = torch.bmm(on_own.flatten(0, 1), own).view(len(values), -1, own.shape[-1])
-        return mixed.baddbmm_(on_shared.flatten(1, 2), shared).view(*weights.shape[:3], -1)
+        on_shared, on_own = weights.to(values.dtype).split_with_sizes([self._shared, self._own], -1)
+        mixed = self._own_mix(on_own, values).view(len(values), -1, values.shape[-1])
+        if self._shared:
+            mixed.baddbmm_(on_shared.flatten(1, 2), self._read_shared(values))
+        return mixed.view(*weights.shape[:3], -1)
 
     @cached_property
     def mask(self) -> Tensor:
@@ -227,22 +222,30 @@ class DecodeBlock:
         )
         return shared, own
 
-    def _gather(self, store: Tensor) -> tuple[Tensor, Tensor]:
-        """[key heads, shared, dim], and [key heads x rows, own, dim]."""
-        heads, size, dim = store.shape
-        if (heads, size) not in self._indices:
-            starts = torch.arange(0, heads * size, size, dtype=torch.int32, device=store.device)
-            self._indices[heads, size] = [(starts[:, None] + n).flatten() for n in self.nodes]
-        (at_shared, at_own), flat = self._indices[heads, size], store.view(-1, dim)
+    def _own_scores(self, query: Tensor, keys: Tensor) -> Tensor:
+        own = self._gather(keys, 1).view(-1, self._own, keys.shape[-1])
+        return _product(query.flatten(0, 1), own.mT)
+
+    def _own_mix(self, weights: Tensor, values: Tensor) -> Tensor:
+        own = self._gather(values, 1).view(-1, self._own, values.shape[-1])
+        return torch.bmm(weights.flatten(0, 1), own)
+
+    def _read_shared(self, store: Tensor) -> Tensor:
         if self._first is None:
-            shared = flat.index_select(0, at_shared).view(heads, self._shared, dim)
-        else:
-            shared = store[:, self._first : self._first + self._shared]
-        return shared, flat.index_select(0, at_own).view(-1, self._own, dim)
+            return self._gather(store, 0).view(len(store), self._shared, -1)
+        return store.narrow(1, self._first, self._shared)
+
+    def _gather(self, store: Tensor, part: int) -> Tensor:
+        """One part of `nodes`, for each key head."""
+        heads, size, dim = store.shape
+        if (heads, size, part) not in self._indices:
+            starts = torch.arange(0, heads * size, size, dtype=torch.int32, device=store.device)
+            self._indices[heads, size, part] = (starts[:, None] + self.nodes[part]).flatten()
+        return store.view(-1, dim).index_select(0, self._indices[heads, size, part])
 
 
 class SparseBlock(DecodeBlock):
-    """With no shared keys. Its products copy no key or value, and take few operations.
+    """Its products copy none of the rows' own keys or values.
 
     That holds for a cache in fp32, which a CPU's always is.
     """
@@ -251,25 +254,24 @@ class SparseBlock(DecodeBlock):
         super().__init__(table, rows, shape, window)
         self._patterns: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor]] = {}
 
-    def scores(self, query: Tensor, keys: Tensor) -> Tensor:
-        heads, rows, group, dim = query.shape
+    def _own_scores(self, query: Tensor, keys: Tensor) -> Tensor:
+        heads, _, group, dim = query.shape
         pattern, _, _ = self._pattern(heads, keys.shape[1], group)
         flat = query.view(-1, dim).float(), keys.view(-1, dim).float().T
         scores: Tensor = torch.sparse.sampled_addmm(pattern, *flat).values()
-        return scores.view(heads, rows, group, -1)
+        return scores
 
-    def mix(self, weights: Tensor, values: Tensor) -> Tensor:
-        (heads, rows, group, _), (_, size, dim) = weights.shape, values.shape
-        _, columns, starts = self._pattern(heads, size, group)
-        mixed = functional.embedding_bag(
+    def _own_mix(self, weights: Tensor, values: Tensor) -> Tensor:
+        heads, size, dim = values.shape
+        _, columns, starts = self._pattern(heads, size, weights.shape[2])
+        return functional.embedding_bag(
             columns,
             values.view(-1, dim),
             starts,
             mode="sum",
-            per_sample_weights=weights.reshape(-1).to(values.dtype),
+            per_sample_weights=weights.reshape(-1),
             include_last_offset=True,
         )
-        return mixed.view(heads, rows, group, dim)
 
     def _pattern(self, heads: int, size: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
         """Zeros in CSR form where a query meets a key; their columns; and where each row starts."""

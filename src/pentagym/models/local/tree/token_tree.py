@@ -54,14 +54,14 @@ class TokenTree:
             self._paths.append(path)
         path.append(node)
 
-    def known(self, ids: Iterable[int]) -> int:
-        """How many leading ids already have nodes."""
-        count, node = 0, -1
+    def nodes_of(self, ids: Iterable[int]) -> list[int]:
+        """The nodes of the leading ids, as far as they have any."""
+        nodes, node = [], -1
         for token in ids:
             if (node := self._children.get((node, token), -1)) < 0:
                 break
-            count += 1
-        return count
+            nodes.append(node)
+        return nodes
 
     def find(self, other: "TokenTree") -> list[int]:
         """For each node of another tree, the node here that has the same prefix, or a negative."""
