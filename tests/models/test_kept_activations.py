@@ -10,7 +10,6 @@ from tiny_models import shake, trainable_policy
 
 from pentagym.models.local import engines, memory
 from pentagym.models.local.cpu import backward, llama
-from pentagym.models.local.cpu.activations import Room
 from pentagym.models.local.engines import TreeEngine
 from pentagym.trainer.local.micro_batches import logit_batches
 from pentagym.trainer.local.passes import accumulate_gradients
@@ -36,6 +35,16 @@ def two_threads(monkeypatch):
     torch.set_num_threads(before)
 
 
+def make_room(monkeypatch, nodes, spare):
+    """For the residual states of so many nodes, and the projections of `spare` more."""
+
+    def room(network):
+        own = memory.kept_room(network)
+        return own._replace(size=nodes * own.residuals + spare * own.projections + 3)
+
+    monkeypatch.setattr(engines, "kept_room", room)
+
+
 def layers_computed(monkeypatch):
     computed, attention = set(), llama._attention
 
@@ -50,16 +59,16 @@ def layers_computed(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "room", "capacity", "whole"),
     [
-        ("llama", Room(10_000, 10_000), 10_000, True),
-        ("llama:biased", Room(10_000, 1), 10_000, True),
-        ("qwen3:mixed", Room(10_000, 130), 10, True),
-        ("mistral:sliding", Room(10_000, 10_000), 150, True),
-        ("qwen2", Room(130, 60), 150, False),
-        ("llama", Room(1, 1), 150, False),
+        ("llama", (1000, 1000), 10_000, True),
+        ("llama:biased", (400, 1), 10_000, True),
+        ("qwen3:mixed", (400, 60), 10, True),
+        ("mistral:sliding", (1000, 1000), 150, True),
+        ("qwen2", (130, 1), 150, False),
+        ("llama", (1, 1), 150, False),
     ],
 )
 def test_kept_activations_give_the_plain_gradient(family, room, capacity, whole, monkeypatch):
-    monkeypatch.setattr(engines, "kept_room", lambda _: room)
+    make_room(monkeypatch, *room)
     policy = uneven_policy(family)
     engine = TreeEngine(policy, keep_activations=True)
     play(engine, 5, 2)  # an earlier step, whose memory is used again
@@ -77,7 +86,7 @@ def test_threads_give_the_plain_gradient_of_any_sequences(seed, two_threads, mon
     random, policy = Random(seed), uneven_policy("qwen3:mixed")
     monkeypatch.setattr(backward, "_TILE_ROWS", random.choice([1, 7, 64]))
     monkeypatch.setattr(backward, "CPU_OVERHEAD", random.choice([0, 10**9]))
-    monkeypatch.setattr(engines, "kept_room", lambda _: Room(10_000, random.randint(1, 300)))
+    make_room(monkeypatch, random.randint(200, 400), random.randint(1, 100))
     engine = TreeEngine(policy, keep_activations=True)
     sequences = random.sample(sequences_of(play(engine, seed, 5)), 3)
     sequences.append(TokenSequence([*sequences[0].ids, 5, 6], [3, len(sequences[0].ids)], [], 1.0))
@@ -101,7 +110,8 @@ def test_both_kinds_of_activation_fit_the_budget(monkeypatch):
     monkeypatch.setattr(memory, "kept_budget", lambda: 500_000)
     engine = TreeEngine(policy, keep_activations=True)
     play(engine, 0, 1)
-    assert 490_000 < sum(store.nbytes for store in engine._stores.values()) <= 500_000
+    sizes = [residuals.untyped_storage().nbytes() for residuals, _ in engine._stores.values()]
+    assert 499_000 < sum(sizes) <= 500_000
 
 
 def test_logits_come_in_batches_of_trained_tokens():

@@ -151,9 +151,7 @@ def test_a_long_sequence_leaves_room_for_what_else_is_held(full, monkeypatch):
     network = trainable_policy("llama", full=full).network
     weights = memory.weight_bytes(network)
     monkeypatch.setattr(memory, "machine_bytes", lambda: (5 if full else 3) * weights)
-    nodes, whole = memory.kept_room(network) or (0, 0)
-    sizes = memory.kept_bytes(network)
-    kept = whole * sizes[0] + (nodes - whole) * sizes[1]
+    kept = memory.kept_budget() if memory.kept_room(network) else 0
     held = memory.checkpointing_threshold(network) * memory.pass_bytes(network)
     assert held > 0
     assert held + kept + (4 if full else 1.5) * weights < memory.machine_bytes()

@@ -124,7 +124,7 @@ class TreeEngine:
         return kept
 
     def release(self) -> None:
-        self._stores: dict[Any, Tensor] = {}
+        self._stores: dict[int, tuple[Tensor, Tensor]] = {}
         self._reset()
 
     def _reset(self) -> None:

@@ -24,7 +24,6 @@ from pentagym.models.local.tree.support import is_on_tree, probed_cache
 _CPU_CACHE_BYTES = 2 << 30
 _CPU_PASS_BYTES = 1 << 30
 _CPU_KEPT_BYTES = 5 << 30
-_KEPT_WHOLE = 0.8  # the rest of that budget is for residual states alone
 _CPU_HELD_BYTES = 5 << 29
 _GPU_SHARE = 0.5
 _ASSUMED_BYTES = 8 << 30
@@ -86,24 +85,25 @@ def has_room_to_pack(network: Any) -> bool:
 
 def kept_room(network: Any) -> Room | None:
     """For the activations that the sampler keeps for the training pass; None if it cannot."""
-    whole, residuals = kept_bytes(network)
-    budget = kept_budget()
-    if not (count := whole and int(budget * _KEPT_WHOLE) // whole):
+    if not llama.takes_fused(network) or not (layers := network.get_decoder().layers[:-1]):
         return None
-    return Room(count + (budget - count * whole) // residuals, count)
+    *qkv, out, gate, up, down = (each.out_features for each in llama.linears_of(layers[0]))
+    room = Room(kept_budget() // 4 // len(layers), out + down, sum(qkv) + gate + up)
+    return room if room.nodes else None
 
 
 def kept_budget() -> int:
     return min(_CPU_KEPT_BYTES, machine_bytes() // 5)
 
 
-def kept_bytes(network: Any) -> tuple[int, int]:
-    """Of all of a node's activations, and of its residual states alone."""
-    if not llama.takes_fused(network):
-        return 0, 0
-    layers = [llama.linears_of(layer) for layer in network.get_decoder().layers[:-1]]
-    whole = sum(each.out_features for linears in layers for each in linears)
-    return 4 * whole, 8 * sum(linears[-1].out_features for linears in layers)
+def kept_bytes(network: Any) -> int:
+    """Of all of a node's activations."""
+    room = kept_room(network)
+    return (
+        4 * (room.residuals + room.projections) * (len(network.get_decoder().layers) - 1)
+        if room
+        else 0
+    )
 
 
 def pass_capacity(network: Any, dtype: torch.dtype | None = None) -> int:

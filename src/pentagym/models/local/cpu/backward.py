@@ -43,7 +43,8 @@ def kept_stack(network: Any, kept: Activations, wanted: list[int]) -> Stack:
         layers = model.layers[:-1]
         groups = (group for layer in layers for group in _groups(layer))
         adapters = chain.from_iterable(kernels.adapters_of(*group) for group in groups)
-        one = _Pass(layers, kept, kept.rows(nodes.tree), nodes, cos, sin)
+        residual_rows, projection_rows = kept.rows(nodes.tree)
+        one = _Pass(layers, kept, residual_rows, projection_rows, nodes, cos, sin)
         states = _KeptLayers.apply(one, embedded[0], *adapters)
         return llama.last_layer(model, states, cos, sin, nodes, wanted)
 
@@ -60,14 +61,14 @@ def _groups(layer: Any) -> tuple[tuple[Any, ...], ...]:
 class _Pass:
     layers: Any
     kept: Activations
-    rows: Tensor
-    """Where each node is kept."""
+    residual_rows: Tensor
+    projection_rows: Tensor
     nodes: NewNodes
     cos: Tensor
     sin: Tensor
 
     def outputs(self, layer: int) -> Tensor:
-        return self.kept.residuals(layer)[1].index_select(0, self.rows)
+        return self.kept.residuals(layer)[1].index_select(0, self.residual_rows)
 
 
 class _KeptLayers(torch.autograd.Function):
@@ -158,8 +159,9 @@ class _Layer:
 
     def _after_attention(self, chunk: slice) -> list[Tensor]:
         """Goes back through the MLP, and sets out attention's inputs and its output's gradient."""
-        rows, gradient, norm = self._pass.rows[chunk], self._gradient[chunk], self._norms[1]
-        middle = self._middle.index_select(0, rows)
+        gradient, norm = self._gradient[chunk], self._norms[1]
+        middle = self._middle.index_select(0, self._pass.residual_rows[chunk])
+        rows = self._pass.projection_rows[chunk]
         normed, scale = kernels.normalised(middle, norm.weight, norm.variance_epsilon)
         gate, up = self._gate_up.outputs(self._kept[3:], rows, lambda at: normed[at])
         opened = functional.silu(gate)
@@ -197,7 +199,7 @@ class _Layer:
     def _heads(self, chunk: slice) -> list[Tensor]:
         """Queries, keys and values, [rows, heads, dim]."""
         normed = partial(kernels.rms_norm, self._norms[0], dtype=torch.float32)
-        rows, inputs = self._pass.rows[chunk], self._inputs[chunk]
+        rows, inputs = self._pass.projection_rows[chunk], self._inputs[chunk]
         parts = self._qkv.outputs(self._kept[:3], rows, lambda at: normed(inputs[at]))
         return [part.view(len(part), -1, self._dim) for part in parts]
 
