@@ -5,6 +5,7 @@ from aiohttp import web
 from models.endpoint_server import ask, one_call, run, serving
 
 import pentagym as pg
+from pentagym.bridges.nemo_gym.models import Judge
 from pentagym.core.errors import Failure, RewardFailure
 from pentagym.core.settings import Limits
 from pentagym.models.endpoint.model import Endpoint
@@ -61,6 +62,15 @@ def test_a_judge_that_refuses_gives_no_verdict():
             await JudgeModel(model, 99, 0).ask([Section("a", "b")], "Right?", 1, YES_OR_NO)
 
     with pytest.raises(RewardFailure, match="refused to answer"):
+        run(main())
+
+
+def test_a_nemo_gym_servers_judge_that_refuses_gives_no_verdict():
+    async def main():
+        async with serving(answering(chat(refusal=NO))) as (_, model):
+            await Judge(model, {}).complete(ask())
+
+    with pytest.raises(Failure, match="refused to answer"):
         run(main())
 
 

@@ -57,11 +57,12 @@ def how_to_stop_thinking(renderer: Renderer) -> str:
 
 
 async def complete_with_reasoning(model: ChatModel, request: Request) -> Completion:
-    """For a judge or a simulated user, whose `max_tokens` is meant for the reply alone.
+    """For a judge or a simulated user, whose `max_tokens` is meant for the reply alone."""
+    return unless_refused(await _with_room_to_reason(model, request))
 
-    Its refusal raises ModelFailure: that is no verdict, line or result, nor the policy's fault.
-    """
-    completion = await _with_room_to_reason(model, request)
+
+def unless_refused(completion: Completion) -> Completion:
+    """A side model's refusal is no verdict, line or result, nor the policy's fault."""
     if completion.refused:
         raise ModelFailure(f"The model refused to answer: {completion.reply.content!r:.200}")
     return completion

@@ -11,6 +11,7 @@ from pentagym.core.messages import Message
 from pentagym.core.rollout import Turn, Usage
 from pentagym.harness.agents.calls import AgentCalls
 from pentagym.models.protocols import ChatModel, Completion, HttpResponse, Request
+from pentagym.models.thinking import unless_refused
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Judge(ChatModel):
         completion, name = await self.model.complete(request), self.describe()["model"]
         if completion.usage is not None:
             self.used[name] = self.used.get(name, Usage(0, 0)) + completion.usage
-        return _as_in_gym(completion)
+        return _as_in_gym(unless_refused(completion))
 
     async def close(self) -> None:
         """The judge is shared, and outlives this rollout."""
