@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,14 +61,11 @@ class Episode:
         model: ChatModel,
         sampling: Sampling,
         limits: Limits,
-        resources: AsyncExitStack,
         connector: Connector,
         *,
         system: str | None = None,
         calls_side_models: bool = True,
     ) -> None:
-        self.resources = resources
-        """What is entered on this stack is released once the reward has been computed."""
         self.rollout = rollout
         self.model = model
         self.sampling = sampling
@@ -82,6 +80,15 @@ class Episode:
         self.calls_side_models = calls_side_models
         self._connector = connector
         self._overrun: list[Tokens] = []
+
+    @cached_property
+    def resources(self) -> AsyncExitStack:
+        """What is entered on this stack is released once the reward has been computed."""
+        return AsyncExitStack()
+
+    @property
+    def has_resources(self) -> bool:
+        return "resources" in vars(self)
 
     @property
     def task(self) -> Task:

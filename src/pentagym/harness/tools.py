@@ -378,6 +378,8 @@ def _problems(error: pydantic.ValidationError) -> str:
 def _text(result: Any) -> str:
     if isinstance(result, str):
         return result
+    if type(result) is int:
+        return str(result)
     if isinstance(result, list | tuple):
         if any(map(operator.is_not, read := list(map(_as_media, result)), result)):
             result = [p["text"] if _is_text_part(p) else p for p in read]

@@ -62,7 +62,7 @@ class Sink(Protocol):
         """Send the next piece of the reply's text or reasoning, in the agent's dialect."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     messages: Sequence[Message]
     """The whole conversation."""
@@ -92,7 +92,7 @@ class Request:
     """
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Completion:
     reply: Message
     stop: Stop = "end"

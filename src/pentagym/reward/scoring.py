@@ -60,7 +60,7 @@ def name_of(reward: Callable[..., Any]) -> str:
 
 def _number(value: Any, reward: Reward) -> float:
     try:
-        if not isinstance(value, str | bytes) and math.isfinite(value):
+        if not isinstance(value, (str, bytes)) and math.isfinite(value):
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass

@@ -65,27 +65,26 @@ class Runner:
             await server.close_if_idle()
 
     async def _attempt(self, rollout: Rollout) -> None:
-        started, resources = time.perf_counter(), AsyncExitStack()
-        try:
-            await self._run_harness(rollout, resources)
-            if not rollout.status.failed:
-                await apply_reward(self.reward, rollout, self.limits)
-        finally:
-            await self._release(rollout, resources)
-        rollout.seconds = time.perf_counter() - started
-
-    async def _run_harness(self, rollout: Rollout, resources: AsyncExitStack) -> None:
-        sampling = self._sampling_for(rollout)
+        started = time.perf_counter()
         episode = Episode(
             rollout,
             self.model,
-            sampling,
+            self._sampling_for(rollout),
             self.limits,
-            resources,
             connect,
             system=self.system,
             calls_side_models=self.calls_side_models,
         )
+        try:
+            await self._run_harness(rollout, episode)
+            if not rollout.status.failed:
+                await apply_reward(self.reward, rollout, self.limits)
+        finally:
+            if episode.has_resources:
+                await self._release(rollout, episode.resources)
+        rollout.seconds = time.perf_counter() - started
+
+    async def _run_harness(self, rollout: Rollout, episode: Episode) -> None:
         limit = TimeLimit(self.limits.rollout_timeout)
         try:
             async with limit:

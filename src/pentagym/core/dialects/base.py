@@ -239,7 +239,10 @@ def token_counts(usage: Any, prompt: str, completion: str) -> Counts | None:
 
 def first_count(fields: Json, *names: str) -> int:
     """The first of these that is a whole number above 0, or else 0."""
-    return next((n for n in map(fields.get, names) if type(n) is int and n > 0), 0)
+    for name in names:
+        if type(count := fields.get(name)) is int and count > 0:
+            return count
+    return 0
 
 
 def cache_details(response: ApiResponse) -> Json:

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import aiohttp
+from aiohttp.client_reqrep import ConnectionKey
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -35,6 +36,12 @@ _HEADERS_FOR_AGENTS = re.compile(
     r"content-(type|disposition)|retry-after(-ms)?|x-should-retry|(x-)?request-id"
     r"|(x-ratelimit|x-codex|anthropic|openai)-.*"
 )
+
+
+class _FixedRequest(aiohttp.ClientRequest):
+    @cached_property
+    def connection_key(self) -> ConnectionKey:
+        return super().connection_key
 
 
 class Connection:
@@ -157,7 +164,7 @@ class Connection:
     def _post(self) -> tuple[aiohttp.ClientRequest, bytes]:
         """Every POST's request, and its bytes up to the value of Content-Length."""
         loop = asyncio.get_running_loop()
-        request = aiohttp.ClientRequest("POST", self._url, headers=self._headers, loop=loop)
+        request = _FixedRequest("POST", self._url, headers=self._headers, loop=loop)
         request.headers.popall("Content-Length", None)
         lines = [f"POST {self._url.raw_path_qs} HTTP/1.1", *map(": ".join, request.headers.items())]
         return request, "\r\n".join([*lines, "Content-Length: "]).encode()
