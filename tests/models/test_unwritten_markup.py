@@ -50,6 +50,7 @@ def read(renderer, text, tools=()):
         ("hunyuan", True, "<think>\n\n</think>\n<answer>\n助手：4", "", "4"),
         ("hunyuan", False, "<answer>\n4\n</answer>", "", "4"),
         ("hunyuan", False, "<answer>\n<answer>4</answer>.\n</answer>", "", "<answer>4</answer>."),
+        ("hunyuan", False, "<answer>\nUse an <answer> tag.\n</answer>", "", "Use an <answer> tag."),
         ("hunyuan", False, "So <answer>4</answer>", "", "So <answer>4</answer>"),
     ],
 )

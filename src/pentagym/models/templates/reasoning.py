@@ -114,7 +114,8 @@ class Reasoning:
         if opened := bool(opening) and text.lstrip().startswith(opening):
             text = text.lstrip().removeprefix(opening)
         paired = bool(opening) and text.count(opening) >= text.count(closing)
-        if closing and not paired and (opened or text.rstrip().endswith(closing)):
+        closed = text.rstrip().endswith(closing)
+        if closing and ((opened and closed) or (not paired and (opened or closed))):
             before, _, after = text.rpartition(closing)
             text = before + after if opened else before
         return text.strip("\n").removeprefix(self.speaker) if self.unwritten else text
