@@ -82,7 +82,7 @@ def test_kept_activations_give_the_plain_gradient(family, room, capacity, whole,
 
 @pytest.mark.parametrize("seed", range(4))
 def test_threads_give_the_plain_gradient_of_any_sequences(seed, two_threads, monkeypatch):
-    """Some of those that were sampled, and one that was not."""
+    """Some of those that were sampled, one of them twice, and one that was not."""
     random, policy = Random(seed), uneven_policy("qwen3:mixed")
     monkeypatch.setattr(backward, "_TILE_ROWS", random.choice([1, 7, 64]))
     monkeypatch.setattr(backward, "CPU_OVERHEAD", random.choice([0, 10**9]))
@@ -90,7 +90,7 @@ def test_threads_give_the_plain_gradient_of_any_sequences(seed, two_threads, mon
     engine = TreeEngine(policy, keep_activations=True)
     sequences = random.sample(sequences_of(play(engine, seed, 5)), 3)
     sequences.append(TokenSequence([*sequences[0].ids, 5, 6], [3, len(sequences[0].ids)], [], 1.0))
-    check_against_plain(policy, sequences, 100, kept=engine.take_activations())
+    check_against_plain(policy, [*sequences, sequences[1]], 100, kept=engine.take_activations())
 
 
 def test_threads_repeat_a_gradient_exactly_and_leave_the_thread_count(two_threads):

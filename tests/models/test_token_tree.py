@@ -52,6 +52,14 @@ def test_attention_work_grows_with_the_batch_not_its_square():
     assert pairs(200) < 12 * pairs(20)
 
 
+def test_a_short_sibling_leaves_no_gap_in_a_long_sequences_masks():
+    tree = TokenTree()
+    tree.add([1] * 50 + [0] * 10)
+    tree.add([1] * 3000)
+    last = tree.blocks(0, len(tree), 8000)[-1]
+    assert last.mask[:, : -len(last.mask)].all()
+
+
 def test_a_long_chain_is_cut_into_causal_blocks():
     tree = TokenTree()
     tree.add([1] * 700)

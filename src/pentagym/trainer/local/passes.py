@@ -81,8 +81,8 @@ def accumulate_gradients(
     # Every pass over a sharded model gathers its layers, so the ranks must make equally many.
     splits = not isinstance(policy.network.base_model, FSDPModule)
     computed = 0
-    if kept and (known := {s: None for s in sequences if kept.has(s.inputs)}):
-        computed = one.run_kept([*known], kept, capacity)
+    if kept and (known := {s for s in sequences if kept.has(s.inputs)}):
+        computed = one.run_kept([s for s in sequences if s in known], kept, capacity)
         sequences = [s for s in sequences if s not in known]
     for long in (False, True):
         alike = [s for s in sequences if (len(s.ids) - 1 > short) == long]
@@ -147,14 +147,14 @@ class _Pass:
 
     def run_kept(self, sequences: list[TokenSequence], kept: Activations, capacity: int) -> int:
         """One pass over the whole tree. Only the logits are in micro-batches."""
-        tree, nodes = TokenTree(), {}
-        for sequence in sorted(sequences, key=lambda each: each.ids):
+        tree, nodes, ordered = TokenTree(), {}, sorted(sequences, key=lambda each: each.ids)
+        for sequence in ordered:
             path = tree.add(sequence.inputs)
             nodes[sequence] = [path[at - 1] for at in sequence.trained]
         stack = kept_stack(self.network, kept, sorted(set(chain(*nodes.values()))))
         final = tree_forward(self.network, tree, 0, len(tree), PassCache(Prefix()), stack)
         hidden = final.detach().requires_grad_()
-        for batch in logit_batches([*nodes], capacity):
+        for batch in logit_batches(ordered, capacity):
             trained = [node for sequence in batch for node in nodes[sequence]]
             self.loss(batch, self._scores(head_logits, hidden, trained, _targets(batch))).backward()
         final.backward(hidden.grad)

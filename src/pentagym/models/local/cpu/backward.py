@@ -27,7 +27,7 @@ from pentagym.models.local.tree.layer_state import NewNodes
 from pentagym.models.local.tree.token_tree import Block
 
 # The rows of a product: with fewer, reading its weights takes long, and more outgrow the cache.
-_FEWEST_ROWS, _MOST_ROWS = 192, 768
+_FEWEST_ROWS, _MOST_ROWS = 192, 1024
 _TILE_ROWS = 64
 
 _Map = Callable[..., Iterator[Any]]

@@ -149,7 +149,9 @@ def _block(runs: list[_Run], window: int | None) -> Block:
     keys = np.unique(np.concatenate([run.keys for run in runs]))
     low, high = int(keys[0]), int(keys[-1]) + 1
     rows = sum(run.rows for run in runs)
-    dense = rows * (high - low) <= _cost(rows, len(keys))  # so read in place, masked
+    # Keys are read in place where their gaps cost little. A long mask with gaps could not be cut.
+    cheap = len(keys) < _DEEP and rows * (high - low) <= _cost(rows, len(keys))
+    dense = cheap or high - low == len(keys)
     if dense:
         keys = np.arange(low, high)
     mask = np.zeros((rows, len(keys)), dtype=np.bool_)
