@@ -226,7 +226,7 @@ def test_the_tests_attempts_are_told_from_those_of_the_policys_processes(tmp_pat
     assert all(r.reward is None and "ignores HTTPS_PROXY" in r.error for r in found.values())
 
 
-def test_on_this_machines_network_a_client_that_ignores_the_proxy_is_an_outage(
+def test_on_this_machines_network_a_failed_download_outside_the_proxy_is_an_outage(
     tmp_path, monkeypatch
 ):
     """The sandbox takes its network for this machine's, but has only a loopback."""
@@ -241,7 +241,9 @@ def test_on_this_machines_network_a_client_that_ignores_the_proxy_is_an_outage(
     cases = {
         "ipv4": direct,
         "ipv6": ": > /dev/tcp/2001:db8::1/80",
-        "look-up": ": > /dev/udp/127.0.0.53/53; false",
+        "look-up": ": > /dev/udp/127.0.0.53/53; echo Could not resolve host: a.example >&2; false",
+        "wrong": ": > /dev/udp/127.0.0.53/53; false",
+        "printed": "echo Failed to fetch the row >&2; false",
         "needless": f"{direct}; true",
         "local": ": > /dev/tcp/127.0.0.1/1 || : > /dev/tcp/::1/1",
     }
@@ -249,11 +251,12 @@ def test_on_this_machines_network_a_client_that_ignores_the_proxy_is_an_outage(
         make_task(tmp_path / name, RIGHT, files=passing_if(command))
     make_task(tmp_path / "policy", f"while :; do ({direct}); sleep 0.01; done 2>/dev/null &")
     found = play(on_host(tmp_path, network="all"))
-    assert [found.pop(name).reward for name in ("needless", "local", "policy")] == [1, 0, 0]
-    assert shared.count(True) == 6 and len(found) == 3
+    scored = {"needless": 1, "wrong": 0, "printed": 0, "local": 0, "policy": 0}
+    assert {name: found.pop(name).reward for name in scored} == scored
+    assert shared.count(True) == 8 and len(found) == 3
     for rollout in found.values():
         assert (rollout.reward, rollout.crashed) == (None, False)
-        assert "ignores HTTPS_PROXY" in rollout.error
+        assert "could not reach" in rollout.error
 
 
 def test_tests_that_cannot_work_here_are_refused(tmp_path):

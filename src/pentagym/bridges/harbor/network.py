@@ -45,9 +45,23 @@ _FAILED_DOWNLOAD = re.compile(
     r"|http error (5\d\d|429)|npm (err!|error) (network|5\d\d)",
     re.IGNORECASE,
 )
+_FAILED_CONNECTION = re.compile(
+    r"network is unreachable|no route to host|could not resolve|failure in name resolution"
+    r"|name or service not known|connection timed out|EAI_AGAIN|ENOTFOUND|ENETUNREACH|ETIMEDOUT",
+    re.IGNORECASE,
+)
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+def printed_failure(output: str) -> str | None:
+    """For a client that does not use the proxy: a failed download, as its output tells."""
+    lines = (line.strip() for line in output.splitlines())
+    told = (
+        line for line in lines if _FAILED_DOWNLOAD.search(line) or _FAILED_CONNECTION.search(line)
+    )
+    return next((f"a host ({line:.200})" for line in told), None)
 
 
 class Proxy:

@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Self
 
 from pentagym.bridges.harbor import tls
-from pentagym.bridges.harbor.network import PRIVATE_NAME, Proxy
+from pentagym.bridges.harbor.network import PRIVATE_NAME, Proxy, printed_failure
 from pentagym.bridges.harbor.sandboxes import TaskSandbox, how_it_ended, output_tail
 from pentagym.bridges.harbor.services import Services
 from pentagym.bridges.harbor.tasks.config import Artifact
@@ -31,10 +31,6 @@ _SHOWN_PATHS = 5
 _HOSTS_BYTES = 2**15
 _UNGUARDED = "If the task calls for that, pass --arg guard_programs=false."
 _IGNORES_PROXY = "the network, with a program that ignores HTTPS_PROXY. Pass --arg network=all"
-_UNSEEN = (
-    "The tests did not pass, and may have lacked a download: none is seen of a program that "
-    "ignores HTTPS_PROXY. Have it use the proxy, or put what it fetches in the image"
-)
 _PUBLISHED = Artifact(source="/logs/artifacts")
 
 Rewards = dict[str, float]
@@ -150,11 +146,13 @@ class Verifier:
                 raise
             rewards = {}
         if lacked and not _is_full(rewards):
-            raise RewardFailure(f"{lacked}. test.sh {how_it_ended(result)}")
+            raise RewardFailure(
+                f"The tests could not reach {lacked}. test.sh {how_it_ended(result)}"
+            )
         return Verdict(rewards, output_tail(result))
 
     async def _run_online(self, box: TaskSandbox) -> tuple[Result, str | None]:
-        """With the network that the task declares. Also says how it may have failed them."""
+        """With the network that the task declares. Also says what the tests could not reach."""
         if self.plan.hosts == []:
             return await self._run_script(box, {}, []), None
         sandbox, factory = box.sandbox, self.services.factory
@@ -177,10 +175,10 @@ class Verifier:
             lacked = lacked or proxy.interrupted(ended)
         if not lacked and not (after := await sandbox.traffic()).sealed_stayed_in:
             if sandbox.shares_network:
-                return result, _UNSEEN
-            if after.unrouted > before.unrouted:
+                lacked = printed_failure(result.stdout)
+            elif after.unrouted > before.unrouted:
                 lacked = _IGNORES_PROXY
-        return result, lacked and f"The tests could not reach {lacked}"
+        return result, lacked
 
     async def _trust(self, box: TaskSandbox) -> tuple[list[Entry], dict[str, str]]:
         """Files and variables with which the tests trust the proxy, and all that they did."""
