@@ -1,1 +1,4 @@
-"""Faster layers for a CPU. Start with `llama` for training, and `decode` for sampling."""
+"""Faster layers for a CPU. Start with `llama` for training, and `decode` for sampling.
+
+In RL, `decode` keeps `activations`, from which `backward` takes the gradient.
+"""
