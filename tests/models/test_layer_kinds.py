@@ -243,7 +243,10 @@ def test_the_plain_path_batches_by_memory(gigabytes, first, monkeypatch):
 
 
 @pytest.mark.parametrize("usual", [True, False])
-def test_the_plain_path_computes_logits_in_chunks_whatever_the_model_does_to_them(usual):
+def test_the_plain_path_computes_logits_in_chunks_whatever_the_model_does_to_them(
+    usual, monkeypatch
+):
+    monkeypatch.setattr("pentagym.trainer.local.passes._HELD_LOGITS", 1)  # a large vocabulary
     policy, rows = load_policy(folder_of("bloom"), full=True), []
     head = policy.network.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: rows.append(logits[..., 0].numel()))

@@ -199,7 +199,8 @@ class WeightWork(TorchDispatchMode):
         return result
 
     def _holds(self, tensor):
-        return tensor.untyped_storage().data_ptr() in self._storages
+        dense = tensor.layout == torch.strided
+        return dense and tensor.untyped_storage().data_ptr() in self._storages
 
 
 def with_expert_adapters(folder):

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -79,16 +78,18 @@ class Episode:
         self.system = None if system is None else SystemOverride(system)
         self.calls_side_models = calls_side_models
         self._connector = connector
+        self._resources: AsyncExitStack | None = None
         self._overrun: list[Tokens] = []
 
-    @cached_property
+    @property
     def resources(self) -> AsyncExitStack:
         """What is entered on this stack is released once the reward has been computed."""
-        return AsyncExitStack()
+        self._resources = self._resources or AsyncExitStack()
+        return self._resources
 
     @property
     def has_resources(self) -> bool:
-        return "resources" in vars(self)
+        return self._resources is not None
 
     @property
     def task(self) -> Task:

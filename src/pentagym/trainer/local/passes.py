@@ -38,7 +38,8 @@ from pentagym.trainer.sequences import TokenSequence, input_tokens
 # Few enough rows that a CPU's cache holds them from one operation to the next.
 _CPU_ROWS = 4
 _LOGIT_ROWS = 128
-_HELD_LOGIT_ROWS = 512  # faster on a CPU, and no larger if the backward pass needs them all anyway
+# Where the backward pass needs all the logits anyway, larger chunks are faster on a CPU.
+_HELD_LOGIT_ROWS, _HELD_LOGITS = 512, 1 << 25
 _FEWEST_TOKENS = 32  # in a part of a long sequence
 _HIDDEN = "hidden"
 
@@ -247,8 +248,10 @@ class _Pass:
         wanted = torch.tensor(targets, device=device)
         logprobs = entropy = torch.zeros(len(nodes), device=device)
         recompute = recompute or len(distinct) > self.threshold
-        held = hidden.is_cpu and hidden.requires_grad and not recompute
-        size = _HELD_LOGIT_ROWS if held else _LOGIT_ROWS
+        size = _LOGIT_ROWS
+        if hidden.is_cpu and hidden.requires_grad and not recompute:
+            fitting = _HELD_LOGITS // self.network.config.get_text_config().vocab_size
+            size = max(size, min(_HELD_LOGIT_ROWS, fitting))
         for index, chunk in enumerate(hidden[distinct].split(size)):
             (here,) = torch.where(rows // size == index)
             inputs = chunk, rows[here] % size, wanted[here]
