@@ -8,7 +8,7 @@ import torch
 from plain_passes import check_against_plain, play, sequences_of, take_gradients
 from tiny_models import shake, trainable_policy
 
-from pentagym.models.local import engines, memory
+from pentagym.models.local import engines, kernels, memory
 from pentagym.models.local.cpu import backward, llama
 from pentagym.models.local.engines import TreeEngine
 from pentagym.trainer.local.micro_batches import logit_batches
@@ -91,6 +91,16 @@ def test_threads_give_the_plain_gradient_of_any_sequences(seed, two_threads, mon
     sequences = random.sample(sequences_of(play(engine, seed, 5)), 3)
     sequences.append(TokenSequence([*sequences[0].ids, 5, 6], [3, len(sequences[0].ids)], [], 1.0))
     check_against_plain(policy, [*sequences, sequences[1]], 100, kept=engine.take_activations())
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
+def test_the_products_for_avx512_give_the_plain_gradient(two_threads, monkeypatch):
+    monkeypatch.setattr(kernels, "_ONEDNN", True)
+    monkeypatch.setattr(kernels, "_ONEDNN_WEIGHT", 0)
+    policy = uneven_policy("llama:biased")
+    engine = TreeEngine(policy, keep_activations=True)
+    sequences = sequences_of(play(engine, 2, 3))
+    check_against_plain(policy, sequences, 100, kept=engine.take_activations())
 
 
 def test_threads_repeat_a_gradient_exactly_and_leave_the_thread_count(two_threads):
