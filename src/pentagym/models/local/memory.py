@@ -98,12 +98,9 @@ def kept_budget() -> int:
 
 def kept_bytes(network: Any) -> int:
     """Of all of a node's activations."""
-    room = kept_room(network)
-    return (
-        4 * (room.residuals + room.projections) * (len(network.get_decoder().layers) - 1)
-        if room
-        else 0
-    )
+    if not (room := kept_room(network)):
+        return 0
+    return 4 * (room.residuals + room.projections) * (len(network.get_decoder().layers) - 1)
 
 
 def pass_capacity(network: Any, dtype: torch.dtype | None = None) -> int:

@@ -64,10 +64,8 @@ class Activations:
 
     def _write(self, rows: tuple[range, range], layer: int, *kinds: list[Tensor]) -> None:
         if layer not in self._stores:  # its pages take memory only once they are written
-            (size, residuals, projections), store = (
-                self._room,
-                kinds[0][0].new_empty(self._room.size),
-            )
+            size, residuals, projections = self._room
+            store = kinds[0][0].new_empty(size)
             self._stores[layer] = (
                 store[size % residuals :].view(-1, residuals),
                 store[: size - size % projections].view(-1, projections),
@@ -89,6 +87,5 @@ class Activations:
         return self._stores[layer][0].chunk(2, 1)
 
     def projections(self, layer: int, widths: list[int]) -> tuple[Tensor, ...]:
-        return self._stores[layer][1][: self._room.projected(self._count)].split_with_sizes(
-            widths, 1
-        )
+        intact = self._stores[layer][1][: self._room.projected(self._count)]
+        return intact.split_with_sizes(widths, 1)
